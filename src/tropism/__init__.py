@@ -1,0 +1,66 @@
+"""Applied deep reinforcement learning, compiled with JAX.
+
+The names here are the public interface. Each is imported on first use, so that `import tropism`
+loads no JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tropism.core.errors import TropismError, TropismWarning
+
+if TYPE_CHECKING:
+    from tropism.agent.agent import Agent, load
+    from tropism.algorithms.ppo import PPO
+    from tropism.core.schedules import Cosine, Exponential, Linear
+    from tropism.envs.compiled import CompiledEnv
+    from tropism.envs.gymnax import from_gymnax
+    from tropism.nn.network import Network
+    from tropism.policy.policy import Policy
+    from tropism.workflows.evaluate import Evaluation, evaluate
+    from tropism.workflows.train import train
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "PPO",
+    "Agent",
+    "CompiledEnv",
+    "Cosine",
+    "Evaluation",
+    "Exponential",
+    "Linear",
+    "Network",
+    "Policy",
+    "TropismError",
+    "TropismWarning",
+    "evaluate",
+    "from_gymnax",
+    "load",
+    "train",
+]
+
+_MODULES = {
+    "agent.agent": ("Agent", "load"),
+    "algorithms.ppo": ("PPO",),
+    "core.schedules": ("Cosine", "Exponential", "Linear"),
+    "envs.compiled": ("CompiledEnv",),
+    "envs.gymnax": ("from_gymnax",),
+    "nn.network": ("Network",),
+    "policy.policy": ("Policy",),
+    "workflows.evaluate": ("Evaluation", "evaluate"),
+    "workflows.train": ("train",),
+}
+
+if not TYPE_CHECKING:  # Hidden, so that a type checker still reports a misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _MODULES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"tropism.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'tropism' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,215 @@
+"""The agent as users hold it, and their own act and observe loop."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import gymnasium
+
+from tropism.agent import saving
+from tropism.agent.collector import Collector
+from tropism.agent.learner import Learner
+from tropism.algorithms import Algorithm
+from tropism.core.counts import read_count
+from tropism.core.errors import TropismError, TropismWarning
+from tropism.core.spaces import ActionSpace, Problem, Space
+from tropism.policy.policy import Policy
+from tropism.reports.tally import Row
+
+Info = Mapping[str, Any] | None
+
+
+class Agent:
+    """An algorithm, and what it has learned about one problem.
+
+    `train` makes one. To drive the simulator yourself, make one here and alternate `act` and
+    `observe`; the agent updates itself whenever it has a whole rollout.
+
+    Args:
+        algorithm: Settings, such as `PPO()`.
+        observation_space: A Gymnasium space.
+        action_space: A Gymnasium space.
+        seed: The same seed and the same experience give the same agent.
+        envs: The number of simulators in your own loop. They may finish their steps in any order.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        observation_space: gymnasium.Space[Any],
+        action_space: gymnasium.Space[Any],
+        *,
+        seed: int = 0,
+        envs: int = 1,
+    ) -> None:
+        envs = read_count("envs", envs)
+        problem = Problem(Space(observation_space), ActionSpace(action_space), envs)
+        learner = Learner(require_settings(algorithm), problem, read_count("seed", seed, minimum=0))
+        learner.state = learner.initial_state()
+        self._hold(learner, envs)
+
+    def _hold(self, learner: Learner, envs: int) -> Self:
+        self._learner = learner
+        self._envs = envs
+        self._collector: Collector | None = None
+        self._waiting: set[int] = set()
+        self._metrics: Row = {}
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Agent: {type(self.algorithm).__name__} after {self.steps:,} steps>"
+
+    @property
+    def algorithm(self) -> Algorithm:
+        """The settings in use, with defaults resolved and schedules bound."""
+        return self._learner.algorithm
+
+    @property
+    def observation_space(self) -> gymnasium.Space[Any]:
+        return self._learner.problem.observations.gymnasium
+
+    @property
+    def action_space(self) -> gymnasium.Space[Any]:
+        return self._learner.problem.actions.gymnasium
+
+    @property
+    def steps(self) -> int:
+        """Environment steps so far, summed over all environments."""
+        return self._learner.steps
+
+    @property
+    def updates(self) -> int:
+        """Updates applied so far."""
+        return self._learner.updates
+
+    @property
+    def metrics(self) -> Row:
+        """The latest row of metrics, as docs/training.md lists them. Empty before the first."""
+        return dict(self._metrics)
+
+    @property
+    def envs(self) -> int:
+        """The number of simulators in your own loop. Setting it cuts their episodes."""
+        return self._envs
+
+    @envs.setter
+    def envs(self, envs: int) -> None:
+        envs = read_count("envs", envs)
+        self._leave_own_loop()
+        self._envs = envs
+
+    def act(self, observation: Any, info: Info = None, *, mask: Any = None, env: int = 0) -> Any:
+        """An exploring action for simulator `env`. Follow it with `observe`.
+
+        The action mask is `mask`, or else `observation["action_mask"]`, or else
+        `info["action_mask"]`.
+        """
+        collector = self._own_loop(env)
+        if env in self._waiting:
+            raise TropismError(
+                f"act was called twice for environment {env}. Call observe after each step, or "
+                "abort_episode if the step failed."
+            )
+        reading = collector.read(env, observation, info, mask)
+        if collector.filled[env] == collector.length:  # It has outrun the other simulators.
+            self.update()
+        collector.show(env, reading)
+        (action,) = collector.act(slice(env, env + 1))
+        self._waiting.add(env)
+        return action
+
+    def observe(
+        self,
+        observation: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Info = None,
+        *,
+        mask: Any = None,
+        env: int = 0,
+    ) -> None:
+        """Report what `env.step` returned, in that order. This may run an update.
+
+        If it raises for a bad value, nothing has changed: call it again, or `abort_episode`.
+        """
+        collector = self._own_loop(env)
+        if env not in self._waiting:
+            raise TropismError(
+                f"observe was called for environment {env} with no action pending. Call act before "
+                "each step. After a simulator fault, call abort_episode, reset, and act again."
+            )
+        collector.record(
+            env, observation, reward, terminated, truncated, info, mask, acts_next=False
+        )
+        self._waiting.remove(env)
+        if min(collector.filled) == collector.length:
+            self.update()
+
+    def abort_episode(self, *, env: int = 0) -> None:
+        """Drop the pending action, if any, and cut the episode as a time limit would."""
+        self._own_loop(env).cut(env)
+        self._waiting.discard(env)
+
+    def update(self) -> None:
+        """Learn now from the steps observed since the last update, however few they are."""
+        if self._collector is not None and any(self._collector.filled):
+            self._collector.flush()
+            tally = self._collector.take_tally()
+            self._metrics = {"steps": self.steps, "updates": self.updates, **tally.row()}
+
+    def policy(self, *, deterministic: bool = True, seed: int = 0) -> Policy:
+        """A frozen copy of the policy. With `deterministic=False` it samples, seeded by `seed`."""
+        self._warn_if_untrained()
+        noise_seed = None if deterministic else read_count("seed", seed, minimum=0)
+        return Policy(self._learner.actor, self._learner.masked, noise_seed)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the agent to one file, atomically. `load` reads it, ready to act or to train on."""
+        self._warn_if_untrained()
+        saving.save(self._learner, Path(path).expanduser())
+
+    def _own_loop(self, env: int) -> Collector:
+        if not hasattr(env, "__index__") or not 0 <= env < self._envs:
+            raise TropismError(
+                f"env must be from 0 to {self._envs - 1}, got {env!r}. "
+                "For more simulators, make the Agent with envs=N, or set agent.envs."
+            )
+        if self._collector is None:
+            self._collector = Collector(self._learner, self._envs)
+        return self._collector
+
+    def _leave_own_loop(self) -> None:
+        """Learn from what the user's loop has gathered, and end its episodes."""
+        self.update()
+        self._collector = None
+        self._waiting.clear()
+
+    def _warn_if_untrained(self) -> None:
+        if self.steps and not self.updates:
+            length, envs = self._learner.rollout_shape
+            warnings.warn(
+                f"The agent has learned nothing yet: it has taken {self.steps} steps, and updates "
+                f"after every {length * envs}. Take more steps, or call agent.update().",
+                TropismWarning,
+                stacklevel=3,
+            )
+
+
+def require_settings(algorithm: Any) -> Algorithm:
+    if not isinstance(algorithm, Algorithm):
+        raise TropismError(f"algorithm must be settings, such as tropism.PPO(), got {algorithm!r}.")
+    return algorithm
+
+
+def load(path: str | os.PathLike[str], *, algorithm: Algorithm | None = None) -> Agent:
+    """The agent in a file that `Agent.save` wrote, or the newest one in a run folder.
+
+    Files hold no code. If the agent used your own module, optimiser or algorithm, pass its settings
+    again as `algorithm`; they are checked against the names and shapes of the saved arrays.
+    """
+    settings = None if algorithm is None else require_settings(algorithm)
+    learner = saving.load(Path(path).expanduser(), settings)
+    return Agent.__new__(Agent)._hold(learner, envs=1)

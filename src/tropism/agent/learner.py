@@ -1,0 +1,108 @@
+"""What an agent has learned so far, and the counters that go with it."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import numpy as np
+
+from tropism.agent import learning
+from tropism.algorithms import Algorithm
+from tropism.core import schedules
+from tropism.core.errors import TropismError, TropismWarning
+from tropism.core.spaces import Problem
+from tropism.core.trajectory import Trajectory
+from tropism.policy.actor import Actor
+from tropism.reports.tally import Tally
+
+PATIENCE = 5
+"""This many updates in a row that are not finite end training."""
+
+
+@dataclasses.dataclass
+class Learner:
+    """Drivers produce trajectories for it; it knows none of them."""
+
+    requested: Algorithm
+    """The settings as given. `algorithm` has them resolved for the problem."""
+    problem: Problem
+    seed: int
+    state: Any = None
+    steps: int = 0
+    rollouts: int = 0
+    updates: int = 0
+    budget: int | None = None
+    """The first budget, which schedules without a length are bound to."""
+    masked: set[str] = dataclasses.field(default_factory=set)
+    """The action leaves that have had a mask, and so must go on having one."""
+
+    def __post_init__(self) -> None:
+        self._skipped = 0
+        self.reseed(self.seed)
+        self._resolve()
+
+    def _resolve(self) -> None:
+        self.algorithm = self.requested.resolve(self.problem)
+        if self.budget is not None:
+            self.algorithm = schedules.bind(self.algorithm, self.budget)
+
+    def reseed(self, seed: int) -> None:
+        self.seed = seed
+        self._key = np.random.SeedSequence(seed).generate_state(2)
+
+    def initial_state(self) -> Any:
+        # A schedule starts at the same value whatever its length, so any budget will do.
+        return learning.initial_state(schedules.bind(self.algorithm, 1), self.problem, self.clock)
+
+    def bind(self, budget: int) -> None:
+        if self.budget is None:
+            self.budget = self.steps + budget
+            self._resolve()
+
+    def regroup(self, envs: int) -> None:
+        """Prepare for trajectories from this many environments."""
+        if envs != self.problem.envs:
+            self.problem = dataclasses.replace(self.problem, envs=envs)
+            self._resolve()
+            self.state = self.algorithm.regroup(self.state, envs)
+
+    @property
+    def actor(self) -> Actor:
+        return self.algorithm.policy(self.state)
+
+    @property
+    def rollout_shape(self) -> tuple[int, int]:
+        return self.algorithm.rollout_length(self.problem.envs), self.problem.envs
+
+    @property
+    def clock(self) -> learning.Clock:
+        rollouts = np.uint32(self.rollouts % 2**30)
+        return learning.Clock(self._key, rollouts, np.float32(self.steps))  # type: ignore[arg-type]
+
+    def env_seed(self) -> int:
+        """Hashed, so that neighbouring seeds, and successive calls of `train`, share no stream."""
+        entropy = np.random.SeedSequence(self.seed, spawn_key=(self.steps,))
+        return int(entropy.generate_state(1)[0] >> 2)
+
+    def learn(self, trajectory: Trajectory, tally: Tally) -> None:
+        """Update from a trajectory whose steps have been counted already."""
+        self.state, metrics, applied = learning.learn(
+            self.algorithm, self.state, trajectory, self.clock
+        )
+        self.account(1, int(applied), metrics, tally)
+
+    def account(self, rollouts: int, applied: int, metrics: dict[str, Any], tally: Tally) -> None:
+        """Count rollouts, of which `applied` led to updates whose metrics have these sums."""
+        self.rollouts += rollouts
+        self.updates += applied
+        tally.add_updates(applied, {name: float(total) for name, total in metrics.items()})
+        skipped_before = self._skipped
+        self._skipped = 0 if applied else skipped_before + rollouts
+        advice = "The agent keeps its last good weights. Lower learning_rate."
+        if self._skipped >= PATIENCE:
+            raise TropismError(
+                f"At step {self.steps}, {self._skipped} updates in a row were not finite. {advice}"
+            )
+        if applied < rollouts and not skipped_before:
+            message = f"An update was not finite, so it was skipped. {advice}"
+            warnings.warn(message, TropismWarning, stacklevel=2)

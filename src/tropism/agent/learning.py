@@ -1,0 +1,60 @@
+"""The pure functions through which every driver initialises, explores and learns."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, UInt32
+
+from tropism.algorithms import Algorithm
+from tropism.core import schedules
+from tropism.core.distributions import draw_noise
+from tropism.core.masks import dead_ends
+from tropism.core.minibatches import Metrics
+from tropism.core.spaces import Problem
+from tropism.core.trajectory import Trajectory
+from tropism.core.trees import all_finite, select
+
+INIT, NOISE, UPDATE, ENVS = range(4)
+"""What a key is for."""
+
+
+class Clock(NamedTuple):
+    """Where a run stands. All its randomness follows from the first two fields."""
+
+    seed: UInt32[Array, "2"]
+    rollouts: UInt32[Array, ""]
+    steps: Float[Array, ""]
+    """A float, which cannot overflow. It feeds schedules; the exact count stays on the host."""
+
+    def key(self, purpose: int) -> PRNGKeyArray:
+        root = jax.random.wrap_key_data(self.seed, impl="threefry2x32")
+        return jax.random.fold_in(root, 4 * self.rollouts + purpose)
+
+
+@functools.partial(jax.jit, static_argnames="problem")
+def initial_state(algorithm: Algorithm, problem: Problem, clock: Clock) -> Any:
+    return schedules.at(algorithm, 0.0).init(problem, clock.key(INIT))
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def rollout_noise(clock: Clock, shape: tuple[int, int, int]) -> Float[Array, "T B noise"]:
+    return draw_noise(clock.key(NOISE), shape)
+
+
+@jax.jit
+def learn(
+    algorithm: Algorithm, state: Any, trajectory: Trajectory, clock: Clock
+) -> tuple[Any, Metrics, Bool[Array, ""]]:
+    """One update, and whether it was applied. One that is not finite is not, and reports zeros."""
+    stuck = dead_ends(algorithm.policy(state).actions, trajectory.next_mask).values()
+    terminated = trajectory.terminated | (trajectory.done & sum(stuck, jnp.array(False)))
+    trajectory = trajectory.replace(terminated=terminated)
+
+    now = schedules.at(algorithm, clock.steps)
+    learned, metrics = now.update(state, trajectory, clock.key(UPDATE))
+    applied = all_finite(learned) & trajectory.valid.any()
+    metrics = {**metrics, "learning_rate": now.learning_rate}
+    metrics = {name: jnp.where(applied, jnp.float32(x), 0.0) for name, x in metrics.items()}
+    return select(applied, learned, state), metrics, applied

@@ -1,0 +1,96 @@
+"""A learner as one file. docs/saving.md describes the format."""
+
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from tropism.agent.learner import Learner
+from tropism.algorithms import CATALOG, Algorithm
+from tropism.core import spaces
+from tropism.core.errors import TropismError
+from tropism.core.settings import custom_fields
+from tropism.storage import files, naming
+from tropism.storage.runs import Run
+
+_COUNTERS = ("seed", "steps", "rollouts", "updates", "budget")
+
+
+def describe(learner: Learner) -> dict[str, Any]:
+    """The algorithm and its resolved settings, as plain data."""
+    kind = type(learner.algorithm)
+    names = {built_in: name for name, built_in in CATALOG.items()}
+    settings = learner.algorithm.to_json()
+    automatic = [
+        name
+        for name, value in learner.requested.to_json().items()
+        if value is None and settings[name] is not None
+    ]
+    algorithm = names.get(kind, {"custom": kind.__name__})
+    return {"algorithm": algorithm, "settings": settings, "automatic": automatic}
+
+
+def save(learner: Learner, path: Path) -> None:
+    header = {
+        "version": metadata.version("tropism"),
+        **describe(learner),
+        "observation_space": learner.problem.observations.to_json(),
+        "action_space": learner.problem.actions.to_json(),
+        "envs": learner.problem.envs,
+        "masked": sorted(learner.masked),
+        **{name: getattr(learner, name) for name in _COUNTERS},
+    }
+    files.write_arrays(path, naming.name_arrays(learner.state), header)
+
+
+def load(path: Path, algorithm: Algorithm | None) -> Learner:
+    if path.is_dir():
+        path = Run(path).newest_checkpoint()
+    arrays, header = files.read_arrays(path)
+    try:
+        learner = _learner(header, algorithm, path)
+    except (KeyError, TypeError, ValueError) as error:
+        raise TropismError(f"{path} does not hold an agent that Tropism saved: {error!r}") from None
+    learner.state = naming.fill(jax.eval_shape(learner.initial_state), arrays)
+    return learner
+
+
+def _learner(header: dict[str, Any], algorithm: Algorithm | None, path: Path) -> Learner:
+    saved = header["settings"]
+    if algorithm is not None:
+        _require_same_policy(saved, algorithm.to_json(), path)
+    elif custom := custom_fields({"algorithm": header["algorithm"], **saved}):
+        raise TropismError(
+            f"{path} was trained with your own {' and '.join(custom)}, and files hold no code. "
+            "Pass the settings again: tropism.load(path, algorithm=...)."
+        )
+    elif header["algorithm"] not in CATALOG:
+        raise TropismError(f"{path} needs the algorithm {header['algorithm']}. Upgrade Tropism.")
+
+    problem = spaces.Problem(
+        spaces.Space(spaces.from_json(header["observation_space"])),
+        spaces.ActionSpace(spaces.from_json(header["action_space"])),
+        header["envs"],
+    )
+    counters = {name: header[name] for name in _COUNTERS}
+    settings = algorithm or CATALOG[header["algorithm"]](**saved)
+    learner = Learner(settings, problem, masked=set(header["masked"]), **counters)
+    if algorithm is None:  # The saved values hold until the number of environments changes.
+        learner.requested = settings.replace(**dict.fromkeys(header["automatic"]))
+    return learner
+
+
+def _require_same_policy(saved: dict[str, Any], given: dict[str, Any], path: Path) -> None:
+    """Refuse settings under which the same arrays would mean another policy."""
+
+    def meaning(settings: dict[str, Any]) -> dict[str, Any]:
+        shared = {name: settings.get(name) for name in ("distribution", "scale_actions")}
+        return {**shared, "network.activation": settings["network"]["activation"]}
+
+    for (name, ours), theirs in zip(meaning(saved).items(), meaning(given).values(), strict=True):
+        if ours != theirs:
+            raise TropismError(
+                f"{path} was trained with {name}={ours!r}, not {theirs!r}. "
+                "Pass the settings that the agent was trained with."
+            )

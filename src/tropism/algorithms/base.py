@@ -1,0 +1,99 @@
+"""What every algorithm is: settings, and three pure functions of a state."""
+
+import abc
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Self
+
+from jaxtyping import PRNGKeyArray
+
+from tropism.core.errors import TropismError
+from tropism.core.leaves import Box
+from tropism.core.minibatches import Metrics
+from tropism.core.normalization import Normalizer
+from tropism.core.schedules import Fraction, Weight
+from tropism.core.settings import Positive, Settings, one_of
+from tropism.core.spaces import Problem
+from tropism.core.trajectory import Trajectory
+from tropism.nn.heads import Head
+from tropism.nn.network import Backbone, Network
+from tropism.optim.optimizer import OPTIMIZERS, Optimizer
+from tropism.policy.actor import Actor
+
+
+class Algorithm(Settings, abc.ABC):
+    """The settings that all algorithms share. Those marked * also take a schedule.
+
+    An algorithm never sees an environment. Drivers act with `policy(state)`, and hand what happens
+    to `update`. In `init` and `update`, each schedule has been replaced by its present value.
+
+    Attributes:
+        learning_rate: * The optimiser's step size.
+        discount: * The worth of a reward one step later.
+        optimizer: `sgd`, `adagrad`, `rmsprop`, `adam` or `adamw`, or a function from a learning
+            rate to an Optax transformation.
+        max_grad_norm: * Each network's gradient is scaled down to this norm. None turns that off.
+        network: The shape of the networks.
+        normalize_observations: Standardise each observed number by its running mean and variance.
+        normalizer_half_life: For observations that drift: the steps after which an observation has
+            half its weight in those statistics. With None, all weigh the same for ever.
+        scale_rewards: Let the critic work in units of the returns it sees, so that learning does
+            not depend on the unit of reward.
+        scale_actions: Let the network work in -1..1, and stretch that to each Box's bounds.
+    """
+
+    default_envs: ClassVar[int] = 8
+    """How many environments `train` makes when it is free to choose."""
+
+    learning_rate: Weight = 1e-3
+    discount: Fraction = 0.99
+    optimizer: Annotated[str | Callable[..., Any], one_of(OPTIMIZERS)] = "adam"
+    max_grad_norm: Weight | None = 0.5
+    network: Network = Network()
+    normalize_observations: bool = True
+    normalizer_half_life: Positive | None = None
+    scale_rewards: bool = True
+    scale_actions: bool = True
+
+    def resolve(self, problem: Problem) -> Self:
+        """Fill in the settings left at None that depend on the problem, or refuse the problem."""
+        return self
+
+    @abc.abstractmethod
+    def rollout_length(self, envs: int) -> int:
+        """The steps of each environment that one `update` takes."""
+
+    @abc.abstractmethod
+    def init(self, problem: Problem, key: PRNGKeyArray) -> Any:
+        """The first state: a pytree of arrays, whose paths become the names in a saved file."""
+
+    @abc.abstractmethod
+    def policy(self, state: Any) -> Actor: ...
+
+    @abc.abstractmethod
+    def update(self, state: Any, trajectory: Trajectory, key: PRNGKeyArray) -> tuple[Any, Metrics]:
+        """The state after learning from the trajectory, and scalar metrics."""
+
+    def regroup(self, state: Any, envs: int) -> Any:
+        """The state for another number of environments, all of which start new episodes."""
+        return state
+
+
+def optimizer_for(settings: Algorithm) -> Optimizer:
+    return Optimizer(settings.optimizer, settings.learning_rate, settings.max_grad_norm)
+
+
+def actor_for(settings: Algorithm, problem: Problem, backbone: Backbone, head: Head) -> Actor:
+    normalizer = Normalizer.initial(problem.observations, enabled=settings.normalize_observations)
+    return Actor(normalizer, backbone, head, problem.actions, settings.scale_actions)
+
+
+def require_bounds(settings: Algorithm, problem: Problem, who: str, remedy: str) -> None:
+    """Refuse continuous actions that -1..1 cannot be stretched over."""
+    for leaf in problem.actions.leaves:
+        if isinstance(leaf, Box) and not leaf.bounded:
+            raise TropismError(
+                f"{who} needs bounds on both sides of every number, but {leaf.name} is "
+                f"{leaf.space}. Give it bounds, or {remedy}."
+            )
+        if isinstance(leaf, Box) and not settings.scale_actions:
+            raise TropismError(f"{who} acts within -1..1. Keep scale_actions on, or {remedy}.")

@@ -1,0 +1,131 @@
+"""A state-value function, and the advantages that on-policy algorithms learn from."""
+
+import dataclasses
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from tropism.core.moments import Moments, mean, variance
+from tropism.core.normalization import Normalizer
+from tropism.core.returns import generalized_advantages
+from tropism.core.schedules import Scalar
+from tropism.core.spaces import Problem
+from tropism.core.trajectory import Trajectory
+from tropism.core.trees import over_rows, select
+from tropism.nn.layers import Dense
+from tropism.nn.network import Backbone, Network
+
+_SCALE_MEMORY = 0.9
+"""The weight that the scale of the returns keeps from one update to the next."""
+
+
+class Batch(eqx.Module):
+    """A trajectory with the critic's view of it. Values are in the critic's standardised units."""
+
+    rows: Trajectory
+    critic_carry: Float[Array, "T B carry"]
+    value: Float[Array, "T B"]
+    target: Float[Array, "T B"]
+    advantage: Float[Array, "T B"]
+
+    @property
+    def explained_variance(self) -> Float[Array, ""]:
+        valid = self.rows.valid
+        return 1 - variance(self.target - self.value, valid) / (variance(self.target, valid) + 1e-8)
+
+    def standardized(self) -> Self:
+        """With advantages of mean 0 and variance 1 over the whole batch."""
+        valid = self.rows.valid
+        spread = jnp.sqrt(variance(self.advantage, valid)) + 1e-6
+        advantage = (self.advantage - mean(self.advantage, valid)) / spread
+        return dataclasses.replace(self, advantage=advantage)
+
+
+class Critic(eqx.Module):
+    """Predicts the return as `scale.mean + scale.std * network(observation)`.
+
+    The scale follows the returns, and the last layer is corrected each time so that predictions
+    stay as they were (Pop-Art, van Hasselt et al. 2016). This is what makes learning independent of
+    the unit of reward. The critic's memory is its own, and is advanced here, not by the drivers.
+    """
+
+    backbone: Backbone
+    output: Dense
+    scale: Moments
+    carry: Float[Array, "envs carry"]
+
+    @classmethod
+    def initial(cls, network: Network, problem: Problem, key: PRNGKeyArray) -> Self:
+        backbone = Backbone(network, problem.observations, key)
+        carry = jnp.zeros((problem.envs, backbone.carry_size), jnp.float32)
+        return cls(backbone, Dense(backbone.size, 1, gain=0.0, key=key), Moments.initial(), carry)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return {"backbone": self.backbone, "output": self.output}
+
+    def with_parameters(self, parameters: dict[str, Any]) -> Self:
+        return dataclasses.replace(self, **parameters)
+
+    def regroup(self, envs: int) -> Self:
+        return dataclasses.replace(self, carry=jnp.zeros((envs, self.carry.shape[1]), jnp.float32))
+
+    def value(self, features: Float[Array, "*B size"]) -> Float[Array, "*B"]:
+        """The expected return, in the unit of reward."""
+        return self.scale.mean + self.scale.std * self.output(features)[..., 0]
+
+    def assess(
+        self,
+        normalizer: Normalizer,
+        rows: Trajectory,
+        discount: Scalar,
+        trace_decay: Scalar,
+        *,
+        rescale: bool,
+    ) -> tuple[Self, Batch]:
+        """Estimate advantages and targets. The critic comes back with a new carry and scale."""
+        inputs, next_inputs = normalizer(rows.observation), normalizer(rows.next_observation)
+        after, features = self.backbone.unroll(self.carry, inputs, rows.first, rows.valid)
+        # From the carry that is not yet reset, so that a truncated step sees its own episode.
+        _, next_features = over_rows(self.backbone.__call__, rows.valid.shape, after, next_inputs)
+        value, next_value = self.value(features), self.value(next_features)
+        ends = rows.terminated, rows.truncated, rows.valid
+        advantage = generalized_advantages(
+            rows.reward, value, next_value, *ends, discount, trace_decay
+        )
+        target = value + advantage
+
+        critic = self._rescaled(target, rows.valid) if rescale else self
+        before = jnp.concatenate([self.carry[None], after[:-1]])
+        scale = critic.scale
+        batch = Batch(
+            rows, before, scale.standardize(value), scale.standardize(target), advantage / scale.std
+        )
+        return dataclasses.replace(critic, carry=after[-1]), batch
+
+    def _rescaled(self, target: Array, valid: Array) -> Self:
+        old, new = self.scale, self.scale.update(target, valid, _SCALE_MEMORY)
+        weight = self.output.weight * old.std / new.std
+        bias = (self.output.bias * old.std + old.mean - new.mean) / new.std
+        kept = eqx.tree_at(lambda layer: (layer.weight, layer.bias), self.output, (weight, bias))
+        # An untrained critic has nothing to preserve, and does better to start from the mean.
+        return dataclasses.replace(self, output=select(old.count > 0, kept, self.output), scale=new)
+
+    def loss(
+        self, normalizer: Normalizer, batch: Batch, clip: Scalar | None, key: PRNGKeyArray
+    ) -> Float[Array, ""]:
+        """Half the squared error. With `clip`, moving further than that from `value` gains nothing."""
+        rows = batch.rows
+        inputs = normalizer(rows.observation)
+        _, features = self.backbone.unroll(
+            batch.critic_carry[0], inputs, rows.first, rows.valid, key
+        )
+        value = self.output(features)[..., 0]
+        error = (value - batch.target) ** 2
+        if clip is not None:
+            clipped = jax.lax.clamp(batch.value - clip, value, batch.value + clip)
+            error = jnp.maximum(error, (clipped - batch.target) ** 2)
+        return mean(error, rows.valid) / 2

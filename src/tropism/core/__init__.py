@@ -1,0 +1,1 @@
+"""Spaces, settings and the mathematics that every algorithm shares."""

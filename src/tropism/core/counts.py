@@ -1,0 +1,22 @@
+"""Whole numbers as people write them. Importing this module does not import JAX."""
+
+import re
+from decimal import Decimal
+
+from tropism.core.errors import TropismError
+
+_NUMBER = re.compile(r"(-?\d+(?:\.\d+)?(?:e\+?\d{1,2})?) ?([km]?)")
+_THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+")
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6}
+
+
+def read_count(name: str, value: object, *, minimum: int = 1) -> int:
+    """`1000000`, `1e6`, `"1_000_000"`, `"1,000,000"` or `"1M"` as an int of at least `minimum`."""
+    text = str(value).strip().lower().replace("_", "")
+    if _THOUSANDS.fullmatch(text):
+        text = text.replace(",", "")
+    if match := _NUMBER.fullmatch(text):
+        number = Decimal(match[1]) * _SUFFIXES[match[2]]
+        if number == int(number) and number >= minimum:
+            return int(number)
+    raise TropismError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")

@@ -1,0 +1,126 @@
+"""Action masks, from the forms that environments give them in to one flag per option."""
+
+import reprlib
+from collections.abc import Collection, Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from tropism.core.errors import TropismError, suggest
+from tropism.core.leaves import AnyArray, Bits, Choice, Leaf, as_numbers
+from tropism.core.spaces import MASK_KEY, ActionSpace, Node, is_sequence
+
+
+def find_mask(observation: Any, info: Any) -> Any:
+    """The mask in the observation, or else the one in `info`, or else None."""
+    if isinstance(observation, Mapping) and MASK_KEY in observation:
+        return observation[MASK_KEY]
+    return info.get(MASK_KEY) if info else None
+
+
+def split_mask(actions: ActionSpace, mask: Any, xp: ModuleType = np) -> dict[str, AnyArray]:
+    """A flat array of the module `xp` for each leaf that the mask covers, by the leaf's name."""
+    return dict(_split(actions.tree, mask, actions.name, xp))
+
+
+def join_mask(actions: ActionSpace, parts: Mapping[str, AnyArray], xp: ModuleType = np) -> AnyArray:
+    """One bool vector for the whole action, in which leaves without a mask are all legal."""
+    flags = [
+        parts[leaf.name] if leaf.name in parts else xp.ones(leaf.mask_size, bool)
+        for leaf in actions.leaves
+    ]
+    return xp.concatenate(flags).astype(bool)
+
+
+def require_parts(parts: Collection[str], required: Collection[str]) -> None:
+    """Refuse a mask that no longer covers a leaf that masks have covered before."""
+    for name in required:
+        if name not in parts:
+            raise TropismError(
+                f"The action mask for {name} is missing, though the agent has had one before. "
+                f"Give it with every observation, also after reset: as observation[{MASK_KEY!r}], "
+                f"info[{MASK_KEY!r}] or env.action_masks(), or by passing info= or mask=."
+            )
+
+
+def dead_ends(actions: ActionSpace, mask: AnyArray) -> dict[str, AnyArray]:
+    """For each choice leaf, where the `[..., mask_size]` mask leaves some element no option."""
+    found = {}
+    for leaf, part in zip(actions.leaves, actions.mask_slices, strict=True):
+        if isinstance(leaf, Choice) and leaf.size == 1:
+            found[leaf.name] = ~mask[..., part].any(-1)
+        elif isinstance(leaf, Choice):
+            counts = leaf.counts.ravel()
+            ends = counts.cumsum()
+            flags = mask[..., part]
+            legal = flags.cumsum(-1)
+            before = legal[..., ends - counts] - flags[..., ends - counts]
+            found[leaf.name] = (legal[..., ends - 1] == before).any(-1)
+    return found
+
+
+def dead_end_message(name: str) -> str:
+    return (
+        f"The action mask leaves no legal action for {name}. "
+        "End the episode in that state, or keep one action legal, such as doing nothing."
+    )
+
+
+def _split(node: Node, mask: Any, name: str, xp: ModuleType) -> Iterator[tuple[str, AnyArray]]:
+    if mask is None:
+        return
+    if isinstance(node, Leaf):
+        yield name, _flags(node, mask, xp)
+    elif isinstance(node, dict):
+        if not isinstance(mask, Mapping):
+            raise TropismError(
+                f"The action mask for {name} must be a dict that names the masked parts among "
+                f"{list(node)}, got {reprlib.repr(mask)}."
+            )
+        for key, part in mask.items():
+            if key not in node:
+                raise TropismError(
+                    f"The action mask names {key!r}, which is not in {name}. {suggest(key, node)}"
+                )
+            yield from _split(node[key], part, f"{name}.{key}", xp)
+    else:
+        if not is_sequence(mask) or len(mask) != len(node):
+            raise TropismError(
+                f"The action mask for {name} must be a tuple of {len(node)}, with None for a part "
+                f"that has no mask, got {reprlib.repr(mask)}."
+            )
+        for i, child in enumerate(node):
+            yield from _split(child, mask[i], f"{name}.{i}", xp)
+
+
+def _flags(leaf: Leaf, mask: Any, xp: ModuleType) -> AnyArray:
+    label = f"The action mask for {leaf.name}"
+    if isinstance(leaf, Choice):
+        rows = [as_numbers(label, row, xp) for row in _rows(mask)]
+        shapes = [row.shape for row in rows]
+        if shapes == [(leaf.mask_size,)]:
+            return rows[0]
+        if shapes == [(count,) for count in leaf.counts.flat]:
+            return xp.concatenate(rows)
+        raise TropismError(
+            f"{label} needs one flag for each of its {leaf.counts.tolist()} options, "
+            f"got shape {' and '.join(map(str, shapes))}."
+        )
+    if isinstance(leaf, Bits):
+        flags = as_numbers(label, mask, xp)
+        if flags.shape in (leaf.shape, (leaf.size,)):
+            return flags.reshape(-1)
+        raise TropismError(
+            f"{label} says which bits may be 1, so it needs shape {leaf.shape}, got {flags.shape}."
+        )
+    raise TropismError(f"{label} cannot apply to a Box. Leave that part out, or give None for it.")
+
+
+def _rows(mask: Any) -> Iterator[Any]:
+    """The innermost sequences of a nested one."""
+    if is_sequence(mask) and len(mask) and is_sequence(mask[0]):
+        for row in mask:
+            yield from _rows(row)
+    else:
+        yield mask

@@ -1,0 +1,107 @@
+"""Turns raw observations into network inputs of about unit scale."""
+
+import math
+from typing import Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from tropism.core.leaves import Box, Choice, Leaf
+from tropism.core.moments import Moments
+from tropism.core.schedules import Scalar
+from tropism.core.spaces import Space
+from tropism.core.trees import select
+
+CLIP = 10.0
+"""No input strays further than this many standard deviations."""
+
+_SMALLEST_SIDE = 7
+
+
+def image_axis(leaf: Leaf) -> int | None:
+    """If the leaf is an image, the axis of its height. Its width is next; other axes are channels.
+
+    An image is a Box with two neighbouring axes of at least 7. One of rank 2 could as well be a
+    table of unlike quantities, so it must also be of a one-byte dtype, or bounded by 0 and 1.
+    """
+    if not isinstance(leaf, Box) or len(leaf.shape) < 2:
+        return None
+    sides = np.minimum(leaf.shape[:-1], leaf.shape[1:])
+    unit = np.all(leaf.space.low == 0) and np.all(leaf.space.high == 1)
+    pixels = len(leaf.shape) > 2 or leaf.dtype.itemsize == 1 or unit
+    return int(sides.argmax()) if pixels and sides.max() >= _SMALLEST_SIDE else None
+
+
+def _pixels_first(leaf: Box, x: Array) -> Array:
+    """`[..., *shape]` as `[..., height, width, *channels]`. Other leaves stay as they are."""
+    if (axis := image_axis(leaf)) is None:
+        return x
+    start = -len(leaf.shape)
+    return jnp.moveaxis(x, (start + axis, start + axis + 1), (start, start + 1))
+
+
+def as_image(leaf: Box, x: Array) -> Array:
+    """One image as `[height, width, channels]`."""
+    x = _pixels_first(leaf, x)
+    return x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+
+
+def _statistics_shape(leaf: Box) -> tuple[int, ...]:
+    """An image has statistics for each channel, and any other Box for each element."""
+    if (axis := image_axis(leaf)) is None:
+        return leaf.shape
+    return (*leaf.shape[:axis], 1, 1, *leaf.shape[axis + 2 :])
+
+
+class Normalizer(eqx.Module):
+    """Standardises numbers by their running statistics, and spells choices out as one-hot vectors.
+
+    The statistics are part of the policy, but no optimiser touches them.
+    """
+
+    statistics: dict[str, Moments]
+    space: Space = eqx.field(static=True)
+
+    @classmethod
+    def initial(cls, space: Space, *, enabled: bool) -> Self:
+        boxes = [leaf for leaf in space.leaves if isinstance(leaf, Box) and enabled]
+        return cls({leaf.name: Moments.initial(_statistics_shape(leaf)) for leaf in boxes}, space)
+
+    def __call__(self, observation: dict[str, Array]) -> dict[str, Array]:
+        """Float inputs by leaf name, for stored observations with any batch axes."""
+        return {leaf.name: self._input(leaf, observation[leaf.name]) for leaf in self.space.leaves}
+
+    def _input(self, leaf: Leaf, x: Array) -> Array:
+        if isinstance(leaf, Choice):
+            counts = leaf.counts.ravel()
+            x = x.reshape(*x.shape[: x.ndim - len(leaf.shape)], leaf.size)
+            options = np.concatenate([np.arange(count, dtype=np.int32) for count in counts])
+            if leaf.size > 1:
+                x = x[..., np.repeat(np.arange(leaf.size), counts)]
+            return (x == options).astype(jnp.float32)
+        x = x.astype(jnp.float32)
+        if leaf.name in self.statistics:
+            return self.statistics[leaf.name].standardize(x).clip(-CLIP, CLIP)
+        return x / 255 if leaf.dtype == np.uint8 and image_axis(leaf) is not None else x
+
+    def update(
+        self, observation: dict[str, Array], valid: Bool[Array, "*rows"], half_life: Scalar | None
+    ) -> Self:
+        """Take in a batch. Old observations lose half their weight every `half_life` steps."""
+        keep = 1.0 if half_life is None else 0.5 ** (valid.sum() / half_life)
+        statistics = {}
+        for leaf in self.space.leaves:
+            if isinstance(leaf, Box) and leaf.name in self.statistics:
+                x = _pixels_first(leaf, observation[leaf.name].astype(jnp.float32))
+                statistics[leaf.name] = self.statistics[leaf.name].update(x, valid, keep)
+        return type(self)(statistics, self.space)
+
+    def or_else(self, other: Self) -> Self:
+        """These statistics if they have seen any data, and otherwise the other's."""
+        chosen = {
+            name: select(ours.count > 0, ours, other.statistics[name])
+            for name, ours in self.statistics.items()
+        }
+        return type(self)(chosen, self.space)

@@ -1,0 +1,92 @@
+"""Checks what a host environment or a user hands over, before any state changes."""
+
+import reprlib
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tropism.core import masks
+from tropism.core.errors import TropismError
+from tropism.core.leaves import LARGEST, HostArray, all_true, as_numbers
+from tropism.core.spaces import Problem
+
+_LARGEST = float(LARGEST)
+
+
+class Reading(NamedTuple):
+    """One checked observation. Its arrays may be the environment's own: copy them to keep them."""
+
+    fields: list[HostArray]
+    """In the order of the space's leaves."""
+    mask: HostArray | None
+    masked: Collection[str]
+    """The action leaves that the mask covers."""
+
+
+def read_observation(
+    problem: Problem, observation: Any, info: Any, mask: Any, required: Collection[str] | None
+) -> Reading:
+    """Check an observation and find its mask.
+
+    `required` names the action leaves that must have a mask. It is None where no action is needed:
+    the mask may then be absent, or leave nothing legal.
+    """
+    if not (info is None or isinstance(info, Mapping)):
+        raise TropismError(f"info must be a dict, got {reprlib.repr(info)}.")
+    space = problem.observations
+    parts = space.split(observation)
+    fields = [leaf.read(part) for leaf, part in zip(space.leaves, parts, strict=True)]
+    if mask is None:
+        mask = masks.find_mask(observation, info)
+    if mask is None and not required:
+        return Reading(fields, None, ())
+
+    covered = masks.split_mask(problem.actions, mask)
+    for name, flags in covered.items():
+        if flags.dtype != bool and not all_true(flags == flags.astype(bool)):
+            raise TropismError(
+                f"The action mask for {name} must hold 1 or True for a legal action and 0 or False "
+                f"for an illegal one, got {reprlib.repr(flags.tolist())}."
+            )
+    joined = masks.join_mask(problem.actions, covered)
+    if required is not None:
+        masks.require_parts(covered, required)
+        for name, dead in masks.dead_ends(problem.actions, joined).items():
+            if dead:
+                raise TropismError(masks.dead_end_message(name))
+    return Reading(fields, joined, covered.keys())
+
+
+def read_reward(reward: Any) -> float:
+    value = reward if isinstance(reward, float) else float(_single("reward", reward))
+    if not abs(value) <= _LARGEST:
+        raise TropismError(reward_refusal(repr(value)))
+    return value
+
+
+def reward_refusal(value: str) -> str:
+    return (
+        f"reward must be finite (no NaN or infinity) and within ±{_LARGEST:.0e}, got {value}. "
+        "Correct the reward in the environment."
+    )
+
+
+def read_flag(name: str, flag: Any) -> bool:
+    if isinstance(flag, bool | np.bool_):
+        return bool(flag)
+    if (value := _single(name, flag)) not in (0, 1):
+        raise TropismError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)
+
+
+def _single(name: str, value: Any) -> Any:
+    array = as_numbers(name, value)
+    if array.size != 1:
+        raise TropismError(f"{name} must be a single value, got an array of shape {array.shape}.")
+    return array.item()
+
+
+def located(message: object, env: int, step: int) -> TropismError:
+    """An error that says in which environment, and at which step of its episode, it arose."""
+    return TropismError(f"In environment {env}, at step {step} of its episode: {message}")

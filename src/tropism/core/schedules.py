@@ -1,0 +1,136 @@
+"""Float settings that change with the number of environment steps."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import jax
+import jax.numpy as jnp
+import pydantic
+from jax import Array
+from jax.typing import ArrayLike
+
+from tropism.core.errors import TropismError, suggest
+from tropism.core.settings import Positive, Settings
+
+T = TypeVar("T")
+
+UNBOUND = (
+    "A schedule without steps takes its length from the budget of train, and there is none here. "
+    "Give it a length, as in Linear(start, end, steps=100_000)."
+)
+
+
+class Schedule(Settings, abc.ABC, kw_only=False):
+    """Goes from `start` to `end` over `steps` environment steps, then holds `end`.
+
+    `steps=None` binds to the first budget that `train` is given.
+    """
+
+    name: ClassVar[str]
+
+    start: float
+    end: float
+    steps: Positive | None = None
+
+    def __call__(self, steps: ArrayLike) -> Array:
+        """The value after `steps` environment steps."""
+        if self.steps is None:
+            raise TropismError(UNBOUND)
+        return self._between(jnp.minimum(jnp.asarray(steps, jnp.float32) / self.steps, 1.0))
+
+    @abc.abstractmethod
+    def _between(self, fraction: Array) -> Array: ...
+
+    def to_json(self) -> dict[str, Any]:
+        return {"schedule": self.name, **super().to_json()}
+
+
+class Linear(Schedule, kw_only=False):
+    """A straight line from `start` to `end`."""
+
+    name: ClassVar[str] = "linear"
+
+    def _between(self, fraction: Array) -> Array:
+        return (1 - fraction) * self.start + fraction * self.end
+
+
+class Cosine(Schedule, kw_only=False):
+    """Half a cosine wave from `start` to `end`."""
+
+    name: ClassVar[str] = "cosine"
+
+    def _between(self, fraction: Array) -> Array:
+        return self.end + (self.start - self.end) * (1 + jnp.cos(jnp.pi * fraction)) / 2
+
+
+class Exponential(Schedule, kw_only=False):
+    """A constant ratio per step from `start` to `end`, which must both be positive."""
+
+    name: ClassVar[str] = "exponential"
+
+    def __post_init__(self) -> None:
+        if min(self.start, self.end) <= 0:
+            raise TropismError(f"{self} needs a positive start and end.")
+
+    def _between(self, fraction: Array) -> Array:
+        return self.start * (self.end / self.start) ** fraction
+
+
+_SCHEDULES = {kind.name: kind for kind in (Linear, Cosine, Exponential)}
+
+
+def _within(low: float, high: float, wording: str) -> pydantic.PlainValidator:
+    """Accepts a number, a schedule or a schedule's JSON form, if it stays in the range."""
+
+    def validate(value: Any) -> float | Schedule:
+        if isinstance(value, Mapping):
+            fields = dict(value)
+            name = str(fields.pop("schedule", "linear")).lower()
+            if name not in _SCHEDULES:
+                raise TropismError(f"There is no schedule {name!r}. {suggest(name, _SCHEDULES)}")
+            value = _SCHEDULES[name](**fields)
+        try:
+            ends = (value.start, value.end) if isinstance(value, Schedule) else (float(value),)
+        except (TypeError, ValueError):
+            raise ValueError("should be a number or a schedule, such as Linear") from None
+        if not all(low <= end <= high and math.isfinite(end) for end in ends):
+            raise ValueError(f"should be {wording}")
+        return value if isinstance(value, Schedule) else ends[0]
+
+    return pydantic.PlainValidator(validate)
+
+
+Fraction = Annotated[float | Schedule, _within(0, 1, "between 0 and 1")]
+Weight = Annotated[float | Schedule, _within(0, math.inf, "0 or more")]
+
+Scalar = Any
+"""A float setting inside `update`, where `at` has replaced each schedule by its value."""
+
+
+def _is_schedule(node: Any) -> bool:
+    return isinstance(node, Schedule)
+
+
+def _map_schedules(function: Callable[[Schedule], Any], settings: T) -> T:
+    return jax.tree.map(
+        lambda node: function(node) if _is_schedule(node) else node, settings, is_leaf=_is_schedule
+    )
+
+
+def unbound(settings: Any) -> bool:
+    """Whether any schedule in the settings has no length."""
+    nodes = jax.tree.leaves(settings, is_leaf=_is_schedule)
+    return any(_is_schedule(node) and node.steps is None for node in nodes)
+
+
+def at(settings: T, steps: ArrayLike) -> T:
+    """The settings with each schedule replaced by its value after `steps` steps."""
+    return _map_schedules(lambda schedule: schedule(steps), settings)
+
+
+def bind(settings: T, budget: int) -> T:
+    """The settings with `budget` as the length of each schedule that has none."""
+    return _map_schedules(lambda s: dataclasses.replace(s, steps=s.steps or budget), settings)

@@ -1,0 +1,243 @@
+"""A Gymnasium space as a tree of named leaves."""
+
+import dataclasses
+import itertools
+import json
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from tropism.core.errors import TropismError
+from tropism.core.leaves import AnyArray, Bits, Box, Choice, HostArray, Leaf
+
+MASK_KEY = "action_mask"
+
+Node: TypeAlias = Leaf | dict[Any, "Node"] | tuple["Node", ...]
+
+
+class Space:
+    """Hides nesting: inside Tropism a value is a flat dict from leaf names to arrays.
+
+    Leaves are named by their path from `name`, as in `observation.job.size`. Dict keys are sorted,
+    so their order never matters. Spaces are equal, and hash alike, when their JSON forms are equal.
+    """
+
+    def __init__(self, space: gymnasium.Space[Any], name: str = "observation") -> None:
+        self.gymnasium = space
+        self.name = name
+        self.tree = _build(space, name)
+        self.leaves = tuple(leaves_of(self.tree))
+        names = [leaf.name for leaf in self.leaves]
+        if not names:
+            raise TropismError(f"The {name} space is empty. Give it at least one field.")
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise TropismError(f"Two fields are both called {twice}. Rename one of them.")
+        self._identity = json.dumps([name, self.to_json()])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Space) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.gymnasium})"
+
+    def split(self, value: Any) -> list[Any]:
+        """The parts of a user's nested value, in the order of `leaves`, as they are."""
+        if isinstance(self.tree, Leaf):
+            return [value]
+        return list(_split(self.tree, value, self.name))
+
+    def join(self, parts: Iterable[Any]) -> Any:
+        """The inverse of `split`."""
+        return _join(self.tree, iter(parts))
+
+    def zeros(self, *batch: int) -> dict[str, HostArray]:
+        """Room for values in their stored form."""
+        return {leaf.name: np.zeros((*batch, *leaf.shape), leaf.storage) for leaf in self.leaves}
+
+    def to_json(self) -> dict[str, Any]:
+        return _to_json(self.tree)
+
+
+class ActionSpace(Space):
+    """Inside Tropism an action is one float vector of length `size`, and its mask one bool vector.
+
+    The vector holds each choice as an index from 0, each bit as 0 or 1, and each bounded number
+    scaled to -1..1. The mask holds one flag for each option of each choice, and one for each bit.
+    """
+
+    def __init__(self, space: gymnasium.Space[Any]) -> None:
+        super().__init__(space, "action")
+        self.size = sum(leaf.size for leaf in self.leaves)
+        self.mask_size = sum(leaf.mask_size for leaf in self.leaves)
+        self.slices = consecutive(leaf.size for leaf in self.leaves)
+        self.mask_slices = consecutive(leaf.mask_size for leaf in self.leaves)
+
+    def to_user(self, action: AnyArray, scaled: bool) -> list[AnyArray]:
+        """Each leaf's part of `[..., size]` vectors, in the user's units but still as floats."""
+        batch = action.shape[:-1]
+        return [
+            leaf.to_user(action[..., part].reshape(batch + leaf.shape), scaled)
+            for leaf, part in zip(self.leaves, self.slices, strict=True)
+        ]
+
+    def write(self, actions: HostArray, scaled: bool) -> list[Any]:
+        """`[batch, size]` vectors as members of the Gymnasium space, in memory of their own."""
+        columns = []
+        for leaf, part in zip(self.leaves, self.to_user(actions, scaled), strict=True):
+            part = part.astype(leaf.dtype)
+            # Gymnasium wants a NumPy scalar for Discrete, but an array for a Box of shape ().
+            boxed = isinstance(leaf, Box) and not leaf.shape
+            columns.append([np.asarray(row) for row in part] if boxed else list(part))
+        if isinstance(self.tree, Leaf):
+            return columns[0]
+        return [self.join(parts) for parts in zip(*columns, strict=True)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """All that an algorithm knows of the environments: their spaces and their number."""
+
+    observations: Space
+    actions: ActionSpace
+    envs: int
+
+    def require_spaces(
+        self, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]
+    ) -> None:
+        """Refuse an environment that a policy for this problem does not fit."""
+        pairs = (
+            (self.observations, Space(observation_space)),
+            (self.actions, ActionSpace(action_space)),
+        )
+        for ours, theirs in pairs:
+            for a, b in itertools.zip_longest(ours.leaves, theirs.leaves):
+                if a is None or b is None or _essence(a) != _essence(b):
+                    has, needs = (f"{x.name} as {x.space}" if x else "nothing" for x in (b, a))
+                    raise TropismError(
+                        f"The environment has {has} where the agent has {needs}. "
+                        "Use an environment with the agent's spaces, or train a new agent."
+                    )
+
+
+def _essence(leaf: Leaf) -> tuple[Any, ...]:
+    """What a policy relies on in a leaf. It does not rely on the bounds of observed numbers."""
+    if isinstance(leaf, Box) and leaf.name.startswith("observation"):
+        return leaf.name, leaf.shape, leaf.storage
+    described = leaf.to_json()
+    if isinstance(leaf, Choice):
+        del described["dtype"]
+    return leaf.name, described
+
+
+def consecutive(sizes: Iterable[int]) -> tuple[slice, ...]:
+    """The slices that cut a vector into pieces of these sizes."""
+    edges = itertools.accumulate(sizes, initial=0)
+    return tuple(slice(start, stop) for start, stop in itertools.pairwise(edges))
+
+
+def leaves_of(node: Node) -> Iterator[Leaf]:
+    if isinstance(node, Leaf):
+        yield node
+    else:
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from leaves_of(child)
+
+
+def _build(space: gymnasium.Space[Any], name: str) -> Node:
+    if isinstance(space, spaces.Dict):
+        if not all(isinstance(key, str | int) for key in space.spaces):
+            raise TropismError(f"The keys of {name} must be strings or integers.")
+        return {key: _build(space[key], f"{name}.{key}") for key in sorted(space.spaces, key=str)}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_build(part, f"{name}.{i}") for i, part in enumerate(space.spaces))
+    if 0 in (getattr(space, "shape", None) or ()):
+        raise TropismError(f"{name} has the empty shape {space.shape}. Leave it out of the space.")
+    if isinstance(space, spaces.Box):
+        return Box(name, space)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return Choice(name, space)
+    if isinstance(space, spaces.MultiBinary):
+        return Bits(name, space)
+    raise TropismError(
+        f"{name} is a {type(space).__name__} space, which Tropism cannot use. Express it with "
+        "Gymnasium's Box, Discrete, MultiDiscrete and MultiBinary, nested in Dict and Tuple."
+    )
+
+
+def _split(node: Node, value: Any, name: str) -> Iterator[Any]:
+    if isinstance(node, Leaf):
+        yield value
+    elif isinstance(node, dict):
+        if not isinstance(value, Mapping) or value.keys() != node.keys():
+            _check_keys(node, value, name)
+        for key, child in node.items():
+            yield from _split(child, value[key], f"{name}.{key}")
+    else:
+        if not is_sequence(value) or len(value) != len(node):
+            raise TropismError(f"{name} must be a tuple of {len(node)}, got {reprlib.repr(value)}.")
+        for i, child in enumerate(node):
+            yield from _split(child, value[i], f"{name}.{i}")
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0
+
+
+def _check_keys(node: dict[Any, Node], value: Any, name: str) -> None:
+    if not isinstance(value, Mapping):
+        raise TropismError(f"{name} must be a dict of {list(node)}, got {reprlib.repr(value)}.")
+    for key in node:
+        if key not in value:
+            raise TropismError(f"{name}.{key} is missing. Return it, or remove it from the space.")
+    for key in value:
+        if key not in node and (name, key) != ("observation", MASK_KEY):
+            raise TropismError(f"{name}.{key} is not in the space. Declare it, or leave it out.")
+
+
+def _join(node: Node, parts: Iterator[Any]) -> Any:
+    if isinstance(node, Leaf):
+        return next(parts)
+    if isinstance(node, dict):
+        return {key: _join(child, parts) for key, child in node.items()}
+    return tuple(_join(child, parts) for child in node)
+
+
+def _to_json(node: Node) -> dict[str, Any]:
+    if isinstance(node, Leaf):
+        return node.to_json()
+    if isinstance(node, dict):
+        return {"type": "Dict", "items": [[key, _to_json(child)] for key, child in node.items()]}
+    return {"type": "Tuple", "items": [_to_json(child) for child in node]}
+
+
+def from_json(data: Mapping[str, Any]) -> gymnasium.Space[Any]:
+    """The Gymnasium space that `Space.to_json` described."""
+    match data["type"]:
+        case "Dict":
+            return spaces.Dict([(key, from_json(child)) for key, child in data["items"]])
+        case "Tuple":
+            return spaces.Tuple([from_json(child) for child in data["items"]])
+        case "Box":
+            low, high = (
+                np.broadcast_to(np.array(data[end], object).astype(data["dtype"]), data["shape"])
+                for end in ("low", "high")
+            )
+            return spaces.Box(low.copy(), high.copy(), dtype=data["dtype"])
+        case "Discrete":
+            # Only later versions of Gymnasium take a dtype here.
+            dtype = {} if data["dtype"] == "int64" else {"dtype": data["dtype"]}
+            return spaces.Discrete(data["n"], start=data["start"], **dtype)
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(data["n"], dtype=data["dtype"], start=data["start"])
+        case "MultiBinary":
+            shape = data["shape"]
+            return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+    raise ValueError(f"unknown type of space {data['type']!r}")

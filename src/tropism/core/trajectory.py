@@ -1,0 +1,42 @@
+"""The one record of experience that every driver produces and every algorithm learns from."""
+
+import dataclasses
+from typing import Any, Self
+
+import equinox as eqx
+from jaxtyping import Array, Bool, Float, Shaped
+
+
+class Trajectory(eqx.Module):
+    """`T` consecutive steps of each of `B` environments.
+
+    Column `b` of one trajectory continues in column `b` of the next. Observations are raw, in their
+    stored form; actions and masks are the vectors that `ActionSpace` describes.
+    """
+
+    observation: dict[str, Shaped[Array, "T B ..."]]
+    mask: Bool[Array, "T B options"]
+    carry: Float[Array, "T B carry"]
+    """The policy's memory from before the step."""
+    first: Bool[Array, "T B"]
+    """The row starts an episode. Every memory is reset here, and nowhere else."""
+    action: Float[Array, "T B action"]
+    log_prob: Float[Array, "T B"] | None
+    """Of the action, under the policy that chose it. Recorded data may lack it."""
+    reward: Float[Array, "T B"]
+    terminated: Bool[Array, "T B"]
+    """Nothing follows, so nothing is bootstrapped. It wins over `truncated`."""
+    truncated: Bool[Array, "T B"]
+    """The episode was cut, and its future is estimated from `next_observation`."""
+    next_observation: dict[str, Shaped[Array, "T B ..."]]
+    """What the step led to. At the end of an episode it is the final one, never a reset's."""
+    next_mask: Bool[Array, "T B options"]
+    valid: Bool[Array, "T B"]
+    """False on padding, which follows a column's last real row and holds finite values."""
+
+    @property
+    def done(self) -> Bool[Array, "T B"]:
+        return self.terminated | self.truncated
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)

@@ -1,0 +1,36 @@
+"""Small operations on pytrees of arrays."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+T = TypeVar("T")
+
+
+def select(condition: Bool[Array, "*batch"], on_true: T, on_false: T) -> T:
+    """`jnp.where` on every leaf, with the condition along the leading axes."""
+
+    def choose(a: Array, b: Array) -> Array:
+        return jnp.where(jnp.expand_dims(condition, range(condition.ndim, jnp.ndim(a))), a, b)
+
+    return jax.tree.map(choose, on_true, on_false)
+
+
+def all_finite(tree: Any) -> Bool[Array, ""]:
+    floats = [leaf for leaf in jax.tree.leaves(tree) if eqx.is_inexact_array(leaf)]
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in floats]).all()
+
+
+def over_rows(function: Callable[..., Any], shape: tuple[int, ...], *arguments: Any) -> Any:
+    """Map a function of one row over arguments whose leading axes are `shape`, as one batch."""
+    rows = jax.tree.map(lambda x: jax.lax.collapse(x, 0, len(shape)), arguments)
+    return jax.tree.map(lambda y: y.reshape(shape + y.shape[1:]), jax.vmap(function)(*rows))
+
+
+def zeros_like_result(function: Callable[..., T], *arguments: Any) -> T:
+    """Zeros in the shape of what the function would return."""
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(function, *arguments))

@@ -1,0 +1,154 @@
+"""Runs rollouts of a compiled environment and their updates as one XLA program."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from tropism.agent import learning
+from tropism.agent.learner import Learner
+from tropism.agent.learning import Clock
+from tropism.algorithms import Algorithm
+from tropism.core import masks
+from tropism.core.foreign import Packed
+from tropism.core.minibatches import Metrics
+from tropism.core.reading import located
+from tropism.core.spaces import Problem
+from tropism.core.trees import zeros_like_result
+from tropism.drivers.rollout import Lanes, Simulation, fault_messages
+from tropism.envs.compiled import CompiledEnv, begin
+from tropism.reports.tally import Tally
+
+
+class Sums(NamedTuple):
+    rollouts: Int[Array, ""]
+    applied: Int[Array, ""]
+    rewards: Float[Array, ""]
+    episodes: Int[Array, ""]
+    returns: Float[Array, ""]
+    lengths: Float[Array, ""]
+    metrics: Metrics
+    fault: Int[Array, "3"]
+    """1 + the index of the first fault's message, its lane and its step. Zeros if there is none."""
+
+
+class Loop(NamedTuple):
+    state: Any
+    lanes: Lanes
+    clock: Clock
+
+
+class CompiledDriver:
+    def __init__(self, learner: Learner, env: CompiledEnv, envs: int) -> None:
+        learner.regroup(envs)
+        self._learner = learner
+        self._env = Packed(env)
+        problem = learner.problem
+        masked = learner.masked | _masked_parts(self._env, problem).keys()
+        self._static = problem, tuple(sorted(masked))
+        seed = np.uint32(learner.env_seed())
+        self._lanes = _start(self._env, seed, learner.actor.carry_size, *self._static)
+        learner.masked = masked
+
+    def run(self, rollouts: int, should_stop: Callable[[], bool]) -> Tally:
+        learner = self._learner
+        loop = Loop(learner.state, self._lanes, learner.clock)
+        loop, sums = _run(learner.algorithm, self._env, loop, rollouts, *self._static)
+        learner.state, self._lanes = loop.state, loop.lanes
+
+        sums = jax.tree.map(lambda x: np.asarray(x).tolist(), sums)
+        length, envs = learner.rollout_shape
+        tally = Tally(
+            sums.rollouts * length * envs, sums.rewards, sums.episodes, sums.returns, sums.lengths
+        )
+        learner.steps += tally.steps
+        learner.account(sums.rollouts, sums.applied, sums.metrics, tally)
+        code, lane, step = sums.fault
+        if code:
+            message, after = fault_messages(learner.problem)[code - 1]
+            raise located(message, lane, step - 1 + after)
+        return tally
+
+
+def _masked_parts(env: Packed, problem: Problem) -> dict[str, Any]:
+    def parts(env: Packed) -> dict[str, Any]:
+        return masks.split_mask(problem.actions, begin(env.unpack(), jax.random.key(0))[2], jnp)
+
+    return jax.eval_shape(parts, env)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _start(
+    env: Packed, seed: Array, carry_size: int, problem: Problem, masked: tuple[str, ...]
+) -> Lanes:
+    simulation = Simulation(env.unpack(), problem, masked)
+    seen = simulation.start(jax.random.key(seed))
+    # Often a state starts as Python's 0 and goes on as floats. A loop needs the lasting types.
+    stepped = jax.eval_shape(
+        jax.vmap(lambda s: simulation.step(s, jnp.zeros(problem.actions.size), _key(), True)[0]),
+        seen.state,
+    )
+    seen = jax.tree.map(lambda x, lasting: x.astype(lasting.dtype), seen, stepped)
+    carry = jnp.zeros((problem.envs, carry_size), jnp.float32)
+    return Lanes(seen, carry, *(jnp.zeros(problem.envs, t) for t in (jnp.int32, jnp.float32)))
+
+
+def _key() -> Array:
+    return jax.random.key(0)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _iterate(
+    algorithm: Algorithm, env: Packed, loop: Loop, problem: Problem, masked: tuple[str, ...]
+) -> tuple[Loop, Sums]:
+    """One rollout and its update. After a fault no row is valid, so nothing is learned."""
+    actor, clock = algorithm.policy(loop.state), loop.clock
+    shape = algorithm.rollout_length(problem.envs), problem.envs
+    noise = learning.rollout_noise(clock, (*shape, actor.noise_size))
+    simulation = Simulation(env.unpack(), problem, masked)
+    lanes, outcome = simulation.rollout(actor, loop.lanes, noise, clock.key(learning.ENVS))
+
+    sound = ~outcome.faults.any()
+    row, lane, flag = jnp.unravel_index(outcome.faults.argmax(), outcome.faults.shape)
+    fault = jnp.where(sound, 0, jnp.stack([flag + 1, lane, outcome.age[row, lane]]))
+
+    rows = outcome.row.replace(valid=outcome.row.valid & sound)
+    clock = clock._replace(steps=clock.steps + rows.valid.size)
+    state, metrics, applied = learning.learn(algorithm, loop.state, rows, clock)
+    sums = Sums(
+        rollouts=sound.astype(jnp.int32),
+        applied=applied.astype(jnp.int32),
+        rewards=rows.reward.sum(),
+        episodes=rows.done.sum(),
+        returns=outcome.earned.sum(where=rows.done),
+        lengths=outcome.age.sum(where=rows.done, dtype=jnp.float32),
+        metrics=metrics,
+        fault=fault,
+    )
+    return Loop(state, lanes, clock._replace(rollouts=clock.rollouts + 1)), sums
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _run(
+    algorithm: Algorithm,
+    env: Packed,
+    loop: Loop,
+    rollouts: Array,
+    problem: Problem,
+    masked: tuple[str, ...],
+) -> tuple[Loop, Sums]:
+    def iterate(loop: Loop) -> tuple[Loop, Sums]:
+        return _iterate(algorithm, env, loop, problem, masked)
+
+    def body(carry: tuple[Loop, Sums]) -> tuple[Loop, Sums]:
+        loop, sums = iterate(carry[0])
+        return loop, jax.tree.map(jnp.add, carry[1], sums)
+
+    def unfinished(carry: tuple[Loop, Sums]) -> Array:
+        return (carry[1].rollouts < rollouts) & (carry[1].fault[0] == 0)
+
+    return jax.lax.while_loop(unfinished, body, (loop, zeros_like_result(iterate, loop)[1]))

@@ -1,0 +1,143 @@
+"""One rollout of a compiled environment, as a scan."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from tropism.core import masks
+from tropism.core.errors import TropismError
+from tropism.core.leaves import LARGEST, Choice
+from tropism.core.reading import reward_refusal
+from tropism.core.spaces import Problem
+from tropism.core.trajectory import Trajectory
+from tropism.core.trees import select
+from tropism.envs import compiled
+from tropism.envs.compiled import CompiledEnv
+from tropism.nn.network import reset
+from tropism.policy.actor import Actor
+from tropism.policy.host import DIVERGED
+
+
+class Seen(NamedTuple):
+    """An environment's state and what it shows. Fields have a batch axis outside `vmap`."""
+
+    state: Any
+    observation: dict[str, Array]
+    mask: Bool[Array, " options"]
+    bad: Bool[Array, " fields"]
+
+
+class Lanes(NamedTuple):
+    """What lasts from one step to the next in each environment."""
+
+    seen: Seen
+    carry: Float[Array, "B carry"]
+    age: Int[Array, " B"]
+    earned: Float[Array, " B"]
+
+
+class Outcome(NamedTuple):
+    """A step, with what the driver needs beside the trajectory's row."""
+
+    row: Trajectory
+    age: Int[Array, " B"]
+    earned: Float[Array, " B"]
+    faults: Bool[Array, "B faults"]
+
+
+def fault_messages(problem: Problem) -> list[tuple[str, int]]:
+    """For each flag in `Outcome.faults`: what went wrong, and 1 if after the step, 0 if before."""
+    fields = [leaf.refusal("something else") for leaf in problem.observations.leaves]
+    choices = [leaf.name for leaf in problem.actions.leaves if isinstance(leaf, Choice)]
+    before = [*fields, *map(masks.dead_end_message, choices), DIVERGED]
+    after = [*fields, reward_refusal("something else")]
+    return [(message, 0) for message in before] + [(message, 1) for message in after]
+
+
+def _see(
+    problem: Problem, required: Collection[str], state: Any, observation: Any, mask: Any
+) -> Seen:
+    space = problem.observations
+    traced = [leaf.trace(x) for leaf, x in zip(space.leaves, space.split(observation), strict=True)]
+    fields = {leaf.name: value for leaf, (value, _) in zip(space.leaves, traced, strict=True)}
+    parts = masks.split_mask(problem.actions, mask, jnp)
+    masks.require_parts(parts, required)
+    bad = ~jnp.stack([good for _, good in traced])
+    return Seen(state, fields, masks.join_mask(problem.actions, parts, jnp), bad)
+
+
+def _scalar(name: str, value: Any, dtype: Any) -> Array:
+    if jnp.size(value) != 1:
+        raise TropismError(f"{name} must be a single value, got shape {jnp.shape(value)}.")
+    return jnp.asarray(value, dtype).reshape(())
+
+
+class Simulation(NamedTuple):
+    """A compiled environment in Tropism's terms: stored observations and action vectors."""
+
+    env: CompiledEnv
+    problem: Problem
+    required: Collection[str]
+    """The action leaves that must have a mask."""
+
+    def start(self, key: PRNGKeyArray) -> Seen:
+        def one(key: PRNGKeyArray) -> Seen:
+            return _see(self.problem, self.required, *compiled.begin(self.env, key))
+
+        return jax.vmap(one)(jax.random.split(key, self.problem.envs))
+
+    def step(self, state: Any, action: Array, key: PRNGKeyArray, scaled: bool) -> tuple[Any, ...]:
+        """For one environment: `(seen, reward, terminated, truncated)`."""
+        actions = self.problem.actions
+        played = compiled.cast_action(actions, actions.to_user(action, scaled))
+        *shown, reward, terminated, truncated = compiled.advance(self.env, state, played, key)
+        return (
+            _see(self.problem, self.required, *shown),
+            _scalar("reward", reward, jnp.float32),
+            _scalar("terminated", terminated, bool),
+            _scalar("truncated", truncated, bool),
+        )
+
+    def rollout(
+        self, actor: Actor, lanes: Lanes, noise: Float[Array, "T B noise"], key: PRNGKeyArray
+    ) -> tuple[Lanes, Outcome]:
+        def advance(lanes: Lanes, given: tuple[Array, Array]) -> tuple[Lanes, Outcome]:
+            noise, keys = given
+            seen, first = lanes.seen, lanes.age == 0
+            carry = reset(lanes.carry, first)
+            next_carry, action, log_prob = actor.act(carry, seen.observation, seen.mask, noise)
+            after, reward, terminated, truncated = jax.vmap(self.step, (0, 0, 0, None))(
+                seen.state, action, keys[1:], actor.scaled
+            )
+            row = Trajectory(
+                observation=seen.observation,
+                mask=seen.mask,
+                carry=carry,
+                first=first,
+                action=action,
+                log_prob=log_prob,
+                reward=reward,
+                terminated=terminated,
+                truncated=truncated,
+                next_observation=after.observation,
+                next_mask=after.mask,
+                valid=jnp.ones_like(first),
+            )
+            stuck = masks.dead_ends(actor.actions, seen.mask).values()
+            before = [seen.bad, *stuck, ~jnp.isfinite(log_prob)]
+            faults = jnp.column_stack([*before, after.bad, ~(abs(reward) <= LARGEST)])
+            outcome = Outcome(row, lanes.age + 1, lanes.earned + reward, faults)
+
+            # Most steps end no episode, and drawing first states costs more than a step does.
+            done = row.done
+            restarted = jax.lax.cond(
+                done.any(), lambda: select(done, self.start(keys[0]), after), lambda: after
+            )
+            age, earned = (jnp.where(done, 0, x) for x in (outcome.age, outcome.earned))
+            return Lanes(restarted, next_carry, age, earned), outcome
+
+        keys = jax.random.split(key, (len(noise), 1 + self.problem.envs))
+        return jax.lax.scan(advance, lanes, (noise, keys))

@@ -1,0 +1,95 @@
+"""From a network's features to a distribution over the whole action."""
+
+import abc
+import math
+from typing import Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from tropism.core import distributions
+from tropism.core.distributions import Distribution
+from tropism.core.leaves import Bits, Box, Choice, Leaf
+from tropism.core.schedules import Scalar
+from tropism.core.spaces import ActionSpace, consecutive
+from tropism.nn.layers import Dense
+
+Family = Literal["gaussian", "squashed", "beta"]
+
+_LOG_STD_RANGE = (-10.0, 2.0)
+
+
+class Head(eqx.Module):
+    """Anything that supplies a distribution over the action vector, for any batch axes."""
+
+    @abc.abstractmethod
+    def __call__(
+        self, features: Float[Array, "*B size"], mask: Bool[Array, "*B options"]
+    ) -> Distribution: ...
+
+
+def option_table(leaf: Choice, x: Array, fill: float | bool) -> Array:
+    """`[..., options]` as `[..., elements, most options]`, with short rows filled out."""
+    counts = leaf.counts.ravel()
+    widest = counts.max()
+    if (counts == widest).all():
+        return x.reshape(*x.shape[:-1], leaf.size, widest)
+    exists = np.arange(widest) < counts[:, None]
+    index = (counts.cumsum() - counts)[:, None] + np.arange(widest)
+    return jnp.where(exists, x[..., np.where(exists, index, 0)], fill)
+
+
+class ProductHead(Head):
+    """One dense layer that parameterises an independent distribution for each leaf.
+
+    The layer starts at zero. The first policy therefore ignores its observations, and its rollout
+    can warm the normaliser up and still be exactly on-policy.
+    """
+
+    output: Dense
+    log_std: dict[str, Float[Array, " size"]]
+    actions: ActionSpace = eqx.field(static=True)
+    family: Family = eqx.field(static=True)
+
+    def __init__(
+        self, inputs: int, actions: ActionSpace, family: Family, std: Scalar, key: PRNGKeyArray
+    ) -> None:
+        self.actions = actions
+        self.family = family
+        self.output = Dense(inputs, sum(map(self._width, actions.leaves)), gain=0.0, key=key)
+        self.log_std = {
+            leaf.name: jnp.full(leaf.size, jnp.log(std), jnp.float32)
+            for leaf in actions.leaves
+            if isinstance(leaf, Box) and family != "beta"
+        }
+
+    def _width(self, leaf: Leaf) -> int:
+        return leaf.mask_size or leaf.size * (2 if self.family == "beta" else 1)
+
+    def __call__(self, features: Array, mask: Array) -> Distribution:
+        outputs = self.output(features)
+        leaves = self.actions.leaves
+        pieces = zip(
+            leaves, consecutive(map(self._width, leaves)), self.actions.mask_slices, strict=True
+        )
+        return distributions.Product(
+            tuple(self._part(leaf, outputs[..., i], mask[..., j]) for leaf, i, j in pieces)
+        )
+
+    def _part(self, leaf: Leaf, x: Array, legal: Array) -> Distribution:
+        if isinstance(leaf, Choice):
+            return distributions.Categorical(
+                option_table(leaf, x, 0.0), option_table(leaf, legal, False)
+            )
+        if isinstance(leaf, Bits):
+            return distributions.Bernoulli(x, legal)
+        if self.family == "beta":
+            # Starts as Beta(2, 2), and grows fast enough to become as narrow as a Gaussian can.
+            alpha, beta = jnp.split(1 + jax.nn.softplus(x + math.log(math.e - 1)) ** 2, 2, -1)
+            return distributions.Beta(alpha, beta)
+        log_std = jnp.broadcast_to(self.log_std[leaf.name].clip(*_LOG_STD_RANGE), x.shape)
+        gaussian = distributions.Gaussian(x, log_std)
+        return distributions.SquashedGaussian(gaussian) if self.family == "squashed" else gaussian

@@ -1,0 +1,88 @@
+"""Plain layers, each for one example."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "tanh": jnp.tanh,
+    "relu": jax.nn.relu,
+    "sigmoid": jax.nn.sigmoid,
+    "elu": jax.nn.elu,
+    "selu": jax.nn.selu,
+    "gelu": jax.nn.gelu,
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "mish": jax.nn.mish,
+    "softplus": jax.nn.softplus,
+    "leaky_relu": jax.nn.leaky_relu,
+}
+
+
+def random_weights(key: PRNGKeyArray, shape: tuple[int, ...], std: float) -> Array:
+    if std == 0:
+        return jnp.zeros(shape, jnp.float32)
+    limit = math.sqrt(3) * std
+    return jax.random.uniform(key, shape, jnp.float32, -limit, limit)
+
+
+class Dense(eqx.Module):
+    weight: Float[Array, "inputs outputs"]
+    bias: Float[Array, " outputs"]
+
+    def __init__(self, inputs: int, outputs: int, *, gain: float, key: PRNGKeyArray) -> None:
+        # The variance of an orthogonal matrix's entries, without the cost of compiling a QR.
+        self.weight = random_weights(key, (inputs, outputs), gain / math.sqrt(max(inputs, outputs)))
+        self.bias = jnp.zeros(outputs, jnp.float32)
+
+    def __call__(self, x: Float[Array, "*B inputs"]) -> Float[Array, "*B outputs"]:
+        return x @ self.weight + self.bias
+
+
+class LayerNorm(eqx.Module):
+    scale: Float[Array, " size"]
+    bias: Float[Array, " size"]
+
+    def __init__(self, size: int) -> None:
+        self.scale = jnp.ones(size, jnp.float32)
+        self.bias = jnp.zeros(size, jnp.float32)
+
+    def __call__(self, x: Float[Array, " size"]) -> Float[Array, " size"]:
+        return (x - x.mean()) * jax.lax.rsqrt(x.var() + 1e-5) * self.scale + self.bias
+
+
+class MLP(eqx.Module):
+    """Dense layers, each followed by normalisation, the activation and, given a key, dropout."""
+
+    layers: tuple[Dense, ...]
+    norms: tuple[LayerNorm, ...]
+    activation: str = eqx.field(static=True)
+    dropout: float = eqx.field(static=True)
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        *,
+        activation: str,
+        layer_norm: bool,
+        dropout: float,
+        key: PRNGKeyArray,
+    ) -> None:
+        shapes = zip(sizes[:-1], sizes[1:], jax.random.split(key, len(sizes) - 1), strict=True)
+        self.layers = tuple(Dense(i, o, gain=math.sqrt(2), key=k) for i, o, k in shapes)
+        self.norms = tuple(LayerNorm(size) for size in sizes[1:] if layer_norm)
+        self.activation = activation
+        self.dropout = dropout
+
+    def __call__(self, x: Array, key: PRNGKeyArray | None = None) -> Array:
+        for i, layer in enumerate(self.layers):
+            x = layer(x)
+            x = ACTIVATIONS[self.activation](self.norms[i](x) if self.norms else x)
+            if self.dropout and key is not None:
+                kept = jax.random.bernoulli(jax.random.fold_in(key, i), 1 - self.dropout, x.shape)
+                x = jnp.where(kept, x / (1 - self.dropout), 0.0)
+        return x

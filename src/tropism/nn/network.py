@@ -1,0 +1,136 @@
+"""The network: its settings, and the module that they build."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import pydantic
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from tropism.core.normalization import Normalizer
+from tropism.core.settings import AnyCase, Count, Settings, one_of
+from tropism.core.spaces import Space
+from tropism.core.trees import over_rows, select
+from tropism.nn.custom import Custom
+from tropism.nn.encoders import Encoder
+from tropism.nn.layers import ACTIVATIONS, MLP
+from tropism.nn.memory import CELLS, Cell
+
+Inputs = dict[str, Array]
+
+_OneOrMany = pydantic.BeforeValidator(lambda sizes: (sizes,) if isinstance(sizes, int) else sizes)
+
+
+class Network(Settings, static=True):
+    """The shape of an algorithm's networks. Encoders and heads follow from the spaces.
+
+    Attributes:
+        hidden: The sizes of the torso's layers.
+        activation: `tanh`, `relu`, `sigmoid`, `elu`, `selu`, `gelu`, `silu` (or `swish`), `mish`,
+            `softplus` or `leaky_relu`.
+        recurrent: `"lstm"` or `"gru"` gives the network a memory, for problems with hidden state.
+        recurrent_size: The number of units in the memory.
+        layer_norm: Normalise each layer of the torso before its activation.
+        dropout: The share of the torso's units to drop while a critic is fitted. It is off for
+            acting, for targets and for likelihood ratios.
+        encoder: Your own Equinox module from one normalised observation to a vector, or a function
+            `(observation_space, *, key)` that builds one.
+        torso: Your own Equinox module from a vector to a vector, or a function
+            `(input_size, *, key)` that builds one.
+    """
+
+    hidden: Annotated[tuple[Count, ...], _OneOrMany] = (64, 64)
+    activation: Annotated[str, one_of(ACTIVATIONS)] = "tanh"
+    recurrent: Annotated[Literal["lstm", "gru"] | None, AnyCase] = None
+    recurrent_size: Count = 64
+    layer_norm: bool = False
+    dropout: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
+    encoder: Callable[..., Any] | None = None
+    torso: Callable[..., Any] | None = None
+
+
+def reset(carry: Float[Array, "*B carry"], first: Bool[Array, "*B"]) -> Float[Array, "*B carry"]:
+    """The rule that acting and training share: an episode's first step starts from zeros."""
+    return jnp.where(first[..., None], 0.0, carry)
+
+
+class Backbone(eqx.Module):
+    """`(carry, inputs) -> (carry, features)`. Without a memory the carry is empty.
+
+    The torso reads the encoded observation and the memory's output side by side, so a memory adds
+    to what the network can see, and is no bottleneck for what it sees already.
+    """
+
+    encoder: Encoder | Custom
+    memory: Cell | None
+    torso: MLP | Custom
+    size: int = eqx.field(static=True)
+
+    def __init__(self, settings: Network, space: Space, key: PRNGKeyArray) -> None:
+        encoder_key, memory_key, torso_key = jax.random.split(key, 3)
+        if settings.encoder is None:
+            self.encoder = Encoder(space, encoder_key)
+        else:
+            self.encoder = Custom(settings.encoder, space, encoder_key)
+        example = jax.eval_shape(Normalizer.initial(space, enabled=False).__call__, space.zeros())
+        size = jax.eval_shape(self.encoder.__call__, example).size
+
+        self.memory = None
+        if settings.recurrent:
+            self.memory = CELLS[settings.recurrent](size, settings.recurrent_size, memory_key)
+            size += settings.recurrent_size
+
+        if settings.torso is None:
+            self.torso = MLP(
+                (size, *settings.hidden),
+                activation=settings.activation,
+                layer_norm=settings.layer_norm,
+                dropout=settings.dropout,
+                key=torso_key,
+            )
+        else:
+            self.torso = Custom(settings.torso, size, torso_key)
+        self.size = jax.eval_shape(self.torso.__call__, jnp.zeros(size, jnp.float32)).size
+
+    @property
+    def carry_size(self) -> int:
+        return 0 if self.memory is None else self.memory.carry_size
+
+    def __call__(self, carry: Float[Array, " carry"], inputs: Inputs) -> tuple[Array, Array]:
+        """One step of one example."""
+        x = self.encoder(inputs)
+        if self.memory is not None:
+            carry, recalled = self.memory(carry, self.memory.input(x))
+            x = jnp.concatenate([x, recalled])
+        return carry, self.torso(x)
+
+    def unroll(
+        self,
+        carry: Float[Array, "B carry"],
+        inputs: Inputs,
+        first: Bool[Array, "T B"],
+        valid: Bool[Array, "T B"],
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[Float[Array, "T B carry"], Float[Array, "T B size"]]:
+        """The carry after each step, and the features, for `[T, B]` inputs.
+
+        The carry is reset at `first` rows and held over padding. A key turns dropout on. Only the
+        memory is scanned; the encoder and the torso take all rows at once.
+        """
+        rows = first.shape
+        encoder_keys, torso_keys = (None, None) if key is None else jax.random.split(key, (2, *rows))
+        x = over_rows(self.encoder.__call__, rows, inputs, encoder_keys)
+        carries = jnp.zeros((*rows, 0), jnp.float32)
+        if (cell := self.memory) is not None:
+
+            def step(carry: Array, row: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+                projected, first, valid = row
+                advanced, recalled = cell(reset(carry, first), projected)
+                carry = select(valid, advanced, carry)
+                return carry, (carry, recalled)
+
+            _, (carries, recalled) = jax.lax.scan(step, carry, (cell.input(x), first, valid))
+            x = jnp.concatenate([x, recalled], -1)
+        return carries, over_rows(self.torso.__call__, rows, x, torso_keys)

@@ -1,0 +1,1 @@
+"""Optimisers: by name, or as any function from a learning rate to an Optax transformation."""

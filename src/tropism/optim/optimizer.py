@@ -1,0 +1,75 @@
+"""Gradient steps, with a state whose names do not depend on Optax's internals."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from tropism.core.schedules import Scalar
+
+Parameters = TypeVar("Parameters")
+Factory = Callable[[Any], optax.GradientTransformation]
+Slots = dict[str, Any]
+"""An optimiser's state: each slot is an array, or a tree shaped like the parameters."""
+
+OPTIMIZERS: dict[str, Factory] = {
+    "sgd": optax.sgd,
+    "adagrad": optax.adagrad,
+    "rmsprop": lambda rate: optax.rmsprop(rate, decay=0.99, eps=1e-5, eps_in_sqrt=False),
+    "adam": lambda rate: optax.adam(rate, eps=1e-5),
+    "adamw": lambda rate: optax.adamw(rate, eps=1e-5, weight_decay=1e-2),
+}
+
+_SLOT_NAMES = {"count": "steps", "mu": "mean", "nu": "square", "sum_of_squares": "total_square"}
+"""Ours for Optax's. Saved files use ours, so a rename in Optax changes only this table."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """Clips gradients to a global norm, then applies the transformation."""
+
+    source: str | Factory
+    learning_rate: Scalar
+    max_grad_norm: Scalar | None
+
+    def init(self, parameters: Any) -> Slots:
+        trainable = eqx.filter(parameters, eqx.is_inexact_array)
+        return _to_slots(self._transformation.init(trainable), trainable)[0]
+
+    def step(
+        self, parameters: Parameters, gradients: Parameters, slots: Slots
+    ) -> tuple[Parameters, Slots, Float[Array, ""]]:
+        """The new parameters and slots, and the norm of the gradients before clipping."""
+        norm = jnp.sqrt(sum(jnp.sum(g**2) for g in jax.tree.leaves(gradients)))
+        if self.max_grad_norm is not None:
+            shrink = jnp.minimum(1.0, self.max_grad_norm / (norm + 1e-12))
+            gradients = jax.tree.map(lambda g: g * shrink, gradients)
+        trainable = eqx.filter(parameters, eqx.is_inexact_array)
+        layout, structure = _to_slots(self._transformation.init(trainable), trainable)
+        state = structure.unflatten(slots[name] for name in layout)
+        updates, state = self._transformation.update(gradients, state, trainable)
+        return eqx.apply_updates(parameters, updates), _to_slots(state, trainable)[0], norm
+
+    @property
+    def _transformation(self) -> optax.GradientTransformation:
+        factory = OPTIMIZERS[self.source] if isinstance(self.source, str) else self.source
+        return factory(self.learning_rate)
+
+
+def _to_slots(state: optax.OptState, parameters: Any) -> tuple[Slots, Any]:
+    """Optax's nested state as named slots, and the structure that puts them back."""
+    shape = jax.tree.structure(parameters)
+    leaves, structure = jax.tree.flatten_with_path(
+        state, is_leaf=lambda node: jax.tree.structure(node) == shape
+    )
+    slots: Slots = {}
+    for path, value in leaves:
+        field = jax.tree_util.keystr(path[-1:], simple=True)
+        name = _SLOT_NAMES.get(field, field)
+        slots[f"{name}_{len(slots)}" if name in slots else name] = value
+    return slots, structure

@@ -1,0 +1,78 @@
+"""The policy as a pure function of its carry, an observation and noise."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from tropism.core.distributions import Distribution
+from tropism.core.normalization import Normalizer
+from tropism.core.spaces import ActionSpace
+from tropism.core.trajectory import Trajectory
+from tropism.nn.heads import Head
+from tropism.nn.network import Backbone
+
+
+class Actor(eqx.Module):
+    """A normaliser, a network and a head. Every driver acts through `act`, and nothing else."""
+
+    normalizer: Normalizer
+    backbone: Backbone
+    head: Head
+    actions: ActionSpace = eqx.field(static=True)
+    scaled: bool = eqx.field(static=True)
+    """Whether -1..1 in the action vector stands for a Box's bounds."""
+    noise_size: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        normalizer: Normalizer,
+        backbone: Backbone,
+        head: Head,
+        actions: ActionSpace,
+        scaled: bool,
+    ) -> None:
+        self.normalizer = normalizer
+        self.backbone = backbone
+        self.head = head
+        self.actions = actions
+        self.scaled = scaled
+        features, mask = jnp.zeros(backbone.size), jnp.ones(actions.mask_size, bool)
+        self.noise_size = jax.eval_shape(head.__call__, features, mask).noise_size
+
+    @property
+    def carry_size(self) -> int:
+        return self.backbone.carry_size
+
+    def act(
+        self,
+        carry: Float[Array, "B carry"],
+        observation: dict[str, Array],
+        mask: Bool[Array, "B options"],
+        noise: Float[Array, "B noise"] | None,
+    ) -> tuple[Float[Array, "B carry"], Float[Array, "B action"], Float[Array, " B"]]:
+        """The next carry, the action and its log-probability. Without noise, the best action."""
+        carry, features = jax.vmap(self.backbone.__call__)(carry, self.normalizer(observation))
+        distribution = self.head(features, mask)
+        action = distribution.mode() if noise is None else distribution.sample(noise)
+        return carry, action, distribution.log_prob(action)
+
+    def distribution(self, rows: Trajectory) -> Distribution:
+        """What the policy would now do at each row, unrolled from the first row's stored carry."""
+        inputs = self.normalizer(rows.observation)
+        _, features = self.backbone.unroll(rows.carry[0], inputs, rows.first, rows.valid)
+        return self.head(features, rows.mask)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """What an optimiser may change, which leaves the normaliser out."""
+        return {"backbone": self.backbone, "head": self.head}
+
+    def with_parameters(self, parameters: dict[str, Any]) -> Self:
+        replacements = parameters["backbone"], parameters["head"]
+        return eqx.tree_at(lambda actor: (actor.backbone, actor.head), self, replacements)
+
+    def with_normalizer(self, normalizer: Normalizer) -> Self:
+        return eqx.tree_at(lambda actor: actor.normalizer, self, normalizer)

@@ -1,0 +1,65 @@
+"""The policy as users hold it."""
+
+import copy
+from collections.abc import Collection, Mapping
+from typing import Any, Self
+
+import gymnasium
+import numpy as np
+
+from tropism.core.reading import read_observation
+from tropism.core.spaces import Problem
+from tropism.policy.actor import Actor
+from tropism.policy.host import HostActor
+
+
+class Policy:
+    """A frozen copy of what an agent has learned, made by `Agent.policy`.
+
+    Call it with a raw observation to get a legal action in your units. It keeps its own memory, so
+    call `reset` at the start of each episode, and use one `copy` for each simulator.
+    """
+
+    def __init__(self, actor: Actor, masked: Collection[str], seed: int | None) -> None:
+        self._act = HostActor(actor)
+        self._problem = Problem(actor.normalizer.space, actor.actions, envs=1)
+        self._masked = sorted(masked)
+        self._random = None if seed is None else np.random.default_rng(seed)
+        self._all_legal = np.ones(actor.actions.mask_size, bool)
+        self.reset()
+
+    @property
+    def observation_space(self) -> gymnasium.Space[Any]:
+        return self._problem.observations.gymnasium
+
+    @property
+    def action_space(self) -> gymnasium.Space[Any]:
+        return self._problem.actions.gymnasium
+
+    def reset(self) -> None:
+        """Forget the episode so far."""
+        self._carry = np.zeros((1, self._act.actor.carry_size), np.float32)
+
+    def copy(self) -> Self:
+        """The same policy with a memory of its own, and its own noise if it is stochastic."""
+        other = copy.copy(self)
+        other._random = self._random and self._random.spawn(1)[0]
+        return other
+
+    def __call__(
+        self, observation: Any, info: Mapping[str, Any] | None = None, *, mask: Any = None
+    ) -> Any:
+        """The action for one observation.
+
+        The action mask is `mask`, or else `observation["action_mask"]`, or else
+        `info["action_mask"]`. A policy that was trained with masks refuses a call without one.
+        """
+        reading = read_observation(self._problem, observation, info, mask, self._masked)
+        leaves = zip(self._problem.observations.leaves, reading.fields, strict=True)
+        fields = {leaf.name: np.asarray(field, leaf.storage)[None] for leaf, field in leaves}
+        legal = self._all_legal if reading.mask is None else reading.mask
+        noise = None
+        if self._random is not None:
+            noise = self._random.random((1, self._act.actor.noise_size), np.float32) + 2.0**-26
+        self._carry, action, _ = self._act(self._carry, fields, legal[None], noise)
+        return self._act.to_user(action)[0]

@@ -1,0 +1,1 @@
+"""Files and folders. Nothing here unpickles, imports or runs anything that a file names."""

@@ -1,0 +1,80 @@
+"""A safetensors file with a JSON header, a format version and a checksum, written atomically."""
+
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from tropism.core.errors import TropismError
+from tropism.core.leaves import HostArray
+
+FORMAT = 1
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Afterwards `path` holds all of the old bytes or all of the new, whatever happens."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise TropismError(
+            f"Cannot write {path}: {error.strerror}. Any earlier file there is unchanged."
+        ) from error
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any], header: Mapping[str, Any]) -> None:
+    # safetensors scrambles an array that is not C-contiguous.
+    tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    text = json.dumps({"format": FORMAT, **header}, allow_nan=False)
+    metadata = {"tropism": text, "sha256": _checksum(text, tensors)}
+    write_atomically(path, safetensors.numpy.save(tensors, metadata))
+
+
+def read_arrays(path: Path) -> tuple[dict[str, HostArray], dict[str, Any]]:
+    if not path.is_file():
+        raise TropismError(f"There is no file or run folder at {path}.")
+    damaged = f"{path} is damaged, or is not a Tropism file"
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            header = json.loads(metadata["tropism"])
+            require_format(header, path)
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise TropismError(f"{damaged} ({error}). Use another copy.") from None
+    except OSError as error:
+        raise TropismError(f"Cannot read {path}: {error}") from error
+    if metadata.get("sha256") != _checksum(metadata["tropism"], arrays):
+        raise TropismError(f"{damaged} (its checksum is wrong). Use another copy.")
+    return arrays, header
+
+
+def require_format(header: Mapping[str, Any], path: Path) -> None:
+    if header["format"] > FORMAT:
+        raise TropismError(
+            f"{path} has format {header['format']}, and this version of Tropism reads up to "
+            f"{FORMAT}. Upgrade Tropism."
+        )
+
+
+def _checksum(text: str, arrays: Mapping[str, HostArray]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,162 @@
+"""`evaluate`: the return of an agent, a policy or any controller, on reproducible episodes."""
+
+import dataclasses
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tropism.agent.agent import Agent
+from tropism.core.counts import read_count
+from tropism.core.errors import TropismError, TropismWarning
+from tropism.core.reading import located, read_flag, read_reward
+from tropism.core.spaces import MASK_KEY, ActionSpace, Problem, Space
+from tropism.envs.compiled import AsGymnasium
+from tropism.envs.host import EnvList, HostEnvs
+from tropism.envs.opening import Compiled, open_envs
+from tropism.policy.policy import Policy
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Evaluation:
+    """What `evaluate` measured."""
+
+    returns: NDArray[np.float64]
+    """The undiscounted sum of raw rewards in each episode."""
+    lengths: NDArray[np.int64]
+    unfinished: int
+    """How many episodes were stopped at `max_steps`."""
+
+    @property
+    def mean(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def stderr(self) -> float:
+        """The standard error of the mean. NaN for a single episode."""
+        count = len(self.returns)
+        return float(self.returns.std(ddof=1)) / math.sqrt(count) if count > 1 else math.nan
+
+    def __repr__(self) -> str:
+        error = f" ± {self.stderr:.2g}" if len(self.returns) > 1 else ""
+        return f"Mean return {self.mean:.6g}{error} over {len(self.returns)} episodes"
+
+
+def evaluate(
+    actor: Agent | Callable[..., Any],
+    env: Any,
+    *,
+    episodes: int = 100,
+    seed: int = 0,
+    max_steps: int = 10_000,
+    env_kwargs: Mapping[str, Any] | None = None,
+) -> Evaluation:
+    """Play whole episodes without learning. Each has its own seed, the same for every actor.
+
+    Args:
+        actor: An agent, which plays its deterministic policy; a policy; or any function from an
+            observation to an action. A function with a parameter `info` gets that too, with the
+            mask in it, and one with a method `reset` has it called before each episode.
+        env: As for `train`.
+        episodes: How many episodes to play.
+        seed: Selects the episodes.
+        max_steps: An episode still running after this many steps is stopped, with a warning.
+        env_kwargs: Arguments for making the environment.
+    """
+    episodes, max_steps = read_count("episodes", episodes), read_count("max_steps", max_steps)
+    entropy = np.random.SeedSequence(read_count("seed", seed, minimum=0), spawn_key=(0, 0))
+    first_seed = int(entropy.generate_state(1)[0] >> 2)
+    player = actor.policy() if isinstance(actor, Agent) else actor
+    if not callable(player):
+        raise TropismError(f"actor must be an agent, a policy or a function, got {actor!r}.")
+
+    played: list[_Episode] = []
+    with open_envs(env, None, 1, env_kwargs) as opened:
+        envs = EnvList([AsGymnasium(opened.env)]) if isinstance(opened, Compiled) else opened
+        if isinstance(player, Policy):
+            problem = Problem(Space(player.observation_space), ActionSpace(player.action_space), 1)
+            problem.require_spaces(envs.observation_space, envs.action_space)
+        table = _Table(player, envs, max_steps)
+        while len(played) < episodes:
+            played += table.play(first_seed + len(played))[: episodes - len(played)]
+
+    if unfinished := sum(not episode.ended for episode in played):
+        warnings.warn(
+            f"{unfinished} of {episodes} episodes had not ended after {max_steps} steps, and were "
+            "stopped there. Their returns cover those steps. Raise max_steps to play on.",
+            TropismWarning,
+            stacklevel=2,
+        )
+    returns, lengths = zip(*((e.total, e.length) for e in played), strict=True)
+    return Evaluation(np.array(returns), np.array(lengths), unfinished)
+
+
+@dataclasses.dataclass
+class _Episode:
+    total: float = 0.0
+    length: int = 0
+    ended: bool = False
+
+
+class _Table:
+    """Plays one episode in every lane at a time. Waiting for all keeps short ones from crowding in."""
+
+    def __init__(self, player: Callable[..., Any], envs: HostEnvs, max_steps: int) -> None:
+        self._envs = envs
+        self._max_steps = max_steps
+        self._players = [
+            player.copy() if isinstance(player, Policy) else player for _ in range(envs.size)
+        ]
+        self._takes_info = "info" in inspect.signature(player).parameters
+        self._actions: list[Any] = [None] * envs.size
+
+    def play(self, seed: int) -> list[_Episode]:
+        self._episodes = [_Episode() for _ in self._players]
+        self._envs.reset(seed, self)
+        for _ in range(self._max_steps):
+            self._envs.restart(self)
+            self._envs.step(self._actions, self)
+            if all(episode.ended for episode in self._episodes):
+                break
+        return self._episodes
+
+    def started(self, lane: int, observation: Any, info: Any, mask: Any) -> None:
+        if hasattr(player := self._players[lane], "reset"):
+            player.reset()
+        self._decide(lane, observation, info, mask)
+
+    def stepped(
+        self,
+        lane: int,
+        observation: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Any,
+        mask: Any,
+    ) -> None:
+        episode = self._episodes[lane]
+        try:
+            reward = read_reward(reward)
+            done = read_flag("terminated", terminated) | read_flag("truncated", truncated)
+        except TropismError as error:
+            raise located(error, lane, episode.length + 1) from None
+        if not episode.ended:
+            episode.total += reward
+            episode.length += 1
+            episode.ended = done
+        if not done:
+            self._decide(lane, observation, info, mask)
+
+    def _decide(self, lane: int, observation: Any, info: Any, mask: Any) -> None:
+        extra = {"info": info if mask is None else {**info, MASK_KEY: mask}}
+        try:
+            self._actions[lane] = self._players[lane](
+                observation, **(extra if self._takes_info else {})
+            )
+        except TropismError as error:
+            raise located(error, lane, self._episodes[lane].length) from None
