@@ -76,7 +76,7 @@ class Learner:
 
     @property
     def clock(self) -> learning.Clock:
-        rollouts = np.uint32(self.rollouts % 2**30)
+        rollouts = np.uint32(self.rollouts % 2**32)
         return learning.Clock(self._key, rollouts, np.float32(self.steps))  # type: ignore[arg-type]
 
     def env_seed(self) -> int:

@@ -29,8 +29,9 @@ class Clock(NamedTuple):
     """A float, which cannot overflow. It feeds schedules; the exact count stays on the host."""
 
     def key(self, purpose: int) -> PRNGKeyArray:
-        root = jax.random.wrap_key_data(self.seed, impl="threefry2x32")
-        return jax.random.fold_in(root, 4 * self.rollouts + purpose)
+        """Threefry's streams are independent even for neighbouring keys, so none needs hashing."""
+        data = self.seed + jnp.stack([jnp.uint32(purpose), self.rollouts])
+        return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
 @functools.partial(jax.jit, static_argnames="problem")

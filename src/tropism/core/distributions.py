@@ -26,7 +26,7 @@ _EDGE = 1 - 1e-6
 
 def draw_noise(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "..."]:
     """Uniform noise that is neither 0 nor 1."""
-    return jax.random.uniform(key, shape, jnp.float32, minval=2.0**-24)
+    return jax.random.uniform(key, (math.prod(shape),), jnp.float32, 2.0**-24).reshape(shape)
 
 
 def standard_normal(noise: Float[Array, "*B twice"]) -> Float[Array, "*B size"]:

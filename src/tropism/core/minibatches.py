@@ -69,9 +69,9 @@ def run_epochs(
     count = used.sum()
     per_epoch = -(-count // width)
 
-    order_key, step_key = jax.random.split(key)
-    bits = jax.random.bits(order_key, (epochs, _ROUNDS, 2), jnp.uint32)
-    orders = jax.vmap(shuffle, (0, None))(bits, used)
+    bits = jax.random.bits(key, (2 + epochs * _ROUNDS * 2,), jnp.uint32)  # Each draw compiles slowly.
+    step_key = jax.random.wrap_key_data(bits[:2], impl="threefry2x32")
+    orders = jax.vmap(shuffle, (0, None))(bits[2:].reshape(epochs, _ROUNDS, 2), used)
 
     @jax.jit  # So that finding the shapes of the metrics does not trace it a second time.
     def advance(state: State, i: Array) -> tuple[State, Metrics, Array]:

@@ -3,11 +3,13 @@
 import dataclasses
 from typing import Any, Self
 
-import equinox as eqx
+import jax
 from jaxtyping import Array, Bool, Float, Shaped
 
 
-class Trajectory(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)  # Fields of an Equinox module are slow for the host to read.
+class Trajectory:
     """`T` consecutive steps of each of `B` environments.
 
     Column `b` of one trajectory continues in column `b` of the next. Observations are raw, in their

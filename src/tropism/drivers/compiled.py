@@ -86,19 +86,15 @@ def _start(
     env: Packed, seed: Array, carry_size: int, problem: Problem, masked: tuple[str, ...]
 ) -> Lanes:
     simulation = Simulation(env.unpack(), problem, masked)
-    seen = simulation.start(jax.random.key(seed))
+    keys = jax.random.split(jax.random.key(seed), problem.envs)
+    seen = simulation.start(keys)
     # Often a state starts as Python's 0 and goes on as floats. A loop needs the lasting types.
-    stepped = jax.eval_shape(
-        jax.vmap(lambda s: simulation.step(s, jnp.zeros(problem.actions.size), _key(), True)[0]),
-        seen.state,
-    )
+    step = jax.vmap(functools.partial(simulation.step, scaled=True))
+    actions = jnp.zeros((problem.envs, problem.actions.size), jnp.float32)
+    stepped = jax.eval_shape(step, seen.state, actions, keys)[0]
     seen = jax.tree.map(lambda x, lasting: x.astype(lasting.dtype), seen, stepped)
     carry = jnp.zeros((problem.envs, carry_size), jnp.float32)
     return Lanes(seen, carry, *(jnp.zeros(problem.envs, t) for t in (jnp.int32, jnp.float32)))
-
-
-def _key() -> Array:
-    return jax.random.key(0)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))

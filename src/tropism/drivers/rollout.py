@@ -1,5 +1,6 @@
 """One rollout of a compiled environment, as a scan."""
 
+import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -83,11 +84,11 @@ class Simulation(NamedTuple):
     required: Collection[str]
     """The action leaves that must have a mask."""
 
-    def start(self, key: PRNGKeyArray) -> Seen:
+    def start(self, keys: PRNGKeyArray) -> Seen:
         def one(key: PRNGKeyArray) -> Seen:
             return _see(self.problem, self.required, *compiled.begin(self.env, key))
 
-        return jax.vmap(one)(jax.random.split(key, self.problem.envs))
+        return jax.vmap(one)(keys)
 
     def step(self, state: Any, action: Array, key: PRNGKeyArray, scaled: bool) -> tuple[Any, ...]:
         """For one environment: `(seen, reward, terminated, truncated)`."""
@@ -110,7 +111,7 @@ class Simulation(NamedTuple):
             carry = reset(lanes.carry, first)
             next_carry, action, log_prob = actor.act(carry, seen.observation, seen.mask, noise)
             after, reward, terminated, truncated = jax.vmap(self.step, (0, 0, 0, None))(
-                seen.state, action, keys[1:], actor.scaled
+                seen.state, action, keys[1], actor.scaled
             )
             row = Trajectory(
                 observation=seen.observation,
@@ -139,5 +140,6 @@ class Simulation(NamedTuple):
             age, earned = (jnp.where(done, 0, x) for x in (outcome.age, outcome.earned))
             return Lanes(restarted, next_carry, age, earned), outcome
 
-        keys = jax.random.split(key, (len(noise), 1 + self.problem.envs))
+        shape = len(noise), 2, self.problem.envs
+        keys = jax.random.split(key, math.prod(shape)).reshape(shape)
         return jax.lax.scan(advance, lanes, (noise, keys))

@@ -27,7 +27,7 @@ def random_weights(key: PRNGKeyArray, shape: tuple[int, ...], std: float) -> Arr
     if std == 0:
         return jnp.zeros(shape, jnp.float32)
     limit = math.sqrt(3) * std
-    return jax.random.uniform(key, shape, jnp.float32, -limit, limit)
+    return jax.random.uniform(key, (math.prod(shape),), jnp.float32, -limit, limit).reshape(shape)
 
 
 class Dense(eqx.Module):
