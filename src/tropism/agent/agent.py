@@ -178,7 +178,7 @@ class Agent:
                 "For more simulators, make the Agent with envs=N, or set agent.envs."
             )
         if self._collector is None:
-            self._collector = Collector(self._learner, self._envs)
+            self._collector = Collector(self._learner, self._envs, together=False)
         return self._collector
 
     def _leave_own_loop(self) -> None:

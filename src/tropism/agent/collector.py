@@ -12,63 +12,51 @@ from tropism.core.errors import TropismError
 from tropism.core.leaves import HostArray
 from tropism.core.reading import Reading, located, read_flag, read_observation, read_reward
 from tropism.core.trajectory import Trajectory
+from tropism.policy.actor import Actor
 from tropism.policy.host import HostActor
 from tropism.reports.tally import Tally
+
+_SPARE_ROWS = 2
+"""For a full lane's next observation, and for the carry after a step in progress."""
 
 
 class Collector:
     """Fills one rollout at a time. Each environment has a column, its lane, and its own pace.
 
-    A step is written only once its outcome has passed every check, and always as a copy.
+    Row `filled[lane]` holds the lane's step in progress. It counts only once its outcome has passed
+    every check. Whatever comes from an environment is copied at once.
     """
 
-    def __init__(self, learner: Learner, lanes: int) -> None:
+    def __init__(self, learner: Learner, lanes: int, *, together: bool) -> None:
+        """With `together` all lanes act at once, and otherwise one at a time."""
         learner.regroup(lanes)
         if schedules.unbound(learner.algorithm):
             raise TropismError(schedules.UNBOUND)
         self.learner = learner
-        self.lanes = lanes
         self.length = learner.rollout_shape[0]
+        self.filled = [0] * lanes
         self.tally = Tally()
-
-        actor, problem = learner.actor, learner.problem
-        self._observation = problem.observations.zeros(lanes)
-        self._mask = np.ones((lanes, problem.actions.mask_size), bool)
-        self._carry = np.zeros((lanes, actor.carry_size), np.float32)
-        self._next_carry = np.zeros_like(self._carry)
-        self._action = np.zeros((lanes, problem.actions.size), np.float32)
-        self._log_prob = np.zeros(lanes, np.float32)
+        self._batch = lanes if together else 1
+        self._lanes = np.arange(lanes)
         self._returns = [0.0] * lanes
         self._ages = [0] * lanes
-        self._lane_numbers = np.arange(lanes)
-        self._begin_rollout()
+        self._begin_rollout(None)
 
-    def _begin_rollout(self) -> None:
-        """With new arrays, because JAX may still share the memory of the last ones."""
-        shape = self.length, self.lanes
-        actor = self.learner.actor
-
-        def like(current: HostArray) -> Any:
-            return np.zeros((self.length, *current.shape), current.dtype)
-
-        self._rows: Any = Trajectory(
-            observation=jax.tree.map(like, self._observation),
-            mask=like(self._mask),
-            carry=like(self._carry),
-            action=like(self._action),
-            log_prob=like(self._log_prob),
-            reward=like(self._log_prob),
-            next_observation=jax.tree.map(like, self._observation),
-            next_mask=like(self._mask),
-            **{flag: np.zeros(shape, bool) for flag in _FLAGS},  # type: ignore[arg-type]
-        )
-        self._fields = [
-            (current, self._rows.observation[name], self._rows.next_observation[name])
-            for name, current in self._observation.items()
-        ]
-        self.filled = [0] * self.lanes
-        self._act = HostActor(actor)
-        noise = learning.rollout_noise(self.learner.clock, (*shape, actor.noise_size))
+    def _begin_rollout(self, earlier: Any) -> None:
+        """In new arrays, because JAX may still share the memory of the earlier ones."""
+        actor, lanes = self.learner.actor, len(self._lanes)
+        self._rows = rows = _blank_rows(actor, (self.length + _SPARE_ROWS, lanes))
+        if earlier is None:
+            rows.first[0] = True
+        else:
+            in_progress = np.add.outer(range(_SPARE_ROWS), self.filled), self._lanes
+            for new, old in zip(jax.tree.leaves(rows), jax.tree.leaves(earlier), strict=True):
+                new[:_SPARE_ROWS] = old[in_progress]
+        self.filled = [0] * lanes
+        self._fields = list(rows.observation.values())
+        self._next_fields = list(rows.next_observation.values())
+        self._act = HostActor(actor, self._batch, noisy=True)
+        noise = learning.rollout_noise(self.learner.clock, (self.length, lanes, actor.noise_size))
         self._noise = np.asarray(noise)
 
     def read(self, lane: int, observation: Any, info: Any, mask: Any) -> Reading:
@@ -81,19 +69,28 @@ class Collector:
 
     def show(self, lane: int, reading: Reading) -> None:
         """Make the reading what the lane's next action answers."""
-        for (current, _, _), field in zip(self._fields, reading.fields, strict=True):
-            current[lane] = field
-        self._mask[lane] = True if reading.mask is None else reading.mask
-        self.learner.masked.update(reading.masked)
+        self._write(self._fields, self._rows.mask, (self.filled[lane], lane), reading)
+
+    def _write(
+        self, fields: list[HostArray], masks: HostArray, row: tuple[int, int], reading: Reading
+    ) -> None:
+        for i, field in enumerate(reading.fields):
+            fields[i][row] = field
+        if reading.mask is not None:  # Masks start all legal, and once given cannot be left out.
+            masks[row] = reading.mask
+            self.learner.masked.update(reading.masked)
 
     def act(self, lanes: slice = slice(None)) -> list[Any]:
         """Actions in the user's form for these lanes, none of which may be full."""
-        observation = {name: current[lanes] for name, current in self._observation.items()}
-        noise = self._noise[self.filled[lanes], self._lane_numbers[lanes]]
+        rows, filled = self._rows, self.filled[lanes]
+        level = filled.count(filled[0]) == len(filled)  # Then plain slices do, which are quicker.
+        at: Any = (filled[0], lanes) if level else (np.array(filled), self._lanes[lanes])
         carry, action, log_prob = self._act(
-            self._carry[lanes], observation, self._mask[lanes], noise
+            rows.carry[at], [field[at] for field in self._fields], rows.mask[at], self._noise[at]
         )
-        self._next_carry[lanes], self._action[lanes], self._log_prob[lanes] = carry, action, log_prob
+        rows.action[at], rows.log_prob[at] = action, log_prob
+        if carry.size:
+            rows.carry[at[0] + 1, at[1]] = carry
         return self._act.to_user(action)
 
     def record(
@@ -123,17 +120,8 @@ class Collector:
         except TropismError as error:
             raise located(error, lane, self._ages[lane] + 1) from None
 
-        for (current, before, after), field in zip(self._fields, reading.fields, strict=True):
-            before[row], after[row] = current[lane], field
-        rows.mask[row] = self._mask[lane]
-        rows.next_mask[row] = True if reading.mask is None else reading.mask
-        rows.action[row], rows.log_prob[row] = self._action[lane], self._log_prob[lane]
-        rows.reward[row], rows.terminated[row], rows.truncated[row] = reward, terminated, truncated
-        rows.first[row], rows.valid[row] = self._ages[lane] == 0, True
-        if self._carry.size:
-            rows.carry[row] = self._carry[lane]
-            self._carry[lane] = self._next_carry[lane]
-
+        self._write(self._next_fields, rows.next_mask, row, reading)
+        rows.reward[row] = reward
         self.filled[lane] += 1
         self._ages[lane] += 1
         self._returns[lane] += reward
@@ -141,6 +129,7 @@ class Collector:
         self.tally.steps += 1
         self.tally.rewards += reward
         if done:
+            rows.terminated[row], rows.truncated[row] = terminated, truncated
             self.tally.episodes += 1
             self.tally.returns += self._returns[lane]
             self.tally.lengths += self._ages[lane]
@@ -155,19 +144,46 @@ class Collector:
         self._forget(lane)
 
     def _forget(self, lane: int) -> None:
-        self._ages[lane], self._returns[lane], self._carry[lane] = 0, 0.0, 0.0
+        self._ages[lane], self._returns[lane] = 0, 0.0
+        row = self.filled[lane], lane
+        self._rows.first[row], self._rows.carry[row] = True, 0.0
 
     def flush(self) -> None:
         """Learn from the rows so far, if any. The rest are padding."""
         if any(self.filled):
+            rows = jax.tree.map(lambda x: x[: self.length], self._rows)
+            rows = rows.replace(valid=np.arange(self.length)[:, None] < self.filled)
             try:
-                self.learner.learn(self._rows, self.tally)
+                self.learner.learn(rows, self.tally)
             finally:
-                self._begin_rollout()
+                self._begin_rollout(self._rows)
 
     def take_tally(self) -> Tally:
         tally, self.tally = self.tally, Tally()
         return tally
 
 
-_FLAGS = ("first", "terminated", "truncated", "valid")
+def _blank_rows(actor: Actor, shape: tuple[int, int]) -> Any:
+    """A `Trajectory` of NumPy arrays."""
+
+    def floats(*size: int) -> Any:
+        return np.zeros((*shape, *size), np.float32)
+
+    def flags(value: bool, *size: int) -> Any:
+        return np.full((*shape, *size), value)
+
+    observations: Any = actor.normalizer.space
+    return Trajectory(
+        observation=observations.zeros(*shape),
+        mask=flags(True, actor.actions.mask_size),
+        carry=floats(actor.carry_size),
+        first=flags(False),
+        action=floats(actor.actions.size),
+        log_prob=floats(),
+        reward=floats(),
+        terminated=flags(False),
+        truncated=flags(False),
+        next_observation=observations.zeros(*shape),
+        next_mask=flags(True, actor.actions.mask_size),
+        valid=flags(False),
+    )

@@ -4,12 +4,14 @@ import dataclasses
 import warnings
 from typing import Any
 
+import jax
 import numpy as np
 
 from tropism.agent import learning
 from tropism.algorithms import Algorithm
 from tropism.core import schedules
 from tropism.core.errors import TropismError, TropismWarning
+from tropism.core.flat import Flat
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
 from tropism.policy.actor import Actor
@@ -86,16 +88,16 @@ class Learner:
 
     def learn(self, trajectory: Trajectory, tally: Tally) -> None:
         """Update from a trajectory whose steps have been counted already."""
-        self.state, metrics, applied = learning.learn(
-            self.algorithm, self.state, trajectory, self.clock
-        )
-        self.account(1, int(applied), metrics, tally)
+        self.state, metrics = learning.learn(self.algorithm, self.state, trajectory, self.clock)
+        self.account(1, metrics, tally)
 
-    def account(self, rollouts: int, applied: int, metrics: dict[str, Any], tally: Tally) -> None:
-        """Count rollouts, of which `applied` led to updates whose metrics have these sums."""
+    def account(self, rollouts: int, metrics: Flat, tally: Tally) -> None:
+        """Count rollouts, given the sums of their updates' metrics."""
+        sums = {name: float(total) for name, total in jax.device_get(metrics).tree().items()}
+        applied = int(sums.pop("applied"))
         self.rollouts += rollouts
         self.updates += applied
-        tally.add_updates(applied, {name: float(total) for name, total in metrics.items()})
+        tally.add_updates(applied, sums)
         skipped_before = self._skipped
         self._skipped = 0 if applied else skipped_before + rollouts
         advice = "The agent keeps its last good weights. Lower learning_rate."

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, UInt32
+from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
 from tropism.algorithms import Algorithm
 from tropism.core import schedules
 from tropism.core.distributions import draw_noise
+from tropism.core.flat import Flat
 from tropism.core.masks import dead_ends
-from tropism.core.minibatches import Metrics
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
-from tropism.core.trees import all_finite, select
+from tropism.core.trees import all_finite
 
 INIT, NOISE, UPDATE, ENVS = range(4)
 """What a key is for."""
@@ -47,8 +47,8 @@ def rollout_noise(clock: Clock, shape: tuple[int, int, int]) -> Float[Array, "T 
 @jax.jit
 def learn(
     algorithm: Algorithm, state: Any, trajectory: Trajectory, clock: Clock
-) -> tuple[Any, Metrics, Bool[Array, ""]]:
-    """One update, and whether it was applied. One that is not finite is not, and reports zeros."""
+) -> tuple[Any, Flat]:
+    """One update and its metrics. One that is not finite is not `applied`, and reports zeros."""
     stuck = dead_ends(algorithm.policy(state).actions, trajectory.next_mask).values()
     terminated = trajectory.terminated | (trajectory.done & sum(stuck, jnp.array(False)))
     trajectory = trajectory.replace(terminated=terminated)
@@ -56,6 +56,6 @@ def learn(
     now = schedules.at(algorithm, clock.steps)
     learned, metrics = now.update(state, trajectory, clock.key(UPDATE))
     applied = all_finite(learned) & trajectory.valid.any()
-    metrics = {**metrics, "learning_rate": now.learning_rate}
-    metrics = {name: jnp.where(applied, jnp.float32(x), 0.0) for name, x in metrics.items()}
-    return select(applied, learned, state), metrics, applied
+    metrics = {**metrics, "learning_rate": now.learning_rate, "applied": 1.0}
+    report = jax.tree.map(lambda x: jnp.where(applied, x, 0.0), Flat.of(metrics))
+    return jax.lax.cond(applied, lambda: learned, lambda: state), report

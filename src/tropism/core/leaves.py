@@ -1,6 +1,5 @@
 """The three kinds of leaf in a space, and how each checks and converts one value."""
 
-import abc
 import math
 import reprlib
 from functools import cached_property
@@ -39,10 +38,11 @@ def as_numbers(name: str, value: Any, xp: ModuleType = np) -> AnyArray:
     raise TropismError(f"{name} must be a number or an array of them, got {reprlib.repr(value)}.")
 
 
-class Leaf(abc.ABC):
+class Leaf:
     """One array in an observation or an action.
 
-    A value has two forms: the user's, and the stored one, in the dtype `storage`.
+    A value has two forms: the user's, and the stored one, in the dtype `storage`. The class is
+    abstract, but no `abc.ABC`, whose `isinstance` is too slow for the per-step path.
     """
 
     storage: np.dtype[Any]
@@ -89,16 +89,16 @@ class Leaf(abc.ABC):
     def _stored(self, array: AnyArray) -> AnyArray:
         return array
 
-    @abc.abstractmethod
     def accepts(self, array: AnyArray) -> AnyArray:
         """For each element of a user's value, whether it can be used."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def to_user(self, action: AnyArray, scaled: bool) -> AnyArray:
         """This leaf's `[..., *shape]` part of an action in the user's units, still as floats."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def to_json(self) -> dict[str, Any]: ...
+    def to_json(self) -> dict[str, Any]:
+        raise NotImplementedError
 
 
 def _whole_between(array: AnyArray, low: Any, high: Any) -> AnyArray:
@@ -123,6 +123,8 @@ class Box(Leaf):
         super().__init__(name, space)
         self.storage = self.dtype if self.dtype.itemsize <= 2 else np.dtype(np.float32)
         self.whole = self.dtype.kind != "f"
+        short = self.storage == np.float32 and len(self.shape) == 1 and self.size <= 32
+        self._short, self._largest_norm = self.shape if short else None, float(LARGEST)
         if self.storage.kind == "f":
             self._largest = min(LARGEST, np.float32(np.finfo(self.storage).max))
             self.requirement = f"finite (no NaN or infinity) and within ±{self._largest:.0e}"
@@ -130,6 +132,12 @@ class Box(Leaf):
             info = np.iinfo(self.storage) if self.storage.kind != "b" else None
             self._range = np.array([info.min, info.max] if info else [0, 1], np.int32)
             self.requirement = "whole numbers from {} to {}".format(*self._range)
+
+    def read(self, value: Any) -> HostArray:
+        usual = type(value) is np.ndarray and value.shape == self._short and value.dtype.kind == "f"
+        if usual and math.hypot(*value.tolist()) <= self._largest_norm:  # Quicker than NumPy.
+            return value
+        return super().read(value)
 
     def accepts(self, array: AnyArray) -> AnyArray:
         if self.storage.kind == "f":

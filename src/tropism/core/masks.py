@@ -14,7 +14,7 @@ from tropism.core.spaces import MASK_KEY, ActionSpace, Node, is_sequence
 
 def find_mask(observation: Any, info: Any) -> Any:
     """The mask in the observation, or else the one in `info`, or else None."""
-    if isinstance(observation, Mapping) and MASK_KEY in observation:
+    if hasattr(observation, "keys") and MASK_KEY in observation:
         return observation[MASK_KEY]
     return info.get(MASK_KEY) if info else None
 

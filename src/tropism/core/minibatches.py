@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, UInt32
 
+from tropism.core.flat import Flat
 from tropism.core.trees import zeros_like_result
 
 State = TypeVar("State")
@@ -74,14 +75,15 @@ def run_epochs(
     orders = jax.vmap(shuffle, (0, None))(bits[2:].reshape(epochs, _ROUNDS, 2), used)
 
     @jax.jit  # So that finding the shapes of the metrics does not trace it a second time.
-    def advance(state: State, i: Array) -> tuple[State, Metrics, Array]:
+    def advance(state: State, i: Array) -> tuple[State, Flat, Array]:
         epoch, part = jnp.divmod(i, per_epoch)
         size, larger = jnp.divmod(count, per_epoch)
         places = part * size + jnp.minimum(part, larger) + jnp.arange(width)
         index = orders.at[epoch, places].get(mode="clip")
         minibatch, rows = jax.tree.map(lambda x: x.take(index, 1, mode="clip"), (batch, valid))
         rows &= jnp.arange(width) < size + (part < larger)
-        return step(state, minibatch, rows, jax.random.fold_in(step_key, i))
+        state, metrics, stop = step(state, minibatch, rows, jax.random.fold_in(step_key, i))
+        return state, Flat.of(metrics), stop
 
     def body(loop: tuple[Any, ...]) -> tuple[Any, ...]:
         i, state, sums, _ = loop
@@ -93,5 +95,5 @@ def run_epochs(
     done, state, sums, _ = jax.lax.while_loop(
         lambda loop: (loop[0] < epochs * per_epoch) & ~loop[3], body, (start, state, sums, stop)
     )
-    means = {name: value / jnp.maximum(done, 1) for name, value in sums.items()}
+    means = jax.tree.map(lambda total: total / jnp.maximum(done, 1), sums).tree()
     return state, {**means, "minibatches": done.astype(jnp.float32)}

@@ -1,6 +1,5 @@
 """Turns raw observations into network inputs of about unit scale."""
 
-import math
 from typing import Self
 
 import equinox as eqx
@@ -43,9 +42,9 @@ def _pixels_first(leaf: Box, x: Array) -> Array:
 
 
 def as_image(leaf: Box, x: Array) -> Array:
-    """One image as `[height, width, channels]`."""
+    """A batch of images as `[batch, height, width, channels]`."""
     x = _pixels_first(leaf, x)
-    return x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    return x.reshape(*x.shape[:3], -1)
 
 
 def _statistics_shape(leaf: Box) -> tuple[int, ...]:

@@ -1,8 +1,9 @@
 """Checks what a host environment or a user hands over, before any state changes."""
 
+import dataclasses
 import reprlib
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from tropism.core.spaces import Problem
 _LARGEST = float(LARGEST)
 
 
-class Reading(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Reading:
     """One checked observation. Its arrays may be the environment's own: copy them to keep them."""
 
     fields: list[HostArray]
@@ -32,11 +34,9 @@ def read_observation(
     `required` names the action leaves that must have a mask. It is None where no action is needed:
     the mask may then be absent, or leave nothing legal.
     """
-    if not (info is None or isinstance(info, Mapping)):
+    if not (info is None or hasattr(info, "keys")):
         raise TropismError(f"info must be a dict, got {reprlib.repr(info)}.")
-    space = problem.observations
-    parts = space.split(observation)
-    fields = [leaf.read(part) for leaf, part in zip(space.leaves, parts, strict=True)]
+    fields = problem.observations.read(observation)
     if mask is None:
         mask = masks.find_mask(observation, info)
     if mask is None and not required:
@@ -73,8 +73,8 @@ def reward_refusal(value: str) -> str:
 
 
 def read_flag(name: str, flag: Any) -> bool:
-    if isinstance(flag, bool | np.bool_):
-        return bool(flag)
+    if flag is False or flag is True:
+        return flag
     if (value := _single(name, flag)) not in (0, 1):
         raise TropismError(f"{name} must be True or False, got {value!r}.")
     return bool(value)

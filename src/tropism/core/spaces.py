@@ -30,6 +30,7 @@ class Space:
         self.gymnasium = space
         self.name = name
         self.tree = _build(space, name)
+        self.nested = not isinstance(self.tree, Leaf)
         self.leaves = tuple(leaves_of(self.tree))
         names = [leaf.name for leaf in self.leaves]
         if not names:
@@ -50,9 +51,13 @@ class Space:
 
     def split(self, value: Any) -> list[Any]:
         """The parts of a user's nested value, in the order of `leaves`, as they are."""
-        if isinstance(self.tree, Leaf):
-            return [value]
         return list(_split(self.tree, value, self.name))
+
+    def read(self, value: Any) -> list[HostArray]:
+        """The parts of a user's value, checked by `Leaf.read`."""
+        if not self.nested:
+            return [self.leaves[0].read(value)]
+        return [leaf.read(part) for leaf, part in zip(self.leaves, self.split(value), strict=True)]
 
     def join(self, parts: Iterable[Any]) -> Any:
         """The inverse of `split`."""
@@ -94,9 +99,9 @@ class ActionSpace(Space):
         for leaf, part in zip(self.leaves, self.to_user(actions, scaled), strict=True):
             part = part.astype(leaf.dtype)
             # Gymnasium wants a NumPy scalar for Discrete, but an array for a Box of shape ().
-            boxed = isinstance(leaf, Box) and not leaf.shape
+            boxed = not leaf.shape and type(leaf) is Box
             columns.append([np.asarray(row) for row in part] if boxed else list(part))
-        if isinstance(self.tree, Leaf):
+        if not self.nested:
             return columns[0]
         return [self.join(parts) for parts in zip(*columns, strict=True)]
 

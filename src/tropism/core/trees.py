@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from tropism.core.flat import Flat
+
 T = TypeVar("T")
 
 
@@ -21,14 +23,13 @@ def select(condition: Bool[Array, "*batch"], on_true: T, on_false: T) -> T:
 
 
 def all_finite(tree: Any) -> Bool[Array, ""]:
-    floats = [leaf for leaf in jax.tree.leaves(tree) if eqx.is_inexact_array(leaf)]
-    return jnp.array([jnp.isfinite(leaf).all() for leaf in floats]).all()
+    return jnp.isfinite(Flat.of(eqx.filter(tree, eqx.is_inexact_array)).vector).all()
 
 
 def over_rows(function: Callable[..., Any], shape: tuple[int, ...], *arguments: Any) -> Any:
-    """Map a function of one row over arguments whose leading axes are `shape`, as one batch."""
+    """Apply a function of one batch axis to arguments whose leading axes are `shape`."""
     rows = jax.tree.map(lambda x: jax.lax.collapse(x, 0, len(shape)), arguments)
-    return jax.tree.map(lambda y: y.reshape(shape + y.shape[1:]), jax.vmap(function)(*rows))
+    return jax.tree.map(lambda y: y.reshape(shape + y.shape[1:]), function(*rows))
 
 
 def zeros_like_result(function: Callable[..., T], *arguments: Any) -> T:

@@ -1,6 +1,7 @@
 """Runs rollouts of a compiled environment and their updates as one XLA program."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,8 +15,8 @@ from tropism.agent.learner import Learner
 from tropism.agent.learning import Clock
 from tropism.algorithms import Algorithm
 from tropism.core import masks
+from tropism.core.flat import Flat
 from tropism.core.foreign import Packed
-from tropism.core.minibatches import Metrics
 from tropism.core.reading import located
 from tropism.core.spaces import Problem
 from tropism.core.trees import zeros_like_result
@@ -26,12 +27,11 @@ from tropism.reports.tally import Tally
 
 class Sums(NamedTuple):
     rollouts: Int[Array, ""]
-    applied: Int[Array, ""]
     rewards: Float[Array, ""]
     episodes: Int[Array, ""]
     returns: Float[Array, ""]
     lengths: Float[Array, ""]
-    metrics: Metrics
+    metrics: Flat
     fault: Int[Array, "3"]
     """1 + the index of the first fault's message, its lane and its step. Zeros if there is none."""
 
@@ -60,14 +60,12 @@ class CompiledDriver:
         loop, sums = _run(learner.algorithm, self._env, loop, rollouts, *self._static)
         learner.state, self._lanes = loop.state, loop.lanes
 
-        sums = jax.tree.map(lambda x: np.asarray(x).tolist(), sums)
-        length, envs = learner.rollout_shape
-        tally = Tally(
-            sums.rollouts * length * envs, sums.rewards, sums.episodes, sums.returns, sums.lengths
-        )
+        sums = jax.tree.map(np.asarray, sums)
+        done, rewards, episodes, returns, lengths = (total.item() for total in sums[:5])
+        tally = Tally(done * math.prod(learner.rollout_shape), rewards, episodes, returns, lengths)
         learner.steps += tally.steps
-        learner.account(sums.rollouts, sums.applied, sums.metrics, tally)
-        code, lane, step = sums.fault
+        learner.account(done, sums.metrics, tally)
+        code, lane, step = sums.fault.tolist()
         if code:
             message, after = fault_messages(learner.problem)[code - 1]
             raise located(message, lane, step - 1 + after)
@@ -114,10 +112,9 @@ def _iterate(
 
     rows = outcome.row.replace(valid=outcome.row.valid & sound)
     clock = clock._replace(steps=clock.steps + rows.valid.size)
-    state, metrics, applied = learning.learn(algorithm, loop.state, rows, clock)
+    state, metrics = learning.learn(algorithm, loop.state, rows, clock)
     sums = Sums(
         rollouts=sound.astype(jnp.int32),
-        applied=applied.astype(jnp.int32),
         rewards=rows.reward.sum(),
         episodes=rows.done.sum(),
         returns=outcome.earned.sum(where=rows.done),

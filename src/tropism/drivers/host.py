@@ -12,7 +12,7 @@ from tropism.reports.tally import Tally
 class HostDriver:
     def __init__(self, learner: Learner, envs: HostEnvs) -> None:
         self._envs = envs
-        self._collector = Collector(learner, envs.size)
+        self._collector = Collector(learner, envs.size, together=True)
         self.stepped: Callable[..., None] = self._collector.record
         envs.reset(learner.env_seed(), self)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
+import jax
 from jaxtyping import Array, PRNGKeyArray
 
 from tropism.core.foreign import Packed
@@ -26,9 +27,11 @@ class Custom(eqx.Module):
         self.module = Packed(source)
 
     def __call__(self, x: Any, key: PRNGKeyArray | None = None) -> Array:
+        """For a batch of rows, which the module sees one at a time."""
         module = self.module.unpack()
         if self.space:
             x = self.space.join(x[leaf.name] for leaf in self.space.leaves)
-        if key is not None and "key" in inspect.signature(module).parameters:
-            return module(x, key=key).reshape(-1)
-        return eqx.nn.inference_mode(module)(x).reshape(-1)
+        if key is None or "key" not in inspect.signature(module).parameters:
+            return jax.vmap(lambda row: eqx.nn.inference_mode(module)(row).reshape(-1))(x)
+        keys = jax.random.split(key, len(jax.tree.leaves(x)[0]))
+        return jax.vmap(lambda row, key: module(row, key=key).reshape(-1))(x, keys)

@@ -1,4 +1,4 @@
-"""From the normalised fields of one observation to one vector."""
+"""From the normalised fields of observations to one vector for each."""
 
 import math
 
@@ -26,11 +26,11 @@ class Convolution(eqx.Module):
         self.bias = jnp.zeros(outputs, jnp.float32)
         self.stride = stride
 
-    def __call__(self, x: Float[Array, "H W inputs"]) -> Float[Array, "h w outputs"]:
+    def __call__(self, x: Float[Array, "B H W inputs"]) -> Float[Array, "B h w outputs"]:
         layout = ("NHWC", "HWIO", "NHWC")
         strides = (self.stride, self.stride)
-        y = jax.lax.conv_general_dilated(x[None], self.weight, strides, "SAME", None, None, layout)
-        return y[0] + self.bias
+        y = jax.lax.conv_general_dilated(x, self.weight, strides, "SAME", None, None, layout)
+        return y + self.bias
 
 
 def _plan(side: int) -> tuple[list[tuple[int, int, int]], int]:
@@ -60,10 +60,10 @@ class ImageEncoder(eqx.Module):
             height * width * channels, size, gain=math.sqrt(2), key=jax.random.fold_in(key, 0)
         )
 
-    def __call__(self, x: Float[Array, "H W C"]) -> Float[Array, " size"]:
+    def __call__(self, x: Float[Array, "B H W C"]) -> Float[Array, "B size"]:
         for layer in self.layers:
             x = jax.nn.relu(layer(x))
-        return jax.nn.relu(self.output(x.reshape(-1)))
+        return jax.nn.relu(self.output(x.reshape(len(x), -1)))
 
 
 class Encoder(eqx.Module):
@@ -76,7 +76,7 @@ class Encoder(eqx.Module):
         self.space = space
         self.images = {
             leaf.name: ImageEncoder(
-                as_image(leaf, jnp.zeros(leaf.shape)).shape, jax.random.fold_in(key, i)
+                as_image(leaf, jnp.zeros((1, *leaf.shape))).shape[1:], jax.random.fold_in(key, i)
             )
             for i, leaf in enumerate(space.leaves)
             if isinstance(leaf, Box) and image_axis(leaf) is not None
@@ -88,5 +88,5 @@ class Encoder(eqx.Module):
             x = inputs[leaf.name]
             if isinstance(leaf, Box) and leaf.name in self.images:
                 x = self.images[leaf.name](as_image(leaf, x))
-            parts.append(x.reshape(-1))
-        return jnp.concatenate(parts)
+            parts.append(x.reshape(len(x), -1))
+        return jnp.concatenate(parts, 1)

@@ -1,4 +1,4 @@
-"""Plain layers, each for one example."""
+"""Plain layers. Each works on the last axis, and earlier axes are a batch."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -30,6 +30,22 @@ def random_weights(key: PRNGKeyArray, shape: tuple[int, ...], std: float) -> Arr
     return jax.random.uniform(key, (math.prod(shape),), jnp.float32, -limit, limit).reshape(shape)
 
 
+@jax.custom_jvp
+def _product(x: Float[Array, "rows inputs"], weight: Float[Array, "inputs outputs"]) -> Array:
+    return x @ weight
+
+
+@_product.defjvp
+def _product_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The usual rule, but the weight's gradient gets a real transpose of `x` to multiply by.
+
+    XLA would fold the transpose into the product, which then misses its fastest CPU kernel.
+    """
+    (x, weight), (dx, dweight) = primals, tangents
+    columns = jax.lax.optimization_barrier(x.T)
+    return x @ weight, dx @ weight + jnp.einsum("ir,io->ro", columns, dweight)
+
+
 class Dense(eqx.Module):
     weight: Float[Array, "inputs outputs"]
     bias: Float[Array, " outputs"]
@@ -40,7 +56,8 @@ class Dense(eqx.Module):
         self.bias = jnp.zeros(outputs, jnp.float32)
 
     def __call__(self, x: Float[Array, "*B inputs"]) -> Float[Array, "*B outputs"]:
-        return x @ self.weight + self.bias
+        rows = _product(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), self.weight) + self.bias
+        return rows.reshape(*x.shape[:-1], len(self.bias))
 
 
 class LayerNorm(eqx.Module):
@@ -51,8 +68,9 @@ class LayerNorm(eqx.Module):
         self.scale = jnp.ones(size, jnp.float32)
         self.bias = jnp.zeros(size, jnp.float32)
 
-    def __call__(self, x: Float[Array, " size"]) -> Float[Array, " size"]:
-        return (x - x.mean()) * jax.lax.rsqrt(x.var() + 1e-5) * self.scale + self.bias
+    def __call__(self, x: Float[Array, "*B size"]) -> Float[Array, "*B size"]:
+        x = x - x.mean(-1, keepdims=True)
+        return x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-5) * self.scale + self.bias
 
 
 class MLP(eqx.Module):

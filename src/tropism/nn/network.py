@@ -74,7 +74,7 @@ class Backbone(eqx.Module):
             self.encoder = Encoder(space, encoder_key)
         else:
             self.encoder = Custom(settings.encoder, space, encoder_key)
-        example = jax.eval_shape(Normalizer.initial(space, enabled=False).__call__, space.zeros())
+        example = jax.eval_shape(Normalizer.initial(space, enabled=False).__call__, space.zeros(1))
         size = jax.eval_shape(self.encoder.__call__, example).size
 
         self.memory = None
@@ -92,18 +92,18 @@ class Backbone(eqx.Module):
             )
         else:
             self.torso = Custom(settings.torso, size, torso_key)
-        self.size = jax.eval_shape(self.torso.__call__, jnp.zeros(size, jnp.float32)).size
+        self.size = jax.eval_shape(self.torso.__call__, jnp.zeros((1, size), jnp.float32)).size
 
     @property
     def carry_size(self) -> int:
         return 0 if self.memory is None else self.memory.carry_size
 
-    def __call__(self, carry: Float[Array, " carry"], inputs: Inputs) -> tuple[Array, Array]:
-        """One step of one example."""
+    def __call__(self, carry: Float[Array, "B carry"], inputs: Inputs) -> tuple[Array, Array]:
+        """One step."""
         x = self.encoder(inputs)
         if self.memory is not None:
             carry, recalled = self.memory(carry, self.memory.input(x))
-            x = jnp.concatenate([x, recalled])
+            x = jnp.concatenate([x, recalled], -1)
         return carry, self.torso(x)
 
     def unroll(
@@ -120,8 +120,8 @@ class Backbone(eqx.Module):
         memory is scanned; the encoder and the torso take all rows at once.
         """
         rows = first.shape
-        encoder_keys, torso_keys = (None, None) if key is None else jax.random.split(key, (2, *rows))
-        x = over_rows(self.encoder.__call__, rows, inputs, encoder_keys)
+        encoder_key, torso_key = (None, None) if key is None else jax.random.split(key)
+        x = over_rows(lambda inputs: self.encoder(inputs, encoder_key), rows, inputs)
         carries = jnp.zeros((*rows, 0), jnp.float32)
         if (cell := self.memory) is not None:
 
@@ -133,4 +133,4 @@ class Backbone(eqx.Module):
 
             _, (carries, recalled) = jax.lax.scan(step, carry, (cell.input(x), first, valid))
             x = jnp.concatenate([x, recalled], -1)
-        return carries, over_rows(self.torso.__call__, rows, x, torso_keys)
+        return carries, over_rows(lambda x: self.torso(x, torso_key), rows, x)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
+from tropism.core.flat import Flat
 from tropism.core.schedules import Scalar
 
 Parameters = TypeVar("Parameters")
@@ -38,22 +39,29 @@ class Optimizer:
     max_grad_norm: Scalar | None
 
     def init(self, parameters: Any) -> Slots:
-        trainable = eqx.filter(parameters, eqx.is_inexact_array)
+        trainable = self._view(parameters)
         return _to_slots(self._transformation.init(trainable), trainable)[0]
 
     def step(
         self, parameters: Parameters, gradients: Parameters, slots: Slots
     ) -> tuple[Parameters, Slots, Float[Array, ""]]:
         """The new parameters and slots, and the norm of the gradients before clipping."""
-        norm = jnp.sqrt(sum(jnp.sum(g**2) for g in jax.tree.leaves(gradients)))
+        trainable, slope = self._view(parameters), self._view(gradients)
+        norm = jnp.sqrt(sum(jnp.vdot(g, g) for g in jax.tree.leaves(slope)))
         if self.max_grad_norm is not None:
             shrink = jnp.minimum(1.0, self.max_grad_norm / (norm + 1e-12))
-            gradients = jax.tree.map(lambda g: g * shrink, gradients)
-        trainable = eqx.filter(parameters, eqx.is_inexact_array)
+            slope = jax.tree.map(lambda g: g * shrink, slope)
         layout, structure = _to_slots(self._transformation.init(trainable), trainable)
         state = structure.unflatten(slots[name] for name in layout)
-        updates, state = self._transformation.update(gradients, state, trainable)
+        updates, state = self._transformation.update(slope, state, trainable)
+        if isinstance(updates, Flat):
+            updates = updates.tree()
         return eqx.apply_updates(parameters, updates), _to_slots(state, trainable)[0], norm
+
+    def _view(self, tree: Any) -> Any:
+        """The named optimisers treat every number alike. A user's may need to see the layers."""
+        floats = eqx.filter(tree, eqx.is_inexact_array)
+        return Flat.of(floats) if isinstance(self.source, str) else floats
 
     @property
     def _transformation(self) -> optax.GradientTransformation:

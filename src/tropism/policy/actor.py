@@ -54,7 +54,7 @@ class Actor(eqx.Module):
         noise: Float[Array, "B noise"] | None,
     ) -> tuple[Float[Array, "B carry"], Float[Array, "B action"], Float[Array, " B"]]:
         """The next carry, the action and its log-probability. Without noise, the best action."""
-        carry, features = jax.vmap(self.backbone.__call__)(carry, self.normalizer(observation))
+        carry, features = self.backbone(carry, self.normalizer(observation))
         distribution = self.head(features, mask)
         action = distribution.mode() if noise is None else distribution.sample(noise)
         return carry, action, distribution.log_prob(action)

@@ -1,7 +1,8 @@
-"""Runs an actor on NumPy arrays, with as little dispatch as JAX allows."""
+"""Runs an actor on NumPy arrays, with as little overhead per step as there can be."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ from jaxtyping import Array
 
 from tropism.core.errors import TropismError
 from tropism.core.leaves import HostArray, all_true
+from tropism.graph import in_numpy
+from tropism.graph.tracing import trace
 from tropism.policy.actor import Actor
 
 DIVERGED = (
@@ -18,38 +21,63 @@ DIVERGED = (
     "Train again with a lower learning_rate."
 )
 
+_NUMPY_WORK = 100_000
+"""Above this many elements computed per call, XLA's fused loops repay its dispatch."""
+
+Bound = Callable[[Sequence[HostArray]], Sequence[Any]]
+
 
 @functools.lru_cache(maxsize=64)
-def _program(structure: Any) -> Callable[..., Array]:
-    """Takes bare leaves and returns one array, as each further tree or output costs microseconds."""
+def _program(
+    structure: Any, weights: tuple[tuple[Any, Any], ...], batch: int, noisy: bool
+) -> Callable[[Sequence[Array]], Bound]:
+    """`Actor.act` on bare arrays: in NumPy where it translates and is small, else through XLA."""
 
-    def act(leaves: list[Array], *arguments: Any) -> Array:
-        carry, action, log_prob = structure.unflatten(leaves).act(*arguments)
-        return jnp.concatenate([log_prob[:, None], action, carry], 1)
+    def act(weights: Sequence[Array], arguments: Sequence[Array]) -> list[Array]:
+        actor = structure.unflatten(weights)
+        carry, mask, *rest = arguments
+        noise = rest.pop(0) if noisy else None
+        names = [leaf.name for leaf in actor.normalizer.space.leaves]
+        carry, action, log_prob = actor.act(carry, dict(zip(names, rest, strict=True)), mask, noise)
+        return [jnp.concatenate([log_prob[:, None], action, carry], 1)]  # One output to fetch.
 
-    return jax.jit(act)
+    shapes = [jax.ShapeDtypeStruct(*weight) for weight in weights]
+    actor = structure.unflatten(shapes)
+    arguments = [
+        np.zeros((batch, actor.carry_size), np.float32),
+        np.zeros((batch, actor.actions.mask_size), bool),
+        *[np.zeros((batch, actor.noise_size), np.float32)] * noisy,
+        *actor.normalizer.space.zeros(batch).values(),
+    ]
+    with contextlib.suppress(in_numpy.Unsupported):
+        program = in_numpy.Program(trace(act, shapes, arguments), len(shapes))
+        if program.work <= _NUMPY_WORK:
+            return program.bind
+    compiled = jax.jit(act)
+    return lambda weights: functools.partial(compiled, weights)
 
 
 class HostActor:
-    """`Actor.act` for host loops."""
+    """`Actor.act` for host loops, on `batch` rows at a time."""
 
-    def __init__(self, actor: Actor) -> None:
-        self.actor = actor
-        self._leaves, self._structure = jax.tree.flatten(actor)
-        self._carry_start = 1 + actor.actions.size
-        self._program = _program(self._structure)
+    def __init__(self, actor: Actor, batch: int, *, noisy: bool) -> None:
+        self.carry_size = actor.carry_size
+        self.noise_size = actor.noise_size
+        self._actions, self._scaled = actor.actions, actor.scaled
+        weights, structure = jax.tree.flatten(actor)
+        shapes = tuple((weight.shape, weight.dtype) for weight in weights)
+        self._run = _program(structure, shapes, batch, noisy)(weights)
 
     def __call__(
-        self,
-        carry: HostArray,
-        observation: dict[str, HostArray],
-        mask: HostArray,
-        noise: HostArray | None,
+        self, carry: HostArray, fields: list[HostArray], mask: HostArray, noise: HostArray | None
     ) -> tuple[HostArray, HostArray, HostArray]:
-        output = np.asarray(self._program(self._leaves, carry, observation, mask, noise))
+        """The next carry, the action and its log-probability, for fields in their stored form."""
+        arguments = [carry, mask, *fields] if noise is None else [carry, mask, noise, *fields]
+        output = np.asarray(self._run(arguments)[0])
         if not all_true(np.isfinite(output)):
             raise TropismError(DIVERGED)
-        return output[:, self._carry_start :], output[:, 1 : self._carry_start], output[:, 0]
+        end = 1 + self._actions.size
+        return output[:, end:], output[:, 1:end], output[:, 0]
 
     def to_user(self, actions: HostArray) -> list[Any]:
-        return self.actor.actions.write(actions, self.actor.scaled)
+        return self._actions.write(actions, self._scaled)

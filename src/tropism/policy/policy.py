@@ -21,7 +21,7 @@ class Policy:
     """
 
     def __init__(self, actor: Actor, masked: Collection[str], seed: int | None) -> None:
-        self._act = HostActor(actor)
+        self._act = HostActor(actor, 1, noisy=seed is not None)
         self._problem = Problem(actor.normalizer.space, actor.actions, envs=1)
         self._masked = sorted(masked)
         self._random = None if seed is None else np.random.default_rng(seed)
@@ -38,7 +38,7 @@ class Policy:
 
     def reset(self) -> None:
         """Forget the episode so far."""
-        self._carry = np.zeros((1, self._act.actor.carry_size), np.float32)
+        self._carry = np.zeros((1, self._act.carry_size), np.float32)
 
     def copy(self) -> Self:
         """The same policy with a memory of its own, and its own noise if it is stochastic."""
@@ -56,10 +56,10 @@ class Policy:
         """
         reading = read_observation(self._problem, observation, info, mask, self._masked)
         leaves = zip(self._problem.observations.leaves, reading.fields, strict=True)
-        fields = {leaf.name: np.asarray(field, leaf.storage)[None] for leaf, field in leaves}
+        fields = [np.asarray(field, leaf.storage)[None] for leaf, field in leaves]
         legal = self._all_legal if reading.mask is None else reading.mask
         noise = None
         if self._random is not None:
-            noise = self._random.random((1, self._act.actor.noise_size), np.float32) + 2.0**-26
+            noise = self._random.random((1, self._act.noise_size), np.float32) + 2.0**-26
         self._carry, action, _ = self._act(self._carry, fields, legal[None], noise)
         return self._act.to_user(action)[0]

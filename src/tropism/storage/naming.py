@@ -4,22 +4,32 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 from tropism.core.errors import TropismError
+from tropism.core.flat import Flat
 from tropism.core.leaves import HostArray
 
 T = TypeVar("T")
 
 
-def name_arrays(tree: Any) -> dict[str, Any]:
-    """Empty arrays, such as the carry of a network without memory, are included."""
-    leaves = jax.tree.leaves_with_path(tree)
+def _is_flat(node: Any) -> bool:
+    return isinstance(node, Flat)
+
+
+def _expanded(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.tree() if _is_flat(x) else x, tree, is_leaf=_is_flat)
+
+
+def name_arrays(tree: Any) -> dict[str, HostArray]:
+    leaves = jax.tree.leaves_with_path(_expanded(jax.device_get(tree)))
     return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
 
 
-def fill(template: T, arrays: Mapping[str, HostArray]) -> T:
-    """The template with each leaf replaced by the array of its name, which must fit it."""
-    wanted = name_arrays(template)
+def fill(shapes: T, arrays: Mapping[str, HostArray]) -> T:
+    """A tree like `shapes`, made of the arrays by their names. Each must fit its place."""
+    blank = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
+    wanted = name_arrays(blank)
     for name in sorted(wanted.keys() | arrays.keys()):
         needs, has = (
             f"{x.dtype}{list(x.shape)}" if x is not None else "nothing"
@@ -30,4 +40,8 @@ def fill(template: T, arrays: Mapping[str, HostArray]) -> T:
                 f"The settings need {needs} for {name}, but the file has {has}. "
                 "Pass the settings that the agent was trained with."
             )
-    return jax.tree.structure(template).unflatten(jax.device_put([arrays[n] for n in wanted]))
+    filled = jax.tree.structure(_expanded(blank)).unflatten(arrays[name] for name in wanted)
+    packed = jax.tree.map(
+        lambda place, x: Flat.of(x, np) if _is_flat(place) else x, blank, filled, is_leaf=_is_flat
+    )
+    return jax.device_put(packed)
