@@ -81,7 +81,9 @@ def main():
             for name, python in pythons.items():
                 runs[name].append(measure(python, name, path, steps, seed, core))
         for name, results in runs.items():
-            ratios = [a["speed"] / b["speed"] for a, b in zip(runs["Tropism"], results, strict=True)]
+            ratios = [
+                a["speed"] / b["speed"] for a, b in zip(runs["Tropism"], results, strict=True)
+            ]
             cells = [
                 path,
                 name,

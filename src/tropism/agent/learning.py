@@ -56,6 +56,6 @@ def learn(
     now = schedules.at(algorithm, clock.steps)
     learned, metrics = now.update(state, trajectory, clock.key(UPDATE))
     applied = all_finite(learned) & trajectory.valid.any()
-    metrics = {**metrics, "learning_rate": now.learning_rate, "applied": 1.0}
-    report = jax.tree.map(lambda x: jnp.where(applied, x, 0.0), Flat.of(metrics))
+    report = Flat.of({**metrics, "learning_rate": now.learning_rate, "applied": 1.0})
+    report = jax.tree.map(lambda x: jnp.where(applied, x, 0.0), report)
     return jax.lax.cond(applied, lambda: learned, lambda: state), report

@@ -4,6 +4,8 @@ from tropism.algorithms.base import Algorithm
 from tropism.algorithms.ppo import PPO
 from tropism.core.errors import TropismError, suggest
 
+__all__ = ["CATALOG", "Algorithm", "named"]
+
 CATALOG: dict[str, type[Algorithm]] = {"ppo": PPO}
 
 

@@ -117,7 +117,7 @@ class Critic(eqx.Module):
     def loss(
         self, normalizer: Normalizer, batch: Batch, clip: Scalar | None, key: PRNGKeyArray
     ) -> Float[Array, ""]:
-        """Half the squared error. With `clip`, moving further than that from `value` gains nothing."""
+        """Half the squared error. Moving further than `clip` from the old value gains nothing."""
         rows = batch.rows
         inputs = normalizer(rows.observation)
         _, features = self.backbone.unroll(

@@ -13,14 +13,14 @@ from tropism.algorithms.critic import Batch, Critic
 from tropism.core.distributions import Distribution
 from tropism.core.minibatches import Metrics, run_epochs
 from tropism.core.moments import mean
-from tropism.core.schedules import Fraction, Scalar, Weight
+from tropism.core.schedules import Fraction, Scalar, Weight, now
 from tropism.core.settings import AnyCase, Count, Positive
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
 from tropism.core.trees import select
 from tropism.nn.heads import Family, ProductHead
 from tropism.nn.network import Backbone
-from tropism.optim.optimizer import Slots
+from tropism.optim.optimizer import Slots, gradient
 from tropism.policy.actor import Actor
 
 _ROLLOUT = 1024
@@ -153,13 +153,13 @@ class PPO(Algorithm):
             trial = critic.with_parameters(parameters)
             return trial.loss(actor.normalizer, batch, self.value_clip, key)
 
-        gradients, metrics = eqx.filter_grad(actor_loss, has_aux=True)(actor.parameters)
+        gradients, metrics = gradient(actor_loss, actor.parameters)
         parameters, actor_slots, metrics["policy_grad_norm"] = optimizer.step(
             actor.parameters, gradients, state.actor_optimizer
         )
         stop = jnp.array(False)
         if self.max_kl is not None:
-            stop = metrics["approx_kl"] > self.max_kl
+            stop = metrics["approx_kl"] > now(self.max_kl)
             before = actor.parameters, state.actor_optimizer
             parameters, actor_slots = select(stop, before, (parameters, actor_slots))
         learned = actor.with_parameters(parameters)
@@ -188,10 +188,10 @@ class PPO(Algorithm):
             "policy_loss": -gain,
             "entropy": new.entropy(),
             "approx_kl": jnp.expm1(log_ratio) - log_ratio,
-            "clip_fraction": jnp.abs(ratio - 1) > self.clip_range,
+            "clip_fraction": jnp.abs(ratio - 1) > now(self.clip_range),
         }
         metrics = {name: mean(term, rows.valid) for name, term in terms.items()}
-        return metrics["policy_loss"] - self.entropy_weight * metrics["entropy"], metrics
+        return metrics["policy_loss"] - now(self.entropy_weight) * metrics["entropy"], metrics
 
 
 def clipped_objective(ratio: Array, advantage: Array, clip_range: Scalar) -> Array:

@@ -129,7 +129,7 @@ class Box(Leaf):
             self._largest = min(LARGEST, np.float32(np.finfo(self.storage).max))
             self.requirement = f"finite (no NaN or infinity) and within ±{self._largest:.0e}"
         else:
-            info = np.iinfo(self.storage) if self.storage.kind != "b" else None
+            info = np.iinfo(self.storage.name) if self.storage.kind != "b" else None
             self._range = np.array([info.min, info.max] if info else [0, 1], np.int32)
             self.requirement = "whole numbers from {} to {}".format(*self._range)
 

@@ -70,7 +70,9 @@ def run_epochs(
     count = used.sum()
     per_epoch = -(-count // width)
 
-    bits = jax.random.bits(key, (2 + epochs * _ROUNDS * 2,), jnp.uint32)  # Each draw compiles slowly.
+    bits = jax.random.bits(
+        key, (2 + epochs * _ROUNDS * 2,), jnp.uint32
+    )  # Each draw compiles slowly.
     step_key = jax.random.wrap_key_data(bits[:2], impl="threefry2x32")
     orders = jax.vmap(shuffle, (0, None))(bits[2:].reshape(epochs, _ROUNDS, 2), used)
 

@@ -5,8 +5,6 @@ import reprlib
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-
 from tropism.core import masks
 from tropism.core.errors import TropismError
 from tropism.core.leaves import LARGEST, HostArray, all_true, as_numbers

@@ -110,6 +110,11 @@ Scalar = Any
 """A float setting inside `update`, where `at` has replaced each schedule by its value."""
 
 
+def now(setting: float | Schedule) -> Scalar:
+    """Tells a type checker that `at` has been applied, so the setting is a number."""
+    return setting
+
+
 def _is_schedule(node: Any) -> bool:
     return isinstance(node, Schedule)
 

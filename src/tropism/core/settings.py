@@ -52,7 +52,7 @@ class Settings:
             except pydantic.ValidationError as error:
                 raise TropismError(_explain(cls, error)) from None
 
-        cls.__init__ = init  # type: ignore[method-assign]
+        cls.__init__ = init  # type: ignore[assignment,method-assign]
         _register_pytree(cls, static)
 
     def replace(self, **changes: Any) -> Self:
@@ -121,7 +121,8 @@ def _register_pytree(cls: type[Settings], all_static: bool) -> None:
 def _explain(cls: type[Settings], error: pydantic.ValidationError) -> str:
     """The first problem that pydantic found, with the nearest name for a misspelt one."""
     problem = error.errors()[0]
-    owner, path = cls, []
+    owner = cls
+    path: list[str] = []
     for part in problem["loc"]:
         names = [field.name for field in dataclasses.fields(owner)]
         if problem["type"] == "unexpected_keyword_argument" and part not in names:

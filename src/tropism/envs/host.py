@@ -189,9 +189,9 @@ def _mask_info(infos: Mapping[str, Any], lane: int) -> dict[str, Any]:
 
 
 class CopyingSteps(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Keeps a final observation safe from the reset that same-step mode runs before returning it."""
+    """Keeps a final observation safe from the reset that same-step mode runs at once."""
 
-    def step(self, action: Any) -> tuple[Any, ...]:  # type: ignore[override]
+    def step(self, action: Any) -> tuple[Any, ...]:
         result = self.env.step(action)
         return copy.deepcopy(result) if result[2] or result[3] else result
 

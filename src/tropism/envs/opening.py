@@ -98,7 +98,7 @@ def _takes_state(env: CompiledEnv) -> bool:
 @contextlib.contextmanager
 def _protected(env: VectorEnv[Any, Any, Any]) -> Iterator[None]:
     """While in use, a wrapped same-step vector's environments copy their final observations."""
-    inner = env.unwrapped
+    inner: Any = env.unwrapped
     wrapped = isinstance(inner, SyncVectorEnv) and type(env) is not SyncVectorEnv
     with contextlib.ExitStack() as stack:
         if wrapped and inner.autoreset_mode is AutoresetMode.SAME_STEP:

@@ -13,7 +13,7 @@ from tropism.graph.tracing import Graph, Node
 
 Kernel = Callable[..., Any]
 Step = tuple[Kernel, Kernel | None, int, int]
-"""A kernel; what fetches its inputs, or None and the place of its only input; the output's place."""
+"""A kernel; what fetches its inputs, or None and its only input's place; its output's place."""
 
 _ELEMENTWISE: dict[str, Kernel] = {
     "abs": np.abs,
@@ -55,7 +55,7 @@ class Unsupported(Exception):
 
 
 class Program:
-    """The graph's first `weights` arguments change rarely. What follows from them alone runs once."""
+    """The first `weights` arguments change rarely. What follows from them alone runs once."""
 
     def __init__(self, graph: Graph, weights: int) -> None:
         self._graph = graph

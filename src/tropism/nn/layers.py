@@ -36,7 +36,9 @@ def _product(x: Float[Array, "rows inputs"], weight: Float[Array, "inputs output
 
 
 @_product.defjvp
-def _product_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+def _product_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     """The usual rule, but the weight's gradient gets a real transpose of `x` to multiply by.
 
     XLA would fold the transpose into the product, which then misses its fastest CPU kernel.

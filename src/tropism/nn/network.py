@@ -125,7 +125,7 @@ class Backbone(eqx.Module):
         carries = jnp.zeros((*rows, 0), jnp.float32)
         if (cell := self.memory) is not None:
 
-            def step(carry: Array, row: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+            def step(carry: Array, row: Any) -> tuple[Array, Any]:
                 projected, first, valid = row
                 advanced, recalled = cell(reset(carry, first), projected)
                 carry = select(valid, advanced, carry)

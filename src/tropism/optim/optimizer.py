@@ -11,6 +11,7 @@ import optax
 from jaxtyping import Array, Float
 
 from tropism.core.flat import Flat
+from tropism.core.minibatches import Metrics
 from tropism.core.schedules import Scalar
 
 Parameters = TypeVar("Parameters")
@@ -28,6 +29,14 @@ OPTIMIZERS: dict[str, Factory] = {
 
 _SLOT_NAMES = {"count": "steps", "mu": "mean", "nu": "square", "sum_of_squares": "total_square"}
 """Ours for Optax's. Saved files use ours, so a rename in Optax changes only this table."""
+
+
+def gradient(
+    loss: Callable[[Parameters], tuple[Array, Metrics]], parameters: Parameters
+) -> tuple[Parameters, Metrics]:
+    """The gradient of a function that returns a loss and metrics, and those metrics."""
+    (_, metrics), gradients = eqx.filter_value_and_grad(loss, has_aux=True)(parameters)
+    return gradients, metrics
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,9 +80,9 @@ class Optimizer:
 
 def _to_slots(state: optax.OptState, parameters: Any) -> tuple[Slots, Any]:
     """Optax's nested state as named slots, and the structure that puts them back."""
-    shape = jax.tree.structure(parameters)
+    shape: Any = jax.tree.structure(parameters)
     leaves, structure = jax.tree.flatten_with_path(
-        state, is_leaf=lambda node: jax.tree.structure(node) == shape
+        state, is_leaf=lambda node: shape == jax.tree.structure(node)
     )
     slots: Slots = {}
     for path, value in leaves:

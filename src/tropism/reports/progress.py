@@ -49,7 +49,9 @@ class ProgressBar:
         """Take in a stretch of training. Until an episode ends, the mean reward stands in."""
         if tally.episodes:
             self._recent.append(tally)
-            while sum(t.episodes for t in self._recent) - self._recent[0].episodes >= _RECENT_EPISODES:
+            while (
+                sum(t.episodes for t in self._recent) - self._recent[0].episodes >= _RECENT_EPISODES
+            ):
                 self._recent.popleft()
         if self._recent:
             mean = sum(t.returns for t in self._recent) / sum(t.episodes for t in self._recent)

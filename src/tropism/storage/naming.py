@@ -40,7 +40,7 @@ def fill(shapes: T, arrays: Mapping[str, HostArray]) -> T:
                 f"The settings need {needs} for {name}, but the file has {has}. "
                 "Pass the settings that the agent was trained with."
             )
-    filled = jax.tree.structure(_expanded(blank)).unflatten(arrays[name] for name in wanted)
+    filled = jax.tree.unflatten(jax.tree.structure(_expanded(blank)), map(arrays.get, wanted))
     packed = jax.tree.map(
         lambda place, x: Flat.of(x, np) if _is_flat(place) else x, blank, filled, is_leaf=_is_flat
     )

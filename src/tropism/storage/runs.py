@@ -29,8 +29,8 @@ class Run:
         except OSError as error:
             if self._description.exists():
                 raise TropismError(
-                    f"{self.folder} already holds a run. Choose another folder. To train that agent "
-                    f"further, pass tropism.load({str(self.folder)!r}) to tropism.train."
+                    f"{self.folder} already holds a run. Choose another folder. To train its "
+                    f"agent further, pass tropism.load({str(self.folder)!r}) to tropism.train."
                 ) from None
             raise TropismError(f"Cannot create {self.folder}: {error.strerror}.") from error
 

@@ -103,7 +103,7 @@ class _Episode:
 
 
 class _Table:
-    """Plays one episode in every lane at a time. Waiting for all keeps short ones from crowding in."""
+    """Plays one episode in each lane and waits for all, so that short ones are not favoured."""
 
     def __init__(self, player: Callable[..., Any], envs: HostEnvs, max_steps: int) -> None:
         self._envs = envs

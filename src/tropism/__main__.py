@@ -1,0 +1,3 @@
+from tropism.cli import main
+
+main()

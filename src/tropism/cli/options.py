@@ -1,0 +1,76 @@
+"""Settings files and `KEY=VALUE` options, as nested dicts."""
+
+import ast
+import contextlib
+import copy
+import json
+import re
+import secrets
+import time
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tropism.core.errors import TropismError
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    readers = {".toml": tomllib.loads, ".json": json.loads}
+    if path.suffix.lower() not in readers:
+        raise TropismError(f"The name of the settings file {path} must end in .toml or .json.")
+    try:
+        settings = readers[path.suffix.lower()](path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise TropismError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise TropismError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except ValueError as error:
+        raise TropismError(f"{path} is not valid {path.suffix[1:].upper()}: {error}") from None
+    if not isinstance(settings, dict):
+        raise TropismError(f"{path} must hold one object, with a key for each setting.")
+    return _with_nones(settings)
+
+
+def _with_nones(value: Any) -> Any:
+    """TOML has no null, so the string "none" stands for it."""
+    if isinstance(value, dict):
+        return {key: _with_nones(inner) for key, inner in value.items()}
+    return None if isinstance(value, str) and value.lower() == "none" else value
+
+
+def assign(base: dict[str, Any], assignments: Iterable[str] | None) -> dict[str, Any]:
+    """A copy of `base` with each `KEY=VALUE` applied. Dots in a key reach into tables."""
+    result = copy.deepcopy(base)
+    for assignment in assignments or ():
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise TropismError(f"Expected KEY=VALUE, got {assignment!r}.")
+        *parents, name = key.strip().replace("-", "_").split(".")
+        table = result
+        for parent in parents:
+            if not isinstance(table.get(parent), dict):
+                table[parent] = {}
+            table = table[parent]
+        table[name] = read_value(text.strip())
+    return result
+
+
+def read_value(text: str) -> Any:
+    """A Python, TOML or JSON literal, or else the text itself."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    for read in (ast.literal_eval, lambda text: tomllib.loads(f"x = {text}")["x"], json.loads):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            value = read(text)
+            json.dumps(value)  # Leaves dates, sets and the like as text.
+            return value
+    return text
+
+
+def new_run_folder(env: str) -> Path:
+    """The random ending keeps apart runs that a shell loop starts in the same second."""
+    name = re.sub(r"[^\w.-]+", "-", env.rpartition(":")[2]).strip("-.")
+    return Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
