@@ -105,6 +105,12 @@ def _execute(steps: list[Step], values: list[Any]) -> None:
         values[output] = kernel(values[only]) if fetch is None else kernel(*fetch(values))
 
 
+def _pad(shape: tuple[int, ...], inside: tuple[slice, ...], x: HostArray, fill: Any) -> HostArray:
+    padded = np.full(shape, fill)
+    padded[inside] = x
+    return padded
+
+
 def _translate(graph: Graph, node: Node, index: int) -> Kernel | None:
     """What computes the node's output number `index`, or None if that is its input unchanged."""
     name, given = node.primitive, node.parameters
@@ -140,6 +146,10 @@ def _translate(graph: Graph, node: Node, index: int) -> Kernel | None:
         case "split":
             piece = consecutive(given["sizes"])[index]
             return operator.itemgetter((*[slice(None)] * given["axis"], piece))
+        case "pad" if all(min(ends) >= 0 and not gaps for *ends, gaps in given["padding_config"]):
+            starts = (low for low, _, _ in given["padding_config"])
+            inside = tuple(slice(a, a + n) for a, n in zip(starts, inputs[0].shape, strict=True))
+            return functools.partial(_pad, shape, inside)
         case "broadcast_in_dim":
             sizes = dict(zip(given["broadcast_dimensions"], inputs[0].shape, strict=True))
             aligned = tuple(sizes.get(axis, 1) for axis in range(len(shape)))

@@ -1,5 +1,6 @@
 """From the normalised fields of observations to one vector for each."""
 
+import itertools
 import math
 
 import equinox as eqx
@@ -10,10 +11,16 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from tropism.core.leaves import Box
 from tropism.core.normalization import as_image, image_axis
 from tropism.core.spaces import Space
-from tropism.nn.layers import Dense, random_weights
+from tropism.nn.layers import Dense, product, random_weights
 
 
 class Convolution(eqx.Module):
+    """A zero-padded convolution whose kernel size is a multiple of its stride.
+
+    It is written as one product with the image's patches, because inside a loop XLA's CPU back end
+    differentiates its own convolution by a naive kernel, about a hundred times slower.
+    """
+
     weight: Float[Array, "size size inputs outputs"]
     bias: Float[Array, " outputs"]
     stride: int = eqx.field(static=True)
@@ -27,10 +34,21 @@ class Convolution(eqx.Module):
         self.stride = stride
 
     def __call__(self, x: Float[Array, "B H W inputs"]) -> Float[Array, "B h w outputs"]:
-        layout = ("NHWC", "HWIO", "NHWC")
-        strides = (self.stride, self.stride)
-        y = jax.lax.conv_general_dilated(x, self.weight, strides, "SAME", None, None, layout)
-        return y + self.bias
+        stride, taps = self.stride, len(self.weight) // self.stride
+        height, width = (-(-side // stride) for side in x.shape[1:3])
+        extra = (height + taps - 1) * stride - x.shape[1], (width + taps - 1) * stride - x.shape[2]
+        x = self._blocks(jnp.pad(x, [(0, 0), *((n // 2, n - n // 2) for n in extra), (0, 0)]))
+        shifts = itertools.product(range(taps), repeat=2)
+        patches = jnp.concatenate([x[:, i : i + height, j : j + width] for i, j in shifts], -1)
+        weight = self._blocks(self.weight.reshape(1, *self.weight.shape[:2], -1))
+        y = product(patches.reshape(-1, patches.shape[-1]), weight.reshape(-1, len(self.bias)))
+        return (y + self.bias).reshape(len(x), height, width, -1)
+
+    def _blocks(self, x: Float[Array, "B H W C"]) -> Float[Array, "B h w depth"]:
+        """Each square of `stride` by `stride` pixels as one deeper pixel."""
+        (batch, height, width, _), n = x.shape, self.stride
+        x = x.reshape(batch, height // n, n, width // n, -1).swapaxes(2, 3)
+        return x.reshape(batch, height // n, width // n, -1)
 
 
 def _plan(side: int) -> tuple[list[tuple[int, int, int]], int]:

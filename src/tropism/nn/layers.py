@@ -31,11 +31,11 @@ def random_weights(key: PRNGKeyArray, shape: tuple[int, ...], std: float) -> Arr
 
 
 @jax.custom_jvp
-def _product(x: Float[Array, "rows inputs"], weight: Float[Array, "inputs outputs"]) -> Array:
+def product(x: Float[Array, "rows inputs"], weight: Float[Array, "inputs outputs"]) -> Array:
     return x @ weight
 
 
-@_product.defjvp
+@product.defjvp
 def _product_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
@@ -58,7 +58,7 @@ class Dense(eqx.Module):
         self.bias = jnp.zeros(outputs, jnp.float32)
 
     def __call__(self, x: Float[Array, "*B inputs"]) -> Float[Array, "*B outputs"]:
-        rows = _product(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), self.weight) + self.bias
+        rows = product(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), self.weight) + self.bias
         return rows.reshape(*x.shape[:-1], len(self.bias))
 
 
