@@ -73,7 +73,7 @@ class PPO(Algorithm):
     value_clip: Weight | None = None
     entropy_weight: Weight = 0.01
     distribution: Annotated[Family, AnyCase] = "gaussian"
-    initial_std: Positive = 0.5
+    initial_std: Positive = 1.0
 
     def resolve(self, problem: Problem) -> Self:
         if self.distribution != "gaussian":

@@ -2,10 +2,11 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jax.lax import GatherDimensionNumbers, GatherScatterMode
 
 from tropism.core.leaves import HostArray
 from tropism.core.spaces import consecutive
@@ -46,7 +47,8 @@ _ELEMENTWISE: dict[str, Kernel] = {
     "tanh": np.tanh,
 }
 _REDUCTIONS = {"reduce_sum": np.add, "reduce_max": np.maximum, "reduce_min": np.minimum}
-_MOVES = {"reshape", "squeeze", "broadcast_in_dim", "slice", "concatenate", "split", *_REDUCTIONS}
+_VIEWS = {"reshape", "squeeze", "slice", "split", "transpose"}
+_MOVES = {*_VIEWS, *_REDUCTIONS, "broadcast_in_dim", "concatenate"} - {"transpose"}
 """With one input, and a result of the same size, each of these is only a reshape."""
 
 
@@ -79,7 +81,7 @@ class Program:
                     fixed.add(output)
                     self._once.append(step)
                 else:
-                    self.work += graph.types[output].size
+                    self.work += graph.types[output].size * (node.primitive not in _VIEWS)
                     self._each.append(step)
         self._outputs = [same.get(value, value) for value in graph.outputs]
 
@@ -109,6 +111,16 @@ def _pad(shape: tuple[int, ...], inside: tuple[slice, ...], x: HostArray, fill: 
     padded = np.full(shape, fill)
     padded[inside] = x
     return padded
+
+
+def _indexes_last_axis(gather: Mapping[str, Any], shape: tuple[int, ...]) -> bool:
+    """Whether the gather is `x[..., index]`."""
+    last = len(shape) - 1
+    return bool(
+        gather["dimension_numbers"] == GatherDimensionNumbers(tuple(range(last)), (last,), (last,))
+        and tuple(gather["slice_sizes"]) == (*shape[:-1], 1)
+        and gather["mode"] is not GatherScatterMode.FILL_OR_DROP
+    )
 
 
 def _translate(graph: Graph, node: Node, index: int) -> Kernel | None:
@@ -150,6 +162,8 @@ def _translate(graph: Graph, node: Node, index: int) -> Kernel | None:
             starts = (low for low, _, _ in given["padding_config"])
             inside = tuple(slice(a, a + n) for a, n in zip(starts, inputs[0].shape, strict=True))
             return functools.partial(_pad, shape, inside)
+        case "gather" if _indexes_last_axis(given, inputs[0].shape):
+            return lambda x, index: x.take(index[..., 0], -1, mode="clip")
         case "broadcast_in_dim":
             sizes = dict(zip(given["broadcast_dimensions"], inputs[0].shape, strict=True))
             aligned = tuple(sizes.get(axis, 1) for axis in range(len(shape)))

@@ -54,8 +54,9 @@ class Dense(eqx.Module):
 
     def __init__(self, inputs: int, outputs: int, *, gain: float, key: PRNGKeyArray) -> None:
         # The variance of an orthogonal matrix's entries, without the cost of compiling a QR.
-        self.weight = random_weights(key, (inputs, outputs), gain / math.sqrt(max(inputs, outputs)))
-        self.bias = jnp.zeros(outputs, jnp.float32)
+        drawn = random_weights(key, (inputs + 1, outputs), gain / math.sqrt(max(inputs, outputs)))
+        # A random bias, or a constant observation would normalise to features that stay at zero.
+        self.weight, self.bias = drawn[:-1], drawn[-1]
 
     def __call__(self, x: Float[Array, "*B inputs"]) -> Float[Array, "*B outputs"]:
         rows = product(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), self.weight) + self.bias

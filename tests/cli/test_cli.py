@@ -1,0 +1,129 @@
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tropism
+from tropism import cli
+from tropism.cli.options import assign, read_file
+
+SMALL = "--steps 64 --envs 2 --set rollout_steps=16 --set network.hidden=8"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """Runs a command line in an empty folder. Returns its exit code or message, and its output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(cli.warnings, "formatwarning", cli.warnings.formatwarning)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", shlex.split(line))
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        return stopped.value.code, capsys.readouterr()
+
+    return run
+
+
+def test_train_then_follow_the_closing_line(run):
+    code, output = run(f"tropism train CartPole-v1 {SMALL} --env-arg max_episode_steps=4")
+    assert code == 0
+    assert "64/64  return 4" in output.err
+    (folder,) = Path("runs").iterdir()
+    assert f"The run is in {folder}." in output.out
+    code, output = run(output.out.split("Next: ")[1] + " --episodes 3 --json")
+    result = json.loads(output.out)
+    assert (code, result["mean"], result["stderr"], result["returns"]) == (0, 4, 0, [4, 4, 4])
+
+
+def test_flags_beat_set_which_beats_the_file(run):
+    Path("s.toml").write_text(
+        'algorithm = "PPO"\nsteps = "1M"\nseed = 3\nepochs = 7\ndiscount = 0.5'
+    )
+    assert run(f"tropism train CartPole-v1 {SMALL} --config s.toml --set epochs=10 --out r")[0] == 0
+    agent = tropism.load("r")
+    assert (agent.steps, agent.algorithm.epochs, agent.algorithm.discount) == (64, 10, 0.5)
+    assert json.loads(Path("r/run.json").read_text())["seed"] == 3
+
+
+def test_a_module_in_the_current_folder_is_never_imported_because_a_file_names_it(run):
+    Path("my_plant.py").write_text("from tests.support import Scripted as Plant")
+    code, output = run(f"tropism train my_plant:Plant {SMALL} --env-arg length=5 --out 'my run'")
+    command = "tropism evaluate 'my run' --env my_plant:Plant"
+    assert output.out.endswith(command + "\n")
+    del sys.modules["my_plant"]
+    code, _ = run("tropism evaluate 'my run'")
+    assert command in code
+    assert "my_plant" not in sys.modules
+    assert run(command)[1].out == "Mean return 5 ± 0 over 100 episodes\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train CartPole-v1 --set lerning_rate=1", "Did you mean 'learning_rate'"),
+        ("train CartPole-v1 --set discount=1.5", "between 0 and 1"),
+        ("train CartPole-v1 --set discount", "KEY=VALUE"),
+        ("train CartPole-v1 --steps 0", "at least 1"),
+        ("train CartPole-v1 --algorithm pop", "'ppo'"),
+        ("train CartPole-v1 --config none.toml", "Cannot read none.toml"),
+        ("train Cartpole-v1", "CartPole"),
+        ("evaluate nowhere", "no file or run folder"),
+    ],
+)
+def test_errors_are_short_and_leave_nothing(run, line, message):
+    code, _ = run(f"tropism {line}")
+    assert code.startswith("Error: ")
+    assert message in code
+    assert not list(Path().iterdir())
+
+
+EXPECTED = {"max_kl": None, "network": {"hidden": [8, 8]}}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.toml", 'max_kl = "none"\n[network]\nhidden = [8, 8]\n'),
+        ("a.JSON", '{"max_kl": null,\n"network": {"hidden": [8, 8]}}\n'),
+    ],
+)
+def test_a_bom_and_crlf_change_nothing(tmp_path, name, text):
+    (tmp_path / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert read_file(tmp_path / name) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("assignment", "settings"),
+    [
+        ("network.hidden=8,4", {"network": tropism.Network(hidden=(8, 4))}),
+        ("network.hidden = [8, 4]", {"network": tropism.Network(hidden=(8, 4))}),
+        ("network.recurrent=lstm", {"network": tropism.Network(recurrent="lstm")}),
+        ("learning-rate=.5e-3", {"learning_rate": 5e-4}),
+        ("clip_range={start=0.2, end=0.1}", {"clip_range": tropism.Linear(0.2, 0.1)}),
+        ("scale_rewards=False", {"scale_rewards": False}),
+        ("max_grad_norm=none", {"max_grad_norm": None}),
+    ],
+)
+def test_values_as_people_type_them(assignment, settings):
+    assert tropism.PPO(**assign({}, [assignment])) == tropism.PPO(**settings)
+
+
+def test_help_imports_no_jax():
+    command = [sys.executable, "-X", "importtime", "-m", "tropism", "--help"]
+    finished = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "evaluate" in finished.stdout
+    assert "typer" in finished.stderr
+    assert "jax" not in finished.stderr
+
+
+def test_importing_every_public_name_starts_no_back_end():
+    program = (
+        "from tropism import *; PPO(); from jax._src import xla_bridge\n"
+        "assert not xla_bridge.backends_are_initialized()"
+    )
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

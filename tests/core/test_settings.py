@@ -1,0 +1,91 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from tropism import PPO, Cosine, Exponential, Linear, Network, TropismError
+from tropism.core import schedules
+from tropism.core.counts import read_count
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: PPO(learning_rte=1), "no setting 'learning_rte'. Did you mean 'learning_rate'"),
+        (lambda: PPO(network={"hiden": [4]}), "'network.hiden'. Did you mean 'hidden'"),
+        (lambda: PPO(discount=1.5), "discount should be between 0 and 1, got 1.5"),
+        (lambda: PPO(discount=Linear(0.9, 1.1)), "discount should be between 0 and 1"),
+        (lambda: PPO(learning_rate=float("nan")), "learning_rate should be 0 or more"),
+        (lambda: PPO(learning_rate=lambda t: 1), "a number or a schedule"),
+        (lambda: PPO(epochs=0), "epochs should be greater than or equal to 1"),
+        (lambda: PPO(optimizer="adan"), "one of sgd"),
+        (lambda: PPO(learning_rate={"schedule": "lineal"}), "Did you mean 'linear'"),
+        (lambda: PPO(learning_rate={"start": 1}), "end"),
+        (lambda: Network(recurrent="rnn"), "'lstm' or 'gru'"),
+        (lambda: Network(hidden=(64, 0)), "hidden"),
+        (lambda: Exponential(1, 0), "positive"),
+    ],
+)
+def test_bad_settings_name_the_cause(make, message):
+    with pytest.raises(TropismError, match=message):
+        make()
+
+
+def test_loose_forms_equal_the_clean_ones():
+    loose = PPO(
+        epochs=np.int64(3),
+        minibatch_size=1e2,
+        discount=1,
+        optimizer="SGD",
+        network={"hidden": [8], "recurrent": "LSTM", "activation": "ReLU"},
+    )
+    network = Network(hidden=8, recurrent="lstm", activation="relu")
+    assert loose == PPO(
+        epochs=3, minibatch_size=100, discount=1.0, optimizer="sgd", network=network
+    )
+
+
+def test_settings_are_frozen_and_survive_json():
+    settings = PPO(learning_rate=Cosine(1e-3, 1e-4, 5000), network=Network(recurrent="gru"))
+    assert PPO(**settings.to_json()) == settings
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        settings.epochs = 1
+
+
+def test_floats_are_traced_and_sizes_static():
+    structure = jax.tree.structure(PPO())
+    assert jax.tree.structure(PPO(learning_rate=0.5, discount=1, initial_std=2)) == structure
+    assert jax.tree.structure(PPO(epochs=1)) != structure
+
+
+@pytest.mark.parametrize(
+    ("schedule", "values"),
+    [
+        (Linear(4, 0, 100), [4, 3, 0, 0]),
+        (Cosine(4, 0, 100), [4, 2 + 2**0.5, 0, 0]),
+        (Exponential(16, 1, 100), [16, 8, 1, 1]),
+    ],
+)
+def test_schedules_hold_their_last_value(schedule, values):
+    np.testing.assert_allclose([schedule(s) for s in (0, 25, 100, 1e10)], values, atol=1e-6)
+
+
+def test_binding_touches_only_schedules_without_a_length():
+    bound = schedules.bind(PPO(learning_rate=Linear(1, 0), clip_range=Linear(1, 0, 10)), 100)
+    assert (bound.learning_rate.steps, bound.clip_range.steps) == (100, 10)
+    now = schedules.at(bound, 5)
+    assert (now.learning_rate, now.clip_range) == (pytest.approx(0.95), 0.5)
+
+
+@pytest.mark.parametrize(
+    "text", ["1e6", "1_000_000", "1M", " 1000k", "1,000,000", 1e6, np.int32(10**6)]
+)
+def test_counts_as_people_write_them(text):
+    assert read_count("steps", text) == 1_000_000
+
+
+@pytest.mark.parametrize("text", [0, -5, 2.5, "1,5", "many", True, float("inf"), None])
+def test_bad_counts(text):
+    with pytest.raises(TropismError, match="steps must be a whole number of at least 1"):
+        read_count("steps", text)

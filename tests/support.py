@@ -1,0 +1,216 @@
+"""Small environments with known answers, and ways to look inside an agent."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import gymnasium as gym
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+import tropism
+from tropism.algorithms import Algorithm
+from tropism.algorithms.base import actor_for
+from tropism.core.leaves import Bits, Box, Choice
+from tropism.nn.heads import ProductHead
+from tropism.nn.network import Backbone
+from tropism.storage.naming import name_arrays
+
+SMALL = tropism.Network(hidden=(16,))
+UNIT = spaces.Box(-1, 1, (1,))
+
+
+def train(env, algorithm, steps, **options):
+    return tropism.train(env, algorithm, steps=steps, progress=False, **options)
+
+
+def arrays(agent):
+    return name_arrays(agent._learner.state)
+
+
+def assert_same_arrays(a, b, **tolerance):
+    a, b = (x if isinstance(x, dict) else arrays(x) for x in (a, b))
+    assert a.keys() == b.keys()
+    for name in a:
+        check = np.testing.assert_allclose if tolerance else np.testing.assert_array_equal
+        check(a[name], b[name], err_msg=name, **tolerance)
+
+
+def value_of(agent, observation):
+    """The critic's estimate at the start of an episode."""
+    state, space = agent._learner.state, agent._learner.problem.observations
+    fields = {x.name: v[None] for x, v in zip(space.leaves, space.read(observation), strict=True)}
+    carry = jnp.zeros_like(state.critic.carry[:1])
+    _, features = state.critic.backbone(carry, state.actor.normalizer(fields))
+    return float(state.critic.value(features)[0])
+
+
+class Spy(Algorithm):
+    """Plays uniformly at random, and keeps the valid rows of each trajectory in `seen`."""
+
+    seen: ClassVar[list[Any]] = []
+    length: int = 8
+
+    def rollout_length(self, envs):
+        return self.length
+
+    def init(self, problem, key):
+        backbone = Backbone(self.network.replace(hidden=()), problem.observations, key)
+        head = ProductHead(backbone.size, problem.actions, "gaussian", 1.0, key)
+        return actor_for(self, problem, backbone, head)
+
+    def policy(self, state):
+        return state
+
+    def update(self, state, trajectory, key):
+        jax.debug.callback(lambda rows: Spy.seen.append(jax.tree.map(np.array, rows)), trajectory)
+        return state, {}
+
+    @classmethod
+    def take(cls, lane=0):
+        """One lane's valid rows since the last call, joined."""
+        jax.effects_barrier()
+        seen, cls.seen = cls.seen, []
+        parts = [jax.tree.map(lambda x, t=t: x[t.valid[:, lane], lane], t) for t in seen]
+        return jax.tree.map(lambda *xs: np.concatenate(xs), *parts) if parts else None
+
+
+class Scripted(gym.Env):
+    """Shows `observe(t)` at step t of an episode of `length` steps, and pays `pay(action, t)`."""
+
+    def __init__(
+        self,
+        observe=lambda t: np.array([t], np.float32),
+        pay=lambda action, t: 1.0,
+        inform=lambda t: {},
+        length=3,
+        ends=(False, True),
+        observation_space=UNIT,
+        action_space=spaces.Discrete(2),
+    ):
+        self.observation_space, self.action_space = observation_space, action_space
+        self.observe, self.pay, self.inform = observe, pay, inform
+        self.length, self.ends = length, ends
+        self.actions = []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.observe(0), self.inform(0)
+
+    def step(self, action):
+        self.actions.append(action)
+        reward = self.pay(action, self.t)
+        self.t += 1
+        ends = self.ends if self.t == self.length else (False, False)
+        return self.observe(self.t), reward, *ends, self.inform(self.t)
+
+
+@dataclasses.dataclass(frozen=True)
+class Cue:
+    """Compiled. A cue of -1 or 1 shows on the first step; the last action must name its sign."""
+
+    length: int = 1
+    center: float = 0.0
+    spread: float = 1.0
+    unit: float = 1.0
+    bonus: float = 0.0
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+    action_space = spaces.Discrete(2)
+
+    def _show(self, cue, t):
+        return jnp.array([self.center + self.spread * cue * (t == 0), 7.0])
+
+    def reset(self, key):
+        cue = jax.random.rademacher(key, ())
+        return (cue, 0), self._show(cue, 0), {}
+
+    def step(self, state, action, key):
+        cue, t = state
+        last = t + 1 == self.length
+        reward = last * (self.bonus + self.unit * ((action == 1) == (cue > 0)))
+        return (cue, t + 1), self._show(cue, t + 1), reward, last, False, {}
+
+    def score(self, agent):
+        return (tropism.evaluate(agent, self, episodes=60).mean - self.bonus) / self.unit
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """Compiled. One state and a reward of 1, ended after 3 steps by the given flags."""
+
+    terminated: bool
+    truncated: bool
+
+    observation_space = UNIT
+    action_space = spaces.Discrete(2)
+
+    def reset(self, key):
+        return 0, jnp.zeros(1), {}
+
+    def step(self, t, action, key):
+        last = t == 2
+        return t + 1, jnp.zeros(1), 1.0, last & self.terminated, last & self.truncated, {}
+
+
+class Tangle:
+    """Compiled, and the default fixture: nested, mixed and masked, with both kinds of ending.
+
+    It has no randomness, so every driver meets the same states. An action that is illegal or out of
+    bounds gets a NaN reward, which every driver refuses.
+    """
+
+    observation_space = spaces.Dict(
+        sensors=spaces.Tuple((spaces.Box(0, 2e5, (2,)), spaces.Discrete(3, start=-1))),
+        flags=spaces.MultiBinary((2, 2)),
+        gears=spaces.MultiDiscrete([[2], [3]]),
+    )
+    action_space = spaces.Dict(
+        tool=spaces.Discrete(3, start=-1),
+        rest=spaces.Tuple((spaces.Box(10, 20, (2,)), spaces.MultiBinary(2))),
+        gears=spaces.MultiDiscrete([2, 3]),
+    )
+
+    def __init__(self, action_space=None):
+        if action_space is not None:
+            self.action_space = action_space
+
+    def _show(self, t, level):
+        observation = {
+            "sensors": (jnp.array([1e5 + level, t]), t % 3 - 1),
+            "flags": (jnp.arange(4) == t % 4).reshape(2, 2),
+            "gears": jnp.array([[t % 2], [t % 3]]),
+        }
+        masks = {
+            "tool": jnp.arange(3) != t % 3,
+            "rest": (None, jnp.arange(2) != t % 2),
+            "gears": (jnp.ones(2, bool), jnp.arange(3) != t % 3),
+        }
+        return observation, {"action_mask": {k: masks[k] for k in self.action_space if k in masks}}
+
+    def reset(self, key):
+        return (0, 0.0), *self._show(0, 0.0)
+
+    def step(self, state, action, key):
+        t, level = state
+        tool, gears = action.get("tool", (t + 1) % 3 - 1), action.get("gears", [0, (t + 1) % 3])
+        speed, bits = action.get("rest", (action.get("speed"), jnp.zeros(2)))
+        speed = jnp.full(2, 15.0) if speed is None else speed
+        illegal = (tool + 1 == t % 3) | (gears[1] == t % 3) | (bits[t % 2] == 1)
+        illegal |= jnp.any((speed < 10) | (speed > 20))
+        reward = jnp.where(illegal, jnp.nan, tool - jnp.abs(speed[0] - 12) / 4 + bits.sum())
+        level = level + tool + jnp.round(speed[0] - 15)
+        observation, info = self._show(t + 1, level)
+        return (t + 1, level), observation, reward, level > 4, t == 6, info
+
+
+def random_legal(actions, rng):
+    """A random action vector for an `ActionSpace`, with Box parts well beyond -1..1."""
+    draw = {
+        Box: lambda leaf: rng.normal(0, 3, leaf.size),
+        Choice: lambda leaf: rng.integers(leaf.counts.ravel()),
+        Bits: lambda leaf: rng.integers(2, size=leaf.size),
+    }
+    return np.concatenate([draw[type(leaf)](leaf) for leaf in actions.leaves], dtype=np.float32)

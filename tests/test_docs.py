@@ -1,0 +1,65 @@
+"""Runs the examples in the docs: Python blocks, and the `tropism` commands of shell blocks."""
+
+import dataclasses
+import re
+import runpy
+import shlex
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+
+import tropism
+from tropism import cli
+from tropism.algorithms import CATALOG
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+BLOCK = re.compile(r"^```(\w+)(?: title=\"(.+)\")?\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def has_examples(page):
+    return "```python" in page.read_text() or "\ntropism " in page.read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", filter(has_examples, PAGES), ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    """With budgets cut short: the benchmarks and other tests show that the full ones learn."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+    train = tropism.train
+    monkeypatch.setattr(
+        tropism, "train", lambda *a, steps, **k: train(*a, steps=min(steps, 1000), **k)
+    )
+    names, ran = {}, 0
+    for number, (language, title, code) in enumerate(BLOCK.findall(page.read_text())):
+        file = tmp_path / (title or f"example_{number}.py")
+        file.write_text(code)
+        if language == "python":
+            names = runpy.run_path(str(file), names)
+            ran += 1
+        for line in re.findall(r"^tropism .*", code.replace("\\\n", ""), re.MULTILINE):
+            monkeypatch.setattr(sys, "argv", shlex.split(line, comments=True))
+            with pytest.raises(SystemExit) as stopped:
+                cli.main()
+            assert stopped.value.code == 0, line
+            ran += 1
+    assert ran
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize("kind", [*CATALOG.values(), tropism.Network])
+def test_every_setting_is_documented(kind):
+    manual = "".join(page.read_text() for page in PAGES)
+    docstrings = "".join(base.__doc__ or "" for base in kind.__mro__)
+    for field in dataclasses.fields(kind):
+        assert f"`{field.name}`" in manual
+        assert f"{field.name}:" in docstrings

@@ -1,0 +1,59 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+from scipy import stats
+
+import tropism
+from tests.support import Scripted
+
+
+def lean(observation):
+    return int(observation[2] > 0)
+
+
+def test_statistics_and_seeds():
+    result = tropism.evaluate(lean, "CartPole-v1", episodes=12, seed=1)
+    assert result.returns.tolist() == result.lengths.tolist()
+    assert result.mean == pytest.approx(np.mean(result.returns))
+    assert result.stderr == pytest.approx(stats.sem(result.returns))
+    same = tropism.evaluate(lean, gym.make_vec("CartPole-v1", 5, "sync"), episodes=12, seed=1)
+    assert same.returns.tolist() == result.returns.tolist()
+    assert tropism.evaluate(lean, "CartPole-v1", episodes=12, seed=2).mean != result.mean
+
+
+def test_every_actor_meets_the_same_episodes():
+    class Recorder:
+        def __init__(self, action):
+            self.action, self.episodes = action, []
+
+        def reset(self):
+            self.episodes.append([])
+
+        def __call__(self, observation):
+            self.episodes[-1].append(observation.tolist())
+            return self.action
+
+    actors = Recorder(0), Recorder(1)
+    for actor in actors:
+        tropism.evaluate(actor, "tropism/CartPole-v1", episodes=4)
+    left, right = ([episode[0] for episode in actor.episodes] for actor in actors)
+    assert left == right
+    assert len(set(map(tuple, left))) == 4
+
+
+def test_a_function_that_takes_info_gets_the_mask():
+    env = Scripted(pay=lambda action, t: action)
+    env.action_masks = lambda: [env.t == 1, env.t != 1]
+    result = tropism.evaluate(lambda x, info: np.argmax(info["action_mask"]), env, episodes=1)
+    assert result.returns.tolist() == [2]
+
+
+def test_an_endless_episode_stops_at_the_limit_and_says_so():
+    with pytest.warns(tropism.TropismWarning, match="2 of 2 episodes had not ended after 10000"):
+        result = tropism.evaluate(lambda x: 0, Scripted(length=None), episodes=2)
+    assert (result.returns.tolist(), result.unfinished) == ([10_000] * 2, 2)
+
+
+def test_a_bad_reward_is_an_error():
+    with pytest.raises(tropism.TropismError, match=r"step 1.*reward must be finite"):
+        tropism.evaluate(lambda x: 0, Scripted(pay=lambda action, t: np.nan))
