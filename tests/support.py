@@ -19,6 +19,7 @@ from tropism.storage.naming import name_arrays
 
 SMALL = tropism.Network(hidden=(16,))
 UNIT = spaces.Box(-1, 1, (1,))
+TWO = spaces.Discrete(2)
 
 
 def train(env, algorithm, steps, **options):
@@ -87,7 +88,7 @@ class Scripted(gym.Env):
         length=3,
         ends=(False, True),
         observation_space=UNIT,
-        action_space=spaces.Discrete(2),
+        action_space=TWO,
     ):
         self.observation_space, self.action_space = observation_space, action_space
         self.observe, self.pay, self.inform = observe, pay, inform

@@ -140,7 +140,7 @@ def test_an_update_that_is_not_finite_is_never_applied(env, tmp_path):
     before = arrays(agent)
     with pytest.warns(TropismWarning, match="skipped"):
         train(env, agent, 128)
-    with pytest.raises(TropismError, match="in a row were not finite.*learning_rate"):
+    with pytest.raises(TropismError, match=r"in a row were not finite.*learning_rate"):
         train(env, agent, 10_000, out=tmp_path / "run")
     assert_same_arrays(before, agent)
     assert_same_arrays(before, tropism.load(tmp_path / "run"))
