@@ -10,12 +10,20 @@ from typing import TYPE_CHECKING, Any
 from tropism.core.errors import TropismError, TropismWarning
 
 if TYPE_CHECKING:
+    from tropism import optim
     from tropism.agent.agent import Agent, load
+    from tropism.algorithms.a2c import A2C
+    from tropism.algorithms.dqn import DQN
     from tropism.algorithms.ppo import PPO
+    from tropism.algorithms.sac import SAC
+    from tropism.algorithms.td3 import TD3
+    from tropism.algorithms.trpo import TRPO
+    from tropism.algorithms.vpg import VPG
     from tropism.core.schedules import Cosine, Exponential, Linear
     from tropism.envs.compiled import CompiledEnv
     from tropism.envs.gymnax import from_gymnax
     from tropism.nn.network import Network
+    from tropism.policy.baseline import random_policy
     from tropism.policy.policy import Policy
     from tropism.workflows.evaluate import Evaluation, evaluate
     from tropism.workflows.train import train
@@ -23,7 +31,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "A2C",
+    "DQN",
     "PPO",
+    "SAC",
+    "TD3",
+    "TRPO",
+    "VPG",
     "Agent",
     "CompiledEnv",
     "Cosine",
@@ -37,12 +51,15 @@ __all__ = [
     "evaluate",
     "from_gymnax",
     "load",
+    "optim",
+    "random_policy",
     "train",
 ]
 
 _MODULES = {
     "agent.agent": ("Agent", "load"),
-    "algorithms.ppo": ("PPO",),
+    "algorithms": ("A2C", "DQN", "PPO", "SAC", "TD3", "TRPO", "VPG"),
+    "policy.baseline": ("random_policy",),
     "core.schedules": ("Cosine", "Exponential", "Linear"),
     "envs.compiled": ("CompiledEnv",),
     "envs.gymnax": ("from_gymnax",),
@@ -55,6 +72,8 @@ _MODULES = {
 if not TYPE_CHECKING:  # Hidden, so that a type checker still reports a misspelt name.
 
     def __getattr__(name: str) -> Any:
+        if name == "optim":
+            return importlib.import_module("tropism.optim")
         for module, names in _MODULES.items():
             if name in names:
                 globals()[name] = getattr(importlib.import_module(f"tropism.{module}"), name)

@@ -166,10 +166,13 @@ class Agent:
         noise_seed = None if deterministic else read_count("seed", seed, minimum=0)
         return Policy(self._learner.actor, self._learner.masked, noise_seed)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the agent to one file, atomically. `load` reads it, ready to act or to train on."""
+    def save(self, path: str | os.PathLike[str], *, replay: bool = False) -> None:
+        """Write the agent to one file, atomically. `load` reads it, ready to act or to train on.
+
+        With `replay`, the file also holds the experience that the algorithm has kept.
+        """
         self._warn_if_untrained()
-        saving.save(self._learner, Path(path).expanduser())
+        saving.save(self._learner, Path(path).expanduser(), replay=replay)
 
     def _own_loop(self, env: int) -> Collector:
         if not hasattr(env, "__index__") or not 0 <= env < self._envs:

@@ -11,8 +11,7 @@ from tropism.core import schedules
 from tropism.core.errors import TropismError
 from tropism.core.leaves import HostArray
 from tropism.core.reading import Reading, located, read_flag, read_observation, read_reward
-from tropism.core.trajectory import Trajectory
-from tropism.policy.actor import Actor
+from tropism.core.trajectory import blank_trajectory
 from tropism.policy.host import HostActor
 from tropism.reports.tally import Tally
 
@@ -45,7 +44,10 @@ class Collector:
     def _begin_rollout(self, earlier: Any) -> None:
         """In new arrays, because JAX may still share the memory of the earlier ones."""
         actor, lanes = self.learner.actor, len(self._lanes)
-        self._rows = rows = _blank_rows(actor, (self.length + _SPARE_ROWS, lanes))
+        shape = self.length + _SPARE_ROWS, lanes
+        rows: Any = blank_trajectory(self.learner.problem, shape, actor.carry_size, np)
+        rows.mask[:] = rows.next_mask[:] = True
+        self._rows = rows
         if earlier is None:
             rows.first[0] = True
         else:
@@ -161,29 +163,3 @@ class Collector:
     def take_tally(self) -> Tally:
         tally, self.tally = self.tally, Tally()
         return tally
-
-
-def _blank_rows(actor: Actor, shape: tuple[int, int]) -> Any:
-    """A `Trajectory` of NumPy arrays."""
-
-    def floats(*size: int) -> Any:
-        return np.zeros((*shape, *size), np.float32)
-
-    def flags(value: bool, *size: int) -> Any:
-        return np.full((*shape, *size), value)
-
-    observations: Any = actor.normalizer.space
-    return Trajectory(
-        observation=observations.zeros(*shape),
-        mask=flags(True, actor.actions.mask_size),
-        carry=floats(actor.carry_size),
-        first=flags(False),
-        action=floats(actor.actions.size),
-        log_prob=floats(),
-        reward=floats(),
-        terminated=flags(False),
-        truncated=flags(False),
-        next_observation=observations.zeros(*shape),
-        next_mask=flags(True, actor.actions.mask_size),
-        valid=flags(False),
-    )

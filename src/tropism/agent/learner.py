@@ -1,8 +1,12 @@
 """What an agent has learned so far, and the counters that go with it."""
 
+import contextlib
 import dataclasses
+import signal
+import threading
 import warnings
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -10,6 +14,7 @@ import numpy as np
 from tropism.agent import learning
 from tropism.algorithms import Algorithm
 from tropism.core import schedules
+from tropism.core.buffers import join_buffers, split_buffers
 from tropism.core.errors import TropismError, TropismWarning
 from tropism.core.flat import Flat
 from tropism.core.spaces import Problem
@@ -17,8 +22,26 @@ from tropism.core.trajectory import Trajectory
 from tropism.policy.actor import Actor
 from tropism.reports.tally import Tally
 
+T = TypeVar("T")
+
 PATIENCE = 5
 """This many updates in a row that are not finite end training."""
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    usual = signal.getsignal(signal.SIGINT)
+    if not callable(usual) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *details: caught.append(details))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if caught:
+        usual(*caught[0])
 
 
 @dataclasses.dataclass
@@ -29,7 +52,6 @@ class Learner:
     """The settings as given. `algorithm` has them resolved for the problem."""
     problem: Problem
     seed: int
-    state: Any = None
     steps: int = 0
     rollouts: int = 0
     updates: int = 0
@@ -40,6 +62,7 @@ class Learner:
 
     def __post_init__(self) -> None:
         self._skipped = 0
+        self._buffers = self._rest = None
         self.reseed(self.seed)
         self._resolve()
 
@@ -69,8 +92,25 @@ class Learner:
             self.state = self.algorithm.regroup(self.state, envs)
 
     @property
+    def state(self) -> Any:
+        return join_buffers(self._buffers, self._rest)
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._buffers, self._rest = split_buffers(state)
+
+    @property
     def actor(self) -> Actor:
-        return self.algorithm.policy(self.state)
+        return self.algorithm.policy(self._rest)
+
+    def run(self, program: Callable[..., tuple[Any, Any, T]], *arguments: Any) -> T:
+        """Replace the state by `program(buffers, rest, *arguments)`, and return its third result.
+
+        The program uses the buffers up, so Ctrl-C waits until their successors are in place.
+        """
+        with _uninterrupted():
+            self._buffers, self._rest, result = program(self._buffers, self._rest, *arguments)
+        return result
 
     @property
     def rollout_shape(self) -> tuple[int, int]:
@@ -88,7 +128,7 @@ class Learner:
 
     def learn(self, trajectory: Trajectory, tally: Tally) -> None:
         """Update from a trajectory whose steps have been counted already."""
-        self.state, metrics = learning.learn(self.algorithm, self.state, trajectory, self.clock)
+        metrics = self.run(learning.learn_in_place, self.algorithm, trajectory, self.clock)
         self.account(1, metrics, tally)
 
     def account(self, rollouts: int, metrics: Flat, tally: Tally) -> None:

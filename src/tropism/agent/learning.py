@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
 from tropism.algorithms import Algorithm
 from tropism.core import schedules
+from tropism.core.buffers import join_buffers, split_buffers
 from tropism.core.distributions import draw_noise
 from tropism.core.flat import Flat
 from tropism.core.masks import dead_ends
@@ -44,7 +45,6 @@ def rollout_noise(clock: Clock, shape: tuple[int, int, int]) -> Float[Array, "T 
     return draw_noise(clock.key(NOISE), shape)
 
 
-@jax.jit
 def learn(
     algorithm: Algorithm, state: Any, trajectory: Trajectory, clock: Clock
 ) -> tuple[Any, Flat]:
@@ -55,7 +55,18 @@ def learn(
 
     now = schedules.at(algorithm, clock.steps)
     learned, metrics = now.update(state, trajectory, clock.key(UPDATE))
+    buffers, learned = split_buffers(learned)
     applied = all_finite(learned) & trajectory.valid.any()
     report = Flat.of({**metrics, "learning_rate": now.learning_rate, "applied": 1.0})
     report = jax.tree.map(lambda x: jnp.where(applied, x, 0.0), report)
-    return jax.lax.cond(applied, lambda: learned, lambda: state), report
+    kept = jax.lax.cond(applied, lambda: learned, lambda: split_buffers(state)[1])
+    return join_buffers(buffers, kept), report
+
+
+@functools.partial(jax.jit, donate_argnames="buffers")
+def learn_in_place(
+    buffers: Any, rest: Any, algorithm: Algorithm, trajectory: Trajectory, clock: Clock
+) -> tuple[Any, Any, Flat]:
+    """`learn` on a split state, whose buffers are used up."""
+    state, report = learn(algorithm, join_buffers(buffers, rest), trajectory, clock)
+    return *split_buffers(state), report

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from tropism.agent.learner import Learner
 from tropism.algorithms import CATALOG, Algorithm
 from tropism.core import spaces
+from tropism.core.buffers import join_buffers, split_buffers
 from tropism.core.errors import TropismError
 from tropism.core.settings import custom_fields
 from tropism.storage import files, naming
@@ -31,17 +33,19 @@ def describe(learner: Learner) -> dict[str, Any]:
     return {"algorithm": algorithm, "settings": settings, "automatic": automatic}
 
 
-def save(learner: Learner, path: Path) -> None:
+def save(learner: Learner, path: Path, *, replay: bool) -> None:
     header = {
         "version": metadata.version("tropism"),
         **describe(learner),
         "observation_space": learner.problem.observations.to_json(),
         "action_space": learner.problem.actions.to_json(),
         "envs": learner.problem.envs,
+        "replay": replay,
         "masked": sorted(learner.masked),
         **{name: getattr(learner, name) for name in _COUNTERS},
     }
-    files.write_arrays(path, naming.name_arrays(learner.state), header)
+    state = learner.state if replay else split_buffers(learner.state)[1]
+    files.write_arrays(path, naming.name_arrays(state), header)
 
 
 def load(path: Path, algorithm: Algorithm | None) -> Learner:
@@ -52,7 +56,13 @@ def load(path: Path, algorithm: Algorithm | None) -> Learner:
         learner = _learner(header, algorithm, path)
     except (KeyError, TypeError, ValueError) as error:
         raise TropismError(f"{path} does not hold an agent that Tropism saved: {error!r}") from None
-    learner.state = naming.fill(jax.eval_shape(learner.initial_state), arrays)
+    shapes = jax.eval_shape(learner.initial_state)
+    if header.get("replay"):
+        learner.state = naming.fill(shapes, arrays)
+    else:
+        buffers, rest = split_buffers(shapes)
+        empty = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), buffers)
+        learner.state = join_buffers(empty, naming.fill(rest, arrays))
     return learner
 
 

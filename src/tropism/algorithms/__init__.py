@@ -1,12 +1,20 @@
 """The algorithms, one to a file, and the parts that they share."""
 
+from tropism.algorithms.a2c import A2C
 from tropism.algorithms.base import Algorithm
+from tropism.algorithms.dqn import DQN
 from tropism.algorithms.ppo import PPO
+from tropism.algorithms.sac import SAC
+from tropism.algorithms.td3 import TD3
+from tropism.algorithms.trpo import TRPO
+from tropism.algorithms.vpg import VPG
 from tropism.core.errors import TropismError, suggest
 
 __all__ = ["CATALOG", "Algorithm", "named"]
 
-CATALOG: dict[str, type[Algorithm]] = {"ppo": PPO}
+CATALOG: dict[str, type[Algorithm]] = {
+    kind.__name__.lower(): kind for kind in (PPO, A2C, VPG, TRPO, DQN, SAC, TD3)
+}
 
 
 def named(name: str) -> type[Algorithm]:

@@ -18,6 +18,7 @@ from tropism.nn.heads import Head
 from tropism.nn.network import Backbone, Network
 from tropism.optim.optimizer import OPTIMIZERS, Optimizer
 from tropism.policy.actor import Actor
+from tropism.policy.exploration import Exploration
 
 
 class Algorithm(Settings, abc.ABC):
@@ -29,8 +30,8 @@ class Algorithm(Settings, abc.ABC):
     Attributes:
         learning_rate: * The optimiser's step size.
         discount: * The worth of a reward one step later.
-        optimizer: `sgd`, `adagrad`, `rmsprop`, `adam` or `adamw`, or a function from a learning
-            rate to an Optax transformation.
+        optimizer: `sgd`, `adagrad`, `rmsprop`, `adam`, `adamw`, `addsign` or `powersign`, or a
+            function from a learning rate to an Optax transformation.
         max_grad_norm: * Each network's gradient is scaled down to this norm. None turns that off.
         network: The shape of the networks.
         normalize_observations: Standardise each observed number by its running mean and variance.
@@ -82,9 +83,15 @@ def optimizer_for(settings: Algorithm) -> Optimizer:
     return Optimizer(settings.optimizer, settings.learning_rate, settings.max_grad_norm)
 
 
-def actor_for(settings: Algorithm, problem: Problem, backbone: Backbone, head: Head) -> Actor:
+def actor_for(
+    settings: Algorithm,
+    problem: Problem,
+    backbone: Backbone,
+    head: Head,
+    exploration: Exploration | None = None,
+) -> Actor:
     normalizer = Normalizer.initial(problem.observations, enabled=settings.normalize_observations)
-    return Actor(normalizer, backbone, head, problem.actions, settings.scale_actions)
+    return Actor(normalizer, backbone, head, problem.actions, settings.scale_actions, exploration)
 
 
 def require_bounds(settings: Algorithm, problem: Problem, who: str, remedy: str) -> None:

@@ -19,7 +19,7 @@ from tropism.nn.layers import Dense
 from tropism.nn.network import Backbone, Network
 
 _SCALE_MEMORY = 0.9
-"""The weight that the scale of the returns keeps from one update to the next."""
+"""The weight that the scale of the returns keeps over 1024 steps."""
 
 
 class Batch(eqx.Module):
@@ -36,12 +36,8 @@ class Batch(eqx.Module):
         valid = self.rows.valid
         return 1 - variance(self.target - self.value, valid) / (variance(self.target, valid) + 1e-8)
 
-    def standardized(self) -> Self:
-        """With advantages of mean 0 and variance 1 over the whole batch."""
-        valid = self.rows.valid
-        spread = jnp.sqrt(variance(self.advantage, valid)) + 1e-6
-        advantage = (self.advantage - mean(self.advantage, valid)) / spread
-        return dataclasses.replace(self, advantage=advantage)
+    def only(self, valid: Array) -> Self:
+        return dataclasses.replace(self, rows=self.rows.replace(valid=valid))
 
 
 class Critic(eqx.Module):
@@ -107,7 +103,10 @@ class Critic(eqx.Module):
         return dataclasses.replace(critic, carry=after[-1]), batch
 
     def _rescaled(self, target: Array, valid: Array) -> Self:
-        old, new = self.scale, self.scale.update(target, valid, _SCALE_MEMORY)
+        old, new = (
+            self.scale,
+            self.scale.update(target, valid, _SCALE_MEMORY ** (valid.sum() / 1024)),
+        )
         weight = self.output.weight * old.std / new.std
         bias = (self.output.bias * old.std + old.mean - new.mean) / new.std
         kept = eqx.tree_at(lambda layer: (layer.weight, layer.bias), self.output, (weight, bias))

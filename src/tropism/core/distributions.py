@@ -89,6 +89,14 @@ class Categorical(Distribution):
     def mode(self) -> Array:
         return self._best(self.log_probs)
 
+    @property
+    def probabilities(self) -> Float[Array, "*B size options"]:
+        return jnp.exp(self.log_probs)
+
+    @property
+    def legal_counts(self) -> Array:
+        return self.legal.sum(-1)
+
     def _best(self, scores: Array) -> Array:
         # Masked again, because diverged logits can fall below any finite filling.
         return jnp.where(self.legal, scores, -jnp.inf).argmax(-1).astype(jnp.float32)
@@ -98,10 +106,10 @@ class Categorical(Distribution):
         return jnp.where(chosen, self.log_probs, 0.0).sum((-2, -1))
 
     def entropy(self) -> Array:
-        return -(jnp.exp(self.log_probs) * self.log_probs).sum((-2, -1))
+        return -(self.probabilities * self.log_probs).sum((-2, -1))
 
     def kl(self, other: Self) -> Array:
-        return (jnp.exp(self.log_probs) * (self.log_probs - other.log_probs)).sum((-2, -1))
+        return (self.probabilities * (self.log_probs - other.log_probs)).sum((-2, -1))
 
 
 class Bernoulli(Distribution):
@@ -119,6 +127,14 @@ class Bernoulli(Distribution):
     @property
     def noise_size(self) -> int:
         return self.size
+
+    @property
+    def probabilities(self) -> Float[Array, "*B size 2"]:
+        return jax.nn.sigmoid(jnp.stack([-self.logits, self.logits], -1))
+
+    @property
+    def legal_counts(self) -> Array:
+        return 1 + (self.logits > MASKED_LOGIT)
 
     def sample(self, noise: Array) -> Array:
         return (noise < jax.nn.sigmoid(self.logits)).astype(jnp.float32)
@@ -196,7 +212,13 @@ class SquashedGaussian(Distribution):
         return jnp.tanh(self.inner.mean)
 
     def log_prob(self, action: Array) -> Array:
-        x = jnp.arctanh(action.clip(-_EDGE, _EDGE))
+        return self._log_prob_from(jnp.arctanh(action.clip(-_EDGE, _EDGE)))
+
+    def sample_log_prob(self, noise: Array) -> Array:
+        """`log_prob(sample(noise))`, but exact, with its gradient, where the tanh saturates."""
+        return self._log_prob_from(self.inner.sample(noise))
+
+    def _log_prob_from(self, x: Array) -> Array:
         return self.inner.log_prob(x) - _log_tanh_slope(x).sum(-1)
 
     def entropy(self) -> Array:
@@ -265,6 +287,67 @@ class Beta(Distribution):
 
     def kl(self, other: Self) -> Array:
         return -self.entropy() - other._expected_log_prob(*self._expected_logs())
+
+
+class Uniform(Distribution):
+    """Numbers spread evenly over -1..1, or with `bins` over that many evenly spaced values."""
+
+    zeros: Float[Array, "*B size"]
+    bins: int | None = eqx.field(static=True)
+
+    @property
+    def size(self) -> int:
+        return self.zeros.shape[-1]
+
+    @property
+    def noise_size(self) -> int:
+        return self.size
+
+    def sample(self, noise: Array) -> Array:
+        if self.bins:
+            noise = jnp.minimum(jnp.floor(noise * self.bins) / (self.bins - 1), 1.0)
+        return 2 * noise - 1
+
+    def mode(self) -> Array:
+        return self.zeros
+
+    def log_prob(self, action: Array) -> Array:
+        return -self.entropy()
+
+    def entropy(self) -> Array:
+        return (self.zeros + math.log(self.bins or 2)).sum(-1)
+
+    def kl(self, other: Self) -> Array:
+        return self.zeros.sum(-1)
+
+
+class Certain(Distribution):
+    """One action, with no randomness."""
+
+    action: Float[Array, "*B size"]
+
+    @property
+    def size(self) -> int:
+        return self.action.shape[-1]
+
+    @property
+    def noise_size(self) -> int:
+        return 0
+
+    def sample(self, noise: Array) -> Array:
+        return self.action
+
+    def mode(self) -> Array:
+        return self.action
+
+    def log_prob(self, action: Array) -> Array:
+        return jnp.where((action == self.action).all(-1), 0.0, -jnp.inf)
+
+    def entropy(self) -> Array:
+        return jnp.zeros(self.action.shape[:-1], jnp.float32)
+
+    def kl(self, other: Self) -> Array:
+        return -other.log_prob(self.action)
 
 
 class Product(Distribution):

@@ -18,6 +18,10 @@ def variance(x: Float[Array, "*rows"], valid: Bool[Array, "*rows"]) -> Float[Arr
     return mean((x - mean(x, valid)) ** 2, valid)
 
 
+def standardize(x: Float[Array, "*rows"], valid: Bool[Array, "*rows"]) -> Float[Array, "*rows"]:
+    return (x - mean(x, valid)) / (jnp.sqrt(variance(x, valid)) + 1e-6)
+
+
 class Moments(eqx.Module):
     """A running mean and variance for each element of an array."""
 

@@ -1,10 +1,13 @@
 """The one record of experience that every driver produces and every algorithm learns from."""
 
 import dataclasses
+from types import ModuleType
 from typing import Any, Self
 
 import jax
 from jaxtyping import Array, Bool, Float, Shaped
+
+from tropism.core.spaces import Problem
 
 
 @jax.tree_util.register_dataclass
@@ -42,3 +45,30 @@ class Trajectory:
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
+
+
+def blank_trajectory(
+    problem: Problem, shape: tuple[int, int], carry_size: int, xp: ModuleType
+) -> Trajectory:
+    """All zeros, in arrays of the module `xp`."""
+
+    def zeros(dtype: Any, *size: int) -> Any:
+        return xp.zeros((*shape, *size), dtype)
+
+    def observations() -> dict[str, Any]:
+        return {x.name: zeros(x.storage, *x.shape) for x in problem.observations.leaves}
+
+    return Trajectory(
+        observation=observations(),
+        mask=zeros(bool, problem.actions.mask_size),
+        carry=zeros("float32", carry_size),
+        first=zeros(bool),
+        action=zeros("float32", problem.actions.size),
+        log_prob=zeros("float32"),
+        reward=zeros("float32"),
+        terminated=zeros(bool),
+        truncated=zeros(bool),
+        next_observation=observations(),
+        next_mask=zeros(bool, problem.actions.mask_size),
+        valid=zeros(bool),
+    )

@@ -15,6 +15,7 @@ from tropism.agent.learner import Learner
 from tropism.agent.learning import Clock
 from tropism.algorithms import Algorithm
 from tropism.core import masks
+from tropism.core.buffers import join_buffers, split_buffers
 from tropism.core.flat import Flat
 from tropism.core.foreign import Packed
 from tropism.core.reading import located
@@ -56,9 +57,8 @@ class CompiledDriver:
 
     def run(self, rollouts: int, should_stop: Callable[[], bool]) -> Tally:
         learner = self._learner
-        loop = Loop(learner.state, self._lanes, learner.clock)
-        loop, sums = _run(learner.algorithm, self._env, loop, rollouts, *self._static)
-        learner.state, self._lanes = loop.state, loop.lanes
+        arguments = learner.algorithm, self._env, self._lanes, learner.clock, rollouts
+        self._lanes, sums = learner.run(_run, *arguments, *self._static)
 
         sums = jax.tree.map(np.asarray, sums)
         done, rewards, episodes, returns, lengths = (total.item() for total in sums[:5])
@@ -125,15 +125,18 @@ def _iterate(
     return Loop(state, lanes, clock._replace(rollouts=clock.rollouts + 1)), sums
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@functools.partial(jax.jit, static_argnames=("problem", "masked"), donate_argnames="buffers")
 def _run(
+    buffers: Any,
+    rest: Any,
     algorithm: Algorithm,
     env: Packed,
-    loop: Loop,
+    lanes: Lanes,
+    clock: Clock,
     rollouts: Array,
     problem: Problem,
     masked: tuple[str, ...],
-) -> tuple[Loop, Sums]:
+) -> tuple[Any, Any, tuple[Lanes, Sums]]:
     def iterate(loop: Loop) -> tuple[Loop, Sums]:
         return _iterate(algorithm, env, loop, problem, masked)
 
@@ -144,4 +147,6 @@ def _run(
     def unfinished(carry: tuple[Loop, Sums]) -> Array:
         return (carry[1].rollouts < rollouts) & (carry[1].fault[0] == 0)
 
-    return jax.lax.while_loop(unfinished, body, (loop, zeros_like_result(iterate, loop)[1]))
+    loop = Loop(join_buffers(buffers, rest), lanes, clock)
+    loop, sums = jax.lax.while_loop(unfinished, body, (loop, zeros_like_result(iterate, loop)[1]))
+    return *split_buffers(loop.state), (loop.lanes, sums)

@@ -25,6 +25,7 @@ _ELEMENTWISE: dict[str, Kernel] = {
     "eq": np.equal,
     "exp": np.exp,
     "expm1": np.expm1,
+    "floor": np.floor,
     "ge": np.greater_equal,
     "gt": np.greater,
     "le": np.less_equal,
@@ -46,7 +47,12 @@ _ELEMENTWISE: dict[str, Kernel] = {
     "sub": np.subtract,
     "tanh": np.tanh,
 }
-_REDUCTIONS = {"reduce_sum": np.add, "reduce_max": np.maximum, "reduce_min": np.minimum}
+_REDUCTIONS = {
+    "reduce_sum": np.add,
+    "reduce_max": np.maximum,
+    "reduce_min": np.minimum,
+    "reduce_and": np.logical_and,
+}
 _VIEWS = {"reshape", "squeeze", "slice", "split", "transpose"}
 _MOVES = {*_VIEWS, *_REDUCTIONS, "broadcast_in_dim", "concatenate"} - {"transpose"}
 """With one input, and a result of the same size, each of these is only a reshape."""

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from tropism.core import distributions
 from tropism.core.distributions import Distribution
-from tropism.core.leaves import Bits, Box, Choice, Leaf
+from tropism.core.leaves import Box, Choice, Leaf
 from tropism.core.schedules import Scalar
 from tropism.core.spaces import ActionSpace, consecutive
 from tropism.nn.layers import Dense
@@ -42,11 +42,56 @@ def option_table(leaf: Choice, x: Array, fill: float | bool) -> Array:
     return jnp.where(exists, x[..., np.where(exists, index, 0)], fill)
 
 
+def _discrete(leaf: Leaf, logits: Array, legal: Array) -> Distribution:
+    if isinstance(leaf, Choice):
+        tables = option_table(leaf, logits, 0.0), option_table(leaf, legal, False)
+        return distributions.Categorical(*tables)
+    return distributions.Bernoulli(logits, legal)
+
+
+class UniformHead(Head):
+    """Every legal action alike, whatever the features."""
+
+    actions: ActionSpace = eqx.field(static=True)
+    bins: int | None = eqx.field(static=True, default=None)
+
+    @property
+    def noise_size(self) -> int:
+        return sum(
+            leaf.size * (int(leaf.counts.max()) if isinstance(leaf, Choice) else 1)
+            for leaf in self.actions.leaves
+        )
+
+    def __call__(self, features: Array, mask: Array) -> Distribution:
+        def part(leaf: Leaf, legal: Array) -> Distribution:
+            zeros = jnp.zeros((*mask.shape[:-1], leaf.mask_size or leaf.size), jnp.float32)
+            if isinstance(leaf, Box):
+                return distributions.Uniform(zeros, self.bins)
+            return _discrete(leaf, zeros, legal)
+
+        pieces = zip(self.actions.leaves, self.actions.mask_slices, strict=True)
+        return distributions.Product(tuple(part(leaf, mask[..., i]) for leaf, i in pieces))
+
+
+class TanhHead(Head):
+    """One action, all of whose parts are bounded numbers."""
+
+    output: Dense
+
+    def __init__(self, inputs: int, actions: ActionSpace, key: PRNGKeyArray) -> None:
+        self.output = Dense(inputs, actions.size, gain=0.0, key=key)
+
+    def __call__(self, features: Array, mask: Array) -> Distribution:
+        return distributions.Certain(jnp.tanh(self.output(features)))
+
+
 class ProductHead(Head):
     """One dense layer that parameterises an independent distribution for each leaf.
 
     The layer starts at zero. The first policy therefore ignores its observations, and its rollout
     can warm the normaliser up and still be exactly on-policy.
+
+    A Gaussian's deviation starts at `std` and is the same in every state, or with None is an output.
     """
 
     output: Dense
@@ -55,19 +100,24 @@ class ProductHead(Head):
     family: Family = eqx.field(static=True)
 
     def __init__(
-        self, inputs: int, actions: ActionSpace, family: Family, std: Scalar, key: PRNGKeyArray
+        self,
+        inputs: int,
+        actions: ActionSpace,
+        family: Family,
+        std: Scalar | None,
+        key: PRNGKeyArray,
     ) -> None:
         self.actions = actions
         self.family = family
-        self.output = Dense(inputs, sum(map(self._width, actions.leaves)), gain=0.0, key=key)
         self.log_std = {
             leaf.name: jnp.full(leaf.size, jnp.log(std), jnp.float32)
             for leaf in actions.leaves
-            if isinstance(leaf, Box) and family != "beta"
+            if isinstance(leaf, Box) and family != "beta" and std is not None
         }
+        self.output = Dense(inputs, sum(map(self._width, actions.leaves)), gain=0.0, key=key)
 
     def _width(self, leaf: Leaf) -> int:
-        return leaf.mask_size or leaf.size * (2 if self.family == "beta" else 1)
+        return leaf.mask_size or leaf.size * (1 if leaf.name in self.log_std else 2)
 
     def __call__(self, features: Array, mask: Array) -> Distribution:
         outputs = self.output(features)
@@ -80,16 +130,13 @@ class ProductHead(Head):
         )
 
     def _part(self, leaf: Leaf, x: Array, legal: Array) -> Distribution:
-        if isinstance(leaf, Choice):
-            return distributions.Categorical(
-                option_table(leaf, x, 0.0), option_table(leaf, legal, False)
-            )
-        if isinstance(leaf, Bits):
-            return distributions.Bernoulli(x, legal)
+        if not isinstance(leaf, Box):
+            return _discrete(leaf, x, legal)
         if self.family == "beta":
             # Starts as Beta(2, 2), and grows fast enough to become as narrow as a Gaussian can.
             alpha, beta = jnp.split(1 + jax.nn.softplus(x + math.log(math.e - 1)) ** 2, 2, -1)
             return distributions.Beta(alpha, beta)
-        log_std = jnp.broadcast_to(self.log_std[leaf.name].clip(*_LOG_STD_RANGE), x.shape)
-        gaussian = distributions.Gaussian(x, log_std)
+        mean, log_std = (x, self.log_std[leaf.name]) if self.log_std else jnp.split(x, 2, -1)
+        log_std = jnp.broadcast_to(log_std.clip(*_LOG_STD_RANGE), mean.shape)
+        gaussian = distributions.Gaussian(mean, log_std)
         return distributions.SquashedGaussian(gaussian) if self.family == "squashed" else gaussian

@@ -56,6 +56,22 @@ def reset(carry: Float[Array, "*B carry"], first: Bool[Array, "*B"]) -> Float[Ar
     return jnp.where(first[..., None], 0.0, carry)
 
 
+def build_torso(settings: Network, inputs: int, key: PRNGKeyArray) -> tuple[MLP | Custom, int]:
+    """A torso, and the size of its output."""
+    torso: MLP | Custom
+    if settings.torso is None:
+        torso = MLP(
+            (inputs, *settings.hidden),
+            activation=settings.activation,
+            layer_norm=settings.layer_norm,
+            dropout=settings.dropout,
+            key=key,
+        )
+    else:
+        torso = Custom(settings.torso, inputs, key)
+    return torso, jax.eval_shape(torso.__call__, jnp.zeros((1, inputs), jnp.float32)).size
+
+
 class Backbone(eqx.Module):
     """`(carry, inputs) -> (carry, features)`. Without a memory the carry is empty.
 
@@ -82,17 +98,7 @@ class Backbone(eqx.Module):
             self.memory = CELLS[settings.recurrent](size, settings.recurrent_size, memory_key)
             size += settings.recurrent_size
 
-        if settings.torso is None:
-            self.torso = MLP(
-                (size, *settings.hidden),
-                activation=settings.activation,
-                layer_norm=settings.layer_norm,
-                dropout=settings.dropout,
-                key=torso_key,
-            )
-        else:
-            self.torso = Custom(settings.torso, size, torso_key)
-        self.size = jax.eval_shape(self.torso.__call__, jnp.zeros((1, size), jnp.float32)).size
+        self.torso, self.size = build_torso(settings, size, torso_key)
 
     @property
     def carry_size(self) -> int:

@@ -1,1 +1,5 @@
-"""Optimisers: by name, or as any function from a learning rate to an Optax transformation."""
+"""Optimisers. `add_sign` and `power_sign` are public Optax transformations."""
+
+from tropism.optim.sign import add_sign, power_sign
+
+__all__ = ["add_sign", "power_sign"]

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from tropism.core.flat import Flat
 from tropism.core.minibatches import Metrics
 from tropism.core.schedules import Scalar
+from tropism.optim.sign import add_sign, power_sign
 
 Parameters = TypeVar("Parameters")
 Factory = Callable[[Any], optax.GradientTransformation]
@@ -25,6 +26,8 @@ OPTIMIZERS: dict[str, Factory] = {
     "rmsprop": lambda rate: optax.rmsprop(rate, decay=0.99, eps=1e-5, eps_in_sqrt=False),
     "adam": lambda rate: optax.adam(rate, eps=1e-5),
     "adamw": lambda rate: optax.adamw(rate, eps=1e-5, weight_decay=1e-2),
+    "addsign": add_sign,
+    "powersign": power_sign,
 }
 
 _SLOT_NAMES = {"count": "steps", "mu": "mean", "nu": "square", "sum_of_squares": "total_square"}

@@ -13,6 +13,7 @@ from tropism.core.spaces import ActionSpace
 from tropism.core.trajectory import Trajectory
 from tropism.nn.heads import Head
 from tropism.nn.network import Backbone
+from tropism.policy.exploration import Exploration
 
 
 class Actor(eqx.Module):
@@ -21,10 +22,11 @@ class Actor(eqx.Module):
     normalizer: Normalizer
     backbone: Backbone
     head: Head
+    exploration: Exploration | None
     actions: ActionSpace = eqx.field(static=True)
     scaled: bool = eqx.field(static=True)
     """Whether -1..1 in the action vector stands for a Box's bounds."""
-    noise_size: int = eqx.field(static=True)
+    sample_noise_size: int = eqx.field(static=True)
 
     def __init__(
         self,
@@ -33,6 +35,7 @@ class Actor(eqx.Module):
         head: Head,
         actions: ActionSpace,
         scaled: bool,
+        exploration: Exploration | None = None,
     ) -> None:
         self.normalizer = normalizer
         self.backbone = backbone
@@ -40,11 +43,16 @@ class Actor(eqx.Module):
         self.actions = actions
         self.scaled = scaled
         features, mask = jnp.zeros(backbone.size), jnp.ones(actions.mask_size, bool)
-        self.noise_size = jax.eval_shape(head.__call__, features, mask).noise_size
+        self.exploration = exploration
+        self.sample_noise_size = jax.eval_shape(head.__call__, features, mask).noise_size
 
     @property
     def carry_size(self) -> int:
-        return self.backbone.carry_size
+        return self.backbone.carry_size + (self.exploration.carry_size if self.exploration else 0)
+
+    @property
+    def noise_size(self) -> int:
+        return self.sample_noise_size + (self.exploration.noise_size if self.exploration else 0)
 
     def act(
         self,
@@ -53,11 +61,22 @@ class Actor(eqx.Module):
         mask: Bool[Array, "B options"],
         noise: Float[Array, "B noise"] | None,
     ) -> tuple[Float[Array, "B carry"], Float[Array, "B action"], Float[Array, " B"]]:
-        """The next carry, the action and its log-probability. Without noise, the best action."""
-        carry, features = self.backbone(carry, self.normalizer(observation))
+        """The next carry, the action, and the head's log-probability of what it proposed.
+
+        Without noise, the action is the head's best, and there is no exploration.
+        """
+        memory, drift = jnp.split(carry, [self.backbone.carry_size], -1)
+        memory, features = self.backbone(memory, self.normalizer(observation))
         distribution = self.head(features, mask)
-        action = distribution.mode() if noise is None else distribution.sample(noise)
-        return carry, action, distribution.log_prob(action)
+        if noise is None:
+            action = proposed = distribution.mode()
+        else:
+            noise, more = jnp.split(noise, [self.sample_noise_size], -1)
+            action = proposed = distribution.sample(noise)
+            if self.exploration is not None:
+                drift, action = self.exploration(drift, proposed, mask, more)
+        carry = jnp.concatenate([memory, drift], -1) if drift.size else memory
+        return carry, action, distribution.log_prob(proposed)
 
     def distribution(self, rows: Trajectory) -> Distribution:
         """What the policy would now do at each row, unrolled from the first row's stored carry."""

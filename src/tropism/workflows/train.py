@@ -83,7 +83,9 @@ def train(
             if run is not None:
                 run.create(_describe(learner, env, env_kwargs, steps))
                 # Also after an error or Ctrl-C: the learner never holds a bad update.
-                stack.callback(lambda: saving.save(learner, run.checkpoint(learner.steps)))
+                stack.callback(
+                    lambda: saving.save(learner, run.checkpoint(learner.steps), replay=True)
+                )
             bar = stack.enter_context(ProgressBar(steps, enabled=progress))
             for row in _rows(learner, driver, steps, deadline, bar):
                 agent._metrics = row

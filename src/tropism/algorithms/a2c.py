@@ -1,0 +1,61 @@
+"""Advantage actor-critic."""
+
+from typing import ClassVar
+
+import equinox as eqx
+from jaxtyping import PRNGKeyArray
+
+from tropism.algorithms import on_policy
+from tropism.algorithms.base import optimizer_for
+from tropism.algorithms.critic import Critic
+from tropism.core.minibatches import Metrics
+from tropism.core.moments import standardize
+from tropism.core.schedules import Fraction
+from tropism.core.settings import Count
+from tropism.core.spaces import Problem
+from tropism.core.trajectory import Trajectory
+from tropism.optim.optimizer import Slots
+from tropism.policy.actor import Actor
+
+
+class A2CState(eqx.Module):
+    actor: Actor
+    critic: Critic
+    actor_optimizer: Slots
+    critic_optimizer: Slots
+
+
+class A2C(on_policy.OnPolicy):
+    """Synchronous advantage actor-critic (Mnih et al. 2016): one gradient step per short rollout.
+
+    `epochs` and `minibatch_size` apply to the critic alone.
+
+    Attributes:
+        gae_lambda: * From 0, which trusts the critic, to 1, which gives the paper's n-step returns.
+    """
+
+    default_rollout: ClassVar[tuple[int, int]] = (128, 8)
+
+    epochs: Count = 2
+    gae_lambda: Fraction = 0.9
+
+    def init(self, problem: Problem, key: PRNGKeyArray) -> A2CState:
+        actor, critic = on_policy.initial_networks(self, problem, key)
+        start = optimizer_for(self).init
+        return A2CState(actor, critic, start(actor.parameters), start(critic.parameters))
+
+    def update(
+        self, state: A2CState, trajectory: Trajectory, key: PRNGKeyArray
+    ) -> tuple[A2CState, Metrics]:
+        actor, rows, latest = on_policy.frozen_actor(self, state.actor, trajectory)
+        critic, batch = state.critic.assess(
+            actor.normalizer, rows, self.discount, self.gae_lambda, rescale=self.scale_rewards
+        )
+        critic, critic_slots, fit = on_policy.fit_critic(
+            self, critic, state.critic_optimizer, actor.normalizer, batch, key
+        )
+        actor, actor_slots, metrics = on_policy.policy_gradient_step(
+            self, actor, state.actor_optimizer, rows, standardize(batch.advantage, rows.valid)
+        )
+        state = A2CState(actor.with_normalizer(latest), critic, actor_slots, critic_slots)
+        return state, {**metrics, **fit}

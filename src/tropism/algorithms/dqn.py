@@ -1,0 +1,118 @@
+"""Deep Q-learning."""
+
+from typing import Annotated, Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+import pydantic
+from jaxtyping import Array, PRNGKeyArray
+
+from tropism.algorithms import off_policy
+from tropism.algorithms.base import actor_for, optimizer_for, require_bounds
+from tropism.algorithms.off_policy import Lesson, State
+from tropism.core.errors import TropismError
+from tropism.core.leaves import Box
+from tropism.core.minibatches import Metrics
+from tropism.core.schedules import Fraction, Linear, Weight, now
+from tropism.core.settings import Count, Positive
+from tropism.core.spaces import Problem
+from tropism.core.trajectory import Trajectory
+from tropism.nn.heads import UniformHead
+from tropism.nn.network import Backbone
+from tropism.nn.options import Options, QHead
+from tropism.optim.optimizer import Slots, gradient
+from tropism.policy.actor import Actor
+from tropism.policy.exploration import Exploration
+
+
+class DQNNetworks(eqx.Module):
+    actor: Actor
+    target: dict[str, Any]
+    optimizer: Slots
+
+
+class DQN(off_policy.OffPolicy):
+    """Deep Q-learning (Mnih et al. 2015), with one branch for each element of the action.
+
+    Q(s, a) is fitted to r + discount Q'(s', a'), where Q' is the target network and a' the best
+    legal action at s'. An action's value is the sum of its branches' values.
+
+    Attributes:
+        epsilon: * The probability that an element of the action is random.
+        double: Choose a' by the trained network, and not by Q' (van Hasselt et al. 2016).
+        dueling: Learn a state's value apart from its actions' advantages (Wang et al. 2016).
+        huber: The loss is linear in errors beyond this, in scaled rewards. None keeps it square.
+        bins: Cut each bounded number of the action into this many evenly spaced values.
+    """
+
+    default_replay_ratio: ClassVar[float] = 0.25
+
+    learning_rate: Weight = 5e-4
+    n_step: Count = 3
+    epsilon: Fraction = Linear(1.0, 0.05, steps=10_000)
+    double: bool = True
+    dueling: bool = True
+    huber: Positive | None = 10.0
+    bins: Annotated[int, pydantic.Field(ge=2)] | None = None
+
+    def resolve(self, problem: Problem) -> Self:
+        for leaf in problem.actions.leaves:
+            if isinstance(leaf, Box) and self.bins is None:
+                raise TropismError(
+                    f"DQN chooses among options, but {leaf.name} is {leaf.space}. "
+                    "Cut it into some with DQN(bins=11), or use SAC or PPO."
+                )
+        require_bounds(self, problem, "DQN", "use PPO")
+        return super().resolve(problem)
+
+    def init(self, problem: Problem, key: PRNGKeyArray) -> State[DQNNetworks]:
+        backbone_key, head_key = jax.random.split(key)
+        backbone = Backbone(self.network, problem.observations, backbone_key)
+        head = QHead(backbone.size, Options(problem.actions, self.bins), self.dueling, head_key)
+        uniform = UniformHead(problem.actions, self.bins)
+        actor = actor_for(
+            self, problem, backbone, head, Exploration(jnp.ones(()), None, None, uniform)
+        )
+        networks = DQNNetworks(actor, actor.parameters, optimizer_for(self).init(actor.parameters))
+        state = off_policy.initial_state(self, problem, networks)
+        return off_policy.explore(self, state, random=self.epsilon)
+
+    def update(
+        self, state: State[DQNNetworks], trajectory: Trajectory, key: PRNGKeyArray
+    ) -> tuple[State[DQNNetworks], Metrics]:
+        state = off_policy.remember(self, state, trajectory)
+        state, metrics = off_policy.learn_from_replay(self, state, trajectory, self._step, key)
+        state = off_policy.explore(self, state, random=self.epsilon)
+        return state, {**metrics, "epsilon": now(self.epsilon)}
+
+    def _step(
+        self, networks: DQNNetworks, lesson: Lesson, key: PRNGKeyArray
+    ) -> tuple[DQNNetworks, Metrics, Array]:
+        actor, sample = networks.actor, lesson.sample
+        target = self.targets(networks, lesson)
+
+        def loss(parameters: Any) -> tuple[Array, Metrics]:
+            features, _ = lesson.features(parameters["backbone"], actor.normalizer, key=key)
+            value = parameters["head"].value(features, sample.action)
+            error = value - target
+            cost = error**2 / 2 if self.huber is None else optax.huber_loss(error, delta=self.huber)
+            total = lesson.mean(cost)
+            return total, {"q_loss": total, "q_value": lesson.mean(value), "error": error}
+
+        gradients, metrics = gradient(loss, actor.parameters)
+        parameters, slots, metrics["q_grad_norm"] = optimizer_for(self).step(
+            actor.parameters, gradients, networks.optimizer
+        )
+        followed = off_policy.follow(self, networks.target, parameters, lesson)
+        error = metrics.pop("error")
+        return DQNNetworks(actor.with_parameters(parameters), followed, slots), metrics, error
+
+    def targets(self, networks: DQNNetworks, lesson: Lesson) -> Array:
+        normalizer, sample, target = networks.actor.normalizer, lesson.sample, networks.target
+        chooser = networks.actor.parameters if self.double else target
+        _, seen_by_chooser = lesson.features(chooser["backbone"], normalizer)
+        best = chooser["head"](seen_by_chooser, sample.later(sample.slots.mask)).mode()
+        _, later = lesson.features(target["backbone"], normalizer)
+        return sample.reward + sample.discount * target["head"].value(later, best)

@@ -1,0 +1,93 @@
+"""Action values for SAC and TD3."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from tropism.algorithms.base import optimizer_for
+from tropism.algorithms.off_policy import Lesson, OffPolicy
+from tropism.core.leaves import Box
+from tropism.core.minibatches import Metrics
+from tropism.core.normalization import Normalizer
+from tropism.core.spaces import ActionSpace, Problem
+from tropism.core.trees import over_rows
+from tropism.nn.custom import Custom
+from tropism.nn.layers import MLP
+from tropism.nn.network import Backbone, Network, build_torso
+from tropism.nn.options import Options, QHead, Tables
+from tropism.optim.optimizer import Slots, gradient
+
+
+class QCritic(eqx.Module):
+    """One or more estimates of Q, which share an encoder and a memory.
+
+    The action's numbers are inputs to each torso. Its discrete parts are branches of the head, so
+    that an expectation over them takes one pass.
+    """
+
+    backbone: Backbone
+    torsos: tuple[MLP | Custom, ...]
+    heads: tuple[QHead, ...]
+    actions: ActionSpace = eqx.field(static=True)
+
+    def __init__(self, network: Network, problem: Problem, count: int, key: PRNGKeyArray) -> None:
+        keys = jax.random.split(key, 1 + 2 * count)
+        bare = network.replace(hidden=(), torso=None)
+        self.backbone = Backbone(bare, problem.observations, keys[0])
+        self.actions = problem.actions
+        numbers = sum(leaf.size for leaf in self.actions.leaves if isinstance(leaf, Box))
+        built = [build_torso(network, self.backbone.size + numbers, k) for k in keys[1::2]]
+        self.torsos = tuple(torso for torso, _ in built)
+        options = Options(self.actions)
+        self.heads = tuple(QHead(built[0][1], options, True, k) for k in keys[2::2])
+
+    def features(self, lesson: Lesson, normalizer: Normalizer) -> tuple[Array, Array]:
+        return lesson.features(self.backbone, normalizer, critic=True)
+
+    def branches(
+        self, features: Array, action: Array, key: PRNGKeyArray | None = None
+    ) -> list[tuple[Float[Array, "L N"], Tables]]:
+        """For each estimate, `QHead.values` given the numbers of the action."""
+        parts = zip(self.actions.leaves, self.actions.slices, strict=True)
+        numbers = [action[..., piece] for leaf, piece in parts if isinstance(leaf, Box)]
+        x = jnp.concatenate([features, *numbers], -1)
+        keys = [None] * len(self.heads) if key is None else jax.random.split(key, len(self.heads))
+        return [
+            head.values(over_rows(lambda x, t=torso, k=key: t(x, k), x.shape[:-1], x))
+            for torso, head, key in zip(self.torsos, self.heads, keys, strict=True)
+        ]
+
+    def __call__(
+        self, features: Array, action: Array, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "estimates L N"]:
+        total = self.heads[0].options.total
+        estimates = self.branches(features, action, key)
+        return jnp.stack([shared + total(tables, action) for shared, tables in estimates])
+
+
+def q_step(
+    settings: OffPolicy,
+    critic: QCritic,
+    slots: Slots,
+    normalizer: Normalizer,
+    lesson: Lesson,
+    later_value: Float[Array, "L N"],
+    key: PRNGKeyArray,
+) -> tuple[QCritic, Slots, Metrics, Float[Array, "L N"]]:
+    """One step of every estimate towards the same target. Also returns the mean TD errors."""
+    sample = lesson.sample
+    target = sample.reward + sample.discount * later_value
+
+    def loss(critic: Any) -> tuple[Array, Metrics]:
+        values = critic(critic.features(lesson, normalizer)[0], sample.action, key)
+        total = lesson.mean(((values - target) ** 2).mean(0) / 2)
+        value = values.mean(0)
+        return total, {"q_loss": total, "q_value": lesson.mean(value), "error": value - target}
+
+    gradients, metrics = gradient(loss, critic)
+    critic, slots, metrics["q_grad_norm"] = optimizer_for(settings).step(critic, gradients, slots)
+    error = metrics.pop("error")
+    return critic, slots, metrics, error

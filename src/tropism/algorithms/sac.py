@@ -1,0 +1,158 @@
+"""Soft actor-critic."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from tropism.algorithms import off_policy
+from tropism.algorithms.base import actor_for, optimizer_for, require_bounds
+from tropism.algorithms.off_policy import Lesson, State
+from tropism.algorithms.q_critic import QCritic, q_step
+from tropism.core.distributions import Bernoulli, Categorical, SquashedGaussian, draw_noise
+from tropism.core.minibatches import Metrics
+from tropism.core.schedules import Fraction, Weight, now
+from tropism.core.settings import Positive
+from tropism.core.spaces import Problem, consecutive
+from tropism.core.trajectory import Trajectory
+from tropism.nn.heads import ProductHead, UniformHead
+from tropism.nn.network import Backbone
+from tropism.optim.optimizer import Slots, gradient
+from tropism.policy.actor import Actor
+from tropism.policy.exploration import Exploration
+
+
+class SACNetworks(eqx.Module):
+    actor: Actor
+    critic: QCritic
+    target: QCritic
+    actor_optimizer: Slots
+    critic_optimizer: Slots
+    log_temperature: Float[Array, "2"]
+    """For the action's numbers, and for its discrete parts."""
+
+
+class SAC(off_policy.OffPolicy):
+    """Soft actor-critic (Haarnoja et al. 2018), for continuous, discrete and mixed actions.
+
+    A state's soft value is the expectation of min(Q1, Q2) plus temperature times entropy. The
+    critics are fitted to r + discount times that value at s', and the policy maximises it at s.
+    Numbers are sampled; over discrete parts the expectation is exact. Each of the two kinds has a
+    temperature, tuned so that its entropy meets its target.
+
+    Attributes:
+        initial_temperature: The temperatures at the start, in scaled rewards.
+        temperature_rate: * The step size of their logarithms. 0 holds them fixed.
+        target_entropy: For each number of the action, in nats, on the scale of -1..1.
+        target_entropy_share: * For discrete parts, as a share of the most that the mask allows.
+    """
+
+    initial_temperature: Positive = 0.2
+    temperature_rate: Weight = 2e-3
+    target_entropy: float = -1.0
+    target_entropy_share: Fraction = 0.3
+
+    def resolve(self, problem: Problem) -> Self:
+        require_bounds(self, problem, "SAC", "use PPO")
+        return super().resolve(problem)
+
+    def init(self, problem: Problem, key: PRNGKeyArray) -> State[SACNetworks]:
+        backbone_key, head_key, critic_key = jax.random.split(key, 3)
+        backbone = Backbone(self.network, problem.observations, backbone_key)
+        head = ProductHead(backbone.size, problem.actions, "squashed", None, head_key)
+        exploration = Exploration(jnp.ones(()), None, None, UniformHead(problem.actions))
+        actor = actor_for(self, problem, backbone, head, exploration)
+        critic = QCritic(self.network, problem, 2, critic_key)
+        start = optimizer_for(self).init
+        log_temperature = jnp.full(2, jnp.log(self.initial_temperature), jnp.float32)
+        networks = SACNetworks(
+            actor, critic, critic, start(actor.parameters), start(critic), log_temperature
+        )
+        state = off_policy.initial_state(self, problem, networks, critic.backbone.carry_size)
+        return off_policy.explore(self, state)
+
+    def update(
+        self, state: State[SACNetworks], trajectory: Trajectory, key: PRNGKeyArray
+    ) -> tuple[State[SACNetworks], Metrics]:
+        state = off_policy.remember(self, state, trajectory, state.networks.critic.backbone)
+        state, metrics = off_policy.learn_from_replay(self, state, trajectory, self._step, key)
+        return off_policy.explore(self, state), metrics
+
+    def _step(
+        self, networks: SACNetworks, lesson: Lesson, key: PRNGKeyArray
+    ) -> tuple[SACNetworks, Metrics, Array]:
+        actor, sample, temperature = (
+            networks.actor,
+            lesson.sample,
+            jnp.exp(networks.log_temperature),
+        )
+        normalizer, masks = actor.normalizer, sample.slots.mask
+        noise_key, dropout_key = jax.random.split(key)
+        noise = draw_noise(noise_key, (2, *sample.reward.shape, actor.sample_noise_size))
+
+        policy = actor.head(lesson.features(actor.backbone, normalizer)[1], sample.later(masks))
+        features = networks.target.features(lesson, normalizer)[1]
+        value, entropies = expected_value(networks.target, features, policy, noise[0])
+        later = value + entropies @ temperature
+        critic, critic_slots, metrics, error = q_step(
+            self, networks.critic, networks.critic_optimizer, normalizer, lesson, later, dropout_key
+        )
+        features = critic.features(lesson, normalizer)[0]
+
+        def loss(parameters: Any) -> tuple[Array, Metrics]:
+            seen = lesson.features(parameters["backbone"], normalizer)[0]
+            policy = parameters["head"](seen, sample.now(masks))
+            value, entropies = expected_value(critic, features, policy, noise[1])
+            total = -lesson.mean(value + entropies @ temperature)
+            excess = entropies - self._wanted_entropies(policy)
+            excess = jnp.stack([lesson.mean(excess[..., 0]), lesson.mean(excess[..., 1])])
+            entropy = lesson.mean(entropies.sum(-1))
+            return total, {"policy_loss": total, "entropy": entropy, "excess": excess}
+
+        gradients, more = gradient(loss, actor.parameters)
+        parameters, actor_slots, more["policy_grad_norm"] = optimizer_for(self).step(
+            actor.parameters, gradients, networks.actor_optimizer
+        )
+        cooling = now(self.temperature_rate) * more.pop("excess").clip(-1, 1)
+        networks = SACNetworks(
+            actor.with_parameters(parameters),
+            critic,
+            off_policy.follow(self, networks.target, critic, lesson),
+            actor_slots,
+            critic_slots,
+            (networks.log_temperature - cooling).clip(-15, 5),
+        )
+        more |= {"temperature": temperature[0], "discrete_temperature": temperature[1]}
+        return networks, {**metrics, **more}, error
+
+    def _wanted_entropies(self, policy: Any) -> Float[Array, "L N 2"]:
+        numbers = sum(part.size for part in policy.parts if isinstance(part, SquashedGaussian))
+        most = jnp.zeros(policy.mode().shape[:-1], jnp.float32)
+        for part in policy.parts:
+            if not isinstance(part, SquashedGaussian):
+                most += jnp.log(jnp.maximum(part.legal_counts, 1)).sum(-1)
+        discrete = now(self.target_entropy_share) * most
+        return jnp.stack([jnp.full_like(most, self.target_entropy * numbers), discrete], -1)
+
+
+def expected_value(
+    critic: QCritic, features: Array, policy: Any, noise: Array
+) -> tuple[Float[Array, "L N"], Float[Array, "L N 2"]]:
+    """The lower of the critics' expectations under the policy, and the two kinds of entropy."""
+    action = policy.sample(noise)
+    entropies = [jnp.zeros(action.shape[:-1], jnp.float32)] * 2
+    chances = []
+    pieces = consecutive(part.noise_size for part in policy.parts)
+    for part, piece in zip(policy.parts, pieces, strict=True):
+        if isinstance(part, Categorical | Bernoulli):
+            chances.append(part.probabilities)
+            entropies[1] += part.entropy()
+        else:
+            entropies[0] -= part.sample_log_prob(noise[..., piece])
+    estimates = [
+        shared + sum((p * table).sum((-2, -1)) for p, table in zip(chances, tables, strict=True))
+        for shared, tables in critic.branches(features, action)
+    ]
+    return jnp.stack(estimates).min(0), jnp.stack(entropies, -1)

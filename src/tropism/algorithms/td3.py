@@ -1,0 +1,136 @@
+"""Twin delayed deep deterministic policy gradient."""
+
+from typing import Annotated, Any, Literal, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from tropism.algorithms import off_policy
+from tropism.algorithms.base import actor_for, optimizer_for, require_bounds
+from tropism.algorithms.off_policy import Lesson, State
+from tropism.algorithms.q_critic import QCritic, q_step
+from tropism.core.errors import TropismError
+from tropism.core.leaves import Box
+from tropism.core.minibatches import Metrics
+from tropism.core.schedules import Fraction, Weight, now
+from tropism.core.settings import AnyCase, Count
+from tropism.core.spaces import Problem
+from tropism.core.trajectory import Trajectory
+from tropism.nn.heads import TanhHead, UniformHead
+from tropism.nn.network import Backbone
+from tropism.optim.optimizer import Slots, gradient
+from tropism.policy.actor import Actor
+from tropism.policy.exploration import Exploration
+
+_TARGET_NOISE_CLIP = 0.5
+
+
+class TD3Networks(eqx.Module):
+    actor: Actor
+    critic: QCritic
+    actor_target: dict[str, Any]
+    critic_target: QCritic
+    actor_optimizer: Slots
+    critic_optimizer: Slots
+
+
+class TD3(off_policy.OffPolicy):
+    """Twin delayed DDPG (Fujimoto et al. 2018), for bounded continuous actions.
+
+    The critics are fitted to r + discount min(Q1', Q2')(s', a'), where a' is the target policy's
+    action plus clipped noise. A deterministic policy climbs Q1.
+
+    Attributes:
+        ddpg: Leave out TD3's three additions: the second critic, the target noise and the delay.
+            What remains is DDPG (Lillicrap et al. 2016).
+        policy_delay: Gradient steps of the critics for each one of the policy.
+        target_noise: * The standard deviation of the noise on a', which is clipped at 0.5.
+        noise: Exploration noise: `"gaussian"`, or `"ou"` for an Ornstein-Uhlenbeck process.
+        noise_std: * Its standard deviation, where 1 is half the action's range.
+        noise_correlation: * For `"ou"`, its correlation from one step to the next.
+    """
+
+    ddpg: bool = False
+    policy_delay: Count = 2
+    target_noise: Weight = 0.2
+    noise: Annotated[Literal["gaussian", "ou"], AnyCase] = "gaussian"
+    noise_std: Weight = 0.1
+    noise_correlation: Fraction = 0.85
+
+    def resolve(self, problem: Problem) -> Self:
+        for leaf in problem.actions.leaves:
+            if not isinstance(leaf, Box):
+                raise TropismError(
+                    f"TD3 needs continuous actions, but {leaf.name} is {leaf.space}. Use SAC or PPO."
+                )
+        require_bounds(self, problem, "TD3", "use PPO")
+        return super().resolve(problem)
+
+    def init(self, problem: Problem, key: PRNGKeyArray) -> State[TD3Networks]:
+        backbone_key, head_key, critic_key = jax.random.split(key, 3)
+        backbone = Backbone(self.network, problem.observations, backbone_key)
+        head = TanhHead(backbone.size, problem.actions, head_key)
+        unset = jnp.ones(())
+        correlation = unset if self.noise == "ou" else None
+        exploration = Exploration(unset, unset, correlation, UniformHead(problem.actions))
+        actor = actor_for(self, problem, backbone, head, exploration)
+        critic = QCritic(self.network, problem, 1 if self.ddpg else 2, critic_key)
+        start = optimizer_for(self).init
+        networks = TD3Networks(
+            actor, critic, actor.parameters, critic, start(actor.parameters), start(critic)
+        )
+        state = off_policy.initial_state(self, problem, networks, critic.backbone.carry_size)
+        return self._explore(state)
+
+    def update(
+        self, state: State[TD3Networks], trajectory: Trajectory, key: PRNGKeyArray
+    ) -> tuple[State[TD3Networks], Metrics]:
+        state = off_policy.remember(self, state, trajectory, state.networks.critic.backbone)
+        state, metrics = off_policy.learn_from_replay(self, state, trajectory, self._step, key)
+        return self._explore(state), metrics
+
+    def _explore(self, state: State[TD3Networks]) -> State[TD3Networks]:
+        correlation = {"correlation": self.noise_correlation} if self.noise == "ou" else {}
+        return off_policy.explore(self, state, std=self.noise_std, **correlation)
+
+    def _step(
+        self, networks: TD3Networks, lesson: Lesson, key: PRNGKeyArray
+    ) -> tuple[TD3Networks, Metrics, Array]:
+        actor, normalizer = networks.actor, networks.actor.normalizer
+        noise_key, dropout_key = jax.random.split(key)
+
+        def act(parameters: Any, when: int) -> Array:
+            features = lesson.features(parameters["backbone"], normalizer)[when]
+            return parameters["head"](features, None).mode()
+
+        action = act(networks.actor_target, 1)
+        if not self.ddpg:
+            noise = now(self.target_noise) * jax.random.normal(noise_key, action.shape, jnp.float32)
+            action = (action + noise.clip(-_TARGET_NOISE_CLIP, _TARGET_NOISE_CLIP)).clip(-1, 1)
+        target = networks.critic_target
+        later = target(target.features(lesson, normalizer)[1], action).min(0)
+        critic, critic_slots, metrics, error = q_step(
+            self, networks.critic, networks.critic_optimizer, normalizer, lesson, later, dropout_key
+        )
+
+        def loss(parameters: Any) -> tuple[Array, Metrics]:
+            values = critic(critic.features(lesson, normalizer)[0], act(parameters, 0))
+            return -lesson.mean(values[0]), {}
+
+        def improve() -> tuple[Any, Slots]:
+            gradients, _ = gradient(loss, actor.parameters)
+            return optimizer_for(self).step(actor.parameters, gradients, networks.actor_optimizer)[
+                :2
+            ]
+
+        due = lesson.number % (1 if self.ddpg else self.policy_delay) == 0
+        parameters, actor_slots = jax.lax.cond(
+            due, improve, lambda: (actor.parameters, networks.actor_optimizer)
+        )
+        targets = off_policy.follow(
+            self, (networks.actor_target, target), (parameters, critic), lesson
+        )
+        actor = actor.with_parameters(parameters)
+        return TD3Networks(actor, critic, *targets, actor_slots, critic_slots), metrics, error

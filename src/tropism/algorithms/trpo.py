@@ -1,0 +1,112 @@
+"""Trust region policy optimisation."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from tropism.algorithms import on_policy
+from tropism.algorithms.base import optimizer_for
+from tropism.algorithms.critic import Critic
+from tropism.core.flat import Flat
+from tropism.core.minibatches import Metrics, chunks
+from tropism.core.moments import mean, standardize
+from tropism.core.schedules import Fraction, Weight, now
+from tropism.core.settings import Count
+from tropism.core.spaces import Problem
+from tropism.core.trajectory import Trajectory
+from tropism.optim.conjugate_gradient import conjugate_gradient
+from tropism.optim.optimizer import Slots
+from tropism.policy.actor import Actor
+
+_BACKTRACKS, _SHRINK = 10, 0.8
+
+
+class TRPOState(eqx.Module):
+    actor: Actor
+    critic: Critic
+    critic_optimizer: Slots
+
+
+class TRPO(on_policy.OnPolicy):
+    """Trust region policy optimisation (Schulman et al. 2015).
+
+    It maximises the mean of r A subject to KL(old || new) <= max_kl. The direction is the natural
+    gradient F^-1 g, found by conjugate gradient on products with the Fisher matrix F. The step is
+    the longest that a quadratic model of the divergence allows, shortened until the real divergence
+    is within the bound and the objective has improved.
+
+    The optimiser's settings, `epochs` and `minibatch_size` apply to the critic alone.
+
+    Attributes:
+        gae_lambda: * From 0, which trusts the critic, to 1, which trusts only the rewards.
+        max_kl: * The bound on the mean divergence of one update.
+        damping: * Added to the diagonal of F.
+        solver_steps: The most iterations of conjugate gradient.
+    """
+
+    gae_lambda: Fraction = 0.9
+    max_kl: Weight = 0.01
+    damping: Weight = 0.1
+    solver_steps: Count = 10
+
+    def init(self, problem: Problem, key: PRNGKeyArray) -> TRPOState:
+        actor, critic = on_policy.initial_networks(self, problem, key)
+        return TRPOState(actor, critic, optimizer_for(self).init(critic.parameters))
+
+    def update(
+        self, state: TRPOState, trajectory: Trajectory, key: PRNGKeyArray
+    ) -> tuple[TRPOState, Metrics]:
+        actor, rows, latest = on_policy.frozen_actor(self, state.actor, trajectory)
+        critic, batch = state.critic.assess(
+            actor.normalizer, rows, self.discount, self.gae_lambda, rescale=self.scale_rewards
+        )
+        critic, slots, fit = on_policy.fit_critic(
+            self, critic, state.critic_optimizer, actor.normalizer, batch, key
+        )
+        data = rows, standardize(batch.advantage, rows.valid)
+        actor, metrics = self._improve(
+            actor, *chunks(data, min(self.chunk_length, len(rows.valid)))
+        )
+        return TRPOState(actor.with_normalizer(latest), critic, slots), {**metrics, **fit}
+
+    def _improve(self, actor: Actor, rows: Trajectory, advantage: Array) -> tuple[Actor, Metrics]:
+        old = actor.distribution(rows)
+        layout = Flat.of(eqx.filter(actor.parameters, eqx.is_inexact_array))
+        zero = jnp.zeros_like(layout.vector)
+
+        def moved(step: Array) -> Actor:
+            change = jax.tree.map(lambda _: step, layout).tree()
+            return actor.with_parameters(eqx.apply_updates(actor.parameters, change))
+
+        def measure(step: Array) -> tuple[Array, Array]:
+            """The objective and the divergence after a step."""
+            new = moved(step).distribution(rows)
+            ratio = jnp.exp(on_policy.log_ratio(new.log_prob(rows.action), rows))
+            gain = ratio * advantage + now(self.entropy_weight) * new.entropy()
+            return mean(gain, rows.valid), mean(old.kl(new), rows.valid)
+
+        before, slope = jax.value_and_grad(lambda step: measure(step)[0])(zero)
+        _, fisher = jax.linearize(jax.grad(lambda step: measure(step)[1]), zero)
+        direction = conjugate_gradient(
+            fisher, slope, damping=self.damping, iterations=self.solver_steps
+        )
+        # The solver makes direction.slope equal to direction.(F + damping).direction.
+        longest = direction * jnp.sqrt(2 * now(self.max_kl) / (direction @ slope + 1e-12))
+
+        def attempt(search: tuple[Array, ...]) -> tuple[Array, ...]:
+            after, kl = measure(longest * _SHRINK ** search[0])
+            return search[0] + 1, (after > before) & (kl <= now(self.max_kl)), kl
+
+        tries, found, kl = jax.lax.while_loop(
+            lambda search: (search[0] < _BACKTRACKS) & ~search[1],
+            attempt,
+            (jnp.array(0), jnp.array(False), jnp.zeros((), jnp.float32)),
+        )
+        share = jnp.where(found, _SHRINK ** (tries - 1), 0.0)
+        metrics = {
+            "entropy": mean(old.entropy(), rows.valid),
+            "kl": jnp.where(found, kl, 0.0),
+            "step_fraction": share,
+        }
+        return moved(share * longest), metrics

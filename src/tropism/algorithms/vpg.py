@@ -1,0 +1,87 @@
+"""The vanilla policy gradient."""
+
+import dataclasses
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from tropism.algorithms import on_policy
+from tropism.algorithms.base import optimizer_for
+from tropism.algorithms.critic import Critic
+from tropism.core.minibatches import Metrics
+from tropism.core.moments import mean
+from tropism.core.returns import generalized_advantages
+from tropism.core.schedules import Weight
+from tropism.core.settings import Count
+from tropism.core.spaces import Problem
+from tropism.core.trajectory import Trajectory
+from tropism.core.trees import select
+from tropism.optim.optimizer import Slots
+from tropism.policy.actor import Actor
+from tropism.replay.episodes import Episodes
+
+
+class VPGState(eqx.Module):
+    actor: Actor
+    actor_optimizer: Slots
+    critic: Critic | None
+    critic_optimizer: Slots | None
+    episodes: Episodes
+
+
+class VPG(on_policy.OnPolicy):
+    """REINFORCE (Williams 1992): one gradient step on the Monte-Carlo returns of whole episodes.
+
+    An episode that is unfinished at an update waits for the next. `epochs` and `minibatch_size`
+    apply to the baseline alone.
+
+    Attributes:
+        baseline: Subtract a learned value from each return. That value also estimates what follows
+            a time limit; without it, a truncated episode's return simply stops.
+        longest_episode: An episode that has waited for this many steps counts as truncated.
+    """
+
+    learning_rate: Weight = 5e-3
+    epochs: Count = 4
+    baseline: bool = True
+    longest_episode: Count = 1000
+
+    def init(self, problem: Problem, key: PRNGKeyArray) -> VPGState:
+        actor, critic = on_policy.initial_networks(self, problem, key)
+        start = optimizer_for(self).init
+        baseline = (critic, start(critic.parameters)) if self.baseline else (None, None)
+        episodes = Episodes.empty(problem, actor.carry_size, self.longest_episode)
+        return VPGState(actor, start(actor.parameters), *baseline, episodes)
+
+    def regroup(self, state: VPGState, envs: int) -> VPGState:
+        state = super().regroup(state, envs) if self.baseline else state
+        return dataclasses.replace(state, episodes=state.episodes.regroup(envs))
+
+    def update(
+        self, state: VPGState, trajectory: Trajectory, key: PRNGKeyArray
+    ) -> tuple[VPGState, Metrics]:
+        actor, rollout, latest = on_policy.frozen_actor(self, state.actor, trajectory)
+        episodes, rows = state.episodes.add(rollout)
+
+        critic, critic_slots = state.critic, state.critic_optimizer
+        fit: Metrics = {}
+        if critic is None or critic_slots is None:
+            zero, ends = jnp.zeros_like(rows.reward), (rows.terminated, rows.truncated, rows.valid)
+            advantage = generalized_advantages(rows.reward, zero, zero, *ends, self.discount, 1.0)
+        else:
+            critic, batch = critic.assess(
+                actor.normalizer, rows, self.discount, 1.0, rescale=self.scale_rewards
+            )
+            critic, critic_slots, fit = on_policy.fit_critic(
+                self, critic, critic_slots, actor.normalizer, batch, key
+            )
+            advantage = batch.advantage
+        if self.scale_rewards:  # Not centred, for that would be a baseline.
+            advantage /= jnp.sqrt(mean(advantage**2, rows.valid)) + 1e-12
+
+        before = actor, state.actor_optimizer
+        *after, metrics = on_policy.policy_gradient_step(self, *before, rows, advantage)
+        actor, actor_slots = select(rows.valid.any(), tuple(after), before)
+        state = VPGState(actor.with_normalizer(latest), actor_slots, critic, critic_slots, episodes)
+        return state, {**metrics, **fit}

@@ -1,0 +1,1 @@
+"""Experience that an algorithm keeps between updates."""

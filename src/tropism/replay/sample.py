@@ -1,0 +1,64 @@
+"""A batch of replayed sequences with their n-step returns. A transition is a sequence of one."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from tropism.core.schedules import Scalar
+from tropism.replay.ring import Replay, Slots
+
+
+class Sample(eqx.Module):
+    """`N` sequences of `L` steps. The target of a step is `reward + discount * value(later)`."""
+
+    slots: Slots
+    """The whole window: burn-in, the `L` steps, and the slots that their targets reach."""
+    exists: Bool[Array, "window N"]
+    reward: Float[Array, "L N"]
+    discount: Float[Array, "L N"]
+    reach: Int[Array, "L N"]
+    """The slot of the window that each step bootstraps from."""
+    burn_in: int = eqx.field(static=True)
+
+    @classmethod
+    def at(
+        cls,
+        replay: Replay,
+        index: Int[Array, " N"],
+        *,
+        burn_in: int,
+        length: int,
+        n_step: int,
+        discount: Scalar,
+    ) -> Self:
+        """A return stops early at the end of an episode and at the newest slot."""
+        slots, exists = replay.window(index, burn_in, length + n_step - 1)
+        going = jnp.ones((length, len(index)), bool)
+        reward, weight = jnp.zeros(going.shape, jnp.float32), jnp.ones(going.shape, jnp.float32)
+        reach = jnp.broadcast_to(burn_in + jnp.arange(length)[:, None], going.shape)
+        for step in range(n_step):
+            rows = slice(burn_in + step, burn_in + step + length)
+            going &= slots.live[rows]
+            reward += jnp.where(going, weight * slots.reward[rows], 0.0)
+            weight *= jnp.where(going, jnp.where(slots.terminated[rows], 0.0, discount), 1.0)
+            reach += going
+        return cls(slots, exists, reward, weight, reach, burn_in)
+
+    def now(self, window: Any) -> Any:
+        """The steps' part of arrays that span the window."""
+        return jax.tree.map(lambda x: x[self.burn_in : self.burn_in + len(self.reward)], window)
+
+    def later(self, window: Any) -> Any:
+        """The part of arrays that span the window from which the steps bootstrap."""
+        return jax.tree.map(lambda x: x[self.reach, jnp.arange(self.reach.shape[1])], window)
+
+    @property
+    def valid(self) -> Bool[Array, "L N"]:
+        return self.now(self.slots.live)
+
+    @property
+    def action(self) -> Float[Array, "L N action"]:
+        return self.now(self.slots.action)
