@@ -1,8 +1,8 @@
 """Small environments with known answers, and ways to look inside an agent."""
 
-import dataclasses
 from typing import Any, ClassVar
 
+import equinox as eqx
 import gymnasium as gym
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from gymnasium import spaces
 import tropism
 from tropism.algorithms import Algorithm
 from tropism.algorithms.base import actor_for
+from tropism.algorithms.critic import Critic
 from tropism.core.leaves import Bits, Box, Choice
 from tropism.nn.heads import ProductHead
 from tropism.nn.network import Backbone
@@ -39,12 +40,20 @@ def assert_same_arrays(a, b, **tolerance):
 
 
 def value_of(agent, observation):
-    """The critic's estimate at the start of an episode."""
-    state, space = agent._learner.state, agent._learner.problem.observations
+    """The critic's estimate at the start of an episode, for the action that the policy plays."""
+    learner = agent._learner
+    actor, space = learner.actor, learner.problem.observations
     fields = {x.name: v[None] for x, v in zip(space.leaves, space.read(observation), strict=True)}
-    carry = jnp.zeros_like(state.critic.carry[:1])
-    _, features = state.critic.backbone(carry, state.actor.normalizer(fields))
-    return float(state.critic.value(features)[0])
+    critic = getattr(getattr(learner.state, "networks", learner.state), "critic", actor)
+    carry = jnp.zeros((1, critic.backbone.carry_size))
+    _, features = critic.backbone(carry, actor.normalizer(fields))
+    if isinstance(critic, Critic):
+        return float(critic.value(features)[0])
+    mask = jnp.ones((1, actor.actions.mask_size), bool)
+    action = actor.act(jnp.zeros((1, actor.carry_size)), fields, mask, None)[1]
+    value = actor.head.value(features, action) if critic is actor else critic(features, action)
+    rewards = learner.state.rewards
+    return float(value.mean() * jnp.hypot(rewards.mean, rewards.variance**0.5))
 
 
 class Spy(Algorithm):
@@ -108,18 +117,27 @@ class Scripted(gym.Env):
         return self.observe(self.t), reward, *ends, self.inform(self.t)
 
 
-@dataclasses.dataclass(frozen=True)
-class Cue:
-    """Compiled. A cue of -1 or 1 shows on the first step; the last action must name its sign."""
+class Cue(eqx.Module):
+    """Compiled. A cue of -1 or 1 shows on the first step; the last action must have its sign.
 
-    length: int = 1
-    center: float = 0.0
-    spread: float = 1.0
-    unit: float = 1.0
-    bonus: float = 0.0
+    That earns `unit`, and every step earns `bonus`. The second observed field is constant. Numbers
+    are held as arrays, so that all variants share one compiled program.
+    """
 
-    observation_space = spaces.Box(-np.inf, np.inf, (2,))
-    action_space = spaces.Discrete(2)
+    length: Any = eqx.field(converter=np.asarray, default=1)
+    center: Any = eqx.field(converter=np.float32, default=0.0)
+    spread: Any = eqx.field(converter=np.float32, default=1.0)
+    unit: Any = eqx.field(converter=np.float32, default=1.0)
+    bonus: Any = eqx.field(converter=np.float32, default=0.0)
+    terminated: Any = eqx.field(converter=np.asarray, default=True)
+    truncated: Any = eqx.field(converter=np.asarray, default=False)
+    continuous: bool = eqx.field(static=True, default=False)
+
+    observation_space: ClassVar = spaces.Box(-np.inf, np.inf, (2,))
+
+    @property
+    def action_space(self):
+        return UNIT if self.continuous else TWO
 
     def _show(self, cue, t):
         return jnp.array([self.center + self.spread * cue * (t == 0), 7.0])
@@ -131,29 +149,18 @@ class Cue:
     def step(self, state, action, key):
         cue, t = state
         last = t + 1 == self.length
-        reward = last * (self.bonus + self.unit * ((action == 1) == (cue > 0)))
-        return (cue, t + 1), self._show(cue, t + 1), reward, last, False, {}
+        reward = self.bonus + self.unit * last * ((action.sum() > 0) == (cue > 0))
+        ends = last & self.terminated, last & self.truncated
+        return (cue, t + 1), self._show(cue, t + 1), reward, *ends, {}
 
     def score(self, agent):
-        return (tropism.evaluate(agent, self, episodes=60).mean - self.bonus) / self.unit
+        mean = tropism.evaluate(agent, self, episodes=60).mean
+        return (mean - float(self.bonus) * self.length) / float(self.unit)
 
 
-@dataclasses.dataclass(frozen=True)
-class Loop:
-    """Compiled. One state and a reward of 1, ended after 3 steps by the given flags."""
-
-    terminated: bool
-    truncated: bool
-
-    observation_space = UNIT
-    action_space = spaces.Discrete(2)
-
-    def reset(self, key):
-        return 0, jnp.zeros(1), {}
-
-    def step(self, t, action, key):
-        last = t == 2
-        return t + 1, jnp.zeros(1), 1.0, last & self.terminated, last & self.truncated, {}
+def loop(terminated, truncated, **options):
+    """One state and a reward of 1, ended after 3 steps by the given flags."""
+    return Cue(3, 0, 0, 0, 1, terminated, truncated, **options)
 
 
 class Tangle:

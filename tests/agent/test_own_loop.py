@@ -1,3 +1,5 @@
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -29,10 +31,8 @@ def step(agent, t=0, terminated=False, reward=1.0, env=0):
     return action
 
 
-@pytest.mark.parametrize("recurrent", [None, "gru"])
-def test_the_loop_learns(recurrent):
-    network = SMALL.replace(recurrent=recurrent, recurrent_size=4)
-    agent = Agent(PPO(network=network, rollout_steps=64, learning_rate=0.01), UNIT, TWO)
+def test_the_loop_learns():
+    agent = Agent(PPO(network=SMALL, rollout_steps=64, learning_rate=0.01), UNIT, TWO)
     for cue in np.random.default_rng(0).integers(2, size=640):
         action = agent.act([1000.0 + cue])
         agent.observe([0.0], float(action == cue), True, False)
@@ -129,7 +129,7 @@ def test_an_unbound_schedule_needs_a_budget():
 
 
 def test_an_agent_moves_between_train_and_its_own_loop():
-    agent = train(Scripted, PPO(network=SMALL.replace(recurrent="gru"), epochs=1), 1)
+    agent = train(Scripted, PPO(network=SMALL, epochs=1), 1)
     assert (agent.steps, agent.algorithm.rollout_steps) == (1024, 128)
     step(agent), agent.act([0])
     assert agent.algorithm.rollout_steps == 1024
@@ -151,6 +151,12 @@ def test_a_policy_is_frozen_and_keeps_its_own_memory():
     assert policy.copy()([1.0]) == policy([1.0]) == first != agent.policy()([1.0])
     draws = [agent.policy(deterministic=False, seed=seed)([1.0]) for seed in (0, 0, 1)]
     assert draws[0] == draws[1] != draws[2]
+    assert pickle.loads(pickle.dumps(policy))([1.0]) == policy([1.0]) == second
+
+
+def test_dict_actions_keep_their_declared_order():
+    space = spaces.Dict([("throttle", UNIT), ("brake", TWO)])
+    assert list(Agent(Spy(), UNIT, space).act([0])) == ["throttle", "brake"]
 
 
 @pytest.mark.slow

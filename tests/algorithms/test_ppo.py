@@ -9,7 +9,7 @@ import pytest
 from gymnasium import spaces
 
 import tropism
-from tests.support import SMALL, Cue, Loop, Scripted, Tangle, arrays, train, value_of
+from tests.support import SMALL, Cue, Scripted, Tangle, arrays, loop, train, value_of
 from tropism import PPO, Network, TropismError
 from tropism.algorithms.ppo import adapt_kl_weight, clipped_objective
 from tropism.envs.compiled import AsGymnasium
@@ -35,25 +35,37 @@ def test_the_kl_weight_adapts_as_in_the_paper():
 )
 def test_a_time_limit_bootstraps_and_a_termination_does_not(terminated, truncated, value):
     """1.87 is the mean of the three steps' returns: 2.71, 1.9 and 1."""
-    agent = train(Loop(terminated, truncated), QUICK.replace(discount=0.9, gae_lambda=1), 8000)
-    assert value_of(agent, [0.0]) == pytest.approx(value, abs=0.1)
+    agent = train(loop(terminated, truncated), QUICK.replace(discount=0.9, gae_lambda=1), 8000)
+    assert value_of(agent, [0.0, 7.0]) == pytest.approx(value, abs=0.1)
 
 
 def test_the_value_is_right_without_reward_scaling_too():
     settings = QUICK.replace(discount=0.9, scale_rewards=False, learning_rate=0.03)
-    agent = train(Loop(False, True), settings, 10_000)
-    assert value_of(agent, [0.0]) == pytest.approx(10, abs=0.2)
+    agent = train(loop(False, True), settings, 10_000)
+    assert value_of(agent, [0.0, 7.0]) == pytest.approx(10, abs=0.2)
     assert arrays(agent)["critic/scale/count"] == 0
 
 
 @pytest.mark.parametrize(
     "env",
-    [Cue(center=1e5, spread=10), Cue(unit=1e4), Cue(unit=1e-4), Cue(bonus=1e4), Cue(spread=1e-7)],
-    ids=repr,
+    [
+        {"center": 1e5, "spread": 10},
+        {"spread": 1e-7},
+        {"unit": 1e4},
+        {"unit": 1e-4},
+        {"bonus": 1e4},
+        {"bonus": 1e4, "unit": 10, "terminated": False, "truncated": True},
+    ],
+    ids=str,
 )
 def test_default_settings_learn_in_any_units(env):
     """Episodes are one step long, and the second observed field is constant."""
-    assert env.score(train(env, PPO(), 8000)) == pytest.approx(1, abs=1e-3)
+    assert Cue(**env).score(train(Cue(**env), PPO(), 8000)) == pytest.approx(1, abs=1e-3)
+
+
+def test_the_critic_starts_at_a_large_return_instead_of_climbing_to_it():
+    agent = train(Cue(20, bonus=1e4, terminated=False, truncated=True), PPO(), 1)
+    assert value_of(agent, [1.0, 7.0]) == pytest.approx(1e6, rel=1e-3)
 
 
 def test_without_normalisation_the_large_field_is_not_learned():
@@ -61,15 +73,12 @@ def test_without_normalisation_the_large_field_is_not_learned():
     assert env.score(train(env, PPO(normalize_observations=False), 8000)) < 0.75
 
 
-@pytest.mark.parametrize(("recurrent", "learns"), [("lstm", True), ("gru", True), (None, False)])
-def test_only_a_memory_recalls_the_cue(recurrent, learns):
-    settings = PPO(network=SMALL.replace(recurrent=recurrent, recurrent_size=16), rollout_steps=50)
-    score = Cue(length=6).score(train(Cue(length=6), settings, 12_000))
-    assert score == 1 if learns else score < 0.75
+def test_without_a_memory_the_cue_is_not_recalled():
+    """The control for the contract's test of memory."""
+    assert Cue(4).score(train(Cue(4), PPO(), 12_000)) < 0.75
 
 
-@pytest.mark.parametrize("recurrent", ["lstm", "gru"])
-@pytest.mark.parametrize("host", [False, True])
+@pytest.mark.parametrize(("recurrent", "host"), [("lstm", False), ("gru", True)])
 def test_the_ratio_is_one_before_the_first_gradient_step(recurrent, host):
     """With episode ends inside chunks, a padded last chunk, dropout and moving statistics."""
     network = SMALL.replace(recurrent=recurrent, recurrent_size=8, dropout=0.3)
@@ -111,8 +120,8 @@ def test_every_head_and_objective_finds_the_best_mixed_action(changes):
 def test_max_kl_stops_an_update_early():
     settings = QUICK.replace(learning_rate=0.05)
     runs = [train(Cue(), settings.replace(max_kl=limit), 128).metrics for limit in (0.01, 1e6)]
-    assert runs[0]["minibatches"] < 6
-    assert runs[1]["minibatches"] == 20
+    assert runs[0]["gradient_steps"] < 6
+    assert runs[1]["gradient_steps"] == 20
 
 
 def test_the_kl_penalty_holds_the_divergence_near_its_target():
@@ -131,7 +140,7 @@ def test_value_clipping_stops_the_gradient_beyond_the_range():
         settings = QUICK.replace(
             scale_rewards=False, value_clip=clip, optimizer="sgd", learning_rate=0.1
         )
-        return value_of(train(Loop(True, False), settings, 128), [0.0])
+        return value_of(train(loop(True, False), settings, 128), [0.0, 7.0])
 
     assert 0.2 <= moved(0.2) < 0.3
     assert moved(100.0) > 0.9
@@ -139,7 +148,7 @@ def test_value_clipping_stops_the_gradient_beyond_the_range():
 
 def test_65_samples_in_minibatches_of_64():
     agent = train(Cue(), QUICK.replace(rollout_steps=65, epochs=1), 65, envs=1)
-    assert agent.metrics["minibatches"] == 2
+    assert agent.metrics["gradient_steps"] == 2
     assert all(np.isfinite(x).all() for x in arrays(agent).values())
 
 

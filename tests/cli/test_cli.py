@@ -69,7 +69,7 @@ def test_a_module_in_the_current_folder_is_never_imported_because_a_file_names_i
         ("train CartPole-v1 --set discount=1.5", "between 0 and 1"),
         ("train CartPole-v1 --set discount", "KEY=VALUE"),
         ("train CartPole-v1 --steps 0", "at least 1"),
-        ("train CartPole-v1 --algorithm pop", "'ppo'"),
+        ("train CartPole-v1 --algorithm ppo2", "'ppo'"),
         ("train CartPole-v1 --config none.toml", "Cannot read none.toml"),
         ("train Cartpole-v1", "CartPole"),
         ("evaluate nowhere", "no file or run folder"),

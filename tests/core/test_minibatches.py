@@ -21,7 +21,7 @@ def visits(valid, size, length, stop_after=99):
     (counts, sizes, done), metrics = run_epochs(
         step, start, rows, valid, jax.random.key(0), **settings
     )
-    assert metrics["minibatches"] == done
+    assert metrics["gradient_steps"] == done
     assert metrics["rows"] == pytest.approx(sizes.sum() / max(done, 1))
     return counts.reshape(valid.shape), sizes[:done].tolist()
 

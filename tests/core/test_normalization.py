@@ -60,6 +60,8 @@ def test_images_have_statistics_for_each_channel(order):
         (spaces.Box(0, 255, (3, 16, 16), np.uint8), 1),
         (spaces.Box(0, 255, (4, 32, 32, 3), np.uint8), 1),
         (spaces.Box(0, 1, (16, 16)), 0),
+        (spaces.Box(0, 1, (12, 8, 8)), 1),
+        (spaces.Box(0, 1, (8, 8, 12)), 0),
         (spaces.Box(-5, 5, (10, 10, 4)), 0),
         (spaces.Box(-5, 5, (30, 12)), None),
         (spaces.Box(0, 1, (3, 3, 2)), None),
@@ -68,6 +70,12 @@ def test_images_have_statistics_for_each_channel(order):
 )
 def test_what_counts_as_an_image(box, axis):
     assert image_axis(Space(box).leaves[0]) == axis
+
+
+def test_a_grid_in_physical_units_has_statistics_for_each_element():
+    batch = np.random.default_rng(0).normal(np.arange(8) * 1e4, 1, (50, 2, 8, 8)).astype("f")
+    inputs = fitted(spaces.Box(-np.inf, np.inf, (2, 8, 8)), batch)({"observation": batch})
+    np.testing.assert_allclose(inputs["observation"].std(0), 1, atol=0.01)
 
 
 def test_choices_become_one_hot():

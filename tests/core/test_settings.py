@@ -2,6 +2,7 @@ import dataclasses
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 from tropism import PPO, Cosine, Exponential, Linear, Network, TropismError
@@ -18,6 +19,11 @@ from tropism.core.counts import read_count
         (lambda: PPO(discount=Linear(0.9, 1.1)), "discount should be between 0 and 1"),
         (lambda: PPO(learning_rate=float("nan")), "learning_rate should be 0 or more"),
         (lambda: PPO(learning_rate=lambda t: 1), "a number or a schedule"),
+        (lambda: PPO(max_grad_norm=False), "by None"),
+        (lambda: PPO(max_kl=0), "above 0, or None"),
+        (lambda: PPO(recurrent="lstm"), r"network=Network\(recurrent="),
+        (lambda: PPO(gamma=0.9), "Did you mean 'discount'"),
+        (lambda: PPO(optimizer=optax.adam(0.1)), "optax.adam itself"),
         (lambda: PPO(epochs=0), "epochs should be greater than or equal to 1"),
         (lambda: PPO(optimizer="adan"), "one of sgd"),
         (lambda: PPO(learning_rate={"schedule": "lineal"}), "Did you mean 'linear'"),

@@ -8,6 +8,7 @@ from gymnasium import spaces
 import tropism
 from tests.support import SMALL, Spy, arrays, assert_same_arrays, train
 from tropism import TropismError
+from tropism.envs.compiled import pack
 
 
 class Counter:
@@ -26,7 +27,9 @@ class Counter:
         return {"t": self.spoil("t", t, t, jnp.nan), "gear": self.spoil("gear", t, 0, 2)}
 
     def action_masks(self, t):
-        return self.spoil("mask", t, jnp.arange(2) == t % 2, False)
+        return self.spoil(
+            "mask", t, self.spoil("logits", t, jnp.arange(2) == t % 2, -jnp.inf), False
+        )
 
     def reset(self, key):
         return 0, self.show(0), {}
@@ -68,6 +71,7 @@ def test_no_legal_action_on_a_final_observation_terminates():
         ("gear", 3, r"observation\.gear must be whole"),
         ("reward", 2, "reward must be finite"),
         ("mask", 2, "no legal action"),
+        ("logits", 1, "must hold 1 or True"),
     ],
 )
 def test_a_fault_skips_the_update_and_is_raised_afterwards(fault, step, message):
@@ -81,11 +85,36 @@ def test_a_fault_skips_the_update_and_is_raised_afterwards(fault, step, message)
     assert agent.updates == 0
 
 
-def test_changing_an_attribute_is_not_hidden_by_a_compiled_program():
-    env = Counter()
-    agent = train(env, Spy(), 8, envs=1)
-    env.length = 2
-    assert train(env, agent, 8, envs=1).metrics["length"] == 2
+def test_no_change_to_an_environment_is_hidden_by_a_compiled_program():
+    prices, options = np.array([1.0, 2.0]), {"bonus": 0.0}
+
+    class Priced(Counter):
+        def step(self, t, action, key):
+            t, observation, _, *rest = super().step(t, action, key)
+            return t, observation, jnp.asarray(prices)[action - 5] + options["bonus"], *rest
+
+    def earned():
+        return train(Priced(), Spy(), 8, envs=1).metrics["return"]
+
+    assert earned() == 4
+    prices[0] = 10
+    assert earned() == 22
+    options["bonus"] = 1.0
+    assert (
+        earned() == tropism.evaluate(lambda x: 5 + int(x["t"]) % 2, Priced(), episodes=1).mean == 25
+    )
+    assert pack(Priced()).rest == pack(Priced()).rest
+
+
+def test_a_mask_that_only_step_gives_is_missing_after_a_reset():
+    class Late(Counter):
+        action_masks = None
+
+        def step(self, t, action, key):
+            return *super().step(t, action, key)[:-1], {"action_mask": jnp.ones(2, bool)}
+
+    with pytest.raises(TropismError, match="mask for action is missing"):
+        train(Late(), Spy(), 8)
 
 
 def test_a_wrong_shape_or_signature_is_refused():

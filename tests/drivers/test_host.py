@@ -114,6 +114,18 @@ def test_no_legal_action_is_an_error_unless_the_observation_is_final():
         train(env(4), Spy(), 8)
 
 
+@pytest.mark.parametrize("vector", [False, True])
+def test_action_masks_may_be_a_property_that_fails_after_termination(vector):
+    class Queue(Scripted):
+        @property
+        def action_masks(self):
+            return [[1, 0], [0, 1], [1, 0]][self.t]
+
+    env = Queue(ends=(True, False))
+    train(VectorWrapper(SyncVectorEnv([lambda: env])) if vector else env, Spy(), 8)
+    assert env.actions[:6] == [0, 1, 0] * 2
+
+
 def test_training_twice_joins_no_episodes():
     env = Scripted(length=5)
     train(env, train(env, Spy(), 8), 8)

@@ -1,6 +1,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from applied_tasks import Dispatch
 from scipy import stats
 
 import tropism
@@ -46,6 +47,14 @@ def test_a_function_that_takes_info_gets_the_mask():
     env.action_masks = lambda: [env.t == 1, env.t != 1]
     result = tropism.evaluate(lambda x, info: np.argmax(info["action_mask"]), env, episodes=1)
     assert result.returns.tolist() == [2]
+
+
+def test_the_random_policy_is_legal_uniform_and_repeatable():
+    env = Dispatch()
+    policy = tropism.random_policy(env.observation_space, env.action_space)
+    first, again = (tropism.evaluate(policy, env, episodes=400) for _ in range(2))
+    assert abs(first.mean - Dispatch.RANDOM) < 3 * first.stderr
+    assert first.mean == again.mean
 
 
 def test_an_endless_episode_stops_at_the_limit_and_says_so():

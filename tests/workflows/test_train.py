@@ -42,6 +42,10 @@ def test_every_kind_of_environment_and_a_budget_that_rounds_up(env, envs):
         (Scripted(), {"env_kwargs": {"length": 1}}, "id or a factory"),
         (Scripted(), {"envs": 4}, "holds 1"),
         (object(), {}, "not an environment"),
+        ("tests/support.py:Scriptd", {}, "Did you mean 'Scripted'"),
+        (lambda size: Scripted(), {}, "env_kwargs"),
+        (gym.Env, {}, "has no observation_space"),
+        (lambda: Scripted(pay=lambda action, t: np.nan), {}, "reward must be finite"),
         (Scripted, {"envs": 0}, "envs must be"),
         (Scripted, {"seed": -1}, "seed must be"),
     ],
@@ -59,7 +63,9 @@ def test_only_the_environments_made_here_are_closed():
         def close(self):
             closed.append(self)
 
-    train(Closing(), Spy(), 8)
+    held = Closing()
+    train(held, Spy(), 8)
+    train(lambda: held, Spy(), 8)
     assert not closed
     train(Closing, Spy(), 8, envs=2)
     assert len(closed) == 2
@@ -86,6 +92,7 @@ def test_an_exception_in_the_environment_passes_through_and_leaves_the_agent(tmp
 
 def test_a_callback_or_the_clock_stops_training():
     assert train(Scripted, Spy(), 10**6, callback=lambda row: True).steps == 1024
+    assert train(Scripted, Spy(), 2048, callback=len).steps == 2048
     agent = train(Scripted(), Spy(), 10**6, max_seconds=1e-9)
     assert (agent.steps, agent.updates) == (1, 1)
 
@@ -105,6 +112,13 @@ def test_a_schedule_binds_to_the_first_budget_and_holds(tmp_path):
     agent = train(Scripted(), tropism.load(tmp_path / "agent.safetensors"), 1000)
     assert agent.algorithm.learning_rate == tropism.Linear(1e-2, 2e-3, 32)
     assert agent.metrics["learning_rate"] == pytest.approx(2e-3)
+
+
+def test_a_schedule_given_on_loading_ends_with_the_next_budget(tmp_path):
+    train(Scripted(), TINY, 32).save(tmp_path / "agent.safetensors")
+    settings = TINY.replace(learning_rate=tropism.Linear(1e-2, 0))
+    agent = train(Scripted(), tropism.load(tmp_path / "agent.safetensors", algorithm=settings), 96)
+    assert agent.algorithm.learning_rate.steps == 128
 
 
 @pytest.mark.parametrize("env", [Cue(), "CartPole-v1"])

@@ -1,5 +1,6 @@
 """The agent as users hold it, and their own act and observe loop."""
 
+import math
 import os
 import warnings
 from collections.abc import Mapping
@@ -192,10 +193,10 @@ class Agent:
 
     def _warn_if_untrained(self) -> None:
         if self.steps and not self.updates:
-            length, envs = self._learner.rollout_shape
+            rollout = math.prod(self._learner.rollout_shape)
             warnings.warn(
                 f"The agent has learned nothing yet: it has taken {self.steps} steps, and updates "
-                f"after every {length * envs}. Take more steps, or call agent.update().",
+                f"after every {rollout}, once any warm-up is over. Take more steps.",
                 TropismWarning,
                 stacklevel=3,
             )

@@ -56,7 +56,7 @@ class Learner:
     rollouts: int = 0
     updates: int = 0
     budget: int | None = None
-    """The first budget, which schedules without a length are bound to."""
+    """The total of steps that schedules without a length were bound to, if there were any."""
     masked: set[str] = dataclasses.field(default_factory=set)
     """The action leaves that have had a mask, and so must go on having one."""
 
@@ -80,7 +80,7 @@ class Learner:
         return learning.initial_state(schedules.bind(self.algorithm, 1), self.problem, self.clock)
 
     def bind(self, budget: int) -> None:
-        if self.budget is None:
+        if schedules.unbound(self.algorithm):
             self.budget = self.steps + budget
             self._resolve()
 
@@ -136,8 +136,9 @@ class Learner:
         sums = {name: float(total) for name, total in jax.device_get(metrics).tree().items()}
         applied = int(sums.pop("applied"))
         self.rollouts += rollouts
-        self.updates += applied
-        tally.add_updates(applied, sums)
+        updates = int(sums.pop("updates"))
+        self.updates += updates
+        tally.add_updates(updates, sums)
         skipped_before = self._skipped
         self._skipped = 0 if applied else skipped_before + rollouts
         advice = "The agent keeps its last good weights. Lower learning_rate."

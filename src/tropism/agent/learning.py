@@ -48,7 +48,11 @@ def rollout_noise(clock: Clock, shape: tuple[int, int, int]) -> Float[Array, "T 
 def learn(
     algorithm: Algorithm, state: Any, trajectory: Trajectory, clock: Clock
 ) -> tuple[Any, Flat]:
-    """One update and its metrics. One that is not finite is not `applied`, and reports zeros."""
+    """One update and its metrics.
+
+    One that is not finite is not `applied`. That one reports zeros, and so does one that takes no
+    `gradient_steps`, as during a warm-up.
+    """
     stuck = dead_ends(algorithm.policy(state).actions, trajectory.next_mask).values()
     terminated = trajectory.terminated | (trajectory.done & sum(stuck, jnp.array(False)))
     trajectory = trajectory.replace(terminated=terminated)
@@ -57,10 +61,11 @@ def learn(
     learned, metrics = now.update(state, trajectory, clock.key(UPDATE))
     buffers, learned = split_buffers(learned)
     applied = all_finite(learned) & trajectory.valid.any()
-    report = Flat.of({**metrics, "learning_rate": now.learning_rate, "applied": 1.0})
-    report = jax.tree.map(lambda x: jnp.where(applied, x, 0.0), report)
+    report = Flat.of({**metrics, "learning_rate": now.learning_rate, "updates": 1.0})
+    counts = applied & (metrics.get("gradient_steps", 1) > 0)
+    report = jax.tree.map(lambda x: jnp.where(counts, x, 0.0), report)
     kept = jax.lax.cond(applied, lambda: learned, lambda: split_buffers(state)[1])
-    return join_buffers(buffers, kept), report
+    return join_buffers(buffers, kept), Flat.of({**report.tree(), "applied": applied})
 
 
 @functools.partial(jax.jit, donate_argnames="buffers")

@@ -4,13 +4,15 @@ import abc
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Self
 
+import optax
+import pydantic
 from jaxtyping import PRNGKeyArray
 
 from tropism.core.errors import TropismError
 from tropism.core.leaves import Box
 from tropism.core.minibatches import Metrics
 from tropism.core.normalization import Normalizer
-from tropism.core.schedules import Fraction, Weight
+from tropism.core.schedules import Fraction, Limit, Weight
 from tropism.core.settings import Positive, Settings, one_of
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
@@ -19,6 +21,18 @@ from tropism.nn.network import Backbone, Network
 from tropism.optim.optimizer import OPTIMIZERS, Optimizer
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
+
+
+def _refuse_built(optimizer: Any) -> Any:
+    if isinstance(optimizer, optax.GradientTransformation):
+        raise TropismError(
+            "optimizer must be a function of the learning rate: pass optax.adam itself, or "
+            "lambda rate: optax.chain(...), and set learning_rate beside it."
+        )
+    return optimizer
+
+
+_NOT_BUILT = pydantic.BeforeValidator(_refuse_built)
 
 
 class Algorithm(Settings, abc.ABC):
@@ -47,8 +61,8 @@ class Algorithm(Settings, abc.ABC):
 
     learning_rate: Weight = 1e-3
     discount: Fraction = 0.99
-    optimizer: Annotated[str | Callable[..., Any], one_of(OPTIMIZERS)] = "adam"
-    max_grad_norm: Weight | None = 0.5
+    optimizer: Annotated[str | Callable[..., Any], _NOT_BUILT, one_of(OPTIMIZERS)] = "adam"
+    max_grad_norm: Limit | None = 0.5
     network: Network = Network()
     normalize_observations: bool = True
     normalizer_half_life: Positive | None = None

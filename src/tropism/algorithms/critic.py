@@ -83,24 +83,36 @@ class Critic(eqx.Module):
         rescale: bool,
     ) -> tuple[Self, Batch]:
         """Estimate advantages and targets. The critic comes back with a new carry and scale."""
+        critic = self._started(rows, discount) if rescale else self
         inputs, next_inputs = normalizer(rows.observation), normalizer(rows.next_observation)
         after, features = self.backbone.unroll(self.carry, inputs, rows.first, rows.valid)
         # From the carry that is not yet reset, so that a truncated step sees its own episode.
         _, next_features = over_rows(self.backbone.__call__, rows.valid.shape, after, next_inputs)
-        value, next_value = self.value(features), self.value(next_features)
+        value, next_value = critic.value(features), critic.value(next_features)
         ends = rows.terminated, rows.truncated, rows.valid
         advantage = generalized_advantages(
             rows.reward, value, next_value, *ends, discount, trace_decay
         )
         target = value + advantage
 
-        critic = self._rescaled(target, rows.valid) if rescale else self
+        critic = critic._rescaled(target, rows.valid) if rescale else critic
         before = jnp.concatenate([self.carry[None], after[:-1]])
         scale = critic.scale
         batch = Batch(
             rows, before, scale.standardize(value), scale.standardize(target), advantage / scale.std
         )
         return dataclasses.replace(critic, carry=after[-1]), batch
+
+    def _started(self, rows: Trajectory, discount: Scalar) -> Self:
+        """An untrained critic starts from the constant that makes the mean TD error zero.
+
+        From 0 it would take many updates to reach a large return, and until then advantages would
+        mostly measure how many steps are left in the rollout.
+        """
+        fading = 1 - discount * mean(1.0 - rows.terminated, rows.valid)
+        constant = mean(rows.reward, rows.valid) / jnp.maximum(fading, 1e-3)
+        start = jnp.where(self.scale.count > 0, self.scale.mean, constant)
+        return eqx.tree_at(lambda critic: critic.scale.mean, self, start)
 
     def _rescaled(self, target: Array, valid: Array) -> Self:
         old, new = (

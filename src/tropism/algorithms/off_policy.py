@@ -16,7 +16,7 @@ from tropism.core.flat import Flat
 from tropism.core.minibatches import Metrics
 from tropism.core.moments import Moments, mean
 from tropism.core.normalization import Normalizer
-from tropism.core.schedules import Fraction, Scalar, Weight, now
+from tropism.core.schedules import Fraction, Limit, Scalar, now
 from tropism.core.settings import Count
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
@@ -53,7 +53,7 @@ class OffPolicy(Algorithm):
     """Gradient steps per environment step. With a memory it is a quarter of this."""
 
     network: Network = Network(activation="relu")
-    max_grad_norm: Weight | None = 10.0
+    max_grad_norm: Limit | None = 10.0
     batch_size: Count = 128
     replay_capacity: Count = 100_000
     warmup_steps: Whole = 1000

@@ -80,7 +80,7 @@ def frozen_actor(
 ) -> tuple[Actor, Trajectory, Normalizer]:
     """The actor to learn with, the rows with log-probabilities, and the statistics for afterwards.
 
-    The statistics that acted are also those that learn. Only before the first update are there none.
+    The statistics that acted are also those that learn. Before the first update there are none.
     """
     latest = actor.normalizer.update(rows.observation, rows.valid, settings.normalizer_half_life)
     actor = actor.with_normalizer(actor.normalizer.or_else(latest))
@@ -132,8 +132,11 @@ def fit_critic(
     """Epochs of regression on the batch's targets."""
 
     def step(state: Any, part: Batch, valid: Array, key: PRNGKeyArray) -> tuple[Any, Metrics, Any]:
-        *state, metrics = critic_step(settings, *state, normalizer, part.only(valid), key)
-        return tuple(state), metrics, jnp.array(False)
+        critic, slots = state
+        critic, slots, metrics = critic_step(
+            settings, critic, slots, normalizer, part.only(valid), key
+        )
+        return (critic, slots), metrics, jnp.array(False)
 
     (critic, slots), metrics = over_minibatches(
         settings, step, (critic, slots), batch, batch.rows.valid, key

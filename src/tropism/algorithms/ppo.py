@@ -13,7 +13,7 @@ from tropism.algorithms.critic import Batch, Critic
 from tropism.core.distributions import Distribution
 from tropism.core.minibatches import Metrics
 from tropism.core.moments import mean, standardize
-from tropism.core.schedules import Fraction, Scalar, Weight, now
+from tropism.core.schedules import Fraction, Limit, Scalar, Weight, now
 from tropism.core.settings import AnyCase
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
@@ -51,8 +51,8 @@ class PPO(on_policy.OnPolicy):
     objective: Annotated[Literal["clip", "kl"], AnyCase] = "clip"
     clip_range: Weight = 0.2
     target_kl: Weight = 0.01
-    max_kl: Weight | None = None
-    value_clip: Weight | None = None
+    max_kl: Limit | None = None
+    value_clip: Limit | None = None
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> PPOState:
         actor, critic = on_policy.initial_networks(self, problem, key)

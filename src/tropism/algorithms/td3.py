@@ -63,7 +63,8 @@ class TD3(off_policy.OffPolicy):
         for leaf in problem.actions.leaves:
             if not isinstance(leaf, Box):
                 raise TropismError(
-                    f"TD3 needs continuous actions, but {leaf.name} is {leaf.space}. Use SAC or PPO."
+                    f"TD3 needs continuous actions, but {leaf.name} is {leaf.space}. "
+                    "Use SAC or PPO."
                 )
         require_bounds(self, problem, "TD3", "use PPO")
         return super().resolve(problem)

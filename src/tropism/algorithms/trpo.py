@@ -1,5 +1,7 @@
 """Trust region policy optimisation."""
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -94,7 +96,7 @@ class TRPO(on_policy.OnPolicy):
         # The solver makes direction.slope equal to direction.(F + damping).direction.
         longest = direction * jnp.sqrt(2 * now(self.max_kl) / (direction @ slope + 1e-12))
 
-        def attempt(search: tuple[Array, ...]) -> tuple[Array, ...]:
+        def attempt(search: Any) -> Any:
             after, kl = measure(longest * _SHRINK ** search[0])
             return search[0] + 1, (after > before) & (kl <= now(self.max_kl)), kl
 

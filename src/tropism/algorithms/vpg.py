@@ -50,9 +50,10 @@ class VPG(on_policy.OnPolicy):
     def init(self, problem: Problem, key: PRNGKeyArray) -> VPGState:
         actor, critic = on_policy.initial_networks(self, problem, key)
         start = optimizer_for(self).init
-        baseline = (critic, start(critic.parameters)) if self.baseline else (None, None)
         episodes = Episodes.empty(problem, actor.carry_size, self.longest_episode)
-        return VPGState(actor, start(actor.parameters), *baseline, episodes)
+        if not self.baseline:
+            return VPGState(actor, start(actor.parameters), None, None, episodes)
+        return VPGState(actor, start(actor.parameters), critic, start(critic.parameters), episodes)
 
     def regroup(self, state: VPGState, envs: int) -> VPGState:
         state = super().regroup(state, envs) if self.baseline else state
@@ -65,7 +66,7 @@ class VPG(on_policy.OnPolicy):
         episodes, rows = state.episodes.add(rollout)
 
         critic, critic_slots = state.critic, state.critic_optimizer
-        fit: Metrics = {}
+        fit: Metrics = {"gradient_steps": rows.valid.any()}
         if critic is None or critic_slots is None:
             zero, ends = jnp.zeros_like(rows.reward), (rows.terminated, rows.truncated, rows.valid)
             advantage = generalized_advantages(rows.reward, zero, zero, *ends, self.discount, 1.0)
@@ -81,7 +82,7 @@ class VPG(on_policy.OnPolicy):
             advantage /= jnp.sqrt(mean(advantage**2, rows.valid)) + 1e-12
 
         before = actor, state.actor_optimizer
-        *after, metrics = on_policy.policy_gradient_step(self, *before, rows, advantage)
-        actor, actor_slots = select(rows.valid.any(), tuple(after), before)
+        moved, slots, metrics = on_policy.policy_gradient_step(self, *before, rows, advantage)
+        actor, actor_slots = select(rows.valid.any(), (moved, slots), before)
         state = VPGState(actor.with_normalizer(latest), actor_slots, critic, critic_slots, episodes)
         return state, {**metrics, **fit}

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import shlex
 import sys
 import warnings
@@ -17,7 +16,6 @@ from tropism.core.counts import read_count
 from tropism.core.errors import TropismError, TropismWarning
 
 app = typer.Typer(
-    help="Deep reinforcement learning for your own simulator.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -28,6 +26,21 @@ EnvArgs = Annotated[
     list[str] | None,
     typer.Option("--env-arg", metavar="KEY=VALUE", help="An argument for the environment."),
 ]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(tropism.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Deep reinforcement learning for your own simulator."""
 
 
 def _count(description: str) -> Any:
@@ -73,6 +86,7 @@ def train(
 
     from tropism.algorithms import named
 
+    _import_from_current_folder(env)
     chosen = named(str(run["algorithm"]))(**settings)
     out = out or options.new_run_folder(env)
     try:
@@ -91,6 +105,13 @@ def train(
             print(f"Interrupted. The agent so far is in {out}.", file=sys.stderr)
         raise
     print(f"Trained for {agent.steps:,} steps. The run is in {out}. Next: {_evaluate(out, env)}")
+
+
+def _import_from_current_folder(env: str) -> None:
+    """Only for `module:Id`, and after our own imports, which the user's files must not shadow."""
+    if ":" in env:
+        tropism.train, tropism.evaluate  # noqa: B018
+        sys.path.insert(0, str(Path.cwd()))
 
 
 def _evaluate(run: Path, env: str) -> str:
@@ -126,6 +147,7 @@ def evaluate(
             f"The run's environment needs an import, and nothing that a file names is imported. "
             f"If you trust it, run: {_evaluate(run, str(own))}"
         )
+    _import_from_current_folder(env or "")
     same = env is None or env.rpartition(":")[2] == str(own).rpartition(":")[2]
     number = read_count("seed", seed, minimum=0)
     result = tropism.evaluate(
@@ -147,7 +169,7 @@ def evaluate(
 
 
 def main() -> None:
-    sys.path.append(os.curdir)  # So that module:Id finds a module in the current folder.
+
     usual = warnings.formatwarning
     warnings.formatwarning = lambda message, category, *rest: (
         f"Warning: {message}\n" if category is TropismWarning else usual(message, category, *rest)

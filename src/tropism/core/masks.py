@@ -1,7 +1,7 @@
 """Action masks, from the forms that environments give them in to one flag per option."""
 
 import reprlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -11,12 +11,28 @@ from tropism.core.errors import TropismError, suggest
 from tropism.core.leaves import AnyArray, Bits, Choice, Leaf, as_numbers
 from tropism.core.spaces import MASK_KEY, ActionSpace, Node, is_sequence
 
+INFO_KEYS = (MASK_KEY, "action_masks")
 
-def find_mask(observation: Any, info: Any) -> Any:
-    """The mask in the observation, or else the one in `info`, or else None."""
+
+def find_mask(observation: Any, info: Any, ask: Callable[[], Any] | None = None) -> Any:
+    """The mask in the observation, or else in `info`, or else from `ask`, or else None."""
     if hasattr(observation, "keys") and MASK_KEY in observation:
         return observation[MASK_KEY]
-    return info.get(MASK_KEY) if info else None
+    for key in INFO_KEYS if info else ():
+        if key in info:
+            return info[key]
+    return None if ask is None else ask()
+
+
+def is_binary(flags: AnyArray) -> AnyArray:
+    return flags.dtype == bool or (flags == flags.astype(bool)).all()
+
+
+def not_binary_message(name: str, value: str) -> str:
+    return (
+        f"The action mask for {name} must hold 1 or True for a legal action and 0 or False for an "
+        f"illegal one, got {value}."
+    )
 
 
 def split_mask(actions: ActionSpace, mask: Any, xp: ModuleType = np) -> dict[str, AnyArray]:

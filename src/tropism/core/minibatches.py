@@ -60,7 +60,7 @@ def run_epochs(
 
     A minibatch is `[chunk_length, n]`, and holds at most `minibatch_size` rows, or else one chunk.
     Chunks are shared out evenly: 65 rows in minibatches of 64 make one of 33 and one of 32.
-    Returns the last state and the means of the metrics, with the number of `minibatches` run.
+    Returns the last state and the means of the metrics, with the number of `gradient_steps`.
     """
     batch, valid = chunks((batch, valid), min(chunk_length, len(valid)))
     length, total = valid.shape
@@ -98,4 +98,4 @@ def run_epochs(
         lambda loop: (loop[0] < epochs * per_epoch) & ~loop[3], body, (start, state, sums, stop)
     )
     means = jax.tree.map(lambda total: total / jnp.maximum(done, 1), sums).tree()
-    return state, {**means, "minibatches": done.astype(jnp.float32)}
+    return state, {**means, "gradient_steps": done.astype(jnp.float32)}

@@ -19,18 +19,23 @@ CLIP = 10.0
 _SMALLEST_SIDE = 7
 
 
+def _holds_pixels(leaf: Box) -> bool:
+    """Whether its elements are alike, unlike those of a table of different quantities."""
+    low, high = leaf.space.low, leaf.space.high
+    return leaf.dtype.itemsize == 1 or (not low.any() and np.unique(high).tolist() in ([1], [255]))
+
+
 def image_axis(leaf: Leaf) -> int | None:
     """If the leaf is an image, the axis of its height. Its width is next; other axes are channels.
 
-    An image is a Box with two neighbouring axes of at least 7. One of rank 2 could as well be a
-    table of unlike quantities, so it must also be of a one-byte dtype, or bounded by 0 and 1.
+    An image has two neighbouring axes of at least 7, and of several such pairs the squarest counts.
+    At rank 2 it must also hold pixels.
     """
-    if not isinstance(leaf, Box) or len(leaf.shape) < 2:
+    if not isinstance(leaf, Box) or len(leaf.shape) < (2 if _holds_pixels(leaf) else 3):
         return None
-    sides = np.minimum(leaf.shape[:-1], leaf.shape[1:])
-    unit = np.all(leaf.space.low == 0) and np.all(leaf.space.high == 1)
-    pixels = len(leaf.shape) > 2 or leaf.dtype.itemsize == 1 or unit
-    return int(sides.argmax()) if pixels and sides.max() >= _SMALLEST_SIDE else None
+    pairs = np.array([leaf.shape[:-1], leaf.shape[1:]])
+    squareness = (pairs.min(0) >= _SMALLEST_SIDE) * pairs.min(0) / pairs.max(0)
+    return int(squareness.argmax()) if squareness.any() else None
 
 
 def _pixels_first(leaf: Box, x: Array) -> Array:
@@ -48,8 +53,8 @@ def as_image(leaf: Box, x: Array) -> Array:
 
 
 def _statistics_shape(leaf: Box) -> tuple[int, ...]:
-    """An image has statistics for each channel, and any other Box for each element."""
-    if (axis := image_axis(leaf)) is None:
+    """An image of pixels has statistics for each channel, and any other Box for each element."""
+    if (axis := image_axis(leaf)) is None or not _holds_pixels(leaf):
         return leaf.shape
     return (*leaf.shape[:axis], 1, 1, *leaf.shape[axis + 2 :])
 
@@ -93,7 +98,8 @@ class Normalizer(eqx.Module):
         statistics = {}
         for leaf in self.space.leaves:
             if isinstance(leaf, Box) and leaf.name in self.statistics:
-                x = _pixels_first(leaf, observation[leaf.name].astype(jnp.float32))
+                x = observation[leaf.name].astype(jnp.float32)
+                x = _pixels_first(leaf, x) if _holds_pixels(leaf) else x
                 statistics[leaf.name] = self.statistics[leaf.name].update(x, valid, keep)
         return type(self)(statistics, self.space)
 

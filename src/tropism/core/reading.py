@@ -3,14 +3,20 @@
 import dataclasses
 import reprlib
 from collections.abc import Collection
+from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from tropism.core import masks
 from tropism.core.errors import TropismError
-from tropism.core.leaves import LARGEST, HostArray, all_true, as_numbers
+from tropism.core.leaves import LARGEST, AnyArray, HostArray, as_numbers
 from tropism.core.spaces import Problem
 
 _LARGEST = float(LARGEST)
+
+RESET = ("observation", "info")
+STEP = ("observation", "reward", "terminated", "truncated", "info")
 
 
 @dataclasses.dataclass(slots=True)
@@ -42,11 +48,8 @@ def read_observation(
 
     covered = masks.split_mask(problem.actions, mask)
     for name, flags in covered.items():
-        if flags.dtype != bool and not all_true(flags == flags.astype(bool)):
-            raise TropismError(
-                f"The action mask for {name} must hold 1 or True for a legal action and 0 or False "
-                f"for an illegal one, got {reprlib.repr(flags.tolist())}."
-            )
+        if not masks.is_binary(flags):
+            raise TropismError(masks.not_binary_message(name, reprlib.repr(flags.tolist())))
     joined = masks.join_mask(problem.actions, covered)
     if required is not None:
         masks.require_parts(covered, required)
@@ -56,8 +59,14 @@ def read_observation(
     return Reading(fields, joined, covered.keys())
 
 
+def require_result(result: Any, method: str, fields: tuple[str, ...]) -> tuple[Any, ...]:
+    if not isinstance(result, tuple) or len(result) != len(fields):
+        raise TropismError(f"The environment's {method} must return ({', '.join(fields)}).")
+    return result
+
+
 def read_reward(reward: Any) -> float:
-    value = reward if isinstance(reward, float) else float(_single("reward", reward))
+    value = reward if isinstance(reward, float) else float(single("reward", reward).item())
     if not abs(value) <= _LARGEST:
         raise TropismError(reward_refusal(repr(value)))
     return value
@@ -73,16 +82,16 @@ def reward_refusal(value: str) -> str:
 def read_flag(name: str, flag: Any) -> bool:
     if flag is False or flag is True:
         return flag
-    if (value := _single(name, flag)) not in (0, 1):
+    if (value := single(name, flag).item()) not in (0, 1):
         raise TropismError(f"{name} must be True or False, got {value!r}.")
     return bool(value)
 
 
-def _single(name: str, value: Any) -> Any:
-    array = as_numbers(name, value)
+def single(name: str, value: Any, xp: ModuleType = np) -> AnyArray:
+    array = as_numbers(name, value, xp)
     if array.size != 1:
         raise TropismError(f"{name} must be a single value, got an array of shape {array.shape}.")
-    return array.item()
+    return array.reshape(())
 
 
 def located(message: object, env: int, step: int) -> TropismError:

@@ -12,6 +12,7 @@ import pydantic
 from jax import Array
 from jax.typing import ArrayLike
 
+from tropism.core.counts import read_count
 from tropism.core.errors import TropismError, suggest
 from tropism.core.settings import Positive, Settings
 
@@ -21,6 +22,9 @@ UNBOUND = (
     "A schedule without steps takes its length from the budget of train, and there is none here. "
     "Give it a length, as in Linear(start, end, steps=100_000)."
 )
+
+
+_COUNT = pydantic.BeforeValidator(lambda n: read_count("steps", n) if isinstance(n, str) else n)
 
 
 class Schedule(Settings, abc.ABC, kw_only=False):
@@ -33,7 +37,7 @@ class Schedule(Settings, abc.ABC, kw_only=False):
 
     start: float
     end: float
-    steps: Positive | None = None
+    steps: Annotated[Positive, _COUNT] | None = None
 
     def __call__(self, steps: ArrayLike) -> Array:
         """The value after `steps` environment steps."""
@@ -92,10 +96,14 @@ def _within(low: float, high: float, wording: str) -> pydantic.PlainValidator:
             if name not in _SCHEDULES:
                 raise TropismError(f"There is no schedule {name!r}. {suggest(name, _SCHEDULES)}")
             value = _SCHEDULES[name](**fields)
+        if isinstance(value, bool):
+            raise ValueError("should be a number (where a setting can be turned off, by None)")
         try:
             ends = (value.start, value.end) if isinstance(value, Schedule) else (float(value),)
         except (TypeError, ValueError):
-            raise ValueError("should be a number or a schedule, such as Linear") from None
+            raise ValueError(
+                "should be a number or a schedule: Linear(1, 0), or as text {start=1, end=0}"
+            ) from None
         if not all(low <= end <= high and math.isfinite(end) for end in ends):
             raise ValueError(f"should be {wording}")
         return value if isinstance(value, Schedule) else ends[0]
@@ -105,6 +113,8 @@ def _within(low: float, high: float, wording: str) -> pydantic.PlainValidator:
 
 Fraction = Annotated[float | Schedule, _within(0, 1, "between 0 and 1")]
 Weight = Annotated[float | Schedule, _within(0, math.inf, "0 or more")]
+
+Limit = Annotated[float | Schedule, _within(math.ulp(0), math.inf, "above 0, or None for no limit")]
 
 Scalar = Any
 """A float setting inside `update`, where `at` has replaced each schedule by its value."""

@@ -14,6 +14,18 @@ from tropism.core.foreign import Static
 
 _CONFIG = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
 
+_NAMES_ELSEWHERE = {
+    "gamma": "discount",
+    "lr": "learning_rate",
+    "ent_coef": "entropy_weight",
+    "n_steps": "rollout_steps",
+    "buffer_size": "replay_capacity",
+    "learning_starts": "warmup_steps",
+    "train_freq": "update_every",
+    "tau": "target_rate",
+}
+"""What other libraries call our settings, for suggestions."""
+
 Count = Annotated[int, pydantic.Field(ge=1)]
 Positive = Annotated[float, pydantic.Field(gt=0)]
 AnyCase = pydantic.BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name)
@@ -118,6 +130,15 @@ def _register_pytree(cls: type[Settings], all_static: bool) -> None:
     jax.tree_util.register_pytree_node(cls, flatten, unflatten)
 
 
+def _hint(cls: type[Settings], unknown: str) -> str:
+    names = [field.name for field in dataclasses.fields(cls)]
+    for name, hint in typing.get_type_hints(cls).items():
+        if dataclasses.is_dataclass(hint) and unknown in {f.name for f in dataclasses.fields(hint)}:
+            inner = f"{name}={getattr(hint, '__name__', name)}({unknown}=...)"
+            return f"Write {inner}, or as text {name}.{unknown}."
+    return suggest(_NAMES_ELSEWHERE.get(unknown, unknown), names)
+
+
 def _explain(cls: type[Settings], error: pydantic.ValidationError) -> str:
     """The first problem that pydantic found, with the nearest name for a misspelt one."""
     problem = error.errors()[0]
@@ -127,7 +148,7 @@ def _explain(cls: type[Settings], error: pydantic.ValidationError) -> str:
         names = [field.name for field in dataclasses.fields(owner)]
         if problem["type"] == "unexpected_keyword_argument" and part not in names:
             unknown = ".".join([*path, str(part)])
-            return f"{cls.__name__} has no setting {unknown!r}. {suggest(part, names)}"
+            return f"{cls.__name__} has no setting {unknown!r}. {_hint(owner, str(part))}"
         if part in names:
             path.append(str(part))
             hint = typing.get_type_hints(owner)[str(part)]

@@ -22,8 +22,8 @@ Node: TypeAlias = Leaf | dict[Any, "Node"] | tuple["Node", ...]
 class Space:
     """Hides nesting: inside Tropism a value is a flat dict from leaf names to arrays.
 
-    Leaves are named by their path from `name`, as in `observation.job.size`. Dict keys are sorted,
-    so their order never matters. Spaces are equal, and hash alike, when their JSON forms are equal.
+    Leaves are named by their path from `name`, as in `observation.job.size`. They are sorted by
+    key, so a Dict's order matters only to `join`. Spaces are equal when their JSON forms are.
     """
 
     def __init__(self, space: gymnasium.Space[Any], name: str = "observation") -> None:
@@ -61,7 +61,7 @@ class Space:
 
     def join(self, parts: Iterable[Any]) -> Any:
         """The inverse of `split`."""
-        return _join(self.tree, iter(parts))
+        return _join(self.tree, dict(zip(self.leaves, parts, strict=True)))
 
     def zeros(self, *batch: int) -> dict[str, HostArray]:
         """Room for values in their stored form."""
@@ -152,7 +152,9 @@ def leaves_of(node: Node) -> Iterator[Leaf]:
     if isinstance(node, Leaf):
         yield node
     else:
-        for child in node.values() if isinstance(node, dict) else node:
+        for child in (
+            map(node.__getitem__, sorted(node, key=str)) if isinstance(node, dict) else node
+        ):
             yield from leaves_of(child)
 
 
@@ -160,7 +162,7 @@ def _build(space: gymnasium.Space[Any], name: str) -> Node:
     if isinstance(space, spaces.Dict):
         if not all(isinstance(key, str | int) for key in space.spaces):
             raise TropismError(f"The keys of {name} must be strings or integers.")
-        return {key: _build(space[key], f"{name}.{key}") for key in sorted(space.spaces, key=str)}
+        return {key: _build(space[key], f"{name}.{key}") for key in space.spaces}
     if isinstance(space, spaces.Tuple):
         return tuple(_build(part, f"{name}.{i}") for i, part in enumerate(space.spaces))
     if 0 in (getattr(space, "shape", None) or ()):
@@ -183,8 +185,8 @@ def _split(node: Node, value: Any, name: str) -> Iterator[Any]:
     elif isinstance(node, dict):
         if not isinstance(value, Mapping) or value.keys() != node.keys():
             _check_keys(node, value, name)
-        for key, child in node.items():
-            yield from _split(child, value[key], f"{name}.{key}")
+        for key in sorted(node, key=str):
+            yield from _split(node[key], value[key], f"{name}.{key}")
     else:
         if not is_sequence(value) or len(value) != len(node):
             raise TropismError(f"{name} must be a tuple of {len(node)}, got {reprlib.repr(value)}.")
@@ -207,9 +209,9 @@ def _check_keys(node: dict[Any, Node], value: Any, name: str) -> None:
             raise TropismError(f"{name}.{key} is not in the space. Declare it, or leave it out.")
 
 
-def _join(node: Node, parts: Iterator[Any]) -> Any:
+def _join(node: Node, parts: Mapping[Leaf, Any]) -> Any:
     if isinstance(node, Leaf):
-        return next(parts)
+        return parts[node]
     if isinstance(node, dict):
         return {key: _join(child, parts) for key, child in node.items()}
     return tuple(_join(child, parts) for child in node)

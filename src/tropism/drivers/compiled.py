@@ -22,7 +22,7 @@ from tropism.core.reading import located
 from tropism.core.spaces import Problem
 from tropism.core.trees import zeros_like_result
 from tropism.drivers.rollout import Lanes, Simulation, fault_messages
-from tropism.envs.compiled import CompiledEnv, begin
+from tropism.envs.compiled import CompiledEnv, first_step, pack
 from tropism.reports.tally import Tally
 
 
@@ -47,9 +47,9 @@ class CompiledDriver:
     def __init__(self, learner: Learner, env: CompiledEnv, envs: int) -> None:
         learner.regroup(envs)
         self._learner = learner
-        self._env = Packed(env)
+        self._env = pack(env)
         problem = learner.problem
-        masked = learner.masked | _masked_parts(self._env, problem).keys()
+        masked = learner.masked | set(_masked_parts(self._env, problem))
         self._static = problem, tuple(sorted(masked))
         seed = np.uint32(learner.env_seed())
         self._lanes = _start(self._env, seed, learner.actor.carry_size, *self._static)
@@ -74,7 +74,8 @@ class CompiledDriver:
 
 def _masked_parts(env: Packed, problem: Problem) -> dict[str, Any]:
     def parts(env: Packed) -> dict[str, Any]:
-        return masks.split_mask(problem.actions, begin(env.unpack(), jax.random.key(0))[2], jnp)
+        begun, stepped = (masks.split_mask(problem.actions, x[2], jnp) for x in first_step(env))
+        return begun | stepped
 
     return jax.eval_shape(parts, env)
 
@@ -86,11 +87,11 @@ def _start(
     simulation = Simulation(env.unpack(), problem, masked)
     keys = jax.random.split(jax.random.key(seed), problem.envs)
     seen = simulation.start(keys)
-    # Often a state starts as Python's 0 and goes on as floats. A loop needs the lasting types.
+    # Often a state starts as Python's 0 and goes on as floats. A loop needs one type.
     step = jax.vmap(functools.partial(simulation.step, scaled=True))
     actions = jnp.zeros((problem.envs, problem.actions.size), jnp.float32)
     stepped = jax.eval_shape(step, seen.state, actions, keys)[0]
-    seen = jax.tree.map(lambda x, lasting: x.astype(lasting.dtype), seen, stepped)
+    seen = jax.tree.map(lambda x, y: x.astype(jnp.result_type(x, y.dtype)), seen, stepped)
     carry = jnp.zeros((problem.envs, carry_size), jnp.float32)
     return Lanes(seen, carry, *(jnp.zeros(problem.envs, t) for t in (jnp.int32, jnp.float32)))
 

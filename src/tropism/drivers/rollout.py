@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from tropism.core import masks
-from tropism.core.errors import TropismError
 from tropism.core.leaves import LARGEST, Choice
-from tropism.core.reading import reward_refusal
+from tropism.core.reading import reward_refusal, single
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
 from tropism.core.trees import select
@@ -29,6 +28,7 @@ class Seen(NamedTuple):
     observation: dict[str, Array]
     mask: Bool[Array, " options"]
     bad: Bool[Array, " fields"]
+    """For each field, and then the mask."""
 
 
 class Lanes(NamedTuple):
@@ -52,6 +52,7 @@ class Outcome(NamedTuple):
 def fault_messages(problem: Problem) -> list[tuple[str, int]]:
     """For each flag in `Outcome.faults`: what went wrong, and 1 if after the step, 0 if before."""
     fields = [leaf.refusal("something else") for leaf in problem.observations.leaves]
+    fields.append(masks.not_binary_message("action", "something else"))
     choices = [leaf.name for leaf in problem.actions.leaves if isinstance(leaf, Choice)]
     before = [*fields, *map(masks.dead_end_message, choices), DIVERGED]
     after = [*fields, reward_refusal("something else")]
@@ -66,14 +67,9 @@ def _see(
     fields = {leaf.name: value for leaf, (value, _) in zip(space.leaves, traced, strict=True)}
     parts = masks.split_mask(problem.actions, mask, jnp)
     masks.require_parts(parts, required)
-    bad = ~jnp.stack([good for _, good in traced])
+    binary = jnp.array([masks.is_binary(flags) for flags in parts.values()], bool).all()
+    bad = ~jnp.stack([*(good for _, good in traced), binary])
     return Seen(state, fields, masks.join_mask(problem.actions, parts, jnp), bad)
-
-
-def _scalar(name: str, value: Any, dtype: Any) -> Array:
-    if jnp.size(value) != 1:
-        raise TropismError(f"{name} must be a single value, got shape {jnp.shape(value)}.")
-    return jnp.asarray(value, dtype).reshape(())
 
 
 class Simulation(NamedTuple):
@@ -97,9 +93,9 @@ class Simulation(NamedTuple):
         *shown, reward, terminated, truncated = compiled.advance(self.env, state, played, key)
         return (
             _see(self.problem, self.required, *shown),
-            _scalar("reward", reward, jnp.float32),
-            _scalar("terminated", terminated, bool),
-            _scalar("truncated", truncated, bool),
+            single("reward", reward, jnp).astype(jnp.float32),
+            single("terminated", terminated, jnp).astype(bool),
+            single("truncated", truncated, jnp).astype(bool),
         )
 
     def rollout(
@@ -132,6 +128,7 @@ class Simulation(NamedTuple):
             faults = jnp.column_stack([*before, after.bad, ~(abs(reward) <= LARGEST)])
             outcome = Outcome(row, lanes.age + 1, lanes.earned + reward, faults)
 
+            after = jax.tree.map(lambda x, lasting: x.astype(lasting.dtype), after, seen)
             # Most steps end no episode, and drawing first states costs more than a step does.
             done = row.done
             restarted = jax.lax.cond(

@@ -10,6 +10,8 @@ import numpy as np
 from gymnasium import spaces
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from tropism.core.counts import read_count
+
 
 class State(NamedTuple):
     physics: Float[Array, " size"]
@@ -34,6 +36,10 @@ class _Classic:
     _start: ClassVar[spaces.Box]
 
     max_episode_steps: int
+
+    def __post_init__(self) -> None:
+        limit = read_count("max_episode_steps", self.max_episode_steps)
+        object.__setattr__(self, "max_episode_steps", limit)
 
     def reset(self, key: PRNGKeyArray) -> tuple[State, Array, dict[str, Any]]:
         box = self._start

@@ -1,15 +1,18 @@
 """The protocol for environments written in JAX, and a way to step one from Python."""
 
+import functools
+import hashlib
 from typing import Any, Protocol, runtime_checkable
 
 import gymnasium
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from tropism.core.errors import TropismError
 from tropism.core.foreign import Packed
 from tropism.core.masks import find_mask
+from tropism.core.reading import RESET, STEP, require_result
 from tropism.core.spaces import MASK_KEY, ActionSpace
 
 
@@ -37,14 +40,14 @@ class CompiledEnv(Protocol):
 
 def begin(env: CompiledEnv, key: PRNGKeyArray) -> tuple[Any, Any, Any]:
     """`env.reset` as `(state, observation, mask)`."""
-    state, observation, info = _unpack(env.reset(key), "reset", "state, observation, info")
+    state, observation, info = require_result(env.reset(key), "reset", ("state", *RESET))
     return state, observation, _mask(env, state, observation, info)
 
 
 def advance(env: CompiledEnv, state: Any, action: Any, key: PRNGKeyArray) -> tuple[Any, ...]:
     """`env.step` as `(state, observation, mask, reward, terminated, truncated)`."""
-    fields = "state, observation, reward, terminated, truncated, info"
-    after, observation, *outcome, info = _unpack(env.step(state, action, key), "step", fields)
+    result = require_result(env.step(state, action, key), "step", ("state", *STEP))
+    after, observation, *outcome, info = result
     return after, observation, _mask(env, after, observation, info), *outcome
 
 
@@ -54,15 +57,45 @@ def cast_action(actions: ActionSpace, parts: list[Array]) -> Any:
     return actions.join(part.astype(dtype) for part, dtype in zip(parts, dtypes, strict=True))
 
 
-def _unpack(result: Any, method: str, fields: str) -> tuple[Any, ...]:
-    if not isinstance(result, tuple) or len(result) != fields.count(",") + 1:
-        raise TropismError(f"A compiled environment's {method} must return ({fields}).")
-    return result
-
-
 def _mask(env: CompiledEnv, state: Any, observation: Any, info: Any) -> Any:
-    mask = find_mask(observation, info)
-    return env.action_masks(state) if mask is None and hasattr(env, "action_masks") else mask
+    ask = getattr(env, "action_masks", None)
+    return find_mask(observation, info, ask and functools.partial(ask, state))
+
+
+def first_step(env: Packed) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The results of `begin`, and of `advance` from there. This runs all of its code."""
+    unpacked, key = env.unpack(), jax.random.key(0)
+    actions = ActionSpace(unpacked.action_space)
+    begun = begin(unpacked, key)
+    action = cast_action(actions, [jnp.zeros(leaf.shape) for leaf in actions.leaves])
+    return begun, advance(unpacked, begun[0], action, key)
+
+
+def pack(env: CompiledEnv) -> Packed:
+    """The environment as an argument of compiled programs, identified by what it computes.
+
+    So an equal environment compiles nothing, and no change to one, however deep inside it, meets a
+    stale program.
+    """
+    digest = hashlib.sha256()
+    # A new function each time, or JAX would answer from its cache.
+    _digest(jax.make_jaxpr(lambda env: first_step(env))(Packed(env)), digest)
+    return Packed(env, digest.hexdigest())
+
+
+def _digest(closed: Any, digest: Any) -> None:
+    """The text of a jaxpr leaves out the values of its constants."""
+    digest.update(str(closed).encode())
+    pending = [closed]
+    while pending:
+        item = pending.pop()
+        values = list(getattr(item, "consts", ()))
+        for equation in getattr(item, "jaxpr", item).eqns:
+            values += [atom.val for atom in equation.invars if hasattr(atom, "val")]
+            pending += [x for x in jax.tree.leaves(equation.params) if hasattr(x, "eqns")]
+        for value in values:
+            is_key = jnp.issubdtype(jnp.result_type(value), jax.dtypes.prng_key)
+            digest.update(np.asarray(jax.random.key_data(value) if is_key else value).tobytes())
 
 
 @jax.jit
@@ -84,7 +117,7 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
         self.observation_space = env.observation_space
         self.action_space = env.action_space
         self._actions = ActionSpace(env.action_space)
-        self._env = Packed(env)
+        self._env = pack(env)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -95,6 +128,7 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
         return self._on_host(*seen)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._actions.read(action)
         parts = [np.asarray(part) for part in self._actions.split(action)]
         action = cast_action(self._actions, parts)  # type: ignore[arg-type]
         self._key, self._state, *results = _step(self._env, self._state, action, self._key)

@@ -1,17 +1,17 @@
 """Gymnasium environments, single or vector, behind one interface that never resets by surprise."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import gymnasium
 import jax
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from tropism.core.errors import TropismError
-from tropism.core.masks import find_mask
-from tropism.core.spaces import MASK_KEY
+from tropism.core.masks import INFO_KEYS, find_mask
+from tropism.core.reading import RESET, STEP, require_result
 
 Env = gymnasium.Env[Any, Any]
 
@@ -34,7 +34,7 @@ class Listener(Protocol):
 
 
 class HostEnvs(Protocol):
-    """`size` environments, called lanes. `mask` is set only where `action_masks()` gave it."""
+    """`size` environments, called lanes. A mask may come in `mask`, or in its usual places."""
 
     size: int
     observation_space: gymnasium.Space[Any]
@@ -50,14 +50,12 @@ class HostEnvs(Protocol):
         """Start new episodes where the last step ended them. Call it between two steps."""
 
 
-def _unpack(result: Any, method: str, fields: tuple[str, ...]) -> tuple[Any, ...]:
-    if not isinstance(result, tuple) or len(result) != len(fields):
-        raise TropismError(f"The environment's {method} must return ({', '.join(fields)}).")
-    return result
-
-
-_RESET = ("observation", "info")
-_STEP = ("observation", "reward", "terminated", "truncated", "info")
+def _masker(env: Env) -> Callable[[], Any] | None:
+    """What asks the environment for its mask, be `action_masks` a method or a property."""
+    name = "action_masks"
+    if not (hasattr(type(env.unwrapped), name) or env.has_wrapper_attr(name)):
+        return None
+    return lambda: found() if callable(found := env.get_wrapper_attr(name)) else found
 
 
 class EnvList:
@@ -68,10 +66,7 @@ class EnvList:
         self.observation_space = envs[0].observation_space
         self.action_space = envs[0].action_space
         self._envs = envs
-        self._maskers = [
-            env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
-            for env in envs
-        ]
+        self._maskers = [_masker(env) for env in envs]
         self._ended: list[int] = []
 
     def reset(self, seed: int, listener: Listener) -> None:
@@ -81,9 +76,10 @@ class EnvList:
 
     def step(self, actions: Sequence[Any], listener: Listener) -> None:
         for lane, env in enumerate(self._envs):
-            result = _unpack(env.step(actions[lane]), "step", _STEP)
+            result = require_result(env.step(actions[lane]), "step", STEP)
             observation, reward, terminated, truncated, info = result
-            mask = self._maskers[lane] and self._ask(lane, observation, info, terminated)
+            ask = self._maskers[lane]  # It need not work once an episode has terminated.
+            mask = None if ask is None or terminated else find_mask(observation, info, ask)
             listener.stepped(lane, observation, reward, terminated, truncated, info, mask)
             if terminated or truncated:
                 self._ended.append(lane)
@@ -94,14 +90,8 @@ class EnvList:
         self._ended.clear()
 
     def _start(self, lane: int, seed: int | None, listener: Listener) -> None:
-        observation, info = _unpack(self._envs[lane].reset(seed=seed), "reset", _RESET)
-        listener.started(lane, observation, info, self._ask(lane, observation, info, False))
-
-    def _ask(self, lane: int, observation: Any, info: Any, terminated: Any) -> Any:
-        """The mask from `action_masks()`, which need not work once an episode has terminated."""
-        masker = self._maskers[lane]
-        needed = masker is not None and not terminated and find_mask(observation, info) is None
-        return masker() if masker and needed else None
+        observation, info = require_result(self._envs[lane].reset(seed=seed), "reset", RESET)
+        listener.started(lane, observation, info, find_mask(observation, info, self._maskers[lane]))
 
 
 class Vector:
@@ -116,7 +106,7 @@ class Vector:
         # The attribute comes first: Gymnasium writes the metadata into a dict that others share.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
-        self._masker = _vector_masker(env)
+        self._maskers = _vector_maskers(env)
         self._ended = np.zeros(self.size, bool)
 
     def reset(self, seed: int, listener: Listener) -> None:
@@ -125,17 +115,18 @@ class Vector:
 
     def step(self, actions: Sequence[Any], listener: Listener) -> None:
         batch = jax.tree.map(lambda *rows: np.stack(rows), *actions)
-        result = _unpack(self._env.step(batch), "step", _STEP)
+        result = require_result(self._env.step(batch), "step", STEP)
         observations, rewards, terminated, truncated, infos = result
         self._see(observations, infos)
         dummy = self._ended.copy()  # Only in next-step mode can a lane still be ended here.
         self._start(dummy, listener)
         self._ended = np.logical_or(terminated, truncated) & ~dummy
         for lane in np.flatnonzero(~dummy).tolist():
-            observation, info, mask = self._seen(lane)
             if self._mode is AutoresetMode.SAME_STEP and self._ended[lane]:
                 observation, mask = infos["final_obs"][lane], None
                 info = _mask_info(infos.get("final_info", {}), lane)
+            else:
+                observation, info, mask = self._seen(lane, ask=not terminated[lane])
             ends = terminated[lane], truncated[lane]
             listener.stepped(lane, observation, rewards[lane], *ends, info, mask)
 
@@ -147,13 +138,12 @@ class Vector:
         self._start(self._ended, listener)
 
     def _see(self, observations: Any, infos: Any) -> None:
-        self._latest = observations, infos, self._masker and self._masker()
+        self._latest = observations, infos, self._maskers()
 
-    def _seen(self, lane: int) -> tuple[Any, Any, Any]:
-        observations, infos, masks = self._latest
+    def _seen(self, lane: int, *, ask: bool = True) -> tuple[Any, Any, Any]:
+        observations, infos, maskers = self._latest
         observation, info = _row(observations, lane), _mask_info(infos, lane)
-        needed = masks is not None and find_mask(observation, info) is None
-        return observation, info, _row(masks, lane) if needed else None
+        return observation, info, find_mask(observation, info, maskers[lane] if ask else None)
 
     def _start(self, lanes: Any, listener: Listener) -> None:
         for lane in np.flatnonzero(lanes).tolist():
@@ -161,14 +151,23 @@ class Vector:
         self._ended = np.zeros(self.size, bool)
 
 
-def _vector_masker(env: VectorEnv[Any, Any, Any]) -> Callable[[], Any] | None:
-    for owner in (env, env.unwrapped):
-        if hasattr(owner, "action_masks"):
-            return owner.action_masks
-    call = getattr(env.unwrapped, "call", None)
-    if call and all(call("has_wrapper_attr", "action_masks")):
-        return lambda: list(call("action_masks"))
-    return None
+def _vector_maskers(env: VectorEnv[Any, Any, Any]) -> Callable[[], Sequence[Any]]:
+    """Gives, after each step, what asks for each lane's mask. A batch is fetched on demand."""
+    inner: Any = env.unwrapped
+    fetch = getattr(env, "action_masks", None) or getattr(inner, "action_masks", None)
+    if fetch is None and isinstance(inner, AsyncVectorEnv):
+        has_masks = all(inner.call("has_wrapper_attr", "action_masks"))
+        fetch = (lambda: list(inner.call("action_masks"))) if has_masks else None
+    if fetch is None:
+        local = isinstance(inner, SyncVectorEnv)
+        singles = [_masker(single) for single in inner.envs] if local else [None] * env.num_envs
+        return lambda: singles
+
+    def maskers() -> Sequence[Any]:
+        batch = functools.cache(fetch)
+        return [lambda lane=lane: _row(batch(), lane) for lane in range(env.num_envs)]
+
+    return maskers
 
 
 def _row(batch: Any, lane: int) -> Any:
@@ -183,9 +182,8 @@ def _row(batch: Any, lane: int) -> Any:
 
 
 def _mask_info(infos: Mapping[str, Any], lane: int) -> dict[str, Any]:
-    if MASK_KEY not in infos:
-        return {}
-    return _row({key: infos[key] for key in (MASK_KEY, f"_{MASK_KEY}") if key in infos}, lane)
+    wanted = {key: infos[key] for name in INFO_KEYS for key in (name, f"_{name}") if key in infos}
+    return _row(wanted, lane) if wanted else {}
 
 
 class CopyingSteps(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -45,26 +46,36 @@ def open_envs(
     Those made here are closed on exit. Those that the user made stay open.
     """
     with contextlib.ExitStack() as stack:
-        factory = _factory(source)
+        source = _resolve(source) if isinstance(source, str) else source
+        is_factory = isinstance(source, type) or (callable(source) and not hasattr(source, "step"))
+        factory = source if is_factory else None
         if factory is None and kwargs:
             raise TropismError("env_kwargs needs an id or a factory, not a finished environment.")
 
         def make() -> Any:
-            env = source if factory is None else _call(factory, kwargs or {})
-            if factory is not None and isinstance(env, gymnasium.Env | VectorEnv):
+            return source if factory is None else _call(factory, kwargs or {})
+
+        def own(env: Any) -> None:
+            if factory is not None:
                 stack.callback(env.close)
-            return env
 
         env = make()
         if isinstance(env, VectorEnv):  # Before Env, because EnvPool's are both.
+            own(env)
             stack.enter_context(_protected(env))
             envs = adapt(env)
-        elif not isinstance(env, gymnasium.Env):
+        elif not isinstance(env, gymnasium.Env) or not _accepts(env.step, "action"):
             yield Compiled(_compiled(env), count or default)
             return
         else:
+            _require_gymnasium_interface(env)
             made = [env, *(make() for _ in range((count or default) - 1))]
-            envs = EnvList(list({id(env.unwrapped): env for env in made}.values()))
+            if len({id(single.unwrapped) for single in made}) < len(made):
+                made = [env]  # The factory only hands out an environment that the user holds.
+            else:
+                for single in made:
+                    own(single)
+            envs = EnvList(made)
         if count not in (None, envs.size):
             raise TropismError(
                 f"envs={count} was asked for, but the environment given holds {envs.size}. Leave "
@@ -78,7 +89,7 @@ def _compiled(env: Any) -> CompiledEnv:
         return from_gymnax(*env)
     if is_gymnax(env):
         return from_gymnax(env)
-    if isinstance(env, CompiledEnv) and _takes_state(env):
+    if isinstance(env, CompiledEnv) and _accepts(env.step, "state", "action", "key"):
         return env
     raise TropismError(
         f"A {type(env).__name__} is not an environment. Pass a Gymnasium id, an instance of "
@@ -87,12 +98,21 @@ def _compiled(env: Any) -> CompiledEnv:
     )
 
 
-def _takes_state(env: CompiledEnv) -> bool:
+def _accepts(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> bool:
     try:
-        inspect.signature(env.step).bind("state", "action", "key")
+        inspect.signature(function).bind(*arguments, **keywords)
     except TypeError:
         return False
     return True
+
+
+def _require_gymnasium_interface(env: gymnasium.Env[Any, Any]) -> None:
+    name = type(env.unwrapped).__name__
+    for space in ("observation_space", "action_space"):
+        if not hasattr(env, space):
+            raise TropismError(f"{name} has no {space}. Set it to a Gymnasium space.")
+    if not _accepts(env.unwrapped.reset, seed=0):
+        raise TropismError(f"{name} must define reset(self, *, seed=None, options=None).")
 
 
 @contextlib.contextmanager
@@ -107,11 +127,8 @@ def _protected(env: VectorEnv[Any, Any, Any]) -> Iterator[None]:
         yield
 
 
-def _factory(source: Any) -> Callable[..., Any] | None:
-    """What makes the environments, unless the source is one already."""
-    if not isinstance(source, str):
-        is_factory = isinstance(source, type) or (callable(source) and not hasattr(source, "step"))
-        return source if is_factory else None
+def _resolve(source: str) -> Any:
+    """The factory, or the environment, that a string names."""
     if source.startswith("tropism/"):
         if source not in BUILT_IN:
             raise TropismError(f"{source!r} is not built in. {suggest(source, BUILT_IN)}")
@@ -119,16 +136,22 @@ def _factory(source: Any) -> Callable[..., Any] | None:
     module, _, name = source.rpartition(":")
     if module:
         imported = _import(module, source)
-        if name not in gymnasium.registry and hasattr(imported, name):
+        if hasattr(imported, name):
             return getattr(imported, name)
+        if not any(known.startswith(name) for known in gymnasium.registry):
+            public = [known for known in vars(imported) if known[0].isupper()]
+            raise TropismError(
+                f"{getattr(imported, '__file__', module)} neither defines nor registers {name!r}. "
+                + suggest(name, public or gymnasium.registry)
+            )
     # Gymnasium's checker is off because it rejects values that Tropism's own checks can read.
     return functools.partial(gymnasium.make, name, disable_env_checker=True)
 
 
 def _import(module: str, source: str) -> Any:
     try:
-        return importlib.import_module(module.removesuffix(".py"))
-    except ModuleNotFoundError as error:
+        return importlib.import_module(re.sub(r"[/\\]", ".", module.removesuffix(".py")).strip("."))
+    except (ModuleNotFoundError, ValueError) as error:
         raise TropismError(
             f"Cannot import {module!r} for the environment {source!r}: {error}. "
             "Install it, or work in the folder that holds it."
@@ -145,6 +168,9 @@ def _call(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
     except gymnasium.error.Error as error:
         raise TropismError(f"Gymnasium cannot make the environment: {error}") from error
     except TypeError as error:
-        if not any(f"unexpected keyword argument {name!r}" in str(error) for name in kwargs):
+        if _accepts(factory, **kwargs) and not any(name in str(error) for name in kwargs):
             raise
-        raise TropismError(f"The environment refused its arguments: {error}") from error
+        raise TropismError(
+            f"The environment refused its arguments: {error}. "
+            "Give them as env_kwargs, or on the command line as --env-arg KEY=VALUE."
+        ) from error

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, PRNGKeyArray
 
+from tropism.core.errors import TropismError
 from tropism.core.foreign import Packed
 from tropism.core.spaces import Space
 
@@ -23,7 +24,15 @@ class Custom(eqx.Module):
         """`source` is a module, or a function that builds one from the space or the input size."""
         self.space = inputs if isinstance(inputs, Space) else None
         if not isinstance(source, eqx.Module):
-            source = source(self.space.gymnasium if self.space else inputs, key=key)
+            given = self.space.gymnasium if self.space else inputs
+            try:
+                inspect.signature(source).bind(given, key=key)
+            except TypeError as error:
+                first = "observation_space" if self.space else "input_size"
+                raise TropismError(
+                    f"A function that builds a module is called with ({first}, key=key): {error}."
+                ) from None
+            source = source(given, key=key)
         self.module = Packed(source)
 
     def __call__(self, x: Any, key: PRNGKeyArray | None = None) -> Array:
@@ -31,7 +40,20 @@ class Custom(eqx.Module):
         module = self.module.unpack()
         if self.space:
             x = self.space.join(x[leaf.name] for leaf in self.space.leaves)
-        if key is None or "key" not in inspect.signature(module).parameters:
-            return jax.vmap(lambda row: eqx.nn.inference_mode(module)(row).reshape(-1))(x)
-        keys = jax.random.split(key, len(jax.tree.leaves(x)[0]))
-        return jax.vmap(lambda row, key: module(row, key=key).reshape(-1))(x, keys)
+        keyed = "key" in inspect.signature(module).parameters
+        keys = (
+            jax.random.split(key, len(jax.tree.leaves(x)[0])) if keyed and key is not None else None
+        )
+        module = eqx.nn.inference_mode(module) if keys is None else module
+
+        def call(row: Any, key: PRNGKeyArray | None) -> Array:
+            try:
+                return (module(row, key=key) if keyed else module(row)).reshape(-1)
+            except (TypeError, ValueError) as error:
+                shapes = jax.tree.map(lambda leaf: list(leaf.shape), row)
+                raise TropismError(
+                    f"Your {'encoder' if self.space else 'torso'} failed on one input of shape "
+                    f"{shapes}: {error}"
+                ) from error
+
+        return jax.vmap(call)(x, keys)

@@ -19,8 +19,6 @@ from tropism.nn.layers import Dense
 
 Family = Literal["gaussian", "squashed", "beta"]
 
-_LOG_STD_RANGE = (-10.0, 2.0)
-
 
 class Head(eqx.Module):
     """Anything that supplies a distribution over the action vector, for any batch axes."""
@@ -91,7 +89,7 @@ class ProductHead(Head):
     The layer starts at zero. The first policy therefore ignores its observations, and its rollout
     can warm the normaliser up and still be exactly on-policy.
 
-    A Gaussian's deviation starts at `std` and is the same in every state, or with None is an output.
+    A Gaussian's deviation starts at `std` and ignores the state. With None it is an output.
     """
 
     output: Dense
@@ -136,7 +134,10 @@ class ProductHead(Head):
             # Starts as Beta(2, 2), and grows fast enough to become as narrow as a Gaussian can.
             alpha, beta = jnp.split(1 + jax.nn.softplus(x + math.log(math.e - 1)) ** 2, 2, -1)
             return distributions.Beta(alpha, beta)
-        mean, log_std = (x, self.log_std[leaf.name]) if self.log_std else jnp.split(x, 2, -1)
-        log_std = jnp.broadcast_to(log_std.clip(*_LOG_STD_RANGE), mean.shape)
-        gaussian = distributions.Gaussian(mean, log_std)
+        if self.log_std:
+            log_std = jnp.broadcast_to(self.log_std[leaf.name].clip(-20.0, 20.0), x.shape)
+        else:
+            x, log_std = jnp.split(x, 2, -1)
+            log_std = log_std.clip(-10.0, 2.0)
+        gaussian = distributions.Gaussian(x, log_std)
         return distributions.SquashedGaussian(gaussian) if self.family == "squashed" else gaussian

@@ -1,6 +1,7 @@
 """Solves a linear system that is known only through its products."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ def conjugate_gradient(
         i, _, residual, _ = loop
         return (i < iterations) & (residual @ residual > 1e-12 * (b @ b))
 
-    def improve(loop: tuple[Array, ...]) -> tuple[Array, ...]:
+    def improve(loop: Any) -> Any:
         i, x, residual, direction = loop
         pushed = multiply(direction) + damping * direction
         size = residual @ residual

@@ -1,6 +1,5 @@
 """The policy as users hold it."""
 
-import copy
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
@@ -21,6 +20,7 @@ class Policy:
     """
 
     def __init__(self, actor: Actor, masked: Collection[str], seed: int | None) -> None:
+        self._actor, self._seed = actor, seed
         self._act = HostActor(actor, 1, noisy=seed is not None)
         self._problem = Problem(actor.normalizer.space, actor.actions, envs=1)
         self._masked = sorted(masked)
@@ -40,11 +40,15 @@ class Policy:
         """Forget the episode so far."""
         self._carry = np.zeros((1, self._act.carry_size), np.float32)
 
-    def copy(self) -> Self:
-        """The same policy with a memory of its own, and its own noise if it is stochastic."""
-        other = copy.copy(self)
-        other._random = self._random and self._random.spawn(1)[0]
-        return other
+    def copy(self, *, seed: int = 0) -> Self:
+        """The same policy at the start of an episode. If it samples, `seed` selects its noise."""
+        mixed = None if self._seed is None else hash((self._seed, seed)) % 2**63
+        return type(self)(self._actor, self._masked, mixed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that a policy can be handed to another process. To store one, save its agent."""
+        progress = {"_carry": self._carry, "_random": self._random}
+        return type(self), (self._actor, self._masked, self._seed), progress
 
     def __call__(
         self, observation: Any, info: Mapping[str, Any] | None = None, *, mask: Any = None

@@ -10,7 +10,7 @@ _FAN = 16
 
 
 class SumTree(eqx.Module):
-    """`levels[0]` holds the weights, in rows of 16. Each later level holds the row sums before it."""
+    """`levels[0]` holds the weights, in rows of 16. Each later level holds the last one's sums."""
 
     levels: tuple[Float[Array, "rows fan"], ...]
 

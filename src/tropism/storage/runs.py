@@ -1,5 +1,6 @@
 """A run folder: `run.json`, `metrics.jsonl`, and agents under `checkpoints/`."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from importlib import metadata
@@ -16,6 +17,7 @@ class Run:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._description = folder / "run.json"
+        self._metrics = folder / "metrics.jsonl"
         self._checkpoints = folder / "checkpoints"
 
     def create(self, description: Mapping[str, Any]) -> None:
@@ -34,6 +36,13 @@ class Run:
                 ) from None
             raise TropismError(f"Cannot create {self.folder}: {error.strerror}.") from error
 
+    def release(self) -> None:
+        """Undo `create`, for a run that failed before it had anything to keep."""
+        self._description.unlink()
+        self._metrics.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self.folder.rmdir()
+
     def describe(self) -> dict[str, Any]:
         """What `create` was given."""
         try:
@@ -44,7 +53,7 @@ class Run:
         return dict(description)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
+        with self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics, allow_nan=False) + "\n")
 
     def checkpoint(self, steps: int) -> Path:

@@ -80,7 +80,7 @@ def evaluate(
         if isinstance(player, Policy):
             problem = Problem(Space(player.observation_space), ActionSpace(player.action_space), 1)
             problem.require_spaces(envs.observation_space, envs.action_space)
-        table = _Table(player, envs, max_steps)
+        table = _Table(player, envs, max_steps, first_seed)
         while len(played) < episodes:
             played += table.play(first_seed + len(played))[: episodes - len(played)]
 
@@ -105,11 +105,14 @@ class _Episode:
 class _Table:
     """Plays one episode in each lane and waits for all, so that short ones are not favoured."""
 
-    def __init__(self, player: Callable[..., Any], envs: HostEnvs, max_steps: int) -> None:
+    def __init__(
+        self, player: Callable[..., Any], envs: HostEnvs, max_steps: int, seed: int
+    ) -> None:
         self._envs = envs
         self._max_steps = max_steps
         self._players = [
-            player.copy() if isinstance(player, Policy) else player for _ in range(envs.size)
+            player.copy(seed=seed + lane) if isinstance(player, Policy) else player
+            for lane in range(envs.size)
         ]
         self._takes_info = "info" in inspect.signature(player).parameters
         self._actions: list[Any] = [None] * envs.size
@@ -153,7 +156,7 @@ class _Table:
             self._decide(lane, observation, info, mask)
 
     def _decide(self, lane: int, observation: Any, info: Any, mask: Any) -> None:
-        extra = {"info": info if mask is None else {**info, MASK_KEY: mask}}
+        extra = {"info": info if mask is None else {**(info or {}), MASK_KEY: mask}}
         try:
             self._actions[lane] = self._players[lane](
                 observation, **(extra if self._takes_info else {})

@@ -3,11 +3,14 @@
 import contextlib
 import json
 import math
+import numbers
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from tropism.agent import saving
 from tropism.agent.agent import Agent, require_settings
@@ -59,8 +62,10 @@ def train(
     steps = read_count("steps", steps)
     envs = None if envs is None else read_count("envs", envs)
     seed = None if seed is None else read_count("seed", seed, minimum=0)
-    if max_seconds is not None and not max_seconds > 0:
-        raise TropismError(f"max_seconds must be above 0, got {max_seconds!r}.")
+    if not (max_seconds is None or (isinstance(max_seconds, numbers.Real) and max_seconds > 0)):
+        raise TropismError(f"max_seconds must be a number above 0, got {max_seconds!r}.")
+    if not (callback is None or callable(callback)):
+        raise TropismError(f"callback must be one function, got {callback!r}.")
     deadline = time.monotonic() + (max_seconds or math.inf)
     settings = algorithm.algorithm if isinstance(algorithm, Agent) else require_settings(algorithm)
 
@@ -81,19 +86,36 @@ def train(
         with contextlib.ExitStack() as stack:
             run = None if out is None else Run(Path(out).expanduser())
             if run is not None:
-                run.create(_describe(learner, env, env_kwargs, steps))
-                # Also after an error or Ctrl-C: the learner never holds a bad update.
-                stack.callback(
-                    lambda: saving.save(learner, run.checkpoint(learner.steps), replay=True)
-                )
+                stack.enter_context(_kept(run, learner, _describe(learner, env, env_kwargs, steps)))
             bar = stack.enter_context(ProgressBar(steps, enabled=progress))
             for row in _rows(learner, driver, steps, deadline, bar):
                 agent._metrics = row
                 if run is not None:
                     run.log(row)
-                if callback is not None and callback(dict(row)):
+                if callback is not None and _is_true(callback(dict(row))):
                     break
+    agent._warn_if_untrained()
     return agent
+
+
+def _is_true(answer: Any) -> bool:
+    """Not merely truthy: a callback may end in `file.write`, which returns a count."""
+    return answer is True or answer is np.True_
+
+
+@contextlib.contextmanager
+def _kept(run: Run, learner: Learner, description: dict[str, Any]) -> Iterator[None]:
+    """Saves the agent at the end, and after an error or Ctrl-C too if it has learned anything."""
+    run.create(description)
+    finished = False
+    try:
+        yield
+        finished = True
+    finally:
+        if finished or learner.updates:
+            saving.save(learner, run.checkpoint(learner.steps), replay=True)
+        else:
+            run.release()
 
 
 def _rows(

@@ -1,0 +1,127 @@
+"""What every algorithm in the catalogue must do. All of it runs with a memory."""
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import tropism
+from tests.support import Cue, Tangle, arrays, assert_same_arrays, loop, train, value_of
+from tropism.algorithms import CATALOG
+from tropism.algorithms.off_policy import OffPolicy
+from tropism.envs.compiled import AsGymnasium
+
+ENVS, LENGTH, ROLLOUTS = 3, 10, 4
+
+
+@pytest.fixture(params=CATALOG, scope="module")
+def name(request):
+    return request.param
+
+
+def settings_for(name, length, envs):
+    kind = CATALOG[name]
+    cell = "lstm" if name in ("ppo", "dqn") else "gru"
+    network = tropism.Network(hidden=(16,), recurrent=cell, recurrent_size=8)
+    if issubclass(kind, OffPolicy):
+        sizes = {"batch_size": 48, "sequence_length": 6, "burn_in": 2, "replay_capacity": 900}
+        own = {"dqn": {"bins": 5, "priority_exponent": 0.6}, "td3": {"noise": "ou"}}.get(name, {})
+        return kind(network=network, update_every=length * envs, warmup_steps=40, **sizes, **own)
+    own = {"longest_episode": 8} if name == "vpg" else {}
+    sizes = {"chunk_length": 6, "minibatch_size": 32, "epochs": 4}
+    return kind(network=network, rollout_steps=length, **sizes, **own)
+
+
+def own_loop(settings, env, seed):
+    """With the simulators finishing each round of steps in a random order."""
+    agent = tropism.Agent(settings, env.observation_space, env.action_space, seed=seed, envs=ENVS)
+    simulators = [AsGymnasium(env) for _ in range(ENVS)]
+    seen = [simulator.reset() for simulator in simulators]
+    order = np.random.default_rng(0)
+    for _ in range(LENGTH * ROLLOUTS):
+        actions = {i: agent.act(*seen[i], env=i) for i in order.permutation(ENVS)}
+        for i in order.permutation(ENVS):
+            result = simulators[i].step(actions[i])
+            agent.observe(*result, env=i)
+            seen[i] = simulators[i].reset() if result[2] or result[3] else (result[0], result[4])
+    return agent
+
+
+class TestTangle:
+    """Nested, mixed and masked. Any illegal action would raise."""
+
+    @pytest.fixture
+    def env(self, name):
+        return Tangle(spaces.Dict(speed=spaces.Box(10, 20, (2,))) if name == "td3" else None)
+
+    @pytest.fixture
+    def settings(self, name):
+        schedule = tropism.Linear(3e-3, 1e-3, 100)
+        return settings_for(name, LENGTH, ENVS).replace(learning_rate=schedule)
+
+    def test_three_drivers_make_the_same_agent(self, env, settings):
+        steps = ENVS * LENGTH * ROLLOUTS
+        compiled = train(env, settings, steps, envs=ENVS, seed=4)
+        host = train(lambda: AsGymnasium(env), settings, steps, envs=ENVS, seed=4)
+        assert compiled.updates >= ROLLOUTS - 1
+        for agent in (host, own_loop(settings, env, seed=4)):
+            assert (agent.steps, agent.updates) == (steps, compiled.updates)
+            assert_same_arrays(agent, compiled, atol=1e-3, rtol=1e-3)
+        with pytest.raises(AssertionError):
+            other = train(env, settings, steps, envs=ENVS, seed=5)
+            assert_same_arrays(other, compiled, atol=1e-3, rtol=1e-3)
+
+    def test_a_saved_agent_acts_and_trains_on_as_the_original(self, env, settings, tmp_path):
+        agent = train(env, settings, 1500, envs=ENVS)
+        agent.save(tmp_path / "whole", replay=True)
+        agent.save(tmp_path / "light")
+        whole, light = (tropism.load(tmp_path / file) for file in ("whole", "light"))
+        returns = [tropism.evaluate(a, env, episodes=1).mean for a in (agent, whole, light)]
+        assert len(set(returns)) == 1
+        assert_same_arrays(*(train(env, a, 90, envs=ENVS) for a in (agent, whole)))
+        updates = light.updates
+        assert train(env, light, 90, envs=ENVS).updates > updates
+
+    def test_it_moves_to_another_number_of_environments(self, env, settings):
+        agent = train(env, settings, 90, envs=ENVS)
+        _, observation, info = env.reset(None)
+        assert agent.act(observation, info) in env.action_space
+        agent = train(env, agent, 90, envs=ENVS)
+        assert all(np.isfinite(x).all() for x in arrays(agent).values())
+
+
+@pytest.mark.slow
+class TestProbes:
+    @pytest.fixture
+    def settings(self, name):
+        settings = settings_for(name, 12, 4).replace(learning_rate=5e-3, discount=0.9)
+        return settings.replace(target_rate=0.1) if isinstance(settings, OffPolicy) else settings
+
+    @pytest.mark.parametrize(
+        ("terminated", "truncated", "value"),
+        [(False, True, 10.0), (True, False, 2.71), (True, True, 2.71)],
+    )
+    def test_only_a_time_limit_bootstraps(self, name, settings, terminated, truncated, value):
+        if name == "sac":  # Its values would include the entropy.
+            settings = settings.replace(initial_temperature=1e-6, temperature_rate=0)
+        env = loop(terminated, truncated, continuous=name == "td3")
+        agent = train(env, settings, 15_000, envs=4)
+        assert value_of(agent, [0.0, 7.0]) == pytest.approx(value, rel=0.03)
+
+    def test_it_recalls_a_cue_in_physical_units(self, name, settings):
+        env = Cue(4, center=1e5, spread=10, unit=1e-4, continuous=name == "td3")
+        assert env.score(train(env, settings, 20_000, envs=4)) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "part", "message"),
+    [
+        (tropism.TD3(), spaces.Discrete(2), "SAC"),
+        (tropism.DQN(), spaces.Box(0, 1, ()), "bins=.*SAC"),
+        (tropism.DQN(bins=3), spaces.Box(0, np.inf, ()), "PPO"),
+        (tropism.SAC(), spaces.Box(0, np.inf, ()), "PPO"),
+        (tropism.TD3(), spaces.Box(-np.inf, 0, ()), "PPO"),
+    ],
+)
+def test_a_combination_that_does_not_exist_is_refused(settings, part, message):
+    with pytest.raises(tropism.TropismError, match=rf"action\.valve.*{message}"):
+        tropism.Agent(settings, spaces.Discrete(2), spaces.Dict(valve=part))
