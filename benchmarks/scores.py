@@ -51,11 +51,11 @@ def remembering(kind, cell):
 
 
 ROWS = [
-    Row("applied/Inventory-v0", 299_000, 1000),
+    Row("applied/Inventory-v0", 299_000, 3000),
     Row("applied/Thermostat-v0", 299_000, 1000),
-    Row("applied/Dispatch-v0", 299_000, 2000, remembering(tropism.PPO, "lstm")),
-    Row("applied/Dispatch-v0", 299_000, 2000, remembering(tropism.PPO, "gru")),
-    Row("applied/Dispatch-v0", 299_000, 2000),
+    Row("applied/Dispatch-v0", 299_000, 1000, remembering(tropism.PPO, "lstm")),
+    Row("applied/Dispatch-v0", 299_000, 1000, remembering(tropism.PPO, "gru")),
+    Row("applied/Dispatch-v0", 299_000, 1000),
     Row("CartPole-v1", 99_000, 100),
     Row("tropism/CartPole-v1", 99_000, 100),
     Row("tropism/CartPole-v1", 99_000, 100, test_env="CartPole-v1"),

@@ -66,8 +66,8 @@ class TestTangle:
         for agent in (host, own_loop(settings, env, seed=4)):
             assert (agent.steps, agent.updates) == (steps, compiled.updates)
             assert_same_arrays(agent, compiled, atol=1e-3, rtol=1e-3)
+        other = train(env, settings, steps, envs=ENVS, seed=5)
         with pytest.raises(AssertionError):
-            other = train(env, settings, steps, envs=ENVS, seed=5)
             assert_same_arrays(other, compiled, atol=1e-3, rtol=1e-3)
 
     def test_a_saved_agent_acts_and_trains_on_as_the_original(self, env, settings, tmp_path):
@@ -108,6 +108,8 @@ class TestProbes:
         assert value_of(agent, [0.0, 7.0]) == pytest.approx(value, rel=0.03)
 
     def test_it_recalls_a_cue_in_physical_units(self, name, settings):
+        if name == "td3":  # The reward is flat but for a step at 0, which the noise has to cross.
+            settings = settings.replace(noise_std=0.8, target_noise=0.5, learning_rate=1e-3)
         env = Cue(4, center=1e5, spread=10, unit=1e-4, continuous=name == "td3")
         assert env.score(train(env, settings, 20_000, envs=4)) == pytest.approx(1)
 

@@ -70,14 +70,14 @@ class Learner:
         self.algorithm = self.requested.resolve(self.problem)
         if self.budget is not None:
             self.algorithm = schedules.bind(self.algorithm, self.budget)
+        self.timetable = schedules.Timetable.of(self.algorithm)
 
     def reseed(self, seed: int) -> None:
         self.seed = seed
         self._key = np.random.SeedSequence(seed).generate_state(2)
 
     def initial_state(self) -> Any:
-        # A schedule starts at the same value whatever its length, so any budget will do.
-        return learning.initial_state(schedules.bind(self.algorithm, 1), self.problem, self.clock)
+        return learning.initial_state(self.timetable, self.problem, self.clock)
 
     def bind(self, budget: int) -> None:
         if schedules.unbound(self.algorithm):
@@ -128,7 +128,7 @@ class Learner:
 
     def learn(self, trajectory: Trajectory, tally: Tally) -> None:
         """Update from a trajectory whose steps have been counted already."""
-        metrics = self.run(learning.learn_in_place, self.algorithm, trajectory, self.clock)
+        metrics = self.run(learning.learn_in_place, self.timetable, trajectory, self.clock)
         self.account(1, metrics, tally)
 
     def account(self, rollouts: int, metrics: Flat, tally: Tally) -> None:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
 from tropism.algorithms import Algorithm
-from tropism.core import schedules
 from tropism.core.buffers import join_buffers, split_buffers
 from tropism.core.distributions import draw_noise
 from tropism.core.flat import Flat
 from tropism.core.masks import dead_ends
+from tropism.core.schedules import Timetable
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
 from tropism.core.trees import all_finite
@@ -36,8 +36,8 @@ class Clock(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnames="problem")
-def initial_state(algorithm: Algorithm, problem: Problem, clock: Clock) -> Any:
-    return schedules.at(algorithm, 0.0).init(problem, clock.key(INIT))
+def initial_state(timetable: Timetable, problem: Problem, clock: Clock) -> Any:
+    return timetable.at(0).init(problem, clock.key(INIT))
 
 
 @functools.partial(jax.jit, static_argnames="shape")
@@ -46,18 +46,18 @@ def rollout_noise(clock: Clock, shape: tuple[int, int, int]) -> Float[Array, "T 
 
 
 def learn(
-    algorithm: Algorithm, state: Any, trajectory: Trajectory, clock: Clock
+    timetable: Timetable, state: Any, trajectory: Trajectory, clock: Clock
 ) -> tuple[Any, Flat]:
     """One update and its metrics.
 
     One that is not finite is not `applied`. That one reports zeros, and so does one that takes no
     `gradient_steps`, as during a warm-up.
     """
-    stuck = dead_ends(algorithm.policy(state).actions, trajectory.next_mask).values()
+    now: Algorithm = timetable.at(clock.steps)
+    stuck = dead_ends(now.policy(state).actions, trajectory.next_mask).values()
     terminated = trajectory.terminated | (trajectory.done & sum(stuck, jnp.array(False)))
     trajectory = trajectory.replace(terminated=terminated)
 
-    now = schedules.at(algorithm, clock.steps)
     learned, metrics = now.update(state, trajectory, clock.key(UPDATE))
     buffers, learned = split_buffers(learned)
     applied = all_finite(learned) & trajectory.valid.any()
@@ -70,8 +70,8 @@ def learn(
 
 @functools.partial(jax.jit, donate_argnames="buffers")
 def learn_in_place(
-    buffers: Any, rest: Any, algorithm: Algorithm, trajectory: Trajectory, clock: Clock
+    buffers: Any, rest: Any, timetable: Timetable, trajectory: Trajectory, clock: Clock
 ) -> tuple[Any, Any, Flat]:
     """`learn` on a split state, whose buffers are used up."""
-    state, report = learn(algorithm, join_buffers(buffers, rest), trajectory, clock)
+    state, report = learn(timetable, join_buffers(buffers, rest), trajectory, clock)
     return *split_buffers(state), report

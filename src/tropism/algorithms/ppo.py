@@ -13,7 +13,7 @@ from tropism.algorithms.critic import Batch, Critic
 from tropism.core.distributions import Distribution
 from tropism.core.minibatches import Metrics
 from tropism.core.moments import mean, standardize
-from tropism.core.schedules import Fraction, Limit, Scalar, Weight, now
+from tropism.core.schedules import Fraction, Limit, Linear, Scalar, Weight, now
 from tropism.core.settings import AnyCase
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
@@ -47,6 +47,7 @@ class PPO(on_policy.OnPolicy):
         value_clip: * Clip the critic's change per update, in standard deviations of the return.
     """
 
+    learning_rate: Weight = Linear(1e-3, 3e-4, steps=200_000)
     gae_lambda: Fraction = 0.9
     objective: Annotated[Literal["clip", "kl"], AnyCase] = "clip"
     clip_range: Weight = 0.2

@@ -1,13 +1,13 @@
 """Float settings that change with the number of environment steps."""
 
-import abc
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, TypeVar
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pydantic
 from jax import Array
 from jax.typing import ArrayLike
@@ -27,7 +27,7 @@ UNBOUND = (
 _COUNT = pydantic.BeforeValidator(lambda n: read_count("steps", n) if isinstance(n, str) else n)
 
 
-class Schedule(Settings, abc.ABC, kw_only=False):
+class Schedule(Settings, kw_only=False):
     """Goes from `start` to `end` over `steps` environment steps, then holds `end`.
 
     `steps=None` binds to the first budget that `train` is given.
@@ -43,10 +43,7 @@ class Schedule(Settings, abc.ABC, kw_only=False):
         """The value after `steps` environment steps."""
         if self.steps is None:
             raise TropismError(UNBOUND)
-        return self._between(jnp.minimum(jnp.asarray(steps, jnp.float32) / self.steps, 1.0))
-
-    @abc.abstractmethod
-    def _between(self, fraction: Array) -> Array: ...
+        return Timetable.of(self).at(steps)
 
     def to_json(self) -> dict[str, Any]:
         return {"schedule": self.name, **super().to_json()}
@@ -57,17 +54,11 @@ class Linear(Schedule, kw_only=False):
 
     name: ClassVar[str] = "linear"
 
-    def _between(self, fraction: Array) -> Array:
-        return (1 - fraction) * self.start + fraction * self.end
-
 
 class Cosine(Schedule, kw_only=False):
     """Half a cosine wave from `start` to `end`."""
 
     name: ClassVar[str] = "cosine"
-
-    def _between(self, fraction: Array) -> Array:
-        return self.end + (self.start - self.end) * (1 + jnp.cos(jnp.pi * fraction)) / 2
 
 
 class Exponential(Schedule, kw_only=False):
@@ -78,9 +69,6 @@ class Exponential(Schedule, kw_only=False):
     def __post_init__(self) -> None:
         if min(self.start, self.end) <= 0:
             raise TropismError(f"{self} needs a positive start and end.")
-
-    def _between(self, fraction: Array) -> Array:
-        return self.start * (self.end / self.start) ** fraction
 
 
 _SCHEDULES = {kind.name: kind for kind in (Linear, Cosine, Exponential)}
@@ -117,22 +105,16 @@ Weight = Annotated[float | Schedule, _within(0, math.inf, "0 or more")]
 Limit = Annotated[float | Schedule, _within(math.ulp(0), math.inf, "above 0, or None for no limit")]
 
 Scalar = Any
-"""A float setting inside `update`, where `at` has replaced each schedule by its value."""
+"""A float setting inside `update`, where `Timetable.at` has replaced each schedule by its value."""
 
 
 def now(setting: float | Schedule) -> Scalar:
-    """Tells a type checker that `at` has been applied, so the setting is a number."""
+    """Tells a type checker that `Timetable.at` has been applied, so the setting is a number."""
     return setting
 
 
 def _is_schedule(node: Any) -> bool:
     return isinstance(node, Schedule)
-
-
-def _map_schedules(function: Callable[[Schedule], Any], settings: T) -> T:
-    return jax.tree.map(
-        lambda node: function(node) if _is_schedule(node) else node, settings, is_leaf=_is_schedule
-    )
 
 
 def unbound(settings: Any) -> bool:
@@ -141,11 +123,41 @@ def unbound(settings: Any) -> bool:
     return any(_is_schedule(node) and node.steps is None for node in nodes)
 
 
-def at(settings: T, steps: ArrayLike) -> T:
-    """The settings with each schedule replaced by its value after `steps` steps."""
-    return _map_schedules(lambda schedule: schedule(steps), settings)
-
-
 def bind(settings: T, budget: int) -> T:
     """The settings with `budget` as the length of each schedule that has none."""
-    return _map_schedules(lambda s: dataclasses.replace(s, steps=s.steps or budget), settings)
+
+    def bound(node: Any) -> Any:
+        return node.replace(steps=node.steps or budget) if _is_schedule(node) else node
+
+    return jax.tree.map(bound, settings, is_leaf=_is_schedule)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Timetable:
+    """Settings as compiled code takes them: a row of numbers for each float, constant or not.
+
+    So swapping a number for a schedule, or one schedule for another, compiles nothing.
+    """
+
+    rows: Any
+    """Of kind (0 for a constant), start, end and steps."""
+    structure: Any = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, settings: Any) -> Self:
+        def row(x: Any) -> tuple[float, ...]:
+            if not _is_schedule(x):
+                return 0, x, x, 1
+            return 1 + list(_SCHEDULES).index(x.name), x.start, x.end, x.steps or math.inf
+
+        leaves, structure = jax.tree.flatten(settings, is_leaf=_is_schedule)
+        return cls(np.array([row(leaf) for leaf in leaves], np.float32), structure)
+
+    def at(self, steps: ArrayLike) -> Any:
+        """The settings with each schedule replaced by its value after `steps` steps."""
+        kind, start, end, length = jnp.asarray(self.rows).T
+        done = jnp.minimum(jnp.asarray(steps, jnp.float32) / length, 1.0)
+        left = jnp.where(kind == 1, 1 - done, (1 + jnp.cos(jnp.pi * done)) / 2)
+        moving = jnp.where(kind == 3, start * (end / start) ** done, end + (start - end) * left)
+        return self.structure.unflatten(list(jnp.where(kind == 0, start, moving)))

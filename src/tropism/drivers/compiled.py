@@ -19,6 +19,7 @@ from tropism.core.buffers import join_buffers, split_buffers
 from tropism.core.flat import Flat
 from tropism.core.foreign import Packed
 from tropism.core.reading import located
+from tropism.core.schedules import Timetable
 from tropism.core.spaces import Problem
 from tropism.core.trees import zeros_like_result
 from tropism.drivers.rollout import Lanes, Simulation, fault_messages
@@ -57,7 +58,7 @@ class CompiledDriver:
 
     def run(self, rollouts: int, should_stop: Callable[[], bool]) -> Tally:
         learner = self._learner
-        arguments = learner.algorithm, self._env, self._lanes, learner.clock, rollouts
+        arguments = learner.timetable, self._env, self._lanes, learner.clock, rollouts
         self._lanes, sums = learner.run(_run, *arguments, *self._static)
 
         sums = jax.tree.map(np.asarray, sums)
@@ -98,9 +99,10 @@ def _start(
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _iterate(
-    algorithm: Algorithm, env: Packed, loop: Loop, problem: Problem, masked: tuple[str, ...]
+    timetable: Timetable, env: Packed, loop: Loop, problem: Problem, masked: tuple[str, ...]
 ) -> tuple[Loop, Sums]:
     """One rollout and its update. After a fault no row is valid, so nothing is learned."""
+    algorithm: Algorithm = timetable.at(0)
     actor, clock = algorithm.policy(loop.state), loop.clock
     shape = algorithm.rollout_length(problem.envs), problem.envs
     noise = learning.rollout_noise(clock, (*shape, actor.noise_size))
@@ -113,7 +115,7 @@ def _iterate(
 
     rows = outcome.row.replace(valid=outcome.row.valid & sound)
     clock = clock._replace(steps=clock.steps + rows.valid.size)
-    state, metrics = learning.learn(algorithm, loop.state, rows, clock)
+    state, metrics = learning.learn(timetable, loop.state, rows, clock)
     sums = Sums(
         rollouts=sound.astype(jnp.int32),
         rewards=rows.reward.sum(),
@@ -130,7 +132,7 @@ def _iterate(
 def _run(
     buffers: Any,
     rest: Any,
-    algorithm: Algorithm,
+    timetable: Timetable,
     env: Packed,
     lanes: Lanes,
     clock: Clock,
@@ -139,7 +141,7 @@ def _run(
     masked: tuple[str, ...],
 ) -> tuple[Any, Any, tuple[Lanes, Sums]]:
     def iterate(loop: Loop) -> tuple[Loop, Sums]:
-        return _iterate(algorithm, env, loop, problem, masked)
+        return _iterate(timetable, env, loop, problem, masked)
 
     def body(carry: tuple[Loop, Sums]) -> tuple[Loop, Sums]:
         loop, sums = iterate(carry[0])
