@@ -24,7 +24,7 @@ def has_examples(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", filter(has_examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.name)
 @pytest.mark.filterwarnings("ignore:The agent has learned nothing yet")
 def test_examples_run(page, tmp_path, monkeypatch):
     """With budgets cut short: the benchmarks and other tests show that the full ones learn."""

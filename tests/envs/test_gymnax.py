@@ -7,7 +7,8 @@ import pytest
 import tropism
 from tests.support import Spy, train
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+# gymnax 0 uses parts of JAX that are on their way out.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 
 @pytest.fixture(scope="module")

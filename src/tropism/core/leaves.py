@@ -191,7 +191,10 @@ class Choice(Leaf):
     storage = np.dtype(np.int32)
 
     def __init__(
-        self, name: str, space: gymnasium.spaces.Discrete[Any] | gymnasium.spaces.MultiDiscrete[Any]
+        self,
+        name: str,
+        # Quoted, because these classes are generic only in later versions of Gymnasium.
+        space: "gymnasium.spaces.Discrete[Any] | gymnasium.spaces.MultiDiscrete[Any]",
     ) -> None:
         super().__init__(name, space)
         counts = space.n if isinstance(space, gymnasium.spaces.Discrete) else space.nvec
