@@ -17,7 +17,8 @@ def _forget_trajectories():
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _release_compiled_programs():
-    """A process can map only so many of them."""
+def _compilation(request):
+    """Most tests compile tiny programs and hardly run them, so only the scores are optimised."""
+    jax.config.update("jax_disable_most_optimizations", request.path.name != "test_scores.py")
     yield
-    jax.clear_caches()
+    jax.clear_caches()  # A process can map only so many compiled programs.

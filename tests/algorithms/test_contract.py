@@ -13,7 +13,11 @@ from tropism.envs.compiled import AsGymnasium
 ENVS, LENGTH, ROLLOUTS = 3, 10, 4
 
 
-@pytest.fixture(params=CATALOG, scope="module")
+QUICK = ("ppo", "dqn")
+NAMES = [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in CATALOG]
+
+
+@pytest.fixture(params=NAMES, scope="module")
 def name(request):
     return request.param
 

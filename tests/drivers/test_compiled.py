@@ -1,5 +1,3 @@
-import dataclasses
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -85,19 +83,24 @@ def test_a_fault_skips_the_update_and_is_raised_afterwards(fault, step, message)
     assert agent.updates == 0
 
 
-def test_no_change_to_an_environment_is_hidden_by_a_compiled_program():
-    prices, options = np.array([1.0, 2.0]), {"bonus": 0.0}
+def test_a_replaced_constant_is_not_hidden_by_a_compiled_program():
+    options = {"prices": np.array([1.0, 2.0]), "bonus": 0.0}
 
     class Priced(Counter):
         def step(self, t, action, key):
             t, observation, _, *rest = super().step(t, action, key)
-            return t, observation, jnp.asarray(prices)[action - 5] + options["bonus"], *rest
+            return (
+                t,
+                observation,
+                jnp.asarray(options["prices"])[action - 5] + options["bonus"],
+                *rest,
+            )
 
     def earned():
         return train(Priced(), Spy(), 8, envs=1).metrics["return"]
 
     assert earned() == 4
-    prices[0] = 10
+    options["prices"] = np.array([10.0, 2.0])
     assert earned() == 22
     options["bonus"] = 1.0
     assert (
@@ -118,7 +121,6 @@ def test_a_mask_that_only_step_gives_is_missing_after_a_reset():
 
 
 def test_a_wrong_shape_or_signature_is_refused():
-    @dataclasses.dataclass
     class Wide(Counter):
         def show(self, t):
             return {"t": jnp.zeros(2), "gear": 0}

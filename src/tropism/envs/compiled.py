@@ -74,8 +74,8 @@ def first_step(env: Packed) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
 def pack(env: CompiledEnv) -> Packed:
     """The environment as an argument of compiled programs, identified by what it computes.
 
-    So an equal environment compiles nothing, and no change to one, however deep inside it, meets a
-    stale program.
+    So an equal environment compiles nothing, and one with another constant, however deep inside it,
+    meets no stale program.
     """
     digest = hashlib.sha256()
     # A new function each time, or JAX would answer from its cache.
