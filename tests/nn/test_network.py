@@ -74,7 +74,7 @@ def test_dropout_needs_a_key_and_keeps_the_mean():
     kept = jax.nn.sigmoid(mlp.layers[0].bias)
     np.testing.assert_allclose(mlp(x), np.broadcast_to(kept, (2000, 8)), rtol=1e-6)
     assert (mlp(x, KEY) == 0).mean() == pytest.approx(0.25, abs=0.02)
-    assert mlp(x, KEY).mean() == pytest.approx(kept.mean(), abs=0.01)
+    assert mlp(x, KEY).mean() == pytest.approx(float(kept.mean()), abs=0.01)
 
 
 def test_layer_norm_comes_before_the_activation_and_treats_rows_apart():
