@@ -1,3 +1,5 @@
+import json
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -136,3 +138,16 @@ def test_a_wrong_shape_or_signature_is_refused():
         train(Wide(), Spy(), 8)
     with pytest.raises(TropismError, match=r"reset must return \(state, observation, info\)"):
         train(Short(), Spy(), 8)
+
+
+def test_rows_computed_ahead_are_those_that_a_callback_sees(tmp_path):
+    def timeless(row):
+        return {name: x for name, x in row.items() if name not in ("seconds", "steps_per_second")}
+
+    watched, settings = [], tropism.PPO(network=SMALL, rollout_steps=4)
+    one_by_one = train(Counter(), settings, 9500, envs=2, callback=watched.append)
+    ahead = train(Counter(), settings, 9500, envs=2, out=tmp_path)
+    logged = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    assert list(map(timeless, logged)) == list(map(timeless, watched))
+    assert [row["steps"] for row in watched] == [*range(1000, 9001, 1000), 9504]
+    assert_same_arrays(arrays(one_by_one), ahead)

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 
 from tropism.agent import learning
@@ -133,7 +132,8 @@ class Learner:
 
     def account(self, rollouts: int, metrics: Flat, tally: Tally) -> None:
         """Count rollouts, given the sums of their updates' metrics."""
-        sums = {name: float(total) for name, total in jax.device_get(metrics).tree().items()}
+        totals = np.asarray(metrics.vector).tolist()
+        sums = metrics.structure.unflatten(totals)
         applied = int(sums.pop("applied"))
         self.rollouts += rollouts
         updates = int(sums.pop("updates"))

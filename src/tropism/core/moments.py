@@ -51,12 +51,17 @@ class Moments(eqx.Module):
         x = x.reshape(valid.size, -1, *self.mean.shape)
         valid = valid.reshape(-1)
         rows = valid.sum()
-        weight = (valid / (jnp.maximum(rows, 1) * x.shape[1])).reshape(-1, *[1] * (x.ndim - 1))
+        weight = jnp.broadcast_to(valid[:, None] / (jnp.maximum(rows, 1) * x.shape[1]), x.shape[:2])
+
+        def total(x: Array) -> Array:
+            """As a product, because XLA sums over a leading axis slowly on a CPU."""
+            return jnp.tensordot(weight, x, 2, precision="highest")
+
         # Measuring from one of the values keeps float32 exact enough for 1e5 +- 10.
         origin = x[valid.argmax(), 0]
-        offset = (weight * (x - origin)).sum((0, 1))
+        offset = total(x - origin)
         batch_mean = origin + offset
-        batch_variance = (weight * (x - origin - offset) ** 2).sum((0, 1))
+        batch_variance = total((x - origin - offset) ** 2)
 
         count = keep * self.count + rows
         new = jnp.where(rows > 0, rows / count, 0.0)

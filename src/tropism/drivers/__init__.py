@@ -1,6 +1,6 @@
 """Drivers run environments and feed the learner. They know no algorithm by name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from tropism.agent.learner import Learner
@@ -12,8 +12,11 @@ from tropism.reports.tally import Tally
 
 
 class Driver(Protocol):
-    def run(self, rollouts: int, should_stop: Callable[[], bool]) -> Tally:
-        """Gather and learn from this many rollouts, asking as often as it can whether to stop."""
+    def run(self, per_row: int, most: int, should_stop: Callable[[], bool]) -> Iterator[Tally]:
+        """Gather and learn from `per_row` rollouts, asking as often as it can whether to stop.
+
+        A driver may go on to further rows, up to `most` rollouts in all. Each row has a tally.
+        """
 
 
 def driver_for(learner: Learner, envs: HostEnvs | Compiled) -> Driver:

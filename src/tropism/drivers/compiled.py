@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -21,19 +22,25 @@ from tropism.core.foreign import Packed
 from tropism.core.reading import located
 from tropism.core.schedules import Timetable
 from tropism.core.spaces import Problem
-from tropism.core.trees import zeros_like_result
 from tropism.drivers.rollout import Lanes, Simulation, fault_messages
 from tropism.envs.compiled import CompiledEnv, first_step, pack
 from tropism.reports.tally import Tally
 
+_CALL_SECONDS, _CALL_ROWS = 0.2, 32
+"""Returning to Python costs about a millisecond, so one call computes rows for about this long."""
+
 
 class Sums(NamedTuple):
+    """Over the rollouts of one row of metrics."""
+
     rollouts: Int[Array, ""]
     rewards: Float[Array, ""]
     episodes: Int[Array, ""]
     returns: Float[Array, ""]
     lengths: Float[Array, ""]
     metrics: Flat
+    healthy: Int[Array, ""]
+    """The rollouts whose update was applied."""
     fault: Int[Array, "3"]
     """1 + the index of the first fault's message, its lane and its step. Zeros if there is none."""
 
@@ -55,16 +62,31 @@ class CompiledDriver:
         seed = np.uint32(learner.env_seed())
         self._lanes = _start(self._env, seed, learner.actor.carry_size, *self._static)
         learner.masked = masked
+        self._rows_per_call = 1
 
-    def run(self, rollouts: int, should_stop: Callable[[], bool]) -> Tally:
+    def run(self, per_row: int, most: int, should_stop: Callable[[], bool]) -> Iterator[Tally]:
+        learner, began = self._learner, time.perf_counter()
+        counts = per_row, min(most, per_row * self._rows_per_call)
+        arguments = learner.timetable, self._env, self._lanes, learner.clock, *counts
+        self._lanes, count, sums = learner.run(_run, *arguments, *self._static)
+        arrays, structure = jax.tree.flatten(sums)
+        rows = list(zip(*map(np.asarray, arrays), strict=True))[: int(count)]
+        seconds = (time.perf_counter() - began) / len(rows)
+        self._rows_per_call = min(math.ceil(_CALL_SECONDS / seconds), _CALL_ROWS)
+
+        tallies = []
+        try:  # The state is past all the rows, so all are counted before any is reported.
+            for row in rows:
+                tallies += [self._account(structure.unflatten(row), seconds)]
+        finally:
+            yield from tallies
+
+    def _account(self, sums: Sums, seconds: float) -> Tally:
         learner = self._learner
-        arguments = learner.timetable, self._env, self._lanes, learner.clock, rollouts
-        self._lanes, sums = learner.run(_run, *arguments, *self._static)
-
-        sums = jax.tree.map(np.asarray, sums)
         done, rewards, episodes, returns, lengths = (total.item() for total in sums[:5])
-        tally = Tally(done * math.prod(learner.rollout_shape), rewards, episodes, returns, lengths)
-        learner.steps += tally.steps
+        steps = done * math.prod(learner.rollout_shape)
+        tally = Tally(steps, rewards, episodes, returns, lengths, seconds)
+        learner.steps += steps
         learner.account(done, sums.metrics, tally)
         code, lane, step = sums.fault.tolist()
         if code:
@@ -123,6 +145,7 @@ def _iterate(
         returns=outcome.earned.sum(where=rows.done),
         lengths=outcome.age.sum(where=rows.done, dtype=jnp.float32),
         metrics=metrics,
+        healthy=metrics.tree()["applied"].astype(jnp.int32),
         fault=fault,
     )
     return Loop(state, lanes, clock._replace(rollouts=clock.rollouts + 1)), sums
@@ -136,20 +159,27 @@ def _run(
     env: Packed,
     lanes: Lanes,
     clock: Clock,
-    rollouts: Array,
+    per_row: Array,
+    most: Array,
     problem: Problem,
     masked: tuple[str, ...],
-) -> tuple[Any, Any, tuple[Lanes, Sums]]:
+) -> tuple[Any, Any, tuple[Lanes, Array, Sums]]:
+    """The sums of each row, and how many there are. A row that goes wrong is the last."""
+
     def iterate(loop: Loop) -> tuple[Loop, Sums]:
         return _iterate(timetable, env, loop, problem, masked)
 
-    def body(carry: tuple[Loop, Sums]) -> tuple[Loop, Sums]:
-        loop, sums = iterate(carry[0])
-        return loop, jax.tree.map(jnp.add, carry[1], sums)
+    def body(carry: tuple[Array, Loop, Sums]) -> tuple[Array, Loop, Sums]:
+        i, loop, rows = carry
+        loop, sums = iterate(loop)
+        return i + 1, loop, jax.tree.map(lambda xs, x: xs.at[i // per_row].add(x), rows, sums)
 
-    def unfinished(carry: tuple[Loop, Sums]) -> Array:
-        return (carry[1].rollouts < rollouts) & (carry[1].fault[0] == 0)
+    def unfinished(carry: tuple[Array, Loop, Sums]) -> Array:
+        i, _, rows = carry
+        return (i < most) & ~rows.fault.any() & ((i % per_row > 0) | (rows.healthy.sum() == i))
 
     loop = Loop(join_buffers(buffers, rest), lanes, clock)
-    loop, sums = jax.lax.while_loop(unfinished, body, (loop, zeros_like_result(iterate, loop)[1]))
-    return *split_buffers(loop.state), (loop.lanes, sums)
+    one = jax.eval_shape(iterate, loop)[1]
+    rows = jax.tree.map(lambda x: jnp.zeros((_CALL_ROWS, *x.shape), x.dtype), one)
+    done, loop, rows = jax.lax.while_loop(unfinished, body, (jnp.array(0), loop, rows))
+    return *split_buffers(loop.state), (loop.lanes, -(-done // per_row), rows)

@@ -1,6 +1,7 @@
 """Steps Gymnasium environments from Python."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tropism.agent.collector import Collector
@@ -19,8 +20,9 @@ class HostDriver:
     def started(self, lane: int, observation: Any, info: Any, mask: Any) -> None:
         self._collector.show(lane, self._collector.read(lane, observation, info, mask))
 
-    def run(self, rollouts: int, should_stop: Callable[[], bool]) -> Tally:
-        collector, stop = self._collector, False
+    def run(self, per_row: int, most: int, should_stop: Callable[[], bool]) -> Iterator[Tally]:
+        collector, rollouts, stop = self._collector, per_row, False
+        began = time.perf_counter()
         while rollouts and not stop:
             while max(collector.filled) < collector.length and not stop:
                 self._envs.restart(self)
@@ -28,4 +30,5 @@ class HostDriver:
                 stop = should_stop()
             collector.flush()
             rollouts -= 1
-        return collector.take_tally()
+        collector.tally.seconds = time.perf_counter() - began
+        yield collector.take_tally()

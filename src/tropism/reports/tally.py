@@ -17,6 +17,7 @@ class Tally:
     episodes: int = 0
     returns: float = 0.0
     lengths: float = 0.0
+    seconds: float = 0.0
     updates: int = 0
     """Those that were applied."""
     metrics: Counter[str] = dataclasses.field(default_factory=Counter)

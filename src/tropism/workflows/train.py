@@ -6,6 +6,7 @@ import math
 import numbers
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -88,7 +89,7 @@ def train(
             if run is not None:
                 stack.enter_context(_kept(run, learner, _describe(learner, env, env_kwargs, steps)))
             bar = stack.enter_context(ProgressBar(steps, enabled=progress))
-            for row in _rows(learner, driver, steps, deadline, bar):
+            for row in _rows(learner, driver, steps, deadline, bar, watched=callback is not None):
                 agent._metrics = row
                 if run is not None:
                     run.log(row)
@@ -119,9 +120,12 @@ def _kept(run: Run, learner: Learner, description: dict[str, Any]) -> Iterator[N
 
 
 def _rows(
-    learner: Learner, driver: Driver, steps: int, deadline: float, bar: ProgressBar
+    learner: Learner, driver: Driver, steps: int, deadline: float, bar: ProgressBar, watched: bool
 ) -> Iterator[Row]:
-    """Train until the steps or the time are spent, yielding the metrics of each stretch."""
+    """Train until the steps or the time are spent, yielding the metrics of each stretch.
+
+    While a callback is watching, the agent is never ahead of the row that it sees.
+    """
     first_step, rollout = learner.steps, math.prod(learner.rollout_shape)
     began = next_tick = time.monotonic()
 
@@ -134,15 +138,17 @@ def _rows(
         return now >= deadline
 
     while (left := first_step + steps - learner.steps) > 0:
-        before = time.monotonic()
-        tally = driver.run(math.ceil(min(left, _ROW_STEPS) / rollout), should_stop)
-        now = time.monotonic()
-        bar.add(tally)
-        bar.show(learner.steps - first_step)
-        counts = {"steps": learner.steps, "updates": learner.updates}
-        speed = tally.steps / max(now - before, 1e-9)
-        yield {**counts, "seconds": now - began, "steps_per_second": speed, **tally.row()}
-        if now >= deadline:
+        per_row = math.ceil(min(left, _ROW_STEPS) / rollout)
+        most = per_row if watched else math.ceil(left / rollout)
+        counts = Counter(steps=learner.steps, updates=learner.updates)
+        for tally in driver.run(per_row, most, should_stop):
+            counts.update(steps=tally.steps, updates=tally.updates)
+            bar.add(tally)
+            if counts["steps"] == learner.steps:
+                bar.show(learner.steps - first_step)
+            speed = {"steps_per_second": tally.steps / tally.seconds}
+            yield {**counts, "seconds": time.monotonic() - began, **speed, **tally.row()}
+        if time.monotonic() >= deadline:
             return
 
 
