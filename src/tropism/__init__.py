@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tropism.core.errors import TropismError, TropismWarning
 
 if TYPE_CHECKING:
-    from tropism import optim
+    from tropism import extend, optim
     from tropism.agent.agent import Agent, load
     from tropism.algorithms.a2c import A2C
     from tropism.algorithms.dqn import DQN
@@ -49,6 +49,7 @@ __all__ = [
     "TropismError",
     "TropismWarning",
     "evaluate",
+    "extend",
     "from_gymnax",
     "load",
     "optim",
@@ -72,8 +73,8 @@ _MODULES = {
 if not TYPE_CHECKING:  # Hidden, so that a type checker still reports a misspelt name.
 
     def __getattr__(name: str) -> Any:
-        if name == "optim":
-            return importlib.import_module("tropism.optim")
+        if name in ("extend", "optim"):
+            return importlib.import_module(f"tropism.{name}")
         for module, names in _MODULES.items():
             if name in names:
                 globals()[name] = getattr(importlib.import_module(f"tropism.{module}"), name)

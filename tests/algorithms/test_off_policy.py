@@ -129,3 +129,16 @@ def test_ddpg_has_one_critic():
     problem = Problem(Space(UNIT), ActionSpace(UNIT), 1)
     states = (jax.eval_shape(lambda d=d: TD3(ddpg=d).init(problem, KEY)) for d in (True, False))
     assert [len(state.networks.critic.heads) for state in states] == [1, 2]
+
+
+def test_a_truncated_episode_without_its_last_mask_is_pointed_out():
+    def end(settings, terminated, **options):
+        agent = tropism.Agent(settings, UNIT, TWO)
+        agent.act([0.0], mask=[1, 0])
+        agent.observe([0.0], 1.0, terminated, True, **options)
+
+    with pytest.warns(tropism.TropismWarning, match="truncated without an action mask"):
+        end(DQN(network=BARE), False)
+    end(DQN(network=BARE), False, mask=[0, 1])  # Any warning would fail the test.
+    end(DQN(network=BARE), True)
+    end(tropism.PPO(network=BARE), False)

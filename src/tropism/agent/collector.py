@@ -1,5 +1,6 @@
 """Acts on the host and records what happens, for the user's own loop and the host driver alike."""
 
+import warnings
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from tropism.agent import learning
 from tropism.agent.learner import Learner
 from tropism.core import schedules
-from tropism.core.errors import TropismError
+from tropism.core.errors import TropismError, TropismWarning
 from tropism.core.leaves import HostArray
 from tropism.core.reading import Reading, located, read_flag, read_observation, read_reward
 from tropism.core.trajectory import blank_trajectory
@@ -17,6 +18,12 @@ from tropism.reports.tally import Tally
 
 _SPARE_ROWS = 2
 """For a full lane's next observation, and for the carry after a step in progress."""
+
+_UNMASKED_END = (
+    "An episode was truncated without an action mask for its final observation, so the estimate of "
+    "what follows counts every action as legal. Give the mask there too; in your own loop, pass "
+    "info or mask= to observe."
+)
 
 
 class Collector:
@@ -121,6 +128,9 @@ class Collector:
             reading = read_observation(learner.problem, observation, info, mask, required)
         except TropismError as error:
             raise located(error, lane, self._ages[lane] + 1) from None
+        bootstraps = truncated and not terminated and learner.algorithm.reads_next_mask
+        if bootstraps and learner.masked.difference(reading.masked):
+            warnings.warn(_UNMASKED_END, TropismWarning, stacklevel=1)
 
         self._write(self._next_fields, rows.next_mask, row, reading)
         rows.reward[row] = reward

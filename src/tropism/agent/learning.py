@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 from tropism.algorithms import Algorithm
 from tropism.core.buffers import join_buffers, split_buffers
 from tropism.core.distributions import draw_noise
+from tropism.core.errors import TropismError
 from tropism.core.flat import Flat
 from tropism.core.masks import dead_ends
 from tropism.core.schedules import Timetable
@@ -59,6 +60,9 @@ def learn(
     trajectory = trajectory.replace(terminated=terminated)
 
     learned, metrics = now.update(state, trajectory, clock.key(UPDATE))
+    for name, metric in metrics.items():
+        if jnp.ndim(metric):
+            raise TropismError(f"The metric {name!r} has shape {metric.shape}. Return its mean.")
     buffers, learned = split_buffers(learned)
     applied = all_finite(learned) & trajectory.valid.any()
     report = Flat.of({**metrics, "learning_rate": now.learning_rate, "updates": 1.0})

@@ -58,6 +58,8 @@ class Algorithm(Settings, abc.ABC):
 
     default_envs: ClassVar[int] = 8
     """How many environments `train` makes when it is free to choose."""
+    reads_next_mask: ClassVar[bool] = False
+    """Whether its targets depend on which actions are legal after a step."""
 
     learning_rate: Weight = 1e-3
     discount: Fraction = 0.99

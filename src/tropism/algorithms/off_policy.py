@@ -49,6 +49,7 @@ class OffPolicy(Algorithm):
     """
 
     default_envs: ClassVar[int] = 4
+    reads_next_mask: ClassVar[bool] = True
     default_replay_ratio: ClassVar[float] = 1.0
     """Gradient steps per environment step. With a memory it is a quarter of this."""
 

@@ -1,0 +1,51 @@
+"""The guide's algorithm, optimiser and encoder, written outside the package, must really learn."""
+
+import re
+import runpy
+from pathlib import Path
+
+import jax.numpy as jnp
+import pytest
+
+import tropism
+from tests.support import Cue, Spy, Tangle, assert_same_arrays, train
+from tropism.envs.compiled import AsGymnasium
+
+GUIDE = (Path(__file__).parents[1] / "docs" / "extending.md").read_text()
+MEMORY = tropism.Network(hidden=(16,), recurrent="gru", recurrent_size=8)
+
+
+@pytest.fixture(scope="module")
+def guide(tmp_path_factory):
+    file = tmp_path_factory.mktemp("guide") / "parts.py"
+    file.write_text("\n".join(re.findall(r"^```python.*?\n(.*?)^```", GUIDE, re.S | re.M)[:3]))
+    return runpy.run_path(str(file))
+
+
+@pytest.mark.slow
+def test_the_three_parts_recall_a_cue_together(guide):
+    network = MEMORY.replace(encoder=guide["Waves"])
+    settings = guide["AWR"](optimizer=guide["sign_descent"], network=network, rollout_steps=30)
+    env = Cue(3, center=1e5, spread=10)
+    assert env.score(train(env, settings, 10_000)) == 1
+    assert env.score(train(env, settings.replace(learning_rate=0), 10_000)) < 0.7
+
+
+@pytest.mark.slow
+def test_the_algorithm_takes_masks_and_mixed_actions_by_both_drivers(guide):
+    settings = guide["AWR"](network=MEMORY, rollout_steps=10, temperature=tropism.Linear(2, 1))
+    envs = Tangle(), lambda: AsGymnasium(Tangle())
+    assert_same_arrays(*(train(env, settings, 40, envs=2) for env in envs), atol=1e-3, rtol=1e-3)
+
+
+def test_every_offered_name_is_in_the_guide():
+    assert all(re.search(rf"`{name}\b", GUIDE) for name in tropism.extend.__all__)
+
+
+def test_a_metric_that_is_not_a_scalar_is_refused():
+    class Wordy(Spy):
+        def update(self, state, trajectory, key):
+            return state, {"rewards": jnp.asarray(trajectory.reward)}
+
+    with pytest.raises(tropism.TropismError, match=r"'rewards' has shape \(8, 8\)"):
+        train(Cue(), Wordy(), 8)
