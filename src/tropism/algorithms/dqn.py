@@ -15,12 +15,12 @@ from tropism.algorithms.off_policy import Lesson, State
 from tropism.core.errors import TropismError
 from tropism.core.leaves import Box
 from tropism.core.minibatches import Metrics
-from tropism.core.schedules import Fraction, Linear, Weight, now
+from tropism.core.schedules import Exponential, Fraction, Linear, Weight, now
 from tropism.core.settings import Count, Positive
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
 from tropism.nn.heads import UniformHead
-from tropism.nn.network import Backbone
+from tropism.nn.network import Backbone, Network
 from tropism.nn.options import Options, QHead
 from tropism.optim.optimizer import Slots, gradient
 from tropism.policy.actor import Actor
@@ -49,7 +49,8 @@ class DQN(off_policy.OffPolicy):
 
     default_replay_ratio: ClassVar[float] = 0.25
 
-    learning_rate: Weight = 5e-4
+    learning_rate: Weight = Exponential(1e-3, 1e-4, steps=100_000)
+    network: Network = Network(activation="relu", layer_norm=True)
     n_step: Count = 3
     epsilon: Fraction = Linear(1.0, 0.05, steps=10_000)
     double: bool = True

@@ -16,7 +16,7 @@ from tropism.core.flat import Flat
 from tropism.core.minibatches import Metrics
 from tropism.core.moments import Moments, mean
 from tropism.core.normalization import Normalizer
-from tropism.core.schedules import Fraction, Limit, Scalar, now
+from tropism.core.schedules import Exponential, Fraction, Limit, Scalar, Weight, now
 from tropism.core.settings import Count
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
@@ -53,6 +53,7 @@ class OffPolicy(Algorithm):
     default_replay_ratio: ClassVar[float] = 1.0
     """Gradient steps per environment step. With a memory it is a quarter of this."""
 
+    learning_rate: Weight = Exponential(1e-3, 2e-4, steps=100_000)
     network: Network = Network(activation="relu")
     max_grad_norm: Limit | None = 10.0
     batch_size: Count = 128
