@@ -8,17 +8,18 @@ import jax.numpy as jnp
 import pytest
 
 import tropism
-from tests.support import Cue, Spy, Tangle, assert_same_arrays, train
+from tests.support import SMALL, Cue, Spy, Tangle, assert_same_arrays, train
 from tropism.envs.compiled import AsGymnasium
 
 GUIDE = (Path(__file__).parents[1] / "docs" / "extending.md").read_text()
+BLOCKS = re.findall(r"^```python.*?\n(.*?)^```", GUIDE, re.S | re.M)
 MEMORY = tropism.Network(hidden=(16,), recurrent="gru", recurrent_size=8)
 
 
 @pytest.fixture(scope="module")
 def guide(tmp_path_factory):
     file = tmp_path_factory.mktemp("guide") / "parts.py"
-    file.write_text("\n".join(re.findall(r"^```python.*?\n(.*?)^```", GUIDE, re.S | re.M)[:3]))
+    file.write_text("\n".join(block for block in BLOCKS if "tropism.train" not in block))
     return runpy.run_path(str(file))
 
 
@@ -36,6 +37,16 @@ def test_the_algorithm_takes_masks_and_mixed_actions_by_both_drivers(guide):
     settings = guide["AWR"](network=MEMORY, rollout_steps=10, temperature=tropism.Linear(2, 1))
     envs = Tangle(), lambda: AsGymnasium(Tangle())
     assert_same_arrays(*(train(env, settings, 40, envs=2) for env in envs), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_the_algorithm_with_a_replay_learns_and_follows_the_number_of_environments(guide):
+    settings = guide["SelfImitation"](network=SMALL, rollout_steps=8, learning_rate=0.01)
+    agent = train(Cue(), settings, 4000)
+    assert Cue().score(agent) == 1
+    assert agent.act([1.0, 7.0]) in agent.action_space
+    with pytest.raises(tropism.TropismError, match="needs a capacity of 136"):
+        train(Cue(), settings.replace(replay_capacity=100), 1)
 
 
 def test_every_offered_name_is_in_the_guide():

@@ -25,7 +25,11 @@ if TYPE_CHECKING:
     from tropism.nn.network import Network
     from tropism.policy.baseline import random_policy
     from tropism.policy.policy import Policy
+    from tropism.workflows.appraise import appraise
+    from tropism.workflows.check import check
     from tropism.workflows.evaluate import Evaluation, evaluate
+    from tropism.workflows.gradients import gradients
+    from tropism.workflows.resume import resume
     from tropism.workflows.train import train
 
 __version__ = "0.1.0"
@@ -48,12 +52,16 @@ __all__ = [
     "Policy",
     "TropismError",
     "TropismWarning",
+    "appraise",
+    "check",
     "evaluate",
     "extend",
     "from_gymnax",
+    "gradients",
     "load",
     "optim",
     "random_policy",
+    "resume",
     "train",
 ]
 
@@ -67,6 +75,10 @@ _MODULES = {
     "nn.network": ("Network",),
     "policy.policy": ("Policy",),
     "workflows.evaluate": ("Evaluation", "evaluate"),
+    "workflows.appraise": ("appraise",),
+    "workflows.check": ("check",),
+    "workflows.gradients": ("gradients",),
+    "workflows.resume": ("resume",),
     "workflows.train": ("train",),
 }
 

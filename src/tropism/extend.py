@@ -15,7 +15,6 @@ from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
 from tropism.policy.actor import Actor
 from tropism.replay.ring import Replay
-from tropism.replay.sample import Sample
 
 __all__ = [
     "Actor",
@@ -25,7 +24,6 @@ __all__ = [
     "OnPolicy",
     "Problem",
     "Replay",
-    "Sample",
     "Trajectory",
     "Weight",
     "fit_critic",

@@ -10,10 +10,11 @@ import pytest
 from gymnasium import spaces
 
 import tropism
-from tests.support import TWO, UNIT, Scripted, train
+from tests.support import TWO, UNIT, Scripted, arrays, assert_same_arrays, train
 from tropism import DQN, SAC, TD3, Network
-from tropism.algorithms.off_policy import Lesson, follow
+from tropism.algorithms.off_policy import Lesson, follow, learn_from_replay, remember
 from tropism.algorithms.sac import expected_value
+from tropism.core.schedules import Timetable
 from tropism.core.spaces import ActionSpace, Problem, Space
 from tropism.core.trajectory import blank_trajectory
 from tropism.replay.sample import Sample
@@ -142,3 +143,179 @@ def test_a_truncated_episode_without_its_last_mask_is_pointed_out():
     end(DQN(network=BARE), False, mask=[0, 1])  # Any warning would fail the test.
     end(DQN(network=BARE), True)
     end(tropism.PPO(network=BARE), False)
+
+
+def test_a_mask_that_only_act_was_given_reaches_the_target_of_an_aborted_episode():
+    agent = tropism.Agent(DQN(network=BARE, replay_capacity=99), UNIT, TWO)
+    agent.act([0.0], mask=[0, 1])
+    agent.observe([0.0], 1.0, False, False)
+    agent.act([0.0], mask=[1, 0])
+    agent.abort_episode()
+    agent.update()
+    masks = agent._learner.state.replay.recent(1).next_mask
+    assert masks.ravel().tolist() == [True, False]
+
+
+def filled(settings, action_space, rewards, critic=False):
+    """A state whose replay holds one episode that shows its step count and earns the rewards."""
+    problem, t = Problem(Space(UNIT), ActionSpace(action_space), 1), np.arange(len(rewards))
+    plain = {"scale_rewards": False, "normalize_observations": False, "replay_capacity": 99}
+    settings = Timetable.of(settings.replace(**plain).resolve(problem)).at(0)
+    state = settings.init(problem, KEY)
+    rows = blank_trajectory(problem, (len(t), 1), state.networks.actor.carry_size, jnp)
+    seen, later = ({"observation": jnp.float32(x).reshape(-1, 1, 1) / 10} for x in (t, t + 1))
+    rows = rows.replace(observation=seen, next_observation=later, valid=~rows.valid)
+    rows = rows.replace(mask=~rows.mask, next_mask=~rows.mask, reward=jnp.float32(rewards)[:, None])
+    backbone = state.networks.critic.backbone if critic else None
+    return settings, remember(settings, state, rows, backbone), rows
+
+
+def lesson_at(state, index, number=1, burn_in=0, length=1):
+    shape = {"burn_in": burn_in, "length": length, "n_step": 1, "discount": 0.0}
+    sample = Sample.at(state.replay, jnp.array(index), **shape)
+    return Lesson(sample, jnp.ones(len(index)), jnp.array(number))
+
+
+@pytest.mark.parametrize(("huber", "loss"), [(None, (0.5 + 50) / 2), (2, (0.5 + 2 * 9) / 2)])
+def test_the_huber_loss(huber, loss):
+    settings, state, _ = filled(DQN(network=BARE, huber=huber), TWO, [1, 10])
+    actor = state.networks.actor
+    actor = actor.with_parameters({**actor.parameters, "head": fixed(actor.head, [0, 0, 0])})
+    networks = dataclasses.replace(state.networks, actor=actor)
+    assert settings._step(networks, lesson_at(state, [0, 1]), KEY)[1]["q_loss"] == loss
+
+
+def test_errors_become_priorities_and_weights_undo_them():
+    """With errors of 1 and 9 and an exponent of a half, the second is drawn thrice as often."""
+    options = {"priority_exponent": 0.5, "importance_exponent": 1, "batch_size": 4000}
+    sizes = {"warmup_steps": 0, "update_every": 2, "gradient_steps": 1, "n_step": 1}
+    settings, state, rows = filled(DQN(network=BARE, **options, **sizes), TWO, [1, 9])
+
+    def step(networks, lesson, key):
+        reward = lesson.sample.reward
+        means = {"plain": reward.mean(), "q_value": lesson.mean(reward) / lesson.weight.mean()}
+        return networks, means, -reward
+
+    state, _ = learn_from_replay(settings, state, rows, step, KEY)
+    np.testing.assert_allclose(state.replay.priorities[jnp.arange(2)], [1, 3], rtol=1e-3)
+    _, means = learn_from_replay(settings, state, rows, step, KEY)
+    np.testing.assert_allclose([means["plain"], means["q_value"]], [7, 5], atol=0.2)
+
+
+def test_burn_in_starts_from_the_critics_stored_carry_and_passes_no_gradient():
+    memory = Network(hidden=(), recurrent="gru", recurrent_size=3)
+    _, state, rows = filled(SAC(network=memory), UNIT, np.zeros(8), critic=True)
+    critic, normalizer = state.networks.critic, state.networks.actor.normalizer
+    lesson = lesson_at(state, [5], burn_in=2, length=2)
+    whole = critic.backbone.from_start(normalizer, rows)
+    np.testing.assert_allclose(critic.features(lesson, normalizer)[0], whole[5:7], atol=1e-6)
+
+    def output(observation):
+        changed = eqx.tree_at(lambda x: x.sample.slots.observation, lesson, observation)
+        return critic.features(changed, normalizer)[0][-1].sum()
+
+    seen = lesson.sample.slots.observation
+    slope = jax.grad(output)(seen)["observation"].ravel()
+    assert (slope != 0).tolist() == [False, False, True, True, False]
+    assert output({"observation": seen["observation"].at[0].add(1)}) != output(seen)
+
+
+def test_td3s_target_is_the_lower_critic_at_clipped_noise():
+    """The critics are made a and a + 1, and the target policy plays 0."""
+    settings, state, _ = filled(TD3(network=BARE, target_noise=100), UNIT, [0])
+    head = state.networks.critic.heads[0]
+    slope = eqx.tree_at(lambda head: head.output.weight, head, jnp.array([[0.0], [1.0]]))
+    heads = tuple(eqx.tree_at(lambda h: h.output.bias, slope, jnp.full(1, b)) for b in (1.0, 0.0))
+    networks = eqx.tree_at(lambda networks: networks.critic_target.heads, state.networks, heads)
+    values = settings.later_value(networks, lesson_at(state, [0] * 20), KEY)
+    assert np.unique(values).tolist() == [-0.5, 0.5]
+
+
+def test_td3_delays_its_policy_and_its_targets():
+    settings, state, _ = filled(TD3(network=BARE, policy_delay=3), UNIT, [1])
+    before = state.networks
+
+    def moved(number):
+        after = jax.jit(settings._step)(before, lesson_at(state, [0], number), KEY)[0]
+        names = "critic", "actor", "actor_target", "critic_target"
+        return [not eqx.tree_equal(getattr(before, x), getattr(after, x)) for x in names]
+
+    assert moved(2) == [True, False, False, False]
+    assert moved(3) == [True, True, True, True]
+
+
+@pytest.mark.slow
+def test_sac_finds_the_best_mixed_action_at_its_target_entropies():
+    """The best speed depends on the tool, and the best tool of all is masked."""
+    actions = spaces.Dict(tool=spaces.Discrete(4), speed=spaces.Box(10, 20, ()))
+
+    def pay(action, t):
+        return [0, 1, 0, 9][action["tool"]] - (action["speed"] - 12 - 2 * action["tool"]) ** 2 / 25
+
+    masks = {"action_mask": {"tool": [1, 1, 1, 0]}}
+    env = Scripted(
+        pay=pay, inform=lambda t: masks, length=1, ends=(True, False), action_space=actions
+    )
+    settings = SAC(network={"hidden": 32}, batch_size=64, warmup_steps=200, learning_rate=3e-3)
+    agent = train(env, settings.replace(temperature_rate=0.02), 4096)
+    best = agent.policy()([0.0], masks)
+    assert (best["tool"], best["speed"]) == (1, pytest.approx(14, abs=0.5))
+    assert agent.metrics["entropy"] == pytest.approx(-1 + 0.3 * np.log(3), abs=0.1)
+
+
+@pytest.mark.parametrize("kind", [DQN, SAC])
+def test_1400_options_with_changing_masks_and_an_update_that_is_not_finite(kind, tmp_path):
+    def mask(t):
+        return {"action_mask": np.arange(1400) % 1400 ** (t % 2) == t % 2}
+
+    env = Scripted(inform=mask, action_space=spaces.Discrete(1400))
+    settings = kind(network=BARE, warmup_steps=0, replay_capacity=99, batch_size=8)
+    agent = train(env, settings, 64)
+    assert agent.updates == 2
+    assert None not in agent.metrics.values()
+    assert set(env.actions[1::3]) == {1}
+
+    agent.save(tmp_path / "agent", replay=True)
+    agent = tropism.load(tmp_path / "agent", algorithm=settings.replace(learning_rate=1e38))
+    before = {name: x for name, x in arrays(agent).items() if not name.startswith("replay")}
+    with pytest.warns(tropism.TropismWarning, match="skipped"):
+        train(env, agent, 32)
+    assert_same_arrays(before, {name: arrays(agent)[name] for name in before})
+    assert all(np.isfinite(x).all() for x in arrays(agent).values())
+
+
+def test_a_replay_survives_other_numbers_of_environments_and_other_capacities(tmp_path):
+    settings = DQN(network=BARE, warmup_steps=999, replay_capacity=200)
+    with pytest.warns(tropism.TropismWarning, match="learned nothing"):
+        agent = train(Scripted, settings, 99, envs=3)
+    agent._learner.updates = 1
+
+    def held(agent):
+        return int(agent._learner.state.replay.slots.live.sum())
+
+    agent.envs = 99
+    with pytest.raises(tropism.TropismError, match="replay_capacity=200 cannot hold"):
+        agent.act([0.0])
+    agent.envs = 1
+    agent.act([0.0])
+    agent.save(tmp_path / "agent", replay=True)
+    assert held(tropism.load(tmp_path / "agent")) == 99
+    for capacity, least, most in [(1000, 99, 99), (80, 55, 60)]:
+        other = settings.replace(replay_capacity=capacity)
+        assert least <= held(tropism.load(tmp_path / "agent", algorithm=other)) <= most
+
+
+def test_learning_starts_although_other_simulators_idle():
+    settings = DQN(network=BARE, replay_capacity=100, warmup_steps=40)
+    agent = tropism.Agent(settings, UNIT, TWO, envs=4)
+    for _ in range(60):
+        agent.act([0.0])
+        agent.observe([0.0], 1.0, False, False)
+    assert agent.updates > 0
+
+
+def test_a_dict_changes_only_the_named_fields_of_the_default_network():
+    assert DQN(network={"recurrent": "gru"}).network == DQN().network.replace(recurrent="gru")
+    assert DQN(replay_capacity="1M", warmup_steps="2k") == DQN(
+        replay_capacity=10**6, warmup_steps=2000
+    )

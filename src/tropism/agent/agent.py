@@ -1,5 +1,6 @@
 """The agent as users hold it, and their own act and observe loop."""
 
+import contextlib
 import math
 import os
 import warnings
@@ -11,13 +12,15 @@ import gymnasium
 
 from tropism.agent import saving
 from tropism.agent.collector import Collector
+from tropism.agent.keeper import Keeper
 from tropism.agent.learner import Learner
 from tropism.algorithms import Algorithm
-from tropism.core.counts import read_count
+from tropism.core.counts import read_count, read_number
 from tropism.core.errors import TropismError, TropismWarning
 from tropism.core.spaces import ActionSpace, Problem, Space
 from tropism.policy.policy import Policy
-from tropism.reports.tally import Row
+from tropism.reports.tally import ROW_STEPS, Row
+from tropism.storage.runs import Run
 
 Info = Mapping[str, Any] | None
 
@@ -34,7 +37,13 @@ class Agent:
         action_space: A Gymnasium space.
         seed: The same seed and the same experience give the same agent.
         envs: The number of simulators in your own loop. They may finish their steps in any order.
+        out: A run folder, to which the agent saves itself now and then. If it holds a run, the
+            agent goes on from there. End with `close`, or use the agent in a `with` block.
+        checkpoint_seconds: As for `train`.
     """
+
+    _metrics: Row
+    _keeper: Keeper | None
 
     def __init__(
         self,
@@ -44,20 +53,69 @@ class Agent:
         *,
         seed: int = 0,
         envs: int = 1,
+        out: str | os.PathLike[str] | None = None,
+        checkpoint_seconds: float | None = None,
     ) -> None:
         envs = read_count("envs", envs)
         problem = Problem(Space(observation_space), ActionSpace(action_space), envs)
         learner = Learner(require_settings(algorithm), problem, read_count("seed", seed, minimum=0))
-        learner.state = learner.initial_state()
+        seconds = read_number("checkpoint_seconds", checkpoint_seconds, 0)
+        run = None if out is None else Run(Path(out).expanduser())
+        if run is None or not run.exists:
+            learner.state = learner.initial_state()
         self._hold(learner, envs)
+        if run is not None:
+            with contextlib.ExitStack() as stack:
+                keeper = stack.enter_context(Keeper(run, seconds))
+                if run.exists:
+                    self._continue(keeper, envs)
+                else:
+                    keeper.create(learner, {"env": None, "steps": None, "envs": envs})
+                stack.pop_all()
+            self._keeper = keeper
 
     def _hold(self, learner: Learner, envs: int) -> Self:
         self._learner = learner
         self._envs = envs
         self._collector: Collector | None = None
         self._waiting: set[int] = set()
-        self._metrics: Row = {}
+        self._metrics = {}
+        self._keeper = None
         return self
+
+    def _continue(self, keeper: Keeper, envs: int) -> None:
+        """The simulators start afresh, so the saved episodes end as truncated."""
+        learner, progress = keeper.read(self._learner.requested)
+        learner.problem.require_spaces(self.observation_space, self.action_space)
+        self._hold(learner, learner.problem.envs)
+        collector = self._own_loop(0)
+        if collector.restore(progress):
+            for lane in range(self._envs):
+                collector.cut(lane)
+        self._metrics = keeper.reopen(learner, progress)
+        if envs != self._envs:
+            self._keeper = keeper
+            self.envs = envs
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """With `out`, take a last checkpoint and let go of the folder. The agent stays usable."""
+        if self._keeper is not None:
+            with self._keeper:
+                try:
+                    self._checkpoint()
+                finally:
+                    self._keeper = None
+
+    def _checkpoint(self) -> None:
+        assert self._keeper is not None
+        progress = self._collector.progress() if self._collector else {}
+        self._keeper.checkpoint(self._learner, progress)
 
     def __repr__(self) -> str:
         return f"<Agent: {type(self.algorithm).__name__} after {self.steps:,} steps>"
@@ -114,6 +172,7 @@ class Agent:
                 "abort_episode if the step failed."
             )
         reading = collector.read(env, observation, info, mask)
+        collector.amend(env, reading)
         if collector.filled[env] == collector.length:  # It has outrun the other simulators.
             self.update()
         collector.show(env, reading)
@@ -148,6 +207,8 @@ class Agent:
         self._waiting.remove(env)
         if min(collector.filled) == collector.length:
             self.update()
+        if self._keeper is not None and self._keeper.due:
+            self._checkpoint()
 
     def abort_episode(self, *, env: int = 0) -> None:
         """Drop the pending action, if any, and cut the episode as a time limit would."""
@@ -158,8 +219,17 @@ class Agent:
         """Learn now from the steps observed since the last update, however few they are."""
         if self._collector is not None and any(self._collector.filled):
             self._collector.flush()
-            tally = self._collector.take_tally()
-            self._metrics = {"steps": self.steps, "updates": self.updates, **tally.row()}
+            self._report(ROW_STEPS)
+
+    def _report(self, least: int) -> None:
+        """Show the row of metrics so far, and end it if it covers at least these steps."""
+        if self._collector is not None and (tally := self._collector.tally).steps:
+            seconds = {"seconds": self._keeper.elapsed} if self._keeper else {}
+            self._metrics = {"steps": self.steps, "updates": self.updates, **seconds, **tally.row()}
+            if tally.steps >= least:
+                self._collector.take_tally()
+                if self._keeper is not None:
+                    self._keeper.log(self._metrics)
 
     def policy(self, *, deterministic: bool = True, seed: int = 0) -> Policy:
         """A frozen copy of the policy. With `deterministic=False` it samples, seeded by `seed`."""
@@ -188,6 +258,7 @@ class Agent:
     def _leave_own_loop(self) -> None:
         """Learn from what the user's loop has gathered, and end its episodes."""
         self.update()
+        self._report(1)
         self._collector = None
         self._waiting.clear()
 
@@ -196,7 +267,8 @@ class Agent:
             rollout = math.prod(self._learner.rollout_shape)
             warnings.warn(
                 f"The agent has learned nothing yet: it has taken {self.steps} steps, and updates "
-                f"after every {rollout}, once any warm-up is over. Take more steps.",
+                f"after every {rollout}, once any warm-up is over. VPG also waits for whole "
+                "episodes. Take more steps.",
                 TropismWarning,
                 stacklevel=3,
             )
@@ -215,5 +287,8 @@ def load(path: str | os.PathLike[str], *, algorithm: Algorithm | None = None) ->
     again as `algorithm`; they are checked against the names and shapes of the saved arrays.
     """
     settings = None if algorithm is None else require_settings(algorithm)
-    learner = saving.load(Path(path).expanduser(), settings)
+    return holding(saving.load(Path(path).expanduser(), settings))
+
+
+def holding(learner: Learner) -> Agent:
     return Agent.__new__(Agent)._hold(learner, envs=1)

@@ -8,13 +8,22 @@ import numpy as np
 
 from tropism.agent import learning
 from tropism.agent.learner import Learner
+from tropism.agent.saving import Progress
 from tropism.core import schedules
 from tropism.core.errors import TropismError, TropismWarning
 from tropism.core.leaves import HostArray
-from tropism.core.reading import Reading, located, read_flag, read_observation, read_reward
+from tropism.core.reading import (
+    Reading,
+    located,
+    numbers_in,
+    read_flag,
+    read_observation,
+    read_reward,
+)
 from tropism.core.trajectory import blank_trajectory
 from tropism.policy.host import HostActor
 from tropism.reports.tally import Tally
+from tropism.storage.naming import name_arrays
 
 _SPARE_ROWS = 2
 """For a full lane's next observation, and for the carry after a step in progress."""
@@ -46,6 +55,8 @@ class Collector:
         self._lanes = np.arange(lanes)
         self._returns = [0.0] * lanes
         self._ages = [0] * lanes
+        self._last_returns: list[float | None] = [None] * lanes
+        """Of an episode that has ended, until the next begins."""
         self._begin_rollout(None)
 
     def _begin_rollout(self, earlier: Any) -> None:
@@ -79,6 +90,12 @@ class Collector:
     def show(self, lane: int, reading: Reading) -> None:
         """Make the reading what the lane's next action answers."""
         self._write(self._fields, self._rows.mask, (self.filled[lane], lane), reading)
+        self._last_returns[lane] = None
+
+    def amend(self, lane: int, reading: Reading) -> None:
+        """Give the lane's last step the mask that came only with the request for its next."""
+        if reading.mask is not None and self._ages[lane] and self.filled[lane]:
+            self._rows.next_mask[self.filled[lane] - 1, lane] = reading.mask
 
     def _write(
         self, fields: list[HostArray], masks: HostArray, row: tuple[int, int], reading: Reading
@@ -101,6 +118,17 @@ class Collector:
         if carry.size:
             rows.carry[at[0] + 1, at[1]] = carry
         return self._act.to_user(action)
+
+    def to_user(self, actions: HostArray) -> list[Any]:
+        return self._act.to_user(actions)
+
+    def pending_action(self, lane: int) -> Any:
+        """What `act` last returned for a lane that has not taken the step."""
+        return self.to_user(self._rows.action[self.filled[lane], lane][None])[0]
+
+    def last_action(self, lane: int) -> HostArray:
+        """The vector of the step just recorded."""
+        return self._rows.action[self.filled[lane] - 1, lane]
 
     def record(
         self,
@@ -140,7 +168,11 @@ class Collector:
         learner.steps += 1
         self.tally.steps += 1
         self.tally.rewards += reward
+        if info:
+            for name, value in numbers_in(info):
+                self.tally.add_info(name, float(value))
         if done:
+            self._last_returns[lane] = self._returns[lane]
             rows.terminated[row], rows.truncated[row] = terminated, truncated
             self.tally.episodes += 1
             self.tally.returns += self._returns[lane]
@@ -173,3 +205,39 @@ class Collector:
     def take_tally(self) -> Tally:
         tally, self.tally = self.tally, Tally()
         return tally
+
+    def progress(self) -> Progress:
+        """The unfinished rollout. Its noise follows from the learner's clock."""
+        used = max(self.filled) + _SPARE_ROWS
+        return {
+            **{f"rollout/{name}": x[:used] for name, x in name_arrays(self._rows).items()},
+            "filled": self.filled,
+            "ages": self._ages,
+            "returns": self._returns,
+            "last_returns": self._last_returns,
+            "tally": vars(self.tally),
+        }
+
+    def restore(self, progress: Progress) -> bool:
+        """Whether the checkpoint had a rollout that fits. If not, nothing has changed."""
+        rows = name_arrays(self._rows)
+        saved = [progress.get(f"rollout/{name}") for name in rows]
+        pairs = list(zip(rows.values(), saved, strict=True))
+        if any(x is None or ours[: len(x)].shape != x.shape for ours, x in pairs):
+            return False
+        for ours, x in zip(jax.tree.leaves(self._rows), saved, strict=True):
+            ours[: len(x)] = x  # type: ignore[arg-type]
+        self.filled, self._ages = progress["filled"], progress["ages"]
+        self._returns, self._last_returns = progress["returns"], progress["last_returns"]
+        self.tally = Tally.from_json(progress["tally"])
+        return True
+
+    def stands_at(self, lane: int, reading: Reading, earned: float, *, ended: bool) -> bool:
+        """Whether a replayed episode has come to what the lane last saw, with the same return."""
+        if ended or self._last_returns[lane] is not None:
+            return ended and earned == self._last_returns[lane]
+        row = self.filled[lane], lane
+        pairs = [*zip(self._fields, reading.fields, strict=True), (self._rows.mask, reading.mask)]
+        return earned == self._returns[lane] and all(
+            x is None or np.array_equal(ours[row], x.astype(ours.dtype)) for ours, x in pairs
+        )

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import math
 import signal
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -11,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tropism.agent import learning
+from tropism.agent.memory import require_memory
 from tropism.algorithms import Algorithm
 from tropism.core import schedules
 from tropism.core.buffers import join_buffers, split_buffers
@@ -75,7 +78,15 @@ class Learner:
         self.seed = seed
         self._key = np.random.SeedSequence(seed).generate_state(2)
 
+    def require_memory(self) -> Any:
+        """Refuse a state that cannot fit, or else return its shapes."""
+        shapes = learning.initial_state.eval_shape(self.timetable, self.problem, self.clock)
+        rollout = math.prod(self.rollout_shape)
+        require_memory(shapes, self.problem, rollout, self.algorithm.buffer_setting)
+        return shapes
+
     def initial_state(self) -> Any:
+        self.require_memory()
         return learning.initial_state(self.timetable, self.problem, self.clock)
 
     def bind(self, budget: int) -> None:
@@ -86,7 +97,9 @@ class Learner:
     def regroup(self, envs: int) -> None:
         """Prepare for trajectories from this many environments."""
         if envs != self.problem.envs:
-            self.problem = dataclasses.replace(self.problem, envs=envs)
+            problem = dataclasses.replace(self.problem, envs=envs)
+            dataclasses.replace(self, problem=problem).require_memory()  # It may refuse.
+            self.problem = problem
             self._resolve()
             self.state = self.algorithm.regroup(self.state, envs)
 
@@ -127,8 +140,10 @@ class Learner:
 
     def learn(self, trajectory: Trajectory, tally: Tally) -> None:
         """Update from a trajectory whose steps have been counted already."""
+        began = time.perf_counter()
         metrics = self.run(learning.learn_in_place, self.timetable, trajectory, self.clock)
         self.account(1, metrics, tally)
+        tally.times["update"] += time.perf_counter() - began
 
     def account(self, rollouts: int, metrics: Flat, tally: Tally) -> None:
         """Count rollouts, given the sums of their updates' metrics."""

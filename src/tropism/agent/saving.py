@@ -1,22 +1,30 @@
 """A learner as one file. docs/saving.md describes the format."""
 
+import dataclasses
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tropism.agent.learner import Learner
 from tropism.algorithms import CATALOG, Algorithm
 from tropism.core import spaces
-from tropism.core.buffers import join_buffers, split_buffers
+from tropism.core.buffers import join_buffers, map_buffers, split_buffers
 from tropism.core.errors import TropismError
+from tropism.core.leaves import HostArray
 from tropism.core.settings import custom_fields
 from tropism.storage import files, naming
 from tropism.storage.runs import Run
 
 _COUNTERS = ("seed", "steps", "rollouts", "updates", "budget")
+
+Progress = dict[str, Any]
+"""What a checkpoint holds beside the agent. Each value is a NumPy array, or data for JSON."""
+
+_PROGRESS = "progress/"
 
 
 def describe(learner: Learner) -> dict[str, Any]:
@@ -33,7 +41,10 @@ def describe(learner: Learner) -> dict[str, Any]:
     return {"algorithm": algorithm, "settings": settings, "automatic": automatic}
 
 
-def save(learner: Learner, path: Path, *, replay: bool) -> None:
+def contents(
+    learner: Learner, *, replay: bool, progress: Progress | None = None
+) -> tuple[dict[str, HostArray], dict[str, Any]]:
+    """The arrays and the header of a file."""
     header = {
         "version": metadata.version("tropism"),
         **describe(learner),
@@ -45,25 +56,52 @@ def save(learner: Learner, path: Path, *, replay: bool) -> None:
         **{name: getattr(learner, name) for name in _COUNTERS},
     }
     state = learner.state if replay else split_buffers(learner.state)[1]
-    files.write_arrays(path, naming.name_arrays(state), header)
+    arrays = naming.name_arrays(state)
+    for name, value in (progress or {}).items():
+        if isinstance(value, np.ndarray):
+            arrays[_PROGRESS + name] = value
+        else:
+            header.setdefault("progress", {})[name] = value
+    return arrays, header
+
+
+def save(learner: Learner, path: Path, *, replay: bool) -> None:
+    files.write_arrays(path, *contents(learner, replay=replay))
 
 
 def load(path: Path, algorithm: Algorithm | None) -> Learner:
-    if path.is_dir():
-        path = Run(path).newest_checkpoint()
-    arrays, header = files.read_arrays(path)
+    found = Run(path).read_newest() if path.is_dir() else (path, *files.read_arrays(path))
+    return restore(*found, algorithm)[0]
+
+
+def restore(
+    path: Path, arrays: dict[str, HostArray], header: dict[str, Any], algorithm: Algorithm | None
+) -> tuple[Learner, Progress]:
     try:
         learner = _learner(header, algorithm, path)
-    except (KeyError, TypeError, ValueError) as error:
+        progress = dict(header.get("progress", {}))
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise TropismError(f"{path} does not hold an agent that Tropism saved: {error!r}") from None
-    shapes = jax.eval_shape(learner.initial_state)
-    if header.get("replay"):
+    for name in [name for name in arrays if name.startswith(_PROGRESS)]:
+        progress[name.removeprefix(_PROGRESS)] = arrays.pop(name)
+    shapes = learner.require_memory()
+    size = learner.algorithm.buffer_setting
+    saved_size = header["settings"].get(size)
+    if header.get("replay") and saved_size != getattr(learner.algorithm, size, None):
+        earlier = dataclasses.replace(
+            learner, requested=learner.requested.replace(**{size: saved_size})
+        )
+        state = naming.fill(earlier.require_memory(), arrays)
+        learner.state = map_buffers(lambda buffer, like: buffer.resized(like), state, shapes)
+        # Its episodes are cut, so the environments cannot go on from where they were.
+        progress = {k: x for k, x in progress.items() if not k.startswith(("rollout/", "lanes/"))}
+    elif header.get("replay"):
         learner.state = naming.fill(shapes, arrays)
     else:
         buffers, rest = split_buffers(shapes)
         empty = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), buffers)
         learner.state = join_buffers(empty, naming.fill(rest, arrays))
-    return learner
+    return learner, progress
 
 
 def _learner(header: dict[str, Any], algorithm: Algorithm | None, path: Path) -> Learner:

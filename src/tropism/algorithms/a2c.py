@@ -11,7 +11,6 @@ from tropism.algorithms.critic import Critic
 from tropism.core.minibatches import Metrics
 from tropism.core.moments import standardize
 from tropism.core.schedules import Fraction
-from tropism.core.settings import Count
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
 from tropism.optim.optimizer import Slots
@@ -36,7 +35,7 @@ class A2C(on_policy.OnPolicy):
 
     default_rollout: ClassVar[tuple[int, int]] = (128, 8)
 
-    epochs: Count = 2
+    epochs: on_policy.Epochs = 2
     gae_lambda: Fraction = 0.9
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> A2CState:

@@ -2,12 +2,13 @@
 
 import abc
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import optax
 import pydantic
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
+from tropism.core.buffers import map_buffers
 from tropism.core.errors import TropismError
 from tropism.core.leaves import Box
 from tropism.core.minibatches import Metrics
@@ -35,6 +36,14 @@ def _refuse_built(optimizer: Any) -> Any:
 _NOT_BUILT = pydantic.BeforeValidator(_refuse_built)
 
 
+class Values(NamedTuple):
+    """What an algorithm expects to earn from each row, in the user's unit of reward."""
+
+    value: Float[Array, "T B"] | None
+    options: dict[str, Float[Array, "T B elements options"]]
+    """By action part: the value if one element of the row's action were changed to an option."""
+
+
 class Algorithm(Settings, abc.ABC):
     """The settings that all algorithms share. Those marked * also take a schedule.
 
@@ -58,6 +67,8 @@ class Algorithm(Settings, abc.ABC):
 
     default_envs: ClassVar[int] = 8
     """How many environments `train` makes when it is free to choose."""
+    buffer_setting: ClassVar[str] = "replay_capacity"
+    """The setting to name when its stored experience does not fit in memory."""
     reads_next_mask: ClassVar[bool] = False
     """Whether its targets depend on which actions are legal after a step."""
 
@@ -92,7 +103,15 @@ class Algorithm(Settings, abc.ABC):
 
     def regroup(self, state: Any, envs: int) -> Any:
         """The state for another number of environments, all of which start new episodes."""
-        return state
+        return map_buffers(lambda buffer: buffer.regroup(envs), state)
+
+    def values(self, state: Any, rows: Trajectory) -> Values:
+        """For `appraise`. Each column starts an episode, and the state has no buffers."""
+        return Values(None, {})
+
+    def by_gradient(self) -> "Algorithm":
+        """For `gradients`: settings that give every network's gradient to the optimiser."""
+        return self
 
 
 def optimizer_for(settings: Algorithm) -> Optimizer:

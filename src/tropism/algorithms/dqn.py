@@ -10,13 +10,13 @@ import pydantic
 from jaxtyping import Array, PRNGKeyArray
 
 from tropism.algorithms import off_policy
-from tropism.algorithms.base import actor_for, optimizer_for, require_bounds
+from tropism.algorithms.base import Values, actor_for, optimizer_for, require_bounds
 from tropism.algorithms.off_policy import Lesson, State
 from tropism.core.errors import TropismError
 from tropism.core.leaves import Box
 from tropism.core.minibatches import Metrics
 from tropism.core.schedules import Exponential, Fraction, Linear, Weight, now
-from tropism.core.settings import Count, Positive
+from tropism.core.settings import Positive
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
 from tropism.nn.heads import UniformHead
@@ -51,21 +51,21 @@ class DQN(off_policy.OffPolicy):
 
     learning_rate: Weight = Exponential(1e-3, 1e-4, steps=100_000)
     network: Network = Network(activation="relu", layer_norm=True)
-    n_step: Count = 3
+    n_step: off_policy.Steps = 3
     epsilon: Fraction = Linear(1.0, 0.05, steps=10_000)
     double: bool = True
     dueling: bool = True
     huber: Positive | None = 10.0
-    bins: Annotated[int, pydantic.Field(ge=2)] | None = None
+    bins: Annotated[int, pydantic.Field(ge=2, le=10_000)] | None = None
 
     def resolve(self, problem: Problem) -> Self:
+        require_bounds(self, problem, "DQN", "use PPO")
         for leaf in problem.actions.leaves:
             if isinstance(leaf, Box) and self.bins is None:
                 raise TropismError(
                     f"DQN chooses among options, but {leaf.name} is {leaf.space}. "
-                    "Cut it into some with DQN(bins=11), or use SAC or PPO."
+                    "Give it evenly spaced options with DQN(bins=11), or use SAC or PPO."
                 )
-        require_bounds(self, problem, "DQN", "use PPO")
         return super().resolve(problem)
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State[DQNNetworks]:
@@ -87,6 +87,12 @@ class DQN(off_policy.OffPolicy):
         state, metrics = off_policy.learn_from_replay(self, state, trajectory, self._step, key)
         state = off_policy.explore(self, state, random=self.epsilon)
         return state, {**metrics, "epsilon": now(self.epsilon)}
+
+    def values(self, state: State[DQNNetworks], rows: Trajectory) -> Values:
+        actor, unit = state.networks.actor, off_policy.reward_unit(self, state)
+        assert isinstance(actor.head, QHead)
+        features = actor.backbone.from_start(actor.normalizer, rows)
+        return off_policy.action_values(actor.head.options, actor.head.values(features), rows, unit)
 
     def _step(
         self, networks: DQNNetworks, lesson: Lesson, key: PRNGKeyArray

@@ -10,24 +10,25 @@ import jax.numpy as jnp
 import pydantic
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from tropism.algorithms.base import Algorithm
+from tropism.algorithms.base import Algorithm, Values
 from tropism.core.errors import TropismError
 from tropism.core.flat import Flat
 from tropism.core.minibatches import Metrics
 from tropism.core.moments import Moments, mean
 from tropism.core.normalization import Normalizer
 from tropism.core.schedules import Exponential, Fraction, Limit, Scalar, Weight, now
-from tropism.core.settings import Count
+from tropism.core.settings import Count, Whole
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
 from tropism.core.trees import zeros_like_result
 from tropism.nn.network import Backbone, Network
+from tropism.nn.options import Options, Tables
 from tropism.policy.actor import Actor
 from tropism.replay.ring import Replay
 from tropism.replay.sample import Sample
 
 Networks = TypeVar("Networks")
-Whole = Annotated[int, pydantic.Field(ge=0)]
+Steps = Annotated[int, pydantic.Field(ge=1, le=200)]
 
 
 class OffPolicy(Algorithm):
@@ -56,18 +57,18 @@ class OffPolicy(Algorithm):
     learning_rate: Weight = Exponential(1e-3, 2e-4, steps=100_000)
     network: Network = Network(activation="relu")
     max_grad_norm: Limit | None = 10.0
-    batch_size: Count = 128
+    batch_size: Annotated[Count, pydantic.Field(le=2**20)] = 128
     replay_capacity: Count = 100_000
     warmup_steps: Whole = 1000
     update_every: Count = 32
     gradient_steps: Count | None = None
-    n_step: Count = 1
+    n_step: Steps = 1
     target_rate: Fraction = 0.01
     target_every: Count = 1
     priority_exponent: Fraction | None = None
     importance_exponent: Fraction = 0.5
-    sequence_length: Count = 16
-    burn_in: Whole = 4
+    sequence_length: Annotated[int, pydantic.Field(ge=1, le=10_000)] = 16
+    burn_in: Annotated[int, pydantic.Field(ge=0, le=10_000)] = 4
 
     def resolve(self, problem: Problem) -> Self:
         least = problem.envs * (2 * self.rollout_length(problem.envs) + 1)
@@ -88,7 +89,7 @@ class OffPolicy(Algorithm):
 
     def regroup(self, state: "State[Any]", envs: int) -> "State[Any]":
         carry = jnp.zeros((envs, state.critic_carry.shape[1]), jnp.float32)
-        return dataclasses.replace(state, replay=state.replay.regroup(envs), critic_carry=carry)
+        return dataclasses.replace(super().regroup(state, envs), critic_carry=carry)
 
 
 class State(eqx.Module, Generic[Networks]):
@@ -139,6 +140,26 @@ def explore(settings: OffPolicy, state: State[Any], **amounts: Scalar) -> State[
     values = {name: jnp.asarray(amount, jnp.float32) for name, amount in amounts.items()}
     exploration = dataclasses.replace(state.networks.actor.exploration, **values)
     return eqx.tree_at(lambda state: state.networks.actor.exploration, state, exploration)
+
+
+def reward_unit(settings: OffPolicy, state: State[Any]) -> Scalar:
+    """The reward that the networks count as 1."""
+    size = jnp.hypot(state.rewards.mean, jnp.sqrt(state.rewards.variance))
+    return jnp.where(size > 0, size, 1.0) if settings.scale_rewards else 1.0
+
+
+def action_values(
+    options: Options, estimate: tuple[Array, Tables], rows: Trajectory, unit: Scalar
+) -> Values:
+    """From `QHead.values`, for the rows' actions."""
+    shared, tables = estimate
+    value = shared + options.total(tables, rows.action)
+    parts = zip(tables, options.chosen(tables, rows.action), options.legal(rows.mask), strict=True)
+    changed = [
+        jnp.where(legal, unit * (value[..., None, None] + table - chosen[..., None]), jnp.nan)
+        for table, chosen, legal in parts
+    ]
+    return Values(unit * value, dict(zip(options.names, changed, strict=True)))
 
 
 class Lesson(eqx.Module):
@@ -192,8 +213,7 @@ def learn_from_replay(
     """Take the gradient steps that the new rows have earned, once the replay is warm."""
     recurrent = settings.network.recurrent
     length, burn_in = (settings.sequence_length, settings.burn_in) if recurrent else (1, 0)
-    size = jnp.hypot(state.rewards.mean, jnp.sqrt(state.rewards.variance))
-    unit = jnp.where(size > 0, size, 1.0) if settings.scale_rewards else 1.0
+    unit = reward_unit(settings, state)
 
     @jax.jit  # So that finding the shapes of the metrics does not trace it a second time.
     def advance(networks: Networks, replay: Replay, i: Array) -> tuple[Networks, Replay, Flat]:
@@ -217,17 +237,16 @@ def learn_from_replay(
         return networks, replay, jax.tree.map(lambda a, b: a + b / count, loop[2], metrics)
 
     # A replay that was not saved fills again before learning goes on.
-    capacity = state.replay.slots.live.size
-    warm = state.replay.filled.sum() >= min(settings.warmup_steps, capacity // 2)
+    filled = state.replay.filled
+    warm = (filled.sum() >= settings.warmup_steps) | (filled.max() == state.replay.length - 1)
     warm &= state.rewards.count >= settings.warmup_steps
     assert settings.gradient_steps is not None
-    earned = jnp.ceil(rows.valid.sum() * settings.gradient_steps / settings.update_every)
+    earned = jnp.ceil(rows.valid.sum() * (settings.gradient_steps / settings.update_every) - 1e-3)
     count = (warm * earned).astype(jnp.int32)
     sums = zeros_like_result(advance, state.networks, state.replay, count)[2]
     networks, replay, sums = jax.lax.fori_loop(0, count, body, (state.networks, state.replay, sums))
-    done = (state.gradient_steps + count) % (
-        settings.target_every * (2**30 // settings.target_every)
-    )
+    period = settings.target_every * (2**30 // settings.target_every)  # Against overflow.
+    done = (state.gradient_steps + count) % period
     state = dataclasses.replace(state, networks=networks, replay=replay, gradient_steps=done)
     return state, {**sums.tree(), "gradient_steps": count}
 

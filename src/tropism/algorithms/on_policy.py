@@ -6,9 +6,10 @@ from typing import Annotated, Any, ClassVar, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import pydantic
 from jaxtyping import Array, PRNGKeyArray
 
-from tropism.algorithms.base import Algorithm, actor_for, optimizer_for, require_bounds
+from tropism.algorithms.base import Algorithm, Values, actor_for, optimizer_for, require_bounds
 from tropism.algorithms.critic import Batch, Critic
 from tropism.core.minibatches import Metrics, run_epochs
 from tropism.core.moments import mean
@@ -21,6 +22,8 @@ from tropism.nn.heads import Family, ProductHead
 from tropism.nn.network import Backbone
 from tropism.optim.optimizer import Slots, gradient
 from tropism.policy.actor import Actor
+
+Epochs = Annotated[int, pydantic.Field(ge=1, le=1000)]
 
 
 class OnPolicy(Algorithm):
@@ -40,7 +43,7 @@ class OnPolicy(Algorithm):
     """The steps per update in all, and the fewest from each environment."""
 
     rollout_steps: Count | None = None
-    epochs: Count = 10
+    epochs: Epochs = 10
     minibatch_size: Count = 256
     chunk_length: Count = 32
     entropy_weight: Weight = 0.01
@@ -60,8 +63,14 @@ class OnPolicy(Algorithm):
     def policy(self, state: Any) -> Actor:
         return state.actor
 
+    def values(self, state: Any, rows: Trajectory) -> Values:
+        if (critic := state.critic) is None:
+            return super().values(state, rows)
+        return Values(critic.value(critic.backbone.from_start(state.actor.normalizer, rows)), {})
+
     def regroup(self, state: Any, envs: int) -> Any:
-        return dataclasses.replace(state, critic=state.critic.regroup(envs))
+        critic = None if state.critic is None else state.critic.regroup(envs)
+        return dataclasses.replace(super().regroup(state, envs), critic=critic)
 
 
 def initial_networks(

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tropism.algorithms.base import optimizer_for
-from tropism.algorithms.off_policy import Lesson, OffPolicy
+from tropism.algorithms.base import Values, optimizer_for
+from tropism.algorithms.off_policy import Lesson, OffPolicy, State, action_values, reward_unit
 from tropism.core.leaves import Box
 from tropism.core.minibatches import Metrics
 from tropism.core.normalization import Normalizer
 from tropism.core.spaces import ActionSpace, Problem
+from tropism.core.trajectory import Trajectory
 from tropism.core.trees import over_rows
 from tropism.nn.custom import Custom
 from tropism.nn.layers import MLP
@@ -44,8 +45,10 @@ class QCritic(eqx.Module):
         options = Options(self.actions)
         self.heads = tuple(QHead(built[0][1], options, True, k) for k in keys[2::2])
 
-    def features(self, lesson: Lesson, normalizer: Normalizer) -> tuple[Array, Array]:
-        return lesson.features(self.backbone, normalizer, critic=True)
+    def features(
+        self, lesson: Lesson, normalizer: Normalizer, key: PRNGKeyArray | None = None
+    ) -> tuple[Array, Array]:
+        return lesson.features(self.backbone, normalizer, critic=True, key=key)
 
     def branches(
         self, features: Array, action: Array, key: PRNGKeyArray | None = None
@@ -68,6 +71,14 @@ class QCritic(eqx.Module):
         return jnp.stack([shared + total(tables, action) for shared, tables in estimates])
 
 
+def q_values(settings: OffPolicy, state: State[Any], rows: Trajectory) -> Values:
+    """The mean of the estimates, for a state whose networks have a `QCritic` as `critic`."""
+    critic = state.networks.critic
+    features = critic.backbone.from_start(state.networks.actor.normalizer, rows)
+    mean = jax.tree.map(lambda *x: sum(x) / len(x), *critic.branches(features, rows.action))
+    return action_values(critic.heads[0].options, mean, rows, reward_unit(settings, state))
+
+
 def q_step(
     settings: OffPolicy,
     critic: QCritic,
@@ -78,11 +89,11 @@ def q_step(
     key: PRNGKeyArray,
 ) -> tuple[QCritic, Slots, Metrics, Float[Array, "L N"]]:
     """One step of every estimate towards the same target. Also returns the mean TD errors."""
-    sample = lesson.sample
+    sample, keys = lesson.sample, jax.random.split(key)
     target = sample.reward + sample.discount * later_value
 
     def loss(critic: Any) -> tuple[Array, Metrics]:
-        values = critic(critic.features(lesson, normalizer)[0], sample.action, key)
+        values = critic(critic.features(lesson, normalizer, keys[0])[0], sample.action, keys[1])
         total = lesson.mean(((values - target) ** 2).mean(0) / 2)
         value = values.mean(0)
         return total, {"q_loss": total, "q_value": lesson.mean(value), "error": value - target}

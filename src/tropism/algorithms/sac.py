@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.algorithms import off_policy
-from tropism.algorithms.base import actor_for, optimizer_for, require_bounds
+from tropism.algorithms.base import Values, actor_for, optimizer_for, require_bounds
 from tropism.algorithms.off_policy import Lesson, State
-from tropism.algorithms.q_critic import QCritic, q_step
+from tropism.algorithms.q_critic import QCritic, q_step, q_values
 from tropism.core.distributions import Bernoulli, Categorical, SquashedGaussian, draw_noise
 from tropism.core.minibatches import Metrics
 from tropism.core.schedules import Fraction, Weight, now
@@ -37,8 +37,8 @@ class SACNetworks(eqx.Module):
 class SAC(off_policy.OffPolicy):
     """Soft actor-critic (Haarnoja et al. 2018), for continuous, discrete and mixed actions.
 
-    A state's soft value is the expectation of min(Q1, Q2) plus temperature times entropy. The
-    critics are fitted to r + discount times that value at s', and the policy maximises it at s.
+    A state's soft value is the lower of two critics' expectations, plus temperature times entropy.
+    The critics are fitted to r + discount times that value at s', and the policy maximises it at s.
     Numbers are sampled; over discrete parts the expectation is exact. Each of the two kinds has a
     temperature, tuned so that its entropy meets its target.
 
@@ -79,6 +79,9 @@ class SAC(off_policy.OffPolicy):
         state = off_policy.remember(self, state, trajectory, state.networks.critic.backbone)
         state, metrics = off_policy.learn_from_replay(self, state, trajectory, self._step, key)
         return off_policy.explore(self, state), metrics
+
+    def values(self, state: State[SACNetworks], rows: Trajectory) -> Values:
+        return q_values(self, state, rows)
 
     def _step(
         self, networks: SACNetworks, lesson: Lesson, key: PRNGKeyArray

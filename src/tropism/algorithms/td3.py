@@ -1,5 +1,6 @@
 """Twin delayed deep deterministic policy gradient."""
 
+import dataclasses
 from typing import Annotated, Any, Literal, Self
 
 import equinox as eqx
@@ -8,9 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from tropism.algorithms import off_policy
-from tropism.algorithms.base import actor_for, optimizer_for, require_bounds
+from tropism.algorithms.base import Values, actor_for, optimizer_for, require_bounds
 from tropism.algorithms.off_policy import Lesson, State
-from tropism.algorithms.q_critic import QCritic, q_step
+from tropism.algorithms.q_critic import QCritic, q_step, q_values
 from tropism.core.errors import TropismError
 from tropism.core.leaves import Box
 from tropism.core.minibatches import Metrics
@@ -45,7 +46,7 @@ class TD3(off_policy.OffPolicy):
     Attributes:
         ddpg: Leave out TD3's three additions: the second critic, the target noise and the delay.
             What remains is DDPG (Lillicrap et al. 2016).
-        policy_delay: Gradient steps of the critics for each one of the policy.
+        policy_delay: Gradient steps of the critics for each one of the policy and the targets.
         target_noise: * The standard deviation of the noise on a', which is clipped at 0.5.
         noise: Exploration noise: `"gaussian"`, or `"ou"` for an Ornstein-Uhlenbeck process.
         noise_std: * Its standard deviation, where 1 is half the action's range.
@@ -96,42 +97,57 @@ class TD3(off_policy.OffPolicy):
         correlation = {"correlation": self.noise_correlation} if self.noise == "ou" else {}
         return off_policy.explore(self, state, std=self.noise_std, **correlation)
 
+    def values(self, state: State[TD3Networks], rows: Trajectory) -> Values:
+        return q_values(self, state, rows)
+
     def _step(
         self, networks: TD3Networks, lesson: Lesson, key: PRNGKeyArray
     ) -> tuple[TD3Networks, Metrics, Array]:
-        actor, normalizer = networks.actor, networks.actor.normalizer
         noise_key, dropout_key = jax.random.split(key)
-
-        def act(parameters: Any, when: int) -> Array:
-            features = lesson.features(parameters["backbone"], normalizer)[when]
-            return parameters["head"](features, None).mode()
-
-        action = act(networks.actor_target, 1)
-        if not self.ddpg:
-            noise = now(self.target_noise) * jax.random.normal(noise_key, action.shape, jnp.float32)
-            action = (action + noise.clip(-_TARGET_NOISE_CLIP, _TARGET_NOISE_CLIP)).clip(-1, 1)
-        target = networks.critic_target
-        later = target(target.features(lesson, normalizer)[1], action).min(0)
-        critic, critic_slots, metrics, error = q_step(
+        later, normalizer = self.later_value(networks, lesson, noise_key), networks.actor.normalizer
+        critic, slots, metrics, error = q_step(
             self, networks.critic, networks.critic_optimizer, normalizer, lesson, later, dropout_key
         )
+        networks = dataclasses.replace(networks, critic=critic, critic_optimizer=slots)
+        delay = 1 if self.ddpg else self.policy_delay
+        lesson, due = (
+            dataclasses.replace(lesson, number=lesson.number // delay),
+            lesson.number % delay == 0,
+        )
+        zeros = dict.fromkeys(("policy_loss", "policy_grad_norm"), jnp.zeros((), jnp.float32))
+        networks, more = jax.lax.cond(
+            due, lambda: self._improve(networks, lesson), lambda: (networks, zeros)
+        )
+        # Metrics are averaged over all steps, of which the policy takes one in `delay`.
+        return networks, {**metrics, **{name: delay * x for name, x in more.items()}}, error
+
+    def later_value(self, networks: TD3Networks, lesson: Lesson, key: PRNGKeyArray) -> Array:
+        normalizer, actor, critic = (
+            networks.actor.normalizer,
+            networks.actor_target,
+            networks.critic_target,
+        )
+        action = actor["head"](lesson.features(actor["backbone"], normalizer)[1], None).mode()
+        if not self.ddpg:
+            noise = now(self.target_noise) * jax.random.normal(key, action.shape, jnp.float32)
+            action = (action + noise.clip(-_TARGET_NOISE_CLIP, _TARGET_NOISE_CLIP)).clip(-1, 1)
+        return critic(critic.features(lesson, normalizer)[1], action).min(0)
+
+    def _improve(self, networks: TD3Networks, lesson: Lesson) -> tuple[TD3Networks, Metrics]:
+        """A step of the policy, and of both target networks."""
+        actor, critic = networks.actor, networks.critic
 
         def loss(parameters: Any) -> tuple[Array, Metrics]:
-            values = critic(critic.features(lesson, normalizer)[0], act(parameters, 0))
-            return -lesson.mean(values[0]), {}
+            seen = lesson.features(parameters["backbone"], actor.normalizer)[0]
+            action = parameters["head"](seen, None).mode()
+            total = -lesson.mean(critic(critic.features(lesson, actor.normalizer)[0], action)[0])
+            return total, {"policy_loss": total}
 
-        def improve() -> tuple[Any, Slots]:
-            gradients, _ = gradient(loss, actor.parameters)
-            return optimizer_for(self).step(actor.parameters, gradients, networks.actor_optimizer)[
-                :2
-            ]
-
-        due = lesson.number % (1 if self.ddpg else self.policy_delay) == 0
-        parameters, actor_slots = jax.lax.cond(
-            due, improve, lambda: (actor.parameters, networks.actor_optimizer)
+        gradients, metrics = gradient(loss, actor.parameters)
+        parameters, slots, metrics["policy_grad_norm"] = optimizer_for(self).step(
+            actor.parameters, gradients, networks.actor_optimizer
         )
-        targets = off_policy.follow(
-            self, (networks.actor_target, target), (parameters, critic), lesson
-        )
+        targets = networks.actor_target, networks.critic_target
+        targets = off_policy.follow(self, targets, (parameters, critic), lesson)
         actor = actor.with_parameters(parameters)
-        return TD3Networks(actor, critic, *targets, actor_slots, critic_slots), metrics, error
+        return TD3Networks(actor, critic, *targets, slots, networks.critic_optimizer), metrics

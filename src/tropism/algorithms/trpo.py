@@ -1,5 +1,6 @@
 """Trust region policy optimisation."""
 
+import dataclasses
 from typing import Any
 
 import equinox as eqx
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from tropism.algorithms import on_policy
+from tropism.algorithms.a2c import A2C
 from tropism.algorithms.base import optimizer_for
 from tropism.algorithms.critic import Critic
 from tropism.core.flat import Flat
@@ -72,6 +74,10 @@ class TRPO(on_policy.OnPolicy):
         )
         return TRPOState(actor.with_normalizer(latest), critic, slots), {**metrics, **fit}
 
+    def by_gradient(self) -> A2C:
+        """At the present policy, A2C's objective has the same gradient."""
+        return A2C(**{field.name: getattr(self, field.name) for field in dataclasses.fields(A2C)})
+
     def _improve(self, actor: Actor, rows: Trajectory, advantage: Array) -> tuple[Actor, Metrics]:
         old = actor.distribution(rows)
         layout = Flat.of(eqx.filter(actor.parameters, eqx.is_inexact_array))
@@ -108,6 +114,8 @@ class TRPO(on_policy.OnPolicy):
         share = jnp.where(found, _SHRINK ** (tries - 1), 0.0)
         metrics = {
             "entropy": mean(old.entropy(), rows.valid),
+            "policy_loss": -before,
+            "policy_grad_norm": jnp.linalg.norm(slope),
             "kl": jnp.where(found, kl, 0.0),
             "step_fraction": share,
         }

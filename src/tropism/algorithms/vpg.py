@@ -1,6 +1,6 @@
 """The vanilla policy gradient."""
 
-import dataclasses
+from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -42,8 +42,10 @@ class VPG(on_policy.OnPolicy):
         longest_episode: An episode that has waited for this many steps counts as truncated.
     """
 
+    buffer_setting: ClassVar[str] = "longest_episode"
+
     learning_rate: Weight = 5e-3
-    epochs: Count = 4
+    epochs: on_policy.Epochs = 4
     baseline: bool = True
     longest_episode: Count = 1000
 
@@ -54,10 +56,6 @@ class VPG(on_policy.OnPolicy):
         if not self.baseline:
             return VPGState(actor, start(actor.parameters), None, None, episodes)
         return VPGState(actor, start(actor.parameters), critic, start(critic.parameters), episodes)
-
-    def regroup(self, state: VPGState, envs: int) -> VPGState:
-        state = super().regroup(state, envs) if self.baseline else state
-        return dataclasses.replace(state, episodes=state.episodes.regroup(envs))
 
     def update(
         self, state: VPGState, trajectory: Trajectory, key: PRNGKeyArray

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tropism.core.errors import TropismError
+from tropism.core.limits import NESTING, SETTINGS_BYTES, require_at_most
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
@@ -22,22 +23,25 @@ def read_file(path: Path) -> dict[str, Any]:
     if path.suffix.lower() not in readers:
         raise TropismError(f"The name of the settings file {path} must end in .toml or .json.")
     try:
+        size = path.stat().st_size
+        require_at_most(f"Bytes in {path}", size, SETTINGS_BYTES, "Is it a settings file?")
         settings = readers[path.suffix.lower()](path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise TropismError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError:
         raise TropismError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise TropismError(f"{path} is not valid {path.suffix[1:].upper()}: {error}") from None
     if not isinstance(settings, dict):
         raise TropismError(f"{path} must hold one object, with a key for each setting.")
     return _with_nones(settings)
 
 
-def _with_nones(value: Any) -> Any:
+def _with_nones(value: Any, depth: int = 0) -> Any:
     """TOML has no null, so the string "none" stands for it."""
     if isinstance(value, dict):
-        return {key: _with_nones(inner) for key, inner in value.items()}
+        require_at_most("Levels of nesting in the settings", depth, NESTING, "Flatten them.")
+        return {key: _with_nones(inner, depth + 1) for key, inner in value.items()}
     return None if isinstance(value, str) and value.lower() == "none" else value
 
 
@@ -63,7 +67,7 @@ def read_value(text: str) -> Any:
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     for read in (ast.literal_eval, lambda text: tomllib.loads(f"x = {text}")["x"], json.loads):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = read(text)
             json.dumps(value)  # Leaves dates, sets and the like as text.
             return value

@@ -1,8 +1,11 @@
 """Stored experience within an algorithm's state."""
 
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 
 T = TypeVar("T")
 
@@ -14,6 +17,14 @@ class Buffer(eqx.Module):
     is saved only on request.
     """
 
+    def regroup(self, envs: int) -> Self:
+        """For another number of environments, all of which start new episodes."""
+        raise NotImplementedError
+
+    def resized(self, like: Self) -> Self:
+        """As much of the experience as it can keep in other shapes. Episodes start anew."""
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
+
 
 def _is_buffer(node: Any) -> bool:
     return isinstance(node, Buffer)
@@ -22,6 +33,15 @@ def _is_buffer(node: Any) -> bool:
 def split_buffers(state: T) -> tuple[T, T]:
     """The buffers and the rest, each with None in the other's places."""
     return eqx.partition(state, _is_buffer, is_leaf=_is_buffer)
+
+
+def map_buffers(function: Callable[..., Buffer], state: T, *others: T) -> T:
+    """The state with `function(buffer, *the same in others)` in the place of each buffer."""
+
+    def each(node: Any, *rest: Any) -> Any:
+        return function(node, *rest) if _is_buffer(node) else node
+
+    return jax.tree.map(each, state, *others, is_leaf=_is_buffer)
 
 
 def join_buffers(buffers: T, rest: T) -> T:

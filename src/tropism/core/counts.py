@@ -1,5 +1,7 @@
-"""Whole numbers as people write them. Importing this module does not import JAX."""
+"""Numbers as people write them. Importing this module does not import JAX."""
 
+import math
+import numbers
 import re
 from decimal import Decimal
 
@@ -20,3 +22,12 @@ def read_count(name: str, value: object, *, minimum: int = 1) -> int:
         if number == int(number) and number >= minimum:
             return int(number)
     raise TropismError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")
+
+
+def read_number(name: str, value: object, least: float = -math.inf) -> float | None:
+    if value is None:
+        return None
+    if not (isinstance(value, numbers.Real) and least <= float(value) < math.inf):
+        bound = f" of at least {least}" if math.isfinite(least) else ""
+        raise TropismError(f"{name} must be a finite number{bound}, got {value!r}.")
+    return float(value)

@@ -97,6 +97,10 @@ class Leaf:
         """This leaf's `[..., *shape]` part of an action in the user's units, still as floats."""
         raise NotImplementedError
 
+    def from_user(self, value: Any, scaled: bool) -> HostArray:
+        """The inverse of `to_user`, for one value, checked."""
+        return self.read(value)
+
     def to_json(self) -> dict[str, Any]:
         raise NotImplementedError
 
@@ -179,6 +183,16 @@ class Box(Leaf):
             action = action * radius + center
         low, high, _ = self._bounds
         return (action.round() if self.whole else action).clip(low, high)
+
+    def from_user(self, value: Any, scaled: bool) -> HostArray:
+        array, (center, radius) = self.read(value).astype(np.float64), self._scaling
+        low, high, _ = self._bounds
+        slack = 1e-6 * np.maximum(abs(low), abs(high)) * self.bounded  # For rounding.
+        if not all_true((array >= low - slack) & (array <= high + slack)):
+            raise TropismError(
+                f"{self.name} is {reprlib.repr(array.tolist())}, outside {self.space}."
+            )
+        return (array - center) / np.where(radius > 0, radius, 1.0) if scaled else array
 
     def to_json(self) -> dict[str, Any]:
         bounds = {"low": _compact(self.space.low), "high": _compact(self.space.high)}

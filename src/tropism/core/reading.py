@@ -2,7 +2,7 @@
 
 import dataclasses
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -92,6 +92,19 @@ def single(name: str, value: Any, xp: ModuleType = np) -> AnyArray:
     if array.size != 1:
         raise TropismError(f"{name} must be a single value, got an array of shape {array.shape}.")
     return array.reshape(())
+
+
+def numbers_in(info: Any, prefix: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
+    """The single numbers in an `info`, and in the dicts inside it, by their dotted names."""
+    for key, value in info.items():
+        if isinstance(value, int | float):
+            yield f"{prefix}{key}", value
+        elif key in masks.INFO_KEYS:
+            continue
+        elif isinstance(value, dict) and depth:
+            yield from numbers_in(value, f"{prefix}{key}.", depth - 1)
+        elif getattr(getattr(value, "dtype", None), "kind", "O") in "biuf" and value.size == 1:
+            yield f"{prefix}{key}", value.reshape(())
 
 
 def located(message: object, env: int, step: int) -> TropismError:

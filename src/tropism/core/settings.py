@@ -1,5 +1,6 @@
 """The base of all settings: frozen, validated, serialisable, and a JAX pytree."""
 
+import contextlib
 import dataclasses
 import functools
 import typing
@@ -9,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Self, dataclass_transform
 import jax
 import pydantic
 
+from tropism.core.counts import read_count
 from tropism.core.errors import TropismError, suggest
 from tropism.core.foreign import Static
 
@@ -26,7 +28,16 @@ _NAMES_ELSEWHERE = {
 }
 """What other libraries call our settings, for suggestions."""
 
-Count = Annotated[int, pydantic.Field(ge=1)]
+
+def _as_typed(value: Any) -> Any:
+    """Text such as "1M" as a number. Anything else is left for pydantic to judge."""
+    with contextlib.suppress(TropismError):
+        return read_count("", value, minimum=0) if isinstance(value, str) else value
+    return value
+
+
+Count = Annotated[int, pydantic.Field(ge=1), pydantic.BeforeValidator(_as_typed)]
+Whole = Annotated[int, pydantic.Field(ge=0), pydantic.BeforeValidator(_as_typed)]
 Positive = Annotated[float, pydantic.Field(gt=0)]
 AnyCase = pydantic.BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name)
 
@@ -55,10 +66,17 @@ class Settings:
 
     def __init_subclass__(cls, *, kw_only: bool = True, static: bool = False) -> None:
         pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=kw_only, config=_CONFIG)
-        validate = cls.__init__
+        validate, hints = cls.__init__, typing.get_type_hints(cls)
+        defaults = {field.name: field.default for field in dataclasses.fields(cls)}
+        nested = {
+            k: x for k, x in defaults.items() if isinstance(x, Settings) and hints[k] is type(x)
+        }
 
         @functools.wraps(validate)
         def init(self: Settings, *args: Any, **kwargs: Any) -> None:
+            for name, value in kwargs.items():  # A dict changes the default that it stands for.
+                if isinstance(value, dict) and name in nested:
+                    kwargs[name] = {**vars(nested[name]), **value}
             try:
                 validate(self, *args, **kwargs)
             except pydantic.ValidationError as error:
@@ -136,7 +154,8 @@ def _hint(cls: type[Settings], unknown: str) -> str:
         if dataclasses.is_dataclass(hint) and unknown in {f.name for f in dataclasses.fields(hint)}:
             inner = f"{name}={getattr(hint, '__name__', name)}({unknown}=...)"
             return f"Write {inner}, or as text {name}.{unknown}."
-    return suggest(_NAMES_ELSEWHERE.get(unknown, unknown), names)
+    ours = _NAMES_ELSEWHERE.get(unknown)
+    return suggest(ours if ours in names else unknown, names)
 
 
 def _explain(cls: type[Settings], error: pydantic.ValidationError) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import math
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -11,6 +12,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from tropism.core import limits
 from tropism.core.errors import TropismError
 from tropism.core.leaves import AnyArray, Bits, Box, Choice, HostArray, Leaf
 
@@ -29,6 +31,7 @@ class Space:
     def __init__(self, space: gymnasium.Space[Any], name: str = "observation") -> None:
         self.gymnasium = space
         self.name = name
+        _require_within_limits(space, name)
         self.tree = _build(space, name)
         self.nested = not isinstance(self.tree, Leaf)
         self.leaves = tuple(leaves_of(self.tree))
@@ -93,6 +96,22 @@ class ActionSpace(Space):
             for leaf, part in zip(self.leaves, self.slices, strict=True)
         ]
 
+    def to_vector(self, action: Any, scaled: bool) -> HostArray:
+        """A user's action, checked."""
+        parts = zip(self.leaves, self.split(action), strict=True)
+        return np.concatenate([leaf.from_user(x, scaled).ravel() for leaf, x in parts], dtype="f")
+
+    def require_legal(self, action: HostArray, mask: HostArray) -> None:
+        """Refuse an action vector that its mask forbids."""
+        for leaf, part, flags in zip(self.leaves, self.slices, self.mask_slices, strict=True):
+            chosen = action[part].astype(int)
+            if isinstance(leaf, Choice):
+                legal = mask[flags][leaf.counts.cumsum() - leaf.counts.ravel() + chosen]
+            else:
+                legal = mask[flags] | (chosen == 0) if isinstance(leaf, Bits) else np.True_
+            if not legal.all():
+                raise TropismError(f"{leaf.name} takes an option that its mask forbids.")
+
     def write(self, actions: HostArray, scaled: bool) -> list[Any]:
         """`[batch, size]` vectors as members of the Gymnasium space, in memory of their own."""
         columns = []
@@ -156,6 +175,31 @@ def leaves_of(node: Node) -> Iterator[Leaf]:
             map(node.__getitem__, sorted(node, key=str)) if isinstance(node, dict) else node
         ):
             yield from leaves_of(child)
+
+
+def _require_within_limits(space: gymnasium.Space[Any], name: str) -> None:
+    """Without recursion, and stopping at once, for a space may hold itself or share its parts."""
+    pending, fields, numbers = [(space, 0)], 0, 0
+    while pending:
+        part, depth = pending.pop()
+        limits.require_at_most(f"Levels of nesting in {name}", depth, limits.NESTING, "Flatten it.")
+        fields += 1
+        remedy = "Put like numbers into one Box."
+        limits.require_at_most(f"Fields and groups in {name}", fields, limits.FIELDS, remedy)
+        if isinstance(part, spaces.Dict | spaces.Tuple):
+            inner = part.values() if isinstance(part, spaces.Dict) else part.spaces
+            pending += [(child, depth + 1) for child in inner]
+        elif isinstance(part, spaces.MultiDiscrete):
+            numbers += part.nvec.size * int(part.nvec.max(initial=0))
+        else:
+            is_choice = isinstance(part, spaces.Discrete)
+            numbers += int(part.n) if is_choice else math.prod(getattr(part, "shape", None) or ())  # type: ignore[attr-defined]
+        _require_few_numbers(name, numbers)
+
+
+def _require_few_numbers(name: str, count: int) -> None:
+    remedy = "Scale images down, and split a large choice into several."
+    limits.require_at_most(f"Numbers and options in {name}", count, limits.NUMBERS, remedy)
 
 
 def _build(space: gymnasium.Space[Any], name: str) -> Node:
@@ -225,8 +269,14 @@ def _to_json(node: Node) -> dict[str, Any]:
     return {"type": "Tuple", "items": [_to_json(child) for child in node]}
 
 
+def _numbers_in_json(data: Mapping[str, Any]) -> int:
+    children = [item[1] if data["type"] == "Dict" else item for item in data.get("items", ())]
+    return sum(map(_numbers_in_json, children)) + math.prod(map(int, data.get("shape", [0])))
+
+
 def from_json(data: Mapping[str, Any]) -> gymnasium.Space[Any]:
     """The Gymnasium space that `Space.to_json` described."""
+    _require_few_numbers("the saved space", _numbers_in_json(data))  # Before it is allocated.
     match data["type"]:
         case "Dict":
             return spaces.Dict([(key, from_json(child)) for key, child in data["items"]])

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from tropism.agent.learner import Learner
+from tropism.agent.saving import Progress
 from tropism.drivers.compiled import CompiledDriver
 from tropism.drivers.host import HostDriver
 from tropism.envs.host import HostEnvs
@@ -12,15 +13,32 @@ from tropism.reports.tally import Tally
 
 
 class Driver(Protocol):
-    def run(self, per_row: int, most: int, should_stop: Callable[[], bool]) -> Iterator[Tally]:
-        """Gather and learn from `per_row` rollouts, asking as often as it can whether to stop.
+    """It begins with `start` or with `restore`."""
 
-        A driver may go on to further rows, up to `most` rollouts in all. Each row has a tally.
+    def start(self) -> None:
+        """Start a new episode in every environment."""
+
+    def restore(self, progress: Progress) -> str | None:
+        """Go on from a checkpoint. If some episodes had to start afresh, it says why."""
+
+    def progress(self) -> Progress:
+        """What `restore` needs."""
+
+    def run(self, per_row: int, most: int, should_pause: Callable[[], bool]) -> Iterator[Tally]:
+        """Gather and learn from the `per_row` rollouts of a row of metrics, and yield its tally.
+
+        A driver may go on to further rows, up to `most` rollouts in all. One that can pause amid a
+        row asks whether to, and takes that row up again in the next call.
         """
 
+    @property
+    def amid_row(self) -> bool: ...
 
-def driver_for(learner: Learner, envs: HostEnvs | Compiled) -> Driver:
-    """A driver that has started a new episode in every environment."""
+    def finish(self) -> Iterator[Tally]:
+        """If it is amid a row, learn from the steps so far, and end the row there."""
+
+
+def driver_for(learner: Learner, envs: HostEnvs | Compiled, *, resumable: bool) -> Driver:
     if isinstance(envs, Compiled):
         return CompiledDriver(learner, envs.env, envs.size)
-    return HostDriver(learner, envs)
+    return HostDriver(learner, envs, resumable=resumable)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from tropism.agent import learning
 from tropism.agent.learner import Learner
 from tropism.agent.learning import Clock
+from tropism.agent.saving import Progress
 from tropism.algorithms import Algorithm
 from tropism.core import masks
 from tropism.core.buffers import join_buffers, split_buffers
@@ -38,6 +39,7 @@ class Sums(NamedTuple):
     episodes: Int[Array, ""]
     returns: Float[Array, ""]
     lengths: Float[Array, ""]
+    info: dict[str, Float[Array, ""]]
     metrics: Flat
     healthy: Int[Array, ""]
     """The rollouts whose update was applied."""
@@ -59,12 +61,43 @@ class CompiledDriver:
         problem = learner.problem
         masked = learner.masked | set(_masked_parts(self._env, problem))
         self._static = problem, tuple(sorted(masked))
+        self._rows_per_call = 1
+        self._sound = True
+
+    amid_row = False
+
+    def start(self) -> None:
+        learner = self._learner
         seed = np.uint32(learner.env_seed())
         self._lanes = _start(self._env, seed, learner.actor.carry_size, *self._static)
-        learner.masked = masked
-        self._rows_per_call = 1
+        learner.masked = set(self._static[1])
 
-    def run(self, per_row: int, most: int, should_stop: Callable[[], bool]) -> Iterator[Tally]:
+    def progress(self) -> Progress:
+        """After a fault the states are left out, for they may hold what caused it."""
+        leaves = jax.tree.leaves(self._lanes) if self._sound else []
+        return {f"lanes/{i}": np.asarray(_plain(leaf)) for i, leaf in enumerate(leaves)}
+
+    def restore(self, progress: Progress) -> str | None:
+        self.start()
+        leaves, structure = jax.tree.flatten(self._lanes)
+        saved = {name: x for name, x in progress.items() if name.startswith("lanes/")}
+        forms = [{k: (x.shape, x.dtype) for k, x in p.items()} for p in (saved, self.progress())]
+        if forms[0] != forms[1]:
+            return "the checkpoint holds no states that fit them"
+        arrays = (jnp.asarray(saved[f"lanes/{i}"]) for i in range(len(leaves)))
+        restored = [
+            x
+            if _plain(like) is like
+            else jax.random.wrap_key_data(x, impl=jax.random.key_impl(like))
+            for x, like in zip(arrays, leaves, strict=True)
+        ]
+        self._lanes = jax.tree.unflatten(structure, restored)
+        return None
+
+    def finish(self) -> Iterator[Tally]:
+        yield from ()
+
+    def run(self, per_row: int, most: int, should_pause: Callable[[], bool]) -> Iterator[Tally]:
         learner, began = self._learner, time.perf_counter()
         counts = per_row, min(most, per_row * self._rows_per_call)
         arguments = learner.timetable, self._env, self._lanes, learner.clock, *counts
@@ -77,7 +110,7 @@ class CompiledDriver:
         tallies = []
         try:  # The state is past all the rows, so all are counted before any is reported.
             for row in rows:
-                tallies += [self._account(structure.unflatten(row), seconds)]
+                tallies += [self._account(jax.tree.unflatten(structure, row), seconds)]
         finally:
             yield from tallies
 
@@ -86,13 +119,21 @@ class CompiledDriver:
         done, rewards, episodes, returns, lengths = (total.item() for total in sums[:5])
         steps = done * math.prod(learner.rollout_shape)
         tally = Tally(steps, rewards, episodes, returns, lengths, seconds)
+        for name, total in sums.info.items():
+            tally.add_info(name, total.item(), steps)
         learner.steps += steps
         learner.account(done, sums.metrics, tally)
         code, lane, step = sums.fault.tolist()
         if code:
+            self._sound = False
             message, after = fault_messages(learner.problem)[code - 1]
             raise located(message, lane, step - 1 + after)
         return tally
+
+
+def _plain(x: Array) -> Array:
+    """An environment's state may hold random keys, which NumPy cannot."""
+    return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
 
 
 def _masked_parts(env: Packed, problem: Problem) -> dict[str, Any]:
@@ -144,6 +185,7 @@ def _iterate(
         episodes=rows.done.sum(),
         returns=outcome.earned.sum(where=rows.done),
         lengths=outcome.age.sum(where=rows.done, dtype=jnp.float32),
+        info=jax.tree.map(jnp.sum, outcome.info),
         metrics=metrics,
         healthy=metrics.tree()["applied"].astype(jnp.int32),
         fault=fault,

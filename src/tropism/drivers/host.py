@@ -6,29 +6,116 @@ from typing import Any
 
 from tropism.agent.collector import Collector
 from tropism.agent.learner import Learner
-from tropism.envs.host import HostEnvs
+from tropism.agent.saving import Progress
+from tropism.drivers.journal import Journal
+from tropism.envs.host import EnvList, HostEnvs
 from tropism.reports.tally import Tally
 
 
 class HostDriver:
-    def __init__(self, learner: Learner, envs: HostEnvs) -> None:
-        self._envs = envs
+    """It can pause, and be saved, after any step of any one environment."""
+
+    def __init__(self, learner: Learner, envs: HostEnvs, *, resumable: bool) -> None:
+        self._learner, self._envs = learner, envs
         self._collector = Collector(learner, envs.size, together=True)
-        self.stepped: Callable[..., None] = self._collector.record
-        envs.reset(learner.env_seed(), self)
+        self._journal = None
+        if resumable and isinstance(envs, EnvList):
+            self._journal = Journal(envs, self._collector)
+        self._rollouts_left = 0
+        self._turn = 0
+        """How many lanes have taken the step in progress."""
+        self._lagging: list[int] = []
+        """After an exception amid a step, the lanes that have yet to take it."""
+
+    def start(self) -> None:
+        self._envs.reset(self._learner.env_seed(), self)
 
     def started(self, lane: int, observation: Any, info: Any, mask: Any) -> None:
         self._collector.show(lane, self._collector.read(lane, observation, info, mask))
+        if self._journal:
+            self._journal.started(lane)
 
-    def run(self, per_row: int, most: int, should_stop: Callable[[], bool]) -> Iterator[Tally]:
-        collector, rollouts, stop = self._collector, per_row, False
-        began = time.perf_counter()
-        while rollouts and not stop:
-            while max(collector.filled) < collector.length and not stop:
-                self._envs.restart(self)
-                self._envs.step(collector.act(), self)
-                stop = should_stop()
-            collector.flush()
-            rollouts -= 1
-        collector.tally.seconds = time.perf_counter() - began
-        yield collector.take_tally()
+    def stepped(
+        self,
+        lane: int,
+        observation: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Any,
+        mask: Any,
+    ) -> None:
+        self._collector.record(lane, observation, reward, terminated, truncated, info, mask)
+        if self._journal:
+            self._journal.stepped(lane)
+            self._turn = lane + 1
+
+    @property
+    def amid_row(self) -> bool:
+        return self._collector.tally.steps > 0
+
+    def run(self, per_row: int, most: int, should_pause: Callable[[], bool]) -> Iterator[Tally]:
+        collector, clock, paused = self._collector, time.perf_counter, False
+        times = collector.tally.times
+        self._rollouts_left = self._rollouts_left if self.amid_row else per_row
+        self._catch_up()
+        while self._rollouts_left and not paused:
+            began = clock()
+            self._envs.restart(self)
+            if max(collector.filled) < collector.length:
+                restarted = clock()
+                actions = collector.act()
+                acted = clock()
+                self._envs.step(actions, self)
+                self._turn = 0
+                times["acting"] += acted - restarted
+                began += acted - restarted
+            times["environment"] += clock() - began
+            if max(collector.filled) == collector.length:
+                self._rollouts_left -= 1
+                collector.flush()
+            paused = should_pause()
+        if not self._rollouts_left:
+            yield from self.finish()
+
+    def _catch_up(self) -> None:
+        while self._lagging:
+            assert isinstance(self._envs, EnvList)
+            lane = self._lagging[0]
+            self._envs.step_lane(lane, self._collector.pending_action(lane), self)
+            del self._lagging[0]
+        self._turn = 0
+
+    def finish(self) -> Iterator[Tally]:
+        if self.amid_row:
+            self._collector.flush()
+            tally = self._collector.take_tally()
+            tally.seconds = sum(tally.times.values())
+            yield tally
+
+    def progress(self) -> Progress:
+        lagging = self._lagging or list(range(self._turn or self._envs.size, self._envs.size))
+        return {
+            **self._collector.progress(),
+            **(self._journal.progress() if self._journal else {}),
+            "rollouts_left": self._rollouts_left,
+            "lagging": lagging,
+        }
+
+    def restore(self, progress: Progress) -> str | None:
+        envs, collector = self._envs, self._collector
+        if not collector.restore(progress):
+            self.start()
+            return "the checkpoint holds no rollout that fits them"
+        self._rollouts_left = progress.get("rollouts_left", 1)
+        if not (self._journal and isinstance(envs, EnvList)):
+            for lane in range(envs.size):
+                collector.cut(lane)
+            self.start()
+            return "a vector environment's episodes cannot be played again"
+        lost = self._journal.replay(progress)
+        for lane in lost:
+            collector.cut(lane)
+            envs.start_again(lane, {"seed": self._learner.env_seed() + lane}, self)
+        self._lagging = [lane for lane in progress.get("lagging", ()) if lane not in lost]
+        return next(iter(lost.values()), None)

@@ -47,6 +47,7 @@ class Outcome(NamedTuple):
     age: Int[Array, " B"]
     earned: Float[Array, " B"]
     faults: Bool[Array, "B faults"]
+    info: dict[str, Float[Array, " B"]]
 
 
 def fault_messages(problem: Problem) -> list[tuple[str, int]]:
@@ -87,15 +88,16 @@ class Simulation(NamedTuple):
         return jax.vmap(one)(keys)
 
     def step(self, state: Any, action: Array, key: PRNGKeyArray, scaled: bool) -> tuple[Any, ...]:
-        """For one environment: `(seen, reward, terminated, truncated)`."""
+        """For one environment: `(seen, reward, terminated, truncated, numbers in info)`."""
         actions = self.problem.actions
         played = compiled.cast_action(actions, actions.to_user(action, scaled))
-        *shown, reward, terminated, truncated = compiled.advance(self.env, state, played, key)
+        *shown, reward, terminated, truncated, info = compiled.advance(self.env, state, played, key)
         return (
             _see(self.problem, self.required, *shown),
             single("reward", reward, jnp).astype(jnp.float32),
             single("terminated", terminated, jnp).astype(bool),
             single("truncated", truncated, jnp).astype(bool),
+            info,
         )
 
     def rollout(
@@ -106,7 +108,7 @@ class Simulation(NamedTuple):
             seen, first = lanes.seen, lanes.age == 0
             carry = reset(lanes.carry, first)
             next_carry, action, log_prob = actor.act(carry, seen.observation, seen.mask, noise)
-            after, reward, terminated, truncated = jax.vmap(self.step, (0, 0, 0, None))(
+            after, reward, terminated, truncated, info = jax.vmap(self.step, (0, 0, 0, None))(
                 seen.state, action, keys[1], actor.scaled
             )
             row = Trajectory(
@@ -126,7 +128,7 @@ class Simulation(NamedTuple):
             stuck = masks.dead_ends(actor.actions, seen.mask).values()
             before = [seen.bad, *stuck, ~jnp.isfinite(log_prob)]
             faults = jnp.column_stack([*before, after.bad, ~(abs(reward) <= LARGEST)])
-            outcome = Outcome(row, lanes.age + 1, lanes.earned + reward, faults)
+            outcome = Outcome(row, lanes.age + 1, lanes.earned + reward, faults, info)
 
             after = jax.tree.map(lambda x, lasting: x.astype(lasting.dtype), after, seen)
             # Most steps end no episode, and drawing first states costs more than a step does.

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 from typing import Any, Protocol, runtime_checkable
 
 import gymnasium
@@ -11,8 +12,9 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from tropism.core.foreign import Packed
+from tropism.core.limits import INFO_FIELDS
 from tropism.core.masks import find_mask
-from tropism.core.reading import RESET, STEP, require_result
+from tropism.core.reading import RESET, STEP, numbers_in, require_result
 from tropism.core.spaces import MASK_KEY, ActionSpace
 
 
@@ -45,10 +47,12 @@ def begin(env: CompiledEnv, key: PRNGKeyArray) -> tuple[Any, Any, Any]:
 
 
 def advance(env: CompiledEnv, state: Any, action: Any, key: PRNGKeyArray) -> tuple[Any, ...]:
-    """`env.step` as `(state, observation, mask, reward, terminated, truncated)`."""
+    """`env.step` as `(state, observation, mask, reward, terminated, truncated, numbers)`."""
     result = require_result(env.step(state, action, key), "step", ("state", *STEP))
     after, observation, *outcome, info = result
-    return after, observation, _mask(env, after, observation, info), *outcome
+    numbers = itertools.islice(numbers_in(info or {}), INFO_FIELDS)
+    mask = _mask(env, after, observation, info)
+    return after, observation, mask, *outcome, {name: jnp.float32(x) for name, x in numbers}
 
 
 def cast_action(actions: ActionSpace, parts: list[Array]) -> Any:
@@ -107,7 +111,7 @@ def _reset(env: Packed, seed: Array) -> tuple[Any, ...]:
 @jax.jit
 def _step(env: Packed, state: Any, action: Any, key: PRNGKeyArray) -> tuple[Any, ...]:
     key, step_key = jax.random.split(key)
-    return key, *advance(env.unpack(), state, action, step_key)
+    return key, *advance(env.unpack(), state, action, step_key)[:-1]
 
 
 class AsGymnasium(gymnasium.Env[Any, Any]):

@@ -12,6 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from tropism.core.masks import INFO_KEYS, find_mask
 from tropism.core.reading import RESET, STEP, require_result
+from tropism.envs.origins import Origin, generator_states, set_generator_states
 
 Env = gymnasium.Env[Any, Any]
 
@@ -39,6 +40,8 @@ class HostEnvs(Protocol):
     size: int
     observation_space: gymnasium.Space[Any]
     action_space: gymnasium.Space[Any]
+    repeatable: bool
+    """Whether their source would make further, separate ones."""
 
     def reset(self, seed: int, listener: Listener) -> None:
         """Start an episode in each lane, lane `i` with `seed + i`."""
@@ -65,33 +68,50 @@ class EnvList:
         self.size = len(envs)
         self.observation_space = envs[0].observation_space
         self.action_space = envs[0].action_space
-        self._envs = envs
+        self.envs = envs
         self._maskers = [_masker(env) for env in envs]
         self._ended: list[int] = []
+        self.repeatable = self.keep_origins = False
+        self.origins: list[Origin] = [{} for _ in envs]
+        """Of each lane's latest episode, if they are kept."""
 
     def reset(self, seed: int, listener: Listener) -> None:
-        self._ended.clear()
         for lane in range(self.size):
-            self._start(lane, seed + lane, listener)
+            self.start_again(lane, {"seed": seed + lane}, listener)
 
     def step(self, actions: Sequence[Any], listener: Listener) -> None:
-        for lane, env in enumerate(self._envs):
-            result = require_result(env.step(actions[lane]), "step", STEP)
-            observation, reward, terminated, truncated, info = result
-            ask = self._maskers[lane]  # It need not work once an episode has terminated.
-            mask = None if ask is None or terminated else find_mask(observation, info, ask)
-            listener.stepped(lane, observation, reward, terminated, truncated, info, mask)
-            if terminated or truncated:
-                self._ended.append(lane)
+        for lane, action in enumerate(actions):
+            self.step_lane(lane, action, listener)
+
+    def step_lane(self, lane: int, action: Any, listener: Listener) -> None:
+        result = require_result(self.envs[lane].step(action), "step", STEP)
+        observation, reward, terminated, truncated, info = result
+        ask = self._maskers[lane]  # It need not work once an episode has terminated.
+        mask = None if ask is None or terminated else find_mask(observation, info, ask)
+        listener.stepped(lane, observation, reward, terminated, truncated, info, mask)
+        if terminated or truncated:
+            self._ended.append(lane)
 
     def restart(self, listener: Listener) -> None:
-        for lane in self._ended:
-            self._start(lane, None, listener)
-        self._ended.clear()
+        while self._ended:
+            lane = self._ended[0]
+            states = generator_states(self.envs[lane]) if self.keep_origins else {}
+            self._start(lane, {**self.origins[lane], "generators": states}, listener)
 
-    def _start(self, lane: int, seed: int | None, listener: Listener) -> None:
-        observation, info = require_result(self._envs[lane].reset(seed=seed), "reset", RESET)
+    def start_again(self, lane: int, origin: Origin, listener: Listener) -> None:
+        """Start the episode of this origin, whatever the lane has done so far."""
+        if "generators" in origin:
+            self.envs[lane].reset(seed=origin["seed"])  # This may be what creates them.
+            set_generator_states(self.envs[lane], origin["generators"])
+        self._start(lane, origin, listener)
+
+    def _start(self, lane: int, origin: Origin, listener: Listener) -> None:
+        seed = None if "generators" in origin else origin["seed"]
+        observation, info = require_result(self.envs[lane].reset(seed=seed), "reset", RESET)
         listener.started(lane, observation, info, find_mask(observation, info, self._maskers[lane]))
+        self.origins[lane] = origin
+        if lane in self._ended:
+            self._ended.remove(lane)
 
 
 class Vector:
@@ -102,7 +122,8 @@ class Vector:
         # EnvPool's spaces are those of one environment.
         self.observation_space = getattr(env, "single_observation_space", env.observation_space)
         self.action_space = getattr(env, "single_action_space", env.action_space)
-        self._env = env
+        self.env = env
+        self.repeatable = False
         # The attribute comes first: Gymnasium writes the metadata into a dict that others share.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
@@ -110,12 +131,12 @@ class Vector:
         self._ended = np.zeros(self.size, bool)
 
     def reset(self, seed: int, listener: Listener) -> None:
-        self._see(*self._env.reset(seed=seed))
+        self._see(*self.env.reset(seed=seed))
         self._start(np.ones(self.size, bool), listener)
 
     def step(self, actions: Sequence[Any], listener: Listener) -> None:
         batch = jax.tree.map(lambda *rows: np.stack(rows), *actions)
-        result = require_result(self._env.step(batch), "step", STEP)
+        result = require_result(self.env.step(batch), "step", STEP)
         observations, rewards, terminated, truncated, infos = result
         self._see(observations, infos)
         dummy = self._ended.copy()  # Only in next-step mode can a lane still be ended here.
@@ -124,7 +145,7 @@ class Vector:
         for lane in np.flatnonzero(~dummy).tolist():
             if self._mode is AutoresetMode.SAME_STEP and self._ended[lane]:
                 observation, mask = infos["final_obs"][lane], None
-                info = _mask_info(infos.get("final_info", {}), lane)
+                info = self._info(infos.get("final_info", {}), lane)
             else:
                 observation, info, mask = self._seen(lane, ask=not terminated[lane])
             ends = terminated[lane], truncated[lane]
@@ -134,7 +155,7 @@ class Vector:
         if self._mode is AutoresetMode.NEXT_STEP or not self._ended.any():
             return
         if self._mode is AutoresetMode.DISABLED:
-            self._see(*self._env.reset(options={"reset_mask": self._ended.copy()}))
+            self._see(*self.env.reset(options={"reset_mask": self._ended.copy()}))
         self._start(self._ended, listener)
 
     def _see(self, observations: Any, infos: Any) -> None:
@@ -142,8 +163,11 @@ class Vector:
 
     def _seen(self, lane: int, *, ask: bool = True) -> tuple[Any, Any, Any]:
         observations, infos, maskers = self._latest
-        observation, info = _row(observations, lane), _mask_info(infos, lane)
+        observation, info = _row(observations, lane), self._info(infos, lane)
         return observation, info, find_mask(observation, info, maskers[lane] if ask else None)
+
+    def _info(self, infos: Mapping[str, Any], lane: int) -> dict[str, Any]:
+        return _row(_per_lane(infos, self.size), lane)
 
     def _start(self, lanes: Any, listener: Listener) -> None:
         for lane in np.flatnonzero(lanes).tolist():
@@ -181,9 +205,13 @@ def _row(batch: Any, lane: int) -> Any:
     return None if batch is None else batch[lane]
 
 
-def _mask_info(infos: Mapping[str, Any], lane: int) -> dict[str, Any]:
-    wanted = {key: infos[key] for name in INFO_KEYS for key in (name, f"_{name}") if key in infos}
-    return _row(wanted, lane) if wanted else {}
+def _per_lane(infos: Mapping[str, Any], size: int) -> dict[str, Any]:
+    """The masks, and what has one number for each lane. Other entries may be of any form."""
+    return {
+        key: _per_lane(value, size) if isinstance(value, dict) and key not in INFO_KEYS else value
+        for key, value in infos.items()
+        if key in INFO_KEYS or isinstance(value, dict) or getattr(value, "shape", ()) == (size,)
+    }
 
 
 class CopyingSteps(gymnasium.Wrapper[Any, Any, Any, Any]):

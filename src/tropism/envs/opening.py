@@ -12,9 +12,10 @@ import gymnasium
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from tropism.core.errors import TropismError, suggest
+from tropism.core.limits import HOST_ENVS, require_at_most
 from tropism.envs import classic
 from tropism.envs.catch import Catch
-from tropism.envs.compiled import CompiledEnv
+from tropism.envs.compiled import AsGymnasium, CompiledEnv
 from tropism.envs.gymnax import from_gymnax, is_gymnax
 from tropism.envs.host import CopyingSteps, EnvList, HostEnvs, adapt
 
@@ -37,6 +38,15 @@ class Compiled:
         self.action_space = env.action_space
 
 
+def on_host(envs: HostEnvs | Compiled) -> HostEnvs:
+    """Environments that Python steps: of a compiled kind, one."""
+    return EnvList([AsGymnasium(envs.env)]) if isinstance(envs, Compiled) else envs
+
+
+def is_factory(source: Any) -> bool:
+    return isinstance(source, type) or (callable(source) and not hasattr(source, "step"))
+
+
 @contextlib.contextmanager
 def open_envs(
     source: Any, count: int | None, default: int, kwargs: Mapping[str, Any] | None
@@ -47,8 +57,7 @@ def open_envs(
     """
     with contextlib.ExitStack() as stack:
         source = _resolve(source) if isinstance(source, str) else source
-        is_factory = isinstance(source, type) or (callable(source) and not hasattr(source, "step"))
-        factory = source if is_factory else None
+        factory = source if is_factory(source) else None
         if factory is None and kwargs:
             raise TropismError("env_kwargs needs an id or a factory, not a finished environment.")
 
@@ -69,13 +78,16 @@ def open_envs(
             return
         else:
             _require_gymnasium_interface(env)
-            made = [env, *(make() for _ in range((count or default) - 1))]
+            wanted = count or default
+            require_at_most("Environments on the host", wanted, HOST_ENVS, "Lower envs.")
+            made = [env, *(make() for _ in range(wanted - 1))]
             if len({id(single.unwrapped) for single in made}) < len(made):
                 made = [env]  # The factory only hands out an environment that the user holds.
             else:
                 for single in made:
                     own(single)
             envs = EnvList(made)
+            envs.repeatable = factory is not None and len(made) == wanted
         if count not in (None, envs.size):
             raise TropismError(
                 f"envs={count} was asked for, but the environment given holds {envs.size}. Leave "

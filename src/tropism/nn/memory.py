@@ -14,6 +14,7 @@ class Cell(eqx.Module):
     """`input` stands apart from the recurrence, so that a sequence passes it in one product."""
 
     input: eqx.AbstractVar[Dense]
+    recurrent: eqx.AbstractVar[Array]
 
     @property
     @abc.abstractmethod

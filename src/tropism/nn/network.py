@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from tropism.core.normalization import Normalizer
 from tropism.core.settings import AnyCase, Count, Settings, one_of
 from tropism.core.spaces import Space
+from tropism.core.trajectory import Trajectory
 from tropism.core.trees import over_rows, select
 from tropism.nn.custom import Custom
 from tropism.nn.encoders import Encoder
@@ -41,7 +42,7 @@ class Network(Settings, static=True):
             `(input_size, *, key)` that builds one.
     """
 
-    hidden: Annotated[tuple[Count, ...], _OneOrMany] = (64, 64)
+    hidden: Annotated[tuple[Count, ...], pydantic.Field(max_length=100), _OneOrMany] = (64, 64)
     activation: Annotated[str, one_of(ACTIVATIONS)] = "tanh"
     recurrent: Annotated[Literal["lstm", "gru"] | None, AnyCase] = None
     recurrent_size: Count = 64
@@ -111,6 +112,11 @@ class Backbone(eqx.Module):
             carry, recalled = self.memory(carry, self.memory.input(x))
             x = jnp.concatenate([x, recalled], -1)
         return carry, self.torso(x)
+
+    def from_start(self, normalizer: Normalizer, rows: Trajectory) -> Float[Array, "T B size"]:
+        """The features of rows whose columns each start an episode."""
+        carry = jnp.zeros((rows.valid.shape[1], self.carry_size), jnp.float32)
+        return self.unroll(carry, normalizer(rows.observation), rows.first, rows.valid)[1]
 
     def unroll(
         self,

@@ -32,6 +32,10 @@ class Options:
         parts = zip(self.actions.leaves, self.actions.slices, self.actions.mask_slices, strict=True)
         return [part for part in parts if self.bins or not isinstance(part[0], Box)]
 
+    @property
+    def names(self) -> list[str]:
+        return [leaf.name for leaf, _, _ in self._parts]
+
     def _width(self, leaf: Leaf) -> int:
         if isinstance(leaf, Box):
             return leaf.size * (self.bins or 0)
@@ -70,15 +74,20 @@ class Options:
             )
         return jnp.concatenate(parts, -1)
 
-    def total(self, values: Tables, action: Float[Array, "*B action"]) -> Float[Array, "*B"]:
-        """The sum, over the branches, of the values of the action's options."""
-        total = jnp.zeros(action.shape[:-1], jnp.float32)
+    def chosen(self, values: Tables, action: Array) -> list[Float[Array, "*B elements"]]:
+        """The values of the action's options."""
+        found = []
         for (leaf, piece, _), table in zip(self._parts, values, strict=True):
             index, count = action[..., piece], table.shape[-1]
             if isinstance(leaf, Box):
                 index = ((index.clip(-1, 1) + 1) * (count - 1) / 2).round()
-            total += jnp.where(index[..., None] == np.arange(count), table, 0.0).sum((-2, -1))
-        return total
+            found.append(jnp.where(index[..., None] == np.arange(count), table, 0.0).sum(-1))
+        return found
+
+    def total(self, values: Tables, action: Float[Array, "*B action"]) -> Float[Array, "*B"]:
+        """Their sum over the branches."""
+        zeros = jnp.zeros(action.shape[:-1], jnp.float32)
+        return sum((x.sum(-1) for x in self.chosen(values, action)), zeros)
 
 
 class QHead(Head):

@@ -84,6 +84,14 @@ class Actor(eqx.Module):
         _, features = self.backbone.unroll(rows.carry[0], inputs, rows.first, rows.valid)
         return self.head(features, rows.mask)
 
+    @jax.jit
+    def carries(self, rows: Trajectory) -> Float[Array, "T B carry"]:
+        """What `act` would have carried into rows whose columns each start an episode."""
+        start = jnp.zeros((rows.valid.shape[1], self.backbone.carry_size), jnp.float32)
+        inputs = self.normalizer(rows.observation)
+        after, _ = self.backbone.unroll(start, inputs, rows.first, rows.valid)
+        return jnp.pad(after[:-1], [(1, 0), (0, 0), (0, self.carry_size - start.shape[1])])
+
     @property
     def parameters(self) -> dict[str, Any]:
         """What an optimiser may change, which leaves the normaliser out."""

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from tropism.core.buffers import Buffer
+from tropism.core.errors import TropismError
 from tropism.core.schedules import Scalar
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory, blank_trajectory
@@ -54,6 +55,7 @@ class Replay(Buffer):
     priorities: SumTree
     highest: Float[Array, ""]
     """The highest priority so far. New steps get it, or 1 if that is more."""
+    capacity: int = eqx.field(static=True)
 
     @classmethod
     def empty(cls, problem: Problem, carry_size: int, capacity: int) -> Self:
@@ -61,15 +63,17 @@ class Replay(Buffer):
         slots = Slots.of(blank_trajectory(problem, shape, carry_size, jnp))
         head, filled = jnp.zeros((2, problem.envs), jnp.int32)
         priorities = SumTree.of(jnp.zeros(slots.live.size, jnp.float32))
-        return cls(slots, head, filled, priorities, jnp.zeros((), jnp.float32))
+        return cls(slots, head, filled, priorities, jnp.zeros((), jnp.float32), capacity)
 
     @property
     def length(self) -> int:
         return self.slots.live.shape[1]
 
     def add(self, rows: Trajectory) -> Self:
-        """A ring must be longer than twice the trajectory."""
         valid = rows.valid
+        if self.length <= 2 * len(valid):
+            least = valid.shape[1] * (2 * len(valid) + 1)
+            raise TropismError(f"A replay needs a capacity of {least} to take in one rollout.")
         # A step that goes on from the head overwrites it. An episode's first step leaves it be.
         offset = jnp.cumsum(valid * (1 + rows.first), 0) - 1
         last = valid & jnp.concatenate([rows.first[1:] | ~valid[1:], jnp.ones_like(valid[:1])])
@@ -90,7 +94,7 @@ class Replay(Buffer):
         advance = offset[-1] + 1
         head = (self.head + advance) % self.length
         filled = jnp.minimum(self.filled + advance, self.length - 1)
-        return type(self)(slots, head, filled, priorities, self.highest)
+        return type(self)(slots, head, filled, priorities, self.highest, self.capacity)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Int[Array, " count"]:
         """The indices of live slots."""
@@ -127,20 +131,13 @@ class Replay(Buffer):
         wanted = slots.live & (later <= steps)
         order = jnp.argsort(~wanted, 0, stable=True)[:steps]
         now, then = (jax.tree.map(lambda x, i=i: x[order + i, ring], slots) for i in (0, 1))
-        return Trajectory(
-            observation=now.observation,
-            mask=now.mask,
-            carry=now.carry,
-            first=now.first,
-            action=now.action,
-            log_prob=None,
-            reward=now.reward,
-            terminated=now.terminated,
-            truncated=~now.terminated & ~then.live,
-            next_observation=then.observation,
-            next_mask=then.mask,
-            valid=wanted[order, ring],
-        )
+        return _steps(now, then).replace(valid=wanted[order, ring])
+
+    def rows(self, index: Int[Array, " n"], length: int = 1) -> Trajectory:
+        """A column of steps from each index on. It turns to padding at the end of the episode."""
+        slots, _ = self.window(index, 0, length)
+        rows = _steps(*(jax.tree.map(lambda x, i=i: x[i : i + length], slots) for i in (0, 1)))
+        return rows.replace(valid=jnp.cumsum(~rows.valid, 0) == 0)
 
     def returns_to_go(
         self, discount: Scalar
@@ -164,13 +161,21 @@ class Replay(Buffer):
         total, known = jax.lax.scan(back, start, newest_first)[1]
         return slots.reward.at[at].set(total), slots.live.at[at].set(known)
 
+    def resized(self, like: Self) -> Self:
+        return self._dealt(len(self.head), like.capacity)
+
     def regroup(self, envs: int) -> Self:
-        """The same experience, dealt out to another number of rings, at equal priorities."""
+        return self._dealt(envs, self.capacity)
+
+    def _dealt(self, envs: int, capacity: int) -> Self:
+        """The newest experience that fits, dealt out to new rings, at equal priorities."""
         old, heads, filled = jax.device_get((self.slots, self.head, self.filled))
+        length = -(-capacity // envs)
+        if filled.sum() + len(heads) > envs * length:
+            filled = np.minimum(filled, max(envs * length // len(heads) - 1, 0))
         ring = np.repeat(np.arange(len(heads)), filled + 1)
         ages = np.concatenate([np.arange(count, -1, -1) for count in filled])
-        length = -(-old.live.size // envs)
-        shares = np.array_split(np.arange(len(ring)), envs)
+        shares = [share[:length] for share in np.array_split(np.arange(len(ring)), envs)]
         counts = np.array([len(share) for share in shares])
         source = np.stack([np.pad(share, (0, length - len(share))) for share in shares])
         at = ring[source], (heads[ring] - ages)[source] % self.length
@@ -181,4 +186,21 @@ class Replay(Buffer):
         slots = dataclasses.replace(slots, live=live, first=first)
         priorities = SumTree.of(jnp.asarray(live.ravel(), jnp.float32))
         slots, head, filled = jax.tree.map(jnp.array, (slots, head, head))
-        return type(self)(slots, head, filled, priorities, jnp.zeros((), jnp.float32))
+        return type(self)(slots, head, filled, priorities, jnp.zeros((), jnp.float32), capacity)
+
+
+def _steps(now: Slots, then: Slots) -> Trajectory:
+    return Trajectory(
+        observation=now.observation,
+        mask=now.mask,
+        carry=now.carry,
+        first=now.first,
+        action=now.action,
+        log_prob=None,
+        reward=now.reward,
+        terminated=now.terminated,
+        truncated=~now.terminated & ~then.live,
+        next_observation=then.observation,
+        next_mask=then.mask,
+        valid=now.live,
+    )

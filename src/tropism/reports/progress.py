@@ -1,13 +1,12 @@
 """The progress bar, on standard error."""
 
 import time
-from collections import deque
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from tropism.reports.tally import Tally
+from tropism.reports.tally import Recent, Tally
 
 _LOG_INTERVAL = 15.0
 _RECENT_EPISODES = 50
@@ -16,7 +15,7 @@ _RECENT_EPISODES = 50
 class ProgressBar:
     """Shows steps, recent return, speed and time left. In a log file, a line now and then."""
 
-    def __init__(self, total: int, *, enabled: bool) -> None:
+    def __init__(self, total: int, done: int, *, enabled: bool) -> None:
         console = Console(stderr=True, quiet=not enabled, markup=False, highlight=False)
         self._bar = Progress(
             BarColumn(bar_width=20),
@@ -28,9 +27,9 @@ class ProgressBar:
             disable=not (enabled and console.is_terminal),
             redirect_stdout=False,  # What the user prints belongs on standard output.
         )
-        self._task = self._bar.add_task("compiling", total=total)
+        self._task = self._bar.add_task("compiling", total=total, completed=done)
         self._total = total
-        self._recent: deque[Tally] = deque()
+        self._recent = Recent(_RECENT_EPISODES)
         self._score = ""
         self._next_line = time.monotonic() + _LOG_INTERVAL
 
@@ -47,15 +46,9 @@ class ProgressBar:
 
     def add(self, tally: Tally) -> None:
         """Take in a stretch of training. Until an episode ends, the mean reward stands in."""
-        if tally.episodes:
-            self._recent.append(tally)
-            while (
-                sum(t.episodes for t in self._recent) - self._recent[0].episodes >= _RECENT_EPISODES
-            ):
-                self._recent.popleft()
-        if self._recent:
-            mean = sum(t.returns for t in self._recent) / sum(t.episodes for t in self._recent)
-            self._score = f"  return {mean:.5g}"
+        self._recent.add(tally)
+        if self._recent.episodes:
+            self._score = f"  return {self._recent.mean_return:.5g}"
         elif tally.steps:
             self._score = f"  reward per step {tally.rewards / tally.steps:.4g}"
 

@@ -1,10 +1,11 @@
 """A safetensors file with a JSON header, a format version and a checksum, written atomically."""
 
+import contextlib
 import hashlib
 import json
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,29 @@ from tropism.core.leaves import HostArray
 FORMAT = 1
 
 
+class Damaged(TropismError):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(
+            f"{path} is damaged, or is not a Tropism file ({cause}). Use another copy."
+        )
+        self.path = path
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Reports a full disk, and the like, as the user's to fix."""
+    try:
+        yield
+    except OSError as error:
+        raise TropismError(
+            f"Cannot write {path}: {error.strerror}. What was saved earlier is unchanged."
+        ) from error
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     """Afterwards `path` holds all of the old bytes or all of the new, whatever happens."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("xb") as file:
@@ -31,36 +51,37 @@ def write_atomically(path: Path, data: bytes) -> None:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise TropismError(
-            f"Cannot write {path}: {error.strerror}. Any earlier file there is unchanged."
-        ) from error
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any], header: Mapping[str, Any]) -> None:
     # safetensors scrambles an array that is not C-contiguous.
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    text = json.dumps({"format": FORMAT, **header}, allow_nan=False)
+    text = json.dumps({"format": FORMAT, **header})
     metadata = {"tropism": text, "sha256": _checksum(text, tensors)}
-    write_atomically(path, safetensors.numpy.save(tensors, metadata))
+    try:
+        data = safetensors.numpy.save(tensors, metadata)
+    except safetensors.SafetensorError as error:  # Its header holds at most 100 MB.
+        raise TropismError(
+            f"Cannot write {path} ({error}). Give each large Box the same bounds throughout."
+        ) from None
+    write_atomically(path, data)
 
 
 def read_arrays(path: Path) -> tuple[dict[str, HostArray], dict[str, Any]]:
     if not path.is_file():
         raise TropismError(f"There is no file or run folder at {path}.")
-    damaged = f"{path} is damaged, or is not a Tropism file"
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
             header = json.loads(metadata["tropism"])
             require_format(header, path)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise TropismError(f"{damaged} ({error}). Use another copy.") from None
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise Damaged(path, error) from None
     except OSError as error:
         raise TropismError(f"Cannot read {path}: {error}") from error
     if metadata.get("sha256") != _checksum(metadata["tropism"], arrays):
-        raise TropismError(f"{damaged} (its checksum is wrong). Use another copy.")
+        raise Damaged(path, "its checksum is wrong")
     return arrays, header
 
 
@@ -76,5 +97,5 @@ def _checksum(text: str, arrays: Mapping[str, HostArray]) -> str:
     digest = hashlib.sha256(text.encode())
     for name, array in sorted(arrays.items()):
         digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
-        digest.update(array.tobytes())
+        digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()

@@ -1,67 +1,153 @@
-"""A run folder: `run.json`, `metrics.jsonl`, and agents under `checkpoints/`."""
+"""A run folder. docs/saving.md says what it holds."""
 
 import contextlib
 import json
-from collections.abc import Mapping
+import os
+import shlex
+import warnings
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from tropism.core.errors import TropismError
-from tropism.storage.files import FORMAT, require_format
+from tropism.core.errors import TropismError, TropismWarning
+from tropism.core.leaves import HostArray
+from tropism.storage import files
 
 _LIBRARIES = ("tropism", "jax", "equinox", "optax", "gymnasium", "numpy")
+
+KEPT_CHECKPOINTS = 3
 
 
 class Run:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.best = folder / "best.safetensors"
         self._description = folder / "run.json"
         self._metrics = folder / "metrics.jsonl"
         self._checkpoints = folder / "checkpoints"
+        self._lock = folder / ".lock"
 
-    def create(self, description: Mapping[str, Any]) -> None:
-        """Claim the folder. Of two processes that try at once, one is refused."""
-        versions = {name: metadata.version(name) for name in _LIBRARIES}
-        text = json.dumps({"format": FORMAT, **description, "versions": versions}, indent=2)
-        try:
+    @property
+    def exists(self) -> bool:
+        return self._description.exists()
+
+    @property
+    def resume_command(self) -> str:
+        return shlex.join(["tropism", "resume", str(self.folder)])
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The right to write. The operating system takes it back from a process that dies."""
+        import filelock
+
+        lock = filelock.FileLock(self._lock, thread_local=False)
+        with files.writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
-            with self._description.open("x", encoding="utf-8") as file:
-                file.write(text + "\n")
-        except OSError as error:
-            if self._description.exists():
+            try:
+                lock.acquire(blocking=False)
+            except filelock.Timeout:
                 raise TropismError(
-                    f"{self.folder} already holds a run. Choose another folder. To train its "
-                    f"agent further, pass tropism.load({str(self.folder)!r}) to tropism.train."
+                    f"{self.folder} is being written by another process, or by an Agent that is "
+                    f"not closed. Choose another folder, or stop that one and go on with: "
+                    f"{self.resume_command}"
                 ) from None
-            raise TropismError(f"Cannot create {self.folder}: {error.strerror}.") from error
+        try:
+            yield
+        finally:
+            lock.release()
 
-    def release(self) -> None:
-        """Undo `create`, for a run that failed before it had anything to keep."""
-        self._description.unlink()
-        self._metrics.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
-            self.folder.rmdir()
+    def require_unused(self) -> None:
+        if self.exists or self._metrics.exists() or len(self.checkpoints()) > 1:
+            raise TropismError(
+                f"{self.folder} already holds a run. Choose another folder, or go on with that "
+                f"run by tropism.resume, or: {self.resume_command}"
+            )
+
+    def write_description(self, description: Mapping[str, Any]) -> None:
+        """This makes the folder a run, so it comes after the first checkpoint."""
+        text = json.dumps({"format": files.FORMAT, **description}, indent=2) + "\n"
+        files.write_atomically(self._description, text.encode())
 
     def describe(self) -> dict[str, Any]:
-        """What `create` was given."""
+        if not self.exists:
+            raise TropismError(f"{self.folder} is not a run folder: it has no run.json.")
         try:
             description = json.loads(self._description.read_text(encoding="utf-8-sig"))
-            require_format(description, self._description)
-        except (OSError, ValueError, KeyError, TypeError) as error:
+            files.require_format(description, self._description)
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise TropismError(f"Cannot read {self._description}: {error}") from error
         return dict(description)
 
-    def log(self, metrics: Mapping[str, Any]) -> None:
-        with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(metrics, allow_nan=False) + "\n")
+    def remove(self) -> None:
+        """Of a run that failed before its first step, only what Tropism wrote."""
+        for path in (self._description, self._metrics, *self.checkpoints(), self._lock):
+            path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self._checkpoints.rmdir()
+            self.folder.rmdir()
 
-    def checkpoint(self, steps: int) -> Path:
-        """Where the agent belongs after this many steps."""
-        return self._checkpoints / f"step-{steps:012d}.safetensors"
+    def rows(self) -> list[dict[str, Any]]:
+        """The metrics so far. A line that is still being written, or was cut off, is left out."""
+        rows = []
+        with contextlib.suppress(FileNotFoundError), self._metrics.open("rb") as file:
+            for line in file:
+                with contextlib.suppress(ValueError):
+                    rows.append(json.loads(line))
+        return rows
 
-    def newest_checkpoint(self) -> Path:
-        found = sorted(self._checkpoints.glob("step-*.safetensors"))
-        if not found:
-            raise TropismError(f"{self.folder} holds no saved agent. Name a run folder or a file.")
-        return found[-1]
+    def replace_rows(self, rows: list[dict[str, Any]]) -> None:
+        files.write_atomically(self._metrics, b"".join(map(_line, rows)))
+
+    def add_row(self, row: Mapping[str, Any]) -> None:
+        with files.writing(self._metrics), self._metrics.open("ab") as file:
+            file.write(_line(row))
+
+    def checkpoints(self) -> list[Path]:
+        """The newest first."""
+        return sorted(self._checkpoints.glob("step-*.safetensors"), reverse=True)
+
+    def add_checkpoint(
+        self, steps: int, arrays: Mapping[str, Any], header: Mapping[str, Any]
+    ) -> None:
+        """The metrics reach the disk first, and an old checkpoint goes only after the new is in."""
+        if self._metrics.exists():
+            with files.writing(self._metrics), self._metrics.open("ab") as file:
+                os.fsync(file.fileno())
+        files.write_arrays(self._checkpoints / f"step-{steps:012d}.safetensors", arrays, header)
+        for old in self.checkpoints()[KEPT_CHECKPOINTS:]:
+            old.unlink()
+
+    def read_newest(self) -> tuple[Path, dict[str, HostArray], dict[str, Any]]:
+        """The newest checkpoint that is whole."""
+        damaged: list[files.Damaged] = []
+        for path in self.checkpoints():
+            try:
+                arrays, header = files.read_arrays(path)
+            except files.Damaged as error:
+                damaged.append(error)
+                continue
+            for skipped in damaged:
+                message = f"{skipped.path} is damaged, so {path.name} is used in its place."
+                warnings.warn(message, TropismWarning, stacklevel=2)
+            return path, arrays, header
+        if damaged:
+            raise damaged[0]
+        raise TropismError(f"{self.folder} holds no saved agent. Name a run folder or a file.")
+
+    def rewind(self, steps: int) -> None:
+        """Clear away what a kill left half written, and set later, damaged checkpoints aside."""
+        for folder in (self.folder, self._checkpoints):
+            for partial in folder.glob(".*.partial"):
+                partial.unlink()
+        for path in self.checkpoints():
+            if path.name > f"step-{steps:012d}.safetensors":
+                path.replace(path.with_suffix(".damaged"))
+
+
+def versions() -> dict[str, str]:
+    return {name: metadata.version(name) for name in _LIBRARIES}
+
+
+def _line(row: Mapping[str, Any]) -> bytes:
+    return json.dumps(row, allow_nan=False).encode() + b"\n"

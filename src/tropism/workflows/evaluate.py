@@ -3,8 +3,10 @@
 import dataclasses
 import inspect
 import math
+import os
 import warnings
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,10 +17,12 @@ from tropism.core.counts import read_count
 from tropism.core.errors import TropismError, TropismWarning
 from tropism.core.reading import located, read_flag, read_reward
 from tropism.core.spaces import MASK_KEY, ActionSpace, Problem, Space
-from tropism.envs.compiled import AsGymnasium
-from tropism.envs.host import EnvList, HostEnvs
-from tropism.envs.opening import Compiled, open_envs
+from tropism.envs.host import HostEnvs
+from tropism.envs.opening import Compiled, on_host, open_envs
 from tropism.policy.policy import Policy
+from tropism.workflows.video import film
+
+MAX_STEPS = 10_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -52,8 +56,9 @@ def evaluate(
     *,
     episodes: int = 100,
     seed: int = 0,
-    max_steps: int = 10_000,
+    max_steps: int = MAX_STEPS,
     env_kwargs: Mapping[str, Any] | None = None,
+    video: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
     """Play whole episodes without learning. Each has its own seed, the same for every actor.
 
@@ -66,33 +71,46 @@ def evaluate(
         seed: Selects the episodes.
         max_steps: An episode still running after this many steps is stopped, with a warning.
         env_kwargs: Arguments for making the environment.
+        video: An `.mp4` or `.gif` file, into which the first episode is played and filmed.
     """
     episodes, max_steps = read_count("episodes", episodes), read_count("max_steps", max_steps)
-    entropy = np.random.SeedSequence(read_count("seed", seed, minimum=0), spawn_key=(0, 0))
-    first_seed = int(entropy.generate_state(1)[0] >> 2)
+    seed = read_count("seed", seed, minimum=0)
     player = actor.policy() if isinstance(actor, Agent) else actor
     if not callable(player):
         raise TropismError(f"actor must be an agent, a policy or a function, got {actor!r}.")
 
-    played: list[_Episode] = []
+    if video is not None:
+        path = Path(video).expanduser()
+        film(lambda envs: play(player, envs, 1, seed, max_steps), env, env_kwargs, path)
     with open_envs(env, None, 1, env_kwargs) as opened:
-        envs = EnvList([AsGymnasium(opened.env)]) if isinstance(opened, Compiled) else opened
-        if isinstance(player, Policy):
-            problem = Problem(Space(player.observation_space), ActionSpace(player.action_space), 1)
-            problem.require_spaces(envs.observation_space, envs.action_space)
-        table = _Table(player, envs, max_steps, first_seed)
-        while len(played) < episodes:
-            played += table.play(first_seed + len(played))[: episodes - len(played)]
-
-    if unfinished := sum(not episode.ended for episode in played):
+        result = play(player, opened, episodes, seed, max_steps)
+    if result.unfinished:
         warnings.warn(
-            f"{unfinished} of {episodes} episodes had not ended after {max_steps} steps, and were "
-            "stopped there. Their returns cover those steps. Raise max_steps to play on.",
+            f"{result.unfinished} of {episodes} episodes had not ended after {max_steps} steps, "
+            "and were stopped there. Their returns cover those steps. Raise max_steps to play on.",
             TropismWarning,
             stacklevel=2,
         )
+    return result
+
+
+def play(
+    player: Callable[..., Any],
+    opened: HostEnvs | Compiled,
+    episodes: int,
+    seed: int,
+    max_steps: int,
+) -> Evaluation:
+    envs = on_host(opened)
+    if isinstance(player, Policy):
+        problem = Problem(Space(player.observation_space), ActionSpace(player.action_space), 1)
+        problem.require_spaces(envs.observation_space, envs.action_space)
+    first_seed = int(np.random.SeedSequence(seed, spawn_key=(0, 0)).generate_state(1)[0] >> 2)
+    table, played = _Table(player, envs, max_steps, first_seed), list[_Episode]()
+    while len(played) < episodes:
+        played += table.play(first_seed + len(played))[: episodes - len(played)]
     returns, lengths = zip(*((e.total, e.length) for e in played), strict=True)
-    return Evaluation(np.array(returns), np.array(lengths), unfinished)
+    return Evaluation(np.array(returns), np.array(lengths), sum(not e.ended for e in played))
 
 
 @dataclasses.dataclass

@@ -1,0 +1,88 @@
+"""The commands that show things: `plot`, `inspect` and `check`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import tropism
+from tropism.cli import options
+from tropism.cli.arguments import Env, EnvArgs, SavedAgent, count, import_from_current_folder
+from tropism.core.counts import read_count
+from tropism.core.errors import TropismError, suggest
+
+_AXES = ("steps", "seconds")
+
+
+def plot(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Run folders, or folders of them.")
+    ],
+    metric: Annotated[str, typer.Option(metavar="NAME", help="What to draw.")] = "return",
+    axis: Annotated[
+        str, typer.Option("--against", metavar="NAME", help="steps or seconds.")
+    ] = "steps",
+    out: Annotated[Path, typer.Option(metavar="FILE", help=".png, .svg or .pdf.")] = Path(
+        "curves.png"
+    ),
+) -> None:
+    """Draw learning curves. Runs that differ only in their seed make a median and a band."""
+    from tropism.reports import curves
+    from tropism.storage.runs import Run
+
+    if axis not in _AXES:
+        raise TropismError(f"Curves cannot be drawn against {axis!r}. {suggest(axis, _AXES)}")
+    folders = []
+    for given in runs:
+        inner = [] if Run(given).exists else sorted(given.glob("*/run.json"))
+        folders += [path.parent for path in inner] or [given]
+    opened = [Run(folder) for folder in dict.fromkeys(folders)]
+    logged = [curves.Logged(str(run.folder), run.describe(), run.rows()) for run in opened]
+    curves.save(curves.draw(logged, metric, axis), out)
+    print(f"The curves are in {out}.")
+
+
+def inspect(
+    run: SavedAgent,
+    picture: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the networks: .png, .svg or .pdf.")
+    ] = None,
+) -> None:
+    """Show an agent's spaces, layers, parameter counts, statistics and settings."""
+    from tropism.reports import anatomy
+
+    agent = tropism.load(run)
+    learner, problem = agent._learner, agent._learner.problem
+    lines = [f"{type(agent.algorithm).__name__}: {agent.steps:,} steps, {agent.updates:,} updates"]
+    lines += ["", "Spaces"]
+    for leaf in (*problem.observations.leaves, *problem.actions.leaves):
+        lines += [
+            f"  {leaf.name}: {anatomy.kind_of(leaf)}" + ", masked" * (leaf.name in learner.masked)
+        ]
+    networks = anatomy.networks(learner.state, problem.observations)
+    for name, layers in networks.items():
+        lines += ["", *anatomy.as_text(name, layers)]
+    lines += ["", "Statistics", *(anatomy.statistics(learner.actor.normalizer) or ["  none"])]
+    lines += ["", "Settings"]
+    lines += [f"  {name} = {json.dumps(x)}" for name, x in agent.algorithm.to_json().items()]
+    print("\n".join(lines))
+    if picture is not None:
+        from tropism.reports.curves import save
+
+        save(anatomy.draw(networks), picture)
+        print(f"\nThe picture is in {picture}.")
+
+
+def check(
+    env: Env,
+    steps: Annotated[str, count("Default: 5000.")] = "5000",
+    max_seconds: Annotated[float, typer.Option(metavar="S", help="Stop after this long.")] = 30.0,
+    env_args: EnvArgs = None,
+) -> None:
+    """Try an environment with random actions, before training on it."""
+    import_from_current_folder(env)
+    budget, kwargs = read_count("steps", steps), options.assign({}, env_args)
+    findings = tropism.check(env, steps=budget, max_seconds=max_seconds, env_kwargs=kwargs)
+    print(findings)
+    raise typer.Exit(1 if findings.errors else 0)

@@ -1,0 +1,95 @@
+"""`appraise`: what an agent makes of one observation."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from tropism.agent.agent import Agent
+from tropism.core.buffers import split_buffers
+from tropism.core.distributions import Bernoulli, Categorical, Product, draw_noise
+from tropism.core.leaves import Box
+from tropism.core.reading import read_observation
+from tropism.core.schedules import Timetable
+from tropism.core.trajectory import Trajectory, blank_trajectory
+
+ByPart = dict[str, NDArray[np.float32]]
+
+_SAMPLES = 4096
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Appraisal:
+    """The dicts are by the name of an action's part, and hold the parts that they apply to."""
+
+    action: Any
+    """What the deterministic policy plays."""
+    value: float | None
+    """The expected discounted return, in your unit of reward. None if there is no critic."""
+    probabilities: ByPart
+    """In the part's shape, with a last axis over its options. A bit's options are 0 and 1."""
+    q_values: ByPart
+    """Likewise: the value if only this element of `action` changed. NaN for an illegal option."""
+    std: ByPart
+    """For numbers, the spread of a stochastic policy, in your units."""
+
+
+def appraise(
+    agent: Agent,
+    observation: Any,
+    info: Mapping[str, Any] | None = None,
+    *,
+    mask: Any = None,
+    history: Iterable[Any] = (),
+) -> Appraisal:
+    """Each action part's probabilities or Q-values for an observation, and its value.
+
+    `info` and `mask` are as for `Agent.act`. An agent with a memory first sees `history`, the
+    earlier observations of the episode.
+    """
+    learner = agent._learner
+    problem, actor = learner.problem, learner.actor
+    readings = [read_observation(problem, earlier, None, None, None) for earlier in history]
+    readings.append(read_observation(problem, observation, info, mask, learner.masked))
+    length = 2 ** (len(readings) - 1).bit_length()  # So that few lengths are compiled.
+    rows: Any = blank_trajectory(problem, (length, 1), actor.backbone.carry_size, np)
+    for t, reading in enumerate(readings):
+        for field, value in zip(rows.observation.values(), reading.fields, strict=True):
+            field[t, 0] = value
+        rows.mask[t, 0], rows.valid[t, 0] = True if reading.mask is None else reading.mask, True
+
+    state = split_buffers(learner.state)[1]
+    found = jax.device_get(_appraise(learner.timetable, state, rows, len(readings) - 1))
+    action, value, probabilities, q_values, samples = found
+    leaves = {leaf.name: leaf for leaf in problem.actions.leaves}
+    spreads = zip(leaves.values(), problem.actions.to_user(samples, actor.scaled), strict=True)
+    return Appraisal(
+        action=problem.actions.write(action[None], actor.scaled)[0],
+        value=None if value is None else float(value),
+        probabilities={k: x.reshape(*leaves[k].shape, -1) for k, x in probabilities.items()},
+        q_values={k: x.reshape(*leaves[k].shape, -1) for k, x in q_values.items()},
+        std={leaf.name: x.std(0) for leaf, x in spreads if isinstance(leaf, Box) and len(x) > 1},
+    )
+
+
+@jax.jit
+def _appraise(timetable: Timetable, state: Any, rows: Trajectory, t: int) -> tuple[Any, ...]:
+    algorithm = timetable.at(0)
+    actor = algorithm.policy(state)
+    policy = actor.distribution(rows)
+    values = algorithm.values(state, rows.replace(action=policy.mode()))
+    policy, values = jax.tree.map(lambda x: x[t, 0], (policy, values))
+    parts = policy.parts if isinstance(policy, Product) else ()
+    probabilities = {
+        leaf.name: part.probabilities
+        for leaf, part in zip(actor.actions.leaves, parts, strict=False)
+        if isinstance(part, Categorical | Bernoulli)
+    }
+    samples = policy.mode()[None]
+    if policy.noise_size:
+        noise = draw_noise(jax.random.key(0), (_SAMPLES, policy.noise_size))
+        samples = jax.vmap(policy.sample)(noise)
+    return policy.mode(), values.value, probabilities, values.options, samples

@@ -1,0 +1,83 @@
+"""Evaluates the policy now and then during training, on an environment of its own."""
+
+import contextlib
+
+from tropism.agent.learner import Learner
+from tropism.core.errors import TropismError
+from tropism.envs.host import EnvList, HostEnvs, Vector
+from tropism.envs.opening import Compiled, open_envs
+from tropism.policy.policy import Policy
+from tropism.reports.tally import Recent
+from tropism.workflows.evaluate import MAX_STEPS, play
+from tropism.workflows.plan import Plan
+
+_FEWEST_STEPS = 5000
+_SPACING = {"host": 20, "compiled": 200}
+"""Steps of training for each one of evaluation, which always steps from Python."""
+
+_SEED = 2**31
+"""Every evaluation plays the same episodes, which no usual seed of `evaluate` selects."""
+
+
+def _share(a: HostEnvs | Compiled, b: HostEnvs | Compiled) -> bool:
+    if isinstance(a, EnvList) and isinstance(b, EnvList):
+        return any(x.unwrapped is y.unwrapped for x in a.envs for y in b.envs)
+    return isinstance(a, Vector) and isinstance(b, Vector) and a.env is b.env
+
+
+class Examiner:
+    """When it evaluates depends on the steps alone, so a resumed run evaluates at the same ones."""
+
+    def __init__(
+        self, plan: Plan, trained_on: HostEnvs | Compiled, stack: contextlib.ExitStack
+    ) -> None:
+        self._plan, self._stack = plan, stack
+        self._spacing = _SPACING["compiled" if isinstance(trained_on, Compiled) else "host"]
+        self._trained_on = trained_on
+        self._envs: HostEnvs | Compiled | None = None
+        self.last_step = self.next_step = 0
+        if plan.eval_env is not None:
+            self._envs = stack.enter_context(open_envs(plan.eval_env, None, 1, None))
+        elif isinstance(trained_on, Compiled):
+            self._envs = trained_on
+
+    @staticmethod
+    def possible(plan: Plan, trained_on: HostEnvs | Compiled) -> bool:
+        """An environment that the user holds is in mid-episode, and cannot be used."""
+        again = isinstance(trained_on, Compiled) or trained_on.repeatable
+        return plan.eval_episodes > 0 and (plan.eval_env is not None or again)
+
+    def require_fit(self, learner: Learner) -> None:
+        if self._envs is not None:
+            if _share(self._envs, self._trained_on):
+                raise TropismError(
+                    "eval_env must be separate from env, whose episodes it would cut."
+                )
+            learner.problem.require_spaces(self._envs.observation_space, self._envs.action_space)
+
+    def wait_from(self, steps: int) -> None:
+        every = self._plan.eval_every
+        self.last_step = steps
+        self.next_step = (steps // every + 1) * every if every else steps + _FEWEST_STEPS
+
+    def __call__(self, learner: Learner, recent: Recent, *, final: bool) -> float | None:
+        """The mean return, if an evaluation is due."""
+        plan, steps = self._plan, learner.steps
+        if steps < self.next_step and not final:
+            return None
+        if plan.eval_every is None:
+            if not recent.episodes:  # They may never end.
+                self.next_step = steps + _FEWEST_STEPS
+                return None
+            cost = plan.eval_episodes * recent.mean_length
+            self.next_step = self.last_step + round(self._spacing * cost)
+            if steps < self.next_step and not final:
+                return None
+        if self._envs is None:
+            self._envs = self._stack.enter_context(open_envs(plan.env, None, 1, plan.env_kwargs))
+        if _share(self._envs, self._trained_on):  # The factory hands out one that the user holds.
+            self.wait_from(steps)
+            return None
+        policy = Policy(learner.actor, learner.masked, None)
+        self.wait_from(steps)
+        return play(policy, self._envs, plan.eval_episodes, _SEED, MAX_STEPS).mean

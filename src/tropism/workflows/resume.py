@@ -1,0 +1,117 @@
+"""`resume`: go on with the run in a folder."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import shlex
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tropism.agent.agent import Agent, holding, require_settings
+from tropism.agent.keeper import Keeper
+from tropism.algorithms import Algorithm
+from tropism.core.counts import read_count
+from tropism.core.errors import TropismError
+from tropism.envs.opening import is_factory, open_envs
+from tropism.reports.tally import Row
+from tropism.storage.runs import Run
+from tropism.workflows.plan import Plan
+from tropism.workflows.training import Training, Watch
+
+
+def resume(
+    folder: str | os.PathLike[str],
+    *,
+    env: Any = None,
+    algorithm: Algorithm | None = None,
+    steps: int | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    eval_env: Any = None,
+    callback: Callable[[Row], bool | None] | None = None,
+    progress: bool = True,
+    max_seconds: float | None = None,
+) -> Agent:
+    """Finish a run from its newest checkpoint, and return its agent.
+
+    On a CPU it comes to the same weights, bit for bit, as a run that was never stopped. A run that
+    is finished already is only loaded, unless `steps` extends it.
+
+    Args:
+        folder: The `out` of `train`.
+        env: Needed unless the run's environment was a plain id. Nothing in the folder is imported.
+        algorithm: Needed if the run used your own module, optimiser or algorithm.
+        steps: A new total, in the place of the run's budget and of a target that it has reached.
+        env_kwargs: In the place of the run's own.
+        eval_env: Needed if the run had one that was not a plain id.
+        callback: As for `train`.
+        progress: As for `train`.
+        max_seconds: As for `train`.
+    """
+    run, watch = Run(Path(folder).expanduser()), Watch(callback, progress, max_seconds)
+    steps = None if steps is None else read_count("steps", steps)
+    run.describe()  # Before the lock, which would create the folder.
+    with contextlib.ExitStack() as stack:
+        keeper = stack.enter_context(Keeper(run, None))
+        saved = run.describe()
+        if saved.get("steps") is None and steps is None:
+            raise TropismError(
+                f"{run.folder} was written by your own loop, and has no budget. Run that program "
+                "again, or pass env and steps."
+            )
+        learner, reached = keeper.read(None if algorithm is None else require_settings(algorithm))
+        agent, known = holding(learner), {field.name for field in dataclasses.fields(Plan)}
+        given = {name: saved[name] for name in known & saved.keys()}
+        plan = Plan(**{"env": None, "env_kwargs": {}, **given, "steps": steps or saved["steps"]})
+        if reached.get("reached_target") and steps is not None:
+            plan.target_return = None
+        if plan.steps <= learner.steps - math.prod(learner.rollout_shape):
+            raise TropismError(
+                f"steps is the run's new total, and {run.folder} has taken {learner.steps:,} "
+                f"already. For {plan.steps:,} more, give {learner.steps + plan.steps}."
+            )
+        spent = learner.steps >= plan.steps and not reached.get("tally", {}).get("steps")
+        if spent or (reached.get("reached_target") and steps is None):
+            agent._metrics = next(reversed(run.rows()), {})
+            return agent
+
+        plan.env, plan.env_kwargs = _environment(run, saved, env, env_kwargs)
+        if eval_env is not None or plan.eval_env is not None:
+            plan.eval_env = named_again(run, "eval_env", plan.eval_env, eval_env)
+        keeper.pace(plan.checkpoint_seconds)
+        envs = stack.enter_context(open_envs(plan.env, None, learner.problem.envs, plan.env_kwargs))
+        learner.problem.require_spaces(envs.observation_space, envs.action_space)
+        training = Training(agent, envs, plan, watch, stack, kept=True)
+        training.restore(reached)
+        agent._metrics = keeper.reopen(learner, reached)
+        run.write_description({**saved, "steps": plan.steps, "target_return": plan.target_return})
+        training.run(keeper, first_step=0)
+    agent._warn_if_untrained()
+    return agent
+
+
+def _environment(
+    run: Run, saved: Mapping[str, Any], env: Any, kwargs: Mapping[str, Any] | None
+) -> tuple[Any, Mapping[str, Any] | None]:
+    env = named_again(run, "env", saved.get("env"), env)
+    takes_them = isinstance(env, str) or (is_factory(env) and saved.get("env") is None)
+    return env, saved.get("env_kwargs") if kwargs is None and takes_them else kwargs
+
+
+def named_again(run: Run, argument: str, saved: Any, given: Any) -> Any:
+    """What the caller gave, or else the saved id if opening it imports nothing."""
+    if given is not None:
+        return given
+    option = f"--{argument.replace('_', '-')}"
+    if not isinstance(saved, str):
+        raise TropismError(
+            f"{run.folder} does not name its environment. Give it as {argument}= or {option}."
+        )
+    if ":" in saved:
+        raise TropismError(
+            "The run's environment needs an import, and nothing that a file names is imported. If "
+            f"you trust it, pass {argument}={saved!r}, or run: "
+            f"{run.resume_command} {option} {shlex.quote(saved)}"
+        )
+    return saved

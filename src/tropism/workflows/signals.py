@@ -1,0 +1,48 @@
+"""Holds Ctrl-C and SIGTERM back until a checkpoint has been taken."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+_ECHO_SECONDS = 1.0
+"""Launchers pass a signal on to a process that got it already, so a quick second one is an echo."""
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Yields the list of signals caught, and acts on the first at the end.
+
+    A second Ctrl-C acts at once, so that a simulator that hangs can be left.
+    """
+    caught: list[int] = []
+    usual: dict[int, Any] = {}
+    first = 0.0
+
+    def deliver(number: int, frame: FrameType | None) -> None:
+        if not callable(usual[number]):
+            raise SystemExit(128 + number)
+        usual[number](number, frame)
+
+    def catch(number: int, frame: FrameType | None) -> None:
+        nonlocal first
+        if not caught:
+            caught.append(number)
+            first = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() > first + _ECHO_SECONDS:
+            deliver(number, frame)
+
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                usual[number] = signal.signal(number, catch)
+    try:
+        yield caught
+    finally:
+        for known, handler in usual.items():
+            signal.signal(known, handler)
+    if caught:
+        deliver(caught[0], None)

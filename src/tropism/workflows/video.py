@@ -1,0 +1,61 @@
+"""Films an episode."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from tropism.core.errors import TropismError
+from tropism.envs.host import Env, EnvList
+from tropism.envs.opening import is_factory, open_envs
+from tropism.storage.files import writing
+
+_CANNOT_DRAW = (
+    "A video needs a single Gymnasium environment that draws itself with render_mode='rgb_array'. "
+    "For a built-in compiled one, name Gymnasium's own, such as CartPole-v1."
+)
+
+
+class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: Env, add_frame: Callable[[Any], None]) -> None:
+        super().__init__(env)
+        self._add_frame = add_frame
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        return self._filmed(self.env.reset(seed=seed))
+
+    def step(self, action: Any) -> Any:
+        return self._filmed(self.env.step(action))
+
+    def _filmed(self, result: Any) -> Any:
+        self._add_frame(self.env.render())
+        return result
+
+
+def film(
+    play: Callable[[EnvList], object], env: Any, kwargs: Mapping[str, Any] | None, path: Path
+) -> None:
+    """Write what the environment draws while `play` runs it."""
+    if path.suffix.lower() not in (".mp4", ".gif"):
+        raise TropismError(f"The name of the video {path} must end in .mp4 or .gif.")
+    try:
+        import imageio.v2 as imageio
+    except ImportError:
+        raise TropismError('Videos need an extra: pip install "tropism[video]"') from None
+    if isinstance(env, str) and env.startswith("tropism/"):
+        raise TropismError(_CANNOT_DRAW)
+    if isinstance(env, str) or is_factory(env):
+        kwargs = {**(kwargs or {}), "render_mode": "rgb_array"}
+    with open_envs(env, None, 1, kwargs) as opened:
+        if not isinstance(opened, EnvList) or opened.envs[0].render_mode != "rgb_array":
+            raise TropismError(_CANNOT_DRAW)
+        rate = opened.envs[0].metadata.get("render_fps", 10)
+        options: dict[str, Any] = {"fps": rate, "macro_block_size": 2}
+        if path.suffix.lower() == ".gif":
+            options = {"duration": 1000 / rate, "loop": 0}
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            writer = imageio.get_writer(path.absolute(), mode="I", **options)
+        with writer:
+            play(EnvList([_Filmed(opened.envs[0], writer.append_data)]))
