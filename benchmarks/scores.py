@@ -105,9 +105,9 @@ INVENTORY, THERMOSTAT, DISPATCH = TASKS
 DEFAULTS = [
     Row("PPO", INVENTORY, 300_000, 3000),
     Row("TRPO", INVENTORY, 300_000, 1500),
-    Row("DQN", INVENTORY, 300_000, 1500),
-    Row("SAC", INVENTORY, 100_000, 1500),
-    Row("PPO", THERMOSTAT, 300_000, 300),
+    Row("DQN", INVENTORY, 150_000, 1500),
+    Row("SAC", INVENTORY, 75_000, 1500),
+    Row("PPO", THERMOSTAT, 300_000, 1000),
     Row("TRPO", THERMOSTAT, 300_000, 300),
     Row("SAC", THERMOSTAT, 30_000, 300),
     Row("TD3", THERMOSTAT, 30_000, 300),
@@ -116,11 +116,11 @@ DEFAULTS = [
     Row("PPO", DISPATCH, 300_000, 1000, GRU),
     Row("TRPO", DISPATCH, 150_000, 1000, LSTM),
     Row("DQN", DISPATCH, 150_000, 1000, LSTM | {"bins": 11}),
-    Row("SAC", DISPATCH, 30_000, 1000, LSTM),
+    Row("SAC", DISPATCH, 20_000, 1000, LSTM),
     Row("PPO", "tropism/CartPole-v1", 100_000),
     Row("PPO", "tropism/CartPole-v1", 100_000, test_env="CartPole-v1"),
     Row("PPO", "tropism/Catch-v0", 100_000, 500),
-    Row("DQN", "tropism/Catch-v0", 40_000, 500),
+    Row("DQN", "tropism/Catch-v0", 30_000, 500),
 ]
 
 ZOO = [  # RL Baselines3 Zoo's tuned results, each with its budget of steps.

@@ -12,11 +12,12 @@ from gymnasium import spaces
 import tropism
 from tropism.algorithms import Algorithm
 from tropism.algorithms.base import actor_for
-from tropism.algorithms.critic import Critic
 from tropism.core.leaves import Bits, Box, Choice
 from tropism.nn.heads import ProductHead
 from tropism.nn.network import Backbone
+from tropism.storage.files import read_arrays
 from tropism.storage.naming import name_arrays
+from tropism.storage.runs import Run
 
 SMALL = tropism.Network(hidden=(16,))
 UNIT = spaces.Box(-1, 1, (1,))
@@ -37,23 +38,6 @@ def assert_same_arrays(a, b, **tolerance):
     for name in a:
         check = np.testing.assert_allclose if tolerance else np.testing.assert_array_equal
         check(a[name], b[name], err_msg=name, **tolerance)
-
-
-def value_of(agent, observation):
-    """The critic's estimate at the start of an episode, for the action that the policy plays."""
-    learner = agent._learner
-    actor, space = learner.actor, learner.problem.observations
-    fields = {x.name: v[None] for x, v in zip(space.leaves, space.read(observation), strict=True)}
-    critic = getattr(getattr(learner.state, "networks", learner.state), "critic", actor)
-    carry = jnp.zeros((1, critic.backbone.carry_size))
-    _, features = critic.backbone(carry, actor.normalizer(fields))
-    if isinstance(critic, Critic):
-        return float(critic.value(features)[0])
-    mask = jnp.ones((1, actor.actions.mask_size), bool)
-    action = actor.act(jnp.zeros((1, actor.carry_size)), fields, mask, None)[1]
-    value = actor.head.value(features, action) if critic is actor else critic(features, action)
-    rewards = learner.state.rewards
-    return float(value.mean() * jnp.hypot(rewards.mean, rewards.variance**0.5))
 
 
 class Spy(Algorithm):
@@ -222,3 +206,21 @@ def random_legal(actions, rng):
         Bits: lambda leaf: rng.integers(2, size=leaf.size),
     }
     return np.concatenate([draw[type(leaf)](leaf) for leaf in actions.leaves], dtype=np.float32)
+
+
+def resume(folder, **options):
+    return tropism.resume(folder, progress=False, **options)
+
+
+def timeless(rows):
+    return [{name: x for name, x in row.items() if "second" not in name} for row in rows]
+
+
+def assert_same_runs(a, b):
+    """The same last checkpoint and best policy, bit for bit, and the same rows but for times."""
+    a, b = Run(a), Run(b)
+    assert timeless(a.rows()) == timeless(b.rows())
+    assert_same_arrays(a.read_newest()[1], b.read_newest()[1])
+    assert a.best.exists() == b.best.exists()
+    if a.best.exists():
+        assert_same_arrays(read_arrays(a.best)[0], read_arrays(b.best)[0])

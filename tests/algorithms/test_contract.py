@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 import tropism
-from tests.support import Cue, Tangle, arrays, assert_same_arrays, loop, train, value_of
+from tests.support import Cue, Tangle, arrays, assert_same_arrays, loop, resume, train
 from tropism.algorithms import CATALOG
 from tropism.algorithms.off_policy import OffPolicy
 from tropism.envs.compiled import AsGymnasium
@@ -85,6 +85,15 @@ class TestTangle:
         updates = light.updates
         assert train(env, light, 90, envs=ENVS).updates > updates
 
+    @pytest.mark.parametrize("compiled", [True, False])
+    def test_a_stopped_run_resumes_to_the_same_weights(self, env, settings, compiled, tmp_path):
+        """The host's is stopped amid a rollout too."""
+        env, options = env if compiled else lambda env=env: AsGymnasium(env), {"envs": ENVS}
+        whole = train(env, settings, 210, **options)
+        train(env, settings, 90, out=tmp_path, eval_episodes=0, **options)
+        assert resume(tmp_path, env=env, steps=210, max_seconds=0).steps < 210
+        assert_same_arrays(resume(tmp_path, env=env), whole)
+
     def test_it_moves_to_another_number_of_environments(self, env, settings):
         agent = train(env, settings, 90, envs=ENVS)
         _, observation, info = env.reset(None)
@@ -109,13 +118,17 @@ class TestProbes:
             settings = settings.replace(initial_temperature=1e-6, temperature_rate=0)
         env = loop(terminated, truncated, continuous=name == "td3")
         agent = train(env, settings, 15_000, envs=4)
-        assert value_of(agent, [0.0, 7.0]) == pytest.approx(value, rel=0.03)
+        assert tropism.appraise(agent, [0.0, 7.0]).value == pytest.approx(value, rel=0.03)
 
     def test_it_recalls_a_cue_in_physical_units(self, name, settings):
         if name == "td3":  # The reward is flat but for a step at 0, which the noise has to cross.
             settings = settings.replace(noise_std=0.8, target_noise=0.5, learning_rate=1e-3)
         env = Cue(4, center=1e5, spread=10, unit=1e-4, continuous=name == "td3")
-        assert env.score(train(env, settings, 20_000, envs=4)) == pytest.approx(1)
+        agent = train(env, settings, 20_000, envs=4)
+        assert env.score(agent) == pytest.approx(1)
+        for cue in (-10, 10):
+            history = [[1e5 + cue, 7], [1e5, 7], [1e5, 7]]
+            assert (tropism.appraise(agent, [1e5, 7], history=history).action > 0) == (cue > 0)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from gymnasium import spaces
 
 import tropism
-from tests.support import SMALL, Cue, Scripted, Tangle, arrays, loop, train, value_of
+from tests.support import SMALL, Cue, Scripted, Tangle, arrays, loop, train
 from tropism import PPO, Network, TropismError
 from tropism.algorithms.ppo import adapt_kl_weight, clipped_objective
 from tropism.envs.compiled import AsGymnasium
@@ -36,13 +36,13 @@ def test_the_kl_weight_adapts_as_in_the_paper():
 def test_a_time_limit_bootstraps_and_a_termination_does_not(terminated, truncated, value):
     """1.87 is the mean of the three steps' returns: 2.71, 1.9 and 1."""
     agent = train(loop(terminated, truncated), QUICK.replace(discount=0.9, gae_lambda=1), 8000)
-    assert value_of(agent, [0.0, 7.0]) == pytest.approx(value, abs=0.1)
+    assert tropism.appraise(agent, [0.0, 7.0]).value == pytest.approx(value, abs=0.1)
 
 
 def test_the_value_is_right_without_reward_scaling_too():
     settings = QUICK.replace(discount=0.9, scale_rewards=False, learning_rate=0.03)
     agent = train(loop(False, True), settings, 10_000)
-    assert value_of(agent, [0.0, 7.0]) == pytest.approx(10, abs=0.2)
+    assert tropism.appraise(agent, [0.0, 7.0]).value == pytest.approx(10, abs=0.2)
     assert arrays(agent)["critic/scale/count"] == 0
 
 
@@ -65,7 +65,7 @@ def test_default_settings_learn_in_any_units(env):
 
 def test_the_critic_starts_at_a_large_return_instead_of_climbing_to_it():
     agent = train(Cue(20, bonus=1e4, terminated=False, truncated=True), PPO(), 1)
-    assert value_of(agent, [1.0, 7.0]) == pytest.approx(1e6, rel=1e-3)
+    assert tropism.appraise(agent, [1.0, 7.0]).value == pytest.approx(1e6, rel=1e-3)
 
 
 def test_without_normalisation_the_large_field_is_not_learned():

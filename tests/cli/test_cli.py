@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import tropism
+from benchmarks import kills
 from tropism import cli
 from tropism.cli.options import assign, read_file
 
@@ -38,6 +39,36 @@ def test_train_then_follow_the_closing_line(run):
     code, output = run(output.out.split("Next: ")[1] + " --episodes 3 --json")
     result = json.loads(output.out)
     assert (code, result["mean"], result["stderr"], result["returns"]) == (0, 4, 0, [4, 4, 4])
+
+
+def test_stop_resume_plot_inspect_and_film(run):
+    assert run(f"tropism train CartPole-v1 {SMALL} --out runs/b --seed 1")[0] == 0
+    with pytest.warns(tropism.TropismWarning, match="learned nothing"):
+        _, output = run(f"tropism train CartPole-v1 {SMALL} --out runs/a --max-seconds 0")
+    assert output.out.endswith("Next: tropism resume runs/a\n")
+    assert "Trained for 64 steps" in run("tropism resume runs/a")[1].out
+    assert "Trained for 128 steps" in run("tropism resume runs/a --steps 128")[1].out
+    assert run("tropism plot runs --metric entropy")[0] == 0
+    text = run("tropism inspect runs/a --picture network.png")[1].out
+    assert "actor: 58 parameters" in text  # 4 x 8 + 8, and 8 x 2 + 2.
+    assert "critic: 49 parameters" in text
+    assert "observation: mean [" in text
+    for picture in ("curves.png", "network.png"):
+        assert Path(picture).read_bytes().startswith(b"\x89PNG")
+    assert "over 2 episodes" in run("tropism evaluate runs/a/best.safetensors --episodes 2")[1].out
+
+
+def test_check_exits_with_an_error_only_for_what_would_stop_training(run):
+    assert run("tropism check CartPole-v1 --steps 100")[0] == 0
+    code, output = run("tropism check tests.support:Scripted --env-arg ends=2,0")
+    assert (code, "terminated must be True or False" in output.out) == (1, True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="It has no SIGKILL.")
+def test_a_run_that_is_killed_three_times_comes_to_the_same_end(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    assert kills.trial(kills.CASES["DQN with priorities, host"], 3, tmp_path)[2]
 
 
 def test_flags_beat_set_which_beats_the_file(run):
@@ -72,6 +103,8 @@ def test_a_module_in_the_current_folder_is_never_imported_because_a_file_names_i
         ("train CartPole-v1 --algorithm ppo2", "'ppo'"),
         ("train CartPole-v1 --config none.toml", "Cannot read none.toml"),
         ("train Cartpole-v1", "CartPole"),
+        ("resume nowhere", "not a run folder"),
+        ("plot nowhere", "not a run folder"),
         ("evaluate nowhere", "no file or run folder"),
     ],
 )

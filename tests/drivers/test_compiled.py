@@ -1,14 +1,13 @@
-import json
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 import tropism
-from tests.support import SMALL, Spy, arrays, assert_same_arrays, train
+from tests.support import SMALL, Spy, arrays, assert_same_arrays, timeless, train
 from tropism import TropismError
 from tropism.envs.compiled import pack
+from tropism.storage.runs import Run
 
 
 class Counter:
@@ -141,13 +140,9 @@ def test_a_wrong_shape_or_signature_is_refused():
 
 
 def test_rows_computed_ahead_are_those_that_a_callback_sees(tmp_path):
-    def timeless(row):
-        return {name: x for name, x in row.items() if name not in ("seconds", "steps_per_second")}
-
     watched, settings = [], tropism.PPO(network=SMALL, rollout_steps=4)
     one_by_one = train(Counter(), settings, 9500, envs=2, callback=watched.append)
-    ahead = train(Counter(), settings, 9500, envs=2, out=tmp_path)
-    logged = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
-    assert list(map(timeless, logged)) == list(map(timeless, watched))
+    ahead = train(Counter(), settings, 9500, envs=2, out=tmp_path, eval_episodes=0)
+    assert timeless(Run(tmp_path).rows()) == timeless(watched)
     assert [row["steps"] for row in watched] == [*range(1000, 9001, 1000), 9504]
     assert_same_arrays(arrays(one_by_one), ahead)

@@ -132,7 +132,9 @@ def test_a_second_agent_compiles_nothing(env, tmp_path):
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         other = TINY.replace(learning_rate=0.1, discount=0.5, initial_std=1, entropy_weight=0)
-        train(env, other, 3000, seed=1)
+        train(
+            env, other, 3000, seed=1, out=tmp_path / "run", eval_episodes=0, checkpoint_seconds=0.01
+        )
         train(env, tropism.load(tmp_path / "agent.safetensors"), 100)
         assert events == []
         jax.jit(lambda: 1)()
