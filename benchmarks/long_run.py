@@ -1,4 +1,4 @@
-"""Memory, compilations and the cost of checkpoints over a long run: `python benchmarks/long_run.py`.
+"""Memory, compilations and checkpoints over a long run: `python benchmarks/long_run.py`.
 
 Each run has default settings, a run folder, and ten times the command line's usual 100k steps.
 """

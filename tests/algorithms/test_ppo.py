@@ -140,7 +140,7 @@ def test_value_clipping_stops_the_gradient_beyond_the_range():
         settings = QUICK.replace(
             scale_rewards=False, value_clip=clip, optimizer="sgd", learning_rate=0.1
         )
-        return value_of(train(loop(True, False), settings, 128), [0.0, 7.0])
+        return tropism.appraise(train(loop(True, False), settings, 128), [0.0, 7.0]).value
 
     assert 0.2 <= moved(0.2) < 0.3
     assert moved(100.0) > 0.9

@@ -188,3 +188,11 @@ def test_an_episode_that_outgrows_the_buffer_is_released_as_truncated():
     episodes, rows = episodes.add(trajectory([steps[3:6]], 3))
     assert rows.truncated[rows.valid].tolist() == [False] * 5 + [True]
     assert not episodes.held.valid.any()
+
+
+def test_a_point_that_rounds_onto_a_boundary_draws_no_empty_slot():
+    """Optimised code may compare the rounded point, and then subtract from the exact one."""
+    tree = SumTree.of((jnp.arange(30_000) % 16 > 0).astype(jnp.float32))
+    uniform = np.float32(np.arange(0, 28_125, 15) / 28_125)
+    draw = jax.jit(SumTree.draw, compiler_options={"xla_backend_optimization_level": 3})
+    assert (tree[draw(tree, uniform)] > 0).all()

@@ -137,7 +137,7 @@ def episode(action, reward, **more):
 
 @pytest.mark.parametrize("kind", [tropism.PPO, tropism.TRPO])
 def test_the_gradient_of_an_even_choice(kind):
-    """With advantages of 1 and -1, each logit's slope is a half. The critic's is minus its error."""
+    """With advantages of 1 and -1, a logit's slope is a half. The critic's is minus its error."""
     agent = tropism.Agent(kind(network=BARE, scale_rewards=False), UNIT, TWO)
     before = arrays(agent)
     found = tropism.gradients(agent, [episode(0, 1.0), episode(1, 5.0)])

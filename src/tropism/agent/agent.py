@@ -145,7 +145,7 @@ class Agent:
 
     @property
     def metrics(self) -> Row:
-        """The latest row of metrics, as docs/training.md lists them. Empty before the first."""
+        """The latest row of metrics, as docs/metrics.md lists them. Empty before the first."""
         return dict(self._metrics)
 
     @property

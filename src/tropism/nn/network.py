@@ -24,7 +24,7 @@ Inputs = dict[str, Array]
 _OneOrMany = pydantic.BeforeValidator(lambda sizes: (sizes,) if isinstance(sizes, int) else sizes)
 
 
-class Network(Settings, static=True):
+class Network(Settings, static=True, kw_only=False):
     """The shape of an algorithm's networks. Encoders and heads follow from the spaces.
 
     Attributes:

@@ -47,6 +47,7 @@ class SumTree(eqx.Module):
             before = weights @ jnp.triu(jnp.ones((_FAN, _FAN)), 1)
             reached = (weights > 0) & (before <= point[:, None])
             column = jnp.where(reached, jnp.arange(_FAN), 0).max(1)
-            point -= jnp.take_along_axis(before, column[:, None], 1)[:, 0]
+            # A fused multiply-add can take it just below 0.
+            point = jnp.maximum(point - jnp.take_along_axis(before, column[:, None], 1)[:, 0], 0.0)
             index = index * _FAN + column
         return index
