@@ -22,6 +22,11 @@ def select(condition: Bool[Array, "*batch"], on_true: T, on_false: T) -> T:
     return jax.tree.map(choose, on_true, on_false)
 
 
+def is_key(x: Any) -> bool:
+    """Whether it is an array of random keys, which has no NumPy form and takes no casts."""
+    return jnp.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
+
+
 def all_finite(tree: Any) -> Bool[Array, ""]:
     return jnp.isfinite(Flat.of(eqx.filter(tree, eqx.is_inexact_array)).vector).all()
 
