@@ -18,7 +18,7 @@ def test_an_agent_acts_within_its_space_and_the_same_after_loading(tmp_path_fact
     agent, path = tropism.Agent(SETTINGS, seen, actions), tmp_path_factory.mktemp("any") / "agent"
     agent.save(path)
     loaded = tropism.load(path)
-    assert (loaded.observation_space, loaded.action_space) == (seen, actions)
+    loaded._learner.problem.require_spaces(seen, actions)
     assert_same_arrays(agent, loaded)
     for seed in range(3):
         # Made as actions are, since Gymnasium cannot sample the widest bounds.

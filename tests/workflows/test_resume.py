@@ -90,7 +90,11 @@ def test_an_exception_in_any_step_or_reset_leaves_a_run_that_resumes_exactly(who
 @pytest.mark.parametrize(
     ("number", "expected"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
-def test_a_signal_takes_a_checkpoint_at_once(whole, tmp_path, number, expected):
+def test_a_signal_takes_a_checkpoint_at_once(whole, tmp_path, number, expected, request):
+    before = signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # A shell may have ignored it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     usual = signal.getsignal(number)
     stopped(tmp_path, 500, lambda: signal.raise_signal(number), expected)
     assert signal.getsignal(number) == usual

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import reprlib
 import typing
 from collections.abc import Collection, Iterator
 from typing import Annotated, Any, ClassVar, Self, dataclass_transform
@@ -175,4 +176,4 @@ def _explain(cls: type[Settings], error: pydantic.ValidationError) -> str:
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if problem["type"] == "missing" or not path:
         return f"{cls.__name__}: {' '.join([*path, message.lower()])}."
-    return f"{cls.__name__}: {'.'.join(path)} {message}, got {problem['input']!r}."
+    return f"{cls.__name__}: {'.'.join(path)} {message}, got {reprlib.repr(problem['input'])}."

@@ -23,6 +23,7 @@ from tropism.core.foreign import Packed
 from tropism.core.reading import located
 from tropism.core.schedules import Timetable
 from tropism.core.spaces import Problem
+from tropism.core.trees import is_key
 from tropism.drivers.rollout import Lanes, Simulation, fault_messages
 from tropism.envs.compiled import CompiledEnv, first_step, pack
 from tropism.reports.tally import Tally
@@ -75,7 +76,10 @@ class CompiledDriver:
     def progress(self) -> Progress:
         """After a fault the states are left out, for they may hold what caused it."""
         leaves = jax.tree.leaves(self._lanes) if self._sound else []
-        return {f"lanes/{i}": np.asarray(_plain(leaf)) for i, leaf in enumerate(leaves)}
+        return {
+            f"lanes/{i}": np.asarray(jax.random.key_data(x) if is_key(x) else x)
+            for i, x in enumerate(leaves)
+        }
 
     def restore(self, progress: Progress) -> str | None:
         self.start()
@@ -86,9 +90,7 @@ class CompiledDriver:
             return "the checkpoint holds no states that fit them"
         arrays = (jnp.asarray(saved[f"lanes/{i}"]) for i in range(len(leaves)))
         restored = [
-            x
-            if _plain(like) is like
-            else jax.random.wrap_key_data(x, impl=jax.random.key_impl(like))
+            jax.random.wrap_key_data(x, impl=jax.random.key_impl(like)) if is_key(like) else x
             for x, like in zip(arrays, leaves, strict=True)
         ]
         self._lanes = jax.tree.unflatten(structure, restored)
@@ -131,11 +133,6 @@ class CompiledDriver:
         return tally
 
 
-def _plain(x: Array) -> Array:
-    """An environment's state may hold random keys, which NumPy cannot."""
-    return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
-
-
 def _masked_parts(env: Packed, problem: Problem) -> dict[str, Any]:
     def parts(env: Packed) -> dict[str, Any]:
         begun, stepped = (masks.split_mask(problem.actions, x[2], jnp) for x in first_step(env))
@@ -155,7 +152,9 @@ def _start(
     step = jax.vmap(functools.partial(simulation.step, scaled=True))
     actions = jnp.zeros((problem.envs, problem.actions.size), jnp.float32)
     stepped = jax.eval_shape(step, seen.state, actions, keys)[0]
-    seen = jax.tree.map(lambda x, y: x.astype(jnp.result_type(x, y.dtype)), seen, stepped)
+    seen = jax.tree.map(
+        lambda x, y: x if is_key(x) else x.astype(jnp.result_type(x, y.dtype)), seen, stepped
+    )
     carry = jnp.zeros((problem.envs, carry_size), jnp.float32)
     return Lanes(seen, carry, *(jnp.zeros(problem.envs, t) for t in (jnp.int32, jnp.float32)))
 

@@ -13,7 +13,7 @@ from tropism.core.leaves import LARGEST, Choice
 from tropism.core.reading import reward_refusal, single
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
-from tropism.core.trees import select
+from tropism.core.trees import is_key, select
 from tropism.envs import compiled
 from tropism.envs.compiled import CompiledEnv
 from tropism.nn.network import reset
@@ -130,7 +130,9 @@ class Simulation(NamedTuple):
             faults = jnp.column_stack([*before, after.bad, ~(abs(reward) <= LARGEST)])
             outcome = Outcome(row, lanes.age + 1, lanes.earned + reward, faults, info)
 
-            after = jax.tree.map(lambda x, lasting: x.astype(lasting.dtype), after, seen)
+            after = jax.tree.map(
+                lambda x, old: x if is_key(x) else x.astype(old.dtype), after, seen
+            )
             # Most steps end no episode, and drawing first states costs more than a step does.
             done = row.done
             restarted = jax.lax.cond(

@@ -16,6 +16,7 @@ from tropism.core.limits import INFO_FIELDS
 from tropism.core.masks import find_mask
 from tropism.core.reading import RESET, STEP, numbers_in, require_result
 from tropism.core.spaces import MASK_KEY, ActionSpace
+from tropism.core.trees import is_key
 
 
 @runtime_checkable
@@ -98,8 +99,9 @@ def _digest(closed: Any, digest: Any) -> None:
             values += [atom.val for atom in equation.invars if hasattr(atom, "val")]
             pending += [x for x in jax.tree.leaves(equation.params) if hasattr(x, "eqns")]
         for value in values:
-            is_key = jnp.issubdtype(jnp.result_type(value), jax.dtypes.prng_key)
-            digest.update(np.asarray(jax.random.key_data(value) if is_key else value).tobytes())
+            digest.update(
+                np.asarray(jax.random.key_data(value) if is_key(value) else value).tobytes()
+            )
 
 
 @jax.jit

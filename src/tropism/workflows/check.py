@@ -80,7 +80,8 @@ class _Trial:
 
     def __init__(self, problem: Problem, envs: HostEnvs) -> None:
         self.problem, self.envs = problem, envs
-        self._policy = random_policy(envs.observation_space, envs.action_space)
+        # Its seed is none of the lanes', with which it would share a stream.
+        self._policy = random_policy(envs.observation_space, envs.action_space, seed=envs.size)
         self._actions: list[Any] = [None] * envs.size
         self._earned, self._ages = [0.0] * envs.size, [0] * envs.size
         self._kept: dict[tuple[int, str], tuple[HostArray, HostArray]] = {}
