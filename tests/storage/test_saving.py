@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +12,9 @@ import safetensors.numpy
 from gymnasium import spaces
 
 import tropism
-from tests.support import SMALL, Cue, Scripted, Tangle, assert_same_arrays, train
+from tests.support import SMALL, Cue, Scripted, Tangle, assert_same_arrays, resume, train
 from tropism import PPO, TropismError
+from tropism.envs.compiled import AsGymnasium
 from tropism.storage import files
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -37,15 +39,23 @@ def test_a_loaded_agent_trains_on_exactly_as_the_original(path, tmp_path):
 
 
 @pytest.mark.parametrize("folder", sorted(SAMPLES.glob("format-*/*")), ids=lambda p: p.name)
-def test_stored_samples_still_open_act_and_train(folder):
+def test_stored_samples_still_open_and_act(folder):
     """Each folder is a run on `Tangle`, with the returns that its policy earned when stored."""
     expected = json.loads((folder / "expected.json").read_text())
     agent = tropism.load(folder)
     env = Tangle(agent.action_space)
     assert agent.steps == expected["steps"]
     assert tropism.evaluate(agent, env, episodes=1).mean == pytest.approx(expected["return"], 1e-4)
-    updates = agent.updates
-    assert train(env, agent, 1, envs=2).updates == updates + 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dqn", "a2c", "ppo-lstm"])
+def test_stored_runs_still_resume(name, tmp_path):
+    """The first was stopped amid a rollout on the host. Episodes that were cut would warn."""
+    folder = shutil.copytree(SAMPLES / "format-1" / name, tmp_path / name)
+    before = tropism.load(folder)
+    env = (lambda: AsGymnasium(Tangle())) if name == "dqn" else Tangle()
+    assert resume(folder, env=env, steps=before.steps + 1).updates == before.updates + 1
 
 
 def test_the_present_format_has_a_sample():
