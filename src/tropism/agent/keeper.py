@@ -50,8 +50,6 @@ class Keeper:
 
     def create(self, learner: Learner, description: Mapping[str, Any]) -> None:
         self.run.require_unused()
-        for stray in self.run.checkpoints():  # From a kill between the next two writes.
-            stray.unlink()
         self.checkpoint(learner, {})
         description = {**description, "seed": learner.seed, **saving.describe(learner)}
         self.run.write_description({**description, "versions": versions()})

@@ -58,7 +58,9 @@ class Run:
             lock.release()
 
     def require_unused(self) -> None:
-        if self.exists or self._metrics.exists() or len(self.checkpoints()) > 1:
+        """A checkpoint of no steps alone is what a kill leaves while a run is being created."""
+        trained = any(path != self._checkpoint(0) for path in self.checkpoints())
+        if self.exists or self._metrics.exists() or self.best.exists() or trained:
             raise TropismError(
                 f"{self.folder} already holds a run. Choose another folder, or go on with that "
                 f"run by tropism.resume, or: {self.resume_command}"
@@ -103,6 +105,9 @@ class Run:
         with files.writing(self._metrics), self._metrics.open("ab") as file:
             file.write(_line(row))
 
+    def _checkpoint(self, steps: int) -> Path:
+        return self._checkpoints / f"step-{steps:012d}.safetensors"
+
     def checkpoints(self) -> list[Path]:
         """The newest first."""
         return sorted(self._checkpoints.glob("step-*.safetensors"), reverse=True)
@@ -114,7 +119,7 @@ class Run:
         if self._metrics.exists():
             with files.writing(self._metrics), self._metrics.open("ab") as file:
                 os.fsync(file.fileno())
-        files.write_arrays(self._checkpoints / f"step-{steps:012d}.safetensors", arrays, header)
+        files.write_arrays(self._checkpoint(steps), arrays, header)
         for old in self.checkpoints()[KEPT_CHECKPOINTS:]:
             old.unlink()
 
@@ -141,7 +146,7 @@ class Run:
             for partial in folder.glob(".*.partial"):
                 partial.unlink()
         for path in self.checkpoints():
-            if path.name > f"step-{steps:012d}.safetensors":
+            if path > self._checkpoint(steps):
                 path.replace(path.with_suffix(".damaged"))
 
 
