@@ -2,7 +2,7 @@
 
     python benchmarks/kills.py [--kills 50]
 
-Checkpoints are taken without pause, so many kills land in a save. Not for Windows.
+A checkpoint is taken every 20 ms, so some kills land in a save. Not for Windows.
 """
 
 import argparse

@@ -47,7 +47,11 @@ def test_stop_resume_plot_inspect_and_film(run):
         _, output = run(f"tropism train CartPole-v1 {SMALL} --out runs/a --max-seconds 0")
     assert output.out.endswith("Next: tropism resume runs/a\n")
     assert "Trained for 64 steps" in run("tropism resume runs/a")[1].out
-    assert "Trained for 128 steps" in run("tropism resume runs/a --steps 128")[1].out
+    assert (
+        "Trained for 128 steps"
+        in run("tropism resume runs/a --steps 128 --set discount=0.5")[1].out
+    )
+    assert tropism.load("runs/a").algorithm.discount == 0.5
     assert run("tropism plot runs --metric entropy")[0] == 0
     text = run("tropism inspect runs/a --picture network.png")[1].out
     assert "actor: 58 parameters" in text  # 4 x 8 + 8, and 8 x 2 + 2.

@@ -1,9 +1,11 @@
 """A stopped run must come to the weights and the rows of one that was never stopped."""
 
 import json
+import multiprocessing
 import os
 import random
 import signal
+import time
 
 import gymnasium as gym
 import jax
@@ -221,6 +223,60 @@ def test_what_the_folder_cannot_name_is_asked_for(whole, tmp_path):
         resume(tmp_path / "nowhere")
     assert not list(tmp_path.iterdir())
     assert Run(whole).describe()["steps"] == STEPS
+
+
+class Paid(Scripted):
+    def __init__(self, prices=None, extra=0):
+        super().__init__(pay=lambda action, t: (prices or {}).get((t,), 0) + extra)
+
+
+def test_the_environments_arguments_come_back_unchanged_or_are_asked_for(tmp_path):
+    def earned(folder, steps, **options):
+        return resume(folder, env=Paid, algorithm=Spy(), steps=steps, **options).metrics["return"]
+
+    def begin(folder, **kwargs):
+        train(Paid, Spy(), 24, envs=1, out=folder, env_kwargs=kwargs)
+
+    begin(tmp_path / "a", prices={(0,): 5})
+    assert earned(tmp_path / "a", 48) == 5
+    with pytest.warns(TropismWarning, match="did not repeat"):
+        assert earned(tmp_path / "a", 72, env_kwargs={"extra": 1}) == 3
+    assert earned(tmp_path / "a", 96) == 3
+    begin(tmp_path / "b", extra=np.float32(2))
+    with pytest.raises(TropismError, match="not plain data"):
+        earned(tmp_path / "b", 48)
+    assert earned(tmp_path / "b", 48, env_kwargs={"extra": np.float32(2)}) == 6
+
+
+def test_an_environment_may_change_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "case").mkdir()
+    train(Scripted(pay=lambda action, t: os.chdir(tmp_path / "case") or 1), Spy(), 8, out="run")
+    assert tropism.load(tmp_path / "run", algorithm=Spy()).steps == 8
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="Only a forked child inherits handlers.")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_of_the_simulator_still_ends_on_sigterm(tmp_path):
+    def pay(action, t):
+        fork = multiprocessing.get_context("fork")
+        ready = fork.Event()
+        child = fork.Process(target=lambda: (ready.set(), time.sleep(30)))
+        child.start()
+        ready.wait()
+        child.terminate()
+        child.join()
+        return child.exitcode
+
+    assert train(Scripted(pay=pay), Spy(length=1), 1, out=tmp_path).metrics["reward"] == -15
+
+
+def test_a_trained_checkpoint_is_never_taken_for_a_leftover(whole, tmp_path):
+    kept = tmp_path / "checkpoints" / Run(whole).checkpoints()[0].name
+    tropism.load(whole).save(kept)
+    with pytest.raises(TropismError, match="already holds a run"):
+        train(Walk, TINY, 1, out=tmp_path)
+    assert kept.exists()
 
 
 def test_a_folder_has_one_writer(tmp_path):

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from tropism.agent import learning
-from tropism.agent.learner import Learner
+from tropism.agent.learner import Learner, uninterrupted
 from tropism.agent.saving import Progress
 from tropism.core import schedules
 from tropism.core.errors import TropismError, TropismWarning
@@ -197,10 +197,11 @@ class Collector:
         if any(self.filled):
             rows = jax.tree.map(lambda x: x[: self.length], self._rows)
             rows = rows.replace(valid=np.arange(self.length)[:, None] < self.filled)
-            try:
-                self.learner.learn(rows, self.tally)
-            finally:
-                self._begin_rollout(self._rows)
+            with uninterrupted():
+                try:
+                    self.learner.learn(rows, self.tally)
+                finally:
+                    self._begin_rollout(self._rows)
 
     def take_tally(self) -> Tally:
         tally, self.tally = self.tally, Tally()

@@ -31,7 +31,8 @@ PATIENCE = 5
 
 
 @contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
+def uninterrupted() -> Iterator[None]:
+    """Ctrl-C waits until the end."""
     usual = signal.getsignal(signal.SIGINT)
     if not callable(usual) or threading.current_thread() is not threading.main_thread():
         yield
@@ -118,10 +119,9 @@ class Learner:
     def run(self, program: Callable[..., tuple[Any, Any, T]], *arguments: Any) -> T:
         """Replace the state by `program(buffers, rest, *arguments)`, and return its third result.
 
-        The program uses the buffers up, so Ctrl-C waits until their successors are in place.
+        The program uses the buffers up, so call this, and `account`, in an `uninterrupted` block.
         """
-        with _uninterrupted():
-            self._buffers, self._rest, result = program(self._buffers, self._rest, *arguments)
+        self._buffers, self._rest, result = program(self._buffers, self._rest, *arguments)
         return result
 
     @property

@@ -25,6 +25,10 @@ EnvArgs = Annotated[
     list[str] | None,
     typer.Option("--env-arg", metavar="KEY=VALUE", help="An argument for the environment."),
 ]
+Changes = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="A setting: network.recurrent=lstm."),
+]
 MaxSeconds = Annotated[
     float | None, typer.Option(metavar="S", help="Stop after this much wall time.")
 ]

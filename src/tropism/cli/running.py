@@ -5,6 +5,7 @@ import json
 import math
 import shlex
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +15,7 @@ import typer
 import tropism
 from tropism.cli import options
 from tropism.cli.arguments import (
+    Changes,
     Env,
     EnvArgs,
     EvalEnv,
@@ -35,10 +37,7 @@ def train(
     config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Settings in TOML or JSON.")
     ] = None,
-    changes: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="A setting: network.recurrent=lstm."),
-    ] = None,
+    changes: Changes = None,
     envs: Annotated[str | None, count("How many environments to run.")] = None,
     env_args: EnvArgs = None,
     max_seconds: MaxSeconds = None,
@@ -69,7 +68,7 @@ def train(
     import_from_current_folder(env, eval_env)
     chosen = named(str(run["algorithm"]))(**settings)
     out = out or options.new_run_folder(env)
-    with _pointing_to_resume(out, env):
+    with _closing(out, env, max_seconds) as trained:
         agent = tropism.train(
             env,
             chosen,
@@ -85,56 +84,60 @@ def train(
             eval_episodes=read_count("eval-episodes", eval_episodes, minimum=0),
             checkpoint_seconds=checkpoint_seconds,
         )
-    _close(agent.steps, out, env)
+        trained.append(agent.steps)
 
 
 def resume(
     run: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
     steps: Annotated[str | None, count("A new total. Default: the run's own.")] = None,
+    changes: Changes = None,
     env: OtherEnv = None,
     env_args: EnvArgs = None,
     eval_env: EvalEnv = None,
     max_seconds: MaxSeconds = None,
 ) -> None:
     """Finish a run that was stopped, or extend one that is finished."""
+    from tropism.algorithms import named
     from tropism.storage.runs import Run
+    from tropism.workflows.plan import saved_kwargs
 
-    saved = Run(run).describe()
+    saved, algorithm = Run(run).describe(), None
+    if changes:
+        algorithm = named(str(saved["algorithm"]))(**options.assign(saved["settings"], changes))
     import_from_current_folder(env, eval_env)
-    named = env or str(saved.get("env"))
-    with _pointing_to_resume(run, named):
+    with _closing(run, env or str(saved.get("env")), max_seconds) as trained:
         agent = tropism.resume(
             run,
             env=env,
+            algorithm=algorithm,
             steps=None if steps is None else read_count("steps", steps),
-            env_kwargs=options.assign(saved.get("env_kwargs", {}), env_args),
+            env_kwargs=options.assign(saved_kwargs(saved), env_args) if env_args else None,
             eval_env=eval_env,
             max_seconds=max_seconds,
         )
-    _close(agent.steps, run, named)
+        trained.append(agent.steps)
 
 
 @contextlib.contextmanager
-def _pointing_to_resume(run: Path, env: str) -> Iterator[None]:
-    try:
-        yield
-    except (KeyboardInterrupt, SystemExit):
-        if (run / "run.json").exists():
-            print(f"Stopped. To go on: {_command('resume', run, env)}", file=sys.stderr)
-        raise
-
-
-def _close(steps: int, run: Path, env: str) -> None:
+def _closing(folder: Path, env: str, max_seconds: float | None) -> Iterator[list[int]]:
+    """Says what to do next. The block puts the agent's steps into the list."""
     from tropism.storage.runs import Run
 
-    saved = Run(run).describe()
-    finished = steps >= saved["steps"] or saved.get("target_return") is not None
-    then = _command("evaluate" if finished else "resume", run, env)
-    print(f"Trained for {steps:,} steps. The run is in {run}. Next: {then}")
+    run, began, trained = Run(folder), time.monotonic(), list[int]()
+    try:
+        yield trained
+    except (KeyboardInterrupt, SystemExit):
+        if run.exists:
+            print(f"Stopped. To go on: {run.resume_command}", file=sys.stderr)
+        raise
+    late = max_seconds is not None and time.monotonic() - began >= max_seconds
+    unfinished = late and trained[0] < run.describe()["steps"]
+    then = run.resume_command if unfinished else _evaluate_command(folder, env)
+    print(f"Trained for {trained[0]:,} steps. The run is in {folder}. Next: {then}")
 
 
-def _command(name: str, run: Path, env: str) -> str:
-    return shlex.join(["tropism", name, str(run), *(["--env", env] if ":" in env else [])])
+def _evaluate_command(run: Path, env: str) -> str:
+    return shlex.join(["tropism", "evaluate", str(run), *(["--env", env] if ":" in env else [])])
 
 
 def evaluate(
@@ -154,6 +157,7 @@ def evaluate(
 ) -> None:
     """Measure a trained agent's return."""
     from tropism.storage.runs import Run
+    from tropism.workflows.plan import saved_kwargs
 
     agent = tropism.load(run)
     near = [Run(folder) for folder in (run, run.parent, run.parent.parent)]
@@ -166,7 +170,7 @@ def evaluate(
     if env is None and ":" in str(own):
         raise TropismError(
             f"The run's environment needs an import, and nothing that a file names is imported. "
-            f"If you trust it, run: {_command('evaluate', run, str(own))}"
+            f"If you trust it, run: {_evaluate_command(run, str(own))}"
         )
     import_from_current_folder(env)
     same = env is None or env.rpartition(":")[2] == str(own).rpartition(":")[2]
@@ -177,7 +181,7 @@ def evaluate(
         episodes=read_count("episodes", episodes),
         seed=number,
         max_steps=read_count("max-steps", max_steps),
-        env_kwargs=options.assign(trained.get("env_kwargs", {}) if same else {}, env_args),
+        env_kwargs=options.assign(saved_kwargs(trained) if same else {}, env_args),
         video=video,
     )
     summary = {

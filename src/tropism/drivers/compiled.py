@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from tropism.agent import learning
-from tropism.agent.learner import Learner
+from tropism.agent.learner import Learner, uninterrupted
 from tropism.agent.learning import Clock
 from tropism.agent.saving import Progress
 from tropism.algorithms import Algorithm
@@ -100,21 +100,25 @@ class CompiledDriver:
         yield from ()
 
     def run(self, per_row: int, most: int, should_pause: Callable[[], bool]) -> Iterator[Tally]:
+        counts, tallies = (per_row, min(most, per_row * self._rows_per_call)), []
+        try:  # The state is past all the rows, so all are counted before any is reported.
+            with uninterrupted():
+                rows, seconds = self._compute(*counts)
+                for row in rows:
+                    tallies += [self._account(row, seconds)]
+        finally:
+            yield from tallies
+
+    def _compute(self, per_row: int, most: int) -> tuple[list[Sums], float]:
+        """The rows, and the seconds that each took."""
         learner, began = self._learner, time.perf_counter()
-        counts = per_row, min(most, per_row * self._rows_per_call)
-        arguments = learner.timetable, self._env, self._lanes, learner.clock, *counts
+        arguments = learner.timetable, self._env, self._lanes, learner.clock, per_row, most
         self._lanes, count, sums = learner.run(_run, *arguments, *self._static)
         arrays, structure = jax.tree.flatten(sums)
         rows = list(zip(*map(np.asarray, arrays), strict=True))[: int(count)]
         seconds = (time.perf_counter() - began) / len(rows)
         self._rows_per_call = min(math.ceil(_CALL_SECONDS / seconds), _CALL_ROWS)
-
-        tallies = []
-        try:  # The state is past all the rows, so all are counted before any is reported.
-            for row in rows:
-                tallies += [self._account(jax.tree.unflatten(structure, row), seconds)]
-        finally:
-            yield from tallies
+        return [jax.tree.unflatten(structure, row) for row in rows], seconds
 
     def _account(self, sums: Sums, seconds: float) -> Tally:
         learner = self._learner

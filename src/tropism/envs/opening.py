@@ -47,6 +47,13 @@ def is_factory(source: Any) -> bool:
     return isinstance(source, type) or (callable(source) and not hasattr(source, "step"))
 
 
+def takes_arguments(source: Any) -> bool:
+    """Whether it is an id, or a factory with parameters."""
+    return isinstance(source, str) or (
+        is_factory(source) and bool(inspect.signature(source).parameters)
+    )
+
+
 @contextlib.contextmanager
 def open_envs(
     source: Any, count: int | None, default: int, kwargs: Mapping[str, Any] | None

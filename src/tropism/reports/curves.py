@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from numpy.typing import NDArray
 
-from tropism.core.errors import TropismError, suggest
+from tropism.core.errors import TropismError, TropismWarning, suggest
 
 _POINTS = 100
 _FOR_QUARTILES = 5
@@ -26,6 +26,10 @@ class Logged:
     name: str
     description: Mapping[str, Any]
     rows: Sequence[Mapping[str, Any]]
+
+    @property
+    def env(self) -> str:
+        return self.description.get("env") or self.description.get("env_name", "")
 
 
 def _flat(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -43,7 +47,8 @@ def experiments(runs: Sequence[Logged]) -> dict[str, list[Logged]]:
     groups: dict[tuple[tuple[str, str], ...], list[Logged]] = {}
     for run in runs:
         about = run.description
-        facts = {name: about.get(name) for name in ("algorithm", "env", "envs", "env_kwargs")}
+        facts = {name: about.get(name) for name in ("algorithm", "envs", "env_kwargs")}
+        facts["env"] = run.env
         groups.setdefault(tuple(_flat({**facts, **about.get("settings", {})})), []).append(run)
     labels = {}
     for key, members in groups.items():
@@ -75,6 +80,10 @@ def curve(run: Logged, metric: str, axis: str, edges: NDArray[Any]) -> NDArray[A
 
 
 def draw(runs: Sequence[Logged], metric: str, axis: str) -> Figure:
+    if any(run.rows for run in runs):
+        for name in [run.name for run in runs if not run.rows]:
+            warnings.warn(f"{name} has no rows yet, and is left out.", TropismWarning, stacklevel=2)
+        runs = [run for run in runs if run.rows]
     for run in runs:
         if not any(None not in (row.get(metric), row.get(axis)) for row in run.rows):
             known = {name for row in run.rows for name, x in row.items() if x is not None}
@@ -92,8 +101,8 @@ def draw(runs: Sequence[Logged], metric: str, axis: str) -> Figure:
         marker = "o" if np.isfinite(median).sum() < 3 else ""
         (lines[label],) = axes.plot(edges, median, marker=marker)
         axes.fill_between(edges, low, high, color=lines[label].get_color(), alpha=0.2, linewidth=0)
-    envs = {run.description.get("env") for run in runs}
-    axes.set_title(envs.pop() or "" if len(envs) == 1 else "", parse_math=False)
+    envs = {run.env for run in runs}
+    axes.set_title(envs.pop() if len(envs) == 1 else "", parse_math=False)
     axes.set_xlabel(axis)
     axes.set_ylabel(metric, parse_math=False)
     axes.set_xlim(left=0)

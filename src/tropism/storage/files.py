@@ -74,7 +74,6 @@ def read_arrays(path: Path) -> tuple[dict[str, HostArray], dict[str, Any]]:
         with safetensors.safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
             header = json.loads(metadata["tropism"])
-            require_format(header, path)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise Damaged(path, error) from None
@@ -82,6 +81,7 @@ def read_arrays(path: Path) -> tuple[dict[str, HostArray], dict[str, Any]]:
         raise TropismError(f"Cannot read {path}: {error}") from error
     if metadata.get("sha256") != _checksum(metadata["tropism"], arrays):
         raise Damaged(path, "its checksum is wrong")
+    require_format(header, path)  # Only now, for the number itself may have been damaged.
     return arrays, header
 
 

@@ -21,7 +21,8 @@ KEPT_CHECKPOINTS = 3
 
 class Run:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self._given = folder
+        self.folder = folder = folder.absolute()  # An environment may change the working folder.
         self.best = folder / "best.safetensors"
         self._description = folder / "run.json"
         self._metrics = folder / "metrics.jsonl"
@@ -34,7 +35,13 @@ class Run:
 
     @property
     def resume_command(self) -> str:
-        return shlex.join(["tropism", "resume", str(self.folder)])
+        """It names again the environments that need an import."""
+        words = ["tropism", "resume", str(self._given)]
+        with contextlib.suppress(TropismError):
+            about = self.describe()
+            for option, env in [("--env", about.get("env")), ("--eval-env", about.get("eval_env"))]:
+                words += [option, env] if isinstance(env, str) and ":" in env else []
+        return shlex.join(words)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

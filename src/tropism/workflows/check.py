@@ -43,7 +43,7 @@ def check(
     env: Any,
     *,
     steps: int = 5000,
-    max_seconds: float = 30.0,
+    max_seconds: float | None = 30.0,
     env_kwargs: Mapping[str, Any] | None = None,
 ) -> Findings:
     """Play random legal actions for `steps`, or for `max_seconds` if that is less, and report.
@@ -51,7 +51,7 @@ def check(
     `env` and `env_kwargs` are as for `train`. Some of the steps are then played again, to see
     whether they repeat. An exception in the environment passes through.
     """
-    steps, seconds = read_count("steps", steps), read_number("max_seconds", max_seconds, 0) or 0.0
+    steps, seconds = read_count("steps", steps), read_number("max_seconds", max_seconds, 0)
     with open_envs(env, None, 1, env_kwargs) as opened:
         envs = on_host(opened)
         try:
@@ -64,13 +64,18 @@ def check(
             envs.keep_origins = True
         trial = _Trial(problem, envs)
         try:
-            trial.play(steps, seconds)
+            trial.play(steps, np.inf if seconds is None else seconds)
         except TropismError as error:
             found.errors.append(str(error))
+        origin = origins.as_json(envs.origins[0]) if isinstance(envs, EnvList) else {}
         _report_values(trial, found)
         _report_episodes(trial, found, compiled=isinstance(opened, Compiled))
         if not found.errors:
-            _report_repeats(trial, envs, found)
+            # As a second run would, and as `resume` would, in a new one where that can be made.
+            with open_envs(env, None, 1, env_kwargs) as second:
+                repeats = _repeats(trial, on_host(second))
+            with open_envs(env, None, 1, env_kwargs) as third:
+                _report_repeats(repeats, _resumes(trial, origin, on_host(third)), found)
     found.facts.append(f"Algorithms that fit: {', '.join(_fitting(problem))}")
     return found
 
@@ -230,27 +235,37 @@ def _report_episodes(trial: _Trial, found: Findings, *, compiled: bool) -> None:
         )
 
 
-def _report_repeats(trial: _Trial, envs: HostEnvs, found: Findings) -> None:
-    resumes = False
-    if isinstance(envs, EnvList):
-        again = _Trial(trial.problem, envs)
-        envs.start_again(0, origins.as_json(envs.origins[0]), again)
-        for action, digest in zip(
-            trial.episode, trial.digests[-len(trial.episode) - 1 :], strict=False
-        ):
-            if again.digests[-1] != digest:
-                break
-            envs.step_lane(0, action, again)
-        resumes = again.digests == trial.digests[-len(trial.episode) - 1 :]
+def _repeats(trial: _Trial, envs: HostEnvs) -> bool:
     again = _Trial(trial.problem, envs)
     again.play(len(trial.rewards) // 4 + 1, np.inf)
-    repeats = again.digests == trial.digests[: len(again.digests)]
+    return again.digests == trial.digests[: len(again.digests)]
+
+
+def _resumes(trial: _Trial, origin: origins.Origin, envs: HostEnvs) -> bool:
+    """Whether the last episode can be played again from its origin."""
+    if not isinstance(envs, EnvList):
+        return False
+    again, expected = _Trial(trial.problem, envs), trial.digests[-len(trial.episode) - 1 :]
+    envs.start_again(0, origin, again)
+    for action, digest in zip(trial.episode, expected, strict=False):
+        if again.digests[-1] != digest:
+            break
+        envs.step_lane(0, action, again)
+    return again.digests == expected
+
+
+def _report_repeats(repeats: bool, resumes: bool, found: Findings) -> None:
     found.facts.append(f"The same seed gives the same episodes: {'yes' if repeats else 'no'}")
-    found.facts.append(f"A run would resume exactly: {'yes' if repeats and resumes else 'no'}")
+    found.facts.append(f"A run would resume exactly: {'yes' if resumes else 'no'}")
     if not repeats:
         found.warnings.append(
             "Seeding does not reproduce. Call super().reset(seed=seed), draw every random number "
             "from self.np_random, and let reset clear all state."
+        )
+    elif not resumes:
+        found.facts.append(
+            "  That needs single environments with no state that outlives an episode, such as "
+            "the statistics of a normalising wrapper. Tropism normalises by itself."
         )
 
 

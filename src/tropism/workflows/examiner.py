@@ -37,7 +37,8 @@ class Examiner:
         self._envs: HostEnvs | Compiled | None = None
         self.last_step = self.next_step = 0
         if plan.eval_env is not None:
-            self._envs = stack.enter_context(open_envs(plan.eval_env, None, 1, None))
+            kwargs = plan.env_kwargs if plan.eval_env == plan.env else None
+            self._envs = stack.enter_context(open_envs(plan.eval_env, None, 1, kwargs))
         elif isinstance(trained_on, Compiled):
             self._envs = trained_on
 

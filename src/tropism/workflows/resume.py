@@ -4,20 +4,21 @@ import contextlib
 import dataclasses
 import math
 import os
-import shlex
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from tropism.agent import saving
 from tropism.agent.agent import Agent, holding, require_settings
 from tropism.agent.keeper import Keeper
 from tropism.algorithms import Algorithm
 from tropism.core.counts import read_count
-from tropism.core.errors import TropismError
-from tropism.envs.opening import is_factory, open_envs
+from tropism.core.errors import TropismError, TropismWarning
+from tropism.envs.opening import open_envs, takes_arguments
 from tropism.reports.tally import Row
-from tropism.storage.runs import Run
-from tropism.workflows.plan import Plan
+from tropism.storage.runs import Run, versions
+from tropism.workflows.plan import Plan, saved_kwargs
 from tropism.workflows.training import Training, Watch
 
 
@@ -72,34 +73,41 @@ def resume(
                 f"already. For {plan.steps:,} more, give {learner.steps + plan.steps}."
             )
         spent = learner.steps >= plan.steps and not reached.get("tally", {}).get("steps")
-        if spent or (reached.get("reached_target") and steps is None):
+        if spent or (reached.get("reached_target") and plan.target_return is not None):
             agent._metrics = next(reversed(run.rows()), {})
             return agent
 
-        plan.env, plan.env_kwargs = _environment(run, saved, env, env_kwargs)
+        plan.env, plan.env_kwargs = _named_again(run, "env", saved.get("env"), env), env_kwargs
+        if env_kwargs is None and takes_arguments(plan.env):
+            plan.env_kwargs = saved_kwargs(saved)
         if eval_env is not None or plan.eval_env is not None:
-            plan.eval_env = named_again(run, "eval_env", plan.eval_env, eval_env)
+            plan.eval_env = _named_again(run, "eval_env", plan.eval_env, eval_env)
         keeper.pace(plan.checkpoint_seconds)
         envs = stack.enter_context(open_envs(plan.env, None, learner.problem.envs, plan.env_kwargs))
         learner.problem.require_spaces(envs.observation_space, envs.action_space)
         training = Training(agent, envs, plan, watch, stack, kept=True)
         training.restore(reached)
         agent._metrics = keeper.reopen(learner, reached)
-        run.write_description({**saved, "steps": plan.steps, "target_return": plan.target_return})
+        _describe_again(run, saved, plan, saving.describe(learner))
         training.run(keeper, first_step=0)
     agent._warn_if_untrained()
     return agent
 
 
-def _environment(
-    run: Run, saved: Mapping[str, Any], env: Any, kwargs: Mapping[str, Any] | None
-) -> tuple[Any, Mapping[str, Any] | None]:
-    env = named_again(run, "env", saved.get("env"), env)
-    takes_them = isinstance(env, str) or (is_factory(env) and saved.get("env") is None)
-    return env, saved.get("env_kwargs") if kwargs is None and takes_them else kwargs
+def _describe_again(run: Run, saved: dict[str, Any], plan: Plan, settings: dict[str, Any]) -> None:
+    """An object in the place of a named environment leaves the name."""
+    now = plan.to_json()
+    kept = [] if isinstance(plan.env, str) else ["env", "env_name"]
+    kept += ["env_kwargs"] * (plan.env_kwargs is None)
+    now |= {name: saved[name] for name in kept if name in saved}
+    run.write_description({**saved, **now, **settings, "versions": versions()})
+    earlier = saved.get("versions", {})
+    if changed := [name for name, x in versions().items() if earlier.get(name, x) != x]:
+        message = f"The run used other versions of {', '.join(changed)}, so rounding may differ."
+        warnings.warn(message, TropismWarning, stacklevel=3)
 
 
-def named_again(run: Run, argument: str, saved: Any, given: Any) -> Any:
+def _named_again(run: Run, argument: str, saved: Any, given: Any) -> Any:
     """What the caller gave, or else the saved id if opening it imports nothing."""
     if given is not None:
         return given
@@ -111,7 +119,6 @@ def named_again(run: Run, argument: str, saved: Any, given: Any) -> Any:
     if ":" in saved:
         raise TropismError(
             "The run's environment needs an import, and nothing that a file names is imported. If "
-            f"you trust it, pass {argument}={saved!r}, or run: "
-            f"{run.resume_command} {option} {shlex.quote(saved)}"
+            f"you trust it, pass {argument}={saved!r}, or run: {run.resume_command}"
         )
     return saved

@@ -1,6 +1,7 @@
 """Holds Ctrl-C and SIGTERM back until a checkpoint has been taken."""
 
 import contextlib
+import os
 import signal
 import threading
 import time
@@ -20,7 +21,7 @@ def deferred_signals() -> Iterator[list[int]]:
     """
     caught: list[int] = []
     usual: dict[int, Any] = {}
-    first = 0.0
+    first, process = 0.0, os.getpid()
 
     def deliver(number: int, frame: FrameType | None) -> None:
         if not callable(usual[number]):
@@ -29,7 +30,10 @@ def deferred_signals() -> Iterator[list[int]]:
 
     def catch(number: int, frame: FrameType | None) -> None:
         nonlocal first
-        if not caught:
+        if os.getpid() != process:  # A simulator has forked this child, which must not wait.
+            signal.signal(number, usual[number])
+            signal.raise_signal(number)
+        elif not caught:
             caught.append(number)
             first = time.monotonic()
         elif number == signal.SIGINT and time.monotonic() > first + _ECHO_SECONDS:

@@ -10,6 +10,7 @@ from tropism.agent.agent import Agent, require_settings
 from tropism.agent.keeper import Keeper
 from tropism.algorithms import Algorithm
 from tropism.core.counts import read_count
+from tropism.core.errors import TropismError
 from tropism.envs.opening import open_envs
 from tropism.reports.tally import Row
 from tropism.storage.runs import Run
@@ -72,6 +73,11 @@ def train(
         spaces = opened.observation_space, opened.action_space
         if isinstance(algorithm, Agent):
             agent = algorithm
+            if agent._keeper is not None:
+                raise TropismError(
+                    f"The agent is saving your own loop in {agent._keeper.run.folder}. Call "
+                    "agent.close() first, and give train a folder of its own."
+                )
             agent._learner.problem.require_spaces(*spaces)
             agent._leave_own_loop()
         else:

@@ -114,15 +114,19 @@ class Training:
         with contextlib.ExitStack() as stack:
             if keeper is not None:
                 self._signals = stack.enter_context(deferred_signals())
-            total, done = self._plan.steps - first_step, self._learner.steps - first_step
-            self._bar = stack.enter_context(ProgressBar(total, done, enabled=self._watch.progress))
+            total, taken = self._plan.steps - first_step, self._learner.steps - first_step
+            self._bar = stack.enter_context(ProgressBar(total, taken, enabled=self._watch.progress))
             try:
                 self._loop()
             except BaseException as error:
                 try:
                     self._checkpoint()
                     if keeper and isinstance(error, Exception) and self._learner.steps > first_step:
-                        error.add_note(f"The run is kept. To go on: {keeper.run.resume_command}")
+                        done = self._learner.steps >= self._plan.steps and not self._driver.amid_row
+                        then = (
+                            "It is finished." if done else f"To go on: {keeper.run.resume_command}"
+                        )
+                        error.add_note(f"The run is kept. {then}")
                 except TropismError as failure:
                     error.add_note(f"No checkpoint could be taken either. {failure}")
                 raise

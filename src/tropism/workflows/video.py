@@ -1,5 +1,6 @@
 """Films an episode."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import gymnasium
 
 from tropism.core.errors import TropismError
 from tropism.envs.host import Env, EnvList
-from tropism.envs.opening import is_factory, open_envs
+from tropism.envs.opening import open_envs, takes_arguments
 from tropism.storage.files import writing
 
 _CANNOT_DRAW = (
@@ -29,7 +30,9 @@ class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self._filmed(self.env.step(action))
 
     def _filmed(self, result: Any) -> Any:
-        self._add_frame(self.env.render())
+        if (frame := self.env.render()) is None:
+            raise TropismError(_CANNOT_DRAW)
+        self._add_frame(frame)
         return result
 
 
@@ -45,9 +48,13 @@ def film(
         raise TropismError('Videos need an extra: pip install "tropism[video]"') from None
     if isinstance(env, str) and env.startswith("tropism/"):
         raise TropismError(_CANNOT_DRAW)
-    if isinstance(env, str) or is_factory(env):
+    if takes_arguments(env):
         kwargs = {**(kwargs or {}), "render_mode": "rgb_array"}
-    with open_envs(env, None, 1, kwargs) as opened:
+    with contextlib.ExitStack() as stack:
+        try:
+            opened = stack.enter_context(open_envs(env, None, 1, kwargs))
+        except TropismError as error:
+            raise (TropismError(_CANNOT_DRAW) if "render_mode" in str(error) else error) from None
         if not isinstance(opened, EnvList) or opened.envs[0].render_mode != "rgb_array":
             raise TropismError(_CANNOT_DRAW)
         rate = opened.envs[0].metadata.get("render_fps", 10)
