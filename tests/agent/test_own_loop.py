@@ -33,11 +33,14 @@ def step(agent, t=0, terminated=False, reward=1.0, env=0):
 
 def test_the_loop_learns():
     agent = Agent(PPO(network=SMALL, rollout_steps=64, learning_rate=0.01), UNIT, TWO)
+    rewards = []
     for cue in np.random.default_rng(0).integers(2, size=640):
         action = agent.act([1000.0 + cue])
-        agent.observe([0.0], float(action == cue), True, False)
+        rewards.append(float(action == cue))
+        agent.observe([0.0], rewards[-1], True, False)
     assert (agent.steps, agent.updates) == (640, 10)
-    assert agent.metrics["return"] > 0.9
+    assert np.mean(rewards[-64:]) > 0.9
+    assert agent.metrics["return"] == np.mean(rewards)
     assert [agent.policy()([1000.0 + cue]) for cue in (0, 1)] == [0, 1]
 
 

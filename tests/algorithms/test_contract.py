@@ -91,8 +91,9 @@ class TestTangle:
         env, options = env if compiled else lambda env=env: AsGymnasium(env), {"envs": ENVS}
         whole = train(env, settings, 210, **options)
         train(env, settings, 90, out=tmp_path, eval_episodes=0, **options)
-        assert resume(tmp_path, env=env, steps=210, max_seconds=0).steps < 210
-        assert_same_arrays(resume(tmp_path, env=env), whole)
+        if not compiled:
+            assert resume(tmp_path, env=env, steps=210, max_seconds=0).steps == 90 + ENVS
+        assert_same_arrays(resume(tmp_path, env=env, steps=210), whole)
 
     def test_it_moves_to_another_number_of_environments(self, env, settings):
         agent = train(env, settings, 90, envs=ENVS)

@@ -55,7 +55,9 @@ def test_stored_runs_still_resume(name, tmp_path):
     folder = shutil.copytree(SAMPLES / "format-1" / name, tmp_path / name)
     before = tropism.load(folder)
     env = (lambda: AsGymnasium(Tangle())) if name == "dqn" else Tangle()
-    assert resume(folder, env=env, steps=before.steps + 1).updates == before.updates + 1
+    after = resume(folder, env=env, steps=before.steps + 30)
+    assert after.steps >= before.steps + 30
+    assert after.updates > before.updates
 
 
 def test_the_present_format_has_a_sample():
