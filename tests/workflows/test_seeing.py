@@ -87,6 +87,13 @@ def test_evaluating_changes_no_weight_and_needs_an_environment_of_its_own(tmp_pa
         train(env, Spy(), 8, eval_env=env)
 
 
+def test_a_simulator_that_allows_one_instance_trains_without_evaluations(tmp_path):
+    licences = [Scripted()]
+    with pytest.warns(tropism.TropismWarning, match="No further environment"):
+        agent = train(lambda: licences.pop(), Spy(), 8, envs=1, out=tmp_path)
+    assert (agent.steps, "evaluation" in agent.metrics) == (8, False)
+
+
 def test_a_target_return_stops_the_run_until_it_is_extended(tmp_path):
     assert train(Scripted, Spy(), 3000, target_return=3.1).steps == 3008
     assert train(Scripted, Spy(), 3000, target_return=3, out=tmp_path).steps == 1024

@@ -1,9 +1,10 @@
 """Evaluates the policy now and then during training, on an environment of its own."""
 
 import contextlib
+import warnings
 
 from tropism.agent.learner import Learner
-from tropism.core.errors import TropismError
+from tropism.core.errors import TropismError, TropismWarning
 from tropism.envs.host import EnvList, HostEnvs, Vector
 from tropism.envs.opening import Compiled, open_envs
 from tropism.policy.policy import Policy
@@ -74,11 +75,24 @@ class Examiner:
             self.next_step = self.last_step + round(self._spacing * cost)
             if steps < self.next_step and not final:
                 return None
+        self.wait_from(steps)
         if self._envs is None:
-            self._envs = self._stack.enter_context(open_envs(plan.env, None, 1, plan.env_kwargs))
-        if _share(self._envs, self._trained_on):  # The factory hands out one that the user holds.
-            self.wait_from(steps)
+            self._envs = self._open_another()
+        if _share(self._envs, self._trained_on):  # Then there is no separate one to be had.
             return None
         policy = Policy(learner.actor, learner.masked, None)
-        self.wait_from(steps)
         return play(policy, self._envs, plan.eval_episodes, _SEED, MAX_STEPS).mean
+
+    def _open_another(self) -> HostEnvs | Compiled:
+        """A simulator may allow only so many instances, which is no reason to end the run."""
+        plan = self._plan
+        try:
+            return self._stack.enter_context(open_envs(plan.env, None, 1, plan.env_kwargs))
+        except Exception as error:
+            warnings.warn(
+                f"No further environment could be made for evaluating ({error!r}). Training goes "
+                "on without evaluations. eval_episodes=0 leaves them out from the start.",
+                TropismWarning,
+                stacklevel=1,
+            )
+            return self._trained_on

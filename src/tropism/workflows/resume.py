@@ -67,7 +67,7 @@ def resume(
         plan = Plan(**{"env": None, "env_kwargs": {}, **given, "steps": steps or saved["steps"]})
         if reached.get("reached_target") and steps is not None:
             plan.target_return = None
-        if plan.steps <= learner.steps - math.prod(learner.rollout_shape):
+        if steps is not None and steps <= learner.steps - math.prod(learner.rollout_shape):
             raise TropismError(
                 f"steps is the run's new total, and {run.folder} has taken {learner.steps:,} "
                 f"already. For {plan.steps:,} more, give {learner.steps + plan.steps}."
