@@ -241,6 +241,7 @@ def learn_from_replay(
     warm = (filled.sum() >= settings.warmup_steps) | (filled.max() == state.replay.length - 1)
     warm &= state.rewards.count >= settings.warmup_steps
     assert settings.gradient_steps is not None
+    # In floats, which cannot overflow, with a margin so that their rounding adds no step.
     earned = jnp.ceil(rows.valid.sum() * (settings.gradient_steps / settings.update_every) - 1e-3)
     count = (warm * earned).astype(jnp.int32)
     sums = zeros_like_result(advance, state.networks, state.replay, count)[2]

@@ -110,10 +110,8 @@ class TD3(off_policy.OffPolicy):
         )
         networks = dataclasses.replace(networks, critic=critic, critic_optimizer=slots)
         delay = 1 if self.ddpg else self.policy_delay
-        lesson, due = (
-            dataclasses.replace(lesson, number=lesson.number // delay),
-            lesson.number % delay == 0,
-        )
+        due = lesson.number % delay == 0
+        lesson = dataclasses.replace(lesson, number=lesson.number // delay)
         zeros = dict.fromkeys(("policy_loss", "policy_grad_norm"), jnp.zeros((), jnp.float32))
         networks, more = jax.lax.cond(
             due, lambda: self._improve(networks, lesson), lambda: (networks, zeros)
@@ -122,11 +120,8 @@ class TD3(off_policy.OffPolicy):
         return networks, {**metrics, **{name: delay * x for name, x in more.items()}}, error
 
     def later_value(self, networks: TD3Networks, lesson: Lesson, key: PRNGKeyArray) -> Array:
-        normalizer, actor, critic = (
-            networks.actor.normalizer,
-            networks.actor_target,
-            networks.critic_target,
-        )
+        actor, critic = networks.actor_target, networks.critic_target
+        normalizer = networks.actor.normalizer
         action = actor["head"](lesson.features(actor["backbone"], normalizer)[1], None).mode()
         if not self.ddpg:
             noise = now(self.target_noise) * jax.random.normal(key, action.shape, jnp.float32)
