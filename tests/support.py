@@ -7,12 +7,16 @@ import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnxruntime
 from gymnasium import spaces
 
 import tropism
 from tropism.algorithms import Algorithm
 from tropism.algorithms.base import actor_for
 from tropism.core.leaves import Bits, Box, Choice
+from tropism.core.masks import split_mask
+from tropism.core.reading import read_observation
+from tropism.core.spaces import ActionSpace, Space
 from tropism.nn.heads import ProductHead
 from tropism.nn.network import Backbone
 from tropism.storage.files import read_arrays
@@ -52,7 +56,7 @@ class Spy(Algorithm):
     def init(self, problem, key):
         backbone = Backbone(self.network.replace(hidden=()), problem.observations, key)
         head = ProductHead(backbone.size, problem.actions, "gaussian", 1.0, key)
-        return actor_for(self, problem, backbone, head)
+        return actor_for(self, problem, backbone, head, key)
 
     def policy(self, state):
         return state
@@ -224,3 +228,58 @@ def assert_same_runs(a, b):
     assert a.best.exists() == b.best.exists()
     if a.best.exists():
         assert_same_arrays(read_arrays(a.best)[0], read_arrays(b.best)[0])
+
+
+def scrambled(settings, env, spread=0.3):
+    """A policy with random weights, and with the statistics and masks of a few episodes."""
+    agent = tropism.Agent(settings, env.observation_space, env.action_space)
+    learner, random, seen = agent._learner, np.random.default_rng(0), []
+    for seed in range(8):
+        observation, info = env.reset(seed=seed)
+        reading = read_observation(learner.problem, observation, info, None, None)
+        seen.append(reading.fields)
+    actor = learner.actor
+
+    def measured(name, moments):
+        field = list(learner.problem.observations.zeros()).index(name)
+        x = np.array([fields[field] for fields in seen], float)
+        x = x if x.shape[1:] == moments.mean.shape else x.reshape(-1, *[1] * moments.mean.ndim)
+        statistics = (np.broadcast_to(y, moments.mean.shape) for y in (x.mean(0), x.var(0) + 1))
+        return type(moments)(np.float32(8), *(y.astype("f") for y in statistics))
+
+    statistics = {name: measured(name, x) for name, x in actor.normalizer.statistics.items()}
+    parameters = jax.tree.map(
+        lambda x: random.normal(0, spread, x.shape).astype("f") if x.dtype == "f" else x,
+        actor.parameters,
+    )
+    normalizer = type(actor.normalizer)(statistics, actor.normalizer.space)
+    actor = actor.with_parameters(parameters).with_normalizer(normalizer)
+    return tropism.Policy(actor, reading.masked, None)
+
+
+def assert_same_exported(policy, env, file, episodes=3):
+    """Export, and play whole episodes: choices equal, numbers within 1e-4 of their range."""
+    policy.export(file)
+    session = onnxruntime.InferenceSession(file)
+    shapes = {x.name: x.shape for x in session.get_inputs()}
+    space, actions = Space(env.observation_space), ActionSpace(env.action_space)
+    for seed in range(episodes):
+        (observation, info), done = env.reset(seed=seed), policy.reset()
+        feed = {"carry": np.zeros((1, shapes["carry"][1]), "f")} if "carry" in shapes else {}
+        while not done:
+            for leaf, x in zip(space.leaves, space.split(observation), strict=True):
+                feed[leaf.name] = np.asarray(x, leaf.dtype)[None]
+            for name, flags in split_mask(actions, info.get("action_mask")).items():
+                feed[name.replace("action", "action_mask", 1)] = flags.astype(bool)[None]
+            outputs = session.run(None, feed)
+            feed = {"carry": outputs.pop()} if "carry" in shapes else {}
+            expected = actions.split(policy(observation, info))
+            for leaf, ours, (theirs,) in zip(actions.leaves, expected, outputs, strict=True):
+                assert np.asarray(theirs) in leaf.space
+                assert theirs.dtype == leaf.dtype
+                span = 0
+                if isinstance(leaf, Box):
+                    span = leaf.space.high.astype(float) - leaf.space.low if leaf.bounded else 2
+                assert np.all(abs(np.asarray(ours, float) - theirs) <= 1e-4 * span), leaf.name
+            observation, _, *ends, info = env.step(actions.join(x[0] for x in outputs))
+            done = any(ends)

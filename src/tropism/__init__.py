@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tropism.core.errors import TropismError, TropismWarning
+from tropism.core.extras import require_extra as _require_extra
 
 if TYPE_CHECKING:
     from tropism import extend, optim
@@ -22,13 +23,18 @@ if TYPE_CHECKING:
     from tropism.core.schedules import Cosine, Exponential, Linear
     from tropism.envs.compiled import CompiledEnv
     from tropism.envs.gymnax import from_gymnax
-    from tropism.nn.network import Network
+    from tropism.nn.network import Network, SoftTree
     from tropism.policy.baseline import random_policy
     from tropism.policy.policy import Policy
+    from tropism.reports.rules import Rules
     from tropism.workflows.appraise import appraise
     from tropism.workflows.check import check
+    from tropism.workflows.classifier import SoftTreeClassifier as SoftTreeClassifier
+    from tropism.workflows.distill import distill
     from tropism.workflows.evaluate import Evaluation, evaluate
+    from tropism.workflows.fit import fit
     from tropism.workflows.gradients import gradients
+    from tropism.workflows.model import Model
     from tropism.workflows.resume import resume
     from tropism.workflows.train import train
 
@@ -48,14 +54,19 @@ __all__ = [
     "Evaluation",
     "Exponential",
     "Linear",
+    "Model",
     "Network",
     "Policy",
+    "Rules",
+    "SoftTree",
     "TropismError",
     "TropismWarning",
     "appraise",
     "check",
+    "distill",
     "evaluate",
     "extend",
+    "fit",
     "from_gymnax",
     "gradients",
     "load",
@@ -72,10 +83,15 @@ _MODULES = {
     "core.schedules": ("Cosine", "Exponential", "Linear"),
     "envs.compiled": ("CompiledEnv",),
     "envs.gymnax": ("from_gymnax",),
-    "nn.network": ("Network",),
+    "nn.network": ("Network", "SoftTree"),
     "policy.policy": ("Policy",),
     "workflows.evaluate": ("Evaluation", "evaluate"),
     "workflows.appraise": ("appraise",),
+    "reports.rules": ("Rules",),
+    "workflows.classifier": ("SoftTreeClassifier",),
+    "workflows.distill": ("distill",),
+    "workflows.fit": ("fit",),
+    "workflows.model": ("Model",),
     "workflows.check": ("check",),
     "workflows.gradients": ("gradients",),
     "workflows.resume": ("resume",),
@@ -87,6 +103,8 @@ if not TYPE_CHECKING:  # Hidden, so that a type checker still reports a misspelt
     def __getattr__(name: str) -> Any:
         if name in ("extend", "optim"):
             return importlib.import_module(f"tropism.{name}")
+        if name == "SoftTreeClassifier":  # Not in __all__, so that `import *` needs no extra.
+            _require_extra("sklearn", name, "sklearn")
         for module, names in _MODULES.items():
             if name in names:
                 globals()[name] = getattr(importlib.import_module(f"tropism.{module}"), name)
@@ -95,4 +113,4 @@ if not TYPE_CHECKING:  # Hidden, so that a type checker still reports a misspelt
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "SoftTreeClassifier", "__version__"]

@@ -11,8 +11,8 @@ from gymnasium import spaces
 from tests.support import Tangle
 from tropism import PPO, Network
 from tropism.core.spaces import ActionSpace, Problem, Space
-from tropism.graph.in_numpy import Program, Unsupported
-from tropism.graph.tracing import trace
+from tropism.graph.in_numpy import Program
+from tropism.graph.tracing import Unsupported, trace
 from tropism.nn.layers import ACTIVATIONS
 from tropism.policy.host import HostActor
 

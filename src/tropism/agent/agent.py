@@ -19,7 +19,9 @@ from tropism.core.counts import read_count, read_number
 from tropism.core.errors import TropismError, TropismWarning
 from tropism.core.spaces import ActionSpace, Problem, Space
 from tropism.policy.policy import Policy
+from tropism.reports.rules import Explanation, Rules, rules_of
 from tropism.reports.tally import ROW_STEPS, Row
+from tropism.reports.wording import Names
 from tropism.storage.runs import Run
 
 Info = Mapping[str, Any] | None
@@ -236,6 +238,18 @@ class Agent:
         self._warn_if_untrained()
         noise_seed = None if deterministic else read_count("seed", seed, minimum=0)
         return Policy(self._learner.actor, self._learner.masked, noise_seed)
+
+    def rules(self, names: Names = None) -> Rules:
+        """If the policy is a tree, its rules, to print or to draw.
+
+        `names` lists the elements of a flat observation. Or it maps the names of fields and of
+        action parts to a new name, or to a list for their elements, or for a choice's options.
+        """
+        return rules_of(self._learner.actor, self._learner.masked, names)
+
+    def explain(self, observation: Any, info: Info = None, *, mask: Any = None) -> Explanation:
+        """If the policy is a tree, the path behind its action. `Rules.explain` has your names."""
+        return self.rules().explain(observation, info, mask=mask)
 
     def save(self, path: str | os.PathLike[str], *, replay: bool = False) -> None:
         """Write the agent to one file, atomically. `load` reads it, ready to act or to train on.

@@ -10,6 +10,7 @@ from tropism.agent.learner import Learner
 from tropism.agent.saving import Progress
 from tropism.algorithms import Algorithm
 from tropism.core.errors import TropismError
+from tropism.core.writing import writing
 from tropism.reports.tally import Row
 from tropism.storage import files
 from tropism.storage.runs import Run, versions
@@ -63,7 +64,7 @@ class Keeper:
         """Take the folder back to the checkpoint that was read, and return its last row."""
         rows = self.run.rows()[: progress.get("rows")]
         self._began -= progress.get("seconds", 0.0)
-        with files.writing(self.run.folder):
+        with writing(self.run.folder):
             self.run.rewind(learner.steps)
         self.run.replace_rows(rows)
         self._start_log(rows)
@@ -74,7 +75,7 @@ class Keeper:
     def _start_log(self, rows: list[Row]) -> None:
         from tropism.reports.events import Events
 
-        with files.writing(self.run.folder):
+        with writing(self.run.folder):
             self._events = Events(self.run.folder, self.elapsed)
             self._stack.callback(self._events.close)
             for row in rows:
@@ -94,7 +95,7 @@ class Keeper:
         whole, self._whole = self._whole, False
         self.run.add_row(row)
         self._rows += 1
-        with files.writing(self.run.folder):
+        with writing(self.run.folder):
             self._events.add(row)
             if self._rows == 1 or time.monotonic() >= self._flushed + _FLUSH_SECONDS:
                 self._events.flush()

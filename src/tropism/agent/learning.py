@@ -17,6 +17,7 @@ from tropism.core.schedules import Timetable
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
 from tropism.core.trees import all_finite
+from tropism.policy.actor import map_actors
 
 INIT, NOISE, UPDATE, ENVS = range(4)
 """What a key is for."""
@@ -63,6 +64,7 @@ def learn(
     for name, metric in metrics.items():
         if jnp.ndim(metric):
             raise TropismError(f"The metric {name!r} has shape {metric.shape}. Return its mean.")
+    learned = map_actors(lambda actor: actor.visited(trajectory), learned)
     buffers, learned = split_buffers(learned)
     applied = all_finite(learned) & trajectory.valid.any()
     report = Flat.of({**metrics, "learning_rate": now.learning_rate, "updates": 1.0})

@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
+import equinox as eqx
 import optax
 import pydantic
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -18,7 +19,7 @@ from tropism.core.settings import Positive, Settings, one_of
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
 from tropism.nn.heads import Head
-from tropism.nn.network import Backbone, Network
+from tropism.nn.network import Backbone, Network, last_layer
 from tropism.optim.optimizer import OPTIMIZERS, Optimizer
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
@@ -123,8 +124,13 @@ def actor_for(
     problem: Problem,
     backbone: Backbone,
     head: Head,
+    key: PRNGKeyArray,
     exploration: Exploration | None = None,
 ) -> Actor:
+    """The head's `output` becomes a tree if the settings ask for one."""
+    head = eqx.tree_at(
+        lambda x: x.output, head, replace_fn=lambda x: last_layer(settings.network, x, key)
+    )
     normalizer = Normalizer.initial(problem.observations, enabled=settings.normalize_observations)
     return Actor(normalizer, backbone, head, problem.actions, settings.scale_actions, exploration)
 

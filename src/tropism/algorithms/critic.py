@@ -55,7 +55,7 @@ class Critic(eqx.Module):
 
     @classmethod
     def initial(cls, network: Network, problem: Problem, key: PRNGKeyArray) -> Self:
-        backbone = Backbone(network, problem.observations, key)
+        backbone = Backbone(network.for_critic, problem.observations, key)
         carry = jnp.zeros((problem.envs, backbone.carry_size), jnp.float32)
         return cls(backbone, Dense(backbone.size, 1, gain=0.0, key=key), Moments.initial(), carry)
 

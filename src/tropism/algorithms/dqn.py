@@ -73,9 +73,8 @@ class DQN(off_policy.OffPolicy):
         backbone = Backbone(self.network, problem.observations, backbone_key)
         head = QHead(backbone.size, Options(problem.actions, self.bins), self.dueling, head_key)
         uniform = UniformHead(problem.actions, self.bins)
-        actor = actor_for(
-            self, problem, backbone, head, Exploration(jnp.ones(()), None, None, uniform)
-        )
+        exploration = Exploration(jnp.ones(()), None, None, uniform)
+        actor = actor_for(self, problem, backbone, head, head_key, exploration)
         networks = DQNNetworks(actor, actor.parameters, optimizer_for(self).init(actor.parameters))
         state = off_policy.initial_state(self, problem, networks)
         return off_policy.explore(self, state, random=self.epsilon)

@@ -81,7 +81,7 @@ def initial_networks(
     family, std = settings.distribution, settings.initial_std
     head = ProductHead(backbone.size, problem.actions, family, std, head_key)
     critic = Critic.initial(settings.network, problem, critic_key)
-    return actor_for(settings, problem, backbone, head), critic
+    return actor_for(settings, problem, backbone, head, head_key), critic
 
 
 def frozen_actor(

@@ -35,7 +35,7 @@ class QCritic(eqx.Module):
     actions: ActionSpace = eqx.field(static=True)
 
     def __init__(self, network: Network, problem: Problem, count: int, key: PRNGKeyArray) -> None:
-        keys = jax.random.split(key, 1 + 2 * count)
+        network, keys = network.for_critic, jax.random.split(key, 1 + 2 * count)
         bare = network.replace(hidden=(), torso=None)
         self.backbone = Backbone(bare, problem.observations, keys[0])
         self.actions = problem.actions

@@ -61,9 +61,9 @@ class SAC(off_policy.OffPolicy):
     def init(self, problem: Problem, key: PRNGKeyArray) -> State[SACNetworks]:
         backbone_key, head_key, critic_key = jax.random.split(key, 3)
         backbone = Backbone(self.network, problem.observations, backbone_key)
-        head = ProductHead(backbone.size, problem.actions, "squashed", None, head_key)
+        head = ProductHead(backbone.size, problem.actions, "squashed", None, head_key, mixes=False)
         exploration = Exploration(jnp.ones(()), None, None, UniformHead(problem.actions))
-        actor = actor_for(self, problem, backbone, head, exploration)
+        actor = actor_for(self, problem, backbone, head, head_key, exploration)
         critic = QCritic(self.network, problem, 2, critic_key)
         start = optimizer_for(self).init
         log_temperature = jnp.full(2, jnp.log(self.initial_temperature), jnp.float32)

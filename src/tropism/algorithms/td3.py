@@ -77,7 +77,7 @@ class TD3(off_policy.OffPolicy):
         unset = jnp.ones(())
         correlation = unset if self.noise == "ou" else None
         exploration = Exploration(unset, unset, correlation, UniformHead(problem.actions))
-        actor = actor_for(self, problem, backbone, head, exploration)
+        actor = actor_for(self, problem, backbone, head, head_key, exploration)
         critic = QCritic(self.network, problem, 1 if self.ddpg else 2, critic_key)
         start = optimizer_for(self).init
         networks = TD3Networks(

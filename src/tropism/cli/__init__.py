@@ -2,12 +2,13 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 import tropism
-from tropism.cli import looking, running
+from tropism.cli import looking, running, shipping
 from tropism.core.errors import TropismError, TropismWarning
 
 app = typer.Typer(
@@ -17,10 +18,11 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-for _command in (running.train, running.resume, running.evaluate):
+_COMMANDS: list[Callable[..., None]] = [running.train, running.resume, running.evaluate]
+_COMMANDS += [looking.plot, looking.inspect, looking.check]
+_COMMANDS += [shipping.export, shipping.distill, shipping.rules]
+for _command in _COMMANDS:
     app.command()(_command)
-for _other in (looking.plot, looking.inspect, looking.check):
-    app.command()(_other)
 
 
 def _show_version(asked: bool) -> None:

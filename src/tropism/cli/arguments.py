@@ -1,5 +1,6 @@
 """Arguments that several commands take."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,6 +8,8 @@ from typing import Annotated, Any
 import typer
 
 import tropism
+from tropism.cli import options
+from tropism.core.errors import TropismError
 
 Env = Annotated[
     str,
@@ -32,6 +35,12 @@ Changes = Annotated[
 MaxSeconds = Annotated[
     float | None, typer.Option(metavar="S", help="Stop after this much wall time.")
 ]
+Names = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--name", metavar="FIELD=NAMES", help="In a tree's rules: observation=speed,angle."
+    ),
+]
 SavedAgent = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a saved agent.")]
 
 
@@ -44,3 +53,27 @@ def import_from_current_folder(*envs: str | None) -> None:
     if any(":" in (env or "") for env in envs):
         tropism.train, tropism.resume, tropism.evaluate, tropism.check  # noqa: B018
         sys.path.insert(0, str(Path.cwd()))
+
+
+def environment_of(
+    run: Path, env: str | None, env_args: list[str] | None, command: list[str]
+) -> tuple[str, dict[str, Any]]:
+    """The environment and its arguments: as given, or else those of the agent's run folder."""
+    from tropism.storage.runs import Run
+    from tropism.workflows.plan import saved_kwargs
+
+    near = [Run(folder) for folder in (run, run.parent, run.parent.parent)]
+    inside = [True, run.name == near[1].best.name, run.parent.name == "checkpoints"]
+    folders = [folder for folder, fits in zip(near, inside, strict=True) if fits and folder.exists]
+    trained = folders[0].describe() if folders else {}
+    own = trained.get("env")
+    if env is None and not isinstance(own, str):
+        raise TropismError(f"{run} does not name its environment. Add --env ENV.")
+    if env is None and ":" in str(own):
+        raise TropismError(
+            f"The run's environment needs an import, and nothing that a file names is imported. "
+            f"If you trust it, run: {shlex.join([*command, '--env', str(own)])}"
+        )
+    import_from_current_folder(env)
+    same = env is None or env.rpartition(":")[2] == str(own).rpartition(":")[2]
+    return env or str(own), options.assign(saved_kwargs(trained) if same else {}, env_args)

@@ -78,3 +78,15 @@ def new_run_folder(env: str) -> Path:
     """The random ending keeps apart runs that a shell loop starts in the same second."""
     name = re.sub(r"[^\w.-]+", "-", env.rpartition(":")[2]).strip("-.")
     return Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+
+
+def read_names(assignments: Iterable[str] | None) -> dict[str, str | list[str]]:
+    """`FIELD=NAME` renames a field, and `FIELD=NAME,NAME` names its elements or its options."""
+    names: dict[str, str | list[str]] = {}
+    for assignment in assignments or ():
+        field, equals, text = assignment.partition("=")
+        if not equals:
+            raise TropismError(f"Expected FIELD=NAMES, got {assignment!r}.")
+        words = [word.strip() for word in text.split(",")]
+        names[field.strip()] = words if len(words) > 1 else words[0]
+    return names

@@ -23,10 +23,10 @@ from tropism.cli.arguments import (
     OtherEnv,
     SavedAgent,
     count,
+    environment_of,
     import_from_current_folder,
 )
 from tropism.core.counts import read_count
-from tropism.core.errors import TropismError
 
 
 def train(
@@ -132,11 +132,11 @@ def _closing(folder: Path, env: str, max_seconds: float | None) -> Iterator[list
         raise
     late = max_seconds is not None and time.monotonic() - began >= max_seconds
     unfinished = late and trained[0] < run.describe()["steps"]
-    then = run.resume_command if unfinished else _evaluate_command(folder, env)
+    then = run.resume_command if unfinished else evaluate_command(folder, env)
     print(f"Trained for {trained[0]:,} steps. The run is in {folder}. Next: {then}")
 
 
-def _evaluate_command(run: Path, env: str) -> str:
+def evaluate_command(run: Path, env: str) -> str:
     return shlex.join(["tropism", "evaluate", str(run), *(["--env", env] if ":" in env else [])])
 
 
@@ -156,32 +156,16 @@ def evaluate(
     ] = None,
 ) -> None:
     """Measure a trained agent's return."""
-    from tropism.storage.runs import Run
-    from tropism.workflows.plan import saved_kwargs
-
     agent = tropism.load(run)
-    near = [Run(folder) for folder in (run, run.parent, run.parent.parent)]
-    inside = [True, run.name == near[1].best.name, run.parent.name == "checkpoints"]
-    folders = [folder for folder, fits in zip(near, inside, strict=True) if fits and folder.exists]
-    trained = folders[0].describe() if folders else {}
-    own = trained.get("env")
-    if env is None and not isinstance(own, str):
-        raise TropismError(f"{run} does not name its environment. Add --env ENV.")
-    if env is None and ":" in str(own):
-        raise TropismError(
-            f"The run's environment needs an import, and nothing that a file names is imported. "
-            f"If you trust it, run: {_evaluate_command(run, str(own))}"
-        )
-    import_from_current_folder(env)
-    same = env is None or env.rpartition(":")[2] == str(own).rpartition(":")[2]
+    env, kwargs = environment_of(run, env, env_args, ["tropism", "evaluate", str(run)])
     number = read_count("seed", seed, minimum=0)
     result = tropism.evaluate(
         agent.policy(deterministic=not stochastic, seed=number),
-        env or own,
+        env,
         episodes=read_count("episodes", episodes),
         seed=number,
         max_steps=read_count("max-steps", max_steps),
-        env_kwargs=options.assign(saved_kwargs(trained) if same else {}, env_args),
+        env_kwargs=kwargs,
         video=video,
     )
     summary = {

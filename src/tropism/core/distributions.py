@@ -67,10 +67,12 @@ class Distribution(eqx.Module):
 class Categorical(Distribution):
     """`size` independent choices, each among the options that are legal for it."""
 
+    logits: Float[Array, "*B size options"]
     log_probs: Float[Array, "*B size options"]
     legal: Bool[Array, "*B size options"]
 
     def __init__(self, logits: Array, legal: Array) -> None:
+        self.logits = logits
         self.log_probs = jax.nn.log_softmax(jnp.where(legal, logits, MASKED_LOGIT))
         self.legal = legal
 
@@ -87,7 +89,7 @@ class Categorical(Distribution):
         return self._best(self.log_probs + gumbel.reshape(*noise.shape[:-1], self.size, -1))
 
     def mode(self) -> Array:
-        return self._best(self.log_probs)
+        return self._best(self.logits)
 
     @property
     def probabilities(self) -> Float[Array, "*B size options"]:

@@ -151,7 +151,7 @@ class Box(Leaf):
         return _whole_between(array, *self._range)
 
     @cached_property
-    def _bounds(self) -> tuple[HostArray, HostArray, float]:
+    def bounds(self) -> tuple[HostArray, HostArray, float]:
         """Low and high as float64, cut to a magnitude that stands for no bound; that magnitude."""
         if not self.whole:
             limit = float(min(LARGEST, np.float32(np.finfo(self.storage).max)))
@@ -165,13 +165,13 @@ class Box(Leaf):
     @property
     def bounded(self) -> bool:
         """Whether every element has both bounds."""
-        low, high, limit = self._bounds
+        low, high, limit = self.bounds
         return bool(np.all((low > -limit) & (high < limit)))
 
     @cached_property
-    def _scaling(self) -> tuple[HostArray, HostArray]:
+    def scaling(self) -> tuple[HostArray, HostArray]:
         """The centre and radius that take -1..1 to the bounds, or to beside a single bound."""
-        low, high, limit = self._bounds
+        low, high, limit = self.bounds
         below, above = low > -limit, high < limit
         center = np.select([below & above, below, above], [(low + high) / 2, low + 1, high - 1])
         margin = 0.5 * self.whole  # Rounding then gives each whole number an equal share.
@@ -179,20 +179,25 @@ class Box(Leaf):
 
     def to_user(self, action: AnyArray, scaled: bool) -> AnyArray:
         if scaled:
-            center, radius = self._scaling
+            center, radius = self.scaling
             action = action * radius + center
-        low, high, _ = self._bounds
+        low, high, _ = self.bounds
         return (action.round() if self.whole else action).clip(low, high)
 
     def from_user(self, value: Any, scaled: bool) -> HostArray:
-        array, (center, radius) = self.read(value).astype(np.float64), self._scaling
-        low, high, _ = self._bounds
+        array = self.read(value).astype(np.float64)
+        low, high, _ = self.bounds
         slack = 1e-6 * np.maximum(abs(low), abs(high)) * self.bounded  # For rounding.
         if not all_true((array >= low - slack) & (array <= high + slack)):
             raise TropismError(
                 f"{self.name} is {reprlib.repr(array.tolist())}, outside {self.space}."
             )
-        return (array - center) / np.where(radius > 0, radius, 1.0) if scaled else array
+        return self.to_scaled(array) if scaled else array
+
+    def to_scaled(self, array: AnyArray) -> AnyArray:
+        """From the user's units to -1..1."""
+        center, radius = self.scaling
+        return (array - center) / np.where(radius > 0, radius, 1.0)
 
     def to_json(self) -> dict[str, Any]:
         bounds = {"low": _compact(self.space.low), "high": _compact(self.space.high)}

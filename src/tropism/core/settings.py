@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import reprlib
 import typing
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Self, dataclass_transform
 
 import jax
@@ -77,7 +77,7 @@ class Settings:
         def init(self: Settings, *args: Any, **kwargs: Any) -> None:
             for name, value in kwargs.items():  # A dict changes the default that it stands for.
                 if isinstance(value, dict) and name in nested:
-                    kwargs[name] = {**vars(nested[name]), **value}
+                    kwargs[name] = nested[name].amended(value)
             try:
                 validate(self, *args, **kwargs)
             except pydantic.ValidationError as error:
@@ -89,6 +89,10 @@ class Settings:
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)
+
+    def amended(self, changes: Mapping[str, Any]) -> Any:
+        """What a dict given in the place of these settings stands for, as fields or settings."""
+        return {**vars(self), **changes}
 
     def to_json(self) -> dict[str, Any]:
         """The fields as plain data. A user's function or module becomes `{"custom": name}`."""

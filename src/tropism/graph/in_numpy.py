@@ -10,7 +10,7 @@ from jax.lax import GatherDimensionNumbers, GatherScatterMode
 
 from tropism.core.leaves import HostArray
 from tropism.core.spaces import consecutive
-from tropism.graph.tracing import Graph, Node
+from tropism.graph.tracing import Graph, Node, Unsupported
 
 Kernel = Callable[..., Any]
 Step = tuple[Kernel, Kernel | None, int, int]
@@ -29,6 +29,7 @@ _ELEMENTWISE: dict[str, Kernel] = {
     "ge": np.greater_equal,
     "gt": np.greater,
     "le": np.less_equal,
+    "is_finite": np.isfinite,
     "log": np.log,
     "log1p": np.log1p,
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
@@ -56,10 +57,6 @@ _REDUCTIONS = {
 _VIEWS = {"reshape", "squeeze", "slice", "split", "transpose"}
 _MOVES = {*_VIEWS, *_REDUCTIONS, "broadcast_in_dim", "concatenate"} - {"transpose"}
 """With one input, and a result of the same size, each of these is only a reshape."""
-
-
-class Unsupported(Exception):
-    """The graph has an operation that is not translated. The argument names it."""
 
 
 class Program:
@@ -153,6 +150,8 @@ def _translate(graph: Graph, node: Node, index: int) -> Kernel | None:
             return lambda which, no, yes: np.where(which, yes, no)
         case "argmax":
             return lambda x: x.argmax(given["axes"][0]).astype(dtype)
+        case "cumsum" if not given["reverse"]:
+            return operator.methodcaller("cumsum", given["axis"], dtype)
         case "concatenate":
             return lambda *parts: np.concatenate(parts, given["dimension"])
         case "transpose":

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tropism.core.leaves import Box
+from tropism.core.leaves import Box, Choice, Leaf
 from tropism.core.normalization import as_image, image_axis
-from tropism.core.spaces import Space
+from tropism.core.spaces import MASK_KEY, Space
 from tropism.nn.layers import Dense, product, random_weights
 
 
@@ -108,3 +108,27 @@ class Encoder(eqx.Module):
                 x = self.images[leaf.name](as_image(leaf, x))
             parts.append(x.reshape(len(x), -1))
         return jnp.concatenate(parts, 1)
+
+
+class Features(eqx.Module):
+    """For a tree: the fields side by side as they are, so that each input has a name.
+
+    An action mask among them is left out. It applies at the leaves, and would crowd the rules.
+    """
+
+    space: Space = eqx.field(static=True)
+
+    @property
+    def leaves(self) -> list[Leaf]:
+        kept = [x for x in self.space.leaves if x.name.split(".")[:2] != ["observation", MASK_KEY]]
+        return kept or list(self.space.leaves)
+
+    @property
+    def widths(self) -> list[int]:
+        """How many inputs each element makes: one, or for a choice one for each option."""
+        each = (x.counts.flat if isinstance(x, Choice) else [1] * x.size for x in self.leaves)
+        return [int(width) for widths in each for width in widths]
+
+    def __call__(self, inputs: dict[str, Array], key: PRNGKeyArray | None = None) -> Array:
+        fields = (inputs[leaf.name] for leaf in self.leaves)
+        return jnp.concatenate([x.reshape(len(x), -1) for x in fields], 1)

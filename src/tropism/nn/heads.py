@@ -13,9 +13,11 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from tropism.core import distributions
 from tropism.core.distributions import Distribution
 from tropism.core.leaves import Box, Choice, Leaf
+from tropism.core.mixture import Mixture
 from tropism.core.schedules import Scalar
 from tropism.core.spaces import ActionSpace, consecutive
 from tropism.nn.layers import Dense
+from tropism.nn.tree import Tree
 
 Family = Literal["gaussian", "squashed", "beta"]
 
@@ -74,7 +76,7 @@ class UniformHead(Head):
 class TanhHead(Head):
     """One action, all of whose parts are bounded numbers."""
 
-    output: Dense
+    output: Dense | Tree
 
     def __init__(self, inputs: int, actions: ActionSpace, key: PRNGKeyArray) -> None:
         self.output = Dense(inputs, actions.size, gain=0.0, key=key)
@@ -90,12 +92,14 @@ class ProductHead(Head):
     can warm the normaliser up and still be exactly on-policy.
 
     A Gaussian's deviation starts at `std` and ignores the state. With None it is an output.
+    With `mixes`, a tree in the layer's place gives a mixture over its leaves.
     """
 
-    output: Dense
+    output: Dense | Tree
     log_std: dict[str, Float[Array, " size"]]
     actions: ActionSpace = eqx.field(static=True)
     family: Family = eqx.field(static=True)
+    mixes: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -104,24 +108,36 @@ class ProductHead(Head):
         family: Family,
         std: Scalar | None,
         key: PRNGKeyArray,
+        mixes: bool = True,
     ) -> None:
         self.actions = actions
+        self.mixes = mixes
         self.family = family
         self.log_std = {
             leaf.name: jnp.full(leaf.size, jnp.log(std), jnp.float32)
             for leaf in actions.leaves
             if isinstance(leaf, Box) and family != "beta" and std is not None
         }
-        self.output = Dense(inputs, sum(map(self._width, actions.leaves)), gain=0.0, key=key)
+        self.output = Dense(inputs, sum(map(self.width_of, actions.leaves)), gain=0.0, key=key)
 
-    def _width(self, leaf: Leaf) -> int:
+    def width_of(self, leaf: Leaf) -> int:
         return leaf.mask_size or leaf.size * (1 if leaf.name in self.log_std else 2)
 
     def __call__(self, features: Array, mask: Array) -> Distribution:
-        outputs = self.output(features)
+        if not (isinstance(tree := self.output, Tree) and self.mixes):
+            return self.given(self.output(features), mask)
+        weights, outputs = tree.levels(features)[-1], tree.leaves(features)
+        outputs, mask = (
+            jnp.broadcast_to(x, (*weights.shape, x.shape[-1]))
+            for x in (outputs, mask[..., None, :])
+        )
+        return Mixture(weights, tree.reached(features), self.given(outputs, mask))
+
+    def given(self, outputs: Array, mask: Array) -> distributions.Product:
+        """The distribution for these outputs of the last layer."""
         leaves = self.actions.leaves
         pieces = zip(
-            leaves, consecutive(map(self._width, leaves)), self.actions.mask_slices, strict=True
+            leaves, consecutive(map(self.width_of, leaves)), self.actions.mask_slices, strict=True
         )
         return distributions.Product(
             tuple(self._part(leaf, outputs[..., i], mask[..., j]) for leaf, i, j in pieces)

@@ -1,6 +1,6 @@
 """The network: its settings, and the module that they build."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 import equinox as eqx
@@ -9,15 +9,17 @@ import jax.numpy as jnp
 import pydantic
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from tropism.core.errors import TropismError
 from tropism.core.normalization import Normalizer
 from tropism.core.settings import AnyCase, Count, Settings, one_of
 from tropism.core.spaces import Space
 from tropism.core.trajectory import Trajectory
 from tropism.core.trees import over_rows, select
 from tropism.nn.custom import Custom
-from tropism.nn.encoders import Encoder
-from tropism.nn.layers import ACTIVATIONS, MLP
+from tropism.nn.encoders import Encoder, Features
+from tropism.nn.layers import ACTIVATIONS, MLP, Dense
 from tropism.nn.memory import CELLS, Cell
+from tropism.nn.tree import Tree
 
 Inputs = dict[str, Array]
 
@@ -51,6 +53,56 @@ class Network(Settings, static=True, kw_only=False):
     encoder: Callable[..., Any] | None = None
     torso: Callable[..., Any] | None = None
 
+    @property
+    def for_critic(self) -> "Network":
+        return self
+
+    def amended(self, changes: Mapping[str, Any]) -> Any:
+        """A `depth` makes it a tree."""
+        changed = super().amended(changes)
+        return SoftTree(**changed) if "depth" in changed else changed
+
+
+class SoftTree(Network, static=True):
+    """A soft decision tree (Frosst and Hinton 2017), wherever a `Network` can stand.
+
+    Its gates weigh the observation itself. The settings that it shares with `Network` describe an
+    algorithm's critic, which is no tree.
+
+    Attributes:
+        depth: The most gates on a path, up to 12.
+        linear_leaves: Each leaf holds a linear model, in the place of a constant.
+        max_leaves: The most leaves that can be reached.
+        sparsity: In `fit` and `distill`, the penalty on a gate's number of terms. Try 0.02.
+        balance: In `fit` and `distill`, the penalty on a gate that sends most traffic one way.
+    """
+
+    depth: Annotated[int, pydantic.Field(ge=1, le=12)]
+    linear_leaves: bool = False
+    max_leaves: Count | None = None
+    sparsity: Annotated[float, pydantic.Field(ge=0)] = 0.0
+    balance: Annotated[float, pydantic.Field(ge=0)] = 0.1
+
+    def __post_init__(self) -> None:
+        if self.recurrent:
+            raise TropismError(
+                "A tree has no memory, since rules over one would explain nothing. Leave recurrent "
+                "out, and put what the tree must know into the observation."
+            )
+
+    @property
+    def for_critic(self) -> Network:
+        return Network(**{name: getattr(self, name) for name in Network.__dataclass_fields__})
+
+
+def last_layer(settings: Network, dense: Dense, key: PRNGKeyArray) -> Dense | Tree:
+    """The layer itself, or if the settings ask for one, a tree of the same inputs and outputs."""
+    if not isinstance(settings, SoftTree):
+        return dense
+    inputs, outputs = dense.weight.shape
+    shape = settings.depth, settings.linear_leaves, settings.max_leaves
+    return Tree.initial(inputs, outputs, *shape, key)
+
 
 def reset(carry: Float[Array, "*B carry"], first: Bool[Array, "*B"]) -> Float[Array, "*B carry"]:
     """The rule that acting and training share: an episode's first step starts from zeros."""
@@ -80,14 +132,16 @@ class Backbone(eqx.Module):
     to what the network can see, and is no bottleneck for what it sees already.
     """
 
-    encoder: Encoder | Custom
+    encoder: Encoder | Features | Custom
     memory: Cell | None
     torso: MLP | Custom
     size: int = eqx.field(static=True)
 
     def __init__(self, settings: Network, space: Space, key: PRNGKeyArray) -> None:
         encoder_key, memory_key, torso_key = jax.random.split(key, 3)
-        if settings.encoder is None:
+        if isinstance(settings, SoftTree):  # The tree itself is the last layer.
+            self.encoder, settings = Features(space), Network(hidden=())
+        elif settings.encoder is None:
             self.encoder = Encoder(space, encoder_key)
         else:
             self.encoder = Custom(settings.encoder, space, encoder_key)

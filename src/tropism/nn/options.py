@@ -12,6 +12,7 @@ from tropism.core.leaves import Bits, Box, Choice, Leaf
 from tropism.core.spaces import ActionSpace, consecutive
 from tropism.nn.heads import Head, option_table
 from tropism.nn.layers import Dense
+from tropism.nn.tree import Tree
 
 Tables = list[Array]
 """For each leaf with options, an array `[..., elements, options]`."""
@@ -36,14 +37,14 @@ class Options:
     def names(self) -> list[str]:
         return [leaf.name for leaf, _, _ in self._parts]
 
-    def _width(self, leaf: Leaf) -> int:
+    def width_of(self, leaf: Leaf) -> int:
         if isinstance(leaf, Box):
             return leaf.size * (self.bins or 0)
         return leaf.mask_size * (2 if isinstance(leaf, Bits) else 1)
 
     @property
     def width(self) -> int:
-        return sum(self._width(leaf) for leaf, _, _ in self._parts)
+        return sum(self.width_of(leaf) for leaf, _, _ in self._parts)
 
     def tables(self, x: Float[Array, "*B width"]) -> Tables:
         leaves = [leaf for leaf, _, _ in self._parts]
@@ -51,7 +52,7 @@ class Options:
             option_table(leaf, x[..., piece], 0.0)
             if isinstance(leaf, Choice)
             else x[..., piece].reshape(*x.shape[:-1], leaf.size, -1)
-            for leaf, piece in zip(leaves, consecutive(map(self._width, leaves)), strict=True)
+            for leaf, piece in zip(leaves, consecutive(map(self.width_of, leaves)), strict=True)
         ]
 
     def legal(self, mask: Bool[Array, "*B options"]) -> Tables:
@@ -97,7 +98,7 @@ class QHead(Head):
     mean. Masks apply afterwards, so no value is ever infinite.
     """
 
-    output: Dense
+    output: Dense | Tree
     options: Options = eqx.field(static=True)
     dueling: bool = eqx.field(static=True)
 

@@ -11,11 +11,11 @@ import optax
 from jaxtyping import Array, Float
 
 from tropism.core.flat import Flat
-from tropism.core.minibatches import Metrics
 from tropism.core.schedules import Scalar
 from tropism.optim.sign import add_sign, power_sign
 
 Parameters = TypeVar("Parameters")
+Notes = TypeVar("Notes")
 Factory = Callable[[Any], optax.GradientTransformation]
 Slots = dict[str, Any]
 """An optimiser's state: each slot is an array, or a tree shaped like the parameters."""
@@ -35,8 +35,8 @@ _SLOT_NAMES = {"count": "steps", "mu": "mean", "nu": "square", "sum_of_squares":
 
 
 def gradient(
-    loss: Callable[[Parameters], tuple[Array, Metrics]], parameters: Parameters
-) -> tuple[Parameters, Metrics]:
+    loss: Callable[[Parameters], tuple[Array, Notes]], parameters: Parameters
+) -> tuple[Parameters, Notes]:
     """The gradient of a function that returns a loss and metrics, and those metrics."""
     (_, metrics), gradients = eqx.filter_value_and_grad(loss, has_aux=True)(parameters)
     return gradients, metrics

@@ -1,5 +1,6 @@
 """The policy as a pure function of its carry, an observation and noise."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import equinox as eqx
@@ -12,7 +13,9 @@ from tropism.core.normalization import Normalizer
 from tropism.core.spaces import ActionSpace
 from tropism.core.trajectory import Trajectory
 from tropism.nn.heads import Head
+from tropism.nn.layers import Dense
 from tropism.nn.network import Backbone
+from tropism.nn.tree import Tree
 from tropism.policy.exploration import Exploration
 
 
@@ -93,6 +96,21 @@ class Actor(eqx.Module):
         return jnp.pad(after[:-1], [(1, 0), (0, 0), (0, self.carry_size - start.shape[1])])
 
     @property
+    def tree(self) -> Tree | None:
+        output = getattr(self.head, "output", None)
+        return output if isinstance(output, Tree) else None
+
+    def with_output(self, output: Dense | Tree) -> Self:
+        return eqx.tree_at(lambda actor: actor.head.output, self, output)
+
+    def visited(self, rows: Trajectory) -> Self:
+        """If it is a tree, it counts the leaves that the rows lead to."""
+        if self.tree is None:
+            return self
+        features = self.backbone.from_start(self.normalizer, rows)
+        return self.with_output(self.tree.visited(features, rows.valid))
+
+    @property
     def parameters(self) -> dict[str, Any]:
         """What an optimiser may change, which leaves the normaliser out."""
         return {"backbone": self.backbone, "head": self.head}
@@ -103,3 +121,12 @@ class Actor(eqx.Module):
 
     def with_normalizer(self, normalizer: Normalizer) -> Self:
         return eqx.tree_at(lambda actor: actor.normalizer, self, normalizer)
+
+
+def map_actors(function: Callable[[Actor], Actor], state: Any) -> Any:
+    """The state with `function(actor)` in the place of each actor."""
+
+    def is_actor(node: Any) -> bool:
+        return isinstance(node, Actor)
+
+    return jax.tree.map(lambda x: function(x) if is_actor(x) else x, state, is_leaf=is_actor)

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from tropism.core.errors import TropismError
 from tropism.core.leaves import HostArray, all_true
 from tropism.graph import in_numpy
-from tropism.graph.tracing import trace
+from tropism.graph.tracing import Unsupported, trace
 from tropism.policy.actor import Actor
 
 DIVERGED = (
@@ -49,7 +49,7 @@ def _program(
         *[np.zeros((batch, actor.noise_size), np.float32)] * noisy,
         *actor.normalizer.space.zeros(batch).values(),
     ]
-    with contextlib.suppress(in_numpy.Unsupported):
+    with contextlib.suppress(Unsupported):
         program = in_numpy.Program(trace(act, shapes, arguments), len(shapes))
         if program.work <= _NUMPY_WORK:
             return program.bind

@@ -1,11 +1,14 @@
 """The policy as users hold it."""
 
+import os
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import gymnasium
 import numpy as np
 
+from tropism.core.extras import require_extra
 from tropism.core.reading import read_observation
 from tropism.core.spaces import Problem
 from tropism.policy.actor import Actor
@@ -44,6 +47,16 @@ class Policy:
         """The same policy at the start of an episode. If it samples, `seed` selects its noise."""
         mixed = None if self._seed is None else hash((self._seed, seed)) % 2**63
         return type(self)(self._actor, self._masked, mixed)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole policy as one ONNX file, once ONNX Runtime has acted as it does.
+
+        docs/export.md lists the file's inputs and outputs.
+        """
+        require_extra("export", "Exporting", "onnx", "onnxruntime")
+        from tropism.policy.export import export
+
+        export(self._actor, self._masked, Path(path).expanduser(), noisy=self._seed is not None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """So that a policy can be handed to another process. To store one, save its agent."""

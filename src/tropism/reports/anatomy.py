@@ -15,8 +15,10 @@ from tropism.core.leaves import Bits, Box, Choice, Leaf
 from tropism.core.normalization import Normalizer
 from tropism.core.spaces import Space
 from tropism.nn.custom import Custom
+from tropism.nn.encoders import Encoder
 from tropism.nn.layers import MLP, Dense
 from tropism.nn.network import Backbone
+from tropism.nn.tree import Tree
 from tropism.policy.actor import Actor
 
 if TYPE_CHECKING:
@@ -36,7 +38,11 @@ def _count(module: Any) -> int:
     return sum(x.size for x in jax.tree.leaves(eqx.filter(module, eqx.is_inexact_array)))
 
 
-def _dense(layer: Dense, what: str = "dense") -> str:
+def _dense(layer: Dense | Tree, what: str = "dense") -> str:
+    if isinstance(layer, Tree):
+        kind = "constant" if layer.leaf_weight is None else "linear"
+        sizes = f"{len(layer.weight)} -> {layer.leaf_bias.shape[1]}"
+        return f"soft tree {sizes}, depth {layer.depth}, {kind} leaves"
     return "{} {} -> {}".format(what, *layer.weight.shape)
 
 
@@ -58,7 +64,7 @@ def _torso(torso: MLP | Custom) -> Iterator[Layer]:
 def _backbone(backbone: Backbone) -> Iterator[Layer]:
     if isinstance(backbone.encoder, Custom):
         yield from _torso(backbone.encoder)
-    else:
+    elif isinstance(backbone.encoder, Encoder):
         for name, image in backbone.encoder.images.items():
             for layer in image.layers:
                 size, _, inputs, outputs = layer.weight.shape

@@ -1,11 +1,8 @@
 """A safetensors file with a JSON header, a format version and a checksum, written atomically."""
 
-import contextlib
 import hashlib
 import json
-import os
-import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +12,7 @@ import safetensors.numpy
 
 from tropism.core.errors import TropismError
 from tropism.core.leaves import HostArray
+from tropism.core.writing import write_atomically
 
 FORMAT = 1
 
@@ -25,32 +23,6 @@ class Damaged(TropismError):
             f"{path} is damaged, or is not a Tropism file ({cause}). Use another copy."
         )
         self.path = path
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Reports a full disk, and the like, as the user's to fix."""
-    try:
-        yield
-    except OSError as error:
-        raise TropismError(
-            f"Cannot write {path}: {error.strerror}. What was saved earlier is unchanged."
-        ) from error
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """Afterwards `path` holds all of the old bytes or all of the new, whatever happens."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("xb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any], header: Mapping[str, Any]) -> None:

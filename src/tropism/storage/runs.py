@@ -12,6 +12,7 @@ from typing import Any
 
 from tropism.core.errors import TropismError, TropismWarning
 from tropism.core.leaves import HostArray
+from tropism.core.writing import write_atomically, writing
 from tropism.storage import files
 
 _LIBRARIES = ("tropism", "jax", "equinox", "optax", "gymnasium", "numpy")
@@ -49,7 +50,7 @@ class Run:
         import filelock
 
         lock = filelock.FileLock(self._lock, thread_local=False)
-        with files.writing(self.folder):
+        with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             try:
                 lock.acquire(blocking=False)
@@ -76,7 +77,7 @@ class Run:
     def write_description(self, description: Mapping[str, Any]) -> None:
         """This makes the folder a run, so it comes after the first checkpoint."""
         text = json.dumps({"format": files.FORMAT, **description}, indent=2) + "\n"
-        files.write_atomically(self._description, text.encode())
+        write_atomically(self._description, text.encode())
 
     def describe(self) -> dict[str, Any]:
         if not self.exists:
@@ -106,10 +107,10 @@ class Run:
         return rows
 
     def replace_rows(self, rows: list[dict[str, Any]]) -> None:
-        files.write_atomically(self._metrics, b"".join(map(_line, rows)))
+        write_atomically(self._metrics, b"".join(map(_line, rows)))
 
     def add_row(self, row: Mapping[str, Any]) -> None:
-        with files.writing(self._metrics), self._metrics.open("ab") as file:
+        with writing(self._metrics), self._metrics.open("ab") as file:
             file.write(_line(row))
 
     def _checkpoint(self, steps: int) -> Path:
@@ -124,7 +125,7 @@ class Run:
     ) -> None:
         """The metrics reach the disk first, and an old checkpoint goes only after the new is in."""
         if self._metrics.exists():
-            with files.writing(self._metrics), self._metrics.open("ab") as file:
+            with writing(self._metrics), self._metrics.open("ab") as file:
                 os.fsync(file.fileno())
         files.write_arrays(self._checkpoint(steps), arrays, header)
         for old in self.checkpoints()[KEPT_CHECKPOINTS:]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,6 +13,7 @@ from tropism.agent.agent import Agent
 from tropism.core.buffers import split_buffers
 from tropism.core.distributions import Bernoulli, Categorical, Product, draw_noise
 from tropism.core.leaves import Box
+from tropism.core.mixture import Mixture
 from tropism.core.reading import read_observation
 from tropism.core.schedules import Timetable
 from tropism.core.trajectory import Trajectory, blank_trajectory
@@ -82,9 +84,12 @@ def _appraise(timetable: Timetable, state: Any, rows: Trajectory, t: int) -> tup
     policy = actor.distribution(rows)
     values = algorithm.values(state, rows.replace(action=policy.mode()))
     policy, values = jax.tree.map(lambda x: x[t, 0], (policy, values))
-    parts = policy.parts if isinstance(policy, Product) else ()
+    weights, product = jnp.ones(()), policy
+    if isinstance(policy, Mixture):
+        weights, product = policy.weights, policy.leaves
+    parts = product.parts if isinstance(product, Product) else ()
     probabilities = {
-        leaf.name: part.probabilities
+        leaf.name: jnp.tensordot(weights, part.probabilities, weights.ndim)
         for leaf, part in zip(actor.actions.leaves, parts, strict=False)
         if isinstance(part, Categorical | Bernoulli)
     }

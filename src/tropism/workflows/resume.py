@@ -58,8 +58,8 @@ def resume(
         saved = run.describe()
         if saved.get("steps") is None and steps is None:
             raise TropismError(
-                f"{run.folder} was written by your own loop, and has no budget. Run that program "
-                "again, or pass env and steps."
+                f"{run.folder} was written by distill or by your own loop, and has no budget. "
+                "Give steps to train it on, or run your program again."
             )
         learner, reached = keeper.read(None if algorithm is None else require_settings(algorithm))
         agent, known = holding(learner), {field.name for field in dataclasses.fields(Plan)}

@@ -8,9 +8,10 @@ from typing import Any
 import gymnasium
 
 from tropism.core.errors import TropismError
+from tropism.core.extras import require_extra
+from tropism.core.writing import writing
 from tropism.envs.host import Env, EnvList
 from tropism.envs.opening import open_envs, takes_arguments
-from tropism.storage.files import writing
 
 _CANNOT_DRAW = (
     "A video needs a single Gymnasium environment that draws itself with render_mode='rgb_array'. "
@@ -42,10 +43,9 @@ def film(
     """Write what the environment draws while `play` runs it."""
     if path.suffix.lower() not in (".mp4", ".gif"):
         raise TropismError(f"The name of the video {path} must end in .mp4 or .gif.")
-    try:
-        import imageio.v2 as imageio
-    except ImportError:
-        raise TropismError('Videos need an extra: pip install "tropism[video]"') from None
+    require_extra("video", "A video", "imageio")
+    import imageio.v2 as imageio
+
     if isinstance(env, str) and env.startswith("tropism/"):
         raise TropismError(_CANNOT_DRAW)
     if takes_arguments(env):

@@ -1,0 +1,130 @@
+"""A soft decision tree (Frosst and Hinton 2017), in the place of a network's last layer."""
+
+import dataclasses
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from tropism.core.leaves import AnyArray, HostArray
+from tropism.nn.layers import random_weights
+
+BETA, GATE_NORM, LEAF_GAIN = 10.0, 0.15, 4.0
+"""A tree has few weights, which must grow large. With these, a network's learning rate suits it."""
+
+_RECENT_VISITS = 2**16
+
+
+def children(node: int) -> tuple[int, int]:
+    """Where a gate's no and yes lead. The root is 0, and the leaves follow the gates.
+
+    A level lists all its no-children and then all its yes-children, so it is one concatenation.
+    """
+    width = 1 << ((node + 1).bit_length() - 1)
+    return node + width, node + 2 * width
+
+
+def flow(yes: Float[Array, "*B gates"]) -> list[Array]:
+    """The probability of reaching each node, level by level, from each gate's of saying yes."""
+    levels = [jnp.ones((*yes.shape[:-1], 1), yes.dtype)]
+    while (width := levels[-1].shape[-1]) <= yes.shape[-1]:
+        onward = levels[-1] * yes[..., width - 1 : 2 * width - 1]
+        levels.append(jnp.concatenate([levels[-1] - onward, onward], -1))
+    return levels
+
+
+def _first_gates(depth: int, leaves: int) -> HostArray:
+    """`forced` for a tree that may reach only this many leaves, as near the root as they can be."""
+    return np.where(np.arange(2**depth - 1) < leaves - 1, 0, -1).astype(np.int8)
+
+
+class Tree(eqx.Module):
+    """Gate i says yes with probability sigmoid(beta (w_i.x + b_i)).
+
+    Calling it gives the outputs of the most probable leaf: the one reached by taking the more
+    probable branch at each gate, which is what its rules describe.
+    """
+
+    weight: Float[Array, "inputs gates"]
+    bias: Float[Array, " gates"]
+    beta: Float[Array, ""]
+    terms: Bool[Array, "inputs gates"]
+    """False where a weight has been dropped for sparsity."""
+    forced: Int[Array, " gates"]
+    """At a pruned gate, -1 or 1 for always no or always yes. Elsewhere 0."""
+    leaf_bias: Float[Array, "leaves outputs"]
+    leaf_weight: Float[Array, "inputs leaves outputs"] | None
+    visits: Int[Array, " leaves"]
+    """How often each leaf has lately been the most probable."""
+
+    @classmethod
+    def initial(
+        cls,
+        inputs: int,
+        outputs: int,
+        depth: int,
+        linear: bool,
+        most: int | None,
+        key: PRNGKeyArray,
+    ) -> Self:
+        leaves = 2**depth
+        return cls(
+            weight=random_weights(key, (inputs, leaves - 1), GATE_NORM / inputs**0.5),
+            bias=jnp.zeros(leaves - 1, jnp.float32),
+            beta=jnp.full((), BETA, jnp.float32),
+            terms=jnp.ones((inputs, leaves - 1), bool),
+            forced=jnp.asarray(_first_gates(depth, most or leaves)),
+            leaf_bias=jnp.zeros((leaves, outputs), jnp.float32),
+            leaf_weight=jnp.zeros((inputs, leaves, outputs), jnp.float32) if linear else None,
+            visits=jnp.zeros(leaves, jnp.int32),
+        )
+
+    def replace(self, **changes: AnyArray) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def depth(self) -> int:
+        return len(self.bias).bit_length()
+
+    def _margins(self, x: Float[Array, "*B inputs"]) -> Float[Array, "*B gates"]:
+        free = self.forced == 0
+        bias = jnp.where(free, self.bias, 1e3 * self.forced)
+        return x @ jnp.where(self.terms & free, self.weight, 0.0) + bias
+
+    def levels(self, x: Float[Array, "*B inputs"]) -> list[Array]:
+        """The probability of reaching each node. The last level is the leaves."""
+        return flow(jax.nn.sigmoid(jax.lax.stop_gradient(self.beta) * self._margins(x)))
+
+    def reached(self, x: Float[Array, "*B inputs"]) -> Float[Array, "*B leaves"]:
+        """1 at the most probable leaf, and 0 at the others."""
+        return flow((self._margins(x) > 0).astype(jnp.float32))[-1]
+
+    def leaves(self, x: Float[Array, "*B inputs"]) -> Float[Array, "*#B leaves outputs"]:
+        """Every leaf's outputs. Constant leaves have no batch axes."""
+        if self.leaf_weight is None:
+            return LEAF_GAIN * self.leaf_bias
+        return LEAF_GAIN * (self.leaf_bias + jnp.tensordot(x, self.leaf_weight, 1))
+
+    def __call__(self, x: Float[Array, "*B inputs"]) -> Float[Array, "*B outputs"]:
+        """Its gates get the gradient that they would if the leaves were blended softly."""
+        chosen = _straight_through(self.reached(x), self.levels(x)[-1])
+        if self.leaf_weight is None:
+            return chosen @ self.leaves(x)
+        return (chosen[..., None] * self.leaves(x)).sum(-2)
+
+    def visited(self, x: Float[Array, "T B inputs"], valid: Bool[Array, "T B"]) -> Self:
+        """With these rows counted. Older counts are halved now and then."""
+        earlier = self.visits >> (self.visits.sum() > _RECENT_VISITS)
+        counts = (self.reached(x) * valid[..., None]).sum((0, 1))
+        return self.replace(visits=earlier + counts.astype(jnp.int32))
+
+
+@jax.custom_jvp
+def _straight_through(hard: Array, soft: Array) -> Array:
+    return hard
+
+
+_straight_through.defjvp(lambda primals, tangents: (primals[0], tangents[1]))

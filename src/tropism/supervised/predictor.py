@@ -1,0 +1,83 @@
+"""A network with its inputs' statistics, and its loss on a batch of examples."""
+
+import abc
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
+
+from tropism.core.leaves import AnyArray
+from tropism.core.moments import mean
+from tropism.core.normalization import Normalizer
+from tropism.nn.layers import Dense
+from tropism.nn.network import Backbone
+from tropism.nn.tree import Tree
+
+Terms = dict[str, Array]
+
+
+class Examples(NamedTuple):
+    """`N` sequences, each from its start, padded to `T` steps. A single row is a sequence of 1."""
+
+    inputs: dict[str, Shaped[AnyArray, "N T ..."]]
+    targets: Any
+    """Arrays `[N, T, ...]` that only the loss reads."""
+    valid: Bool[AnyArray, "N T"]
+
+    def take(self, index: Any) -> Self:
+        return jax.tree.map(lambda x: x[index], self)
+
+
+class Loss(eqx.Module):
+    @abc.abstractmethod
+    def __call__(self, outputs: Float[Array, "*#B outputs"], targets: Any) -> Terms:
+        """For each row, the `loss` to lower, the `miss` of acting on the outputs, and any others.
+
+        A tree's outputs have an axis of leaves, and the targets then one of size 1 in its place.
+        """
+
+
+class Predictor(eqx.Module):
+    normalizer: Normalizer
+    backbone: Backbone
+    output: Dense | Tree
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return {"backbone": self.backbone, "output": self.output}
+
+    def with_parameters(self, parameters: dict[str, Any]) -> Self:
+        return dataclasses.replace(self, **parameters)
+
+    def features(
+        self, examples: Examples, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "N T size"]:
+        """A key turns dropout on."""
+        inputs, valid = jax.tree.map(lambda x: x.swapaxes(0, 1), (examples.inputs, examples.valid))
+        carry = jnp.zeros((valid.shape[1], self.backbone.carry_size), jnp.float32)
+        first = jnp.zeros_like(valid)
+        _, features = self.backbone.unroll(carry, self.normalizer(inputs), first, valid, key)
+        return features.swapaxes(0, 1)
+
+    def objective(
+        self, loss: Loss, examples: Examples, key: PRNGKeyArray
+    ) -> tuple[Float[Array, ""], list[Array]]:
+        """The mean loss in training, and for a tree the mean probability of reaching each node.
+
+        A tree's loss is each leaf's, weighted by the probability of its path.
+        """
+        features, valid = self.features(examples, key), examples.valid
+        if not isinstance(self.output, Tree):
+            return mean(loss(self.output(features), examples.targets)["loss"], valid), []
+        levels = self.output.levels(features)
+        expected = (levels[-1] * by_leaf(self.output, features, loss, examples)["loss"]).sum(-1)
+        share = valid / jnp.maximum(valid.sum(), 1)
+        return mean(expected, valid), [jnp.tensordot(share, level, 2) for level in levels]
+
+
+def by_leaf(tree: Tree, features: Array, loss: Loss, examples: Examples) -> Terms:
+    """The terms `[N, T, leaves]` that each row would have at each leaf."""
+    return loss(tree.leaves(features), jax.tree.map(lambda x: x[:, :, None], examples.targets))

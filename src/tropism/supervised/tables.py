@@ -1,0 +1,161 @@
+"""Users' named arrays, checked and laid out as padded sequences."""
+
+import dataclasses
+import math
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import spaces
+
+from tropism.core.errors import TropismError, suggest
+from tropism.core.leaves import LARGEST, HostArray
+from tropism.core.spaces import Space
+
+Arrays = dict[str, HostArray]
+
+
+def named_arrays(data: Any, name: str) -> Arrays:
+    """An array, or those in a dict or a data frame, under `name` or `name.key`."""
+    found = dict(_named(data, name))
+    if not found:
+        raise TropismError(f"There is no {name}. Give an array, or a dict of arrays.")
+    return found
+
+
+def _named(data: Any, name: str) -> Iterator[tuple[str, HostArray]]:
+    if isinstance(data, Mapping) or hasattr(data, "columns"):
+        for key in getattr(data, "columns", data):
+            yield from _named(data[key], f"{name}.{key}")
+        return
+    try:
+        array = np.asarray(data)
+        if array.dtype.kind in "OST":
+            is_text = all(isinstance(x, str | bytes) for x in array.flat)
+            array = np.array(array.tolist(), str if is_text else None)
+    except ValueError:
+        raise TropismError(
+            f"The rows of {name} differ in length. Pad them to one length, and give lengths."
+        ) from None
+    mixed = array.dtype.kind == "U" and np.asarray(data).dtype.kind == "O" and not is_text
+    if mixed or array.dtype.kind not in "biufU" or not array.ndim or not array.size:
+        raise TropismError(
+            f"{name} must be an array with a row for each example, all numbers or all text, with "
+            f"no value missing. Got {reprlib.repr(data)}."
+        )
+    yield name, array
+
+
+def require_names(found: Arrays, expected: Any) -> None:
+    for name in expected:
+        if name not in found:
+            raise TropismError(f"{name} is missing. The model was fitted with {list(expected)}.")
+    for name in found:
+        if name not in expected:
+            raise TropismError(f"The model has no {name}. {suggest(name, expected)}")
+
+
+def real_steps(inputs: Arrays, lengths: Any) -> HostArray:
+    """`[N, T]`: which steps are no padding. Without lengths, T is 1."""
+    name, first = next(iter(inputs.items()))
+    if lengths is None:
+        return np.ones((len(first), 1), bool)
+    counts, longest = np.asarray(lengths), first.shape[1] if first.ndim > 1 else 0
+    if counts.shape != (len(first),) or not np.isin(counts, np.arange(1, longest + 1)).all():
+        raise TropismError(
+            f"lengths must hold a whole number from 1 to {longest} for each of the {len(first)} "
+            f"sequences in {name}, whose second axis is time. Got {reprlib.repr(lengths)}."
+        )
+    return np.arange(longest) < counts[:, None]
+
+
+def rows_of(name: str, array: HostArray, real: HostArray, *, stepwise: bool) -> HostArray:
+    """The values that are no padding, which may hold anything, one to a row."""
+    lead = real.shape if stepwise else real.shape[:1]
+    if array.shape[: len(lead)] != lead:
+        raise TropismError(f"{name} has shape {array.shape}, which should begin with {lead}.")
+    rows = array[real] if stepwise else array
+    if rows.dtype.kind == "f" and not (good := abs(rows) <= LARGEST).all():
+        row = np.argwhere(~good)[0][0]
+        place = "example {}, step {}".format(*np.argwhere(real)[row]) if stepwise else f"row {row}"
+        raise TropismError(f"{name} is NaN, infinite or beyond ±{LARGEST:.0e} at {place}.")
+    return rows
+
+
+def require_shape(name: str, rows: HostArray, shape: tuple[int, ...]) -> HostArray:
+    if rows.shape[1:] != shape and not math.prod(rows.shape[1:]) == math.prod(shape) == 1:
+        raise TropismError(
+            f"Each value of {name} has shape {rows.shape[1:]}, but the model has {shape}."
+        )
+    return rows.reshape(len(rows), *shape)
+
+
+def require_numbers(name: str, rows: HostArray) -> HostArray:
+    if rows.dtype.kind == "U":
+        raise TropismError(f"{name} must be numbers, got text such as {str(rows.flat[0])!r}.")
+    return rows
+
+
+def encode(name: str, rows: HostArray, known: HostArray) -> HostArray:
+    """Each value's place among the known ones, which are sorted."""
+    if not (seen := np.isin(rows, known)).all():
+        value = rows[~seen].flat[0].item()
+        raise TropismError(f"{name} was never {value!r} in training. {suggest(value, known[:20])}")
+    return np.searchsorted(known, rows)
+
+
+def padded(rows: HostArray, where: HostArray) -> HostArray:
+    """The rows in the true places of `[N, T]` flags, and zeros elsewhere."""
+    array = np.zeros((*where.shape, *rows.shape[1:]), rows.dtype)
+    array[where] = rows
+    return array
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """What a model takes. Numbers are standardised, and text is a choice among those seen."""
+
+    space: Space
+    options: dict[str, HostArray]
+    sequences: bool
+
+    @classmethod
+    def of(cls, data: Any, lengths: Any) -> Self:
+        arrays = named_arrays(data, "input")
+        real, options = real_steps(arrays, lengths), Arrays()
+        parts: dict[str, spaces.Space[Any]] = {}
+        for name, array in arrays.items():
+            rows = rows_of(name, array, real, stepwise=lengths is not None)
+            key, shape = name.removeprefix("input."), rows.shape[1:]
+            if rows.dtype.kind == "U":
+                count = len(options.setdefault(name, np.unique(rows)))
+                many = spaces.MultiDiscrete(np.full(shape or 1, count))
+                parts[key] = many if shape else spaces.Discrete(count)
+            elif rows.dtype == bool:
+                parts[key] = spaces.MultiBinary(shape or 1)
+            else:
+                pixels = rows.dtype == np.uint8 and len(shape) > 1
+                bounds = (0, 255, shape, np.uint8) if pixels else (-np.inf, np.inf, shape)
+                parts[key] = spaces.Box(*bounds)
+        whole = parts["input"] if list(arrays) == ["input"] else spaces.Dict(parts)
+        return cls(Space(whole, "input"), options, lengths is not None)
+
+    def read(self, data: Any, lengths: Any) -> tuple[Arrays, HostArray]:
+        """The fields `[N, T, ...]` in their stored form, and which steps are real."""
+        if self.sequences != (lengths is not None):
+            kind = "sequences, so it needs" if self.sequences else "single rows, so it takes no"
+            raise TropismError(f"The model was fitted to {kind} lengths.")
+        arrays, fields = named_arrays(data, "input"), {}
+        require_names(arrays, [leaf.name for leaf in self.space.leaves])
+        real = real_steps(arrays, lengths)
+        for leaf in self.space.leaves:
+            name = leaf.name
+            rows = rows_of(name, arrays[name], real, stepwise=self.sequences)
+            rows = require_shape(name, rows, leaf.shape)
+            known = self.options.get(name)
+            rows = require_numbers(name, rows) if known is None else encode(name, rows, known)
+            if not np.all(leaf.accepts(rows)):
+                raise TropismError(f"{name} must be {leaf.requirement}, as it was in training.")
+            fields[name] = padded(rows.astype(leaf.storage), real)
+        return fields, real

@@ -1,0 +1,235 @@
+"""`distill`: any agent as a soft decision tree."""
+
+import dataclasses
+import math
+import os
+import sys
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from tropism.agent.agent import Agent, holding
+from tropism.agent.keeper import Keeper
+from tropism.agent.learner import Learner
+from tropism.algorithms.ppo import PPO
+from tropism.core.counts import read_count
+from tropism.core.errors import TropismError, TropismWarning
+from tropism.core.schedules import Linear
+from tropism.core.trajectory import Trajectory
+from tropism.drivers.gathering import deterministic, gather
+from tropism.envs.host import HostEnvs
+from tropism.envs.opening import Compiled, open_envs
+from tropism.nn.heads import ProductHead
+from tropism.nn.network import SoftTree
+from tropism.policy.actor import Actor
+from tropism.policy.policy import Policy
+from tropism.storage.runs import Run
+from tropism.supervised import growing
+from tropism.supervised.descent import Descent, epochs_for, with_statistics
+from tropism.supervised.predictor import Examples, Predictor
+from tropism.workflows import cloning
+from tropism.workflows.evaluate import MAX_STEPS, play
+from tropism.workflows.plan import Plan
+
+_ROUNDS, _ENVS = 10, 4
+_STEPS, _LAST_STEPS, _CRITIC_STEPS = 1000, 6000, 400
+"""Gradient steps in each round, in the last, and in each pass for the critic."""
+_BATCH, _RATE = 256, 3e-3
+
+_FINE_TUNING = {
+    "learning_rate": Linear(3e-4, 1e-4, 200_000),
+    "initial_std": 0.15,
+    "entropy_weight": 0,
+}
+"""PPO's settings for a policy that is good already."""
+
+
+def distill(
+    agent: Agent,
+    env: Any,
+    *,
+    depth: int,
+    linear_leaves: bool = False,
+    max_leaves: int | None = None,
+    sparsity: float = 0.0,
+    steps: int = 100_000,
+    episodes: int = 100,
+    seed: int = 0,
+    envs: int | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Agent:
+    """A PPO agent whose policy is a soft decision tree that acts like this agent.
+
+    The tree learns from the teacher's episodes, and then from its own, relabelled by the teacher
+    (DAgger, Ross et al. 2011). Its `metrics` are the `return` and the `teacher_return` on the same
+    episodes, and the `agreement`: the share of its steps at which the teacher would do the same.
+
+    Args:
+        agent: The teacher, which stays as it is.
+        env: As for `train`.
+        depth: As for `SoftTree`.
+        linear_leaves: As for `SoftTree`.
+        max_leaves: As for `SoftTree`.
+        sparsity: As for `SoftTree`.
+        steps: Environment steps to learn from.
+        episodes: How many episodes the teacher and the tree each play for the report.
+        seed: On a CPU, the same seed gives the same tree.
+        envs: How many environments to run. By default 4, unless an instance fixes that.
+        env_kwargs: Arguments for making the environment.
+        out: A run folder for the tree.
+        progress: Whether to show progress and the report on standard error.
+    """
+    if not isinstance(agent, Agent):
+        raise TropismError(f"The teacher must be an Agent, got {agent!r}.")
+    shape = SoftTree(
+        depth=depth, linear_leaves=linear_leaves, max_leaves=max_leaves, sparsity=sparsity
+    )
+    steps, episodes = read_count("steps", steps), read_count("episodes", episodes)
+    seed, envs = read_count("seed", seed, minimum=0), envs and read_count("envs", envs)
+    run = None if out is None else Run(Path(out).expanduser())
+    if run is not None:
+        run.require_unused()
+    agent._warn_if_untrained()
+
+    def say(text: str) -> None:
+        if progress:
+            print(text, file=sys.stderr, flush=True)
+
+    with open_envs(env, envs, _ENVS, env_kwargs) as opened:
+        teacher = agent._learner
+        teacher.problem.require_spaces(opened.observation_space, opened.action_space)
+        lessons = _Lessons(
+            teacher, shape, opened, math.ceil(steps / (_ROUNDS + 1) / opened.size), seed
+        )
+        for number in range(_ROUNDS):
+            shares = lessons.attend(last=number == _ROUNDS - 1)
+            if number:
+                say(f"Round {number + 1} of {_ROUNDS}: agreement {shares['agreement']:.1%}")
+        student, report = lessons.graduate()
+        for prefix, learner in [("", student), ("teacher_", teacher)]:
+            result = play(
+                Policy(learner.actor, learner.masked, None), opened, episodes, seed, MAX_STEPS
+            )
+            report |= {f"{prefix}return": result.mean, f"{prefix}stderr": result.stderr}
+
+    tree = holding(student)
+    tree._metrics = {name: None if math.isnan(x) else x for name, x in report.items()}
+    if run is not None:
+        with Keeper(run, None) as keeper:
+            about = {**Plan(env, env_kwargs, 1).to_json(), "steps": None, "envs": opened.size}
+            keeper.create(student, {**about, "distilled": tree.metrics})
+    say(summary(tree))
+    if "memory" in report:
+        warnings.warn(_about_memory(report), TropismWarning, stacklevel=2)
+    return tree
+
+
+def summary(tree: Agent) -> str:
+    """What `distill` reports."""
+    found: Any = tree.metrics
+    tree_return, teacher_return = (
+        f"{found[f'{who}return']:.6g}" + (f" ± {x:.2g}" if (x := found[f"{who}stderr"]) else "")
+        for who in ("", "teacher_")
+    )
+    return (
+        f"Return {tree_return} with {tree.rules().leaves} leaves; the teacher's is "
+        f"{teacher_return}. They agree on {found['agreement']:.1%} of the tree's steps."
+    )
+
+
+def _about_memory(report: dict[str, float]) -> str:
+    parts = ", ".join(f"{k[7:]} {x:.0%}" for k, x in report.items() if k.startswith("memory/"))
+    return (
+        "The teacher has a memory, and the tree cannot see earlier observations of the episode, "
+        f"only the present one. With its memory wiped, the teacher acts otherwise on "
+        f"{report['memory']:.0%} of the steps{parts and f' ({parts})'}. To let "
+        "the tree see what is remembered, put it into the observation."
+    )
+
+
+class _Lessons:
+    """Each round plays, has the teacher label what was seen, and fits the tree to all so far."""
+
+    def __init__(
+        self, teacher: Learner, shape: SoftTree, envs: HostEnvs | Compiled, length: int, seed: int
+    ) -> None:
+        self._teacher, self._shape, self._envs, self._length = teacher.actor, shape, envs, length
+        self._discount = float(teacher.timetable.at(teacher.steps).discount)
+        settings = PPO(network=shape, discount=round(self._discount, 6), **_FINE_TUNING)  # type: ignore[arg-type]
+        problem = dataclasses.replace(teacher.problem, envs=envs.size)
+        self._student = Learner(settings, problem, seed, masked=set(teacher.masked))
+        self._student.state = self._student.initial_state()
+        self._actor, self._random = self._student.actor, np.random.default_rng(seed)
+        self._seen: list[Examples] = []
+
+    def _play(self, actor: Actor) -> tuple[Trajectory, Any, dict[str, float]]:
+        """The rows, the teacher's actions for them, and how often the player agreed."""
+        seed, actions = int(self._random.integers(2**31)), actor.actions
+        rows = gather(deterministic(actor), self._envs, self._student.masked, self._length, seed)
+        labels = cloning.settled(
+            actions, np.asarray(_best(self._teacher, rows)), self._teacher.scaled
+        )
+        same = cloning.agreement(
+            actions, labels, cloning.settled(actions, rows.action, actor.scaled)
+        )
+        return rows, labels, {name: float(x[rows.valid].mean()) for name, x in same.items()}
+
+    def attend(self, *, last: bool) -> dict[str, float]:
+        actor = self._actor
+        rows, labels, shares = self._play(actor if self._seen else self._teacher)
+        targets = labels, rows.mask if self._student.masked else None
+        self._seen.append(cloning.single_rows(rows, rows.observation, targets))
+        examples = jax.tree.map(lambda *xs: np.concatenate(xs), *self._seen)
+        if len(self._seen) <= 2:  # The first tree's own steps show where the teacher never goes.
+            actor = actor.with_normalizer(with_statistics(actor.normalizer, self._seen[-1]))
+        assert isinstance(actor.head, ProductHead)
+        predictor = Predictor(actor.normalizer, actor.backbone, actor.head.output)
+        loss = cloning.Cloning(actor.head)
+        descent = _descent(_LAST_STEPS if last else _STEPS, len(examples.valid))
+        stages = growing.train if last else growing.harden
+        predictor, _ = stages(predictor, self._shape, loss, examples, None, descent, self._random)
+        self._actor = actor.with_output(predictor.output)
+        return shares
+
+    def graduate(self) -> tuple[Learner, dict[str, float]]:
+        """The tree's own steps give its traffic, the report, and a critic to train on with."""
+        actor, student, teacher = self._actor, self._student, self._teacher
+        rows, labels, report = self._play(actor)
+        assert actor.tree is not None
+        actor = _counted(actor.with_output(actor.tree.replace(visits=0 * actor.tree.visits)), rows)
+        descent = _descent(_CRITIC_STEPS, int(rows.valid.sum()))
+        critic = cloning.fitted_critic(
+            student.state.critic, actor.normalizer, rows, self._discount, descent, self._random
+        )
+        student.state = eqx.tree_at(lambda x: (x.actor, x.critic), student.state, (actor, critic))
+        if teacher.backbone.carry_size:
+            wiped = np.asarray(_best(teacher, rows.replace(first=np.ones_like(rows.first))))
+            same = cloning.agreement(
+                actor.actions, labels, cloning.settled(actor.actions, wiped, teacher.scaled)
+            )
+            for name, x in same.items():
+                report[name.replace("agreement", "memory", 1)] = 1 - float(x[rows.valid].mean())
+        return student, report
+
+
+def _descent(steps: int, examples: int) -> Descent:
+    return Descent(min(epochs_for(steps, examples, _BATCH), 300), _BATCH, _RATE)
+
+
+@jax.jit
+def _best(teacher: Actor, rows: Trajectory) -> Array:
+    """With its own memory of the rows, whoever played them."""
+    carry = jnp.zeros((*rows.valid.shape, teacher.backbone.carry_size), jnp.float32)
+    return teacher.distribution(rows.replace(carry=carry)).mode()
+
+
+_counted = jax.jit(Actor.visited)
