@@ -1,6 +1,7 @@
 """Runs the examples in the docs: Python blocks, and the `tropism` commands of shell blocks."""
 
 import dataclasses
+import importlib
 import re
 import runpy
 import shlex
@@ -35,6 +36,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setattr(
         tropism, "train", lambda *a, steps, **k: train(*a, steps=min(steps, 1000), **k)
     )
+    for name in ("_ROUNDS", "_STEPS", "_LAST_STEPS", "_CRITIC_STEPS"):
+        monkeypatch.setattr(importlib.import_module("tropism.workflows.distill"), name, 3)
     names, ran = {}, 0
     for number, (language, title, code) in enumerate(BLOCK.findall(page.read_text())):
         file = tmp_path / (title or f"example_{number}.py")
@@ -57,7 +60,7 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists(), target
 
 
-@pytest.mark.parametrize("kind", [*CATALOG.values(), tropism.Network])
+@pytest.mark.parametrize("kind", [*CATALOG.values(), tropism.Network, tropism.SoftTree])
 def test_every_setting_is_documented(kind):
     manual = "".join(page.read_text() for page in PAGES)
     docstrings = "".join(base.__doc__ or "" for base in kind.__mro__)

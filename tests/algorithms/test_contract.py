@@ -5,7 +5,16 @@ import pytest
 from gymnasium import spaces
 
 import tropism
-from tests.support import Cue, Tangle, arrays, assert_same_arrays, loop, resume, train
+from tests.support import (
+    Cue,
+    Tangle,
+    arrays,
+    assert_same_arrays,
+    assert_same_exported,
+    loop,
+    resume,
+    train,
+)
 from tropism.algorithms import CATALOG
 from tropism.algorithms.off_policy import OffPolicy
 from tropism.envs.compiled import AsGymnasium
@@ -74,8 +83,9 @@ class TestTangle:
         with pytest.raises(AssertionError):
             assert_same_arrays(other, compiled, atol=1e-3, rtol=1e-3)
 
-    def test_a_saved_agent_acts_and_trains_on_as_the_original(self, env, settings, tmp_path):
+    def test_a_saved_or_exported_agent_is_the_original(self, env, settings, tmp_path):
         agent = train(env, settings, 1500, envs=ENVS)
+        assert_same_exported(agent.policy(), AsGymnasium(env), tmp_path / "policy.onnx", episodes=1)
         agent.save(tmp_path / "whole", replay=True)
         agent.save(tmp_path / "light")
         whole, light = (tropism.load(tmp_path / file) for file in ("whole", "light"))

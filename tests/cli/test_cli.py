@@ -164,3 +164,22 @@ def test_importing_every_public_name_starts_no_back_end():
         "assert not xla_bridge.backends_are_initialized()"
     )
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+@pytest.mark.slow
+def test_distill_show_export_and_train_on(run):
+    run(f"tropism train CartPole-v1 {SMALL} --env-arg max_episode_steps=5 --out teacher")
+    distill = "tropism distill teacher --depth 2 --steps 500 --episodes 3 --out tree"
+    assert "list of 4 names" in run(f"{distill} --name observation=x,v")[0]
+    code, output = run(f"{distill} --name action=left,right --json")
+    report = json.loads(output.out)
+    assert (code, report["return"], report["teacher_return"]) == (0, 5, 5)
+    assert Path("tree/tree.png").read_bytes().startswith(b"\x89PNG")
+    printed = run("tropism rules tree --name action=left,right")[1].out
+    assert printed == Path("tree/rules.txt").read_text()
+    assert "action = left" in printed or "action = right" in printed
+    assert json.loads(run("tropism evaluate tree --episodes 2 --json")[1].out)["mean"] == 5
+    assert run("tropism inspect tree")[0] == run("tropism export tree")[0] == 0
+    assert Path("tree/policy.onnx").exists()
+    assert "Trained for" in run("tropism resume tree --steps 500")[1].out
+    assert "Only a tree has rules" in run("tropism rules teacher")[0]

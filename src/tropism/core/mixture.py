@@ -8,7 +8,8 @@ from jaxtyping import Array, Float
 
 from tropism.core.distributions import Distribution, Product
 
-_TINY = 1e-30
+_TINY = 1e-12
+"""Its square must be a float32 too, for the second derivatives that TRPO takes."""
 
 
 class Mixture(Distribution):

@@ -170,17 +170,11 @@ class Builder:
         """`value.ravel()[index]`. One of the two may be a constant."""
         size, count = math.prod(value.shape), math.prod(index.shape)
         if not isinstance(value, Tensor):
-            kind, axis, names = (
-                "Gather",
-                0,
-                [self.constant(value.ravel()), self.view(index, [count])],
-            )
+            kind, axis = "Gather", 0
+            names = [self.constant(value.ravel()), self.view(index, [count])]
         elif not isinstance(index, Tensor):
-            kind, axis, names = (
-                "Gather",
-                1,
-                [self.view(value, [size]), self.constant(index.ravel())],
-            )
+            kind, axis = "Gather", 1
+            names = [self.view(value, [size]), self.constant(index.ravel())]
         else:
             kind, axis = "GatherElements", 1
             names = [self.view(value, [size]), self.view(index, [count])]

@@ -1,7 +1,9 @@
 """The whole policy as an ONNX file. docs/export.md describes its inputs and outputs."""
 
+import copy
+import functools
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -46,9 +48,15 @@ def export(actor: Actor, masked: Collection[str], path: Path, *, noisy: bool) ->
     write_atomically(path, data)
 
 
-def _precision(leaf: Leaf) -> Any:
-    """A file needs 64-bit numbers only at the leaves whose own type float32 cannot hold."""
-    return jax.enable_x64(leaf.dtype.name not in ("float16", "float32"))
+def _at_own_precision(
+    builder: Builder, leaf: Leaf, function: Callable[[Leaf, Any], Any], value: Value
+) -> Value:
+    """A file needs 64-bit numbers only at the leaves whose own type float32 cannot hold.
+
+    JAX remembers the precision at which it first met a NumPy array, so it is shown a copy.
+    """
+    with jax.enable_x64(leaf.dtype.name not in ("float16", "float32")):
+        return translate(builder, functools.partial(function, copy.deepcopy(leaf)), value)[0]
 
 
 class _Interface:
@@ -76,8 +84,7 @@ class _Interface:
         fields = []
         for leaf in leaves:
             raw = builder.input(leaf.name, leaf.shape, leaf.dtype)
-            with _precision(leaf):
-                fields += translate(builder, lambda x, leaf=leaf: leaf.trace(x)[0], raw)
+            fields.append(_at_own_precision(builder, leaf, lambda leaf, x: leaf.trace(x)[0], raw))
         flags = [builder.input(name, (size,), bool) for name, size in self.mask_inputs.values()]
         carry, noise = (
             builder.input(name, (size,), np.float32) if size else np.zeros(0, np.float32)
@@ -95,7 +102,8 @@ class _Interface:
 
         carry, *parts = translate(builder, act, carry, noise, *fields, *flags)
         for leaf, part in zip(self.actions.leaves, parts, strict=True):
-            builder.output(leaf.name, self._in_user_units(builder, leaf, part.reshape(leaf.shape)))
+            part = _at_own_precision(builder, leaf, self._in_user_units, part.reshape(leaf.shape))
+            builder.output(leaf.name, part)
         if self.carry_size:
             builder.output("next_carry", carry)
         about = {
@@ -107,13 +115,9 @@ class _Interface:
         model = builder.model(about, producer_name="tropism", producer_version=version)
         return model.SerializeToString()
 
-    def _in_user_units(self, builder: Builder, leaf: Leaf, part: Value) -> Value:
-        def convert(x: Any) -> Any:
-            x = x.astype(float if isinstance(leaf, Box) else int)
-            return leaf.to_user(x, self.actor.scaled).astype(leaf.dtype)
-
-        with _precision(leaf):
-            return translate(builder, convert, part)[0]
+    def _in_user_units(self, leaf: Leaf, x: Any) -> Any:
+        x = x.astype(float if isinstance(leaf, Box) else int)
+        return leaf.to_user(x, self.actor.scaled).astype(leaf.dtype)
 
     def draw(self, random: np.random.Generator) -> tuple[dict[str, HostArray], HostArray]:
         """Inputs for one step of each episode, like those of training, and the whole mask."""

@@ -68,7 +68,8 @@ def _boxes(rules: Rules, most: int) -> _Box:
             lines = [f"{rules._count(node)} more rules"]
         else:
             parts = rules._decisions(node, _TERMS)
-            lines, decision = [line for part in parts for line in part], parts[0][0].split(" (")[0]
+            lines = [line for part in parts for line in part]
+            decision = ", ".join(part[0].split(" (")[0] for part in parts)
         lines = [piece for line in lines for piece in textwrap.wrap(line, _WIDTH)]
         shown = lines if len(lines) <= _LINES else [*lines[: _LINES - 1], "..."]
         return _Box(

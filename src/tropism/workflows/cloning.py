@@ -25,6 +25,7 @@ from tropism.supervised.targets import Cost, Costs
 CLOSE = 0.1
 """Two numbers agree if they are this near on the scale of -1..1: a twentieth of their range."""
 
+_UNMASKED = 0.05
 _CRITIC_PASSES = 3
 
 
@@ -53,18 +54,19 @@ class Cloning(Loss):
     """Cross-entropy for discrete parts, and for numbers the Huber loss in units of `CLOSE`.
 
     A target is an action vector and any mask. A number beyond a bound is no error where the target
-    is at that bound.
+    is at that bound. The cross-entropy counts a little without the mask too. Otherwise a tree's
+    leaf could name as its first choice an option that is never legal there.
     """
 
     head: ProductHead
 
     def __call__(self, outputs: Array, targets: tuple[Array, Array | None]) -> Terms:
         (action, mask), actions = targets, self.head.actions
-        policy = self.head.given(
-            outputs, jnp.ones(actions.mask_size, bool) if mask is None else mask
-        )
+        free = self.head.given(outputs, jnp.ones(actions.mask_size, bool))
+        policy = free if mask is None else self.head.given(outputs, mask)
         loss = miss = jnp.zeros((), jnp.float32)
-        for leaf, piece, part in zip(actions.leaves, actions.slices, policy.parts, strict=True):
+        parts = zip(actions.leaves, actions.slices, policy.parts, free.parts, strict=True)
+        for leaf, piece, part, unmasked in parts:
             wanted, best = action[..., piece], part.mode()
             if isinstance(leaf, Box):
                 low, high = (leaf.to_scaled(end).ravel() for end in leaf.bounds[:2])
@@ -73,7 +75,10 @@ class Cloning(Loss):
                 cost = optax.huber_loss(jnp.where(beyond, 0.0, best - wanted) / CLOSE).sum(-1)
                 loss, miss = loss + cost, miss + cost
             else:
-                loss, miss = loss - part.log_prob(wanted), miss + (best != wanted).sum(-1)
+                loss -= (1 - _UNMASKED) * part.log_prob(wanted) + _UNMASKED * unmasked.log_prob(
+                    wanted
+                )
+                miss += (best != wanted).sum(-1)
         return {"loss": loss, "miss": miss}
 
 

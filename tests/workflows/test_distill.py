@@ -1,0 +1,117 @@
+"""Trees as agents: distilled, and trained from scratch."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+import tropism
+from tests.support import (
+    SMALL,
+    Cue,
+    Tangle,
+    arrays,
+    assert_same_arrays,
+    assert_same_exported,
+    train,
+)
+from tropism import PPO, SoftTree, TropismError, TropismWarning
+from tropism.envs.compiled import AsGymnasium
+from tropism.workflows.cloning import _returns_to_go
+
+QUICK = {"steps": 2000, "episodes": 20, "progress": False}
+TEACHER = PPO(network=SMALL, rollout_steps=32, learning_rate=5e-3)
+
+
+@pytest.fixture(scope="module")
+def teacher():
+    return train(Tangle(), TEACHER, 8000)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("runs") / "tree"
+
+
+@pytest.fixture(scope="module")
+def tree(teacher, folder):
+    """Any illegal action would raise."""
+    before = arrays(teacher)
+    tree = tropism.distill(teacher, lambda: AsGymnasium(Tangle()), depth=3, out=folder, **QUICK)
+    assert_same_arrays(before, teacher)
+    return tree
+
+
+@pytest.mark.slow
+class TestMixedAndMasked:
+    def test_the_report_is_what_both_earn(self, teacher, tree):
+        ours, theirs = (tropism.evaluate(x, Tangle(), episodes=1).mean for x in (tree, teacher))
+        assert tree.metrics["return"] == pytest.approx(ours, abs=1e-4)
+        assert tree.metrics["teacher_return"] == pytest.approx(theirs, abs=1e-4)
+        assert ours == pytest.approx(theirs, rel=0.05)
+        assert tree.metrics["agreement/action.tool"] == 1
+
+    def test_the_shares_of_traffic_add_up(self, tree):
+        shares = re.findall(r"# ([\d.]+)%\n\s+(?!if )\S", str(tree.rules()))
+        assert sum(map(float, shares)) == pytest.approx(100, abs=2)
+
+    def test_it_is_an_ordinary_agent(self, tree, folder, tmp_path):
+        loaded = tropism.load(folder)
+        assert str(loaded.rules()) == str(tree.rules())
+        assert json.loads((folder / "run.json").read_text())["distilled"] == tree.metrics
+        assert_same_exported(loaded.policy(), AsGymnasium(Tangle()), tmp_path / "tree.onnx")
+        _, observation, info = Tangle().reset(None)
+        assert loaded.explain(observation, info).action in loaded.action_space
+        with pytest.raises(TropismError, match="mask"):
+            loaded.explain(observation)
+        trained = train(Tangle(), loaded, 4000)
+        assert str(trained.rules()) != str(tree.rules())
+        assert tropism.evaluate(trained, Tangle(), episodes=1).mean > 0.95 * tree.metrics["return"]
+
+    def test_bad_input(self, teacher, tree, folder):
+        with pytest.raises(TropismError, match="observation"):
+            tropism.distill(teacher, Cue(), depth=2)
+        with pytest.raises(TropismError, match="must be an Agent"):
+            tropism.distill(teacher.policy(), Tangle(), depth=2)
+        with pytest.raises(TropismError, match="holds a run"):
+            tropism.distill(teacher, Tangle(), depth=2, out=folder)
+
+
+@pytest.mark.slow
+def test_it_says_what_a_tree_cannot_see():
+    env, network = Cue(2), SMALL.replace(recurrent="gru", recurrent_size=8)
+    teacher = train(env, TEACHER.replace(network=network), 15_000)
+    with pytest.warns(TropismWarning, match="cannot see earlier observations"):
+        tree = tropism.distill(teacher, env, depth=1, **QUICK)
+    assert tree.metrics["teacher_return"] == 1
+    assert env.score(tree) < 0.75
+    assert tree.metrics["memory"] == pytest.approx(0.25, abs=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        PPO(rollout_steps=32),
+        tropism.TRPO(rollout_steps=32),
+        tropism.DQN(warmup_steps=200),
+        tropism.SAC(warmup_steps=200, batch_size=32),
+    ],
+    ids=lambda settings: type(settings).__name__,
+)
+def test_a_tree_learns_from_scratch(settings):
+    env = Cue(center=1e5, spread=10, continuous=isinstance(settings, tropism.SAC))
+    agent = train(env, settings.replace(network=SoftTree(depth=2, hidden=16)), 4000)
+    assert env.score(agent) == 1
+    assert re.match(r"if .*  # [45]\d%", str(agent.rules()))
+
+
+def test_returns_to_go():
+    class Rows:
+        reward = np.float32([1, 2, 4, 8, 16])[:, None]
+        terminated, truncated = np.eye(5, dtype=bool)[[1, 2], :, None]
+        valid = np.ones((5, 1), bool)
+
+    found = _returns_to_go(Rows, np.full((5, 1), 100.0), 0.5)
+    assert found[:, 0].tolist() == [2, 2, 54, 41, 66]

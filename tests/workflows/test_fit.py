@@ -1,0 +1,154 @@
+import pickle
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import huber
+
+import tropism
+from tests.support import SMALL
+from tropism import TropismError, fit
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(size=(600, 2))
+Y = 3 * X[:, 0] - X[:, 1] + 50
+
+
+def plant(count, seed):
+    random = np.random.default_rng(seed)
+    inputs = {"pressure": random.normal(1e5, 10, count), "line": random.choice(["a", "b"], count)}
+    flow = 2e-4 * (inputs["pressure"] - 1e5) + 1e-3 * (inputs["line"] == "b")
+    return inputs, {"flow": flow, "state": np.where(inputs["pressure"] > 1e5, "high", "low")}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return fit(SMALL, *plant(1000, 0), loss={"flow": "absolute"}, epochs=150, learning_rate=0.02)
+
+
+def test_named_inputs_and_several_outputs_in_physical_units(model):
+    inputs, targets = plant(300, 1)
+    predicted, chances = model.predict(inputs), model.probabilities(inputs)["state"]
+    error, right = abs(predicted["flow"] - targets["flow"]), predicted["state"] == targets["state"]
+    assert error.mean() < 0.05 * targets["flow"].std()
+    assert right.mean() > 0.97
+    assert model.classes["state"].tolist() == ["high", "low"]
+    surprise = -np.log(chances[range(300), 1 * (targets["state"] == "low")]).mean()
+    expected = {
+        "loss": error.mean() / plant(1000, 0)[1]["flow"].std() + surprise,
+        "flow/absolute": error.mean(),
+        "state/accuracy": right.mean(),
+        "state/cross_entropy": surprise,
+    }
+    assert model.evaluate(inputs, targets) == pytest.approx(expected, rel=1e-3)
+
+
+def test_data_as_users_hold_it_gives_the_same(model):
+    inputs = plant(5, 1)[0]
+    frame, expected = pd.DataFrame(inputs)[["line", "pressure"]], model.predict(inputs)["flow"]
+    for form in (frame, frame.astype({"line": "category"}), frame.to_dict("list")):
+        np.testing.assert_array_equal(model.predict(form)["flow"], expected)
+    np.testing.assert_array_equal(
+        pickle.loads(pickle.dumps(model)).predict(inputs)["flow"], expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("loss", "name", "reference"),
+    [
+        ("squared", "squared", np.square),
+        ("Huber", "huber", lambda error: huber(1, error)),
+        (lambda a, b: jnp.maximum(b - a, 0), "custom", lambda error: np.maximum(-error, 0)),
+    ],
+)
+def test_losses(loss, name, reference):
+    model = fit(SMALL, X, Y, loss=loss, epochs=1)
+    assert model.evaluate(X, Y)[name] == pytest.approx(reference(model.predict(X) - Y).mean(), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recurrent", ["gru", None])
+def test_padded_sequences_with_both_kinds_of_target(recurrent):
+    """Without a memory, the control, neither can be learned."""
+    lengths, cues = RANDOM.integers(2, 7, 500), RANDOM.choice([-1.0, 1.0], (500, 6))
+    padding = np.arange(6) >= lengths[:, None]
+    inputs = np.where(padding, np.nan, cues)
+    earlier = np.where(padding, np.nan, np.pad(cues[:, :-1], [(0, 0), (1, 0)]))
+    targets = {"earlier": earlier, "first": cues[:, 0] > 0}
+    network = SMALL.replace(recurrent=recurrent, recurrent_size=12)
+    model = fit(network, inputs, targets, lengths=lengths, epochs=150, learning_rate=0.02)
+    found = model.predict(inputs, lengths)
+    error = ((found["earlier"] - earlier)[~padding] ** 2).mean()
+    accuracy = (found["first"] == targets["first"]).mean()
+    assert (error < 0.02 and accuracy == 1) if recurrent else (error > 0.5 and accuracy < 0.65)
+    scores = model.evaluate(inputs, targets, lengths)
+    assert (scores["earlier/squared"], scores["first/accuracy"]) == pytest.approx(
+        (error, accuracy), 1e-3
+    )
+
+
+def test_dropout_is_for_training_only():
+    model = fit(SMALL.replace(dropout=0.5), X, Y, epochs=60, learning_rate=0.02, validation=(X, Y))
+    np.testing.assert_array_equal(model.predict(X), model.predict(X))
+    assert model.history[-1]["loss"] > 3 * model.history[-1]["validation_loss"]
+
+
+def test_early_stopping_keeps_the_best_epoch():
+    opposite = X, 100 - Y
+    model = fit(SMALL, X, Y, validation=opposite, patience=3, epochs=50)
+    losses = [epoch["validation_loss"] for epoch in model.history]
+    assert len(losses) == 4
+    assert model.evaluate(*opposite)["loss"] == losses[0] < losses[-1]
+
+
+def test_the_seed_decides_and_a_model_can_be_fitted_further():
+    a, b, c = (fit(SMALL, X, Y, epochs=2, seed=seed) for seed in (0, 0, 1))
+    assert a.history == b.history != c.history
+    assert fit(a, X, Y, epochs=50).evaluate(X, Y)["loss"] < a.evaluate(X, Y)["loss"] / 4
+    np.testing.assert_array_equal(a.predict(X), b.predict(X))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "targets", "options", "message"),
+    [
+        (X, Y[:5], {}, r"target has shape \(5,\)"),
+        ({"a": np.where(np.arange(600) == 7, np.nan, 1)}, Y, {}, r"input\.a is NaN.* row 7"),
+        ([[1, 2], [3]], [1, 2], {}, "differ in length"),
+        ({"a": ["x", None]}, [1, 2], {}, "no value missing"),
+        (X, Y, {"loss": "sqared"}, "squared"),
+        (X, {"y": Y}, {"weights": {"z": 1}}, "'z', which is no target"),
+        (X, np.arange(600), {}, "amounts"),
+        (X, X, {"loss": "cross_entropy"}, "add up to 1"),
+        (X, Y, {"lengths": [3] * 600}, "from 1 to 2"),
+        (X, Y, {"validation": 1}, "validation"),
+        (X, Y, {"learning_rate": 1e30, "optimizer": "sgd"}, "Lower learning_rate"),
+    ],
+)
+def test_bad_input(inputs, targets, options, message):
+    with pytest.raises(TropismError, match=message):
+        fit(SMALL, inputs, targets, **options)
+
+
+def test_bad_input_to_a_model(model):
+    with pytest.raises(TropismError, match=r"input\.line was never 'c'"):
+        model.predict({"pressure": [1e5], "line": ["c"]})
+    with pytest.raises(TropismError, match=r"input\.line is missing"):
+        model.predict({"pressure": [1e5]})
+    with pytest.raises(TropismError, match="Only a tree has rules"):
+        model.rules()
+
+
+def test_a_tree_finds_the_rule_behind_the_data():
+    inputs, targets = plant(1000, 0)
+    tree = fit(tropism.SoftTree(depth=2), inputs, {"state": targets["state"]}, epochs=300)
+    rules = tree.rules()
+    assert rules.leaves == 2
+    explained = rules.explain({"pressure": 100_020, "line": "a"})
+    ((question, answer),) = explained.path
+    name, sign, limit = question.split()
+    assert (name, answer, float(limit)) == ("pressure", sign == ">", pytest.approx(1e5, abs=0.5))
+    assert explained.action == {"state": "high"}
+    near = {"pressure": [100_000.2], "line": ["a"]}
+    hard, soft = (tree.probabilities(near, mixture=x)["state"].max() for x in (False, True))
+    assert hard > soft
