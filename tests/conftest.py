@@ -1,9 +1,12 @@
+import os
+
 import hypothesis
 import jax
 import pytest
 
 from tests.support import Spy
 
+os.environ["TROPISM_CACHE"] = "off"
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None
 )

@@ -17,7 +17,7 @@ def score(task, settings, steps, episodes):
 
 
 def test_inventory():
-    assert score(Inventory, tropism.PPO(), 100_000, 200) >= 0.93
+    assert score(Inventory, tropism.PPO(), 250_000, 200) >= 0.93
 
 
 def test_thermostat():

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tropism.core.errors import TropismError, TropismWarning
 from tropism.core.extras import require_extra as _require_extra
+from tropism.core.process import configure
 
 if TYPE_CHECKING:
     from tropism import extend, optim
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from tropism.workflows.evaluate import Evaluation, evaluate
     from tropism.workflows.fit import fit
     from tropism.workflows.gradients import gradients
+    from tropism.workflows.many import train_many
     from tropism.workflows.model import Model
     from tropism.workflows.resume import resume
     from tropism.workflows.train import train
@@ -63,6 +65,7 @@ __all__ = [
     "TropismWarning",
     "appraise",
     "check",
+    "configure",
     "distill",
     "evaluate",
     "extend",
@@ -74,6 +77,7 @@ __all__ = [
     "random_policy",
     "resume",
     "train",
+    "train_many",
 ]
 
 _MODULES = {
@@ -91,6 +95,7 @@ _MODULES = {
     "workflows.classifier": ("SoftTreeClassifier",),
     "workflows.distill": ("distill",),
     "workflows.fit": ("fit",),
+    "workflows.many": ("train_many",),
     "workflows.model": ("Model",),
     "workflows.check": ("check",),
     "workflows.gradients": ("gradients",),

@@ -183,3 +183,18 @@ def test_distill_show_export_and_train_on(run):
     assert Path("tree/policy.onnx").exists()
     assert "Trained for" in run("tropism resume tree --steps 500")[1].out
     assert "Only a tree has rules" in run("tropism rules teacher")[0]
+
+
+def test_several_seeds(run):
+    code, output = run(f"tropism train tropism/CartPole-v1 {SMALL} --seeds 3 --seed 5 --out all")
+    assert (code, sorted(path.name for path in Path("all").iterdir())) == (
+        0,
+        ["seed-5", "seed-6", "seed-7"],
+    )
+    assert "interquartile mean return" in output.out
+    assert (
+        run(output.out.split("Next: ")[1])[0]
+        == run("tropism evaluate all/seed-6 --episodes 1")[0]
+        == 0
+    )
+    assert "for one run" in run("tropism train CartPole-v1 --seeds 2 --max-seconds 5")[0]

@@ -7,10 +7,11 @@ import pytest
 from scipy import integrate, special, stats
 
 from tropism.core import distributions as d
+from tropism.core import randomness
 
 
 def samples(distribution, count=20_000):
-    noise = d.draw_noise(jax.random.key(0), (count, distribution.noise_size))
+    noise = randomness.uniform(jax.random.key(0), (count, distribution.noise_size))
     return np.asarray(distribution.sample(noise))
 
 

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from tests.support import Tangle
 from tropism import PPO, Network
+from tropism.core.bare import Bare
 from tropism.core.spaces import ActionSpace, Problem, Space
 from tropism.graph.in_numpy import Program
 from tropism.graph.tracing import Unsupported, trace
@@ -69,8 +70,8 @@ def test_the_host_actor_is_the_actor(observations, settings, translates, noisy):
     mask = np.tile(np.arange(actions.mask_size) % 3 > 0, (4, 1))
     noise = RNG.uniform(0.01, 0.99, (4, actor.noise_size)).astype("f") if noisy else None
 
-    host = HostActor(actor, 4, noisy=noisy)
-    assert isinstance(host._run, functools.partial) != translates
+    host = HostActor(Bare.of(actor), 4, noisy=noisy, scored=True)
+    assert isinstance(host._program(True).bind, functools.partial) != translates
     expected = jax.jit(type(actor).act)(actor, carry, fields, mask, noise)
     for ours, theirs in zip(host(carry, list(fields.values()), mask, noise), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=1e-4)

@@ -50,7 +50,7 @@ def test_cells_match_equinox(kind, reference):
         expected = eqx.tree_at(lambda cell: cell.bias_n, theirs, jnp.zeros(4))(x, carry)
     else:
         expected = jnp.concatenate(theirs(x, jnp.split(carry, 2)))
-    advanced, output = ours(carry, ours.input(x))
+    advanced, output = ours(carry, x)
     np.testing.assert_allclose(advanced, expected, atol=1e-6)
     np.testing.assert_allclose(output, expected[:4], atol=1e-6)
 
@@ -91,3 +91,25 @@ def test_channels_first_and_last_give_the_same_features():
         assert backbone.encoder.images
         features.append(backbone(jnp.zeros((2, 0)), {"observation": x})[1])
     np.testing.assert_array_equal(*features)
+
+
+@pytest.mark.parametrize("kind", [LSTM, GRU])
+def test_the_unrolled_gradient_is_that_of_stepping(kind):
+    first, valid = np.eye(5, 2, -2, bool), np.arange(5)[:, None] < [5, 3]
+    weights = normal(5, 2, kind(3, 4, KEY).carry_size)
+
+    def stepping(cell, carry, xs):
+        total = 0
+        for x, starts, real, weight in zip(xs, first, valid, weights, strict=True):
+            advanced = cell(jnp.where(starts[:, None], 0, carry), x)[0]
+            carry = jnp.where(real[:, None], advanced, carry)
+            total += (weight * carry).sum()
+        return total
+
+    def unrolled(cell, carry, xs):
+        return (weights * cell.unroll(carry, xs, first, valid)[0]).sum()
+
+    arguments = kind(3, 4, KEY), weights[0], normal(5, 2, 3)
+    found = (jax.jit(jax.grad(f, (0, 1, 2)))(*arguments) for f in (stepping, unrolled))
+    for a, b in zip(*map(jax.tree.leaves, found), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-5)

@@ -19,7 +19,7 @@ def test_balance_is_the_cross_entropy_with_an_even_split_and_halves_with_depth()
     def uneven(share):
         return -(math.log(share) + math.log(1 - share)) / 2
 
-    found = penalty(TREE, Traffic.initial(TREE).update(REACH), Shaping(3.0, 0.0, 1, 1))
+    found = penalty(TREE, Traffic.initial(TREE).update(REACH), Shaping(3.0, 0.0, 1, 1), 0)
     assert found == pytest.approx(3 * (uneven(0.8) + uneven(0.5) / 2 + uneven(0.75) / 2), 1e-5)
 
 
@@ -31,7 +31,7 @@ def test_the_window_doubles_with_depth():
 
 def test_sparsity_counts_terms_whatever_their_size():
     tree = TREE.replace(weight=np.float32([[3, 0, 30], [-4, 9, 40]]))
-    found = penalty(tree, Traffic.initial(TREE).update(REACH), Shaping(0.0, 1.0, 1, 1))
+    found = penalty(tree, Traffic.initial(TREE).update(REACH), Shaping(0.0, 1.0, 1, 1), 0.9)
     assert found == pytest.approx(1.4 + 1 / 2 + 1.4 / 2)
 
 
@@ -52,7 +52,7 @@ def test_pruning(visits, needless, most, forced, left):
 
 
 def test_a_term_that_changes_no_answer_is_replaced_by_its_mean():
-    x = np.array([[-1, 9], [1, 12], [-1, 13], [1, 8.0]])
+    x = np.array([[-1, 11], [1, 10], [-1, 8], [1, 13.0]])
     weight, bias = drop_terms(x, np.array([1, 0.1]), -1.0, [1, 1], 0.0)
     assert (weight.tolist(), bias) == ([1, 0], pytest.approx(0.05))
-    assert drop_terms(x, np.array([1, 0.8]), -8.4, [1, 1], 0.0)[0].tolist() == [1, 0.8]
+    assert drop_terms(x, np.array([1, 0.8]), -8.2, [1, 1], 0.0)[0].tolist() == [1, 0.8]

@@ -33,3 +33,11 @@ def test_it_learns_a_teachers_probabilities():
     assert beside.predict([[2, 0]]).tolist() == ["other"]
     with pytest.raises(ValueError, match=r"shape \(400, 2\)"):
         beside.fit(X, XOR, probabilities=chances[:5])
+
+
+def test_labelled_tables_are_read_by_their_labels():
+    frame, high = pd.DataFrame(X, columns=["left", "right"]), 1.0 * (X[:, 0] > 0)
+    tree = SoftTreeClassifier(depth=1).fit(frame, pd.DataFrame({"up": high, "down": 1 - high}))
+    rules = tree.rules({"left": "level"})
+    assert str(rules).startswith("if level")
+    assert rules.explain(pd.Series({"right": -2, "left": 2})).action == "up"

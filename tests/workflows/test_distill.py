@@ -10,6 +10,7 @@ import tropism
 from tests.support import (
     SMALL,
     Cue,
+    Scripted,
     Tangle,
     arrays,
     assert_same_arrays,
@@ -115,3 +116,18 @@ def test_returns_to_go():
 
     found = _returns_to_go(Rows, np.full((5, 1), 100.0), 0.5)
     assert found[:, 0].tolist() == [2, 2, 54, 41, 66]
+
+
+@pytest.mark.slow
+def test_episodes_longer_than_a_round_are_learned_to_their_end():
+    def env():
+        return Scripted(
+            lambda t: [t / 100], lambda a, t: a == (t >= 70), length=100, ends=(True, False)
+        )
+
+    teacher = train(env, TEACHER.replace(discount=0), 20_000)
+    tree = tropism.distill(teacher, env, depth=1, **QUICK)
+    assert tree.metrics["return"] >= tree.metrics["teacher_return"] - 2 > 90
+    assert sorted(map(int, re.findall(r"(\d+)%", str(tree.rules())))) == pytest.approx(
+        [30, 70], abs=5
+    )

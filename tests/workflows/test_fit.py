@@ -1,4 +1,5 @@
 import pickle
+import re
 
 import jax.numpy as jnp
 import numpy as np
@@ -121,6 +122,11 @@ def test_the_seed_decides_and_a_model_can_be_fitted_further():
         (X, np.arange(600), {}, "amounts"),
         (X, X, {"loss": "cross_entropy"}, "add up to 1"),
         (X, Y, {"lengths": [3] * 600}, "from 1 to 2"),
+        (X, abs(X[:, 0]), {"loss": "cross_entropy"}, "labels as whole numbers"),
+        (pd.DataFrame(X, columns=["a", "a"]), Y, {}, "Two columns"),
+        ({"day": np.arange(600).astype("M8[D]")}, Y, {}, r"input\.day holds datetime"),
+        (X, Y, {"weights": np.ones(600)}, "dict by target"),
+        (X, Y, {"optimizer": "adm"}, "adam"),
         (X, Y, {"validation": 1}, "validation"),
         (X, Y, {"learning_rate": 1e30, "optimizer": "sgd"}, "Lower learning_rate"),
     ],
@@ -152,3 +158,25 @@ def test_a_tree_finds_the_rule_behind_the_data():
     near = {"pressure": [100_000.2], "line": ["a"]}
     hard, soft = (tree.probabilities(near, mixture=x)["state"].max() for x in (False, True))
     assert hard > soft
+
+
+def test_a_tree_keeps_a_rare_case():
+    x = RANDOM.normal(size=(4000, 3))
+    alarm = x[:, 0] > 2.33
+    tree = fit(tropism.SoftTree(depth=2), x, alarm)
+    assert tree.predict(x)[alarm].mean() > 0.8
+
+
+def test_nothing_in_the_training_data_is_clipped_and_a_loss_may_have_any_unit():
+    fault = 1.0 * (np.arange(600) < 3)
+    inputs, targets = {"heat": X[:, 0], "fault": fault}, 1e-5 * (X[:, 0] + 30 * fault)
+    network = tropism.SoftTree(depth=1, linear_leaves=True, max_leaves=1)
+    rules = fit(network, inputs, targets, loss=lambda a, b: (a - b) ** 2, validation=0).rules()
+    assert float(re.search(r"(\S+) \* fault", str(rules))[1]) == pytest.approx(3e-4, 0.02)
+
+
+def test_inputs_that_cannot_mean_what_was_meant():
+    with pytest.warns(tropism.TropismWarning, match="Subtract its mean"):
+        fit(SMALL, 1_700_000_000 + (10 * X).astype(int), Y, epochs=1)
+    with pytest.raises(TropismError, match="lengths"):
+        fit(SMALL.replace(recurrent="gru"), X, Y)

@@ -104,7 +104,7 @@ def test_a_target_return_stops_the_run_until_it_is_extended(tmp_path):
 def with_outputs(agent, outputs):
     """Sets the head's biases, which are all that an untrained head has."""
     learner = agent._learner
-    head = learner.actor.head.output
+    head = learner.bare_actor.tree().head.output
 
     def change(x):
         return jnp.float32(outputs) if x is head.bias else 0 * x if x is head.weight else x

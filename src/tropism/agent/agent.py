@@ -42,6 +42,7 @@ class Agent:
         out: A run folder, to which the agent saves itself now and then. If it holds a run, the
             agent goes on from there. End with `close`, or use the agent in a `with` block.
         checkpoint_seconds: As for `train`.
+        device: As for `train`.
     """
 
     _metrics: Row
@@ -57,10 +58,12 @@ class Agent:
         envs: int = 1,
         out: str | os.PathLike[str] | None = None,
         checkpoint_seconds: float | None = None,
+        device: str | None = None,
     ) -> None:
         envs = read_count("envs", envs)
         problem = Problem(Space(observation_space), ActionSpace(action_space), envs)
         learner = Learner(require_settings(algorithm), problem, read_count("seed", seed, minimum=0))
+        learner.prefer(device)
         seconds = read_number("checkpoint_seconds", checkpoint_seconds, 0)
         run = None if out is None else Run(Path(out).expanduser())
         if run is None or not run.exists:
@@ -70,7 +73,7 @@ class Agent:
             with contextlib.ExitStack() as stack:
                 keeper = stack.enter_context(Keeper(run, seconds))
                 if run.exists:
-                    self._continue(keeper, envs)
+                    self._continue(keeper, envs, device)
                 else:
                     keeper.create(learner, {"env": None, "steps": None, "envs": envs})
                 stack.pop_all()
@@ -85,10 +88,11 @@ class Agent:
         self._keeper = None
         return self
 
-    def _continue(self, keeper: Keeper, envs: int) -> None:
+    def _continue(self, keeper: Keeper, envs: int, device: str | None) -> None:
         """The simulators start afresh, so the saved episodes end as truncated."""
         learner, progress = keeper.read(self._learner.requested)
         learner.problem.require_spaces(self.observation_space, self.action_space)
+        learner.prefer(device)
         self._hold(learner, learner.problem.envs)
         collector = self._own_loop(0)
         if collector.restore(progress):

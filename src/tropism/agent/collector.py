@@ -1,12 +1,12 @@
 """Acts on the host and records what happens, for the user's own loop and the host driver alike."""
 
+import math
 import warnings
 from typing import Any
 
 import jax
 import numpy as np
 
-from tropism.agent import learning
 from tropism.agent.learner import Learner, uninterrupted
 from tropism.agent.saving import Progress
 from tropism.core import schedules
@@ -27,6 +27,8 @@ from tropism.storage.naming import name_arrays
 
 _SPARE_ROWS = 2
 """For a full lane's next observation, and for the carry after a step in progress."""
+
+_NOISE_AT_ONCE = 4096
 
 _UNMASKED_END = (
     "An episode was truncated without an action mask for its final observation, so the estimate of "
@@ -51,33 +53,51 @@ class Collector:
         self.length = learner.rollout_shape[0]
         self.filled = [0] * lanes
         self.tally = Tally()
-        self._batch = lanes if together else 1
         self._lanes = np.arange(lanes)
         self._returns = [0.0] * lanes
         self._ages = [0] * lanes
         self._last_returns: list[float | None] = [None] * lanes
         """Of an episode that has ended, until the next begins."""
-        self._begin_rollout(None)
-
-    def _begin_rollout(self, earlier: Any) -> None:
-        """In new arrays, because JAX may still share the memory of the earlier ones."""
-        actor, lanes = self.learner.actor, len(self._lanes)
+        learner.place(compiled=False)
+        # Only a simulator that waits while another finishes a rollout acts under an earlier policy.
+        scored = lanes > 1 and not together
+        self._act = HostActor(
+            learner.bare_actor, lanes if together else 1, noisy=True, scored=scored
+        )
         shape = self.length + _SPARE_ROWS, lanes
-        rows: Any = blank_trajectory(self.learner.problem, shape, actor.carry_size, np)
-        rows.mask[:] = rows.next_mask[:] = True
-        self._rows = rows
-        if earlier is None:
-            rows.first[0] = True
-        else:
-            in_progress = np.add.outer(range(_SPARE_ROWS), self.filled), self._lanes
-            for new, old in zip(jax.tree.leaves(rows), jax.tree.leaves(earlier), strict=True):
-                new[:_SPARE_ROWS] = old[in_progress]
-        self.filled = [0] * lanes
+        rows: Any = blank_trajectory(learner.problem, shape, self._act.carry_size, np)
+        rows.mask[:] = rows.next_mask[:] = rows.first[0] = True
+        self._rows = rows if scored else rows.replace(log_prob=None)
+        self._arrays, self._structure = jax.tree.flatten(self._rows)
         self._fields = list(rows.observation.values())
         self._next_fields = list(rows.next_observation.values())
-        self._act = HostActor(actor, self._batch, noisy=True)
-        noise = learning.rollout_noise(self.learner.clock, (self.length, lanes, actor.noise_size))
-        self._noise = np.asarray(noise)
+        self._steps = np.arange(len(rows.valid))[:, None]
+        self._drawn = range(0)
+        """The rollouts whose noise has been drawn."""
+        self._draw_noise()
+
+    def _begin_rollout(self) -> None:
+        """Each lane's step in progress moves to the top."""
+        rows, filled = self._rows, self.filled
+        in_progress: Any = slice(filled[0], filled[0] + _SPARE_ROWS)
+        if min(filled) < max(filled):
+            in_progress = np.add.outer(range(_SPARE_ROWS), filled), self._lanes
+        for array in self._arrays:
+            array[:_SPARE_ROWS] = array[in_progress]
+            array[_SPARE_ROWS:] = array is rows.mask or array is rows.next_mask
+        self.filled = [0] * len(filled)
+        self._draw_noise()
+
+    def _draw_noise(self) -> None:
+        rollout, shape = (
+            self.learner.rollouts,
+            (self.length, len(self.filled), self._act.noise_size),
+        )
+        if rollout not in self._drawn:
+            self._drawn = range(rollout, rollout + _NOISE_AT_ONCE // (math.prod(shape) + 1) + 1)
+            clock = self.learner.clock._replace(rollouts=np.array(self._drawn).astype(np.uint32))
+            self._noises = clock.noise(shape, np)
+        self._noise = self._noises[rollout - self._drawn.start]
 
     def read(self, lane: int, observation: Any, info: Any, mask: Any) -> Reading:
         """Check an observation that needs an action."""
@@ -111,10 +131,13 @@ class Collector:
         rows, filled = self._rows, self.filled[lanes]
         level = filled.count(filled[0]) == len(filled)  # Then plain slices do, which are quicker.
         at: Any = (filled[0], lanes) if level else (np.array(filled), self._lanes[lanes])
-        carry, action, log_prob = self._act(
-            rows.carry[at], [field[at] for field in self._fields], rows.mask[at], self._noise[at]
-        )
-        rows.action[at], rows.log_prob[at] = action, log_prob
+        if (actor := self.learner.bare_actor) is not self._act.actor:
+            self._act.adopt(actor)
+        fields, mask = [x[at] for x in self._fields], rows.mask[at] if self.learner.masked else None
+        carry, action, *score = self._act(rows.carry[at], fields, mask, self._noise[at])
+        rows.action[at] = action
+        if score:
+            rows.log_prob[at] = score[0]
         if carry.size:
             rows.carry[at[0] + 1, at[1]] = carry
         return self._act.to_user(action)
@@ -195,13 +218,16 @@ class Collector:
     def flush(self) -> None:
         """Learn from the rows so far, if any. The rest are padding."""
         if any(self.filled):
-            rows = jax.tree.map(lambda x: x[: self.length], self._rows)
-            rows = rows.replace(valid=np.arange(self.length)[:, None] < self.filled)
+            np.less(self._steps, self.filled, out=self._rows.valid)
+            # Copies, because JAX may go on sharing their memory.
+            rows = jax.tree.unflatten(
+                self._structure, [x[: self.length].copy() for x in self._arrays]
+            )
             with uninterrupted():
                 try:
                     self.learner.learn(rows, self.tally)
                 finally:
-                    self._begin_rollout(self._rows)
+                    self._begin_rollout()
 
     def take_tally(self) -> Tally:
         tally, self.tally = self.tally, Tally()
@@ -226,7 +252,7 @@ class Collector:
         pairs = list(zip(rows.values(), saved, strict=True))
         if any(x is None or ours[: len(x)].shape != x.shape for ours, x in pairs):
             return False
-        for ours, x in zip(jax.tree.leaves(self._rows), saved, strict=True):
+        for ours, x in zip(self._arrays, saved, strict=True):
             ours[: len(x)] = x  # type: ignore[arg-type]
         self.filled, self._ages = progress["filled"], progress["ages"]
         self._returns, self._last_returns = progress["returns"], progress["last_returns"]

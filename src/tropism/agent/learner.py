@@ -10,17 +10,19 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from tropism.agent import learning
 from tropism.agent.memory import require_memory
 from tropism.algorithms import Algorithm
-from tropism.core import schedules
-from tropism.core.buffers import join_buffers, split_buffers
-from tropism.core.errors import TropismError, TropismWarning
-from tropism.core.flat import Flat
+from tropism.core import devices, process, schedules
+from tropism.core.bare import Bare, Selector
+from tropism.core.errors import Diverged, TropismWarning
+from tropism.core.normalization import image_axis
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
+from tropism.core.trees import is_key
 from tropism.policy.actor import Actor
 from tropism.reports.tally import Tally
 
@@ -28,6 +30,9 @@ T = TypeVar("T")
 
 PATIENCE = 5
 """This many updates in a row that are not finite end training."""
+
+_WEIGHTS_FOR_A_GPU = 50_000
+"""With environments on the host, a smaller policy without images stays on the CPU."""
 
 
 @contextlib.contextmanager
@@ -65,7 +70,11 @@ class Learner:
 
     def __post_init__(self) -> None:
         self._skipped = 0
-        self._buffers = self._rest = None
+        process.use_cache()
+        self.devices = devices.host()
+        self._choice: devices.Choice = None
+        self._buffers, self._rest = learning.parted(None)
+        self._actor: Bare | None = None
         self.reseed(self.seed)
         self._resolve()
 
@@ -74,21 +83,22 @@ class Learner:
         if self.budget is not None:
             self.algorithm = schedules.bind(self.algorithm, self.budget)
         self.timetable = schedules.Timetable.of(self.algorithm)
+        self._select_actor = Selector(self.algorithm.policy)
 
     def reseed(self, seed: int) -> None:
         self.seed = seed
         self._key = np.random.SeedSequence(seed).generate_state(2)
 
-    def require_memory(self) -> Any:
+    def require_memory(self, runs: int = 1) -> Any:
         """Refuse a state that cannot fit, or else return its shapes."""
-        shapes = learning.initial_state.eval_shape(self.timetable, self.problem, self.clock)
+        shapes = learning.start(self.timetable, self.problem, self.clock).shapes
         rollout = math.prod(self.rollout_shape)
-        require_memory(shapes, self.problem, rollout, self.algorithm.buffer_setting)
+        require_memory(shapes, self.problem, rollout, self.algorithm.buffer_setting, runs)
         return shapes
 
     def initial_state(self) -> Any:
         self.require_memory()
-        return learning.initial_state(self.timetable, self.problem, self.clock)
+        return learning.start(self.timetable, self.problem, self.clock)(self.timetable, self.clock)
 
     def bind(self, budget: int) -> None:
         if schedules.unbound(self.algorithm):
@@ -104,24 +114,53 @@ class Learner:
             self._resolve()
             self.state = self.algorithm.regroup(self.state, envs)
 
+    def prefer(self, device: devices.Choice) -> None:
+        """The user's choice holds until they make another."""
+        if device is not None:
+            devices.named(device)
+            self._choice = device
+
+    def place(self, *, compiled: bool) -> None:
+        """Move to the devices that suit this kind of environment."""
+        weights = sum(x.size for x in self.bare_actor.leaves)
+        images = any(image_axis(leaf) is not None for leaf in self.problem.observations.leaves)
+        small = not (compiled or images or weights >= _WEIGHTS_FOR_A_GPU)
+        envs = self.problem.envs if compiled else 1
+        chosen = devices.choose(self._choice, small=small, envs=envs)
+        if chosen != self.devices:
+            self.devices, self.state = chosen, self.state
+
     @property
     def state(self) -> Any:
-        return join_buffers(self._buffers, self._rest)
+        return learning.joined(self._buffers, self._rest)
 
     @state.setter
     def state(self, state: Any) -> None:
-        self._buffers, self._rest = split_buffers(state)
+        # Copied, because programs use the buffers up.
+        parts = jax.device_put(
+            learning.parted(state), devices.on_each(self.devices), may_alias=False
+        )
+        (self._buffers, self._rest), self._actor = parts, None
+
+    @property
+    def bare_actor(self) -> Bare:
+        """The same object until the state changes."""
+        if self._actor is None:
+            self._actor = self._select_actor(self._rest)
+        return self._actor
 
     @property
     def actor(self) -> Actor:
-        return self.algorithm.policy(self._rest)
+        """Its arrays are bound to no device."""
+        return jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), self.bare_actor).tree()
 
-    def run(self, program: Callable[..., tuple[Any, Any, T]], *arguments: Any) -> T:
+    def run(self, program: Callable[..., tuple[Bare, Bare, T]], *arguments: Any) -> T:
         """Replace the state by `program(buffers, rest, *arguments)`, and return its third result.
 
         The program uses the buffers up, so call this, and `account`, in an `uninterrupted` block.
         """
         self._buffers, self._rest, result = program(self._buffers, self._rest, *arguments)
+        self._actor = None
         return result
 
     @property
@@ -131,7 +170,7 @@ class Learner:
     @property
     def clock(self) -> learning.Clock:
         rollouts = np.uint32(self.rollouts % 2**32)
-        return learning.Clock(self._key, rollouts, np.float32(self.steps))  # type: ignore[arg-type]
+        return learning.Clock(self._key, rollouts, np.float32(self.steps))
 
     def env_seed(self) -> int:
         """Hashed, so that neighbouring seeds, and successive calls of `train`, share no stream."""
@@ -140,15 +179,16 @@ class Learner:
 
     def learn(self, trajectory: Trajectory, tally: Tally) -> None:
         """Update from a trajectory whose steps have been counted already."""
-        began = time.perf_counter()
-        metrics = self.run(learning.learn_in_place, self.timetable, trajectory, self.clock)
-        self.account(1, metrics, tally)
+        began, earlier = time.perf_counter(), self._rest
+        metrics = self.run(learning.attempt_in_place, self.timetable, trajectory, self.clock)
+        sums = metrics.structure.unflatten(np.asarray(metrics.vector).tolist())
+        if not sums["applied"]:
+            self._rest = earlier
+        self.account(1, sums, tally)
         tally.times["update"] += time.perf_counter() - began
 
-    def account(self, rollouts: int, metrics: Flat, tally: Tally) -> None:
+    def account(self, rollouts: int, sums: dict[str, float], tally: Tally) -> None:
         """Count rollouts, given the sums of their updates' metrics."""
-        totals = np.asarray(metrics.vector).tolist()
-        sums = metrics.structure.unflatten(totals)
         applied = int(sums.pop("applied"))
         self.rollouts += rollouts
         updates = int(sums.pop("updates"))
@@ -158,7 +198,7 @@ class Learner:
         self._skipped = 0 if applied else skipped_before + rollouts
         advice = "The agent keeps its last good weights. Lower learning_rate."
         if self._skipped >= PATIENCE:
-            raise TropismError(
+            raise Diverged(
                 f"At step {self.steps}, {self._skipped} updates in a row were not finite. {advice}"
             )
         if applied < rollouts and not skipped_before:

@@ -1,62 +1,111 @@
 """The pure functions through which every driver initialises, explores and learns."""
 
+import contextlib
 import functools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, UInt32
+import numpy as np
+from jaxtyping import Float, PRNGKeyArray, UInt32
 
 from tropism.algorithms import Algorithm
+from tropism.core import randomness
+from tropism.core.bare import Bare
 from tropism.core.buffers import join_buffers, split_buffers
-from tropism.core.distributions import draw_noise
 from tropism.core.errors import TropismError
 from tropism.core.flat import Flat
+from tropism.core.leaves import AnyArray
 from tropism.core.masks import dead_ends
 from tropism.core.schedules import Timetable
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
 from tropism.core.trees import all_finite
+from tropism.graph import in_numpy
+from tropism.graph.tracing import Unsupported, trace
 from tropism.policy.actor import map_actors
 
 INIT, NOISE, UPDATE, ENVS = range(4)
 """What a key is for."""
 
+COMPILER_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
+"""On a CPU that pass makes several kernels of each sum: a fifth of the compiling, for no speed."""
+
+_NUMPY_WORK = 10**8
+"""A state that takes more elements than this to compute is made on its device."""
+
 
 class Clock(NamedTuple):
     """Where a run stands. All its randomness follows from the first two fields."""
 
-    seed: UInt32[Array, "2"]
-    rollouts: UInt32[Array, ""]
-    steps: Float[Array, ""]
+    seed: UInt32[AnyArray, "2"]
+    rollouts: UInt32[AnyArray, "*B"]
+    steps: Float[AnyArray, ""]
     """A float, which cannot overflow. It feeds schedules; the exact count stays on the host."""
 
+    def _words(self, purpose: int) -> randomness.Words:
+        return randomness.folded(randomness.folded(self.seed, np.uint32(purpose)), self.rollouts)
+
     def key(self, purpose: int) -> PRNGKeyArray:
-        """Threefry's streams are independent even for neighbouring keys, so none needs hashing."""
-        data = self.seed + jnp.stack([jnp.uint32(purpose), self.rollouts])
-        return jax.random.wrap_key_data(data, impl="threefry2x32")
+        return randomness.key_of(self._words(purpose))
+
+    def noise(self, shape: tuple[int, int, int], xp: Any) -> Float[AnyArray, "*B T envs noise"]:
+        """For acting in this rollout. NumPy and JAX give the same."""
+        drawn = randomness.fractions(
+            self._words(NOISE), xp.arange(math.prod(shape), dtype="uint32")
+        )
+        return drawn.reshape(*self.rollouts.shape, *shape)
 
 
-@functools.partial(jax.jit, static_argnames="problem")
-def initial_state(timetable: Timetable, problem: Problem, clock: Clock) -> Any:
-    return timetable.at(0).init(problem, clock.key(INIT))
+class Start(NamedTuple):
+    """How to make the first state, for settings of one form."""
+
+    shapes: Any
+    make: Callable[[list[Any]], list[Any]]
+
+    def __call__(self, timetable: Timetable, clock: Clock) -> Any:
+        leaves = self.make(jax.tree.leaves((timetable, clock)))
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
 
 
-@functools.partial(jax.jit, static_argnames="shape")
-def rollout_noise(clock: Clock, shape: tuple[int, int, int]) -> Float[Array, "T B noise"]:
-    return draw_noise(clock.key(NOISE), shape)
+def start(timetable: Timetable, problem: Problem, clock: Clock) -> Start:
+    leaves, structure = jax.tree.flatten((timetable, clock))
+    return _start(problem, structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))
 
 
-def learn(
+@functools.lru_cache(maxsize=256)
+def _start(problem: Problem, structure: Any, types: tuple[jax.ShapeDtypeStruct, ...]) -> Start:
+    """In NumPy where it translates, for compiling it would take far longer than running it."""
+
+    @jax.jit
+    def initial(leaves: list[Any]) -> Any:
+        timetable, clock = structure.unflatten(leaves)
+        return timetable.at(0).init(problem, clock.key(INIT))
+
+    shapes = initial.eval_shape(list(types))
+    with contextlib.suppress(Unsupported):
+        program = in_numpy.Program(trace(initial, list(types)), 0)
+        if program.size <= _NUMPY_WORK:
+            return Start(shapes, lambda leaves: program.bind([])(leaves))
+    return Start(shapes, lambda leaves: jax.tree.leaves(initial(leaves)))
+
+
+def attempt(
     timetable: Timetable, state: Any, trajectory: Trajectory, clock: Clock
 ) -> tuple[Any, Flat]:
     """One update and its metrics.
 
-    One that is not finite is not `applied`. That one reports zeros, and so does one that takes no
-    `gradient_steps`, as during a warm-up.
+    One that is not finite is not `applied`: all but its buffers must be discarded. That one reports
+    zeros, and so does one that takes no `gradient_steps`, as during a warm-up.
     """
     now: Algorithm = timetable.at(clock.steps)
-    stuck = dead_ends(now.policy(state).actions, trajectory.next_mask).values()
+    actor = now.policy(state)
+    if trajectory.log_prob is None:  # If the algorithm does not read it, it is never computed.
+        log_prob = actor.distribution(trajectory).log_prob(trajectory.action)
+        trajectory = trajectory.replace(log_prob=log_prob)
+    stuck = dead_ends(actor.actions, trajectory.next_mask).values()
     terminated = trajectory.terminated | (trajectory.done & sum(stuck, jnp.array(False)))
     trajectory = trajectory.replace(terminated=terminated)
 
@@ -65,19 +114,39 @@ def learn(
         if jnp.ndim(metric):
             raise TropismError(f"The metric {name!r} has shape {metric.shape}. Return its mean.")
     learned = map_actors(lambda actor: actor.visited(trajectory), learned)
-    buffers, learned = split_buffers(learned)
-    applied = all_finite(learned) & trajectory.valid.any()
+    applied = all_finite(split_buffers(learned)[1]) & trajectory.valid.any()
     report = Flat.of({**metrics, "learning_rate": now.learning_rate, "updates": 1.0})
     counts = applied & (metrics.get("gradient_steps", 1) > 0)
     report = jax.tree.map(lambda x: jnp.where(counts, x, 0.0), report)
-    kept = jax.lax.cond(applied, lambda: learned, lambda: split_buffers(state)[1])
-    return join_buffers(buffers, kept), Flat.of({**report.tree(), "applied": applied})
+    return learned, Flat.of({**report.tree(), "applied": applied})
 
 
-@functools.partial(jax.jit, donate_argnames="buffers")
-def learn_in_place(
-    buffers: Any, rest: Any, timetable: Timetable, trajectory: Trajectory, clock: Clock
-) -> tuple[Any, Any, Flat]:
-    """`learn` on a split state, whose buffers are used up."""
-    state, report = learn(timetable, join_buffers(buffers, rest), trajectory, clock)
-    return *split_buffers(state), report
+def learn(
+    timetable: Timetable, state: Any, trajectory: Trajectory, clock: Clock
+) -> tuple[Any, Flat]:
+    """`attempt`, with the discarding done."""
+    learned, report = attempt(timetable, state, trajectory, clock)
+    buffers, learned = split_buffers(learned)
+    kept = jax.lax.cond(
+        report.tree()["applied"] > 0, lambda: learned, lambda: split_buffers(state)[1]
+    )
+    return join_buffers(buffers, kept), report
+
+
+def joined(buffers: Bare, rest: Bare) -> Any:
+    return join_buffers(buffers.tree(), rest.tree())
+
+
+def parted(state: Any) -> tuple[Bare, Bare]:
+    """The buffers, which a program may use up, and the rest."""
+    buffers, rest = split_buffers(state)
+    return Bare.of(buffers), Bare.of(rest)
+
+
+@functools.partial(jax.jit, donate_argnames="buffers", compiler_options=COMPILER_OPTIONS)
+def attempt_in_place(
+    buffers: Bare, rest: Bare, timetable: Timetable, trajectory: Trajectory, clock: Clock
+) -> tuple[Bare, Bare, Flat]:
+    """On a parted state. The host can discard a result without the copy that `learn` makes."""
+    state, report = attempt(timetable, joined(buffers, rest), trajectory, clock)
+    return *parted(state), report

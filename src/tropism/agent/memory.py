@@ -15,7 +15,9 @@ def _bytes(tree: Any) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def require_memory(shapes: Any, problem: Problem, rollout_steps: int, kept_by: str) -> None:
+def require_memory(
+    shapes: Any, problem: Problem, rollout_steps: int, kept_by: str, runs: int
+) -> None:
     """`shapes` describes an algorithm's state. The estimate is a floor: it leaves out activations.
 
     Each part counts twice, for its copy while it is updated or saved.
@@ -28,11 +30,12 @@ def require_memory(shapes: Any, problem: Problem, rollout_steps: int, kept_by: s
         (2 * _bytes(rest), "the networks", "network.hidden or network.recurrent_size"),
         (2 * row * rollout_steps, "a rollout", "envs, rollout_steps or update_every"),
     ]
-    needed = sum(part[0] for part in parts)
+    needed = runs * sum(part[0] for part in parts)
     available = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or host_memory()
     if needed > available:
         size, what, setting = max(parts)
+        fewer = ", or train fewer at once" * (runs > 1)
         raise TropismError(
-            f"These settings need at least {needed:,} bytes of memory, {size:,} of them for "
-            f"{what}, and there are {available:,}. Lower {setting}."
+            f"These settings need at least {needed:,} bytes of memory, {runs * size:,} of them for "
+            f"{what}, and there are {available:,}. Lower {setting}{fewer}."
         )

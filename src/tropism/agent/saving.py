@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from tropism.agent.learner import Learner
@@ -99,7 +98,7 @@ def restore(
         learner.state = naming.fill(shapes, arrays)
     else:
         buffers, rest = split_buffers(shapes)
-        empty = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), buffers)
+        empty = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), buffers)
         learner.state = join_buffers(empty, naming.fill(rest, arrays))
     return learner, progress
 

@@ -44,9 +44,9 @@ class A2C(on_policy.OnPolicy):
         return A2CState(actor, critic, start(actor.parameters), start(critic.parameters))
 
     def update(
-        self, state: A2CState, trajectory: Trajectory, key: PRNGKeyArray
+        self, state: A2CState, rows: Trajectory, key: PRNGKeyArray
     ) -> tuple[A2CState, Metrics]:
-        actor, rows, latest = on_policy.frozen_actor(self, state.actor, trajectory)
+        actor, latest = on_policy.frozen_actor(self, state.actor, rows)
         critic, batch = state.critic.assess(
             actor.normalizer, rows, self.discount, self.gae_lambda, rescale=self.scale_rewards
         )

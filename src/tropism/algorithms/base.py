@@ -99,8 +99,8 @@ class Algorithm(Settings, abc.ABC):
     def policy(self, state: Any) -> Actor: ...
 
     @abc.abstractmethod
-    def update(self, state: Any, trajectory: Trajectory, key: PRNGKeyArray) -> tuple[Any, Metrics]:
-        """The state after learning from the trajectory, and scalar metrics."""
+    def update(self, state: Any, rows: Trajectory, key: PRNGKeyArray, /) -> tuple[Any, Metrics]:
+        """The state after learning from the rows, and scalar metrics."""
 
     def regroup(self, state: Any, envs: int) -> Any:
         """The state for another number of environments, all of which start new episodes."""

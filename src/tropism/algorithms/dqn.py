@@ -3,7 +3,6 @@
 from typing import Annotated, Any, ClassVar, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import optax
 import pydantic
@@ -12,6 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 from tropism.algorithms import off_policy
 from tropism.algorithms.base import Values, actor_for, optimizer_for, require_bounds
 from tropism.algorithms.off_policy import Lesson, State
+from tropism.core import randomness
 from tropism.core.errors import TropismError
 from tropism.core.leaves import Box
 from tropism.core.minibatches import Metrics
@@ -69,7 +69,7 @@ class DQN(off_policy.OffPolicy):
         return super().resolve(problem)
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State[DQNNetworks]:
-        backbone_key, head_key = jax.random.split(key)
+        backbone_key, head_key = randomness.split(key)
         backbone = Backbone(self.network, problem.observations, backbone_key)
         head = QHead(backbone.size, Options(problem.actions, self.bins), self.dueling, head_key)
         uniform = UniformHead(problem.actions, self.bins)

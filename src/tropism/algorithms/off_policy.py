@@ -11,6 +11,8 @@ import pydantic
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from tropism.algorithms.base import Algorithm, Values
+from tropism.core import randomness
+from tropism.core.devices import most_of_any_run
 from tropism.core.errors import TropismError
 from tropism.core.flat import Flat
 from tropism.core.minibatches import Metrics
@@ -217,7 +219,7 @@ def learn_from_replay(
 
     @jax.jit  # So that finding the shapes of the metrics does not trace it a second time.
     def advance(networks: Networks, replay: Replay, i: Array) -> tuple[Networks, Replay, Flat]:
-        draw_key, step_key = jax.random.split(jax.random.fold_in(key, i))
+        draw_key, step_key = randomness.split(randomness.fold(key, i))
         index = replay.draw(draw_key, -(-settings.batch_size // length))
         shape = {"burn_in": burn_in, "length": length, "n_step": settings.n_step}
         sample = Sample.at(replay, index, discount=settings.discount, **shape)
@@ -243,7 +245,7 @@ def learn_from_replay(
     assert settings.gradient_steps is not None
     # In floats, which cannot overflow, with a margin so that their rounding adds no step.
     earned = jnp.ceil(rows.valid.sum() * (settings.gradient_steps / settings.update_every) - 1e-3)
-    count = (warm * earned).astype(jnp.int32)
+    count = most_of_any_run((warm * earned).astype(jnp.int32))
     sums = zeros_like_result(advance, state.networks, state.replay, count)[2]
     networks, replay, sums = jax.lax.fori_loop(0, count, body, (state.networks, state.replay, sums))
     period = settings.target_every * (2**30 // settings.target_every)  # Against overflow.

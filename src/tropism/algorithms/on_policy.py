@@ -11,6 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from tropism.algorithms.base import Algorithm, Values, actor_for, optimizer_for, require_bounds
 from tropism.algorithms.critic import Batch, Critic
+from tropism.core import randomness
 from tropism.core.minibatches import Metrics, run_epochs
 from tropism.core.moments import mean
 from tropism.core.normalization import Normalizer
@@ -76,7 +77,7 @@ class OnPolicy(Algorithm):
 def initial_networks(
     settings: OnPolicy, problem: Problem, key: PRNGKeyArray
 ) -> tuple[Actor, Critic]:
-    actor_key, head_key, critic_key = jax.random.split(key, 3)
+    actor_key, head_key, critic_key = randomness.split(key, 3)
     backbone = Backbone(settings.network, problem.observations, actor_key)
     family, std = settings.distribution, settings.initial_std
     head = ProductHead(backbone.size, problem.actions, family, std, head_key)
@@ -84,18 +85,14 @@ def initial_networks(
     return actor_for(settings, problem, backbone, head, head_key), critic
 
 
-def frozen_actor(
-    settings: OnPolicy, actor: Actor, rows: Trajectory
-) -> tuple[Actor, Trajectory, Normalizer]:
-    """The actor to learn with, the rows with log-probabilities, and the statistics for afterwards.
+def frozen_actor(settings: OnPolicy, actor: Actor, rows: Trajectory) -> tuple[Actor, Normalizer]:
+    """The actor to learn with, and the statistics for afterwards.
 
     The statistics that acted are also those that learn. Before the first update there are none.
     """
     latest = actor.normalizer.update(rows.observation, rows.valid, settings.normalizer_half_life)
     actor = actor.with_normalizer(actor.normalizer.or_else(latest))
-    if rows.log_prob is None:
-        rows = rows.replace(log_prob=actor.distribution(rows).log_prob(rows.action))
-    return actor, rows, latest
+    return actor, latest
 
 
 def log_ratio(log_prob: Array, rows: Trajectory) -> Array:

@@ -62,9 +62,9 @@ class PPO(on_policy.OnPolicy):
         return PPOState(actor, critic, *slots, kl_weight=jnp.ones((), jnp.float32))
 
     def update(
-        self, state: PPOState, trajectory: Trajectory, key: PRNGKeyArray
+        self, state: PPOState, rows: Trajectory, key: PRNGKeyArray
     ) -> tuple[PPOState, Metrics]:
-        actor, rows, latest = on_policy.frozen_actor(self, state.actor, trajectory)
+        actor, latest = on_policy.frozen_actor(self, state.actor, rows)
         critic, batch = state.critic.assess(
             actor.normalizer, rows, self.discount, self.gae_lambda, rescale=self.scale_rewards
         )

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.algorithms.base import Values, optimizer_for
 from tropism.algorithms.off_policy import Lesson, OffPolicy, State, action_values, reward_unit
+from tropism.core import randomness
 from tropism.core.leaves import Box
 from tropism.core.minibatches import Metrics
 from tropism.core.normalization import Normalizer
@@ -35,7 +36,7 @@ class QCritic(eqx.Module):
     actions: ActionSpace = eqx.field(static=True)
 
     def __init__(self, network: Network, problem: Problem, count: int, key: PRNGKeyArray) -> None:
-        network, keys = network.for_critic, jax.random.split(key, 1 + 2 * count)
+        network, keys = network.for_critic, randomness.split(key, 1 + 2 * count)
         bare = network.replace(hidden=(), torso=None)
         self.backbone = Backbone(bare, problem.observations, keys[0])
         self.actions = problem.actions
@@ -57,7 +58,7 @@ class QCritic(eqx.Module):
         parts = zip(self.actions.leaves, self.actions.slices, strict=True)
         numbers = [action[..., piece] for leaf, piece in parts if isinstance(leaf, Box)]
         x = jnp.concatenate([features, *numbers], -1)
-        keys = [None] * len(self.heads) if key is None else jax.random.split(key, len(self.heads))
+        keys = [None] * len(self.heads) if key is None else randomness.split(key, len(self.heads))
         return [
             head.values(over_rows(lambda x, t=torso, k=key: t(x, k), x.shape[:-1], x))
             for torso, head, key in zip(self.torsos, self.heads, keys, strict=True)
@@ -89,7 +90,7 @@ def q_step(
     key: PRNGKeyArray,
 ) -> tuple[QCritic, Slots, Metrics, Float[Array, "L N"]]:
     """One step of every estimate towards the same target. Also returns the mean TD errors."""
-    sample, keys = lesson.sample, jax.random.split(key)
+    sample, keys = lesson.sample, randomness.split(key)
     target = sample.reward + sample.discount * later_value
 
     def loss(critic: Any) -> tuple[Array, Metrics]:

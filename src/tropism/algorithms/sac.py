@@ -3,7 +3,6 @@
 from typing import Any, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -11,7 +10,8 @@ from tropism.algorithms import off_policy
 from tropism.algorithms.base import Values, actor_for, optimizer_for, require_bounds
 from tropism.algorithms.off_policy import Lesson, State
 from tropism.algorithms.q_critic import QCritic, q_step, q_values
-from tropism.core.distributions import Bernoulli, Categorical, SquashedGaussian, draw_noise
+from tropism.core import randomness
+from tropism.core.distributions import Bernoulli, Categorical, SquashedGaussian
 from tropism.core.minibatches import Metrics
 from tropism.core.schedules import Fraction, Weight, now
 from tropism.core.settings import Positive
@@ -59,7 +59,7 @@ class SAC(off_policy.OffPolicy):
         return super().resolve(problem)
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State[SACNetworks]:
-        backbone_key, head_key, critic_key = jax.random.split(key, 3)
+        backbone_key, head_key, critic_key = randomness.split(key, 3)
         backbone = Backbone(self.network, problem.observations, backbone_key)
         head = ProductHead(backbone.size, problem.actions, "squashed", None, head_key, mixes=False)
         exploration = Exploration(jnp.ones(()), None, None, UniformHead(problem.actions))
@@ -92,8 +92,8 @@ class SAC(off_policy.OffPolicy):
             jnp.exp(networks.log_temperature),
         )
         normalizer, masks = actor.normalizer, sample.slots.mask
-        noise_key, dropout_key = jax.random.split(key)
-        noise = draw_noise(noise_key, (2, *sample.reward.shape, actor.sample_noise_size))
+        noise_key, dropout_key = randomness.split(key)
+        noise = randomness.uniform(noise_key, (2, *sample.reward.shape, actor.sample_noise_size))
 
         policy = actor.head(lesson.features(actor.backbone, normalizer)[1], sample.later(masks))
         features = networks.target.features(lesson, normalizer)[1]

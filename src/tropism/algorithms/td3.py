@@ -12,6 +12,9 @@ from tropism.algorithms import off_policy
 from tropism.algorithms.base import Values, actor_for, optimizer_for, require_bounds
 from tropism.algorithms.off_policy import Lesson, State
 from tropism.algorithms.q_critic import QCritic, q_step, q_values
+from tropism.core import randomness
+from tropism.core.devices import most_of_any_run
+from tropism.core.distributions import standard_normal
 from tropism.core.errors import TropismError
 from tropism.core.leaves import Box
 from tropism.core.minibatches import Metrics
@@ -71,7 +74,7 @@ class TD3(off_policy.OffPolicy):
         return super().resolve(problem)
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State[TD3Networks]:
-        backbone_key, head_key, critic_key = jax.random.split(key, 3)
+        backbone_key, head_key, critic_key = randomness.split(key, 3)
         backbone = Backbone(self.network, problem.observations, backbone_key)
         head = TanhHead(backbone.size, problem.actions, head_key)
         unset = jnp.ones(())
@@ -103,14 +106,14 @@ class TD3(off_policy.OffPolicy):
     def _step(
         self, networks: TD3Networks, lesson: Lesson, key: PRNGKeyArray
     ) -> tuple[TD3Networks, Metrics, Array]:
-        noise_key, dropout_key = jax.random.split(key)
+        noise_key, dropout_key = randomness.split(key)
         later, normalizer = self.later_value(networks, lesson, noise_key), networks.actor.normalizer
         critic, slots, metrics, error = q_step(
             self, networks.critic, networks.critic_optimizer, normalizer, lesson, later, dropout_key
         )
         networks = dataclasses.replace(networks, critic=critic, critic_optimizer=slots)
         delay = 1 if self.ddpg else self.policy_delay
-        due = lesson.number % delay == 0
+        due = most_of_any_run(lesson.number) % delay == 0
         lesson = dataclasses.replace(lesson, number=lesson.number // delay)
         zeros = dict.fromkeys(("policy_loss", "policy_grad_norm"), jnp.zeros((), jnp.float32))
         networks, more = jax.lax.cond(
@@ -124,7 +127,8 @@ class TD3(off_policy.OffPolicy):
         normalizer = networks.actor.normalizer
         action = actor["head"](lesson.features(actor["backbone"], normalizer)[1], None).mode()
         if not self.ddpg:
-            noise = now(self.target_noise) * jax.random.normal(key, action.shape, jnp.float32)
+            drawn = randomness.uniform(key, (*action.shape[:-1], 2 * action.shape[-1]))
+            noise = now(self.target_noise) * standard_normal(drawn)
             action = (action + noise.clip(-_TARGET_NOISE_CLIP, _TARGET_NOISE_CLIP)).clip(-1, 1)
         return critic(critic.features(lesson, normalizer)[1], action).min(0)
 

@@ -12,6 +12,7 @@ from tropism.algorithms import on_policy
 from tropism.algorithms.a2c import A2C
 from tropism.algorithms.base import optimizer_for
 from tropism.algorithms.critic import Critic
+from tropism.core.distributions import Distribution
 from tropism.core.flat import Flat
 from tropism.core.minibatches import Metrics, chunks
 from tropism.core.moments import mean, standardize
@@ -59,9 +60,9 @@ class TRPO(on_policy.OnPolicy):
         return TRPOState(actor, critic, optimizer_for(self).init(critic.parameters))
 
     def update(
-        self, state: TRPOState, trajectory: Trajectory, key: PRNGKeyArray
+        self, state: TRPOState, rows: Trajectory, key: PRNGKeyArray
     ) -> tuple[TRPOState, Metrics]:
-        actor, rows, latest = on_policy.frozen_actor(self, state.actor, trajectory)
+        actor, latest = on_policy.frozen_actor(self, state.actor, rows)
         critic, batch = state.critic.assess(
             actor.normalizer, rows, self.discount, self.gae_lambda, rescale=self.scale_rewards
         )
@@ -79,23 +80,35 @@ class TRPO(on_policy.OnPolicy):
         return A2C(**{field.name: getattr(self, field.name) for field in dataclasses.fields(A2C)})
 
     def _improve(self, actor: Actor, rows: Trajectory, advantage: Array) -> tuple[Actor, Metrics]:
-        old = actor.distribution(rows)
-        layout = Flat.of(eqx.filter(actor.parameters, eqx.is_inexact_array))
-        zero = jnp.zeros_like(layout.vector)
+        weights = eqx.filter(actor.parameters, eqx.is_inexact_array)
+        layout = Flat.of(weights)
+
+        def by_layer(vector: Array) -> Any:
+            return dataclasses.replace(layout, vector=vector).tree()
 
         def moved(step: Array) -> Actor:
-            change = jax.tree.map(lambda _: step, layout).tree()
-            return actor.with_parameters(eqx.apply_updates(actor.parameters, change))
+            return actor.with_parameters(eqx.apply_updates(actor.parameters, by_layer(step)))
 
-        def measure(step: Array) -> tuple[Array, Array]:
-            """The objective and the divergence after a step."""
-            new = moved(step).distribution(rows)
+        def policy(weights: Any) -> tuple[Distribution, Distribution]:
+            changed = actor.with_parameters(eqx.combine(weights, actor.parameters))
+            return eqx.partition(changed.distribution(rows), eqx.is_inexact_array)
+
+        def judge(new: Distribution) -> tuple[Array, Array]:
+            """The objective and the divergence."""
             ratio = jnp.exp(on_policy.log_ratio(new.log_prob(rows.action), rows))
             gain = ratio * advantage + now(self.entropy_weight) * new.entropy()
             return mean(gain, rows.valid), mean(old.kl(new), rows.valid)
 
-        before, slope = jax.value_and_grad(lambda step: measure(step)[0])(zero)
-        _, fisher = jax.linearize(jax.grad(lambda step: measure(step)[1]), zero)
+        # F = J'HJ, with J the network's Jacobian and H the divergence's Hessian in its outputs.
+        outputs, forward, masks = jax.linearize(policy, weights, has_aux=True)
+        old, backward = eqx.combine(outputs, masks), jax.linear_transpose(forward, weights)
+        before, pull = jax.value_and_grad(lambda x: judge(eqx.combine(x, masks))[0])(outputs)
+        _, hessian = jax.linearize(jax.grad(lambda x: judge(eqx.combine(x, masks))[1]), outputs)
+        slope = Flat.of(backward(pull)).vector
+
+        def fisher(vector: Array) -> Array:
+            return Flat.of(backward(hessian(forward(by_layer(vector))))).vector
+
         direction = conjugate_gradient(
             fisher, slope, damping=self.damping, iterations=self.solver_steps
         )
@@ -103,7 +116,7 @@ class TRPO(on_policy.OnPolicy):
         longest = direction * jnp.sqrt(2 * now(self.max_kl) / (direction @ slope + 1e-12))
 
         def attempt(search: Any) -> Any:
-            after, kl = measure(longest * _SHRINK ** search[0])
+            after, kl = judge(moved(longest * _SHRINK ** search[0]).distribution(rows))
             return search[0] + 1, (after > before) & (kl <= now(self.max_kl)), kl
 
         tries, found, kl = jax.lax.while_loop(

@@ -58,9 +58,9 @@ class VPG(on_policy.OnPolicy):
         return VPGState(actor, start(actor.parameters), critic, start(critic.parameters), episodes)
 
     def update(
-        self, state: VPGState, trajectory: Trajectory, key: PRNGKeyArray
+        self, state: VPGState, rollout: Trajectory, key: PRNGKeyArray
     ) -> tuple[VPGState, Metrics]:
-        actor, rollout, latest = on_policy.frozen_actor(self, state.actor, trajectory)
+        actor, latest = on_policy.frozen_actor(self, state.actor, rollout)
         episodes, rows = state.episodes.add(rollout)
 
         critic, critic_slots = state.critic, state.critic_optimizer

@@ -35,6 +35,12 @@ Changes = Annotated[
 MaxSeconds = Annotated[
     float | None, typer.Option(metavar="S", help="Stop after this much wall time.")
 ]
+Device = Annotated[
+    str | None, typer.Option(metavar="NAME", help="cpu, gpu or gpu:0,1. Default: what suits.")
+]
+MemoryShare = Annotated[
+    float | None, typer.Option(metavar="S", help="The most of a GPU's memory to take, up to 1.")
+]
 Names = Annotated[
     list[str] | None,
     typer.Option(
@@ -51,7 +57,7 @@ def count(description: str) -> Any:
 def import_from_current_folder(*envs: str | None) -> None:
     """Only for `module:Id`, and after our own imports, which the user's files must not shadow."""
     if any(":" in (env or "") for env in envs):
-        tropism.train, tropism.resume, tropism.evaluate, tropism.check  # noqa: B018
+        tropism.train, tropism.resume, tropism.evaluate, tropism.check, tropism.train_many  # noqa: B018
         sys.path.insert(0, str(Path.cwd()))
 
 

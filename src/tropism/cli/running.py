@@ -16,10 +16,12 @@ import tropism
 from tropism.cli import options
 from tropism.cli.arguments import (
     Changes,
+    Device,
     Env,
     EnvArgs,
     EvalEnv,
     MaxSeconds,
+    MemoryShare,
     OtherEnv,
     SavedAgent,
     count,
@@ -34,6 +36,8 @@ def train(
     algorithm: Annotated[str | None, typer.Option(metavar="NAME", help="Default: ppo.")] = None,
     steps: Annotated[str | None, count("Environment steps, such as 1M. Default: 100k.")] = None,
     seed: Annotated[str | None, count("Default: 0.")] = None,
+    seeds: Annotated[str | None, count("Train this many seeds, counting from --seed.")] = None,
+    processes: Annotated[int | None, count("For --seeds on the host. Default: one a core.")] = None,
     config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Settings in TOML or JSON.")
     ] = None,
@@ -53,8 +57,12 @@ def train(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Default: a new folder under runs/.")
     ] = None,
+    device: Device = None,
+    memory_share: MemoryShare = None,
 ) -> None:
     """Train an agent, and save it in a run folder."""
+    if memory_share is not None:
+        tropism.configure(memory_share=memory_share)
     settings = options.assign(options.read_file(config) if config else {}, changes)
     run: dict[str, Any] = {"algorithm": "ppo", "steps": 100_000, "seed": 0, "envs": None}
     flags = {"algorithm": algorithm, "steps": steps, "seed": seed, "envs": envs}
@@ -68,21 +76,33 @@ def train(
     import_from_current_folder(env, eval_env)
     chosen = named(str(run["algorithm"]))(**settings)
     out = out or options.new_run_folder(env)
+    episodes = read_count("eval-episodes", eval_episodes, minimum=0)
+    shared = {"steps": budget, "envs": run["envs"], "out": out, "env_kwargs": kwargs}
+    shared |= {"eval_episodes": episodes, "device": device}
+    if seeds is not None:
+        single = max_seconds, target_return, eval_env, eval_every, checkpoint_seconds
+        if any(option is not None for option in single):
+            raise tropism.TropismError(
+                "--max-seconds, --target-return, --eval-env, --eval-every and --checkpoint-seconds "
+                "are for one run. Leave them out, or leave --seeds out."
+            )
+        first = read_count("seed", run["seed"], minimum=0)
+        numbers = range(first, first + read_count("seeds", seeds))
+        agents = tropism.train_many(env, chosen, seeds=numbers, processes=processes, **shared)
+        then = shlex.join(["tropism", "plot", str(out)])
+        print(f"{agents.summaries[0]}\nThe runs are in {out}. Next: {then}")
+        return
     with _closing(out, env, max_seconds) as trained:
         agent = tropism.train(
             env,
             chosen,
-            steps=budget,
             seed=run["seed"],
-            envs=run["envs"],
-            out=out,
-            env_kwargs=kwargs,
             max_seconds=max_seconds,
             target_return=target_return,
             eval_env=eval_env,
             eval_every=None if eval_every is None else read_count("eval-every", eval_every),
-            eval_episodes=read_count("eval-episodes", eval_episodes, minimum=0),
             checkpoint_seconds=checkpoint_seconds,
+            **shared,
         )
         trained.append(agent.steps)
 
@@ -95,8 +115,12 @@ def resume(
     env_args: EnvArgs = None,
     eval_env: EvalEnv = None,
     max_seconds: MaxSeconds = None,
+    device: Device = None,
+    memory_share: MemoryShare = None,
 ) -> None:
     """Finish a run that was stopped, or extend one that is finished."""
+    if memory_share is not None:
+        tropism.configure(memory_share=memory_share)
     from tropism.algorithms import named
     from tropism.storage.runs import Run
     from tropism.workflows.plan import saved_kwargs
@@ -114,6 +138,7 @@ def resume(
             env_kwargs=options.assign(saved_kwargs(saved), env_args) if env_args else None,
             eval_env=eval_env,
             max_seconds=max_seconds,
+            device=device,
         )
         trained.append(agent.steps)
 

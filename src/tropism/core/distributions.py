@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import betaln, digamma
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float
 
 from tropism.core.spaces import consecutive
 
@@ -22,11 +22,6 @@ MASKED_LOGIT = -1e9
 
 _EDGE = 1 - 1e-6
 """Densities on -1..1 are evaluated no nearer to the ends than this."""
-
-
-def draw_noise(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "..."]:
-    """Uniform noise that is neither 0 nor 1."""
-    return jax.random.uniform(key, (math.prod(shape),), jnp.float32, 2.0**-24).reshape(shape)
 
 
 def standard_normal(noise: Float[Array, "*B twice"]) -> Float[Array, "*B size"]:
@@ -68,25 +63,25 @@ class Categorical(Distribution):
     """`size` independent choices, each among the options that are legal for it."""
 
     logits: Float[Array, "*B size options"]
-    log_probs: Float[Array, "*B size options"]
     legal: Bool[Array, "*B size options"]
-
-    def __init__(self, logits: Array, legal: Array) -> None:
-        self.logits = logits
-        self.log_probs = jax.nn.log_softmax(jnp.where(legal, logits, MASKED_LOGIT))
-        self.legal = legal
 
     @property
     def size(self) -> int:
-        return self.log_probs.shape[-2]
+        return self.logits.shape[-2]
 
     @property
     def noise_size(self) -> int:
-        return math.prod(self.log_probs.shape[-2:])
+        return math.prod(self.logits.shape[-2:])
+
+    @property
+    def log_probs(self) -> Float[Array, "*B size options"]:
+        return jax.nn.log_softmax(jnp.where(self.legal, self.logits, MASKED_LOGIT))
 
     def sample(self, noise: Array) -> Array:
-        gumbel = -jnp.log(-jnp.log(noise))
-        return self._best(self.log_probs + gumbel.reshape(*noise.shape[:-1], self.size, -1))
+        """By Gumbel's trick."""
+        return self._best(
+            self.logits - jnp.log(-jnp.log(noise)).reshape(*noise.shape[:-1], self.size, -1)
+        )
 
     def mode(self) -> Array:
         return self._best(self.logits)
@@ -100,18 +95,20 @@ class Categorical(Distribution):
         return self.legal.sum(-1)
 
     def _best(self, scores: Array) -> Array:
-        # Masked again, because diverged logits can fall below any finite filling.
+        # Not by MASKED_LOGIT, because diverged logits can fall below any finite filling.
         return jnp.where(self.legal, scores, -jnp.inf).argmax(-1).astype(jnp.float32)
 
     def log_prob(self, action: Array) -> Array:
-        chosen = action[..., None] == np.arange(self.log_probs.shape[-1], dtype=np.float32)
+        chosen = action[..., None] == np.arange(self.logits.shape[-1], dtype=np.float32)
         return jnp.where(chosen, self.log_probs, 0.0).sum((-2, -1))
 
     def entropy(self) -> Array:
-        return -(self.probabilities * self.log_probs).sum((-2, -1))
+        log_probs = self.log_probs
+        return -(jnp.exp(log_probs) * log_probs).sum((-2, -1))
 
     def kl(self, other: Self) -> Array:
-        return (self.probabilities * (self.log_probs - other.log_probs)).sum((-2, -1))
+        log_probs = self.log_probs
+        return (jnp.exp(log_probs) * (log_probs - other.log_probs)).sum((-2, -1))
 
 
 class Bernoulli(Distribution):

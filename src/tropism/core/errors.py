@@ -8,6 +8,10 @@ class TropismError(Exception):
     """Base of every error that is the caller's to fix. The message says how."""
 
 
+class Diverged(TropismError):
+    """One run's numbers are no longer finite. Among many runs, the others go on."""
+
+
 class TropismWarning(UserWarning):
     """Something went on, but perhaps not as the caller meant."""
 

@@ -27,6 +27,11 @@ def all_true(flags: HostArray) -> bool:
     return np.count_nonzero(flags) == flags.size
 
 
+def plainly_binary(array: HostArray) -> bool:
+    """A quick test for zeros and ones, which only arrays of one byte to a number can pass."""
+    return array.dtype.char in "?bB" and not array.tobytes().strip(b"\0\1")
+
+
 def as_numbers(name: str, value: Any, xp: ModuleType = np) -> AnyArray:
     """`value` as a numeric array of the module `xp`, not necessarily a copy."""
     try:
@@ -96,6 +101,11 @@ class Leaf:
     def to_user(self, action: AnyArray, scaled: bool) -> AnyArray:
         """This leaf's `[..., *shape]` part of an action in the user's units, still as floats."""
         raise NotImplementedError
+
+    def write(self, actions: HostArray, scaled: bool) -> list[Any]:
+        """This leaf's part of `[batch, size]` vectors as members of its space, in new memory."""
+        rows = self.to_user(actions.reshape(-1, *self.shape), scaled).astype(self.dtype)
+        return [rows[i, ...] for i in range(len(rows))]
 
     def from_user(self, value: Any, scaled: bool) -> HostArray:
         """The inverse of `to_user`, for one value, checked."""
@@ -182,7 +192,8 @@ class Box(Leaf):
             center, radius = self.scaling
             action = action * radius + center
         low, high, _ = self.bounds
-        return (action.round() if self.whole else action).clip(low, high)
+        xp = np if isinstance(action, np.ndarray) else jnp  # NumPy's own clip is slow.
+        return xp.minimum(xp.maximum(action.round() if self.whole else action, low), high)
 
     def from_user(self, value: Any, scaled: bool) -> HostArray:
         array = self.read(value).astype(np.float64)
@@ -238,6 +249,12 @@ class Choice(Leaf):
     def to_user(self, action: AnyArray, scaled: bool) -> AnyArray:
         return action + self.start
 
+    def write(self, actions: HostArray, scaled: bool) -> list[Any]:
+        if self.shape:
+            return super().write(actions, scaled)
+        number, start = self.dtype.type, self._options.start  # Gymnasium wants NumPy's scalars.
+        return [number(int(index) + start) for (index,) in actions.tolist()]
+
     def to_json(self) -> dict[str, Any]:
         kind = "Discrete" if isinstance(self.space, gymnasium.spaces.Discrete) else "MultiDiscrete"
         options = {"n": self.counts.tolist(), "start": self.start.tolist()}
@@ -253,6 +270,10 @@ class Bits(Leaf):
     def __init__(self, name: str, space: gymnasium.spaces.MultiBinary) -> None:
         super().__init__(name, space)
         self.mask_size = self.size
+
+    def read(self, value: Any) -> HostArray:
+        usual = type(value) is np.ndarray and value.shape == self.shape
+        return value if usual and plainly_binary(value) else super().read(value)
 
     def accepts(self, array: AnyArray) -> AnyArray:
         return array == array.astype(bool)

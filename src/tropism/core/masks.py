@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tropism.core.errors import TropismError, suggest
-from tropism.core.leaves import AnyArray, Bits, Choice, Leaf, as_numbers
+from tropism.core.leaves import AnyArray, Bits, Choice, HostArray, Leaf, as_numbers, plainly_binary
 from tropism.core.spaces import MASK_KEY, ActionSpace, Node, is_sequence
 
 INFO_KEYS = (MASK_KEY, "action_masks")
@@ -47,6 +47,27 @@ def join_mask(actions: ActionSpace, parts: Mapping[str, AnyArray], xp: ModuleTyp
         for leaf in actions.leaves
     ]
     return xp.concatenate(flags).astype(bool)
+
+
+def usual_mask(
+    actions: ActionSpace, mask: Any, required: Collection[str]
+) -> tuple[HostArray, list[str]] | None:
+    """The whole mask and the leaves that it covers, quickly, if it is good and of the usual form.
+
+    That is an array of bytes for a single choice, or a dict of such. Otherwise it gives None.
+    """
+    tree, joined, covered = actions.tree, bytearray(b"\1" * actions.mask_size), []
+    named = type(mask) is dict and isinstance(tree, dict)
+    for key, flags in mask.items() if named else [(None, mask)]:
+        leaf = tree.get(key) if named else tree  # type: ignore[union-attr]
+        if not (type(leaf) is Choice and leaf.size == 1 and type(flags) is np.ndarray):
+            return None
+        data = flags.tobytes()
+        if flags.shape != (leaf.mask_size,) or not plainly_binary(flags) or 1 not in data:
+            return None
+        joined[actions.mask_slices[actions.leaves.index(leaf)]] = data
+        covered.append(leaf.name)
+    return (np.frombuffer(joined, bool), covered) if set(required).issubset(covered) else None
 
 
 def require_parts(parts: Collection[str], required: Collection[str]) -> None:

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, UInt32
 
+from tropism.core import randomness
+from tropism.core.devices import share_out
 from tropism.core.flat import Flat
 from tropism.core.trees import zeros_like_result
 
@@ -70,11 +72,8 @@ def run_epochs(
     count = used.sum()
     per_epoch = -(-count // width)
 
-    bits = jax.random.bits(
-        key, (2 + epochs * _ROUNDS * 2,), jnp.uint32
-    )  # Each draw compiles slowly.
-    step_key = jax.random.wrap_key_data(bits[:2], impl="threefry2x32")
-    orders = jax.vmap(shuffle, (0, None))(bits[2:].reshape(epochs, _ROUNDS, 2), used)
+    order_key, step_key = randomness.split(key)
+    orders = jax.vmap(shuffle, (0, None))(randomness.bits(order_key, (epochs, _ROUNDS, 2)), used)
 
     @jax.jit  # So that finding the shapes of the metrics does not trace it a second time.
     def advance(state: State, i: Array) -> tuple[State, Flat, Array]:
@@ -84,7 +83,8 @@ def run_epochs(
         index = orders.at[epoch, places].get(mode="clip")
         minibatch, rows = jax.tree.map(lambda x: x.take(index, 1, mode="clip"), (batch, valid))
         rows &= jnp.arange(width) < size + (part < larger)
-        state, metrics, stop = step(state, minibatch, rows, jax.random.fold_in(step_key, i))
+        minibatch, rows = share_out((minibatch, rows), 1)
+        state, metrics, stop = step(state, minibatch, rows, randomness.fold(step_key, i))
         return state, Flat.of(metrics), stop
 
     def body(loop: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -46,6 +46,8 @@ def read_observation(
     if mask is None and not required:
         return Reading(fields, None, ())
 
+    if (usual := masks.usual_mask(problem.actions, mask, required or ())) is not None:
+        return Reading(fields, *usual)
     covered = masks.split_mask(problem.actions, mask)
     for name, flags in covered.items():
         if not masks.is_binary(flags):

@@ -12,6 +12,7 @@ import pydantic
 from jax import Array
 from jax.typing import ArrayLike
 
+from tropism.core.bare import Form, form_of
 from tropism.core.counts import read_count
 from tropism.core.errors import TropismError, suggest
 from tropism.core.settings import Positive, Settings
@@ -142,7 +143,7 @@ class Timetable:
 
     rows: Any
     """Of kind (0 for a constant), start, end and steps."""
-    structure: Any = dataclasses.field(metadata={"static": True})
+    form: Form = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, settings: Any) -> Self:
@@ -152,7 +153,7 @@ class Timetable:
             return 1 + list(_SCHEDULES).index(x.name), x.start, x.end, x.steps or math.inf
 
         leaves, structure = jax.tree.flatten(settings, is_leaf=_is_schedule)
-        return cls(np.array([row(leaf) for leaf in leaves], np.float32), structure)
+        return cls(np.array([row(leaf) for leaf in leaves], np.float32), form_of(structure))
 
     def at(self, steps: ArrayLike) -> Any:
         """The settings with each schedule replaced by its value after `steps` steps."""
@@ -160,4 +161,4 @@ class Timetable:
         done = jnp.minimum(jnp.asarray(steps, jnp.float32) / length, 1.0)
         left = jnp.where(kind == 1, 1 - done, (1 + jnp.cos(jnp.pi * done)) / 2)
         moving = jnp.where(kind == 3, start * (end / start) ** done, end + (start - end) * left)
-        return self.structure.unflatten(list(jnp.where(kind == 0, start, moving)))
+        return self.form.structure.unflatten(list(jnp.where(kind == 0, start, moving)))

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import reprlib
 import typing
 from collections.abc import Collection, Iterator, Mapping
@@ -105,6 +106,20 @@ def _plain(value: Any) -> Any:
     if callable(value):
         return {"custom": getattr(value, "__name__", type(value).__name__)}
     return list(value) if isinstance(value, tuple) else value
+
+
+def flattened(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """The fields of `to_json` output by their dotted names, as text."""
+    for name, value in data.items():
+        if isinstance(value, dict) and "schedule" not in value:
+            yield from flattened(value, f"{prefix}{name}.")
+        elif isinstance(value, dict):
+            yield (
+                prefix + name,
+                "{schedule}({start:g}, {end:g}, {steps})".format(**value).replace(".0)", ")"),
+            )
+        else:
+            yield prefix + name, value if isinstance(value, str) else json.dumps(value)
 
 
 def custom_fields(data: dict[str, Any]) -> list[str]:

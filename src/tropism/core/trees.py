@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool
 from tropism.core.flat import Flat
 
 T = TypeVar("T")
+_LARGE = 2**15
 
 
 def select(condition: Bool[Array, "*batch"], on_true: T, on_false: T) -> T:
@@ -28,7 +29,12 @@ def is_key(x: Any) -> bool:
 
 
 def all_finite(tree: Any) -> Bool[Array, ""]:
-    return jnp.isfinite(Flat.of(eqx.filter(tree, eqx.is_inexact_array)).vector).all()
+    """Small arrays are joined, to save kernels, and large ones are not, to save the copy."""
+    arrays = jax.tree.leaves(eqx.filter(tree, eqx.is_inexact_array))
+    small = Flat.of([0.0, *(x for x in arrays if x.size < _LARGE)]).vector
+    return jnp.stack(
+        [jnp.isfinite(x).all() for x in (small, *(x for x in arrays if x.size >= _LARGE))]
+    ).all()
 
 
 def over_rows(function: Callable[..., Any], shape: tuple[int, ...], *arguments: Any) -> Any:

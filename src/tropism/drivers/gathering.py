@@ -41,7 +41,7 @@ class _Watching(Algorithm):
         return state[0]
 
     def update(self, state: Any, trajectory: Trajectory, key: PRNGKeyArray) -> tuple[Any, Metrics]:
-        return (state[0], trajectory), {}
+        return (state[0], trajectory.replace(log_prob=None)), {}
 
 
 def deterministic(actor: Actor) -> Actor:
@@ -49,15 +49,27 @@ def deterministic(actor: Actor) -> Actor:
     return Actor(actor.normalizer, actor.backbone, _Best(actor.head), actor.actions, actor.scaled)
 
 
-def gather(
-    actor: Actor, envs: HostEnvs | Compiled, masked: set[str], length: int, seed: int
-) -> Trajectory:
-    """`length` steps of each environment from new episodes, in NumPy. It adds to `masked`."""
-    problem = Problem(actor.normalizer.space, actor.actions, envs.size)
-    learner = Learner(_Watching(length=length), problem, seed, masked=masked)
-    learner.state = actor, blank_trajectory(problem, (length, envs.size), actor.carry_size, np)
-    driver = driver_for(learner, envs, resumable=False)
-    driver.start()
-    list(driver.run(1, 1, lambda: False))
-    masked.update(learner.masked)
-    return jax.device_get(learner.state[1])
+class Gatherer:
+    """Each call plays `length` steps of each environment, and its episodes go on in the next.
+
+    The actors that it is given may differ in their weights, but not in their form.
+    """
+
+    def __init__(
+        self, actor: Actor, envs: HostEnvs | Compiled, masked: set[str], length: int, seed: int
+    ) -> None:
+        """It adds to `masked` the action parts that turn out to have a mask."""
+        problem = Problem(actor.normalizer.space, actor.actions, envs.size)
+        self._learner = Learner(_Watching(length=length), problem, seed, masked=masked)
+        blank = blank_trajectory(problem, (length, envs.size), actor.carry_size, np)
+        self._blank = blank.replace(log_prob=None)
+        self._learner.state, self._masked = (actor, self._blank), masked
+        self._driver = driver_for(self._learner, envs, resumable=False)
+        self._driver.start()
+
+    def __call__(self, actor: Actor) -> Trajectory:
+        """In NumPy."""
+        self._learner.state = actor, self._blank
+        list(self._driver.run(1, 1, lambda: False))
+        self._masked.update(self._learner.masked)
+        return jax.device_get(self._learner.state[1])

@@ -1,6 +1,5 @@
 """One rollout of a compiled environment, as a scan."""
 
-import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -8,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from tropism.core import masks
+from tropism.core import masks, randomness
+from tropism.core.devices import most_of_any_run
 from tropism.core.leaves import LARGEST, Choice
 from tropism.core.reading import reward_refusal, single
 from tropism.core.spaces import Problem
@@ -136,11 +136,13 @@ class Simulation(NamedTuple):
             # Most steps end no episode, and drawing first states costs more than a step does.
             done = row.done
             restarted = jax.lax.cond(
-                done.any(), lambda: select(done, self.start(keys[0]), after), lambda: after
+                most_of_any_run(done.any()),
+                lambda: select(done, self.start(keys[0]), after),
+                lambda: after,
             )
             age, earned = (jnp.where(done, 0, x) for x in (outcome.age, outcome.earned))
             return Lanes(restarted, next_carry, age, earned), outcome
 
         shape = len(noise), 2, self.problem.envs
-        keys = jax.random.split(key, math.prod(shape)).reshape(shape)
+        keys = randomness.key_of(randomness.bits(key, (*shape, 2)))
         return jax.lax.scan(advance, lanes, (noise, keys))

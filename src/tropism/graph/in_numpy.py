@@ -10,12 +10,14 @@ from jax.lax import GatherDimensionNumbers, GatherScatterMode
 
 from tropism.core.leaves import HostArray
 from tropism.core.spaces import consecutive
+from tropism.core.trees import is_key
 from tropism.graph.tracing import Graph, Node, Unsupported
 
 Kernel = Callable[..., Any]
 Step = tuple[Kernel, Kernel | None, int, int]
 """A kernel; what fetches its inputs, or None and its only input's place; its output's place."""
 
+_ONE = np.ones((), np.float32)
 _ELEMENTWISE: dict[str, Kernel] = {
     "abs": np.abs,
     "add": np.add,
@@ -32,7 +34,7 @@ _ELEMENTWISE: dict[str, Kernel] = {
     "is_finite": np.isfinite,
     "log": np.log,
     "log1p": np.log1p,
-    "logistic": lambda x: 1 / (1 + np.exp(-x)),
+    "logistic": lambda x: np.reciprocal(np.exp(-x) + _ONE),
     "lt": np.less,
     "max": np.maximum,
     "min": np.minimum,
@@ -41,12 +43,14 @@ _ELEMENTWISE: dict[str, Kernel] = {
     "neg": np.negative,
     "not": np.invert,
     "or": np.bitwise_or,
+    "pow": np.power,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sin": np.sin,
     "sqrt": np.sqrt,
     "square": np.square,
     "sub": np.subtract,
     "tanh": np.tanh,
+    "xor": np.bitwise_xor,
 }
 _REDUCTIONS = {
     "reduce_sum": np.add,
@@ -54,6 +58,8 @@ _REDUCTIONS = {
     "reduce_min": np.minimum,
     "reduce_and": np.logical_and,
 }
+_SMALL = 2**14
+"""A larger constant, such as an empty replay, is not kept between calls."""
 _VIEWS = {"reshape", "squeeze", "slice", "split", "transpose"}
 _MOVES = {*_VIEWS, *_REDUCTIONS, "broadcast_in_dim", "concatenate"} - {"transpose"}
 """With one input, and a result of the same size, each of these is only a reshape."""
@@ -64,23 +70,38 @@ class Program:
 
     def __init__(self, graph: Graph, weights: int) -> None:
         self._graph = graph
+        self._blank: list[Any] = [graph.constants.get(i) for i in range(len(graph.types))]
         self._weights = weights
         self._once: list[Step] = []
         self._each: list[Step] = []
         self.work = 0
         """The number of elements computed in each call."""
+        self.size = sum(graph.types[i].size for node in graph.nodes for i in node.outputs)
+        """The number of all elements, with those computed once."""
+        if any(is_key(graph.types[i]) for i in [*range(graph.arity), *graph.outputs]):
+            raise Unsupported("random_wrap")
         fixed = {*range(weights), *graph.constants}
-        same: dict[int, int] = {}
+        same, constant = dict[int, int](), set(graph.constants)
         for node in graph.nodes:
             inputs = [same.get(value, value) for value in node.inputs]
             for index, output in enumerate(node.outputs):
                 kernel = _translate(graph, node, index)
+                if (
+                    node.primitive == "select_n"
+                    and inputs[0] in constant
+                    and self._blank[inputs[0]].all()
+                ):
+                    kernel, inputs = None, inputs[2:]
                 if kernel is None:
                     same[output] = inputs[0]
                     continue
                 fetch = operator.itemgetter(*inputs) if len(inputs) > 1 else None
                 step = kernel, fetch, inputs[0] if inputs else -1, output
-                if fixed.issuperset(inputs):
+                if constant.issuperset(inputs) and graph.types[output].size <= _SMALL:
+                    constant.add(output)
+                    fixed.add(output)
+                    _execute([step], self._blank)
+                elif fixed.issuperset(inputs):
                     fixed.add(output)
                     self._once.append(step)
                 else:
@@ -90,7 +111,7 @@ class Program:
 
     def bind(self, weights: Sequence[Any]) -> Callable[[Sequence[HostArray]], list[HostArray]]:
         """The function of the remaining arguments. Its results may share memory with them."""
-        known: list[Any] = [self._graph.constants.get(i) for i in range(len(self._graph.types))]
+        known = self._blank.copy()
         known[: self._weights] = map(np.asarray, weights)
         _execute(self._once, known)
         rest = slice(self._weights, self._graph.arity)
@@ -131,6 +152,8 @@ def _translate(graph: Graph, node: Node, index: int) -> Kernel | None:
     name, given = node.primitive, node.parameters
     inputs, result = [graph.types[i] for i in node.inputs], graph.types[node.outputs[index]]
     shape, dtype = result.shape, result.dtype
+    if is_key(result) and name != "random_wrap":
+        raise Unsupported(name)
     if name in _ELEMENTWISE:
         return _ELEMENTWISE[name]
     reorders = name == "reshape" and given["dimensions"] is not None
@@ -142,6 +165,12 @@ def _translate(graph: Graph, node: Node, index: int) -> Kernel | None:
     match name:
         case "stop_gradient" | "copy" | "convert_element_type":
             return None if inputs[0].dtype == dtype else operator.methodcaller("astype", dtype)
+        case "random_wrap" | "random_unwrap":  # A key is held as its words.
+            return None
+        case "iota":
+            return lambda _: np.indices(shape, dtype)[given["dimension"]]
+        case "shift_right_logical" if dtype.kind == "u":
+            return np.right_shift
         case "div" if dtype.kind == "f":
             return np.divide
         case "integer_pow":
@@ -176,5 +205,5 @@ def _translate(graph: Graph, node: Node, index: int) -> Kernel | None:
         case "dot_general" if not any(given["dimension_numbers"][1]):
             axes = given["dimension_numbers"][0]
             plain = axes == ((1,), (0,)) and inputs[0].ndim == inputs[1].ndim == 2
-            return np.dot if plain else functools.partial(np.tensordot, axes=axes)
+            return np.ndarray.dot if plain else functools.partial(np.tensordot, axes=axes)
     raise Unsupported(name)

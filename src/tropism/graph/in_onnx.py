@@ -24,8 +24,10 @@ _ELEMENTWISE = {name: name.capitalize() for name in _SAME_NAME.split()} | {
     "ge": "GreaterOrEqual",
     "gt": "Greater",
     "le": "LessOrEqual",
+    "le_to": "LessOrEqual",
     "logistic": "Sigmoid",
     "lt": "Less",
+    "lt_to": "Less",
     "pow": "Pow",
 }
 _REDUCTIONS = {f"reduce_{name}": f"Reduce{name.title()}" for name in ("max", "min", "prod", "sum")}

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from tropism.core import randomness
 from tropism.core.leaves import Box, Choice, Leaf
 from tropism.core.normalization import as_image, image_axis
 from tropism.core.spaces import MASK_KEY, Space
@@ -71,11 +72,11 @@ class ImageEncoder(eqx.Module):
         plan, size = _plan(min(height, width))
         layers = []
         for i, (outputs, kernel, stride) in enumerate(plan, 1):
-            layers += [Convolution(channels, outputs, kernel, stride, jax.random.fold_in(key, i))]
+            layers += [Convolution(channels, outputs, kernel, stride, randomness.fold(key, i))]
             height, width, channels = -(-height // stride), -(-width // stride), outputs
         self.layers = tuple(layers)
         self.output = Dense(
-            height * width * channels, size, gain=math.sqrt(2), key=jax.random.fold_in(key, 0)
+            height * width * channels, size, gain=math.sqrt(2), key=randomness.fold(key, 0)
         )
 
     def __call__(self, x: Float[Array, "B H W C"]) -> Float[Array, "B size"]:
@@ -94,7 +95,7 @@ class Encoder(eqx.Module):
         self.space = space
         self.images = {
             leaf.name: ImageEncoder(
-                as_image(leaf, jnp.zeros((1, *leaf.shape))).shape[1:], jax.random.fold_in(key, i)
+                as_image(leaf, jnp.zeros((1, *leaf.shape))).shape[1:], randomness.fold(key, i)
             )
             for i, leaf in enumerate(space.leaves)
             if isinstance(leaf, Box) and image_axis(leaf) is not None

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from tropism.core import randomness
+
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": jnp.tanh,
     "relu": jax.nn.relu,
@@ -27,7 +29,7 @@ def random_weights(key: PRNGKeyArray, shape: tuple[int, ...], std: float) -> Arr
     if std == 0:
         return jnp.zeros(shape, jnp.float32)
     limit = math.sqrt(3) * std
-    return jax.random.uniform(key, (math.prod(shape),), jnp.float32, -limit, limit).reshape(shape)
+    return limit * (2 * randomness.uniform(key, shape) - 1)
 
 
 @jax.custom_jvp
@@ -39,13 +41,25 @@ def product(x: Float[Array, "rows inputs"], weight: Float[Array, "inputs outputs
 def _product_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
-    """The usual rule, but the weight's gradient gets a real transpose of `x` to multiply by.
-
-    XLA would fold the transpose into the product, which then misses its fastest CPU kernel.
-    """
     (x, weight), (dx, dweight) = primals, tangents
-    columns = jax.lax.optimization_barrier(x.T)
-    return x @ weight, dx @ weight + jnp.einsum("ir,io->ro", columns, dweight)
+    return x @ weight, dx @ weight + weight_tangent(x, dweight)
+
+
+def weight_tangent(x: Float[Array, "rows inputs"], dweight: Array) -> Array:
+    """`x @ dweight`, such that the weight's gradient is a product with a real transpose.
+
+    XLA would fold that into the product, which then misses its fastest CPU kernel. Of the layer's
+    inputs and outputs, the fewer are transposed.
+    """
+    inputs, outputs = dweight.shape
+    if inputs < outputs:
+        return jnp.einsum("ir,io->ro", transposed(x), dweight)
+    return transposed(jnp.einsum("oi,ri->or", transposed(dweight), x))
+
+
+def transposed(x: Array) -> Array:
+    """In memory too, and so is its gradient."""
+    return jax.lax.optimization_barrier(jax.lax.optimization_barrier(x).T)
 
 
 class Dense(eqx.Module):
@@ -56,7 +70,7 @@ class Dense(eqx.Module):
         # The variance of an orthogonal matrix's entries, without the cost of compiling a QR.
         drawn = random_weights(key, (inputs + 1, outputs), gain / math.sqrt(max(inputs, outputs)))
         # A random bias, or a constant observation would normalise to features that stay at zero.
-        self.weight, self.bias = drawn[:-1], drawn[-1]
+        self.weight, self.bias = drawn[:-1], drawn[inputs]
 
     def __call__(self, x: Float[Array, "*B inputs"]) -> Float[Array, "*B outputs"]:
         rows = product(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), self.weight) + self.bias
@@ -93,7 +107,7 @@ class MLP(eqx.Module):
         dropout: float,
         key: PRNGKeyArray,
     ) -> None:
-        shapes = zip(sizes[:-1], sizes[1:], jax.random.split(key, len(sizes) - 1), strict=True)
+        shapes = zip(sizes[:-1], sizes[1:], randomness.split(key, len(sizes) - 1), strict=True)
         self.layers = tuple(Dense(i, o, gain=math.sqrt(2), key=k) for i, o, k in shapes)
         self.norms = tuple(LayerNorm(size) for size in sizes[1:] if layer_norm)
         self.activation = activation
@@ -104,6 +118,6 @@ class MLP(eqx.Module):
             x = layer(x)
             x = ACTIVATIONS[self.activation](self.norms[i](x) if self.norms else x)
             if self.dropout and key is not None:
-                kept = jax.random.bernoulli(jax.random.fold_in(key, i), 1 - self.dropout, x.shape)
+                kept = randomness.uniform(randomness.fold(key, i), x.shape) > self.dropout
                 x = jnp.where(kept, x / (1 - self.dropout), 0.0)
         return x

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import pydantic
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from tropism.core import randomness
 from tropism.core.errors import TropismError
 from tropism.core.normalization import Normalizer
 from tropism.core.settings import AnyCase, Count, Settings, one_of
 from tropism.core.spaces import Space
 from tropism.core.trajectory import Trajectory
-from tropism.core.trees import over_rows, select
+from tropism.core.trees import over_rows
 from tropism.nn.custom import Custom
 from tropism.nn.encoders import Encoder, Features
 from tropism.nn.layers import ACTIVATIONS, MLP, Dense
@@ -36,8 +37,8 @@ class Network(Settings, static=True, kw_only=False):
         recurrent: `"lstm"` or `"gru"` gives the network a memory, for problems with hidden state.
         recurrent_size: The number of units in the memory.
         layer_norm: Normalise each layer of the torso before its activation.
-        dropout: The share of the torso's units to drop while a critic is fitted. It is off for
-            acting, for targets and for likelihood ratios.
+        dropout: The share of the torso's units to drop in `fit` and while a critic is fitted. It is
+            off for acting, for targets and for likelihood ratios.
         encoder: Your own Equinox module from one normalised observation to a vector, or a function
             `(observation_space, *, key)` that builds one.
         torso: Your own Equinox module from a vector to a vector, or a function
@@ -138,7 +139,7 @@ class Backbone(eqx.Module):
     size: int = eqx.field(static=True)
 
     def __init__(self, settings: Network, space: Space, key: PRNGKeyArray) -> None:
-        encoder_key, memory_key, torso_key = jax.random.split(key, 3)
+        encoder_key, memory_key, torso_key = randomness.split(key, 3)
         if isinstance(settings, SoftTree):  # The tree itself is the last layer.
             self.encoder, settings = Features(space), Network(hidden=())
         elif settings.encoder is None:
@@ -163,7 +164,7 @@ class Backbone(eqx.Module):
         """One step."""
         x = self.encoder(inputs)
         if self.memory is not None:
-            carry, recalled = self.memory(carry, self.memory.input(x))
+            carry, recalled = self.memory(carry, x)
             x = jnp.concatenate([x, recalled], -1)
         return carry, self.torso(x)
 
@@ -186,17 +187,10 @@ class Backbone(eqx.Module):
         memory is scanned; the encoder and the torso take all rows at once.
         """
         rows = first.shape
-        encoder_key, torso_key = (None, None) if key is None else jax.random.split(key)
+        encoder_key, torso_key = (None, None) if key is None else randomness.split(key)
         x = over_rows(lambda inputs: self.encoder(inputs, encoder_key), rows, inputs)
         carries = jnp.zeros((*rows, 0), jnp.float32)
-        if (cell := self.memory) is not None:
-
-            def step(carry: Array, row: Any) -> tuple[Array, Any]:
-                projected, first, valid = row
-                advanced, recalled = cell(reset(carry, first), projected)
-                carry = select(valid, advanced, carry)
-                return carry, (carry, recalled)
-
-            _, (carries, recalled) = jax.lax.scan(step, carry, (cell.input(x), first, valid))
+        if self.memory is not None:
+            carries, recalled = self.memory.unroll(carry, x, first, valid)
             x = jnp.concatenate([x, recalled], -1)
         return carries, over_rows(lambda x: self.torso(x, torso_key), rows, x)

@@ -27,6 +27,13 @@ def children(node: int) -> tuple[int, int]:
     return node + width, node + 2 * width
 
 
+def past_pruned(forced: AnyArray, node: int) -> int:
+    """The first node from this one on that is a leaf or a gate with two ways."""
+    while node < len(forced) and forced[node]:
+        node = children(node)[int(forced[node] > 0)]
+    return node
+
+
 def flow(yes: Float[Array, "*B gates"]) -> list[Array]:
     """The probability of reaching each node, level by level, from each gate's of saying yes."""
     levels = [jnp.ones((*yes.shape[:-1], 1), yes.dtype)]

@@ -83,8 +83,11 @@ class Actor(eqx.Module):
 
     def distribution(self, rows: Trajectory) -> Distribution:
         """What the policy would now do at each row, unrolled from the first row's stored carry."""
-        inputs = self.normalizer(rows.observation)
-        _, features = self.backbone.unroll(rows.carry[0], inputs, rows.first, rows.valid)
+        carry, inputs = (
+            rows.carry[0, :, : self.backbone.carry_size],
+            self.normalizer(rows.observation),
+        )
+        _, features = self.backbone.unroll(carry, inputs, rows.first, rows.valid)
         return self.head(features, rows.mask)
 
     @jax.jit

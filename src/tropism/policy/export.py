@@ -14,6 +14,7 @@ import numpy as np
 import onnxruntime
 
 from tropism.core import masks
+from tropism.core.bare import Bare
 from tropism.core.errors import TropismError
 from tropism.core.leaves import Box, Choice, HostArray, Leaf
 from tropism.core.spaces import MASK_KEY
@@ -29,7 +30,7 @@ TOLERANCE = 1e-4
 
 _EPISODES, _STEPS = 16, 32
 _NEAR_TIES = 2
-"""The trial's steps that may differ. Where two options are all but equal, rounding tips it."""
+"""How often in the trial a part of the action may differ. Rounding can tip a tie."""
 
 
 def export(actor: Actor, masked: Collection[str], path: Path, *, noisy: bool) -> None:
@@ -153,7 +154,7 @@ def _require_same(interface: _Interface, data: bytes) -> None:
         session = onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"])
     except Exception as error:  # Its errors share no narrower base.
         raise TropismError(f"ONNX Runtime cannot run this policy: {error}") from None
-    policy = HostActor(interface.actor, _EPISODES, noisy=interface.noise_size > 0)
+    policy = HostActor(Bare.of(interface.actor), _EPISODES, noisy=interface.noise_size > 0)
     ours = np.zeros((_EPISODES, policy.carry_size), np.float32)
     theirs = {"carry": ours[:, : interface.carry_size]} if interface.carry_size else {}
     random, wrong = np.random.default_rng(0), dict.fromkeys(actions.leaves, 0)
@@ -163,20 +164,20 @@ def _require_same(interface: _Interface, data: bytes) -> None:
             np.array([leaf.read(x) for x in feed[leaf.name]], leaf.storage)
             for leaf in interface.space.leaves
         ]
-        ours, action, _ = policy(ours, fields, mask, feed.get("noise"))
+        ours, action = policy(ours, fields, mask, feed.get("noise"))
         outputs = session.run(None, feed | theirs)
         theirs = dict.fromkeys(theirs, outputs[-1])
         expected = actions.to_user(action, interface.actor.scaled)
         for leaf, a, b in zip(actions.leaves, expected, outputs, strict=False):
             close = abs(a.astype(leaf.dtype).astype(float) - b) <= _tolerance(leaf, a)
             wrong[leaf] += int((~close.reshape(_EPISODES, -1).all(1)).sum())
-    for leaf, count in wrong.items():
-        if count > _NEAR_TIES:
-            raise TropismError(
-                f"In ONNX Runtime, {leaf.name} differs from the policy's in {count} of "
-                f"{_EPISODES * _STEPS} trial steps, so nothing was written. The policy may amplify "
-                "rounding errors; if you have no module of your own, please report this."
-            )
+            wrong[leaf] += _NEAR_TIES * (not np.isfinite(b).all())
+    if sum(wrong.values()) > _NEAR_TIES:
+        raise TropismError(
+            f"In ONNX Runtime, {max(wrong, key=wrong.__getitem__).name} differs from the policy's, "
+            "so nothing was written. The policy may amplify rounding errors; if you have no module "
+            "of your own, please report this."
+        )
 
 
 def _tolerance(leaf: Leaf, expected: HostArray) -> Any:

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from tropism.core.errors import TropismError
-from tropism.core.leaves import HostArray, all_true
+from tropism.core.bare import Bare, Form
+from tropism.core.errors import Diverged
+from tropism.core.leaves import Box, HostArray, all_true
 from tropism.graph import in_numpy
 from tropism.graph.tracing import Unsupported, trace
-from tropism.policy.actor import Actor
 
 DIVERGED = (
     "The policy's output is not finite, so training has diverged. "
@@ -27,57 +27,90 @@ _NUMPY_WORK = 100_000
 Bound = Callable[[Sequence[HostArray]], Sequence[Any]]
 
 
-@functools.lru_cache(maxsize=64)
-def _program(
-    structure: Any, weights: tuple[tuple[Any, Any], ...], batch: int, noisy: bool
-) -> Callable[[Sequence[Array]], Bound]:
+class _Program:
     """`Actor.act` on bare arrays: in NumPy where it translates and is small, else through XLA."""
 
-    def act(weights: Sequence[Array], arguments: Sequence[Array]) -> list[Array]:
-        actor = structure.unflatten(weights)
-        carry, mask, *rest = arguments
-        noise = rest.pop(0) if noisy else None
-        names = [leaf.name for leaf in actor.normalizer.space.leaves]
-        carry, action, log_prob = actor.act(carry, dict(zip(names, rest, strict=True)), mask, noise)
-        return [jnp.concatenate([log_prob[:, None], action, carry], 1)]  # One output to fetch.
+    def __init__(
+        self,
+        form: Form,
+        types: tuple[Any, ...],
+        batch: int,
+        noisy: bool,
+        scored: bool,
+        masked: bool,
+    ) -> None:
+        def act(weights: Sequence[Array], arguments: Sequence[Array]) -> list[Array]:
+            actor = form.structure.unflatten(weights)
+            carry, mask, *rest = arguments
+            mask = mask if masked else jnp.asarray(np.ones((batch, actor.actions.mask_size), bool))
+            noise = rest.pop(0) if noisy else None
+            names = [leaf.name for leaf in actor.normalizer.space.leaves]
+            results = actor.act(carry, dict(zip(names, rest, strict=True)), mask, noise)
+            return list(results[: 2 + scored])
 
-    shapes = [jax.ShapeDtypeStruct(*weight) for weight in weights]
-    actor = structure.unflatten(shapes)
-    arguments = [
-        np.zeros((batch, actor.carry_size), np.float32),
-        np.zeros((batch, actor.actions.mask_size), bool),
-        *[np.zeros((batch, actor.noise_size), np.float32)] * noisy,
-        *actor.normalizer.space.zeros(batch).values(),
-    ]
-    with contextlib.suppress(Unsupported):
-        program = in_numpy.Program(trace(act, shapes, arguments), len(shapes))
-        if program.work <= _NUMPY_WORK:
-            return program.bind
-    compiled = jax.jit(act)
-    return lambda weights: functools.partial(compiled, weights)
+        shapes = [jax.ShapeDtypeStruct(*kind) for kind in types]
+        actor = form.structure.unflatten(shapes)
+        arguments = [
+            np.zeros((batch, actor.carry_size), np.float32),
+            np.zeros((batch, actor.actions.mask_size * masked), bool),
+            *[np.zeros((batch, actor.noise_size), np.float32)] * noisy,
+            *actor.normalizer.space.zeros(batch).values(),
+        ]
+        self.bind: Callable[[Sequence[Any]], Bound] = functools.partial(_in_xla, jax.jit(act))
+        with contextlib.suppress(Unsupported):
+            program = in_numpy.Program(trace(act, shapes, arguments), len(shapes))
+            if program.work <= _NUMPY_WORK:
+                self.bind = program.bind
+
+
+def _in_xla(act: Callable[..., Any], weights: Sequence[Any]) -> Bound:
+    if any(isinstance(x, np.ndarray) for x in weights):
+        weights = jax.device_put(weights)
+    return lambda arguments: list(map(np.asarray, act(weights, arguments)))
+
+
+_program = functools.lru_cache(maxsize=64)(_Program)
 
 
 class HostActor:
-    """`Actor.act` for host loops, on `batch` rows at a time."""
+    """`Actor.act` for host loops, on `batch` rows at a time.
 
-    def __init__(self, actor: Actor, batch: int, *, noisy: bool) -> None:
-        self.carry_size = actor.carry_size
-        self.noise_size = actor.noise_size
-        self._actions, self._scaled = actor.actions, actor.scaled
-        weights, structure = jax.tree.flatten(actor)
-        shapes = tuple((weight.shape, weight.dtype) for weight in weights)
-        self._run = _program(structure, shapes, batch, noisy)(weights)
+    The log-probability takes as long as all the rest, so it comes only if `scored`.
+    """
+
+    def __init__(self, actor: Bare, batch: int, *, noisy: bool, scored: bool = False) -> None:
+        types = tuple((weight.shape, weight.dtype) for weight in actor.leaves)
+        self._program = functools.partial(_program, actor.form, types, batch, noisy, scored)
+        self._programs: dict[bool, _Program] = {}
+        self._no_mask, shapes = np.zeros((batch, 0), bool), actor.tree()
+        self.carry_size, self.noise_size = shapes.carry_size, shapes.noise_size
+        self._actions, self._scaled = shapes.actions, shapes.scaled
+        self._numbers = any(isinstance(leaf, Box) for leaf in self._actions.leaves)
+        self.adopt(actor)
+
+    def adopt(self, actor: Bare) -> None:
+        """Act with other weights of the same form."""
+        self.actor, self._bound = actor, dict[bool, Bound]()
+
+    def _bind(self, masked: bool) -> Bound:
+        if masked not in self._programs:
+            self._programs[masked] = self._program(masked)
+        return self._bound.setdefault(masked, self._programs[masked].bind(self.actor.leaves))
 
     def __call__(
-        self, carry: HostArray, fields: list[HostArray], mask: HostArray, noise: HostArray | None
-    ) -> tuple[HostArray, HostArray, HostArray]:
-        """The next carry, the action and its log-probability, for fields in their stored form."""
-        arguments = [carry, mask, *fields] if noise is None else [carry, mask, noise, *fields]
-        output = np.asarray(self._run(arguments)[0])
-        if not all_true(np.isfinite(output)):
-            raise TropismError(DIVERGED)
-        end = 1 + self._actions.size
-        return output[:, end:], output[:, 1:end], output[:, 0]
+        self,
+        carry: HostArray,
+        fields: list[HostArray],
+        mask: HostArray | None,
+        noise: HostArray | None,
+    ) -> Sequence[HostArray]:
+        """The next carry, the action and any log-probability, for fields in their stored form."""
+        run = self._bound.get(mask is not None) or self._bind(mask is not None)
+        mask = self._no_mask if mask is None else mask
+        results = run([carry, mask, *fields] if noise is None else [carry, mask, noise, *fields])
+        if self._numbers and not all_true(np.isfinite(results[1])):  # A choice is always legal.
+            raise Diverged(DIVERGED)
+        return results
 
     def to_user(self, actions: HostArray) -> list[Any]:
         return self._actions.write(actions, self._scaled)

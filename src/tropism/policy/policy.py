@@ -8,6 +8,7 @@ from typing import Any, Self
 import gymnasium
 import numpy as np
 
+from tropism.core.bare import Bare
 from tropism.core.extras import require_extra
 from tropism.core.reading import read_observation
 from tropism.core.spaces import Problem
@@ -24,11 +25,11 @@ class Policy:
 
     def __init__(self, actor: Actor, masked: Collection[str], seed: int | None) -> None:
         self._actor, self._seed = actor, seed
-        self._act = HostActor(actor, 1, noisy=seed is not None)
+        self._act = HostActor(Bare.of(actor), 1, noisy=seed is not None)
         self._problem = Problem(actor.normalizer.space, actor.actions, envs=1)
         self._masked = sorted(masked)
         self._random = None if seed is None else np.random.default_rng(seed)
-        self._all_legal = np.ones(actor.actions.mask_size, bool)
+        self._fields = list(actor.normalizer.space.zeros(1).values())
         self.reset()
 
     @property
@@ -72,11 +73,11 @@ class Policy:
         `info["action_mask"]`. A policy that was trained with masks refuses a call without one.
         """
         reading = read_observation(self._problem, observation, info, mask, self._masked)
-        leaves = zip(self._problem.observations.leaves, reading.fields, strict=True)
-        fields = [np.asarray(field, leaf.storage)[None] for leaf, field in leaves]
-        legal = self._all_legal if reading.mask is None else reading.mask
+        for room, field in zip(self._fields, reading.fields):  # noqa: B905
+            room[0] = field
+        legal = None if reading.mask is None else reading.mask[None]
         noise = None
         if self._random is not None:
             noise = self._random.random((1, self._act.noise_size), np.float32) + 2.0**-26
-        self._carry, action, _ = self._act(self._carry, fields, legal[None], noise)
+        self._carry, action = self._act(self._carry, self._fields, legal, noise)
         return self._act.to_user(action)[0]

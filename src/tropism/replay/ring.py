@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
+from tropism.core import randomness
 from tropism.core.buffers import Buffer
 from tropism.core.errors import TropismError
 from tropism.core.schedules import Scalar
@@ -98,7 +99,7 @@ class Replay(Buffer):
 
     def draw(self, key: PRNGKeyArray, count: int) -> Int[Array, " count"]:
         """The indices of live slots."""
-        return self.priorities.draw(jax.random.uniform(key, (count,), jnp.float32))
+        return self.priorities.draw(randomness.uniform(key, (count,)))
 
     def reprioritize(self, index: Int[Array, " n"], priority: Float[Array, " n"]) -> Self:
         """For indices just drawn. A priority that is not finite and positive is ignored."""

@@ -1,9 +1,8 @@
 """Learning curves, with the seeds of one experiment as a median and a band."""
 
 import dataclasses
-import json
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from matplotlib.ticker import EngFormatter
 from numpy.typing import NDArray
 
 from tropism.core.errors import TropismError, TropismWarning, suggest
+from tropism.core.settings import flattened
 
 _POINTS = 100
 _FOR_QUARTILES = 5
@@ -32,16 +32,6 @@ class Logged:
         return self.description.get("env") or self.description.get("env_name", "")
 
 
-def _flat(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in data.items():
-        if isinstance(value, dict) and "schedule" not in value:
-            yield from _flat(value, f"{prefix}{name}.")
-        elif isinstance(value, dict):
-            yield prefix + name, "{schedule}({start:g}, {end:g}, {steps:g})".format(**value)
-        else:
-            yield prefix + name, value if isinstance(value, str) else json.dumps(value)
-
-
 def experiments(runs: Sequence[Logged]) -> dict[str, list[Logged]]:
     """Runs that differ only in seed and budget, under a label that tells them from the others."""
     groups: dict[tuple[tuple[str, str], ...], list[Logged]] = {}
@@ -49,7 +39,7 @@ def experiments(runs: Sequence[Logged]) -> dict[str, list[Logged]]:
         about = run.description
         facts = {name: about.get(name) for name in ("algorithm", "envs", "env_kwargs")}
         facts["env"] = run.env
-        groups.setdefault(tuple(_flat({**facts, **about.get("settings", {})})), []).append(run)
+        groups.setdefault(tuple(flattened({**facts, **about.get("settings", {})})), []).append(run)
     labels = {}
     for key, members in groups.items():
         facts = dict(key)

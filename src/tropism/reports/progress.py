@@ -52,6 +52,9 @@ class ProgressBar:
         elif tally.steps:
             self._score = f"  reward per step {tally.rewards / tally.steps:.4g}"
 
+    def advance(self, steps: int) -> None:
+        self.show(int(self._bar.tasks[0].completed) + steps)
+
     def show(self, steps: int) -> None:
         self._bar.update(self._task, completed=min(steps, self._total))
         speed = self._bar.tasks[0].speed

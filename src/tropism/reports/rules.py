@@ -14,11 +14,11 @@ from tropism.core.errors import TropismError
 from tropism.core.leaves import HostArray
 from tropism.core.reading import read_observation
 from tropism.core.spaces import Problem
-from tropism.nn.tree import LEAF_GAIN, Tree, children
+from tropism.nn.tree import LEAF_GAIN, Tree, children, past_pruned
 from tropism.policy.actor import Actor
 from tropism.policy.policy import Policy
 from tropism.reports import wording
-from tropism.reports.decisions import Output, action_outputs, decision
+from tropism.reports.decisions import Output, Ranked, action_outputs, decision
 from tropism.reports.wording import Variable
 
 Decide = Callable[[Any, Any, Any], tuple[HostArray, Any]]
@@ -39,12 +39,9 @@ class Explanation:
         return self._text
 
 
-def require_tree(output: Any) -> Tree:
+def require_tree(output: Any, remedy: str) -> Tree:
     if not isinstance(output, Tree):
-        raise TropismError(
-            "Only a tree has rules. Make one from an agent with tropism.distill, or train one with "
-            "network=tropism.SoftTree(depth=3)."
-        )
+        raise TropismError(f"Only a tree has rules. {remedy}")
     return output
 
 
@@ -60,6 +57,7 @@ class Rules:
     ) -> None:
         self._tree: Any = jax.device_get(tree)
         self._inputs, self._outputs, self._decide = inputs, outputs, decide
+        self._masked = any(isinstance(x, Ranked) and x.masked for x in outputs)
         self._weight = (self._tree.weight * self._tree.terms).astype(float)
         self._gates, visits = len(tree.bias), self._tree.visits
         self._share = np.append(np.zeros(self._gates), visits / max(visits.sum(), 1))
@@ -97,13 +95,12 @@ class Rules:
         lines += [f"This leaf, which takes {percent(self._share[node])} of the traffic, says:"]
         lines += [f"    {line}" for line in self._leaf_lines(node)]
         plain = jax.tree.map(lambda x: np.asarray(x).tolist(), action)
-        return Explanation(path, action, "\n".join([*lines, f"Result: {plain}"]))
+        return Explanation(
+            path, action, "\n".join([*lines, f"Result{' after the mask' * self._masked}: {plain}"])
+        )
 
     def _follow(self, node: int) -> int:
-        """Past pruned gates."""
-        while node < self._gates and (side := self._tree.forced[node]):
-            node = children(node)[int(side > 0)]
-        return node
+        return past_pruned(self._tree.forced, node)
 
     def _branches(self, node: int) -> list[int]:
         """Where no and yes lead. A leaf has none."""
@@ -136,7 +133,8 @@ class Rules:
 
 
 def rules_of(actor: Actor, masked: set[str], names: wording.Names) -> Rules:
-    tree, namer = require_tree(actor.tree), wording.Namer(names)
+    remedy = "Make one with tropism.distill, or train one with network=tropism.SoftTree(depth=3)."
+    tree, namer = require_tree(actor.tree, remedy), wording.Namer(names)
     inputs = wording.variables(actor.backbone, actor.normalizer, namer)
     outputs = action_outputs(actor, masked, namer)
     namer.require_all_used()

@@ -3,6 +3,7 @@
 import dataclasses
 import heapq
 import itertools
+import re
 import textwrap
 from collections.abc import Iterator
 
@@ -21,7 +22,8 @@ _TERMS, _WIDTH, _LINES = 4, 60, 16
 _YES, _NO = "#2b7a4b", "#9a9a9a"
 _LEGEND = (
     "Start on the left and follow each answer. Percentages are shares of all traffic.\n"
-    "A question's terms are in order of influence; the text rules have them all."
+    "A question's terms are in order of influence; the text rules have them all.\n"
+    "Ends that decide alike share a colour."
 )
 
 
@@ -69,7 +71,7 @@ def _boxes(rules: Rules, most: int) -> _Box:
         else:
             parts = rules._decisions(node, _TERMS)
             lines = [line for part in parts for line in part]
-            decision = ", ".join(part[0].split(" (")[0] for part in parts)
+            decision = re.sub(r" ?\((if masked|\d+% sure).*", "", "\n".join(lines))
         lines = [piece for line in lines for piece in textwrap.wrap(line, _WIDTH)]
         shown = lines if len(lines) <= _LINES else [*lines[: _LINES - 1], "..."]
         return _Box(

@@ -9,12 +9,14 @@ import numpy as np
 
 from tropism.core.errors import TropismError, suggest
 from tropism.core.leaves import Bits, Choice, HostArray
-from tropism.core.normalization import Normalizer, image_axis
+from tropism.core.normalization import CLIP, Normalizer, image_axis
 from tropism.nn.encoders import Features
 from tropism.nn.network import Backbone
 
 Names = Mapping[str, str | Sequence[Any]] | Sequence[str] | None
 
+_STEADY = 1.1e-6
+"""A number whose deviation is this share of its mean has never varied, and has no term."""
 _FAR = 10
 """A number whose mean is this many deviations from 0 is written as its distance from that mean."""
 
@@ -41,6 +43,7 @@ class Namer:
     ) -> tuple[list[str], list[str]]:
         """A name for each element, and the names of a choice's options if it is a single one."""
         short, size = name.partition(".")[2] or name, math.prod(shape)
+        short = name if short[0].isdigit() else short
         self._known += [short, name]
         given = self._given.get(name, self._given.get(short, self._first or short))
         self._first, labels = None, list(map(str, self._options.get(name, options)))
@@ -61,8 +64,9 @@ class Namer:
             yield name, labels if shared else list(map(str, own))
 
     def require_all_used(self) -> None:
-        for name in self._given.keys() - set(self._known):
-            raise TropismError(f"No field is called {name!r}. {suggest(name, self._known)}")
+        if unused := [name for name in self._given if name not in self._known]:
+            hint = suggest(unused[0], self._known)
+            raise TropismError(f"No field is called {unused[0]!r}. {hint}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +91,9 @@ class Variable:
     def reading(self, inputs: HostArray) -> str:
         if self.options:
             return f"{self.name} is {self.options[int(self.by_option(inputs).argmax())]}"
-        return f"{self.name} is {figure(self.mean + self.std * inputs[self.columns][0], self.std)}"
+        (x,) = inputs[self.columns]
+        verb = "is out of range and counts as" if abs(x) == CLIP else "is"
+        return f"{self.name} {verb} {figure(self.mean + self.std * x, self.std)}"
 
 
 def variables(backbone: Backbone, normalizer: Normalizer, namer: Namer) -> list[Variable]:
@@ -130,7 +136,7 @@ def _terms(inputs: list[Variable], weight: HostArray, bias: float) -> tuple[list
             bias += usual
             pairs = zip(each - usual, x.options, strict=True)
             terms += [Term(abs(w) / 2, w, f"({x.name} is {option})", x) for w, option in pairs]
-        else:
+        elif x.std > max(_STEADY * abs(x.mean), _STEADY**2):
             centered = f"({x.name} {'-' if x.center > 0 else '+'} {abs(x.center):.10g})"
             (w,) = weight[x.columns]
             terms += [Term(abs(w), w / x.std, centered if x.center else x.name, x)]

@@ -41,7 +41,6 @@ def fill(shapes: T, arrays: Mapping[str, HostArray]) -> T:
                 "Pass the settings that the agent was trained with."
             )
     filled = jax.tree.unflatten(jax.tree.structure(_expanded(blank)), map(arrays.get, wanted))
-    packed = jax.tree.map(
+    return jax.tree.map(
         lambda place, x: Flat.of(x, np) if _is_flat(place) else x, blank, filled, is_leaf=_is_flat
     )
-    return jax.device_put(packed)

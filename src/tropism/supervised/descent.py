@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from tropism.core import randomness
 from tropism.core.errors import TropismError
 from tropism.core.foreign import Static
-from tropism.core.normalization import Normalizer
+from tropism.core.normalization import CLIP, Normalizer
 from tropism.nn.tree import Tree
 from tropism.optim.optimizer import Factory, Optimizer, Slots, gradient
 from tropism.supervised.penalties import Shaping, Traffic, penalty
@@ -75,7 +76,7 @@ def descend(
     state, history = _start(predictor, optimizer), History()
     best, best_epoch, lowest = predictor, 0, math.inf
     for epoch in range(descent.epochs):
-        index[part, place], totals = random.permutation(count), []
+        index[part, place], losses = random.permutation(count), []
         for first in range(0, per_epoch, block):
             batches = examples.take(index[first : first + block])
             batches = batches._replace(valid=batches.valid & filled[first : first + block, :, None])
@@ -83,8 +84,8 @@ def descend(
             plan = np.float32(done), np.float32(descent.learning_rate), shaping
             key, steps = random.integers(2**32, size=2, dtype="u4"), min(block, per_epoch - first)
             state, total = _steps(state, loss, batches, steps, key, *plan, optimizer=optimizer)
-            totals.append(total)
-        history.append({"loss": sum(map(float, totals)) / per_epoch})
+            losses.append(total)
+        history.append({"loss": sum(map(float, losses)) / per_epoch})
         if not math.isfinite(history[-1]["loss"]):
             raise TropismError(f"The loss is not finite in epoch {epoch + 1}. Lower learning_rate.")
         score = 0.0
@@ -125,14 +126,17 @@ def _steps(
             predictor = predictor.with_parameters({"output": shaping.at(predictor.output, done[i])})
 
         def objective(parameters: Any) -> tuple[Array, Any]:
-            dropout = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), i)
+            dropout = randomness.fold(randomness.key_of(key), i)
             value, reach = predictor.with_parameters(parameters).objective(
                 loss, batches.take(i), dropout
             )
             if shaping is None or traffic is None:
                 return value, (value, traffic)
             averaged = traffic.update(reach)
-            return value + penalty(parameters["output"], averaged, shaping), (value, averaged)
+            return value + penalty(parameters["output"], averaged, shaping, done[i]), (
+                value,
+                averaged,
+            )
 
         gradients, noted = gradient(objective, predictor.parameters)
         value, averaged = noted
@@ -180,14 +184,21 @@ def _sums(predictor: Predictor, loss: Loss, block: Examples) -> dict[str, Array]
 
 
 def with_statistics(normalizer: Normalizer, examples: Examples) -> Normalizer:
-    """The normaliser after it has seen the examples."""
+    """The normaliser after it has seen the examples, so wide that it clips none of them."""
 
     def take_in(block: Examples) -> None:
         nonlocal normalizer
         normalizer = _seen(normalizer, block.inputs, block.valid)
 
     list(in_blocks(take_in, examples))
-    return normalizer
+    statistics = jax.device_get(normalizer.statistics)
+    for name, moments in statistics.items():
+        rows = examples.inputs[name][examples.valid]
+        if rows.shape[1:] == moments.mean.shape:  # Pixels are bounded anyway.
+            reach = np.maximum(rows.max(0) - moments.mean, moments.mean - rows.min(0))
+            variance = np.maximum(moments.variance, (reach / CLIP) ** 2, dtype=np.float32)
+            statistics[name] = dataclasses.replace(moments, variance=variance)
+    return dataclasses.replace(normalizer, statistics=jax.device_put(statistics))
 
 
 @jax.jit

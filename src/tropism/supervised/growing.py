@@ -15,7 +15,7 @@ from tropism.supervised.pruning import pruned, simplified, tree_of
 _HARDENING = 5.0
 """Beta grows by this factor."""
 _CHANGED_ANSWERS = 0.002
-"""A gate's terms are dropped while that changes at most this share, plus `sparsity`, of them."""
+"""Terms go while that changes at most this share, plus `sparsity` / 4, of a gate's answers."""
 
 
 def train(
@@ -66,7 +66,7 @@ def finish(
 ) -> tuple[Predictor, History]:
     """Prune, drop terms, fit for a quarter as long without penalties, and prune again."""
     predictor = pruned(predictor, loss, examples, settings.max_leaves)
-    predictor = simplified(predictor, examples, _CHANGED_ANSWERS + min(settings.sparsity, 0.05))
+    predictor = simplified(predictor, examples, _CHANGED_ANSWERS + min(settings.sparsity / 4, 0.05))
     epochs, rate = math.ceil(descent.epochs / 4), descent.learning_rate / 2
     shaping = Shaping(0.0, 0.0, BETA * _HARDENING / 2, BETA * _HARDENING * 2)
     descent = dataclasses.replace(descent, epochs=epochs, learning_rate=rate)

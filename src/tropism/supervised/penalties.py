@@ -10,6 +10,9 @@ from tropism.core.leaves import HostArray
 from tropism.core.schedules import Scalar
 from tropism.nn.tree import Tree
 
+_BALANCED, _FADE = 0.5, 4
+"""Balance ends at this share of training, after fading for the inverse of the second."""
+
 
 class Shaping(NamedTuple):
     """The weights of the two penalties, and the gates' beta at the start and at the end."""
@@ -51,17 +54,19 @@ class Traffic(NamedTuple):
         )
 
 
-def penalty(tree: Tree, traffic: Traffic, shaping: Shaping) -> Float[Array, ""]:
+def penalty(tree: Tree, traffic: Traffic, shaping: Shaping, done: Scalar) -> Float[Array, ""]:
     """The sum over the gates that are not pruned of
 
         -balance 2^-depth (log a + log(1 - a)) / 2  +  sparsity 2^-depth |w|_1 / |w|_2
 
     where a is the share of the gate's traffic that goes to yes. The second term counts a gate's
-    terms, roughly, and does not depend on its sharpness.
+    terms, roughly, and does not depend on its sharpness. The first fades out as training is `done`,
+    so that a gate can in the end single out a rare case.
     """
     share = ((traffic.yes + 1e-9) / (traffic.arrived + 2e-9)).clip(1e-6, 1 - 1e-6)
     imbalance = -(jnp.log(share) + jnp.log1p(-share)) / 2
     weight = jnp.where(tree.terms, tree.weight, 0.0)
     spread = abs(weight).sum(0) / jnp.sqrt((weight**2).sum(0) + 1e-12)
-    each = shaping.balance * imbalance + shaping.sparsity * spread
+    balance = shaping.balance * jnp.clip(_FADE * (_BALANCED - done), 0, 1)
+    each = balance * imbalance + shaping.sparsity * spread
     return jnp.where(tree.forced == 0, _fading(len(share)) * each, 0.0).sum()

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from tropism.core.leaves import HostArray
 from tropism.nn.encoders import Features
-from tropism.nn.tree import Tree, children
+from tropism.nn.tree import Tree, children, past_pruned
 from tropism.supervised.descent import in_blocks, totals
 from tropism.supervised.predictor import Examples, Loss, Predictor, by_leaf
 
@@ -62,10 +62,7 @@ def prune(
         no, yes = (traffic[child] for child in children(gate))
         traffic[gate], forced[gate] = no + yes, 0 if no and yes else 1 if yes else -1
 
-    def follow(node: int) -> int:
-        while node < gates and forced[node]:
-            node = children(node)[int(forced[node] > 0)]
-        return node
+    follow = functools.partial(past_pruned, forced)
 
     def offer(gate: int) -> None:
         no, yes = ends = [follow(child) - gates for child in children(gate)]

@@ -3,13 +3,15 @@
 import dataclasses
 import math
 import reprlib
+import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 from gymnasium import spaces
 
-from tropism.core.errors import TropismError, suggest
+from tropism.core.errors import TropismError, TropismWarning, suggest
 from tropism.core.leaves import LARGEST, HostArray
 from tropism.core.spaces import Space
 
@@ -26,34 +28,44 @@ def named_arrays(data: Any, name: str) -> Arrays:
 
 def _named(data: Any, name: str) -> Iterator[tuple[str, HostArray]]:
     if isinstance(data, Mapping) or hasattr(data, "columns"):
-        for key in getattr(data, "columns", data):
+        keys = Counter(list(getattr(data, "columns", data)))
+        if twice := [key for key, count in keys.items() if count > 1]:
+            raise TropismError(f"Two columns of {name} are called {twice[0]!r}. Rename one.")
+        for key in keys:
             yield from _named(data[key], f"{name}.{key}")
         return
     try:
         array = np.asarray(data)
-        if array.dtype.kind in "OST":
-            is_text = all(isinstance(x, str | bytes) for x in array.flat)
-            array = np.array(array.tolist(), str if is_text else None)
+        array = _unboxed(name, array) if array.dtype.kind in "OST" and array.ndim else array
     except ValueError:
         raise TropismError(
             f"The rows of {name} differ in length. Pad them to one length, and give lengths."
         ) from None
-    mixed = array.dtype.kind == "U" and np.asarray(data).dtype.kind == "O" and not is_text
-    if mixed or array.dtype.kind not in "biufU" or not array.ndim or not array.size:
-        raise TropismError(
-            f"{name} must be an array with a row for each example, all numbers or all text, with "
-            f"no value missing. Got {reprlib.repr(data)}."
-        )
+    if not array.ndim or not array.size:
+        raise TropismError(f"{name} needs a row for each example, got shape {array.shape}.")
+    if array.dtype.kind not in "biufU":
+        raise TropismError(f"{name} holds {array.dtype}. Turn it into numbers or text.")
     yield name, array
 
 
+def _unboxed(name: str, array: HostArray) -> HostArray:
+    """An array of Python's objects as one of text or of numbers."""
+    text = [isinstance(x, str | bytes) for x in array.flat]
+    worded = any(text)
+    for place, x in enumerate(array.flat):
+        if x is None or text[place] != worded:
+            raise TropismError(
+                f"{name} must be all numbers or all text, with no value missing, but has {x!r} at "
+                f"row {place * len(array) // array.size}."
+            )
+    return np.array(array.tolist(), str if worded else None)
+
+
 def require_names(found: Arrays, expected: Any) -> None:
+    """Further ones do no harm."""
     for name in expected:
         if name not in found:
             raise TropismError(f"{name} is missing. The model was fitted with {list(expected)}.")
-    for name in found:
-        if name not in expected:
-            raise TropismError(f"The model has no {name}. {suggest(name, expected)}")
 
 
 def real_steps(inputs: Arrays, lengths: Any) -> HostArray:
@@ -112,6 +124,16 @@ def padded(rows: HostArray, where: HostArray) -> HostArray:
     return array
 
 
+def _warn_if_blurred(name: str, rows: HostArray) -> None:
+    if rows.dtype.itemsize >= 4:
+        spread = rows.std(0, dtype=float)
+        if np.any((np.ptp(rows, 0) > 0) & (spread < 1e-6 * abs(rows.mean(0, dtype=float)))):
+            message = (
+                f"{name} varies too little for its size to show in float32. Subtract its mean."
+            )
+            warnings.warn(message, TropismWarning, stacklevel=4)
+
+
 @dataclasses.dataclass(frozen=True)
 class Inputs:
     """What a model takes. Numbers are standardised, and text is a choice among those seen."""
@@ -135,6 +157,7 @@ class Inputs:
             elif rows.dtype == bool:
                 parts[key] = spaces.MultiBinary(shape or 1)
             else:
+                _warn_if_blurred(name, rows)
                 pixels = rows.dtype == np.uint8 and len(shape) > 1
                 bounds = (0, 255, shape, np.uint8) if pixels else (-np.inf, np.inf, shape)
                 parts[key] = spaces.Box(*bounds)

@@ -27,6 +27,7 @@ _OF_ERROR: dict[str, Callable[[Array], Array]] = {
     "huber": optax.huber_loss,
 }
 _MANY_CLASSES = 100
+_CLASSES = "labels as whole numbers or text, or probabilities that add up to 1 along its last axis"
 
 
 class Cost(eqx.Module):
@@ -113,6 +114,8 @@ class Target:
         if not callable(loss) and loss not in (known := [*_OF_ERROR, CROSS_ENTROPY]):
             raise TropismError(f"There is no loss {loss!r}. {suggest(loss, known)}")
         if loss == CROSS_ENTROPY:
+            if not (labels or shape or (rows == rows.round()).all()):
+                raise TropismError(f"For {CROSS_ENTROPY}, {name} must hold {_CLASSES}.")
             labels = labels or not shape
             classes = np.unique(rows) if labels else np.arange(shape[-1])
             shape = (*shape, len(classes)) if labels else shape
@@ -121,6 +124,9 @@ class Target:
             flat = tables.require_numbers(name, rows).reshape(len(rows), -1).astype(float)
             mean, std = flat.mean(0), np.maximum(flat.std(0), 1e-6 * abs(flat.mean(0)) + 1e-12)
         cost = Cost(np.float32(mean), np.float32(std), np.float32(weight), Static(loss), shape)
+        if callable(loss):  # It is in the user's units, and so counts against that of the mean.
+            unit = abs(float(cost(jnp.zeros(len(mean)), jnp.float32(flat))["loss"].mean()))
+            cost = dataclasses.replace(cost, weight=np.float32(weight / (unit or 1.0)))
         return cls(name, cost, classes, stepwise)
 
     def read(self, array: HostArray, real: HostArray) -> tuple[HostArray, HostArray]:
@@ -133,10 +139,7 @@ class Target:
             index = tables.encode(name, tables.require_shape(name, rows, shape[:-1]), self.classes)
             rows = index[..., None] == np.arange(len(self.classes))
         elif rows.min() < 0 or not np.allclose(rows.sum(-1), 1, atol=0.01):
-            raise TropismError(
-                f"For {CROSS_ENTROPY}, {name} must hold labels as whole numbers or text, or "
-                "probabilities that add up to 1 along its last axis."
-            )
+            raise TropismError(f"For {CROSS_ENTROPY}, {name} must hold {_CLASSES}.")
         rows = tables.require_shape(name, rows, shape).reshape(len(rows), -1).astype(np.float32)
         where = real if self.stepwise else real & (real[:, ::-1].cumsum(1)[:, ::-1] == 1)
         values = np.where(where[..., None], tables.padded(rows, where), self.cost.mean)

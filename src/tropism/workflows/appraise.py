@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tropism.agent.agent import Agent
+from tropism.core import randomness
 from tropism.core.buffers import split_buffers
-from tropism.core.distributions import Bernoulli, Categorical, Product, draw_noise
+from tropism.core.distributions import Bernoulli, Categorical, Product
 from tropism.core.leaves import Box
 from tropism.core.mixture import Mixture
 from tropism.core.reading import read_observation
@@ -95,6 +96,6 @@ def _appraise(timetable: Timetable, state: Any, rows: Trajectory, t: int) -> tup
     }
     samples = policy.mode()[None]
     if policy.noise_size:
-        noise = draw_noise(jax.random.key(0), (_SAMPLES, policy.noise_size))
+        noise = randomness.uniform(jax.random.key(0), (_SAMPLES, policy.noise_size))
         samples = jax.vmap(policy.sample)(noise)
     return policy.mode(), values.value, probabilities, values.options, samples

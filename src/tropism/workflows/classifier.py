@@ -1,5 +1,6 @@
 """The soft decision tree as a scikit-learn estimator."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -8,6 +9,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
+from tropism.core.errors import TropismError
 from tropism.core.leaves import HostArray
 from tropism.nn.network import SoftTree
 from tropism.reports.rules import Rules
@@ -53,17 +55,20 @@ class SoftTreeClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def fit(self, X: Any, y: Any, probabilities: Any = None) -> Self:
         """Learn the labels `y`, or a teacher's `probabilities` of them, in their sorted order.
 
-        A table of probabilities may also stand in the place of `y`. The classes then count from 0.
+        A data frame of them is read by its columns, if those are the labels. A table of
+        probabilities may also stand in the place of `y`; its columns are then the classes.
         """
         table = np.asarray(y)
         if probabilities is None and table.dtype.kind == "f" and table.shape[1:] > (1,):
-            X, probabilities = validate_data(self, X), table
-            self.classes_ = np.arange(table.shape[1])
+            X, probabilities = validate_data(self, X), y
+            self.classes_ = np.sort(getattr(y, "columns", range(table.shape[1])))
         else:
             X, y = validate_data(self, X, y)
             check_classification_targets(y)
             self.classes_, targets = np.unique(y, return_inverse=True)
         if probabilities is not None:
+            if set(getattr(probabilities, "columns", ())) == set(self.classes_):
+                probabilities = probabilities[list(self.classes_)]
             targets = check_array(probabilities, dtype=np.float32, input_name="probabilities")
             if targets.shape != (shape := (len(X), len(self.classes_))):
                 raise ValueError(f"probabilities must have shape {shape}, got {targets.shape}.")
@@ -85,8 +90,20 @@ class SoftTreeClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return self.classes_[likeliest]
 
     def rules(self, names: Any = None) -> Rules:
-        """The tree in words. `names` lists the features, which a data frame has named already."""
+        """The tree in words. `names` lists the features, or renames a data frame's columns."""
         check_is_fitted(self)
-        names = getattr(self, "feature_names_in_", None) if names is None else names
-        features = {} if names is None else {"input": list(names)}
-        return self._model.rules({**features, "target": list(self.classes_)})
+        columns = list(getattr(self, "feature_names_in_", ()))
+        if isinstance(names, Mapping):
+            if unknown := [name for name in names if name not in columns]:
+                raise TropismError(f"The tree was fitted with no column {unknown[0]!r}.")
+            names = [names.get(column, column) for column in columns]
+        features = (
+            {"input": listed} if (listed := columns if names is None else list(names)) else {}
+        )
+
+        def decide(example: Any, info: Any, mask: Any) -> tuple[HostArray, Any]:
+            row = [example[x] for x in columns] if columns and hasattr(example, "keys") else example
+            inputs, index = self._model._decide(row, info, mask)
+            return inputs, self.classes_[index]
+
+        return self._model._rules({**features, "target": list(self.classes_)}, decide)

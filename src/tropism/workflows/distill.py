@@ -11,7 +11,6 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -23,7 +22,7 @@ from tropism.core.counts import read_count
 from tropism.core.errors import TropismError, TropismWarning
 from tropism.core.schedules import Linear
 from tropism.core.trajectory import Trajectory
-from tropism.drivers.gathering import deterministic, gather
+from tropism.drivers.gathering import Gatherer, deterministic
 from tropism.envs.host import HostEnvs
 from tropism.envs.opening import Compiled, open_envs
 from tropism.nn.heads import ProductHead
@@ -49,6 +48,11 @@ _FINE_TUNING = {
     "entropy_weight": 0,
 }
 """PPO's settings for a policy that is good already."""
+
+_UNFINISHED = (
+    "No episode came to its end while the tree was learning, so it has never been shown their "
+    "later steps. Raise steps, or lower envs."
+)
 
 
 def distill(
@@ -111,9 +115,9 @@ def distill(
             teacher, shape, opened, math.ceil(steps / (_ROUNDS + 1) / opened.size), seed
         )
         for number in range(_ROUNDS):
-            shares = lessons.attend(last=number == _ROUNDS - 1)
+            share = lessons.attend(last=number == _ROUNDS - 1)
             if number:
-                say(f"Round {number + 1} of {_ROUNDS}: agreement {shares['agreement']:.1%}")
+                say(f"Round {number + 1} of {_ROUNDS}: agreement {share:.1%}")
         student, report = lessons.graduate()
         for prefix, learner in [("", student), ("teacher_", teacher)]:
             result = play(
@@ -170,22 +174,41 @@ class _Lessons:
         self._student.state = self._student.initial_state()
         self._actor, self._random = self._student.actor, np.random.default_rng(seed)
         self._seen: list[Examples] = []
+        self.ended = False
+        """Whether the tree has been taught the end of an episode."""
 
-    def _play(self, actor: Actor) -> tuple[Trajectory, Any, dict[str, float]]:
-        """The rows, the teacher's actions for them, and how often the player agreed."""
-        seed, actions = int(self._random.integers(2**31)), actor.actions
-        rows = gather(deterministic(actor), self._envs, self._student.masked, self._length, seed)
-        labels = cloning.settled(
-            actions, np.asarray(_best(self._teacher, rows)), self._teacher.scaled
+    def _restart(self, actor: Actor) -> None:
+        seed, envs = int(self._random.integers(2**31)), self._envs
+        self._gather = Gatherer(
+            deterministic(actor), envs, self._student.masked, self._length, seed
         )
-        same = cloning.agreement(
-            actions, labels, cloning.settled(actions, rows.action, actor.scaled)
-        )
-        return rows, labels, {name: float(x[rows.valid].mean()) for name, x in same.items()}
+        self._memory = np.zeros((envs.size, self._teacher.backbone.carry_size), np.float32)
 
-    def attend(self, *, last: bool) -> dict[str, float]:
+    def _play(self, actor: Actor) -> tuple[Trajectory, Any]:
+        """The next rows, and the teacher's actions for them."""
+        rows = self._gather(deterministic(actor))
+        self._memory, labels = _best(self._teacher, self._memory, rows)
+        return rows, self._settled(labels)
+
+    def _settled(self, labels: Array) -> Any:
+        return cloning.settled(self._actor.actions, np.asarray(labels), self._teacher.scaled)
+
+    def _agreement(self, rows: Trajectory, a: Any, b: Any) -> dict[str, float]:
+        same = cloning.agreement(self._actor.actions, a, b)
+        return {name: float(x[rows.valid].mean()) for name, x in same.items()}
+
+    def _followed(self, rows: Trajectory, labels: Any) -> dict[str, float]:
+        played = cloning.settled(self._actor.actions, rows.action, self._actor.scaled)
+        return self._agreement(rows, labels, played)
+
+    def attend(self, *, last: bool) -> float:
+        """One round. It returns the agreement of the tree that played it."""
         actor = self._actor
-        rows, labels, shares = self._play(actor if self._seen else self._teacher)
+        player = actor if self._seen else self._teacher
+        if len(self._seen) < 2:
+            self._restart(player)
+        rows, labels = self._play(player)
+        self.ended |= bool(rows.done.any())
         targets = labels, rows.mask if self._student.masked else None
         self._seen.append(cloning.single_rows(rows, rows.observation, targets))
         examples = jax.tree.map(lambda *xs: np.concatenate(xs), *self._seen)
@@ -198,12 +221,22 @@ class _Lessons:
         stages = growing.train if last else growing.harden
         predictor, _ = stages(predictor, self._shape, loss, examples, None, descent, self._random)
         self._actor = actor.with_output(predictor.output)
-        return shares
+        return self._followed(rows, labels)["agreement"]
 
     def graduate(self) -> tuple[Learner, dict[str, float]]:
-        """The tree's own steps give its traffic, the report, and a critic to train on with."""
+        """The tree's own episodes give its traffic, the report, and a critic to train on with."""
         actor, student, teacher = self._actor, self._student, self._teacher
-        rows, labels, report = self._play(actor)
+        self._restart(actor)
+        played, ended = list[Any](), np.zeros(self._envs.size, bool)
+        while not ended.all() and len(played) * self._length < MAX_STEPS:
+            played.append(self._play(actor))
+            ended |= played[-1][0].done.any(0)
+        rows, labels = jax.tree.map(lambda *xs: np.concatenate(xs), *played)
+        whole = rows.done[::-1].cumsum(0)[::-1] > 0
+        rows = rows.replace(valid=rows.valid & (whole | ~ended))
+        report = self._followed(rows, labels)
+        if ended.any() and not self.ended:
+            warnings.warn(_UNFINISHED, TropismWarning, stacklevel=3)
         assert actor.tree is not None
         actor = _counted(actor.with_output(actor.tree.replace(visits=0 * actor.tree.visits)), rows)
         descent = _descent(_CRITIC_STEPS, int(rows.valid.sum()))
@@ -212,12 +245,9 @@ class _Lessons:
         )
         student.state = eqx.tree_at(lambda x: (x.actor, x.critic), student.state, (actor, critic))
         if teacher.backbone.carry_size:
-            wiped = np.asarray(_best(teacher, rows.replace(first=np.ones_like(rows.first))))
-            same = cloning.agreement(
-                actor.actions, labels, cloning.settled(actor.actions, wiped, teacher.scaled)
-            )
-            for name, x in same.items():
-                report[name.replace("agreement", "memory", 1)] = 1 - float(x[rows.valid].mean())
+            wiped = _best(teacher, self._memory, rows.replace(first=np.ones_like(rows.first)))[1]
+            for name, x in self._agreement(rows, labels, self._settled(wiped)).items():
+                report[name.replace("agreement", "memory", 1)] = 1 - x
         return student, report
 
 
@@ -226,10 +256,11 @@ def _descent(steps: int, examples: int) -> Descent:
 
 
 @jax.jit
-def _best(teacher: Actor, rows: Trajectory) -> Array:
-    """With its own memory of the rows, whoever played them."""
-    carry = jnp.zeros((*rows.valid.shape, teacher.backbone.carry_size), jnp.float32)
-    return teacher.distribution(rows.replace(carry=carry)).mode()
+def _best(teacher: Actor, carry: Array, rows: Trajectory) -> tuple[Array, Array]:
+    """Its last carry and its actions, with its own memory of the rows, whoever played them."""
+    inputs = teacher.normalizer(rows.observation)
+    carries, features = teacher.backbone.unroll(carry, inputs, rows.first, rows.valid)
+    return carries[-1], teacher.head(features, rows.mask).mode()
 
 
 _counted = jax.jit(Actor.visited)

@@ -16,7 +16,7 @@ _FEWEST_STEPS = 5000
 _SPACING = {"host": 20, "compiled": 200}
 """Steps of training for each one of evaluation, which always steps from Python."""
 
-_SEED = 2**31
+SEED = 2**31
 """Every evaluation plays the same episodes, which no usual seed of `evaluate` selects."""
 
 
@@ -81,7 +81,7 @@ class Examiner:
         if _share(self._envs, self._trained_on):  # Then there is no separate one to be had.
             return None
         policy = Policy(learner.actor, learner.masked, None)
-        return play(policy, self._envs, plan.eval_episodes, _SEED, MAX_STEPS).mean
+        return play(policy, self._envs, plan.eval_episodes, SEED, MAX_STEPS).mean
 
     def _open_another(self) -> HostEnvs | Compiled:
         """A simulator may allow only so many instances, which is no reason to end the run."""

@@ -9,13 +9,15 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from tropism.algorithms.ppo import PPO
+from tropism.core import randomness
 from tropism.core.counts import read_count, read_number
 from tropism.core.errors import TropismError, suggest
 from tropism.core.normalization import Normalizer
+from tropism.core.process import use_cache
 from tropism.core.spaces import Space
 from tropism.nn.layers import Dense
 from tropism.nn.network import Backbone, Network, last_layer
+from tropism.optim.optimizer import OPTIMIZERS
 from tropism.supervised import growing, tables
 from tropism.supervised.descent import Descent, epochs_for, with_statistics
 from tropism.supervised.predictor import Predictor
@@ -67,11 +69,16 @@ def fit(
     batch_size = read_count("batch_size", batch_size)
     rate = read_number("learning_rate", learning_rate, 0)
     random = np.random.default_rng(read_count("seed", seed, minimum=0))
-    optimizer = PPO(optimizer=optimizer).optimizer
+    optimizer = optimizer.lower() if isinstance(optimizer, str) else optimizer
+    if not callable(optimizer) and optimizer not in list(OPTIMIZERS):
+        raise TropismError(f"There is no optimizer {optimizer!r}. {suggest(optimizer, OPTIMIZERS)}")
     model = network
+    use_cache()
     if not isinstance(model, Network | Model):
         raise TropismError(f"network must be a Network, a SoftTree or a Model, got {network!r}.")
     if isinstance(model, Network):
+        if model.recurrent and lengths is None:
+            raise TropismError("A network with a memory needs sequences. Give their lengths.")
         layout = tables.Inputs.of(inputs, lengths)
         outputs = _targets(layout, layout.read(inputs, lengths)[1], targets, last, loss, weights)
         width = sum(len(target.cost.mean) for target in outputs)
@@ -103,7 +110,7 @@ def fit(
 
 @functools.partial(jax.jit, static_argnames=("space", "width"))
 def _initial(network: Network, space: Space, width: int, key: PRNGKeyArray) -> Predictor:
-    backbone_key, output_key = jax.random.split(key)
+    backbone_key, output_key = randomness.split(key)
     backbone = Backbone(network, space, backbone_key)
     output = last_layer(network, Dense(backbone.size, width, gain=0.0, key=key), output_key)
     return Predictor(Normalizer.initial(space, enabled=True), backbone, output)
@@ -114,13 +121,14 @@ def _targets(
 ) -> list[Target]:
     arrays = tables.named_arrays(targets, "target")
     keys = [name.removeprefix("target.") for name in arrays]
+    if not (weights is None or isinstance(weights, Mapping)):
+        raise TropismError("weights must be a dict by target. Examples cannot be weighted.")
     losses = loss if isinstance(loss, Mapping) else dict.fromkeys(keys, loss)
     last = keys * last if isinstance(last, bool) else [last] if isinstance(last, str) else last
     for argument, names in [("loss", losses), ("weights", weights or {}), ("last", last)]:
-        for name in set(names) - set(keys):
-            raise TropismError(
-                f"{argument} names {name!r}, which is no target. {suggest(name, keys)}"
-            )
+        if unknown := [name for name in names if name not in keys]:
+            hint = suggest(unknown[0], keys)
+            raise TropismError(f"{argument} names {unknown[0]!r}, which is no target. {hint}")
     return [
         Target.of(
             name,

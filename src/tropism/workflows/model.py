@@ -14,7 +14,7 @@ from tropism.nn.network import Network
 from tropism.nn.tree import Tree
 from tropism.reports import wording
 from tropism.reports.decisions import target_outputs
-from tropism.reports.rules import Rules, require_tree
+from tropism.reports.rules import Decide, Rules, require_tree
 from tropism.supervised import tables
 from tropism.supervised.descent import History, in_blocks, measure
 from tropism.supervised.predictor import Examples, Predictor
@@ -79,7 +79,10 @@ class Model:
 
     def rules(self, names: wording.Names = None) -> Rules:
         """If the network is a tree, its rules. `names` is as for `Agent.rules`."""
-        tree = require_tree(self._predictor.output)
+        return self._rules(names, self._decide)
+
+    def _rules(self, names: wording.Names, decide: Decide) -> Rules:
+        tree = require_tree(self._predictor.output, "Fit a SoftTree.")
         namer = wording.Namer(names, self._inputs.options)
         variables = wording.variables(self._predictor.backbone, self._predictor.normalizer, namer)
         outputs, column = [], 0
@@ -87,15 +90,23 @@ class Model:
             outputs += target_outputs(target, column, namer)
             column += len(target.cost.mean)
         namer.require_all_used()
-        return Rules(tree, variables, outputs, self._decide)
+        return Rules(tree, variables, outputs, decide)
 
     def _decide(self, example: Any, info: Any, mask: Any) -> tuple[HostArray, Any]:
         """The tree's inputs for one example, and the prediction."""
         keyed = hasattr(example, "keys") and self._inputs.space.nested
         batch = {key: [example[key]] for key in example.keys()} if keyed else [example]  # noqa: SIM118
-        fields, real = self._inputs.read(batch, None)
+        lengths = None
+        if self._inputs.sequences:  # A tree sees one step.
+            batch, lengths = (
+                {key: [x] for key, x in batch.items()} if isinstance(batch, dict) else [batch],
+                [1],
+            )
+        fields, real = self._inputs.read(batch, lengths)
         features = self._predictor.features(Examples(fields, None, real))
-        return np.asarray(features[0, 0]), jax.tree.map(lambda x: x[0], self.predict(batch))
+        return np.asarray(features[0, 0]), jax.tree.map(
+            lambda x: x[0], self.predict(batch, lengths)
+        )
 
     def _examples(self, inputs: Any, targets: Any, lengths: Any = None) -> Examples:
         fields, real = self._inputs.read(inputs, lengths)

@@ -33,6 +33,7 @@ def resume(
     callback: Callable[[Row], bool | None] | None = None,
     progress: bool = True,
     max_seconds: float | None = None,
+    device: str | None = None,
 ) -> Agent:
     """Finish a run from its newest checkpoint, and return its agent.
 
@@ -49,6 +50,7 @@ def resume(
         callback: As for `train`.
         progress: As for `train`.
         max_seconds: As for `train`.
+        device: As for `train`. A run may go on on another device than it began on.
     """
     run, watch = Run(Path(folder).expanduser()), Watch(callback, progress, max_seconds)
     steps = None if steps is None else read_count("steps", steps)
@@ -62,6 +64,7 @@ def resume(
                 "Give steps to train it on, or run your program again."
             )
         learner, reached = keeper.read(None if algorithm is None else require_settings(algorithm))
+        learner.prefer(device)
         agent, known = holding(learner), {field.name for field in dataclasses.fields(Plan)}
         given = {name: saved[name] for name in known & saved.keys()}
         plan = Plan(**{"env": None, "env_kwargs": {}, **given, "steps": steps or saved["steps"]})

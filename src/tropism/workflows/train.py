@@ -35,6 +35,7 @@ def train(
     eval_every: int | None = None,
     eval_episodes: int = 10,
     checkpoint_seconds: float | None = None,
+    device: str | None = None,
 ) -> Agent:
     """Train a new agent, or an existing one further, and return it.
 
@@ -57,6 +58,8 @@ def train(
         eval_episodes: Episodes in each evaluation. 0 turns evaluation off.
         checkpoint_seconds: Wall time between checkpoints. By default it is a minute, or more if
             they would take over 1% of the time.
+        device: Such as `"cpu"`, `"gpu"` or `"gpu:0,1"`. By default a GPU is used if JAX has one,
+            except for a small policy with environments on the host.
     """
     evaluation = eval_env, eval_every, eval_episodes
     plan = Plan(env, env_kwargs, steps, *evaluation, target_return, checkpoint_seconds)
@@ -84,6 +87,7 @@ def train(
             agent = Agent(settings, *spaces, seed=seed or 0, envs=opened.size)
             agent.envs = 1
         learner, first_step = agent._learner, agent.steps
+        learner.prefer(device)
         learner.reseed(learner.seed if seed is None else seed)
         learner.bind(plan.steps)
         plan.steps += first_step

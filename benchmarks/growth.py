@@ -1,0 +1,96 @@
+"""What ten times the size costs: `python benchmarks/growth.py [WORD...]`. Linux only.
+
+Each size is a process on one core. Time is for one step of training, after compiling. Memory is
+the peak of the whole process.
+"""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+import tropism
+
+
+class Still(gym.Env):
+    """It costs next to nothing, so the time is Tropism's."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, fields=1, size=4):
+        self.observation_space = spaces.Dict(
+            {f"x{i}": spaces.Box(-1, 1, (size,)) for i in range(fields)}
+        )
+        self.observation_space.seed(0)
+        self._shown = self.observation_space.sample()
+
+    def reset(self, *, seed=None, options=None):
+        return self._shown, {}
+
+    def step(self, action):
+        return self._shown, float(action), False, False, {}
+
+
+def ppo(**changes):
+    return tropism.PPO(epochs=2, **{"rollout_steps": 32, **changes})
+
+
+def lstm(length):
+    network = tropism.Network(recurrent="lstm")
+    return ppo(
+        network=network, rollout_steps=length, chunk_length=length, minibatch_size=8 * length
+    )
+
+
+AXES = {  # The smaller size, and from a size the environment, the settings and their number.
+    "environments, host": (32, lambda n: (Still, ppo(), n)),
+    "environments, compiled": (256, lambda n: ("tropism/CartPole-v1", ppo(), n)),
+    "replay capacity": (
+        200_000,
+        lambda n: (Still, tropism.DQN(replay_capacity=n, priority_exponent=0.6), 4),
+    ),
+    "observation size": (1000, lambda n: (lambda: Still(size=n), ppo(), 8)),
+    "observation fields": (20, lambda n: (lambda: Still(fields=n), ppo(), 8)),
+    "sequence length": (32, lambda n: (Still, lstm(n), 8)),
+}
+
+
+def measure(axis, size):
+    env, settings, envs = AXES[axis][1](size)
+    options, began = {"envs": envs, "progress": False}, time.perf_counter()
+    agent = tropism.train(env, settings, steps=1100, **options)
+    starting, rows = time.perf_counter() - began, []
+    tropism.train(env, agent, steps=10**9, max_seconds=2, callback=rows.append, **options)
+    each = 1e6 / np.median([row["steps_per_second"] for row in rows])
+    return each, starting, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+
+
+def main(words):
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    print(f"| Ten times the | Sizes | µs a step | Seconds to start | Peak MB |\n{'|---' * 5}|")
+    for axis, (size, _) in AXES.items():
+        if all(word in axis for word in words):
+            commands = (
+                [sys.executable, __file__, "--one", axis, str(n)] for n in (size, 10 * size)
+            )
+            results = zip(*(json.loads(subprocess.check_output(x)) for x in commands), strict=True)
+            forms = zip([(size, 10 * size), *results], [",", ".1f", ".1f", ".0f"], strict=True)
+            print(
+                f"| {axis} |",
+                *(f"{a:{form}} to {b:{form}} |" for (a, b), form in forms),
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    tropism.configure(cache=False)
+    if sys.argv[1:2] == ["--one"]:
+        print(json.dumps(measure(sys.argv[2], int(sys.argv[3]))))
+    else:
+        main(sys.argv[1:])

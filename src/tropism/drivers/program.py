@@ -1,0 +1,140 @@
+"""Rollouts of a compiled environment and their updates, as one XLA program."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from tropism.agent import learning
+from tropism.agent.learning import Clock
+from tropism.algorithms import Algorithm
+from tropism.core import devices, masks, randomness
+from tropism.core.bare import Bare
+from tropism.core.flat import Flat
+from tropism.core.foreign import Packed
+from tropism.core.schedules import Timetable
+from tropism.core.spaces import Problem
+from tropism.core.trees import is_key
+from tropism.drivers.rollout import Lanes, Simulation
+from tropism.envs.compiled import first_step
+
+MOST_ROWS = 32
+"""Of metrics, in one call."""
+
+
+class Sums(NamedTuple):
+    """Over the rollouts of one row of metrics."""
+
+    rollouts: Int[Array, ""]
+    rewards: Float[Array, ""]
+    episodes: Int[Array, ""]
+    returns: Float[Array, ""]
+    lengths: Float[Array, ""]
+    info: dict[str, Float[Array, ""]]
+    metrics: Flat
+    healthy: Int[Array, ""]
+    """The rollouts whose update was applied."""
+    fault: Int[Array, "3"]
+    """1 + the index of the first fault's message, its lane and its step. Zeros if there is none."""
+
+
+class Loop(NamedTuple):
+    state: Any
+    lanes: Lanes
+    clock: Clock
+
+
+def masked_parts(env: Packed, problem: Problem) -> dict[str, Any]:
+    def parts(env: Packed) -> dict[str, Any]:
+        begun, stepped = (masks.split_mask(problem.actions, x[2], jnp) for x in first_step(env))
+        return begun | stepped
+
+    return jax.eval_shape(parts, env)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def start(
+    env: Packed, seed: Array, carry_size: int, problem: Problem, masked: tuple[str, ...]
+) -> Lanes:
+    simulation = Simulation(env.unpack(), problem, masked)
+    keys = randomness.key_of(randomness.bits(jax.random.key(seed), (problem.envs, 2)))
+    seen = simulation.start(keys)
+    # Often a state starts as Python's 0 and goes on as floats. A loop needs one type.
+    step = jax.vmap(functools.partial(simulation.step, scaled=True))
+    actions = jnp.zeros((problem.envs, problem.actions.size), jnp.float32)
+    stepped = jax.eval_shape(step, seen.state, actions, keys)[0]
+    seen = jax.tree.map(
+        lambda x, y: x if is_key(x) else x.astype(jnp.result_type(x, y.dtype)), seen, stepped
+    )
+    carry = jnp.zeros((problem.envs, carry_size), jnp.float32)
+    return Lanes(seen, carry, *(jnp.zeros(problem.envs, t) for t in (jnp.int32, jnp.float32)))
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _iterate(
+    timetable: Timetable, env: Packed, loop: Loop, problem: Problem, masked: tuple[str, ...]
+) -> tuple[Loop, Sums]:
+    """One rollout and its update. After a fault no row is valid, so nothing is learned."""
+    algorithm: Algorithm = timetable.at(0)
+    actor, clock = algorithm.policy(loop.state), loop.clock
+    shape = algorithm.rollout_length(problem.envs), problem.envs
+    noise = devices.share_out(clock.noise((*shape, actor.noise_size), jnp), 1)
+    simulation = Simulation(env.unpack(), problem, masked)
+    lanes, outcome = simulation.rollout(actor, loop.lanes, noise, clock.key(learning.ENVS))
+
+    sound = ~outcome.faults.any()
+    row, lane, flag = jnp.unravel_index(outcome.faults.argmax(), outcome.faults.shape)
+    fault = jnp.where(sound, 0, jnp.stack([flag + 1, lane, outcome.age[row, lane]]))
+
+    rows = outcome.row.replace(valid=outcome.row.valid & sound)
+    clock = clock._replace(steps=clock.steps + rows.valid.size)
+    state, metrics = learning.learn(timetable, loop.state, rows, clock)
+    sums = Sums(
+        rollouts=sound.astype(jnp.int32),
+        rewards=rows.reward.sum(),
+        episodes=rows.done.sum(),
+        returns=outcome.earned.sum(where=rows.done),
+        lengths=outcome.age.sum(where=rows.done, dtype=jnp.float32),
+        info=jax.tree.map(jnp.sum, outcome.info),
+        metrics=metrics,
+        healthy=metrics.tree()["applied"].astype(jnp.int32),
+        fault=fault,
+    )
+    return Loop(state, lanes, clock._replace(rollouts=clock.rollouts + 1)), sums
+
+
+def run(
+    buffers: Bare,
+    rest: Bare,
+    timetable: Timetable,
+    env: Packed,
+    lanes: Lanes,
+    clock: Clock,
+    per_row: Array,
+    most: Array,
+    problem: Problem,
+    masked: tuple[str, ...],
+) -> tuple[Bare, Bare, tuple[Lanes, Array, Sums]]:
+    """The sums of each row, and how many there are. A row that goes wrong is the last."""
+
+    def iterate(loop: Loop) -> tuple[Loop, Sums]:
+        return _iterate(timetable, env, loop, problem, masked)
+
+    def body(carry: tuple[Array, Loop, Sums]) -> tuple[Array, Loop, Sums]:
+        i, loop, rows = carry
+        loop, sums = iterate(loop)
+        return i + 1, loop, jax.tree.map(lambda xs, x: xs.at[i // per_row].add(x), rows, sums)
+
+    def unfinished(carry: tuple[Array, Loop, Sums]) -> Array:
+        i, _, rows = carry
+        wrong = rows.fault.any() | ((i % per_row == 0) & (rows.healthy.sum() < i))
+        return (i < most) & ~devices.most_of_any_run(wrong)
+
+    loop = Loop(learning.joined(buffers, rest), lanes, clock)
+    one = jax.eval_shape(iterate, loop)[1]
+    rows = jax.tree.map(lambda x: jnp.zeros((MOST_ROWS, *x.shape), x.dtype), one)
+    done, loop, rows = jax.lax.while_loop(unfinished, body, (jnp.array(0), loop, rows))
+    parts, lanes = devices.share_out(learning.parted(loop.state), None), loop.lanes
+    return *parts, (devices.share_out(lanes, 0), -(-done // per_row), rows)

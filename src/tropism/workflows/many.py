@@ -1,0 +1,133 @@
+"""`train_many`: several seeds and settings at once."""
+
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tropism.agent.agent import Agent, holding, require_settings
+from tropism.agent.learner import Learner
+from tropism.algorithms import Algorithm
+from tropism.core.counts import read_count
+from tropism.core.errors import TropismError, TropismWarning
+from tropism.core.settings import flattened
+from tropism.core.spaces import ActionSpace, Problem, Space
+from tropism.envs.opening import Compiled, open_envs
+from tropism.reports.progress import ProgressBar
+from tropism.reports.summary import Summary
+from tropism.storage.runs import Run
+from tropism.workflows.members import Member, in_a_fleet, in_processes
+from tropism.workflows.plan import Plan
+from tropism.workflows.processes import cores
+
+
+class Agents(list[Agent]):
+    """The first setting's agents in the order of their seeds, and then the next one's."""
+
+    summaries: list[Summary]
+    """One for each setting: its `scores`, their `interquartile_mean`, and its `interval`."""
+
+
+def train_many(
+    env: Any,
+    algorithm: Algorithm | Sequence[Algorithm],
+    *,
+    steps: int,
+    seeds: int | Iterable[int],
+    envs: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+    env_kwargs: Mapping[str, Any] | None = None,
+    eval_episodes: int = 10,
+    processes: int | None = None,
+    device: str | None = None,
+) -> Agents:
+    """Train an agent for each seed and each setting, and return them as a list.
+
+    With a compiled environment, runs whose settings differ only in floats are one vectorised
+    program. On the host, each is a process. A run that diverges ends early, with a warning.
+
+    Args:
+        env: As for `train`.
+        algorithm: Settings, or a list of them.
+        steps: For each run.
+        seeds: The seeds, or how many, counting from 0.
+        envs: For each run, as for `train`.
+        out: A folder to hold a run folder for each agent.
+        progress: Whether to show progress on standard error.
+        env_kwargs: As for `train`.
+        eval_episodes: The episodes that score each final policy. With 0, the last 20 episodes of
+            training do.
+        processes: On the host, the most at a time. By default, one for each core.
+        device: As for `train`. Several devices share the runs out.
+    """
+    several = isinstance(algorithm, list | tuple)
+    settings = [require_settings(x) for x in (algorithm if several else [algorithm])]  # type: ignore[union-attr]
+    counted = isinstance(seeds, str) or not isinstance(seeds, Iterable)
+    given: Any = range(read_count("seeds", seeds)) if counted else seeds
+    numbers = [read_count("seed", seed, minimum=0) for seed in given]
+    if not (settings and numbers) or len(set(numbers)) < len(numbers):
+        raise TropismError("train_many needs at least one setting and one seed, and no seed twice.")
+    plan = Plan(env, env_kwargs, steps, eval_episodes=eval_episodes)
+    envs = None if envs is None else read_count("envs", envs)
+    most = cores() if processes is None else read_count("processes", processes)
+    with open_envs(env, None, 1, env_kwargs) as opened:
+        spaces = Space(opened.observation_space), ActionSpace(opened.action_space)
+
+    members = []
+    for place, chosen in enumerate(settings):
+        for seed in numbers:
+            name = f"settings-{place}-" * several + f"seed-{seed}"
+            run = None if out is None else Run(Path(out).expanduser() / name)
+            learner = Learner(chosen, Problem(*spaces, envs or chosen.default_envs), seed)
+            learner.prefer(device)
+            learner.bind(plan.steps)
+            members.append(Member(learner, run))
+    for run in [Run(Path(out).expanduser()), *(x.run for x in members)] if out else ():
+        assert run is not None
+        run.require_unused()
+
+    with ProgressBar(plan.steps * len(members), 0, enabled=progress) as bar:
+        if isinstance(opened, Compiled):
+            _vectorised(members, opened, plan, device, bar)
+        else:
+            in_processes(members, plan, most, {"envs": envs, "device": device}, bar)
+    return _gathered(members, _labels(settings))
+
+
+def _vectorised(
+    members: list[Member], opened: Compiled, plan: Plan, device: str | None, bar: ProgressBar
+) -> None:
+    fleets: dict[Any, list[Member]] = defaultdict(list)
+    for member in members:
+        fleets[member.learner.timetable.form, member.learner.problem].append(member)
+    for (_, problem), fleet in fleets.items():
+        in_a_fleet(fleet, Compiled(opened.env, problem.envs), plan, device, bar)
+
+
+def _labels(settings: list[Algorithm]) -> list[str]:
+    facts = [dict(flattened(x.to_json())) for x in settings]
+    labels = []
+    for chosen, own in zip(settings, facts, strict=True):
+        peers = [other for x, other in zip(settings, facts, strict=True) if type(x) is type(chosen)]
+        differing = [f"{k}={x}" for k, x in own.items() if any(p.get(k) != x for p in peers)]
+        labels.append(", ".join([type(chosen).__name__, *differing]))
+    return labels
+
+
+def _gathered(members: list[Member], labels: list[str]) -> Agents:
+    agents, each = Agents(holding(x.learner) for x in members), len(members) // len(labels)
+    for place, (agent, member) in enumerate(zip(agents, members, strict=True)):
+        agent._metrics = member.metrics
+        if member.failure:
+            name = f"Seed {member.learner.seed} of {labels[place // each]}"
+            message = f"{name} ended early. {member.failure}"
+            warnings.warn(message, TropismWarning, stacklevel=3)
+    agents[0]._warn_if_untrained()
+    agents.summaries = [
+        Summary(label, [member.score for member in members[place * each :][:each]])
+        for place, label in enumerate(labels)
+    ]
+    return agents

@@ -1,0 +1,179 @@
+"""One of many runs, and how it is trained: in a fleet, or in a process of its own."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from tropism.agent import saving
+from tropism.agent.agent import holding
+from tropism.agent.keeper import Keeper
+from tropism.agent.learner import Learner, uninterrupted
+from tropism.core.errors import Diverged
+from tropism.drivers.fleet import Fleet
+from tropism.envs.host import HostEnvs
+from tropism.envs.opening import Compiled, open_envs
+from tropism.policy.policy import Policy
+from tropism.reports.progress import ProgressBar
+from tropism.reports.tally import ROW_STEPS, Recent, Row, Tally
+from tropism.storage.runs import Run
+from tropism.workflows import examiner, processes
+from tropism.workflows.evaluate import MAX_STEPS, play
+from tropism.workflows.plan import Plan
+from tropism.workflows.signals import deferred_signals
+from tropism.workflows.train import train
+from tropism.workflows.training import TARGET_EPISODES
+
+_UNKEPT_ROWS = 20
+"""Without a folder nobody reads the rows, and with thousands of runs they would cost seconds."""
+_SAVE_SECONDS, _SAVE_COST = 60.0, 0.01
+
+
+@dataclasses.dataclass
+class Member:
+    learner: Learner
+    run: Run | None
+    metrics: Row = dataclasses.field(default_factory=dict)
+    failure: str | None = None
+
+    def __post_init__(self) -> None:
+        self.recent = Recent(TARGET_EPISODES)
+        self._unsaved: list[Row] = []
+
+    @property
+    def score(self) -> float:
+        """The last evaluation, or without one the mean return at the end of training."""
+        trained = self.recent.mean_return if self.recent.episodes else math.nan
+        return trained if (found := self.metrics.get("evaluation")) is None else found
+
+    def evaluate(self, envs: HostEnvs | Compiled, episodes: int) -> None:
+        if episodes:
+            policy = Policy(self.learner.actor, self.learner.masked, None)
+            with contextlib.suppress(Diverged):
+                self.metrics["evaluation"] = play(
+                    policy, envs, episodes, examiner.SEED, MAX_STEPS
+                ).mean
+
+    def report(self, tally: Tally, seconds: float) -> None:
+        counts = {"steps": self.learner.steps, "updates": self.learner.updates, "seconds": seconds}
+        self.metrics = {**counts, "steps_per_second": tally.steps / tally.seconds, **tally.row()}
+        self.recent.add(tally)
+        self._unsaved += [self.metrics] * (self.run is not None)
+
+    def save(self, lanes: saving.Progress, seconds: float) -> None:
+        """The folder is opened only for this, since there may be more runs than open files."""
+        if self.run is not None:
+            with Keeper(self.run, None) as keeper:
+                keeper.reopen(self.learner, {"seconds": seconds})
+                while self._unsaved:
+                    keeper.log(self._unsaved.pop(0))
+                keeper.checkpoint(self.learner, {**lanes, "recent": list(self.recent.stretches)})
+                if (score := self.metrics.get("evaluation")) is not None:
+                    keeper.offer(self.learner, score)
+
+
+def in_a_fleet(
+    members: Sequence[Member], envs: Compiled, plan: Plan, device: str | None, bar: ProgressBar
+) -> None:
+    """The members' settings may differ in their floats alone."""
+    fleet, began = Fleet([x.learner for x in members], envs.env, device), time.monotonic()
+    rollout, kept = math.prod(members[0].learner.rollout_shape), members[0].run is not None
+    total = math.ceil(plan.steps / rollout)
+    per_row = math.ceil(max(ROW_STEPS, 0 if kept else plan.steps / _UNKEPT_ROWS) / rollout)
+
+    def save(episodes: int = 0) -> float:
+        """It returns when the next is due."""
+        started = time.monotonic()
+        for member, lanes in zip(members, fleet.hand_over(), strict=True):
+            member.evaluate(envs, episodes)
+            member.save(lanes, started - began)
+        return time.monotonic() + max(_SAVE_SECONDS, (time.monotonic() - started) / _SAVE_COST)
+
+    if kept:
+        for member, _ in zip(members, fleet.hand_over(), strict=True):
+            assert member.run is not None
+            with Keeper(member.run, None) as keeper:
+                keeper.create(member.learner, {**plan.to_json(), "envs": envs.size})
+    due = time.monotonic() + _SAVE_SECONDS if kept else math.inf
+    with contextlib.ExitStack() as stack:
+        signals = stack.enter_context(deferred_signals()) if kept else []
+        while fleet.rollouts < total and not signals and len(fleet.failures) < len(members):
+            with uninterrupted():
+                steps = 0
+                for number, tally in fleet.run(per_row, total - fleet.rollouts):
+                    members[number].report(tally, time.monotonic() - began)
+                    bar.add(tally)
+                    steps += tally.steps
+            bar.advance(steps)
+            due = save() if time.monotonic() >= due else due
+        save(0 if signals else plan.eval_episodes)
+    for number, error in fleet.failures.items():
+        members[number].failure = str(error)
+
+
+@dataclasses.dataclass
+class _Job:
+    """What a process needs to train one member. The id may be registered only in the parent."""
+
+    member: dict[str, Any]
+    out: Path | None
+    plan: Plan
+    options: dict[str, Any]
+    registered: dict[str, Any]
+
+    def __call__(self) -> tuple[Any, ...]:
+        gymnasium.registry.update(self.registered)
+        member, plan = Member(Learner(**self.member), None), self.plan
+        member.learner.state = member.learner.initial_state()
+
+        def note(row: Any) -> None:
+            member.metrics, count = row, row["episodes"]
+            member.recent.add(Tally(episodes=count, returns=count * (row["return"] or 0)))
+
+        given = {"env_kwargs": plan.env_kwargs, "eval_episodes": plan.eval_episodes, **self.options}
+        try:
+            agent = holding(member.learner)
+            train(
+                plan.env,
+                agent,
+                steps=plan.steps,
+                out=self.out,
+                callback=note,
+                progress=False,
+                **given,
+            )
+        except Diverged as error:
+            member.failure = str(error)
+        if plan.eval_episodes and (member.failure or "evaluation" not in member.metrics):
+            with open_envs(plan.env, None, 1, plan.env_kwargs) as envs:
+                member.evaluate(envs, plan.eval_episodes)
+        contents = saving.contents(member.learner, replay=True)
+        return contents, member.metrics, member.recent, member.failure
+
+
+def in_processes(
+    members: Sequence[Member], plan: Plan, most: int, options: dict[str, Any], bar: ProgressBar
+) -> None:
+    ids = [plan.env] if isinstance(plan.env, str) else []
+    registered = {k: x for k, x in gymnasium.registry.items() if any(k.startswith(i) for i in ids)}
+    jobs = [
+        _Job(
+            {name: getattr(x.learner, name) for name in ("requested", "problem", "seed")},
+            None if x.run is None else x.run.folder,
+            plan,
+            options,
+            registered,
+        )
+        for x in members
+    ]
+    with contextlib.closing(processes.run_all(jobs, most)) as results:
+        for number, ((arrays, header), *rest) in results:
+            member = members[number]
+            member.learner = saving.restore(Path(), arrays, header, member.learner.requested)[0]
+            member.metrics, member.recent, member.failure = rest
+            bar.advance(plan.steps)

@@ -1,0 +1,149 @@
+import os
+import subprocess
+import sys
+import time
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+from applied_tasks import Inventory  # noqa: F401
+from scipy import stats
+
+import tropism
+from tests.support import SMALL, Cue, Scripted, Tangle, assert_same_arrays, resume, train
+from tropism import PPO, TropismError, TropismWarning
+from tropism.reports.summary import Summary
+from tropism.storage.runs import Run
+
+TINY = PPO(network=SMALL, rollout_steps=8, epochs=2, minibatch_size=16)
+CLOSE = {"atol": 1e-3, "rtol": 1e-3}
+
+
+def many(env, settings, steps, **options):
+    return tropism.train_many(env, settings, steps=steps, progress=False, **options)
+
+
+def test_the_summary():
+    scores = np.random.default_rng(0).normal(size=41)
+    summary = Summary("PPO", [*scores, 1e9])
+    assert summary.interquartile_mean == pytest.approx(stats.trim_mean(summary.scores, 0.25))
+    reference = stats.bootstrap(
+        [summary.scores],
+        lambda x, axis: stats.trim_mean(x, 0.25, axis),
+        method="percentile",
+        random_state=0,
+    )
+    assert summary.interval == pytest.approx(tuple(reference.confidence_interval), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        TINY,
+        pytest.param(
+            tropism.DQN(
+                network=SMALL, bins=3, warmup_steps=24, update_every=24, priority_exponent=0.5
+            ),
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["ppo", "dqn"],
+)
+def test_each_vectorised_run_is_the_run_alone_and_resumes(settings, tmp_path):
+    both = [settings, settings.replace(learning_rate=0.01)]
+    agents = many(Tangle(), both, 72, seeds=[3, 1], envs=3, out=tmp_path, eval_episodes=1)
+    assert [x.label.split(", ")[1][:14] for x in agents.summaries] == ["learning_rate="] * 2
+    assert agents.summaries[1].scores[0] == tropism.evaluate(agents[2], Tangle(), episodes=1).mean
+    assert_same_arrays(agents[2], train(Tangle(), both[1], 72, seed=3, envs=3), **CLOSE)
+    with pytest.raises(AssertionError):
+        assert_same_arrays(agents[2], agents[3], **CLOSE)
+
+    folder = tmp_path / "settings-0-seed-1"
+    assert Run(folder).rows() == [agents[1].metrics]
+    assert_same_arrays(tropism.load(folder), agents[1])
+    longer = train(Tangle(), settings, 120, seed=1, envs=3)
+    assert_same_arrays(resume(folder, env=Tangle(), steps=120), longer, **CLOSE)
+    with pytest.raises(TropismError, match="holds a run"):
+        many(Tangle(), both, 72, seeds=2, out=tmp_path)
+
+
+@pytest.mark.slow
+def test_runs_learn_or_diverge_each_by_itself():
+    settings = [TINY.replace(optimizer="sgd", learning_rate=rate) for rate in (0.3, 0, 1e38)]
+    with pytest.warns(TropismWarning) as caught:
+        agents = many(Cue(), settings, 3000, seeds=4, eval_episodes=40)
+    assert sum("1e+38 ended early" in str(warning.message) for warning in caught) == 4
+    learned, still, _ = agents.summaries
+    assert learned.interval == (1, 1)
+    assert still.interval[1] < 0.75
+    assert agents[0].steps == 3008
+
+
+@pytest.mark.slow
+def test_on_the_host_each_is_a_process(tmp_path, monkeypatch):
+    """The id is registered in this process alone."""
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    agents = many("applied/Inventory-v0", TINY, 128, seeds=2, out=tmp_path, eval_episodes=2)
+    assert_same_arrays(agents[1], train("applied/Inventory-v0", TINY, 128, seed=1))
+    assert_same_arrays(agents[0], tropism.load(tmp_path / "seed-0"))
+    assert agents.summaries[0].scores == [x.metrics["evaluation"] for x in agents]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("pay", "error", "message"),
+    [
+        (lambda action, t: np.nan, TropismError, "reward must be finite"),
+        (lambda action, t: 1 / 0, RuntimeError, "ZeroDivisionError"),
+        (lambda action, t: os._exit(3), TropismError, "status 3"),
+    ],
+)
+def test_a_failure_in_a_process_is_reported(pay, error, message):
+    with pytest.raises(error, match=message):
+        many(lambda: Scripted(pay=pay), TINY, 64, seeds=1)
+    assert not psutil.Process().children()
+
+
+@pytest.mark.slow
+def test_a_script_needs_no_guard_and_leaves_no_process_when_killed(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import os, time, gymnasium, tropism\n"
+        "class Slow(gymnasium.Wrapper):\n"
+        "    def step(self, action):\n"
+        "        print(os.getpid(), flush=True)\n"
+        "        time.sleep(100)\n"
+        "make = lambda: Slow(gymnasium.make('CartPole-v1'))\n"
+        "tropism.train_many(make, tropism.PPO(), steps=10, seeds=1)"
+    )
+    with subprocess.Popen(
+        [sys.executable, "script.py"], cwd=tmp_path, stdout=subprocess.PIPE
+    ) as parent:
+        child = psutil.Process(int(parent.stdout.readline()))
+        parent.kill()
+        began = time.monotonic()
+        assert parent.stdout.read() == b"", child
+    assert time.monotonic() - began < 90
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"seeds": [1, 1]}, "twice"),
+        ({"seeds": 0}, "at least 1"),
+        ({"seeds": 1, "device": "graphics"}, "such as 'cpu'"),
+        ({"seeds": 1, "device": "cpu:7"}, "no device"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises(TropismError, match=message):
+        many(Cue(), TINY, 64, **options)
+
+
+def test_what_cannot_be_sent_says_what_to_do(tmp_path):
+    env = gym.make("CartPole-v1")
+    with (
+        (tmp_path / "log").open("w") as env.unwrapped.log,
+        pytest.raises(TropismError, match="an id"),
+    ):
+        many(env, TINY, 64, seeds=2)
