@@ -25,44 +25,28 @@ WORKLOADS = {  # The gymnax id, environments, rollouts and seeds.
 }
 
 
-class Compiling:
-    """Adds up the seconds that JAX spends lowering and compiling."""
-
-    seconds = 0.0
-
-    @classmethod
-    def note(cls, event, seconds, **details):
-        cls.seconds += seconds * event.endswith(
-            ("backend_compile_duration", "mlir_module_duration")
-        )
-
-
-def timed(function):
-    """The result, the seconds of compiling, and all other seconds."""
-    Compiling.seconds, began = 0.0, time.perf_counter()
-    result = jax.block_until_ready(function())
-    return result, Compiling.seconds, time.perf_counter() - began - Compiling.seconds
+def timed(function, *arguments):
+    began = time.perf_counter()
+    return jax.block_until_ready(function(*arguments)), time.perf_counter() - began
 
 
 def run_tropism(name, envs, steps, seeds):
-    sizes = {
-        "rollout_steps": LENGTH,
-        "epochs": EPOCHS,
-        "minibatch_size": envs * LENGTH // MINIBATCHES,
-    }
-    settings, env = (
-        tropism.PPO(learning_rate=RATE, **sizes),
-        tropism.from_gymnax(*gymnax.make(name)),
+    """The return, the seconds of compiling, and those of training, which include setting up."""
+    minibatch = envs * LENGTH // MINIBATCHES
+    settings = tropism.PPO(
+        learning_rate=RATE, rollout_steps=LENGTH, epochs=EPOCHS, minibatch_size=minibatch
     )
-    options = {"steps": steps, "envs": envs, "progress": False}
-    if seeds == 1:
-        agent, *times = timed(lambda: tropism.train(env, settings, **options))
-    else:
-        agents, *times = timed(
-            lambda: tropism.train_many(env, settings, seeds=seeds, eval_episodes=0, **options)
-        )
-        agent = agents[0]
-    return tropism.evaluate(agent, env, episodes=20).mean, *times
+    env, options = tropism.from_gymnax(*gymnax.make(name)), {"envs": envs, "progress": False}
+
+    def train(steps):
+        if seeds == 1:
+            return tropism.train(env, settings, steps=steps, **options)
+        return tropism.train_many(
+            env, settings, steps=steps, seeds=seeds, eval_episodes=0, **options
+        )[0]
+
+    (_, compiling), (agent, seconds) = timed(train, 1), timed(train, steps)
+    return tropism.evaluate(agent, env, episodes=20).mean, compiling, seconds
 
 
 class Pixels(linen.Module):
@@ -111,12 +95,11 @@ def run_rejax(name, envs, steps, seeds):
         algorithm.replace(eval_callback=lambda *_: ()),
         jax.random.split(jax.random.PRNGKey(0), seeds),
     )
-    if seeds == 1:
-        (state, _), *times = timed(lambda: jax.jit(silent.train)(keys[0]))
-    else:
-        (states, _), *times = timed(lambda: jax.jit(jax.vmap(silent.train))(keys))
-        state = jax.tree.map(lambda x: x[0], states)
-    return np.mean(algorithm.eval_callback(algorithm, state, keys[0])[1]), *times
+    train, given = (silent.train, keys[0]) if seeds == 1 else (jax.vmap(silent.train), keys)
+    compiled, compiling = timed(lambda: jax.jit(train).lower(given).compile())
+    (state, _), seconds = timed(compiled, given)
+    state = state if seeds == 1 else jax.tree.map(lambda x: x[0], state)
+    return np.mean(algorithm.eval_callback(algorithm, state, keys[0])[1]), compiling, seconds
 
 
 def main():
@@ -125,7 +108,6 @@ def main():
     parser.add_argument("--shrink", type=int, default=1)
     arguments = parser.parse_args()
     tropism.configure(cache=False)
-    jax.monitoring.register_event_duration_secs_listener(Compiling.note)
     print(f"On {jax.devices()[0].device_kind}. The return is the first seed's.\n")
     print(f"| Workload | Library | Steps/s | Seconds compiling | Return |\n{'|---' * 5}|")
     for label, (name, *sizes) in WORKLOADS.items():

@@ -10,8 +10,9 @@ import pytest
 from gymnasium import spaces
 
 import tropism
-from tests.support import TWO, UNIT, Scripted, arrays, assert_same_arrays, train
+from tests.support import SMALL, TWO, UNIT, Scripted, arrays, assert_same_arrays, train
 from tropism import DQN, SAC, TD3, Network
+from tropism.agent import learning
 from tropism.algorithms.off_policy import Lesson, follow, learn_from_replay, remember
 from tropism.algorithms.sac import expected_value
 from tropism.core.schedules import Timetable
@@ -319,3 +320,13 @@ def test_a_dict_changes_only_the_named_fields_of_the_default_network():
     assert DQN(replay_capacity="1M", warmup_steps="2k") == DQN(
         replay_capacity=10**6, warmup_steps=2000
     )
+
+
+@pytest.mark.parametrize("kind", [tropism.DQN, pytest.param(tropism.SAC, marks=pytest.mark.slow)])
+def test_an_update_copies_nothing_as_large_as_the_replay(kind):
+    settings = kind(network=SMALL, replay_capacity=10**6, priority_exponent=0.6)
+    learner = tropism.Agent(settings, UNIT, TWO)._learner
+    rows = blank_trajectory(learner.problem, learner.rollout_shape, 0, np)
+    arguments = *learning.parted(learner.state), learner.timetable, rows, learner.clock
+    needs = learning.attempt_in_place.lower(*arguments).compile().memory_analysis()
+    assert needs.temp_size_in_bytes + needs.output_size_in_bytes - needs.alias_size_in_bytes < 10**6

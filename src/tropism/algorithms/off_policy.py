@@ -230,6 +230,8 @@ def learn_from_replay(
         networks, metrics, errors = step(networks, lesson, step_key)
         if settings.priority_exponent is not None:
             worst = jnp.abs(errors).max(0, where=sample.valid, initial=0.0)
+            # Unless the write depends on the read above, XLA copies all priorities to be safe.
+            worst = jnp.where(weight > 0, worst, jnp.nan)
             replay = replay.reprioritize(index, (worst + 1e-3) ** now(settings.priority_exponent))
         metrics["q_value"] *= unit
         return networks, replay, Flat.of(metrics)
