@@ -32,10 +32,12 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
-    train = tropism.train
-    monkeypatch.setattr(
-        tropism, "train", lambda *a, steps, **k: train(*a, steps=min(steps, 1000), **k)
-    )
+
+    def shortened(train):
+        return lambda *a, steps, **k: train(*a, steps=min(steps, 1000), **k)
+
+    for name in ("train", "train_many"):
+        monkeypatch.setattr(tropism, name, shortened(getattr(tropism, name)))
     for name in ("_ROUNDS", "_STEPS", "_LAST_STEPS", "_CRITIC_STEPS"):
         monkeypatch.setattr(importlib.import_module("tropism.workflows.distill"), name, 3)
     names, ran = {}, 0

@@ -27,7 +27,7 @@ class Trajectory:
     """The row starts an episode. Every memory is reset here, and nowhere else."""
     action: Float[Array, "T B action"]
     log_prob: Float[Array, "T B"] | None
-    """Of the action, under the policy that chose it. With None, `learn` takes the present
+    """Of the action, under the policy that chose it. With None, an update takes the present
     policy's: it is the one that acted, or else the best guess for recorded data."""
     reward: Float[Array, "T B"]
     terminated: Bool[Array, "T B"]

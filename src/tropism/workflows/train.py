@@ -46,7 +46,7 @@ def train(
         steps: Environment steps, summed over all environments and rounded up to a whole rollout.
         seed: For a new agent the default is 0. An existing one goes on from its own generator.
         envs: How many environments to run. An instance fixes that; otherwise the algorithm chooses.
-        out: A folder for metrics, checkpoints and the best policy. Without it nothing is written.
+        out: A folder for metrics, checkpoints and the best policy. Without it no run is kept.
         callback: Gets each row of metrics. If it returns True, training stops.
         progress: Whether to show progress on standard error.
         env_kwargs: Arguments for making the environment.
