@@ -197,4 +197,5 @@ def test_several_seeds(run):
         == run("tropism evaluate all/seed-6 --episodes 1")[0]
         == 0
     )
+    assert run("tropism resume all --steps 96")[1].out.count("Trained for 96 steps") == 3
     assert "for one run" in run("tropism train CartPole-v1 --seeds 2 --max-seconds 5")[0]

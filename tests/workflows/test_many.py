@@ -3,6 +3,7 @@ import subprocess
 import sys
 import time
 
+import equinox as eqx
 import gymnasium as gym
 import numpy as np
 import psutil
@@ -99,9 +100,10 @@ def test_on_the_host_each_is_a_process(tmp_path, monkeypatch):
         (lambda action, t: os._exit(3), TropismError, "status 3"),
     ],
 )
-def test_a_failure_in_a_process_is_reported(pay, error, message):
+def test_a_failure_in_a_process_is_reported(pay, error, message, tmp_path):
     with pytest.raises(error, match=message):
-        many(lambda: Scripted(pay=pay), TINY, 64, seeds=1)
+        many(lambda: Scripted(pay=pay), TINY, 64, seeds=2, processes=1, out=tmp_path)
+    assert not list(tmp_path.iterdir())
     assert not psutil.Process().children()
 
 
@@ -147,3 +149,29 @@ def test_what_cannot_be_sent_says_what_to_do(tmp_path):
         pytest.raises(TropismError, match="an id"),
     ):
         many(env, TINY, 64, seeds=2)
+
+
+@pytest.mark.slow
+def test_classes_that_cannot_be_imported_keep_their_fields(monkeypatch):
+    class Torso(eqx.Module):
+        layer: eqx.nn.Linear
+        gain: float = eqx.field(static=True, default=2.0)
+
+        def __init__(self, size, *, key):
+            self.layer = eqx.nn.Linear(size, 4, key=key)
+
+        def __call__(self, x):
+            return self.gain * self.layer(x)
+
+    class Mine(tropism.A2C):
+        bonus: tropism.extend.Weight = 0.1
+
+        def update(self, state, rows, key):
+            state, metrics = super().update(state, rows, key)
+            return state, {**metrics, "bonus": self.bonus}
+
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    settings = Mine(bonus=5.0, rollout_steps=8, network=tropism.Network(hidden=4, torso=Torso))
+    (agent,) = many(Scripted(), settings, 16, seeds=1, eval_episodes=0)
+    assert agent.metrics["bonus"] == 5
+    assert_same_arrays(agent, train(Scripted(), settings, 16))

@@ -93,7 +93,8 @@ class Learner:
         """Refuse a state that cannot fit, or else return its shapes."""
         shapes = learning.start(self.timetable, self.problem, self.clock).shapes
         rollout = math.prod(self.rollout_shape)
-        require_memory(shapes, self.problem, rollout, self.algorithm.buffer_setting, runs)
+        device = jax.local_devices()[0] if self._choice is None else devices.named(self._choice)[0]
+        require_memory(shapes, self.problem, rollout, self.algorithm.buffer_setting, runs, device)
         return shapes
 
     def initial_state(self) -> Any:
@@ -109,7 +110,9 @@ class Learner:
         """Prepare for trajectories from this many environments."""
         if envs != self.problem.envs:
             problem = dataclasses.replace(self.problem, envs=envs)
-            dataclasses.replace(self, problem=problem).require_memory()  # It may refuse.
+            trial = dataclasses.replace(self, problem=problem)
+            trial.prefer(self._choice)
+            trial.require_memory()  # It may refuse.
             self.problem = problem
             self._resolve()
             self.state = self.algorithm.regroup(self.state, envs)

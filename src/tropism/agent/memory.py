@@ -16,7 +16,7 @@ def _bytes(tree: Any) -> int:
 
 
 def require_memory(
-    shapes: Any, problem: Problem, rollout_steps: int, kept_by: str, runs: int
+    shapes: Any, problem: Problem, rollout_steps: int, kept_by: str, runs: int, device: Any
 ) -> None:
     """`shapes` describes an algorithm's state. The estimate is a floor: it leaves out activations.
 
@@ -31,7 +31,7 @@ def require_memory(
         (2 * row * rollout_steps, "a rollout", "envs, rollout_steps or update_every"),
     ]
     needed = runs * sum(part[0] for part in parts)
-    available = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or host_memory()
+    available = (device.memory_stats() or {}).get("bytes_limit") or host_memory()
     if needed > available:
         size, what, setting = max(parts)
         fewer = ", or train fewer at once" * (runs > 1)

@@ -33,11 +33,8 @@ def plot(
 
     if axis not in _AXES:
         raise TropismError(f"Curves cannot be drawn against {axis!r}. {suggest(axis, _AXES)}")
-    folders = []
-    for given in runs:
-        inner = [] if Run(given).exists else sorted(given.glob("*/run.json"))
-        folders += [path.parent for path in inner] or [given]
-    opened = [Run(folder) for folder in dict.fromkeys(folders)]
+    found = (run for given in runs for run in Run(given).inner or [Run(given)])
+    opened = {run.folder: run for run in found}.values()
     logged = [curves.Logged(str(run.folder), run.describe(), run.rows()) for run in opened]
     curves.save(curves.draw(logged, metric, axis), out)
     print(f"The curves are in {out}.")

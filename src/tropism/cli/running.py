@@ -88,10 +88,13 @@ def train(
             )
         first = read_count("seed", run["seed"], minimum=0)
         numbers = range(first, first + read_count("seeds", seeds))
-        agents = tropism.train_many(env, chosen, seeds=numbers, processes=processes, **shared)
+        with _saying_how_to_go_on(out):
+            agents = tropism.train_many(env, chosen, seeds=numbers, processes=processes, **shared)
         then = shlex.join(["tropism", "plot", str(out)])
         print(f"{agents.summaries[0]}\nThe runs are in {out}. Next: {then}")
         return
+    if processes is not None:
+        raise tropism.TropismError("--processes is for several runs. Add --seeds N.")
     with _closing(out, env, max_seconds) as trained:
         agent = tropism.train(
             env,
@@ -108,7 +111,7 @@ def train(
 
 
 def resume(
-    run: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
+    run: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or a folder of them.")],
     steps: Annotated[str | None, count("A new total. Default: the run's own.")] = None,
     changes: Changes = None,
     env: OtherEnv = None,
@@ -125,6 +128,10 @@ def resume(
     from tropism.storage.runs import Run
     from tropism.workflows.plan import saved_kwargs
 
+    if inner := Run(run).inner:
+        for each in inner:
+            resume(each.folder, steps, changes, env, env_args, eval_env, max_seconds, device)
+        return
     saved, algorithm = Run(run).describe(), None
     if changes:
         algorithm = named(str(saved["algorithm"]))(**options.assign(saved["settings"], changes))
@@ -144,17 +151,25 @@ def resume(
 
 
 @contextlib.contextmanager
+def _saying_how_to_go_on(folder: Path) -> Iterator[None]:
+    from tropism.storage.runs import Run
+
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        if (run := Run(folder)).exists or run.inner:
+            print(f"Stopped. To go on: {run.resume_command}", file=sys.stderr)
+        raise
+
+
+@contextlib.contextmanager
 def _closing(folder: Path, env: str, max_seconds: float | None) -> Iterator[list[int]]:
     """Says what to do next. The block puts the agent's steps into the list."""
     from tropism.storage.runs import Run
 
     run, began, trained = Run(folder), time.monotonic(), list[int]()
-    try:
+    with _saying_how_to_go_on(folder):
         yield trained
-    except (KeyboardInterrupt, SystemExit):
-        if run.exists:
-            print(f"Stopped. To go on: {run.resume_command}", file=sys.stderr)
-        raise
     late = max_seconds is not None and time.monotonic() - began >= max_seconds
     unfinished = late and trained[0] < run.describe()["steps"]
     then = run.resume_command if unfinished else evaluate_command(folder, env)

@@ -24,7 +24,10 @@ _ENVS_EACH = 1024
 
 
 def host() -> Devices:
-    return (jax.local_devices(backend="cpu")[0],)
+    try:
+        return (jax.local_devices(backend="cpu")[0],)
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        return (jax.local_devices()[0],)
 
 
 def named(device: str) -> Devices:
@@ -37,10 +40,23 @@ def named(device: str) -> Devices:
         places = sorted(set(map(int, match[2].split(",")))) if match[2] else range(len(found))
         return tuple(found[place] for place in places)
     except (RuntimeError, IndexError):
-        raise TropismError(
-            f"JAX has no device {device!r}, only {', '.join(map(str, jax.local_devices()))}. "
-            'For an NVIDIA GPU, install the extra: pip install ".[cuda]".'
-        ) from None
+        known = ", ".join(map(str, jax.local_devices()))
+        lacking = match[1] != "cpu" and jax.default_backend() == "cpu"
+        remedy = ' For an NVIDIA GPU, install the extra: pip install ".[cuda]".' * lacking
+        raise TropismError(f"JAX has no device {device!r}, only {known}.{remedy}") from None
+
+
+def as_default(device: Choice) -> contextlib.AbstractContextManager[Any]:
+    """In this block, nothing lands on a device that the user did not choose."""
+    return contextlib.nullcontext() if device is None else jax.default_device(named(device)[0])
+
+
+def singly(device: Choice) -> list[Choice]:
+    """A name for each of the chosen devices."""
+    if device is None:
+        return [None]
+    kind = device.partition(":")[0]
+    return [f"{kind}:{named(kind).index(one)}" for one in named(device)]
 
 
 def choose(device: Choice, *, small: bool, envs: int, least_each: int = _ENVS_EACH) -> Devices:

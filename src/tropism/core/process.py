@@ -5,6 +5,7 @@ Importing this module does not import JAX.
 
 import functools
 import os
+import sys
 import warnings
 from pathlib import Path
 
@@ -30,13 +31,15 @@ def configure(
     share = read_number("memory_share", memory_share)
     if share is not None and not 0 < share <= 1:
         raise TropismError(f"memory_share must be above 0 and at most 1, got {memory_share!r}.")
-    if use_cache.cache_info().currsize:
-        raise TropismError("Tropism has started JAX already. Call configure first.")
+    bridge = sys.modules.get("jax._src.xla_bridge")  # No public call asks without starting it.
+    claimed = share is not None and getattr(bridge, "backends_are_initialized", bool)()
+    if claimed or use_cache.cache_info().currsize:
+        raise TropismError("JAX has been started already. Call configure first.")
     if share is not None:
         os.environ.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)  # Its former name. JAX refuses both.
         os.environ["XLA_CLIENT_MEM_FRACTION"] = str(share)
     if cache is not None:
-        os.environ[_CACHE] = "" if cache is True else os.fspath(cache or "off")
+        os.environ[_CACHE] = str(cache)
 
 
 @functools.cache
@@ -52,6 +55,7 @@ def use_cache() -> None:
         or jax.config.values["jax_compilation_cache_dir"]
     ):
         return
+    given = "" if given.lower() in ("on", "1", "true", "yes") else given
     folder = Path(given or platformdirs.user_cache_dir("tropism")).expanduser().absolute() / "xla"
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)

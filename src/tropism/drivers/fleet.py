@@ -12,7 +12,7 @@ from tropism.agent import learning
 from tropism.agent.learner import Learner
 from tropism.agent.saving import Progress
 from tropism.core import devices
-from tropism.core.errors import Diverged
+from tropism.core.errors import Diverged, TropismError
 from tropism.core.spaces import Problem
 from tropism.drivers import compiled, program
 from tropism.envs.compiled import CompiledEnv, pack
@@ -47,7 +47,8 @@ class Fleet:
         self, learners: Sequence[Learner], env: CompiledEnv, device: devices.Choice
     ) -> None:
         first, self._learners, self._env = learners[0], learners, pack(env)
-        shapes = first.require_memory(runs=len(learners))
+        chosen = devices.choose(device, small=False, envs=len(learners), least_each=1)
+        shapes = first.require_memory(runs=len(learners) // len(chosen))
         masked = program.masked_parts(self._env, first.problem)
         self._static = first.problem, tuple(sorted(masked))
         for learner in learners:
@@ -56,11 +57,12 @@ class Fleet:
         seeds = np.array([learner.env_seed() for learner in learners], np.uint32)
         lanes = _start(self._env, seeds, first.algorithm.policy(shapes).carry_size, self._static)
         everything = *parts, _stacked([learner.timetable for learner in learners]), lanes
-        chosen = devices.choose(device, small=False, envs=len(learners), least_each=1)
         placed = jax.device_put(everything, devices.shared_out(chosen))
         self._buffers, self._rest, self._timetables, self._lanes = placed
         self.failures: dict[int, Diverged] = {}
         """By a run's number. Its weights stay as they were when they were last finite."""
+        self.fault: TropismError | None = None
+        """The environment's first, after which no run should go on."""
         self.rollouts = 0
         self._rows_per_call = 1
 
@@ -84,6 +86,8 @@ class Fleet:
                     yield number, compiled.account(learner, sums, seconds)
             except Diverged as error:
                 self.failures[number] = error
+            except TropismError as error:
+                self.fault = self.fault or TropismError(f"With seed {learner.seed}: {error}")
 
     def hand_over(self) -> Iterator[Progress]:
         """Give each learner in turn its state, and yield what `resume` needs of its lanes."""

@@ -59,7 +59,9 @@ def start(
     env: Packed, seed: Array, carry_size: int, problem: Problem, masked: tuple[str, ...]
 ) -> Lanes:
     simulation = Simulation(env.unpack(), problem, masked)
-    keys = randomness.key_of(randomness.bits(jax.random.key(seed), (problem.envs, 2)))
+    keys = randomness.key_of(
+        randomness.bits(jax.random.key(seed, impl="threefry2x32"), (problem.envs, 2))
+    )
     seen = simulation.start(keys)
     # Often a state starts as Python's 0 and goes on as floats. A loop needs one type.
     step = jax.vmap(functools.partial(simulation.step, scaled=True))

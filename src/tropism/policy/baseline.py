@@ -22,7 +22,7 @@ def random_policy(
     An unbounded number is drawn within 1 of 0, or within 2 of its only bound.
     """
     space, actions = Space(observation_space), ActionSpace(action_space)
-    backbone = Backbone(Network(hidden=()), space, jax.random.key(0))
+    backbone = Backbone(Network(hidden=()), space, jax.random.key(0, impl="threefry2x32"))
     normalizer = Normalizer.initial(space, enabled=False)
     actor = Actor(normalizer, backbone, UniformHead(actions), actions, scaled=True)
     return Policy(actor, (), read_count("seed", seed, minimum=0))

@@ -15,7 +15,8 @@ _RESAMPLES = 4000
 def interquartile_mean(scores: HostArray) -> Any:
     """Along the last axis: the mean without the lowest and the highest quarter."""
     count = scores.shape[-1]
-    return np.sort(scores)[..., count // 4 : count - count // 4].mean(-1)
+    middle = np.sort(scores)[..., count // 4 : count - count // 4].mean(-1)
+    return np.where(np.isnan(scores).any(-1), np.nan, middle)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -25,7 +26,7 @@ class Summary:
     label: str
     """What tells this setting from the others."""
     scores: Sequence[float]
-    """A mean return for each seed."""
+    """A mean return for each seed, or NaN if it finished no episode."""
 
     @property
     def interquartile_mean(self) -> float:

@@ -39,7 +39,7 @@ class Run:
         """It names again the environments that need an import."""
         words = ["tropism", "resume", str(self._given)]
         with contextlib.suppress(TropismError):
-            about = self.describe()
+            about = (self.inner or [self])[0].describe()
             for option, env in [("--env", about.get("env")), ("--eval-env", about.get("eval_env"))]:
                 words += [option, env] if isinstance(env, str) and ":" in env else []
         return shlex.join(words)
@@ -65,10 +65,24 @@ class Run:
         finally:
             lock.release()
 
+    @property
+    def trained(self) -> bool:
+        return any(path != self._checkpoint(0) for path in self.checkpoints())
+
+    @property
+    def inner(self) -> list["Run"]:
+        """If it is no run itself, the runs in it."""
+        return (
+            [] if self.exists else [Run(x.parent) for x in sorted(self._given.glob("*/run.json"))]
+        )
+
+    @property
+    def _hint(self) -> str:
+        return "".join(f" It holds runs, such as {run.folder.name}." for run in self.inner[:1])
+
     def require_unused(self) -> None:
         """A checkpoint of no steps alone is what a kill leaves while a run is being created."""
-        trained = any(path != self._checkpoint(0) for path in self.checkpoints())
-        if self.exists or self._metrics.exists() or self.best.exists() or trained:
+        if self.exists or self._metrics.exists() or self.best.exists() or self.trained:
             raise TropismError(
                 f"{self.folder} already holds a run. Choose another folder, or go on with that "
                 f"run by tropism.resume, or: {self.resume_command}"
@@ -81,7 +95,9 @@ class Run:
 
     def describe(self) -> dict[str, Any]:
         if not self.exists:
-            raise TropismError(f"{self.folder} is not a run folder: it has no run.json.")
+            raise TropismError(
+                f"{self.folder} is not a run folder: it has no run.json.{self._hint}"
+            )
         try:
             description = json.loads(self._description.read_text(encoding="utf-8-sig"))
             files.require_format(description, self._description)
@@ -146,7 +162,9 @@ class Run:
             return path, arrays, header
         if damaged:
             raise damaged[0]
-        raise TropismError(f"{self.folder} holds no saved agent. Name a run folder or a file.")
+        raise TropismError(
+            f"{self.folder} holds no saved agent. Name a run folder or a file.{self._hint}"
+        )
 
     def rewind(self, steps: int) -> None:
         """Clear away what a kill left half written, and set later, damaged checkpoints aside."""

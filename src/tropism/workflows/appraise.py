@@ -96,6 +96,8 @@ def _appraise(timetable: Timetable, state: Any, rows: Trajectory, t: int) -> tup
     }
     samples = policy.mode()[None]
     if policy.noise_size:
-        noise = randomness.uniform(jax.random.key(0), (_SAMPLES, policy.noise_size))
+        noise = randomness.uniform(
+            jax.random.key(0, impl="threefry2x32"), (_SAMPLES, policy.noise_size)
+        )
         samples = jax.vmap(policy.sample)(noise)
     return policy.mode(), values.value, probabilities, values.options, samples

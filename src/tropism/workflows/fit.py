@@ -82,7 +82,7 @@ def fit(
         layout = tables.Inputs.of(inputs, lengths)
         outputs = _targets(layout, layout.read(inputs, lengths)[1], targets, last, loss, weights)
         width = sum(len(target.cost.mean) for target in outputs)
-        key = jax.random.key(random.integers(2**31))
+        key = jax.random.key(random.integers(2**31), impl="threefry2x32")
         model = Model(model, layout, outputs, _initial(model, layout.space, width, key), [])
 
     examples, held_out = model._examples(inputs, targets, lengths), None

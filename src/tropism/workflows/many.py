@@ -7,9 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tropism.agent.agent import Agent, holding, require_settings
+from tropism.agent.keeper import Keeper
 from tropism.agent.learner import Learner
 from tropism.algorithms import Algorithm
+from tropism.core import devices
 from tropism.core.counts import read_count
 from tropism.core.errors import TropismError, TropismWarning
 from tropism.core.settings import flattened
@@ -65,7 +69,7 @@ def train_many(
     """
     several = isinstance(algorithm, list | tuple)
     settings = [require_settings(x) for x in (algorithm if several else [algorithm])]  # type: ignore[union-attr]
-    counted = isinstance(seeds, str) or not isinstance(seeds, Iterable)
+    counted = isinstance(seeds, str) or not np.iterable(seeds)
     given: Any = range(read_count("seeds", seeds)) if counted else seeds
     numbers = [read_count("seed", seed, minimum=0) for seed in given]
     if not (settings and numbers) or len(set(numbers)) < len(numbers):
@@ -73,8 +77,9 @@ def train_many(
     plan = Plan(env, env_kwargs, steps, eval_episodes=eval_episodes)
     envs = None if envs is None else read_count("envs", envs)
     most = cores() if processes is None else read_count("processes", processes)
-    with open_envs(env, None, 1, env_kwargs) as opened:
+    with devices.as_default(device), open_envs(env, envs, 1, env_kwargs) as opened:
         spaces = Space(opened.observation_space), ActionSpace(opened.action_space)
+    envs = envs if isinstance(opened, Compiled) or opened.repeatable else opened.size
 
     members = []
     for place, chosen in enumerate(settings):
@@ -85,15 +90,24 @@ def train_many(
             learner.prefer(device)
             learner.bind(plan.steps)
             members.append(Member(learner, run))
-    for run in [Run(Path(out).expanduser()), *(x.run for x in members)] if out else ():
-        assert run is not None
+    runs = [member.run for member in members if member.run is not None]
+    for run in [Run(run.folder.parent) for run in runs[:1]] + runs:
         run.require_unused()
 
-    with ProgressBar(plan.steps * len(members), 0, enabled=progress) as bar:
-        if isinstance(opened, Compiled):
-            _vectorised(members, opened, plan, device, bar)
-        else:
-            in_processes(members, plan, most, {"envs": envs, "device": device}, bar)
+    bar = ProgressBar(plan.steps * len(members), 0, enabled=progress)
+    try:
+        with devices.as_default(device), bar:
+            for member in members:
+                member.create(plan)
+            if isinstance(opened, Compiled):
+                _vectorised(members, opened, plan, device, bar)
+            else:
+                in_processes(members, plan, most, device, bar)
+    except Exception:
+        if not any(run.trained for run in runs):  # So that the corrected call can have the folder.
+            for run in runs:
+                Keeper(run, None).discard()
+        raise
     return _gathered(members, _labels(settings))
 
 

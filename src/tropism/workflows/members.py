@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from tropism.agent import saving
 from tropism.agent.agent import holding
 from tropism.agent.keeper import Keeper
 from tropism.agent.learner import Learner, uninterrupted
+from tropism.core import devices
 from tropism.core.errors import Diverged
 from tropism.drivers.fleet import Fleet
 from tropism.envs.host import HostEnvs
@@ -25,6 +27,7 @@ from tropism.storage.runs import Run
 from tropism.workflows import examiner, processes
 from tropism.workflows.evaluate import MAX_STEPS, play
 from tropism.workflows.plan import Plan
+from tropism.workflows.resume import resume
 from tropism.workflows.signals import deferred_signals
 from tropism.workflows.train import train
 from tropism.workflows.training import TARGET_EPISODES
@@ -65,6 +68,13 @@ class Member:
         self.recent.add(tally)
         self._unsaved += [self.metrics] * (self.run is not None)
 
+    def create(self, plan: Plan) -> None:
+        """So that a run which has not had its turn can be resumed too."""
+        if self.run is not None:
+            self.learner.state = self.learner.initial_state()
+            with Keeper(self.run, None) as keeper:
+                keeper.create(self.learner, {**plan.to_json(), "envs": self.learner.problem.envs})
+
     def save(self, lanes: saving.Progress, seconds: float) -> None:
         """The folder is opened only for this, since there may be more runs than open files."""
         if self.run is not None:
@@ -86,19 +96,14 @@ def in_a_fleet(
     total = math.ceil(plan.steps / rollout)
     per_row = math.ceil(max(ROW_STEPS, 0 if kept else plan.steps / _UNKEPT_ROWS) / rollout)
 
-    def save(episodes: int = 0) -> float:
+    def save(episodes: int = 0, *, sound: bool = True) -> float:
         """It returns when the next is due."""
         started = time.monotonic()
         for member, lanes in zip(members, fleet.hand_over(), strict=True):
             member.evaluate(envs, episodes)
-            member.save(lanes, started - began)
+            member.save(lanes if sound else {}, started - began)
         return time.monotonic() + max(_SAVE_SECONDS, (time.monotonic() - started) / _SAVE_COST)
 
-    if kept:
-        for member, _ in zip(members, fleet.hand_over(), strict=True):
-            assert member.run is not None
-            with Keeper(member.run, None) as keeper:
-                keeper.create(member.learner, {**plan.to_json(), "envs": envs.size})
     due = time.monotonic() + _SAVE_SECONDS if kept else math.inf
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(deferred_signals()) if kept else []
@@ -110,6 +115,9 @@ def in_a_fleet(
                     bar.add(tally)
                     steps += tally.steps
             bar.advance(steps)
+            if fleet.fault is not None:
+                save(sound=False)
+                raise fleet.fault
             due = save() if time.monotonic() >= due else due
         save(0 if signals else plan.eval_episodes)
     for number, error in fleet.failures.items():
@@ -123,32 +131,30 @@ class _Job:
     member: dict[str, Any]
     out: Path | None
     plan: Plan
-    options: dict[str, Any]
+    device: str | None
     registered: dict[str, Any]
 
     def __call__(self) -> tuple[Any, ...]:
         gymnasium.registry.update(self.registered)
         member, plan = Member(Learner(**self.member), None), self.plan
-        member.learner.state = member.learner.initial_state()
 
         def note(row: Any) -> None:
             member.metrics, count = row, row["episodes"]
             member.recent.add(Tally(episodes=count, returns=count * (row["return"] or 0)))
 
-        given = {"env_kwargs": plan.env_kwargs, "eval_episodes": plan.eval_episodes, **self.options}
+        given: dict[str, Any] = {"callback": note, "progress": False, "device": self.device}
+        given |= {"env": plan.env, "env_kwargs": plan.env_kwargs}
         try:
-            agent = holding(member.learner)
-            train(
-                plan.env,
-                agent,
-                steps=plan.steps,
-                out=self.out,
-                callback=note,
-                progress=False,
-                **given,
-            )
+            if self.out is None:
+                member.learner.state = member.learner.initial_state()
+                agent, count = holding(member.learner), member.learner.problem.envs
+                train(algorithm=agent, steps=plan.steps, envs=count, **given)
+            else:
+                resume(self.out, algorithm=member.learner.requested, **given)
         except Diverged as error:
             member.failure = str(error)
+        if self.out is not None:
+            member.learner = saving.load(self.out, member.learner.requested)
         if plan.eval_episodes and (member.failure or "evaluation" not in member.metrics):
             with open_envs(plan.env, None, 1, plan.env_kwargs) as envs:
                 member.evaluate(envs, plan.eval_episodes)
@@ -157,7 +163,7 @@ class _Job:
 
 
 def in_processes(
-    members: Sequence[Member], plan: Plan, most: int, options: dict[str, Any], bar: ProgressBar
+    members: Sequence[Member], plan: Plan, most: int, device: str | None, bar: ProgressBar
 ) -> None:
     ids = [plan.env] if isinstance(plan.env, str) else []
     registered = {k: x for k, x in gymnasium.registry.items() if any(k.startswith(i) for i in ids)}
@@ -166,10 +172,10 @@ def in_processes(
             {name: getattr(x.learner, name) for name in ("requested", "problem", "seed")},
             None if x.run is None else x.run.folder,
             plan,
-            options,
+            place,
             registered,
         )
-        for x in members
+        for x, place in zip(members, itertools.cycle(devices.singly(device)))
     ]
     with contextlib.closing(processes.run_all(jobs, most)) as results:
         for number, ((arrays, header), *rest) in results:

@@ -18,9 +18,8 @@ from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from tropism.core.errors import TropismError
+from tropism.workflows import sending
 
 _POLL_SECONDS, _GRACE_SECONDS = 0.05, 30.0
 
@@ -35,7 +34,7 @@ def cores() -> int:
 def run_all(jobs: Sequence[Callable[[], Any]], most: int) -> Generator[tuple[int, Any], None, None]:
     """Each job's number and result, as they finish. An error in one stops the others."""
     try:
-        waiting = list(enumerate(map(cloudpickle.dumps, jobs)))
+        waiting = list(enumerate(map(sending.dumps, jobs)))
     except (pickle.PicklingError, TypeError) as error:
         raise TropismError(
             f"The environment or the settings cannot be sent to another process: {error}. Pass an "
@@ -103,7 +102,7 @@ def _serve(file: Path) -> None:
         outcome = None, error
     except Exception:
         outcome = None, RuntimeError(f"A run failed in its process.\n\n{traceback.format_exc()}")
-    file.with_suffix(".result").write_bytes(cloudpickle.dumps(outcome))
+    file.with_suffix(".result").write_bytes(pickle.dumps(outcome))
 
 
 if __name__ == "__main__":

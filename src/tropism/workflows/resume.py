@@ -13,6 +13,7 @@ from tropism.agent import saving
 from tropism.agent.agent import Agent, holding, require_settings
 from tropism.agent.keeper import Keeper
 from tropism.algorithms import Algorithm
+from tropism.core import devices
 from tropism.core.counts import read_count
 from tropism.core.errors import TropismError, TropismWarning
 from tropism.envs.opening import open_envs, takes_arguments
@@ -56,6 +57,7 @@ def resume(
     steps = None if steps is None else read_count("steps", steps)
     run.describe()  # Before the lock, which would create the folder.
     with contextlib.ExitStack() as stack:
+        stack.enter_context(devices.as_default(device))
         keeper = stack.enter_context(Keeper(run, None))
         saved = run.describe()
         if saved.get("steps") is None and steps is None:

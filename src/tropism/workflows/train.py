@@ -9,6 +9,7 @@ from typing import Any
 from tropism.agent.agent import Agent, require_settings
 from tropism.agent.keeper import Keeper
 from tropism.algorithms import Algorithm
+from tropism.core import devices
 from tropism.core.counts import read_count
 from tropism.core.errors import TropismError
 from tropism.envs.opening import open_envs
@@ -72,6 +73,7 @@ def train(
         run.require_unused()
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(devices.as_default(device))
         opened = stack.enter_context(open_envs(env, envs, settings.default_envs, env_kwargs))
         spaces = opened.observation_space, opened.action_space
         if isinstance(algorithm, Agent):
@@ -84,7 +86,7 @@ def train(
             agent._learner.problem.require_spaces(*spaces)
             agent._leave_own_loop()
         else:
-            agent = Agent(settings, *spaces, seed=seed or 0, envs=opened.size)
+            agent = Agent(settings, *spaces, seed=seed or 0, envs=opened.size, device=device)
             agent.envs = 1
         learner, first_step = agent._learner, agent.steps
         learner.prefer(device)
