@@ -35,6 +35,7 @@ def test_cartpole_carries_over_from_the_compiled_version_to_gymnasiums():
         assert tropism.evaluate(agent, env, episodes=10).mean >= 490
 
 
+@pytest.mark.long
 def test_catch_from_pixels():
     """A random policy gets -0.875."""
     agent = train("tropism/Catch-v0", tropism.PPO(), 40_000)

@@ -35,6 +35,7 @@ def python(program, **variables):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_several_devices_make_the_update_that_one_does(tmp_path):
     program = f"""
 network = SMALL.replace(recurrent="gru", recurrent_size=4)
@@ -83,6 +84,7 @@ def test_a_gpu_is_used_for_a_compiled_environment_and_not_for_a_small_host_one()
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_cache_serves_a_second_process_and_can_be_turned_off(tmp_path):
     program = """
 jax.monitoring.register_event_listener(lambda event, **_: "cache_hits" in event and print("hit"))

@@ -10,6 +10,7 @@ XOR = np.where(X.prod(1) > 0, "same", "other")
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_scikit_learns_estimator_checks():
     results = check_estimator(SoftTreeClassifier(depth=2, epochs=100), on_skip=None)
     assert sum(result["status"] == "passed" for result in results) > 40

@@ -80,6 +80,7 @@ class TestMixedAndMasked:
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_it_says_what_a_tree_cannot_see():
     env, network = Cue(2), SMALL.replace(recurrent="gru", recurrent_size=8)
     teacher = train(env, TEACHER.replace(network=network), 15_000)
@@ -101,6 +102,7 @@ def test_it_says_what_a_tree_cannot_see():
     ],
     ids=lambda settings: type(settings).__name__,
 )
+@pytest.mark.long
 def test_a_tree_learns_from_scratch(settings):
     env = Cue(center=1e5, spread=10, continuous=isinstance(settings, tropism.SAC))
     agent = train(env, settings.replace(network=SoftTree(depth=2, hidden=16)), 4000)
@@ -119,6 +121,7 @@ def test_returns_to_go():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_episodes_longer_than_a_round_are_learned_to_their_end():
     def env():
         return Scripted(

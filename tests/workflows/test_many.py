@@ -70,6 +70,7 @@ def test_each_vectorised_run_is_the_run_alone_and_resumes(settings, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_runs_learn_or_diverge_each_by_itself():
     settings = [TINY.replace(optimizer="sgd", learning_rate=rate) for rate in (0.3, 0, 1e38)]
     with pytest.warns(TropismWarning) as caught:
@@ -108,6 +109,7 @@ def test_a_failure_in_a_process_is_reported(pay, error, message, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_script_needs_no_guard_and_leaves_no_process_when_killed(tmp_path):
     (tmp_path / "script.py").write_text(
         "import os, time, gymnasium, tropism\n"
@@ -152,6 +154,7 @@ def test_what_cannot_be_sent_says_what_to_do(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_classes_that_cannot_be_imported_keep_their_fields(monkeypatch):
     class Torso(eqx.Module):
         layer: eqx.nn.Linear
