@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tropism.algorithms.sac import SAC
     from tropism.algorithms.td3 import TD3
     from tropism.algorithms.trpo import TRPO
+    from tropism.algorithms.value_gradient import ValueGradient
     from tropism.algorithms.vpg import VPG
     from tropism.core.schedules import Cosine, Exponential, Linear
     from tropism.envs.compiled import CompiledEnv
@@ -35,8 +36,10 @@ if TYPE_CHECKING:
     from tropism.workflows.evaluate import Evaluation, evaluate
     from tropism.workflows.fit import fit
     from tropism.workflows.gradients import gradients
+    from tropism.workflows.imitate import imitate
     from tropism.workflows.many import train_many
     from tropism.workflows.model import Model
+    from tropism.workflows.record import record
     from tropism.workflows.resume import resume
     from tropism.workflows.train import train
 
@@ -63,6 +66,7 @@ __all__ = [
     "SoftTree",
     "TropismError",
     "TropismWarning",
+    "ValueGradient",
     "appraise",
     "check",
     "configure",
@@ -72,9 +76,11 @@ __all__ = [
     "fit",
     "from_gymnax",
     "gradients",
+    "imitate",
     "load",
     "optim",
     "random_policy",
+    "record",
     "resume",
     "train",
     "train_many",
@@ -82,7 +88,7 @@ __all__ = [
 
 _MODULES = {
     "agent.agent": ("Agent", "load"),
-    "algorithms": ("A2C", "DQN", "PPO", "SAC", "TD3", "TRPO", "VPG"),
+    "algorithms": ("A2C", "DQN", "PPO", "SAC", "TD3", "TRPO", "VPG", "ValueGradient"),
     "policy.baseline": ("random_policy",),
     "core.schedules": ("Cosine", "Exponential", "Linear"),
     "envs.compiled": ("CompiledEnv",),
@@ -95,6 +101,8 @@ _MODULES = {
     "workflows.classifier": ("SoftTreeClassifier",),
     "workflows.distill": ("distill",),
     "workflows.fit": ("fit",),
+    "workflows.imitate": ("imitate",),
+    "workflows.record": ("record",),
     "workflows.many": ("train_many",),
     "workflows.model": ("Model",),
     "workflows.check": ("check",),

@@ -22,7 +22,7 @@ from tropism.envs.compiled import AsGymnasium
 ENVS, LENGTH, ROLLOUTS = 3, 10, 4
 
 
-QUICK = ("ppo", "dqn")
+QUICK, CONTINUOUS = ("ppo", "dqn"), ("td3", "valuegradient")
 NAMES = [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in CATALOG]
 
 
@@ -37,7 +37,11 @@ def settings_for(name, length, envs):
     network = tropism.Network(hidden=(16,), recurrent=cell, recurrent_size=8)
     if issubclass(kind, OffPolicy):
         sizes = {"batch_size": 48, "sequence_length": 6, "burn_in": 2, "replay_capacity": 900}
-        own = {"dqn": {"bins": 5, "priority_exponent": 0.6}, "td3": {"noise": "ou"}}.get(name, {})
+        own = {
+            "dqn": {"bins": 5, "priority_exponent": 0.6},
+            "td3": {"noise": "ou"},
+            "valuegradient": {"gradient_steps": 6, "model_lead": 4, "models": 2, "horizon": 4},
+        }.get(name, {})
         return kind(network=network, update_every=length * envs, warmup_steps=40, **sizes, **own)
     own = {"longest_episode": 8} if name == "vpg" else {}
     sizes = {"chunk_length": 6, "minibatch_size": 32, "epochs": 4}
@@ -64,7 +68,7 @@ class TestTangle:
 
     @pytest.fixture
     def env(self, name):
-        return Tangle(spaces.Dict(speed=spaces.Box(10, 20, (2,))) if name == "td3" else None)
+        return Tangle(spaces.Dict(speed=spaces.Box(10, 20, (2,))) if name in CONTINUOUS else None)
 
     @pytest.fixture
     def settings(self, name):
@@ -127,14 +131,14 @@ class TestProbes:
     def test_only_a_time_limit_bootstraps(self, name, settings, terminated, truncated, value):
         if name == "sac":  # Its values would include the entropy.
             settings = settings.replace(initial_temperature=1e-6, temperature_rate=0)
-        env = loop(terminated, truncated, continuous=name == "td3")
+        env = loop(terminated, truncated, continuous=name in CONTINUOUS)
         agent = train(env, settings, 15_000, envs=4)
         assert tropism.appraise(agent, [0.0, 7.0]).value == pytest.approx(value, rel=0.03)
 
     def test_it_recalls_a_cue_in_physical_units(self, name, settings):
         if name == "td3":  # The reward is flat but for a step at 0, which the noise has to cross.
             settings = settings.replace(noise_std=0.8, target_noise=0.5, learning_rate=1e-3)
-        env = Cue(4, center=1e5, spread=10, unit=1e-4, continuous=name == "td3")
+        env = Cue(4, center=1e5, spread=10, unit=1e-4, continuous=name in CONTINUOUS)
         agent = train(env, settings, 20_000, envs=4)
         assert env.score(agent) == pytest.approx(1)
         for cue in (-10, 10):
@@ -149,6 +153,8 @@ class TestProbes:
         (tropism.DQN(), spaces.Box(0, 1, ()), "bins=.*SAC"),
         (tropism.DQN(bins=3), spaces.Box(0, np.inf, ()), "PPO"),
         (tropism.SAC(), spaces.Box(0, np.inf, ()), "PPO"),
+        (tropism.ValueGradient(), spaces.Discrete(2), "SAC"),
+        (tropism.ValueGradient(), spaces.Box(0, np.inf, ()), "PPO"),
         (tropism.TD3(), spaces.Box(-np.inf, 0, ()), "PPO"),
     ],
 )

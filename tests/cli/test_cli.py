@@ -1,4 +1,6 @@
+import importlib
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -200,3 +202,16 @@ def test_several_seeds(run):
     )
     assert run("tropism resume all --steps 96")[1].out.count("Trained for 96 steps") == 3
     assert "for one run" in run("tropism train CartPole-v1 --seeds 2 --max-seconds 5")[0]
+
+
+def test_record_a_controller_imitate_it_and_train_on(run, monkeypatch):
+    monkeypatch.setattr(importlib.import_module("tropism.workflows.imitate"), "_STEPS", 300)
+    Path("plant.py").write_text("def lean(seen):\n    return int(seen[2] + seen[3] > 0)\n")
+    assert "--env" in run("tropism record plant:lean --out log")[0]
+    recorded = "--episodes 12 --env-arg max_episode_steps=30 --out 'my log'"
+    _, output = run(f"tropism record plant:lean --env CartPole-v1 {recorded}")
+    assert "12 episodes, with a mean return of 30," in output.out
+    _, output = run(output.out.split("Next: ")[1] + " --out copy")
+    assert float(re.search(r"agrees on ([\d.]+)%", output.out)[1]) > 85
+    assert run(output.out.split("train it on: ")[1].replace("100k", "1k"))[0] == 0
+    assert "mean return of 30," in run("tropism record copy --episodes 2 --out again")[1].out

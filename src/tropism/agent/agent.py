@@ -12,16 +12,20 @@ import gymnasium
 
 from tropism.agent import saving
 from tropism.agent.collector import Collector
+from tropism.agent.experience import Backlog
 from tropism.agent.keeper import Keeper
 from tropism.agent.learner import Learner
 from tropism.algorithms import Algorithm
+from tropism.algorithms.off_policy import OffPolicy
 from tropism.core.counts import read_count, read_number
 from tropism.core.errors import TropismError, TropismWarning
+from tropism.core.recorded import read_episodes
 from tropism.core.spaces import ActionSpace, Problem, Space
 from tropism.policy.policy import Policy
 from tropism.reports.rules import Explanation, Rules, rules_of
-from tropism.reports.tally import ROW_STEPS, Row
+from tropism.reports.tally import ROW_STEPS, Row, Tally
 from tropism.reports.wording import Names
+from tropism.storage.datasets import opened
 from tropism.storage.runs import Run
 
 Info = Mapping[str, Any] | None
@@ -83,6 +87,7 @@ class Agent:
         self._learner = learner
         self._envs = envs
         self._collector: Collector | None = None
+        self._backlog = Backlog(learner)
         self._waiting: set[int] = set()
         self._metrics = {}
         self._keeper = None
@@ -180,7 +185,7 @@ class Agent:
         reading = collector.read(env, observation, info, mask)
         collector.amend(env, reading)
         if collector.filled[env] == collector.length:  # It has outrun the other simulators.
-            self.update()
+            self._flush()
         collector.show(env, reading)
         (action,) = collector.act(slice(env, env + 1))
         self._waiting.add(env)
@@ -212,7 +217,10 @@ class Agent:
         )
         self._waiting.remove(env)
         if min(collector.filled) == collector.length:
-            self.update()
+            self._flush()
+        self._checkpoint_if_due()
+
+    def _checkpoint_if_due(self) -> None:
         if self._keeper is not None and self._keeper.due:
             self._checkpoint()
 
@@ -221,21 +229,71 @@ class Agent:
         self._own_loop(env).cut(env)
         self._waiting.discard(env)
 
-    def update(self) -> None:
-        """Learn now from the steps observed since the last update, however few they are."""
-        if self._collector is not None and any(self._collector.filled):
-            self._collector.flush()
-            self._report(ROW_STEPS)
+    def experience(self, episodes: Any) -> None:
+        """Hand over episodes that the agent did not act, for `update` to learn from.
+
+        They are as for `imitate`, with rewards, and count as the agent's steps. An algorithm with a
+        replay stores them there. Episodes in your own loop are cut, as a time limit would cut them.
+        """
+        self._require_no_pending_action("experience")
+        learner = self._learner
+        needs = {"scaled": learner.algorithm.scale_actions, "masked": learner.masked}
+        recording = read_episodes(learner.problem, opened(episodes), **needs)  # type: ignore[arg-type]
+        self._end_own_loop()
+        self._backlog.add(recording)
+
+    def update(self, *, gradient_steps: int | None = None) -> None:
+        """Learn now from the steps observed or handed over since the last update, however few.
+
+        An algorithm with a replay takes the gradient steps that they have earned, or if nothing is
+        new and it has begun to learn, those of one update. `gradient_steps` sets their number.
+        """
+        learner, tally = self._learner, Tally()
+        if gradient_steps is not None:
+            gradient_steps = read_count("gradient_steps", gradient_steps)
+            if not isinstance(learner.algorithm, OffPolicy):
+                raise TropismError(
+                    f"{type(learner.algorithm).__name__} has no replay, and learns from each "
+                    "episode once. Leave gradient_steps out, and set its epochs."
+                )
+        idle = not self._flush() and self.updates > 0
+        if isinstance(learner.algorithm, OffPolicy):
+            self._backlog.rehearse(gradient_steps, int(idle), tally)
+        elif self._backlog.waiting:
+            self._require_no_pending_action("update")
+            self._end_own_loop()
+            self._backlog.learn_waiting(tally)
+        if tally.updates:
+            self._show(tally, log=True)
+            self._checkpoint_if_due()
+
+    def _require_no_pending_action(self, method: str) -> None:
+        if self._waiting:
+            raise TropismError(
+                f"{method} was called with an action pending for environment {min(self._waiting)}. "
+                "Call observe first, or abort_episode."
+            )
+
+    def _flush(self) -> bool:
+        """Learn from the steps of the user's own loop, and say whether there were any."""
+        if self._collector is None or not any(self._collector.filled):
+            return False
+        self._collector.flush()
+        self._report(ROW_STEPS)
+        return True
 
     def _report(self, least: int) -> None:
         """Show the row of metrics so far, and end it if it covers at least these steps."""
         if self._collector is not None and (tally := self._collector.tally).steps:
-            seconds = {"seconds": self._keeper.elapsed} if self._keeper else {}
-            self._metrics = {"steps": self.steps, "updates": self.updates, **seconds, **tally.row()}
             if tally.steps >= least:
                 self._collector.take_tally()
-                if self._keeper is not None:
-                    self._keeper.log(self._metrics)
+            self._show(tally, log=tally.steps >= least)
+
+    def _show(self, tally: Tally, *, log: bool) -> None:
+        seconds = {"seconds": self._keeper.elapsed} if self._keeper else {}
+        self._metrics = {"steps": self.steps, "updates": self.updates, **seconds, **tally.row()}
+        if log and self._keeper is not None:
+            self._keeper.log(self._metrics)
 
     def policy(self, *, deterministic: bool = True, seed: int = 0) -> Policy:
         """A frozen copy of the policy. With `deterministic=False` it samples, seeded by `seed`."""
@@ -273,20 +331,28 @@ class Agent:
             self._collector = Collector(self._learner, self._envs, together=False)
         return self._collector
 
-    def _leave_own_loop(self) -> None:
+    def _end_own_loop(self) -> None:
         """Learn from what the user's loop has gathered, and end its episodes."""
-        self.update()
+        self._flush()
         self._report(1)
         self._collector = None
         self._waiting.clear()
 
+    def _leave_own_loop(self) -> None:
+        """Episodes that wait for an update get it now, for the policy is about to move on."""
+        self._end_own_loop()
+        self._backlog.learn_waiting(Tally())
+
     def _warn_if_untrained(self) -> None:
-        if self.steps and not self.updates:
+        if self._backlog.waiting:
+            message = "The agent has yet to learn from the episodes it was given. Call update."
+            warnings.warn(message, TropismWarning, stacklevel=3)
+        elif self.steps and not self.updates:
             rollout = math.prod(self._learner.rollout_shape)
             warnings.warn(
                 f"The agent has learned nothing yet: it has taken {self.steps} steps, and updates "
                 f"after every {rollout}, once any warm-up is over. VPG also waits for whole "
-                "episodes. Take more steps.",
+                "episodes. Take more steps, or after experience call update.",
                 TropismWarning,
                 stacklevel=3,
             )

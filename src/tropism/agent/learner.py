@@ -180,10 +180,13 @@ class Learner:
         entropy = np.random.SeedSequence(self.seed, spawn_key=(self.steps,))
         return int(entropy.generate_state(1)[0] >> 2)
 
-    def learn(self, trajectory: Trajectory, tally: Tally) -> None:
+    def learn(
+        self, trajectory: Trajectory, tally: Tally, gradient_steps: int | None = None
+    ) -> None:
         """Update from a trajectory whose steps have been counted already."""
         began, earlier = time.perf_counter(), self._rest
-        metrics = self.run(learning.attempt_in_place, self.timetable, trajectory, self.clock)
+        arguments = self.timetable, trajectory, self.clock, gradient_steps
+        metrics = self.run(learning.attempt_in_place, *arguments)
         sums = metrics.structure.unflatten(np.asarray(metrics.vector).tolist())
         if not sums["applied"]:
             self._rest = earlier

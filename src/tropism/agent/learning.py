@@ -93,9 +93,13 @@ def _start(problem: Problem, structure: Any, types: tuple[jax.ShapeDtypeStruct, 
 
 
 def attempt(
-    timetable: Timetable, state: Any, trajectory: Trajectory, clock: Clock
+    timetable: Timetable,
+    state: Any,
+    trajectory: Trajectory,
+    clock: Clock,
+    gradient_steps: Any = None,
 ) -> tuple[Any, Flat]:
-    """One update and its metrics.
+    """One update and its metrics. An algorithm with a replay may be told its `gradient_steps`.
 
     One that is not finite is not `applied`: all but its buffers must be discarded. That one reports
     zeros, and so does one that takes no `gradient_steps`, as during a warm-up.
@@ -109,12 +113,13 @@ def attempt(
     terminated = trajectory.terminated | (trajectory.done & sum(stuck, jnp.array(False)))
     trajectory = trajectory.replace(terminated=terminated)
 
-    learned, metrics = now.update(state, trajectory, clock.key(UPDATE))
+    told = () if gradient_steps is None else (gradient_steps,)
+    learned, metrics = now.update(state, trajectory, clock.key(UPDATE), *told)
     for name, metric in metrics.items():
         if jnp.ndim(metric):
             raise TropismError(f"The metric {name!r} has shape {metric.shape}. Return its mean.")
     learned = map_actors(lambda actor: actor.visited(trajectory), learned)
-    applied = all_finite(split_buffers(learned)[1]) & trajectory.valid.any()
+    applied = all_finite(split_buffers(learned)[1]) & (bool(told) or trajectory.valid.any())
     report = Flat.of({**metrics, "learning_rate": now.learning_rate, "updates": 1.0})
     counts = applied & (metrics.get("gradient_steps", 1) > 0)
     report = jax.tree.map(lambda x: jnp.where(counts, x, 0.0), report)
@@ -145,8 +150,8 @@ def parted(state: Any) -> tuple[Bare, Bare]:
 
 @functools.partial(jax.jit, donate_argnames="buffers", compiler_options=COMPILER_OPTIONS)
 def attempt_in_place(
-    buffers: Bare, rest: Bare, timetable: Timetable, trajectory: Trajectory, clock: Clock
+    buffers: Bare, rest: Bare, timetable: Timetable, *arguments: Any
 ) -> tuple[Bare, Bare, Flat]:
     """On a parted state. The host can discard a result without the copy that `learn` makes."""
-    state, report = attempt(timetable, joined(buffers, rest), trajectory, clock)
+    state, report = attempt(timetable, joined(buffers, rest), *arguments)
     return *parted(state), report

@@ -1,5 +1,7 @@
 """The algorithms, one to a file, and the parts that they share."""
 
+import re
+
 from tropism.algorithms.a2c import A2C
 from tropism.algorithms.base import Algorithm
 from tropism.algorithms.dqn import DQN
@@ -7,18 +9,19 @@ from tropism.algorithms.ppo import PPO
 from tropism.algorithms.sac import SAC
 from tropism.algorithms.td3 import TD3
 from tropism.algorithms.trpo import TRPO
+from tropism.algorithms.value_gradient import ValueGradient
 from tropism.algorithms.vpg import VPG
 from tropism.core.errors import TropismError, suggest
 
 __all__ = ["CATALOG", "Algorithm", "named"]
 
 CATALOG: dict[str, type[Algorithm]] = {
-    kind.__name__.lower(): kind for kind in (PPO, A2C, VPG, TRPO, DQN, SAC, TD3)
+    kind.__name__.lower(): kind for kind in (PPO, A2C, VPG, TRPO, DQN, SAC, TD3, ValueGradient)
 }
 
 
 def named(name: str) -> type[Algorithm]:
-    """The built-in algorithm of this name, in any case."""
-    if (key := name.strip().lower()) not in CATALOG:
+    """The built-in algorithm of this name, in any case, and with any dashes or underscores."""
+    if (key := re.sub(r"[-_\s]", "", name).lower()) not in CATALOG:
         raise TropismError(f"There is no algorithm {name!r}. {suggest(key, CATALOG)}")
     return CATALOG[key]

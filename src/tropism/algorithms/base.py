@@ -106,6 +106,10 @@ class Algorithm(Settings, abc.ABC):
         """The state for another number of environments, all of which start new episodes."""
         return map_buffers(lambda buffer: buffer.regroup(envs), state)
 
+    def primed(self, state: Any) -> Any:
+        """For `imitate`: once the actor and the critics are fitted, what follows from them."""
+        return state
+
     def values(self, state: Any, rows: Trajectory) -> Values:
         """For `appraise`. Each column starts an episode, and the state has no buffers."""
         return Values(None, {})
@@ -133,6 +137,16 @@ def actor_for(
     )
     normalizer = Normalizer.initial(problem.observations, enabled=settings.normalize_observations)
     return Actor(normalizer, backbone, head, problem.actions, settings.scale_actions, exploration)
+
+
+def require_numbers(settings: Algorithm, problem: Problem, who: str) -> None:
+    """Refuse an action that is not all bounded numbers."""
+    for leaf in problem.actions.leaves:
+        if not isinstance(leaf, Box):
+            raise TropismError(
+                f"{who} needs continuous actions, but {leaf.name} is {leaf.space}. Use SAC or PPO."
+            )
+    require_bounds(settings, problem, who, "use PPO")
 
 
 def require_bounds(settings: Algorithm, problem: Problem, who: str, remedy: str) -> None:

@@ -95,7 +95,7 @@ class Critic(eqx.Module):
         )
         target = value + advantage
 
-        critic = critic._rescaled(target, rows.valid) if rescale else critic
+        critic = critic.rescaled(target, rows.valid) if rescale else critic
         before = jnp.concatenate([self.carry[None], after[:-1]])
         scale = critic.scale
         batch = Batch(
@@ -114,11 +114,14 @@ class Critic(eqx.Module):
         start = jnp.where(self.scale.count > 0, self.scale.mean, constant)
         return eqx.tree_at(lambda critic: critic.scale.mean, self, start)
 
-    def _rescaled(self, target: Array, valid: Array) -> Self:
-        old, new = (
-            self.scale,
-            self.scale.update(target, valid, _SCALE_MEMORY ** (valid.sum() / 1024)),
+    def rescaled(self, target: Array, valid: Array) -> Self:
+        return self.in_scale(
+            self.scale.update(target, valid, _SCALE_MEMORY ** (valid.sum() / 1024))
         )
+
+    def in_scale(self, new: Moments) -> Self:
+        """With the same predictions."""
+        old = self.scale
         weight = self.output.weight * old.std / new.std
         bias = (self.output.bias * old.std + old.mean - new.mean) / new.std
         kept = eqx.tree_at(lambda layer: (layer.weight, layer.bias), self.output, (weight, bias))

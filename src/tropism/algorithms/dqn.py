@@ -15,7 +15,7 @@ from tropism.core import randomness
 from tropism.core.errors import TropismError
 from tropism.core.leaves import Box
 from tropism.core.minibatches import Metrics
-from tropism.core.schedules import Exponential, Fraction, Linear, Weight, now
+from tropism.core.schedules import Exponential, Fraction, Linear, Scalar, Weight, now
 from tropism.core.settings import Positive
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
@@ -80,12 +80,22 @@ class DQN(off_policy.OffPolicy):
         return off_policy.explore(self, state, random=self.epsilon)
 
     def update(
-        self, state: State[DQNNetworks], trajectory: Trajectory, key: PRNGKeyArray
+        self,
+        state: State[DQNNetworks],
+        rows: Trajectory,
+        key: PRNGKeyArray,
+        gradient_steps: Scalar = None,
     ) -> tuple[State[DQNNetworks], Metrics]:
-        state = off_policy.remember(self, state, trajectory)
-        state, metrics = off_policy.learn_from_replay(self, state, trajectory, self._step, key)
+        state = off_policy.remember(self, state, rows)
+        state, metrics = off_policy.learn_from_replay(
+            self, state, rows, self._step, key, gradient_steps
+        )
         state = off_policy.explore(self, state, random=self.epsilon)
         return state, {**metrics, "epsilon": now(self.epsilon)}
+
+    def primed(self, state: State[DQNNetworks]) -> State[DQNNetworks]:
+        state = eqx.tree_at(lambda x: x.networks.target, state, state.networks.actor.parameters)
+        return off_policy.explore(self, state, random=self.epsilon)
 
     def values(self, state: State[DQNNetworks], rows: Trajectory) -> Values:
         actor, unit = state.networks.actor, off_policy.reward_unit(self, state)

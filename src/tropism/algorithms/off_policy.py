@@ -1,5 +1,6 @@
 """What the algorithms that learn from a replay share."""
 
+import abc
 import dataclasses
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
@@ -23,10 +24,10 @@ from tropism.core.settings import Count, Whole
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
 from tropism.core.trees import zeros_like_result
-from tropism.nn.network import Backbone, Network
+from tropism.nn.network import Backbone, Inputs, Network, reset
 from tropism.nn.options import Options, Tables
 from tropism.policy.actor import Actor
-from tropism.replay.ring import Replay
+from tropism.replay.ring import Replay, Slots
 from tropism.replay.sample import Sample
 
 Networks = TypeVar("Networks")
@@ -86,6 +87,12 @@ class OffPolicy(Algorithm):
     def rollout_length(self, envs: int) -> int:
         return -(-self.update_every // envs)
 
+    @abc.abstractmethod
+    def update(
+        self, state: Any, rows: Trajectory, key: PRNGKeyArray, /, gradient_steps: Scalar = None
+    ) -> tuple[Any, Metrics]:
+        """With `gradient_steps` it takes that many, whatever the rows and the warm-up."""
+
     def policy(self, state: "State[Any]") -> Actor:
         return state.networks.actor
 
@@ -113,8 +120,12 @@ def initial_state(
     return State(networks, replay, carry, Moments.initial(), jnp.zeros((), jnp.int32))
 
 
+Memory = Callable[[Array, Inputs, Trajectory], Float[Array, "T B carry"]]
+"""From a carry, normalised observations and their rows, the carry after each row."""
+
+
 def remember(
-    settings: OffPolicy, state: State[Any], rows: Trajectory, critic: Backbone | None = None
+    settings: OffPolicy, state: State[Any], rows: Trajectory, critic: Memory | None = None
 ) -> State[Any]:
     """Take the rows into the statistics and the replay, and advance the critic's memory."""
     actor, critic_carry = state.networks.actor, state.critic_carry
@@ -122,8 +133,8 @@ def remember(
         rows.observation, rows.valid, settings.normalizer_half_life
     )
     carry = rows.carry[..., : actor.backbone.carry_size]
-    if critic is not None and critic.carry_size:
-        after, _ = critic.unroll(critic_carry, statistics(rows.observation), rows.first, rows.valid)
+    if critic is not None and critic_carry.size:
+        after = critic(critic_carry, statistics(rows.observation), rows)
         carry = jnp.concatenate([carry, jnp.concatenate([critic_carry[None], after[:-1]])], -1)
         critic_carry = after[-1]
     return State(
@@ -177,6 +188,28 @@ class Lesson(eqx.Module):
     def mean(self, x: Float[Array, "L N"]) -> Float[Array, ""]:
         return mean(self.weight * x, self.sample.valid)
 
+    def recall(
+        self, stored: Float[Array, "N carry"], unroll: Callable[[Array, Slots, Array], Array]
+    ) -> Float[Array, "L N carry"]:
+        """The carry before each step. `unroll(carry, slots, exists)` gives those after slots."""
+        sample, burn_in = self.sample, self.sample.burn_in
+        window = sample.slots, sample.exists
+        if burn_in and stored.size:
+            earlier = jax.tree.map(lambda x: x[:burn_in], window)
+            stored = jax.lax.stop_gradient(unroll(stored, *earlier)[-1])
+        after = unroll(stored, *sample.now(window))
+        return reset(jnp.concatenate([stored[None], after[:-1]]), sample.now(sample.slots.first))
+
+    def carries(self, backbone: Backbone, normalizer: Normalizer, *, critic: bool = False) -> Array:
+        def unroll(carry: Array, slots: Slots, exists: Array) -> Array:
+            return backbone.unroll(carry, normalizer(slots.observation), slots.first, exists)[0]
+
+        return self.recall(self._stored(backbone, critic), unroll)
+
+    def _stored(self, backbone: Backbone, critic: bool) -> Array:
+        stored, size = self.sample.slots.carry[0], backbone.carry_size
+        return stored[:, stored.shape[1] - size :] if critic else stored[:, :size]
+
     def features(
         self,
         backbone: Backbone,
@@ -187,11 +220,11 @@ class Lesson(eqx.Module):
     ) -> tuple[Array, Array]:
         """At each step, and at the slot that it bootstraps from. A key turns dropout on."""
         sample, slots, size = self.sample, self.sample.slots, backbone.carry_size
-        carry = slots.carry[0, :, slots.carry.shape[-1] - size :] if critic else slots.carry[0]
+        carry = self._stored(backbone, critic)
 
         def unroll(carry: Array, pick: Callable[[Any], Any]) -> tuple[Array, Array]:
             observation, first, exists = pick((slots.observation, slots.first, sample.exists))
-            return backbone.unroll(carry[:, :size], normalizer(observation), first, exists, key)
+            return backbone.unroll(carry, normalizer(observation), first, exists, key)
 
         def rows(part: slice) -> Callable[[Any], Any]:
             return lambda window: jax.tree.map(lambda x: x[part], window)
@@ -210,9 +243,18 @@ Step = Callable[[Networks, Lesson, PRNGKeyArray], tuple[Networks, Metrics, Float
 
 
 def learn_from_replay(
-    settings: OffPolicy, state: State[Networks], rows: Trajectory, step: Step[Networks], key: Array
+    settings: OffPolicy,
+    state: State[Networks],
+    rows: Trajectory,
+    step: Step[Networks],
+    key: Array,
+    told: Scalar = None,
+    lead: int = 0,
 ) -> tuple[State[Networks], Metrics]:
-    """Take the gradient steps that the new rows have earned, once the replay is warm."""
+    """Take the gradient steps that it is told, or that the rows earn once the replay is warm.
+
+    The first rows to earn any earn `lead` more.
+    """
     recurrent = settings.network.recurrent
     length, burn_in = (settings.sequence_length, settings.burn_in) if recurrent else (1, 0)
     unit = reward_unit(settings, state)
@@ -233,7 +275,8 @@ def learn_from_replay(
             # Unless the write depends on the read above, XLA copies all priorities to be safe.
             worst = jnp.where(weight > 0, worst, jnp.nan)
             replay = replay.reprioritize(index, (worst + 1e-3) ** now(settings.priority_exponent))
-        metrics["q_value"] *= unit
+        if "q_value" in metrics:
+            metrics["q_value"] *= unit
         return networks, replay, Flat.of(metrics)
 
     def body(i: Array, loop: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -247,7 +290,8 @@ def learn_from_replay(
     assert settings.gradient_steps is not None
     # In floats, which cannot overflow, with a margin so that their rounding adds no step.
     earned = jnp.ceil(rows.valid.sum() * (settings.gradient_steps / settings.update_every) - 1e-3)
-    count = most_of_any_run((warm * earned).astype(jnp.int32))
+    earned += lead and lead * (state.gradient_steps == 0)
+    count = most_of_any_run(jnp.asarray(warm * earned if told is None else told, jnp.int32))
     sums = zeros_like_result(advance, state.networks, state.replay, count)[2]
     networks, replay, sums = jax.lax.fori_loop(0, count, body, (state.networks, state.replay, sums))
     period = settings.target_every * (2**30 // settings.target_every)  # Against overflow.

@@ -18,7 +18,7 @@ from tropism.core.trajectory import Trajectory
 from tropism.core.trees import over_rows
 from tropism.nn.custom import Custom
 from tropism.nn.layers import MLP
-from tropism.nn.network import Backbone, Network, build_torso
+from tropism.nn.network import Backbone, Inputs, Network, build_torso
 from tropism.nn.options import Options, QHead, Tables
 from tropism.optim.optimizer import Slots, gradient
 
@@ -45,6 +45,9 @@ class QCritic(eqx.Module):
         self.torsos = tuple(torso for torso, _ in built)
         options = Options(self.actions)
         self.heads = tuple(QHead(built[0][1], options, True, k) for k in keys[2::2])
+
+    def carries(self, carry: Array, inputs: Inputs, rows: Trajectory) -> Array:
+        return self.backbone.unroll(carry, inputs, rows.first, rows.valid)[0]
 
     def features(
         self, lesson: Lesson, normalizer: Normalizer, key: PRNGKeyArray | None = None

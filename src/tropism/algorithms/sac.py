@@ -13,7 +13,7 @@ from tropism.algorithms.q_critic import QCritic, q_step, q_values
 from tropism.core import randomness
 from tropism.core.distributions import Bernoulli, Categorical, SquashedGaussian
 from tropism.core.minibatches import Metrics
-from tropism.core.schedules import Fraction, Weight, now
+from tropism.core.schedules import Fraction, Scalar, Weight, now
 from tropism.core.settings import Positive
 from tropism.core.spaces import Problem, consecutive
 from tropism.core.trajectory import Trajectory
@@ -74,11 +74,20 @@ class SAC(off_policy.OffPolicy):
         return off_policy.explore(self, state)
 
     def update(
-        self, state: State[SACNetworks], trajectory: Trajectory, key: PRNGKeyArray
+        self,
+        state: State[SACNetworks],
+        rows: Trajectory,
+        key: PRNGKeyArray,
+        gradient_steps: Scalar = None,
     ) -> tuple[State[SACNetworks], Metrics]:
-        state = off_policy.remember(self, state, trajectory, state.networks.critic.backbone)
-        state, metrics = off_policy.learn_from_replay(self, state, trajectory, self._step, key)
+        state = off_policy.remember(self, state, rows, state.networks.critic.carries)
+        state, metrics = off_policy.learn_from_replay(
+            self, state, rows, self._step, key, gradient_steps
+        )
         return off_policy.explore(self, state), metrics
+
+    def primed(self, state: State[SACNetworks]) -> State[SACNetworks]:
+        return off_policy.explore(self, state)
 
     def values(self, state: State[SACNetworks], rows: Trajectory) -> Values:
         return q_values(self, state, rows)

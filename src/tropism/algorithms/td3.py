@@ -9,16 +9,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from tropism.algorithms import off_policy
-from tropism.algorithms.base import Values, actor_for, optimizer_for, require_bounds
+from tropism.algorithms.base import Values, actor_for, optimizer_for, require_numbers
 from tropism.algorithms.off_policy import Lesson, State
 from tropism.algorithms.q_critic import QCritic, q_step, q_values
 from tropism.core import randomness
 from tropism.core.devices import most_of_any_run
 from tropism.core.distributions import standard_normal
-from tropism.core.errors import TropismError
-from tropism.core.leaves import Box
 from tropism.core.minibatches import Metrics
-from tropism.core.schedules import Fraction, Weight, now
+from tropism.core.schedules import Fraction, Scalar, Weight, now
 from tropism.core.settings import AnyCase, Count
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
@@ -54,6 +52,9 @@ class TD3(off_policy.OffPolicy):
         noise: Exploration noise: `"gaussian"`, or `"ou"` for an Ornstein-Uhlenbeck process.
         noise_std: * Its standard deviation, where 1 is half the action's range.
         noise_correlation: * For `"ou"`, its correlation from one step to the next.
+        cloning_weight: * Holds the policy near the replayed actions, for learning with no
+            environment. It then lowers this times |pi(s) - a|^2 - Q1 / mean |Q1| (TD3+BC, Fujimoto
+            and Gu 2021, whose choice is 0.4).
     """
 
     ddpg: bool = False
@@ -62,15 +63,10 @@ class TD3(off_policy.OffPolicy):
     noise: Annotated[Literal["gaussian", "ou"], AnyCase] = "gaussian"
     noise_std: Weight = 0.1
     noise_correlation: Fraction = 0.85
+    cloning_weight: Weight = 0.0
 
     def resolve(self, problem: Problem) -> Self:
-        for leaf in problem.actions.leaves:
-            if not isinstance(leaf, Box):
-                raise TropismError(
-                    f"TD3 needs continuous actions, but {leaf.name} is {leaf.space}. "
-                    "Use SAC or PPO."
-                )
-        require_bounds(self, problem, "TD3", "use PPO")
+        require_numbers(self, problem, "TD3")
         return super().resolve(problem)
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State[TD3Networks]:
@@ -90,15 +86,25 @@ class TD3(off_policy.OffPolicy):
         return self._explore(state)
 
     def update(
-        self, state: State[TD3Networks], trajectory: Trajectory, key: PRNGKeyArray
+        self,
+        state: State[TD3Networks],
+        rows: Trajectory,
+        key: PRNGKeyArray,
+        gradient_steps: Scalar = None,
     ) -> tuple[State[TD3Networks], Metrics]:
-        state = off_policy.remember(self, state, trajectory, state.networks.critic.backbone)
-        state, metrics = off_policy.learn_from_replay(self, state, trajectory, self._step, key)
+        state = off_policy.remember(self, state, rows, state.networks.critic.carries)
+        state, metrics = off_policy.learn_from_replay(
+            self, state, rows, self._step, key, gradient_steps
+        )
         return self._explore(state), metrics
 
     def _explore(self, state: State[TD3Networks]) -> State[TD3Networks]:
         correlation = {"correlation": self.noise_correlation} if self.noise == "ou" else {}
         return off_policy.explore(self, state, std=self.noise_std, **correlation)
+
+    def primed(self, state: State[TD3Networks]) -> State[TD3Networks]:
+        fitted = state.networks.actor.parameters
+        return self._explore(eqx.tree_at(lambda x: x.networks.actor_target, state, fitted))
 
     def values(self, state: State[TD3Networks], rows: Trajectory) -> Values:
         return q_values(self, state, rows)
@@ -139,7 +145,10 @@ class TD3(off_policy.OffPolicy):
         def loss(parameters: Any) -> tuple[Array, Metrics]:
             seen = lesson.features(parameters["backbone"], actor.normalizer)[0]
             action = parameters["head"](seen, None).mode()
-            total = -lesson.mean(critic(critic.features(lesson, actor.normalizer)[0], action)[0])
+            value = critic(critic.features(lesson, actor.normalizer)[0], action)[0]
+            distance = lesson.mean(((action - lesson.sample.action) ** 2).mean(-1))
+            size = jax.lax.stop_gradient(lesson.mean(jnp.abs(value)))
+            total = now(self.cloning_weight) * size * distance - lesson.mean(value)
             return total, {"policy_loss": total}
 
         gradients, metrics = gradient(loss, actor.parameters)

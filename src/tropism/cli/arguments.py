@@ -47,6 +47,14 @@ Names = Annotated[
         "--name", metavar="FIELD=NAMES", help="In a tree's rules: observation=speed,angle."
     ),
 ]
+AlgorithmName = Annotated[
+    str | None, typer.Option("--algorithm", metavar="NAME", help="Default: ppo.")
+]
+Config = Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in TOML or JSON.")]
+RunFolder = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Default: a new folder under runs/.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 SavedAgent = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a saved agent.")]
 
 
@@ -57,7 +65,8 @@ def count(description: str) -> Any:
 def import_from_current_folder(*envs: str | None) -> None:
     """Only for `module:Id`, and after our own imports, which the user's files must not shadow."""
     if any(":" in (env or "") for env in envs):
-        tropism.train, tropism.resume, tropism.evaluate, tropism.check, tropism.train_many  # noqa: B018
+        for name in tropism.__all__:
+            getattr(tropism, name)
         sys.path.insert(0, str(Path.cwd()))
 
 

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from tropism.core.counts import read_count
 from tropism.core.errors import TropismError
 from tropism.core.limits import NESTING, SETTINGS_BYTES, require_at_most
 
@@ -72,6 +73,22 @@ def read_value(text: str) -> Any:
             json.dumps(value)  # Leaves dates, sets and the like as text.
             return value
     return text
+
+
+def settings_and_plan(
+    config: Path | None, changes: Iterable[str] | None, flags: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The algorithm, and the run's `steps`, `seed` and `envs`. A flag wins over the others."""
+    settings = assign(read_file(config) if config else {}, changes)
+    plan: dict[str, Any] = {"algorithm": "ppo", "steps": 100_000, "seed": 0, "envs": None}
+    for name, flag in flags.items():
+        plan[name] = settings.pop(name, plan[name])
+        plan[name] = plan[name] if flag is None else flag
+    plan["steps"] = read_count("steps", plan["steps"])
+
+    from tropism.algorithms import named
+
+    return named(str(plan.pop("algorithm")))(**settings), plan
 
 
 def new_run_folder(env: str) -> Path:

@@ -8,14 +8,17 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import tropism
 from tropism.cli import options
 from tropism.cli.arguments import (
+    AlgorithmName,
+    AsJson,
     Changes,
+    Config,
     Device,
     Env,
     EnvArgs,
@@ -23,6 +26,7 @@ from tropism.cli.arguments import (
     MaxSeconds,
     MemoryShare,
     OtherEnv,
+    RunFolder,
     SavedAgent,
     count,
     environment_of,
@@ -33,14 +37,12 @@ from tropism.core.counts import read_count
 
 def train(
     env: Env,
-    algorithm: Annotated[str | None, typer.Option(metavar="NAME", help="Default: ppo.")] = None,
+    algorithm: AlgorithmName = None,
     steps: Annotated[str | None, count("Environment steps, such as 1M. Default: 100k.")] = None,
     seed: Annotated[str | None, count("Default: 0.")] = None,
     seeds: Annotated[str | None, count("Train this many seeds, counting from --seed.")] = None,
     processes: Annotated[int | None, count("For --seeds on the host. Default: one a core.")] = None,
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Settings in TOML or JSON.")
-    ] = None,
+    config: Config = None,
     changes: Changes = None,
     envs: Annotated[str | None, count("How many environments to run.")] = None,
     env_args: EnvArgs = None,
@@ -54,30 +56,20 @@ def train(
     checkpoint_seconds: Annotated[
         float | None, typer.Option(metavar="S", help="Between checkpoints. Default: a minute.")
     ] = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Default: a new folder under runs/.")
-    ] = None,
+    out: RunFolder = None,
     device: Device = None,
     memory_share: MemoryShare = None,
 ) -> None:
     """Train an agent, and save it in a run folder."""
     if memory_share is not None:
         tropism.configure(memory_share=memory_share)
-    settings = options.assign(options.read_file(config) if config else {}, changes)
-    run: dict[str, Any] = {"algorithm": "ppo", "steps": 100_000, "seed": 0, "envs": None}
     flags = {"algorithm": algorithm, "steps": steps, "seed": seed, "envs": envs}
-    for name, flag in flags.items():
-        run[name] = settings.pop(name, run[name])
-        run[name] = run[name] if flag is None else flag
-    budget, kwargs = read_count("steps", run["steps"]), options.assign({}, env_args)
-
-    from tropism.algorithms import named
-
+    kwargs = options.assign({}, env_args)
+    chosen, run = options.settings_and_plan(config, changes, flags)
     import_from_current_folder(env, eval_env)
-    chosen = named(str(run["algorithm"]))(**settings)
     out = out or options.new_run_folder(env)
     episodes = read_count("eval-episodes", eval_episodes, minimum=0)
-    shared = {"steps": budget, "envs": run["envs"], "out": out, "env_kwargs": kwargs}
+    shared = {"steps": run["steps"], "envs": run["envs"], "out": out, "env_kwargs": kwargs}
     shared |= {"eval_episodes": episodes, "device": device}
     if seeds is not None:
         single = max_seconds, target_return, eval_env, eval_every, checkpoint_seconds
@@ -190,7 +182,7 @@ def evaluate(
     stochastic: Annotated[
         bool, typer.Option("--stochastic", help="Sample actions instead of playing the best.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
     video: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Film the first episode: .mp4 or .gif.")
     ] = None,

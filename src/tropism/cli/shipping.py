@@ -8,7 +8,16 @@ import typer
 
 import tropism
 from tropism.cli import options
-from tropism.cli.arguments import EnvArgs, Names, OtherEnv, SavedAgent, count, environment_of
+from tropism.cli.arguments import (
+    AsJson,
+    EnvArgs,
+    Names,
+    OtherEnv,
+    RunFolder,
+    SavedAgent,
+    count,
+    environment_of,
+)
 from tropism.core.counts import read_count
 from tropism.core.writing import write_atomically
 
@@ -45,10 +54,8 @@ def distill(
     envs: Annotated[int | None, count("How many environments to run. Default: 4.")] = None,
     env: OtherEnv = None,
     env_args: EnvArgs = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Default: a new folder under runs/.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    out: RunFolder = None,
+    as_json: AsJson = False,
 ) -> None:
     """Turn an agent into a decision tree, and save that in a run folder with its rules."""
     from tropism.workflows.distill import summary

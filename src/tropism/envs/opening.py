@@ -154,25 +154,25 @@ def _resolve(source: str) -> Any:
         return BUILT_IN[source]
     module, _, name = source.rpartition(":")
     if module:
-        imported = _import(module, source)
-        if hasattr(imported, name):
-            return getattr(imported, name)
+        found = imported(module, source)
+        if hasattr(found, name):
+            return getattr(found, name)
         if not any(known.startswith(name) for known in gymnasium.registry):
-            public = [known for known in vars(imported) if known[0].isupper()]
+            public = [known for known in vars(found) if known[0].isupper()]
             raise TropismError(
-                f"{getattr(imported, '__file__', module)} neither defines nor registers {name!r}. "
+                f"{getattr(found, '__file__', module)} neither defines nor registers {name!r}. "
                 + suggest(name, public or gymnasium.registry)
             )
     # Gymnasium's checker is off because it rejects values that Tropism's own checks can read.
     return functools.partial(gymnasium.make, name, disable_env_checker=True)
 
 
-def _import(module: str, source: str) -> Any:
+def imported(module: str, source: str) -> Any:
     try:
         return importlib.import_module(re.sub(r"[/\\]", ".", module.removesuffix(".py")).strip("."))
     except (ModuleNotFoundError, ValueError) as error:
         raise TropismError(
-            f"Cannot import {module!r} for the environment {source!r}: {error}. "
+            f"Cannot import {module!r} for {source!r}: {error}. "
             "Install it, or work in the folder that holds it."
         ) from error
 

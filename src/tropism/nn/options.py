@@ -112,7 +112,10 @@ class QHead(Head):
 
     def values(self, features: Array) -> tuple[Float[Array, "*B"], Tables]:
         """What all actions share, and what each option adds."""
-        x = self.output(features)
+        return self.given(self.output(features))
+
+    def given(self, x: Array) -> tuple[Float[Array, "*B"], Tables]:
+        """The same, from the outputs of the last layer."""
         tables = self.options.tables(x[..., 1:])
         if not self.dueling:
             return jnp.zeros(x.shape[:-1], jnp.float32), tables

@@ -106,6 +106,9 @@ class Actor(eqx.Module):
     def with_output(self, output: Dense | Tree) -> Self:
         return eqx.tree_at(lambda actor: actor.head.output, self, output)
 
+    def with_predictor(self, backbone: Backbone, output: Dense | Tree) -> Self:
+        return eqx.tree_at(lambda actor: actor.backbone, self.with_output(output), backbone)
+
     def visited(self, rows: Trajectory) -> Self:
         """If it is a tree, it counts the leaves that the rows lead to."""
         if self.tree is None:

@@ -132,12 +132,14 @@ class Replay(Buffer):
         wanted = slots.live & (later <= steps)
         order = jnp.argsort(~wanted, 0, stable=True)[:steps]
         now, then = (jax.tree.map(lambda x, i=i: x[order + i, ring], slots) for i in (0, 1))
-        return _steps(now, then).replace(valid=wanted[order, ring])
+        return steps_between(now, then).replace(valid=wanted[order, ring])
 
     def rows(self, index: Int[Array, " n"], length: int = 1) -> Trajectory:
         """A column of steps from each index on. It turns to padding at the end of the episode."""
         slots, _ = self.window(index, 0, length)
-        rows = _steps(*(jax.tree.map(lambda x, i=i: x[i : i + length], slots) for i in (0, 1)))
+        rows = steps_between(
+            *(jax.tree.map(lambda x, i=i: x[i : i + length], slots) for i in (0, 1))
+        )
         return rows.replace(valid=jnp.cumsum(~rows.valid, 0) == 0)
 
     def returns_to_go(
@@ -190,7 +192,7 @@ class Replay(Buffer):
         return type(self)(slots, head, filled, priorities, jnp.zeros((), jnp.float32), capacity)
 
 
-def _steps(now: Slots, then: Slots) -> Trajectory:
+def steps_between(now: Slots, then: Slots) -> Trajectory:
     return Trajectory(
         observation=now.observation,
         mask=now.mask,

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from tropism.core.schedules import Scalar
-from tropism.replay.ring import Replay, Slots
+from tropism.core.trajectory import Trajectory
+from tropism.replay.ring import Replay, Slots, steps_between
 
 
 class Sample(eqx.Module):
@@ -54,6 +55,13 @@ class Sample(eqx.Module):
     def later(self, window: Any) -> Any:
         """The part of arrays that span the window from which the steps bootstrap."""
         return jax.tree.map(lambda x: x[self.reach, jnp.arange(self.reach.shape[1])], window)
+
+    @property
+    def rows(self) -> Trajectory:
+        """The steps, each with the slot that it led to."""
+        return steps_between(
+            self.now(self.slots), self.now(jax.tree.map(lambda x: x[1:], self.slots))
+        )
 
     @property
     def valid(self) -> Bool[Array, "L N"]:

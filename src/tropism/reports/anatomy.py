@@ -15,8 +15,10 @@ from tropism.core.leaves import Bits, Box, Choice, Leaf
 from tropism.core.normalization import Normalizer
 from tropism.core.spaces import Space
 from tropism.nn.custom import Custom
+from tropism.nn.dynamics import Dynamics
 from tropism.nn.encoders import Encoder
 from tropism.nn.layers import MLP, Dense
+from tropism.nn.memory import Cell
 from tropism.nn.network import Backbone
 from tropism.nn.tree import Tree
 from tropism.policy.actor import Actor
@@ -71,13 +73,31 @@ def _backbone(backbone: Backbone) -> Iterator[Layer]:
                 shape = f"{size}x{size}, stride {layer.stride}, {inputs} -> {outputs}"
                 yield Layer(f"{name}: convolution {shape}, relu", _count(layer))
             yield Layer(f"{name}: {_dense(image.output)}, relu", _count(image.output))
-    if (cell := backbone.memory) is not None:
-        label = f"{type(cell).__name__} of {len(cell.recurrent)}, passed on beside its input"
-        yield Layer(label, _count(cell))
+    yield from _memory(backbone.memory)
     yield from _torso(backbone.torso)
 
 
-def _layers(network: Actor | Critic | QCritic, observations: Space) -> list[Layer]:
+def _model(model: Dynamics, observations: Space) -> list[Layer]:
+    torso, head = jax.tree.map(lambda x: x[0], (model.torsos, model.heads.output))
+    layers = [Layer(f"in: {_names(observations)}, the action"), *_memory(model.memory)]
+    layers += _copies(model.members, torso, head)
+    return [*layers, Layer("out: next observation, reward, termination")]
+
+
+def _memory(cell: Cell | None) -> Iterator[Layer]:
+    if cell is not None:
+        label = f"{type(cell).__name__} of {len(cell.recurrent)}, passed on beside its input"
+        yield Layer(label, _count(cell))
+
+
+def _copies(count: int, torso: MLP | Custom, head: Dense | Tree) -> Iterator[Layer]:
+    for layer in [*_torso(torso), Layer(_dense(head, "head"), _count(head))]:
+        yield Layer(f"{count} x " * (count > 1) + layer.label, count * layer.parameters)
+
+
+def _layers(network: Actor | Critic | QCritic | Dynamics, observations: Space) -> list[Layer]:
+    if isinstance(network, Dynamics):
+        return _model(network, observations)
     layers = [Layer(f"in: {_names(observations)}"), *_backbone(network.backbone)]
     if isinstance(network, Actor):
         output = getattr(network.head, "output", None)
@@ -88,15 +108,13 @@ def _layers(network: Actor | Critic | QCritic, observations: Space) -> list[Laye
         return [*layers, head, Layer("out: value")]
     if any(isinstance(leaf, Box) for leaf in network.actions.leaves):
         layers.append(Layer("in: the action's numbers"))
-    copies, head_of = len(network.heads), network.heads[0].output
-    for layer in [*_torso(network.torsos[0]), Layer(_dense(head_of, "head"), _count(head_of))]:
-        layers.append(Layer(f"{copies} x " * (copies > 1) + layer.label, copies * layer.parameters))
+    layers += _copies(len(network.heads), network.torsos[0], network.heads[0].output)
     return [*layers, Layer("out: Q-values")]
 
 
 def networks(state: Any, observations: Space) -> dict[str, list[Layer]]:
     """Those in an algorithm's state, apart from target networks, which are their copies."""
-    kinds = Actor, Critic, QCritic
+    kinds = Actor, Critic, QCritic, Dynamics
     found = jax.tree.leaves_with_path(state, is_leaf=lambda node: isinstance(node, kinds))
     named = {jax.tree_util.keystr(path[-1:], simple=True) or "actor": x for path, x in found}
     return {

@@ -12,7 +12,6 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 from tropism.core.leaves import AnyArray
 from tropism.core.moments import mean
 from tropism.core.normalization import Normalizer
-from tropism.nn.layers import Dense
 from tropism.nn.network import Backbone
 from tropism.nn.tree import Tree
 
@@ -43,7 +42,8 @@ class Loss(eqx.Module):
 class Predictor(eqx.Module):
     normalizer: Normalizer
     backbone: Backbone
-    output: Dense | Tree
+    output: Any
+    """A dense layer, a tree, or another module whose results the loss can read."""
 
     @property
     def parameters(self) -> dict[str, Any]:

@@ -1,7 +1,5 @@
-"""Fits an agent's policy to given actions, and its critic to the returns that followed."""
+"""Losses that fit a policy to given actions, and how far two policies agree."""
 
-import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -10,23 +8,26 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
-from tropism.algorithms.critic import Critic
-from tropism.core.foreign import Static
-from tropism.core.leaves import Box, HostArray
-from tropism.core.moments import Moments
-from tropism.core.normalization import Normalizer
+from tropism.core.distributions import Categorical, Distribution
+from tropism.core.errors import TropismError
+from tropism.core.leaves import Bits, Box, Choice, HostArray
+from tropism.core.schedules import Scalar
 from tropism.core.spaces import ActionSpace
-from tropism.core.trajectory import Trajectory
-from tropism.nn.heads import ProductHead
-from tropism.supervised.descent import Descent, descend, in_blocks
-from tropism.supervised.predictor import Examples, Loss, Predictor, Terms
-from tropism.supervised.targets import Cost, Costs
+from tropism.nn.heads import Head, ProductHead, TanhHead
+from tropism.nn.options import QHead
+from tropism.supervised.predictor import Loss, Terms
 
 CLOSE = 0.1
 """Two numbers agree if they are this near on the scale of -1..1: a twentieth of their range."""
 
-_UNMASKED = 0.05
-_CRITIC_PASSES = 3
+_UNMASKED, _SPREAD = 0.05, 0.1
+"""The weights of two minor terms."""
+_INSIDE = 0.98
+_TEMPERATURE = 0.1
+"""Action values that differ by this many scaled rewards count as logits that differ by 1."""
+
+Shown = tuple[Array, Array | None]
+"""An action vector, and any mask."""
 
 
 def agreement(actions: ActionSpace, a: Any, b: Any) -> dict[str, Any]:
@@ -50,81 +51,101 @@ def settled(actions: ActionSpace, action: Any, scaled: bool) -> Any:
     return np.concatenate(parts, -1, dtype=np.float32)
 
 
+def cloning_loss(head: Head, shown: HostArray, doubt: float = 0.0, scaled: bool = True) -> Loss:
+    """`doubt` is how much randomness a stochastic policy is to keep about the `shown` actions."""
+    if isinstance(head, ProductHead):
+        return Cloning(head, np.float32(doubt), _habits(head, shown), np.bool_(scaled))
+    if isinstance(head, TanhHead):
+        return _Nearness()
+    if isinstance(head, QHead):
+        return Ranking(head)
+    raise TropismError(f"A policy with a {type(head).__name__} cannot be fitted to actions.")
+
+
+def _habits(head: ProductHead, shown: HostArray) -> HostArray:
+    """Outputs that choose half the time as the actions do overall, and otherwise at random."""
+    outputs = []
+    for leaf, piece in zip(head.actions.leaves, head.actions.slices, strict=True):
+        taken = shown.reshape(-1, shown.shape[-1])[:, piece]
+        if isinstance(leaf, Choice):
+            for column, count in zip(taken.T, leaf.counts.flat, strict=True):
+                share = np.bincount(column.astype(int), minlength=count) / len(column)
+                outputs.append(np.log(share + 1 / count))
+        elif isinstance(leaf, Bits):
+            outputs.append(np.log((0.5 + taken.mean(0)) / (1.5 - taken.mean(0))))
+        else:
+            outputs.append(np.zeros(head.width_of(leaf)))
+    return np.concatenate(outputs, dtype=np.float32)
+
+
+def _cost(error: Array) -> Array:
+    return optax.huber_loss(error / CLOSE).sum(-1)
+
+
 class Cloning(Loss):
     """Cross-entropy for discrete parts, and for numbers the Huber loss in units of `CLOSE`.
 
-    A target is an action vector and any mask. A number beyond a bound is no error where the target
-    is at that bound. The cross-entropy counts a little without the mask too. Otherwise a tree's
-    leaf could name as its first choice an option that is never legal there.
+    A number beyond a bound is no error where the target is at that bound. The cross-entropy counts
+    a little without the mask too. Otherwise a tree's leaf could name as its first choice an option
+    that is never legal there.
     """
 
     head: ProductHead
+    doubt: Scalar
+    """The share of a choice's target that goes to its `habits`. For a number whose spread the
+    network sets, the least that spread should be."""
+    habits: Scalar
+    """Outputs, as from `_habits`."""
+    scaled: Scalar
 
-    def __call__(self, outputs: Array, targets: tuple[Array, Array | None]) -> Terms:
+    def __call__(self, outputs: Array, targets: Shown) -> Terms:
         (action, mask), actions = targets, self.head.actions
-        free = self.head.given(outputs, jnp.ones(actions.mask_size, bool))
-        policy = free if mask is None else self.head.given(outputs, mask)
+        everything = jnp.ones(actions.mask_size, bool)
+        mask = everything if mask is None else mask
+        habitual = self.head.given(self.habits, mask)
+        policies = self.head.given(outputs, mask), self.head.given(outputs, everything), habitual
         loss = miss = jnp.zeros((), jnp.float32)
-        parts = zip(actions.leaves, actions.slices, policy.parts, free.parts, strict=True)
-        for leaf, piece, part, unmasked in parts:
+        parts = zip(actions.leaves, actions.slices, *(x.parts for x in policies), strict=True)
+        for leaf, piece, part, unmasked, habit in parts:
             wanted, best = action[..., piece], part.mode()
             if isinstance(leaf, Box):
-                low, high = (leaf.to_scaled(end).ravel() for end in leaf.bounds[:2])
-                low, high = low + 1e-6, high - 1e-6
-                beyond = ((wanted <= low) & (best < low)) | ((wanted >= high) & (best > high))
-                cost = optax.huber_loss(jnp.where(beyond, 0.0, best - wanted) / CLOSE).sum(-1)
-                loss, miss = loss + cost, miss + cost
-            else:
-                loss -= (1 - _UNMASKED) * part.log_prob(wanted) + _UNMASKED * unmasked.log_prob(
-                    wanted
+                low, high = (
+                    jnp.where(self.scaled, leaf.to_scaled(end), end).ravel() + margin
+                    for end, margin in zip(leaf.bounds[:2], (1e-6, -1e-6), strict=True)
                 )
+                beyond = ((wanted <= low) & (best < low)) | ((wanted >= high) & (best > high))
+                cost = _cost(jnp.where(beyond, 0.0, best - wanted))
+                loss, miss = loss + cost + self._spread(part, wanted), miss + cost
+            else:
+                masked, anyway = part.log_prob(wanted), unmasked.log_prob(wanted)
+                fit = masked + _UNMASKED * (anyway - masked)
+                loss += self.doubt * habit.kl(part) - (1 - self.doubt) * fit
                 miss += (best != wanted).sum(-1)
         return {"loss": loss, "miss": miss}
 
-
-def single_rows(rows: Trajectory, inputs: dict[str, Any], targets: Any) -> Examples:
-    """Each real step of `[T, B]` arrays as an example."""
-    picked = jax.tree.map(lambda x: x[rows.valid][:, None], (inputs, targets, rows.valid))
-    return Examples(*picked)
-
-
-@jax.jit
-def _outputs(predictor: Predictor, block: Examples) -> Array:
-    return predictor.output(predictor.features(block))
+    def _spread(self, part: Distribution, wanted: Array) -> Scalar:
+        if self.head.log_std:
+            return 0.0
+        gap = jnp.maximum(self.doubt, 0.01)
+        beside = ((wanted + side).clip(-_INSIDE, _INSIDE) for side in (-gap, gap))
+        return -_SPREAD * sum(map(part.log_prob, beside)) / 2
 
 
-def _returns_to_go(rows: Any, later: HostArray, discount: float) -> HostArray:
-    """Where an episode or a column is cut, `later` stands for the rest."""
-    cut = rows.truncated | ~np.append(rows.valid[1:], np.zeros_like(rows.valid[:1]), 0)
-    found, total = np.zeros_like(rows.reward), np.zeros(rows.reward.shape[1])
-    for t in reversed(range(len(found))):
-        rest = np.where(rows.terminated[t], 0.0, np.where(cut[t], later[t], total))
-        found[t] = total = rows.reward[t] + discount * rest
-    return found
+class _Nearness(Loss):
+    def __call__(self, outputs: Array, targets: Shown) -> Terms:
+        cost = _cost(jnp.tanh(outputs) - targets[0])
+        return {"loss": cost, "miss": cost}
 
 
-def fitted_critic(
-    critic: Critic,
-    normalizer: Normalizer,
-    rows: Trajectory,
-    discount: float,
-    descent: Descent,
-    random: np.random.Generator,
-) -> Critic:
-    """The critic regressed on returns-to-go. One pass's values complete the next's cut returns."""
-    valid = np.asarray(rows.valid)
-    fading = 1 - discount * (1 - float(rows.terminated[valid].mean()))
-    later = np.full(valid.shape, rows.reward[valid].mean() / max(fading, 1e-3), np.float32)
-    predictor = Predictor(normalizer, critic.backbone, critic.output)
-    after = single_rows(rows, rows.next_observation, None)
-    for _ in range(_CRITIC_PASSES):
-        returns = _returns_to_go(rows, later, discount)
-        seen = returns[valid]
-        scale = Moments(*(jnp.float32(x) for x in (seen.size, seen.mean(), seen.var())))
-        cost = Cost(scale.mean[None], scale.std[None], jnp.float32(1), Static("squared"), ())
-        examples = single_rows(rows, rows.observation, [(returns[..., None], valid.astype("f"))])
-        predictor, _ = descend(predictor, Costs((cost,)), examples, None, descent, random)
-        blocks = in_blocks(functools.partial(_outputs, predictor), after)
-        values = np.concatenate([x[:count, 0, 0] for x, count in blocks])
-        later[valid] = float(scale.mean) + float(scale.std) * values
-    return dataclasses.replace(critic, **predictor.parameters, scale=scale)
+class Ranking(Loss):
+    """Makes the recorded option the one of the highest value."""
+
+    head: QHead
+
+    def __call__(self, outputs: Array, targets: Shown) -> Terms:
+        (action, mask), options = targets, self.head.options
+        mask = jnp.ones(options.actions.mask_size, bool) if mask is None else mask
+        tables = options.tables(outputs[..., 1:] / _TEMPERATURE)
+        parts = map(Categorical, tables, options.legal(mask))
+        loss = -options.total([part.log_probs for part in parts], action)
+        return {"loss": loss, "miss": 1 - jnp.exp(-jax.lax.stop_gradient(loss))}

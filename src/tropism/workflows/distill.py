@@ -20,6 +20,7 @@ from tropism.agent.learner import Learner
 from tropism.algorithms.ppo import PPO
 from tropism.core.counts import read_count
 from tropism.core.errors import TropismError, TropismWarning
+from tropism.core.recorded import Recording
 from tropism.core.schedules import Linear
 from tropism.core.trajectory import Trajectory
 from tropism.drivers.gathering import Gatherer, deterministic
@@ -34,12 +35,14 @@ from tropism.supervised import growing
 from tropism.supervised.descent import Descent, epochs_for, with_statistics
 from tropism.supervised.predictor import Examples, Predictor
 from tropism.workflows import cloning
-from tropism.workflows.evaluate import MAX_STEPS, play
+from tropism.workflows.evaluate import play
 from tropism.workflows.plan import Plan
+from tropism.workflows.playing import MAX_STEPS
+from tropism.workflows.valuing import Material, Valuer
 
 _ROUNDS, _ENVS = 10, 4
-_STEPS, _LAST_STEPS, _CRITIC_STEPS = 1000, 6000, 400
-"""Gradient steps in each round, in the last, and in each pass for the critic."""
+_STEPS, _LAST_STEPS, _CRITIC_STEPS = 1000, 6000, 1200
+"""Gradient steps in each round, in the last, and for the critic."""
 _BATCH, _RATE = 256, 3e-3
 
 _FINE_TUNING = {
@@ -210,13 +213,13 @@ class _Lessons:
         rows, labels = self._play(player)
         self.ended |= bool(rows.done.any())
         targets = labels, rows.mask if self._student.masked else None
-        self._seen.append(cloning.single_rows(rows, rows.observation, targets))
+        self._seen.append(_single_rows(rows, targets))
         examples = jax.tree.map(lambda *xs: np.concatenate(xs), *self._seen)
         if len(self._seen) <= 2:  # The first tree's own steps show where the teacher never goes.
             actor = actor.with_normalizer(with_statistics(actor.normalizer, self._seen[-1]))
         assert isinstance(actor.head, ProductHead)
         predictor = Predictor(actor.normalizer, actor.backbone, actor.head.output)
-        loss = cloning.Cloning(actor.head)
+        loss = cloning.cloning_loss(actor.head, labels)
         descent = _descent(_LAST_STEPS if last else _STEPS, len(examples.valid))
         stages = growing.train if last else growing.harden
         predictor, _ = stages(predictor, self._shape, loss, examples, None, descent, self._random)
@@ -239,16 +242,22 @@ class _Lessons:
             warnings.warn(_UNFINISHED, TropismWarning, stacklevel=3)
         assert actor.tree is not None
         actor = _counted(actor.with_output(actor.tree.replace(visits=0 * actor.tree.visits)), rows)
-        descent = _descent(_CRITIC_STEPS, int(rows.valid.sum()))
-        critic = cloning.fitted_critic(
-            student.state.critic, actor.normalizer, rows, self._discount, descent, self._random
-        )
+        recording = Recording.of(rows)
+        material = Material(recording, False, np.zeros_like(recording.steps.valid))
+        valuer = Valuer(material, actor, self._discount, _CRITIC_STEPS, self._random)
+        critic = valuer.critic(student.state.critic)
         student.state = eqx.tree_at(lambda x: (x.actor, x.critic), student.state, (actor, critic))
         if teacher.backbone.carry_size:
             wiped = _best(teacher, self._memory, rows.replace(first=np.ones_like(rows.first)))[1]
             for name, x in self._agreement(rows, labels, self._settled(wiped)).items():
                 report[name.replace("agreement", "memory", 1)] = 1 - x
         return student, report
+
+
+def _single_rows(rows: Trajectory, targets: Any) -> Examples:
+    """Each real step as an example."""
+    fields = rows.observation, targets, rows.valid
+    return Examples(*jax.tree.map(lambda x: x[rows.valid][:, None], fields))
 
 
 def _descent(steps: int, examples: int) -> Descent:

@@ -9,8 +9,9 @@ from tropism.envs.host import EnvList, HostEnvs, Vector
 from tropism.envs.opening import Compiled, open_envs
 from tropism.policy.policy import Policy
 from tropism.reports.tally import Recent
-from tropism.workflows.evaluate import MAX_STEPS, play
+from tropism.workflows.evaluate import play
 from tropism.workflows.plan import Plan
+from tropism.workflows.playing import MAX_STEPS
 
 _FEWEST_STEPS = 5000
 _SPACING = {"host": 20, "compiled": 200}

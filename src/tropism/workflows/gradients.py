@@ -1,7 +1,6 @@
 """`gradients`: the loss terms on a batch of episodes, and each layer's gradient."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +17,7 @@ from tropism.core.errors import TropismError
 from tropism.core.recorded import read_episodes
 from tropism.reports.tally import Tally
 from tropism.storage import naming
+from tropism.storage.datasets import opened
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -54,16 +54,17 @@ def _noting(learning_rate: Any) -> optax.GradientTransformation:
     return optax.GradientTransformation(init, update)
 
 
-def gradients(agent: Agent, episodes: Iterable[Mapping[str, Any]]) -> Gradients:
+def gradients(agent: Agent, episodes: Any) -> Gradients:
     """What an update on these episodes would measure, and its gradients. The agent is unchanged.
 
-    An episode is a dict of n + 1 `observations`, n `actions`, n `rewards`, whether it `terminated`,
-    and optionally n + 1 `masks` or `infos`. An algorithm with a replay averages over random draws
-    from the episodes.
+    The episodes are as for `imitate`. An algorithm with a replay averages over random draws from
+    them.
     """
     learner = agent._learner
     actor = learner.actor
-    rows = read_episodes(learner.problem, episodes, scaled=actor.scaled, masked=learner.masked)
+    given = opened(episodes)
+    recording = read_episodes(learner.problem, given, scaled=actor.scaled, masked=learner.masked)
+    rows = recording.in_columns(len(recording.lengths))
     rows = rows.replace(carry=actor.carries(rows))
     twin = _twin(learner, *rows.valid.shape)
     twin.learn(rows, tally := Tally())
@@ -96,6 +97,7 @@ def _twin(learner: Learner, length: int, columns: int) -> Learner:
         "target_rate": 0.0,
         "temperature_rate": 0.0,
         "policy_delay": 1,
+        "model_lead": 0,
     }
     settings = settings.replace(**{k: x for k, x in changes.items() if hasattr(settings, k)})
     problem = dataclasses.replace(learner.problem, envs=columns)

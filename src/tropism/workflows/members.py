@@ -25,8 +25,9 @@ from tropism.reports.progress import ProgressBar
 from tropism.reports.tally import ROW_STEPS, Recent, Row, Tally
 from tropism.storage.runs import Run
 from tropism.workflows import examiner, processes
-from tropism.workflows.evaluate import MAX_STEPS, play
+from tropism.workflows.evaluate import play
 from tropism.workflows.plan import Plan
+from tropism.workflows.playing import MAX_STEPS
 from tropism.workflows.resume import resume
 from tropism.workflows.signals import deferred_signals
 from tropism.workflows.train import train

@@ -62,8 +62,8 @@ def resume(
         saved = run.describe()
         if saved.get("steps") is None and steps is None:
             raise TropismError(
-                f"{run.folder} was written by distill or by your own loop, and has no budget. "
-                "Give steps to train it on, or run your program again."
+                f"{run.folder} was written by distill, imitate or your own loop, and has no "
+                "budget. Give steps to train it on, or run your program again."
             )
         learner, reached = keeper.read(None if algorithm is None else require_settings(algorithm))
         learner.prefer(device)
@@ -87,6 +87,7 @@ def resume(
             plan.env_kwargs = saved_kwargs(saved)
         if eval_env is not None or plan.eval_env is not None:
             plan.eval_env = _named_again(run, "eval_env", plan.eval_env, eval_env)
+        learner.bind(plan.steps - learner.steps)
         keeper.pace(plan.checkpoint_seconds)
         envs = stack.enter_context(open_envs(plan.env, None, learner.problem.envs, plan.env_kwargs))
         learner.problem.require_spaces(envs.observation_space, envs.action_space)

@@ -1,0 +1,254 @@
+"""Value gradients through a learned model."""
+
+import dataclasses
+import functools
+from typing import Annotated, Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import pydantic
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from tropism.algorithms import off_policy
+from tropism.algorithms.base import Values, actor_for, optimizer_for, require_numbers
+from tropism.algorithms.critic import Critic
+from tropism.algorithms.imagination import Dream, World, errors
+from tropism.algorithms.off_policy import Lesson, State
+from tropism.core import randomness
+from tropism.core.devices import most_of_any_run
+from tropism.core.errors import TropismError
+from tropism.core.minibatches import Metrics
+from tropism.core.normalization import Normalizer, image_axis
+from tropism.core.returns import generalized_advantages
+from tropism.core.schedules import Fraction, Scalar, Weight, now
+from tropism.core.settings import Count, Whole
+from tropism.core.spaces import Problem
+from tropism.core.trajectory import Trajectory
+from tropism.core.trees import zeros_like_result
+from tropism.nn.dynamics import Dynamics, Units
+from tropism.nn.heads import TanhHead, UniformHead
+from tropism.nn.layers import Dense
+from tropism.nn.network import Backbone, Inputs, Network
+from tropism.optim.optimizer import Slots, gradient
+from tropism.policy.actor import Actor
+from tropism.policy.exploration import Exploration
+
+_SATURATION = 1e-3
+"""The penalty on the square of what goes into the policy's tanh, which would stop its gradient."""
+
+
+class ValueGradientNetworks(eqx.Module):
+    actor: Actor
+    critic: Critic
+    target: Critic
+    model: Dynamics
+    changes: Normalizer
+    extremes: Float[Array, "2"]
+    """The lowest and the highest reward so far, or 0."""
+    actor_optimizer: Slots
+    critic_optimizer: Slots
+    model_optimizer: Slots
+
+
+Networks = ValueGradientNetworks
+
+
+class ValueGradient(off_policy.OffPolicy):
+    """Learns a model of the environment, and improves the policy through it (Heess et al. 2015).
+
+    From replayed states, the policy acts for `horizon` steps in one member of an ensemble of
+    models. With c the discount times the chance of going on, each imagined step has the return
+
+        R = r + c ((1 - trace_decay) V(s') + trace_decay R')
+
+    which ends in V. The policy follows the gradient of these returns back through the models, and V
+    is fitted to them (as in Hafner et al. 2020).
+
+    Attributes:
+        horizon: The steps of an imagined rollout.
+        trace_decay: * From 0, which trusts the critic, to 1, which trusts the model.
+        models: The members of the ensemble.
+        model_hidden: The sizes of each member's layers.
+        model_lead: Extra gradient steps for the model alone, in the first update.
+        prior_weight: * The penalty on the squared weights of the model and of the policy, divided
+            by the steps so far. It keeps both simple while there are few.
+        policy_delay: Gradient steps of the model for each one of the policy and the critic.
+        noise_std: * The noise on actions, real and imagined, where 1 is half their range.
+    """
+
+    default_envs: ClassVar[int] = 1
+    default_replay_ratio: ClassVar[float] = 4.0
+    reads_next_mask: ClassVar[bool] = False
+
+    learning_rate: Weight = 2e-3
+    network: Network = Network(activation="silu")
+    warmup_steps: Whole = 100
+    update_every: Count = 10
+    target_rate: Fraction = 0.2
+    horizon: off_policy.Steps = 10
+    trace_decay: Fraction = 0.95
+    models: Annotated[int, pydantic.Field(ge=1, le=64)] = 4
+    model_hidden: tuple[Count, ...] = (64, 64)
+    model_lead: Whole = 400
+    prior_weight: Weight = 1.0
+    policy_delay: Count = 2
+    noise_std: Weight = 0.2
+
+    def resolve(self, problem: Problem) -> Self:
+        require_numbers(self, problem, "ValueGradient")
+        for leaf in problem.observations.leaves:
+            if image_axis(leaf) is not None:
+                raise TropismError(
+                    f"ValueGradient predicts every observed number, but {leaf.name} is an image of "
+                    f"shape {leaf.shape}. Use SAC or PPO."
+                )
+        if self.n_step != 1:
+            raise TropismError("ValueGradient imagines its returns. Set horizon, and not n_step.")
+        return super().resolve(problem)
+
+    def init(self, problem: Problem, key: PRNGKeyArray) -> State[Networks]:
+        backbone_key, head_key, critic_key, model_key = randomness.split(key, 4)
+        backbone = Backbone(self.network, problem.observations, backbone_key)
+        head = TanhHead(backbone.size, problem.actions, head_key)
+        exploration = Exploration(jnp.ones(()), jnp.ones(()), None, UniformHead(problem.actions))
+        actor = actor_for(self, problem, backbone, head, head_key, exploration)
+        critic = Critic.initial(self.network, problem, critic_key).regroup(0)
+        model = Dynamics(self.network, self.model_hidden, self.models, problem, model_key)
+        changes = Normalizer.initial(problem.observations, enabled=True)
+        slots = [optimizer_for(self).init(x) for x in (actor.parameters, critic.parameters, model)]
+        extremes = jnp.zeros(2, jnp.float32)
+        networks = Networks(actor, critic, critic, model, changes, extremes, *slots)
+        carry_size = critic.backbone.carry_size + model.carry_size
+        return self.primed(off_policy.initial_state(self, problem, networks, carry_size))
+
+    def primed(self, state: State[Networks]) -> State[Networks]:
+        return off_policy.explore(self, state, std=self.noise_std)
+
+    def values(self, state: State[Networks], rows: Trajectory) -> Values:
+        critic, normalizer = state.networks.critic, state.networks.actor.normalizer
+        return Values(critic.value(critic.backbone.from_start(normalizer, rows)), {})
+
+    def update(
+        self,
+        state: State[Networks],
+        rows: Trajectory,
+        key: PRNGKeyArray,
+        gradient_steps: Scalar = None,
+    ) -> tuple[State[Networks], Metrics]:
+        networks = state.networks
+        fresh = {}
+        if gradient_steps is None:
+            carry = state.critic_carry[:, : networks.model.carry_size]
+            fresh = errors(networks.model, _units(state), carry, rows)
+        state = off_policy.remember(self, state, rows, functools.partial(_carries, networks))
+        changes = networks.changes.update(Units.changes_in(rows), rows.valid, None)
+        rewards = jnp.append(jnp.where(rows.valid, rows.reward, 0.0), networks.extremes)
+        seen = changes, jnp.stack([rewards.min(), rewards.max()])
+        state = eqx.tree_at(lambda x: (x.networks.changes, x.networks.extremes), state, seen)
+        step = functools.partial(self._step, _units(state))
+        state, metrics = off_policy.learn_from_replay(
+            self, state, rows, step, key, gradient_steps, self.model_lead
+        )
+        return self.primed(state), {**metrics, **fresh}
+
+    def _step(
+        self, units: Units, networks: Networks, lesson: Lesson, key: PRNGKeyArray
+    ) -> tuple[Networks, Metrics, Array]:
+        def loss(model: Dynamics) -> tuple[Array, Metrics]:
+            misfit, error = World(model, units, lesson).misfit()
+            total = misfit + self._prior(model, units) / model.members
+            return total, {"model_loss": misfit, "error": error}
+
+        gradients, metrics = gradient(loss, networks.model)
+        model, slots, metrics["model_grad_norm"] = optimizer_for(self).step(
+            networks.model, gradients, networks.model_optimizer
+        )
+        networks = dataclasses.replace(networks, model=model, model_optimizer=slots)
+        number, delay = most_of_any_run(lesson.number), self.policy_delay
+        world = World(model, units, dataclasses.replace(lesson, number=lesson.number // delay))
+        improve = jax.jit(lambda: self._improve(networks, world, key))
+        networks, more = jax.lax.cond(
+            (number % delay == 0) & (number > self.model_lead),
+            improve,
+            lambda: (networks, zeros_like_result(improve)[1]),
+        )
+        error = metrics.pop("error")
+        # Metrics are averaged over all steps, of which the policy takes one in `delay`.
+        return networks, {**metrics, **{name: delay * x for name, x in more.items()}}, error
+
+    def _prior(self, module: Any, units: Units) -> Scalar:
+        layers = jax.tree.leaves(module, lambda node: isinstance(node, Dense))
+        size = sum((x.weight**2).sum() for x in layers if isinstance(x, Dense))
+        return now(self.prior_weight) * size / jnp.maximum(units.rewards.count, 1)
+
+    def returns(self, dream: Dream, values: Float[Array, "H+1 N"]) -> tuple[Array, Array]:
+        """For each imagined step, its return, and the discounted chance of having come so far."""
+        no, going = jnp.zeros(dream.reward.shape, bool), now(self.discount) * (1 - dream.ends)
+        steps = dream.reward, values[:-1], values[1:], no, no, ~no
+        returns = values[:-1] + generalized_advantages(*steps, going, self.trace_decay)
+        reached = jnp.cumprod(jnp.concatenate([dream.weight[None], going[:-1]]), 0)
+        return returns, jax.lax.stop_gradient(reached)
+
+    def _improve(
+        self, networks: Networks, world: World, key: PRNGKeyArray
+    ) -> tuple[Networks, Metrics]:
+        """A step of the policy and of the critic, on the same imagined rollouts."""
+        actor, critic, target = networks.actor, networks.critic, networks.target
+        (dream_key, dropout_key), step = randomness.split(key), optimizer_for(self).step
+        unit = world.units.rewards.std if self.scale_rewards else 1.0
+
+        def policy_loss(parameters: Any) -> tuple[Array, Any]:
+            trial = actor.with_parameters(parameters)
+            dream = world.dream(trial, self.horizon, now(self.noise_std), dream_key)
+            returns, weight = self.returns(dream, world.values(networks.target, dream))
+            loss = _average(_SATURATION * dream.strain - returns / unit, weight)
+            return loss + self._prior(parameters, world.units), (dream, returns, weight)
+
+        gradients, (dream, returns, weight) = gradient(policy_loss, actor.parameters)
+        parameters, actor_slots, norm = step(actor.parameters, gradients, networks.actor_optimizer)
+        # Unbounded, a critic that is wrong far from the data would go on learning from itself.
+        returns = returns.clip(*networks.extremes / jnp.maximum(1 - now(self.discount), 1e-6))
+        if self.scale_rewards:
+            critic = critic.rescaled(returns, weight > 0.01)
+            target = target.in_scale(critic.scale)
+
+        def critic_loss(parameters: Any) -> tuple[Array, Metrics]:
+            values = world.values(critic.with_parameters(parameters), dream, dropout_key)[:-1]
+            total = _average(((values - returns) / critic.scale.std) ** 2 / 2, weight)
+            return total, {"value_loss": total}
+
+        gradients, metrics = gradient(critic_loss, critic.parameters)
+        fitted, critic_slots, metrics["value_grad_norm"] = step(
+            critic.parameters, gradients, networks.critic_optimizer
+        )
+        followed = off_policy.follow(self, target.parameters, fitted, world.lesson)
+        networks = dataclasses.replace(
+            networks,
+            actor=actor.with_parameters(parameters),
+            critic=critic.with_parameters(fitted),
+            target=target.with_parameters(followed),
+            actor_optimizer=actor_slots,
+            critic_optimizer=critic_slots,
+        )
+        value = _average(returns[0], weight[0])
+        return networks, {**metrics, "policy_grad_norm": norm, "value": value}
+
+
+def _units(state: State[Networks]) -> Units:
+    return Units(state.networks.actor.normalizer, state.networks.changes, state.rewards)
+
+
+def _average(x: Array, weight: Array) -> Array:
+    return (weight * x).sum() / jnp.maximum(weight.sum(), 1e-6)
+
+
+def _carries(networks: Networks, carry: Array, inputs: Inputs, rows: Trajectory) -> Array:
+    """The model's, and then the critic's."""
+    model, backbone, flags = networks.model, networks.critic.backbone, (rows.first, rows.valid)
+    own, other = jnp.split(carry, [model.carry_size], -1)
+    after = (
+        model.carries(own, inputs, rows.action, *flags),
+        backbone.unroll(other, inputs, *flags)[0],
+    )
+    return jnp.concatenate(after, -1)

@@ -1,0 +1,124 @@
+"""The commands for recorded episodes: `record` and `imitate`."""
+
+import functools
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import tropism
+from tropism.cli import options
+from tropism.cli.arguments import (
+    AlgorithmName,
+    AsJson,
+    Changes,
+    Config,
+    EnvArgs,
+    OtherEnv,
+    RunFolder,
+    count,
+    environment_of,
+    import_from_current_folder,
+)
+from tropism.core.counts import read_count
+from tropism.core.errors import TropismError
+
+
+def record(
+    policy: Annotated[
+        str,
+        typer.Argument(metavar="POLICY", help="A run folder, a saved agent, or module:function."),
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the data set.")],
+    env: OtherEnv = None,
+    episodes: Annotated[str, count("Default: 100.")] = "100",
+    seed: Annotated[str, count("Selects the episodes. Default: 0.")] = "0",
+    max_steps: Annotated[str, count("Truncate an episode after this many. Default: 10k.")] = "10k",
+    env_args: EnvArgs = None,
+    stochastic: Annotated[
+        bool, typer.Option("--stochastic", help="An agent samples its actions.")
+    ] = False,
+) -> None:
+    """Store an agent's or a controller's episodes as a Minari data set."""
+    number, saved = read_count("seed", seed, minimum=0), Path(policy).expanduser()
+    player: Any
+    if saved.exists() or ":" not in policy:
+        player = tropism.load(saved).policy(deterministic=not stochastic, seed=number)
+        command = ["tropism", "record", policy, "--out", str(out)]
+        env, kwargs = environment_of(saved, env, env_args, command)
+    elif env is None:
+        raise TropismError(f"{policy} needs an environment to play in. Add --env ENV.")
+    elif stochastic:
+        raise TropismError("--stochastic is for an agent. A function plays as it is written.")
+    else:
+        player, kwargs = _function(policy), options.assign({}, env_args)
+    played = tropism.record(
+        player,
+        env,
+        episodes=read_count("episodes", episodes),
+        out=out,
+        seed=number,
+        max_steps=read_count("max-steps", max_steps),
+        env_kwargs=kwargs,
+    )
+    mean = sum(sum(episode["rewards"]) for episode in played) / len(played)
+    then = shlex.join(["tropism", "imitate", str(out)])
+    print(f"{len(played):,} episodes, with a mean return of {mean:.6g}, are in {out}. Next: {then}")
+
+
+def _function(name: str) -> Any:
+    """A class stands for an instance of it."""
+    from tropism.envs.opening import imported
+
+    import_from_current_folder(name)
+    module, _, path = name.rpartition(":")
+    try:
+        found = functools.reduce(getattr, path.split("."), imported(module, name))
+    except AttributeError as error:
+        raise TropismError(f"There is no {name}: {error}.") from None
+    return found() if isinstance(found, type) else found
+
+
+def imitate(
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A Minari data set's folder or id.")],
+    algorithm: AlgorithmName = None,
+    config: Config = None,
+    changes: Changes = None,
+    exploration: Annotated[
+        float, typer.Option(metavar="S", help="The randomness to keep, for training on.")
+    ] = 0.3,
+    seed: Annotated[str | None, count("Default: 0.")] = None,
+    envs: Annotated[str | None, count("How many environments it is to train on with.")] = None,
+    out: RunFolder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make an agent that acts like a data set, and save it in a run folder."""
+    from tropism.agent.keeper import Keeper
+    from tropism.storage.datasets import Dataset
+    from tropism.storage.runs import Run
+    from tropism.workflows.imitate import summary
+
+    flags = {"algorithm": algorithm, "steps": None, "seed": seed, "envs": envs}
+    chosen, plan = options.settings_and_plan(config, changes, flags)
+    dataset = Dataset.open(data)
+    run = Run(out or options.new_run_folder(f"{dataset.folder.resolve().name}-imitated"))
+    run.require_unused()
+    lanes = read_count("envs", plan["envs"] or chosen.default_envs)
+    spaces = dataset.observation_space, dataset.action_space
+    agent = tropism.Agent(chosen, *spaces, seed=plan["seed"], envs=lanes)
+    report = tropism.imitate(
+        agent, dataset, exploration=exploration, seed=plan["seed"], progress=False
+    )
+    about = {name: dataset.about.get(name) for name in ("env", "env_name")}
+    about |= {"env_kwargs": dataset.about.get("env_kwargs", {}), "steps": None, "envs": lanes}
+    with Keeper(run, None) as keeper:
+        keeper.create(agent._learner, {**about, "imitated": report})
+    env = about["env"]
+    named = [] if isinstance(env, str) and ":" not in env else ["--env", str(env or "ENV")]
+    then = shlex.join(["tropism", "resume", str(run.folder), "--steps", "100k", *named])
+    where = f"The agent is in {run.folder}. To train it on: {then}"
+    print(
+        json.dumps({**report, "out": str(run.folder)}) if as_json else f"{summary(report)}\n{where}"
+    )

@@ -1,0 +1,121 @@
+import applied_tasks
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import tropism
+from tests.support import SMALL, Cue, Scripted, Tangle, arrays, assert_same_arrays, loop, train
+from tropism import TropismError
+
+slow = pytest.mark.slow
+MEMORY = tropism.Network(hidden=(16,), recurrent="gru", recurrent_size=8)
+
+
+def imitated(settings, env, episodes, steps=400, **options):
+    agent = tropism.Agent(settings, env.observation_space, env.action_space)
+    tropism.imitate(agent, episodes, gradient_steps=steps, progress=False, **options)
+    return agent
+
+
+def operator(observation):
+    """Legal in `Tangle`, and different at every step."""
+    t = int(observation["sensors"][0][1])
+    rest = np.array([12.5 + 2.5 * (t % 2), 17.5], "f"), np.arange(2) != t % 2
+    return {"tool": (t + 1) % 3 - 1, "rest": rest, "gears": [t % 2, (t + 2) % 3]}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        tropism.PPO(),
+        pytest.param(tropism.PPO(distribution="beta"), marks=slow),
+        pytest.param(tropism.TRPO(network=tropism.SoftTree(depth=3)), marks=slow),
+        pytest.param(tropism.SAC(), marks=slow),
+        pytest.param(tropism.DQN(bins=5), marks=slow),
+    ],
+    ids=["ppo", "beta", "tree", "sac", "dqn"],
+)
+def test_every_kind_of_policy_takes_over_mixed_and_masked_actions(settings):
+    episodes = tropism.record(operator, Tangle(), episodes=12)
+    agent = imitated(settings, Tangle, episodes, steps=1000)
+    assert agent.metrics["agreement"] == 1
+    earned = tropism.evaluate(agent, Tangle(), episodes=1).mean
+    assert earned == pytest.approx(sum(episodes[0]["rewards"]), abs=0.5)
+    with pytest.raises(TropismError, match="mask"):
+        agent.policy()(episodes[0]["observations"][0])
+
+
+class Recall:
+    def reset(self):
+        self.cue = None
+
+    def __call__(self, observation):
+        self.cue = int(observation[0] > 0) if self.cue is None else self.cue
+        return self.cue
+
+
+@slow
+def test_only_a_memory_can_follow_a_controller_that_has_one():
+    episodes = tropism.record(Recall(), Cue(4), episodes=200)
+    with_one, without = (
+        imitated(tropism.PPO(network=x), Cue(4), episodes) for x in (MEMORY, SMALL)
+    )
+    assert with_one.metrics["agreement"] == Cue(4).score(with_one) == 1
+    assert without.metrics["agreement"] < 0.85
+    assert Cue(4).score(without) < 0.7
+
+
+def test_agreement_is_measured_on_episodes_that_were_not_fitted():
+    """Random labels can be learned by heart, but not foreseen."""
+    random = np.random.default_rng(0)
+    episodes = [
+        {"observations": random.normal(size=(6, 20)), "actions": random.integers(2, size=5)}
+        for _ in range(60)
+    ]
+    env = Scripted(observation_space=spaces.Box(-9, 9, (20,)))
+    report = imitated(tropism.PPO(), env, episodes, validation=0.5).metrics
+    assert 0.35 < report["agreement"] < 0.65
+    assert "explained_variance" not in report
+
+
+@pytest.mark.parametrize(
+    "kind", [tropism.PPO, *(pytest.param(x, marks=slow) for x in (tropism.DQN, tropism.TD3))]
+)
+def test_the_critic_learns_returns_that_only_a_time_limit_extends(kind):
+    continuous = kind is tropism.TD3
+    for ends, network, value in [((True, False), MEMORY, 2.71), ((False, True), SMALL, 10.0)]:
+        env = loop(*ends, continuous=continuous)
+        episodes = tropism.record(lambda _: np.zeros(1) if continuous else 0, env, episodes=10)
+        agent = imitated(kind(discount=0.9, network=network), env, episodes, steps=1200)
+        assert tropism.appraise(agent, [0.0, 7.0]).value == pytest.approx(value, rel=0.03)
+
+
+def test_bad_input_changes_nothing():
+    env = Scripted()
+    agent = tropism.Agent(tropism.PPO(network=SMALL), env.observation_space, env.action_space)
+    before, good = arrays(agent), tropism.record(lambda _: 0, env, episodes=2)
+    with pytest.raises(TropismError, match="episode 2, at step 1"):
+        tropism.imitate(agent, [*good, {**good[0], "actions": [0, 5, 0]}])
+    with pytest.raises(TropismError, match="exploration"):
+        tropism.imitate(agent, good, exploration=30)
+    with pytest.raises(TropismError, match="needs an Agent"):
+        tropism.imitate(tropism.PPO(), good)
+    assert_same_arrays(agent, before)
+
+
+@slow
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "settings",
+    [tropism.PPO(), tropism.SAC(), tropism.TD3(noise_std=0.3), tropism.ValueGradient()],
+    ids=lambda settings: type(settings).__name__,
+)
+def test_training_on_does_not_first_destroy_the_policy(settings):
+    name = "applied/Thermostat-v0"
+    task = applied_tasks.TASKS[name]
+    episodes = tropism.record(task.solve().policy, name, episodes=30)
+    agent = imitated(settings, gym.make(name), episodes, steps=1000)
+    for _ in range(3):
+        assert task.score(tropism.evaluate(agent, name, episodes=30).mean) > 0.9
+        train(name, agent, {tropism.ValueGradient: 150}.get(type(settings), 1100))
