@@ -22,6 +22,8 @@ def _forget_trajectories():
 @pytest.fixture(autouse=True, scope="module")
 def _compilation(request):
     """Most tests compile tiny programs and hardly run them, so only the scores are optimised."""
-    jax.config.update("jax_disable_most_optimizations", request.path.name != "test_scores.py")
+    lazy = request.path.name != "test_scores.py"
+    jax.config.update("jax_disable_most_optimizations", lazy)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(lazy)  # For the processes that they start.
     yield
     jax.clear_caches()  # A process can map only so many compiled programs.

@@ -1,5 +1,9 @@
 """Small environments with known answers, and ways to look inside an agent."""
 
+import contextlib
+import os
+import re
+import signal
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -103,6 +107,31 @@ class Scripted(gym.Env):
         self.t += 1
         ends = self.ends if self.t == self.length else (False, False)
         return self.observe(self.t), reward, *ends, self.inform(self.t)
+
+
+class Faulty(Scripted):
+    """Fails after `at` steps of an episode: always, or if it is the one to create the file."""
+
+    def __init__(self, fault, once, at):
+        super().__init__(length=5)
+        self.fault, self.once, self.at = fault, once, at
+
+    def step(self, action):
+        if self.t == self.at:
+            with contextlib.suppress(FileExistsError):
+                if self.once is not None:
+                    self.once.touch(exist_ok=False)
+                self._fail()
+        return super().step(action)
+
+    def _fail(self):
+        if self.fault == "exit":
+            os._exit(3)
+        elif self.fault == "hang":
+            re.match("(a+)+b", "a" * 99)  # This holds the interpreter's lock.
+        elif self.fault == "freeze":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        raise OSError("the solver broke")
 
 
 class Cue(eqx.Module):

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from tropism.workflows.record import record
     from tropism.workflows.resume import resume
     from tropism.workflows.train import train
+    from tropism.workflows.tune import tune
 
 __version__ = "0.1.0"
 
@@ -84,6 +85,7 @@ __all__ = [
     "resume",
     "train",
     "train_many",
+    "tune",
 ]
 
 _MODULES = {
@@ -109,6 +111,7 @@ _MODULES = {
     "workflows.gradients": ("gradients",),
     "workflows.resume": ("resume",),
     "workflows.train": ("train",),
+    "workflows.tune": ("tune",),
 }
 
 if not TYPE_CHECKING:  # Hidden, so that a type checker still reports a misspelt name.

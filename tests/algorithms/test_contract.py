@@ -87,6 +87,15 @@ class TestTangle:
         with pytest.raises(AssertionError):
             assert_same_arrays(other, compiled, atol=1e-3, rtol=1e-3)
 
+    @pytest.mark.slow
+    def test_workers_make_it_too(self, env, settings):
+        steps = ENVS * LENGTH * ROLLOUTS
+        here, spread = (
+            train(lambda: AsGymnasium(env), settings, steps, envs=ENVS, workers=n) for n in (0, 2)
+        )
+        assert (spread.steps, spread.updates) == (here.steps, here.updates)
+        assert_same_arrays(spread, here, atol=1e-3, rtol=1e-3)
+
     def test_a_saved_or_exported_agent_is_the_original(self, env, settings, tmp_path):
         agent = train(env, settings, 1500, envs=ENVS)
         assert_same_exported(agent.policy(), AsGymnasium(env), tmp_path / "policy.onnx", episodes=1)
@@ -136,8 +145,10 @@ class TestProbes:
         assert tropism.appraise(agent, [0.0, 7.0]).value == pytest.approx(value, rel=0.03)
 
     def test_it_recalls_a_cue_in_physical_units(self, name, settings):
-        if name == "td3":  # The reward is flat but for a step at 0, which the noise has to cross.
-            settings = settings.replace(noise_std=0.8, target_noise=0.5, learning_rate=1e-3)
+        if name in CONTINUOUS:  # The reward is flat but for a step at 0, which noise has to cross.
+            settings = settings.replace(noise_std=0.8)
+        if name == "td3":
+            settings = settings.replace(target_noise=0.5, learning_rate=1e-3)
         env = Cue(4, center=1e5, spread=10, unit=1e-4, continuous=name in CONTINUOUS)
         agent = train(env, settings, 20_000, envs=4)
         assert env.score(agent) == pytest.approx(1)

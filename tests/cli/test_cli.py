@@ -74,7 +74,6 @@ def test_check_exits_with_an_error_only_for_what_would_stop_training(run):
 @pytest.mark.skipif(sys.platform == "win32", reason="It has no SIGKILL.")
 @pytest.mark.long
 def test_a_run_that_is_killed_three_times_comes_to_the_same_end(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     assert kills.trial(kills.CASES["DQN with priorities, host"], 3, tmp_path)[2]
 
 

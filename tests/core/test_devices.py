@@ -22,7 +22,7 @@ from tests.core.test_devices import SETTINGS
 
 
 def python(program, **variables):
-    variables = {**os.environ, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1", **variables}
+    variables = {**os.environ, **variables}
     done = subprocess.run(
         [sys.executable, "-W", "error", "-c", program],
         cwd=ROOT,

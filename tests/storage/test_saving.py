@@ -78,7 +78,7 @@ def test_another_process_with_another_hash_seed_acts_and_trains_alike(tmp_path):
         f"settings = tropism.PPO(**{TINY.to_json()})\n"
         "tropism.train('CartPole-v1', settings, steps=256).save('b.safetensors')"
     )
-    environment = {**os.environ, "PYTHONHASHSEED": "123", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    environment = {**os.environ, "PYTHONHASHSEED": "123"}
     output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=environment)
     assert json.loads(output) == agent.policy()([1001.0])
     assert_same_arrays(tropism.load(tmp_path / "b.safetensors"), train("CartPole-v1", TINY, 256))

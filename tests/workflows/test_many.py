@@ -85,7 +85,6 @@ def test_runs_learn_or_diverge_each_by_itself():
 @pytest.mark.slow
 def test_on_the_host_each_is_a_process(tmp_path, monkeypatch):
     """The id is registered in this process alone."""
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     agents = many("applied/Inventory-v0", TINY, 128, seeds=2, out=tmp_path, eval_episodes=2)
     assert_same_arrays(agents[1], train("applied/Inventory-v0", TINY, 128, seed=1))
     assert_same_arrays(agents[0], tropism.load(tmp_path / "seed-0"))
@@ -121,12 +120,12 @@ def test_a_script_needs_no_guard_and_leaves_no_process_when_killed(tmp_path):
         "tropism.train_many(make, tropism.PPO(), steps=10, seeds=1)"
     )
     with subprocess.Popen(
-        [sys.executable, "script.py"], cwd=tmp_path, stdout=subprocess.PIPE
+        [sys.executable, "script.py"], cwd=tmp_path, stderr=subprocess.PIPE
     ) as parent:
-        child = psutil.Process(int(parent.stdout.readline()))
+        child = psutil.Process(int(next(x for x in parent.stderr if x.strip().isdigit())))
         parent.kill()
         began = time.monotonic()
-        assert parent.stdout.read() == b"", child
+        assert parent.stderr.read() == b"", child
     assert time.monotonic() - began < 90
 
 
@@ -155,7 +154,7 @@ def test_what_cannot_be_sent_says_what_to_do(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.long
-def test_classes_that_cannot_be_imported_keep_their_fields(monkeypatch):
+def test_classes_that_cannot_be_imported_keep_their_fields():
     class Torso(eqx.Module):
         layer: eqx.nn.Linear
         gain: float = eqx.field(static=True, default=2.0)
@@ -173,7 +172,6 @@ def test_classes_that_cannot_be_imported_keep_their_fields(monkeypatch):
             state, metrics = super().update(state, rows, key)
             return state, {**metrics, "bonus": self.bonus}
 
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     settings = Mine(bonus=5.0, rollout_steps=8, network=tropism.Network(hidden=4, torso=Torso))
     (agent,) = many(Scripted(), settings, 16, seeds=1, eval_episodes=0)
     assert agent.metrics["bonus"] == 5

@@ -11,7 +11,7 @@ from typing import Any, Self
 import gymnasium
 
 from tropism.agent import saving
-from tropism.agent.collector import Collector
+from tropism.agent.collector import Collector, Share
 from tropism.agent.experience import Backlog
 from tropism.agent.keeper import Keeper
 from tropism.agent.learner import Learner
@@ -328,7 +328,10 @@ class Agent:
                 "For more simulators, make the Agent with envs=N, or set agent.envs."
             )
         if self._collector is None:
-            self._collector = Collector(self._learner, self._envs, together=False)
+            self._learner.prepare_for_host(self._envs)
+            # A simulator may wait for its step while another finishes a rollout.
+            share = Share(stale=self._envs > 1)
+            self._collector = Collector(self._learner, self._envs, share, together=False)
         return self._collector
 
     def _end_own_loop(self) -> None:

@@ -2,14 +2,15 @@
 
 import math
 import warnings
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
-from tropism.agent.learner import Learner, uninterrupted
+from tropism.agent.learner import uninterrupted
+from tropism.agent.learning import Clock
 from tropism.agent.saving import Progress
-from tropism.core import schedules
+from tropism.core.bare import Bare
 from tropism.core.errors import TropismError, TropismWarning
 from tropism.core.leaves import HostArray
 from tropism.core.reading import (
@@ -20,7 +21,8 @@ from tropism.core.reading import (
     read_observation,
     read_reward,
 )
-from tropism.core.trajectory import blank_trajectory
+from tropism.core.spaces import Problem
+from tropism.core.trajectory import Trajectory, blank_trajectory
 from tropism.policy.host import HostActor
 from tropism.reports.tally import Tally
 from tropism.storage.naming import name_arrays
@@ -37,6 +39,34 @@ _UNMASKED_END = (
 )
 
 
+class Client(Protocol):
+    """Whom a collector works for: the learner, or in a worker its stand-in."""
+
+    problem: Problem
+    steps: int
+    rollouts: int
+    masked: set[str]
+
+    @property
+    def rollout_shape(self) -> tuple[int, int]: ...
+    @property
+    def reads_next_mask(self) -> bool: ...
+    @property
+    def bare_actor(self) -> Bare: ...
+    @property
+    def clock(self) -> Clock: ...
+    def env_seed(self) -> int: ...
+    def learn(self, trajectory: Trajectory, tally: Tally) -> None: ...
+
+
+class Share(NamedTuple):
+    """Where a collector's lanes stand among all of a learner's."""
+
+    first: int = 0
+    stale: bool = False
+    """Whether they may act under an earlier policy than the one that learns from them."""
+
+
 class Collector:
     """Fills one rollout at a time. Each environment has a column, its lane, and its own pace.
 
@@ -44,12 +74,9 @@ class Collector:
     every check. Whatever comes from an environment is copied at once.
     """
 
-    def __init__(self, learner: Learner, lanes: int, *, together: bool) -> None:
+    def __init__(self, learner: Client, lanes: int, share: Share, *, together: bool) -> None:
         """With `together` all lanes act at once, and otherwise one at a time."""
-        learner.regroup(lanes)
-        if schedules.unbound(learner.algorithm):
-            raise TropismError(schedules.UNBOUND)
-        self.learner = learner
+        self.learner, self._first = learner, share.first
         self.length = learner.rollout_shape[0]
         self.filled = [0] * lanes
         self.tally = Tally()
@@ -58,9 +85,7 @@ class Collector:
         self._ages = [0] * lanes
         self._last_returns: list[float | None] = [None] * lanes
         """Of an episode that has ended, until the next begins."""
-        learner.place(compiled=False)
-        # Only a simulator that waits while another finishes a rollout acts under an earlier policy.
-        scored = lanes > 1 and not together
+        scored = share.stale
         self._act = HostActor(
             learner.bare_actor, lanes if together else 1, noisy=True, scored=scored
         )
@@ -89,14 +114,12 @@ class Collector:
         self._draw_noise()
 
     def _draw_noise(self) -> None:
-        rollout, shape = (
-            self.learner.rollouts,
-            (self.length, len(self.filled), self._act.noise_size),
-        )
+        """For all of the learner's lanes, so that each gets the same wherever it runs."""
+        rollout, shape = self.learner.rollouts, (*self.learner.rollout_shape, self._act.noise_size)
         if rollout not in self._drawn:
             self._drawn = range(rollout, rollout + _NOISE_AT_ONCE // (math.prod(shape) + 1) + 1)
             clock = self.learner.clock._replace(rollouts=np.array(self._drawn).astype(np.uint32))
-            self._noises = clock.noise(shape, np)
+            self._noises = clock.noise(shape, np)[:, :, self._first :][:, :, : len(self.filled)]
         self._noise = self._noises[rollout - self._drawn.start]
 
     def read(self, lane: int, observation: Any, info: Any, mask: Any) -> Reading:
@@ -105,7 +128,7 @@ class Collector:
         try:
             return read_observation(learner.problem, observation, info, mask, learner.masked)
         except TropismError as error:
-            raise located(error, lane, self._ages[lane]) from None
+            raise located(error, self._first + lane, self._ages[lane]) from None
 
     def show(self, lane: int, reading: Reading) -> None:
         """Make the reading what the lane's next action answers."""
@@ -178,8 +201,8 @@ class Collector:
             required = learner.masked if acts_next and not done else None
             reading = read_observation(learner.problem, observation, info, mask, required)
         except TropismError as error:
-            raise located(error, lane, self._ages[lane] + 1) from None
-        bootstraps = truncated and not terminated and learner.algorithm.reads_next_mask
+            raise located(error, self._first + lane, self._ages[lane] + 1) from None
+        bootstraps = truncated and not terminated and learner.reads_next_mask
         if bootstraps and learner.masked.difference(reading.masked):
             warnings.warn(_UNMASKED_END, TropismWarning, stacklevel=1)
 

@@ -18,7 +18,7 @@ from tropism.agent.memory import require_memory
 from tropism.algorithms import Algorithm
 from tropism.core import devices, process, schedules
 from tropism.core.bare import Bare, Selector
-from tropism.core.errors import Diverged, TropismWarning
+from tropism.core.errors import Diverged, TropismError, TropismWarning
 from tropism.core.normalization import image_axis
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
@@ -117,6 +117,12 @@ class Learner:
             self._resolve()
             self.state = self.algorithm.regroup(self.state, envs)
 
+    def prepare_for_host(self, envs: int) -> None:
+        self.regroup(envs)
+        if schedules.unbound(self.algorithm):
+            raise TropismError(schedules.UNBOUND)
+        self.place(compiled=False)
+
     def prefer(self, device: devices.Choice) -> None:
         """The user's choice holds until they make another."""
         if device is not None:
@@ -169,6 +175,10 @@ class Learner:
     @property
     def rollout_shape(self) -> tuple[int, int]:
         return self.algorithm.rollout_length(self.problem.envs), self.problem.envs
+
+    @property
+    def reads_next_mask(self) -> bool:
+        return self.algorithm.reads_next_mask
 
     @property
     def clock(self) -> learning.Clock:

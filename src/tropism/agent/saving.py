@@ -24,6 +24,7 @@ Progress = dict[str, Any]
 """What a checkpoint holds beside the agent. Each value is a NumPy array, or data for JSON."""
 
 _PROGRESS = "progress/"
+_UNDER_WAY = ("rollout/", "lanes/", "workers")
 
 
 def describe(learner: Learner) -> dict[str, Any]:
@@ -93,7 +94,7 @@ def restore(
         state = naming.fill(earlier.require_memory(), arrays)
         learner.state = map_buffers(lambda buffer, like: buffer.resized(like), state, shapes)
         # Its episodes are cut, so the environments cannot go on from where they were.
-        progress = {k: x for k, x in progress.items() if not k.startswith(("rollout/", "lanes/"))}
+        progress = {k: x for k, x in progress.items() if not k.startswith(_UNDER_WAY)}
     elif header.get("replay"):
         learner.state = naming.fill(shapes, arrays)
     else:

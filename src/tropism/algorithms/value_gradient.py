@@ -78,7 +78,7 @@ class ValueGradient(off_policy.OffPolicy):
     """
 
     default_envs: ClassVar[int] = 1
-    default_replay_ratio: ClassVar[float] = 4.0
+    default_replay_ratio: ClassVar[float] = 8.0
     reads_next_mask: ClassVar[bool] = False
 
     learning_rate: Weight = 2e-3
@@ -93,7 +93,7 @@ class ValueGradient(off_policy.OffPolicy):
     model_lead: Whole = 400
     prior_weight: Weight = 1.0
     policy_delay: Count = 2
-    noise_std: Weight = 0.2
+    noise_std: Weight = 0.3
 
     def resolve(self, problem: Problem) -> Self:
         require_numbers(self, problem, "ValueGradient")

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import tropism
-from tropism.cli import episodes, looking, running, shipping
+from tropism.cli import episodes, looking, running, shipping, tuning
 from tropism.core.errors import TropismError, TropismWarning
 
 app = typer.Typer(
@@ -21,7 +21,7 @@ app = typer.Typer(
 _COMMANDS: list[Callable[..., None]] = [running.train, running.resume, running.evaluate]
 _COMMANDS += [looking.plot, looking.inspect, looking.check]
 _COMMANDS += [shipping.export, shipping.distill, shipping.rules]
-_COMMANDS += [episodes.record, episodes.imitate]
+_COMMANDS += [episodes.record, episodes.imitate, tuning.tune]
 for _command in _COMMANDS:
     app.command()(_command)
 

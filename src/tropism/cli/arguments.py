@@ -41,6 +41,18 @@ Device = Annotated[
 MemoryShare = Annotated[
     float | None, typer.Option(metavar="S", help="The most of a GPU's memory to take, up to 1.")
 ]
+Workers = Annotated[
+    int | None, typer.Option(metavar="N", help="Processes that step the environments.")
+]
+Cluster = Annotated[
+    str | None, typer.Option(metavar="NAME", help="ray, spark, or the address of either.")
+]
+StepSeconds = Annotated[
+    float | None, typer.Option(metavar="S", help="Replace a worker after this. Default: 600.")
+]
+MaxRestarts = Annotated[
+    int | None, typer.Option(metavar="N", help="Of simulators and workers. Default: 10.")
+]
 Names = Annotated[
     list[str] | None,
     typer.Option(

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -18,16 +18,20 @@ from tropism.cli.arguments import (
     AlgorithmName,
     AsJson,
     Changes,
+    Cluster,
     Config,
     Device,
     Env,
     EnvArgs,
     EvalEnv,
+    MaxRestarts,
     MaxSeconds,
     MemoryShare,
     OtherEnv,
     RunFolder,
     SavedAgent,
+    StepSeconds,
+    Workers,
     count,
     environment_of,
     import_from_current_folder,
@@ -41,10 +45,17 @@ def train(
     steps: Annotated[str | None, count("Environment steps, such as 1M. Default: 100k.")] = None,
     seed: Annotated[str | None, count("Default: 0.")] = None,
     seeds: Annotated[str | None, count("Train this many seeds, counting from --seed.")] = None,
-    processes: Annotated[int | None, count("For --seeds on the host. Default: one a core.")] = None,
+    processes: Annotated[int | None, count("For --seeds. Default: one a core.")] = None,
     config: Config = None,
     changes: Changes = None,
     envs: Annotated[str | None, count("How many environments to run.")] = None,
+    workers: Workers = None,
+    cluster: Cluster = None,
+    overlap: Annotated[
+        bool, typer.Option("--overlap", help="Workers go on during each update.")
+    ] = False,
+    step_seconds: StepSeconds = None,
+    max_restarts: MaxRestarts = None,
     env_args: EnvArgs = None,
     max_seconds: MaxSeconds = None,
     target_return: Annotated[
@@ -70,13 +81,15 @@ def train(
     out = out or options.new_run_folder(env)
     episodes = read_count("eval-episodes", eval_episodes, minimum=0)
     shared = {"steps": run["steps"], "envs": run["envs"], "out": out, "env_kwargs": kwargs}
-    shared |= {"eval_episodes": episodes, "device": device}
+    shared |= {"eval_episodes": episodes, "device": device, "cluster": cluster}
     if seeds is not None:
-        single = max_seconds, target_return, eval_env, eval_every, checkpoint_seconds
-        if any(option is not None for option in single):
+        single = {"max-seconds": max_seconds, "target-return": target_return, "eval-env": eval_env}
+        single |= {"eval-every": eval_every, "checkpoint-seconds": checkpoint_seconds}
+        single |= {"workers": workers or None, "overlap": overlap or None}
+        single |= {"step-seconds": step_seconds, "max-restarts": max_restarts}
+        if given := [name for name, option in single.items() if option is not None]:
             raise tropism.TropismError(
-                "--max-seconds, --target-return, --eval-env, --eval-every and --checkpoint-seconds "
-                "are for one run. Leave them out, or leave --seeds out."
+                f"--{given[0]} is for one run. Leave it out, or leave --seeds out."
             )
         first = read_count("seed", run["seed"], minimum=0)
         numbers = range(first, first + read_count("seeds", seeds))
@@ -97,6 +110,10 @@ def train(
             eval_env=eval_env,
             eval_every=None if eval_every is None else read_count("eval-every", eval_every),
             checkpoint_seconds=checkpoint_seconds,
+            workers=workers or 0,
+            overlap=overlap,
+            step_seconds=step_seconds,
+            max_restarts=max_restarts,
             **shared,
         )
         trained.append(agent.steps)
@@ -112,6 +129,10 @@ def resume(
     max_seconds: MaxSeconds = None,
     device: Device = None,
     memory_share: MemoryShare = None,
+    workers: Workers = None,
+    cluster: Cluster = None,
+    step_seconds: StepSeconds = None,
+    max_restarts: MaxRestarts = None,
 ) -> None:
     """Finish a run that was stopped, or extend one that is finished."""
     if memory_share is not None:
@@ -120,9 +141,21 @@ def resume(
     from tropism.storage.runs import Run
     from tropism.workflows.plan import saved_kwargs
 
+    staffing: dict[str, Any] = {"workers": workers, "cluster": cluster}
+    staffing |= {"step_seconds": step_seconds, "max_restarts": max_restarts}
     if inner := Run(run).inner:
         for each in inner:
-            resume(each.folder, steps, changes, env, env_args, eval_env, max_seconds, device)
+            resume(
+                each.folder,
+                steps,
+                changes,
+                env,
+                env_args,
+                eval_env,
+                max_seconds,
+                device,
+                **staffing,
+            )
         return
     saved, algorithm = Run(run).describe(), None
     if changes:
@@ -138,6 +171,7 @@ def resume(
             eval_env=eval_env,
             max_seconds=max_seconds,
             device=device,
+            **staffing,
         )
         trained.append(agent.steps)
 

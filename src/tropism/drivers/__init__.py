@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+from tropism.agent.collector import Share
 from tropism.agent.learner import Learner
 from tropism.agent.saving import Progress
 from tropism.drivers.compiled import CompiledDriver
+from tropism.drivers.crew import Crew
 from tropism.drivers.host import HostDriver
+from tropism.drivers.spread import SpreadDriver
 from tropism.envs.host import HostEnvs
 from tropism.envs.opening import Compiled
 from tropism.reports.tally import Tally
@@ -38,7 +41,10 @@ class Driver(Protocol):
         """If it is amid a row, learn from the steps so far, and end the row there."""
 
 
-def driver_for(learner: Learner, envs: HostEnvs | Compiled, *, resumable: bool) -> Driver:
+def driver_for(learner: Learner, envs: HostEnvs | Compiled | Crew, *, resumable: bool) -> Driver:
     if isinstance(envs, Compiled):
         return CompiledDriver(learner, envs.env, envs.size)
-    return HostDriver(learner, envs, resumable=resumable)
+    learner.prepare_for_host(envs.size)
+    if isinstance(envs, Crew):
+        return SpreadDriver(learner, envs, resumable=resumable)
+    return HostDriver(learner, envs, Share(), resumable=resumable)

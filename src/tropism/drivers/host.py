@@ -4,8 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tropism.agent.collector import Collector
-from tropism.agent.learner import Learner
+from tropism.agent.collector import Client, Collector, Share
 from tropism.agent.saving import Progress
 from tropism.drivers.journal import Journal
 from tropism.envs.host import EnvList, HostEnvs
@@ -15,9 +14,9 @@ from tropism.reports.tally import Tally
 class HostDriver:
     """It can pause, and be saved, after any step of any one environment."""
 
-    def __init__(self, learner: Learner, envs: HostEnvs, *, resumable: bool) -> None:
+    def __init__(self, learner: Client, envs: HostEnvs, share: Share, *, resumable: bool) -> None:
         self._learner, self._envs = learner, envs
-        self._collector = Collector(learner, envs.size, together=True)
+        self._collector = Collector(learner, envs.size, share, together=True)
         self._journal = None
         if resumable and isinstance(envs, EnvList):
             self._journal = Journal(envs, self._collector)
@@ -49,6 +48,9 @@ class HostDriver:
         if self._journal:
             self._journal.stepped(lane)
             self._turn = lane + 1
+
+    def cut(self, lane: int) -> None:
+        self._collector.cut(lane)
 
     @property
     def amid_row(self) -> bool:

@@ -53,7 +53,7 @@ class HostEnvs(Protocol):
         """Start new episodes where the last step ended them. Call it between two steps."""
 
 
-def _masker(env: Env) -> Callable[[], Any] | None:
+def masker_of(env: Env) -> Callable[[], Any] | None:
     """What asks the environment for its mask, be `action_masks` a method or a property."""
     name = "action_masks"
     if not (hasattr(type(env.unwrapped), name) or env.has_wrapper_attr(name)):
@@ -69,7 +69,7 @@ class EnvList:
         self.observation_space = envs[0].observation_space
         self.action_space = envs[0].action_space
         self.envs = envs
-        self._maskers = [_masker(env) for env in envs]
+        self._maskers = [masker_of(env) for env in envs]
         self._ended: list[int] = []
         self.repeatable = self.keep_origins = False
         self.origins: list[Origin] = [{} for _ in envs]
@@ -184,7 +184,7 @@ def _vector_maskers(env: VectorEnv[Any, Any, Any]) -> Callable[[], Sequence[Any]
         fetch = (lambda: list(inner.call("action_masks"))) if has_masks else None
     if fetch is None:
         local = isinstance(inner, SyncVectorEnv)
-        singles = [_masker(single) for single in inner.envs] if local else [None] * env.num_envs
+        singles = [masker_of(single) for single in inner.envs] if local else [None] * env.num_envs
         return lambda: singles
 
     def maskers() -> Sequence[Any]:

@@ -31,6 +31,17 @@ class Tally:
     """Where the seconds went."""
     info: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     """For each numeric field of the environment's `info`, its sum and how often it came."""
+    restarts: int | None = None
+    """Of simulators and workers, where there are workers."""
+
+    def add_experience(self, other: Self) -> None:
+        """All that came of another's steps, which have been counted here already."""
+        self.rewards += other.rewards
+        self.episodes += other.episodes
+        self.returns += other.returns
+        self.lengths += other.lengths
+        for name, (total, count) in other.info.items():
+            self.add_info(name, total, int(count))
 
     def add_updates(self, count: int, sums: Mapping[str, float]) -> None:
         self.updates += count
@@ -47,6 +58,7 @@ class Tally:
         """Means over the stretch. One of nothing, or one that is not finite, is None."""
         return {
             **{f"seconds_{name}": seconds for name, seconds in sorted(self.times.items())},
+            **({} if self.restarts is None else {"restarts": self.restarts}),
             "episodes": self.episodes,
             "return": _mean(self.returns, self.episodes),
             "length": _mean(self.lengths, self.episodes),

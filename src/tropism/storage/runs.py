@@ -36,12 +36,14 @@ class Run:
 
     @property
     def resume_command(self) -> str:
-        """It names again the environments that need an import."""
+        """It names again the environments that need an import, and a cluster's address."""
         words = ["tropism", "resume", str(self._given)]
         with contextlib.suppress(TropismError):
             about = (self.inner or [self])[0].describe()
             for option, env in [("--env", about.get("env")), ("--eval-env", about.get("eval_env"))]:
                 words += [option, env] if isinstance(env, str) and ":" in env else []
+            if (cluster := about.get("staffing", {}).get("cluster")) not in (None, "ray"):
+                words += ["--cluster", str(cluster)]
         return shlex.join(words)
 
     @contextlib.contextmanager
@@ -112,6 +114,16 @@ class Run:
         with contextlib.suppress(OSError):
             self._checkpoints.rmdir()
             self.folder.rmdir()
+
+    def files(self) -> dict[str, bytes]:
+        """All that it holds, for a machine that may not see this folder."""
+        found = [path for path in self.folder.rglob("[!.]*") if path.is_file()]
+        return {path.relative_to(self.folder).as_posix(): path.read_bytes() for path in found}
+
+    def put_files(self, files: Mapping[str, bytes]) -> None:
+        """The inverse. Checkpoints come last, so that their rows are there before them."""
+        for name in sorted(files, key=lambda name: (name.startswith("checkpoints/"), name)):
+            write_atomically(self.folder / name, files[name])
 
     def rows(self) -> list[dict[str, Any]]:
         """The metrics so far. A line that is still being written, or was cut off, is left out."""

@@ -5,12 +5,16 @@ import warnings
 
 from tropism.agent.learner import Learner
 from tropism.core.errors import TropismError, TropismWarning
-from tropism.envs.host import EnvList, HostEnvs, Vector
+from tropism.drivers.crew import Crew, last_line
+from tropism.engines.remote import Failed, Home, Lost
+from tropism.envs.host import EnvList, Vector
 from tropism.envs.opening import Compiled, open_envs
+from tropism.envs.portable import Portable
+from tropism.envs.tended import Tended
 from tropism.policy.policy import Policy
 from tropism.reports.tally import Recent
 from tropism.workflows.evaluate import play
-from tropism.workflows.plan import Plan
+from tropism.workflows.plan import Envs, Plan
 from tropism.workflows.playing import MAX_STEPS
 
 _FEWEST_STEPS = 5000
@@ -21,22 +25,47 @@ SEED = 2**31
 """Every evaluation plays the same episodes, which no usual seed of `evaluate` selects."""
 
 
-def _share(a: HostEnvs | Compiled, b: HostEnvs | Compiled) -> bool:
+def _share(a: Envs, b: Envs) -> bool:
     if isinstance(a, EnvList) and isinstance(b, EnvList):
         return any(x.unwrapped is y.unwrapped for x in a.envs for y in b.envs)
     return isinstance(a, Vector) and isinstance(b, Vector) and a.env is b.env
 
 
+def _in_a_worker(crew: Crew, policy: Policy, episodes: int) -> float | None:
+    """The simulator may crash, or be installed on the workers' machines alone."""
+    try:
+        return crew.borrow(_examine, crew.source, crew.step_seconds, policy, episodes)
+    except (Failed, Lost) as error:
+        why = last_line(str(error.args[0]))
+        warnings.warn(
+            f"An evaluation failed, and is left out: {why}.", TropismWarning, stacklevel=1
+        )
+        return None
+
+
+def _examine(home: Home, source: Portable, seconds: float, policy: Policy, episodes: int) -> float:
+    if "examined" not in home.kept:
+        home.kept["examined"] = home.enter_context(contextlib.closing(Tended(source, 1, seconds)))
+    envs = home.kept["examined"]
+    try:
+        return play(policy, envs, episodes, SEED, MAX_STEPS).mean
+    except Exception:
+        with contextlib.suppress(Exception):
+            home.kept.pop("examined").close()
+        raise
+    finally:
+        envs.rest()
+
+
 class Examiner:
     """When it evaluates depends on the steps alone, so a resumed run evaluates at the same ones."""
 
-    def __init__(
-        self, plan: Plan, trained_on: HostEnvs | Compiled, stack: contextlib.ExitStack
-    ) -> None:
+    def __init__(self, plan: Plan, trained_on: Envs, stack: contextlib.ExitStack) -> None:
         self._plan, self._stack = plan, stack
         self._spacing = _SPACING["compiled" if isinstance(trained_on, Compiled) else "host"]
+        self._spacing *= max(plan.staffing.workers, 1)
         self._trained_on = trained_on
-        self._envs: HostEnvs | Compiled | None = None
+        self._envs: Envs | None = None
         self.last_step = self.next_step = 0
         if plan.eval_env is not None:
             kwargs = plan.env_kwargs if plan.eval_env == plan.env else None
@@ -45,7 +74,7 @@ class Examiner:
             self._envs = trained_on
 
     @staticmethod
-    def possible(plan: Plan, trained_on: HostEnvs | Compiled) -> bool:
+    def possible(plan: Plan, trained_on: Envs) -> bool:
         """An environment that the user holds is in mid-episode, and cannot be used."""
         again = isinstance(trained_on, Compiled) or trained_on.repeatable
         return plan.eval_episodes > 0 and (plan.eval_env is not None or again)
@@ -77,14 +106,17 @@ class Examiner:
             if steps < self.next_step and not final:
                 return None
         self.wait_from(steps)
+        policy = Policy(learner.actor, learner.masked, None)
+        if self._envs is None and isinstance(crew := self._trained_on, Crew):
+            return _in_a_worker(crew, policy, plan.eval_episodes)
         if self._envs is None:
             self._envs = self._open_another()
-        if _share(self._envs, self._trained_on):  # Then there is no separate one to be had.
+        # Then there is no separate one to be had.
+        if isinstance(self._envs, Crew) or _share(self._envs, self._trained_on):
             return None
-        policy = Policy(learner.actor, learner.masked, None)
         return play(policy, self._envs, plan.eval_episodes, SEED, MAX_STEPS).mean
 
-    def _open_another(self) -> HostEnvs | Compiled:
+    def _open_another(self) -> Envs:
         """A simulator may allow only so many instances, which is no reason to end the run."""
         plan = self._plan
         try:

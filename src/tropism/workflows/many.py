@@ -18,13 +18,13 @@ from tropism.core.counts import read_count
 from tropism.core.errors import TropismError, TropismWarning
 from tropism.core.settings import flattened
 from tropism.core.spaces import ActionSpace, Problem, Space
+from tropism.engines.choosing import open_pool, read_cluster
 from tropism.envs.opening import Compiled, open_envs
 from tropism.reports.progress import ProgressBar
 from tropism.reports.summary import Summary
 from tropism.storage.runs import Run
-from tropism.workflows.members import Member, in_a_fleet, in_processes
+from tropism.workflows.members import Member, in_a_fleet, in_a_pool
 from tropism.workflows.plan import Plan
-from tropism.workflows.processes import cores
 
 
 class Agents(list[Agent]):
@@ -45,6 +45,7 @@ def train_many(
     progress: bool = True,
     env_kwargs: Mapping[str, Any] | None = None,
     eval_episodes: int = 10,
+    cluster: str | None = None,
     processes: int | None = None,
     device: str | None = None,
 ) -> Agents:
@@ -64,7 +65,8 @@ def train_many(
         env_kwargs: As for `train`.
         eval_episodes: The episodes that score each final policy. With 0, the last 20 episodes of
             training do.
-        processes: On the host, the most at a time. By default, one for each core.
+        cluster: Run each by itself on `"ray"`, a Ray address, `"spark"` or a Spark master.
+        processes: On the host or a cluster, the most at a time. By default, one for each core.
         device: As for `train`. Several devices share the runs out.
     """
     several = isinstance(algorithm, list | tuple)
@@ -76,8 +78,10 @@ def train_many(
         raise TropismError("train_many needs at least one setting and one seed, and no seed twice.")
     plan = Plan(env, env_kwargs, steps, eval_episodes=eval_episodes)
     envs = None if envs is None else read_count("envs", envs)
-    most = cores() if processes is None else read_count("processes", processes)
-    with devices.as_default(device), open_envs(env, envs, 1, env_kwargs) as opened:
+    most = None if processes is None else read_count("processes", processes)
+    cluster = read_cluster(cluster)
+    here = None if cluster else device
+    with devices.as_default(here), open_envs(env, envs, 1, env_kwargs) as opened:
         spaces = Space(opened.observation_space), ActionSpace(opened.action_space)
     envs = envs if isinstance(opened, Compiled) or opened.repeatable else opened.size
 
@@ -87,7 +91,7 @@ def train_many(
             name = f"settings-{place}-" * several + f"seed-{seed}"
             run = None if out is None else Run(Path(out).expanduser() / name)
             learner = Learner(chosen, Problem(*spaces, envs or chosen.default_envs), seed)
-            learner.prefer(device)
+            learner.prefer(here)
             learner.bind(plan.steps)
             members.append(Member(learner, run))
     runs = [member.run for member in members if member.run is not None]
@@ -96,13 +100,15 @@ def train_many(
 
     bar = ProgressBar(plan.steps * len(members), 0, enabled=progress)
     try:
-        with devices.as_default(device), bar:
+        with devices.as_default(here), bar:
             for member in members:
                 member.create(plan)
-            if isinstance(opened, Compiled):
+            if isinstance(opened, Compiled) and not cluster:
                 _vectorised(members, opened, plan, device, bar)
             else:
-                in_processes(members, plan, most, device, bar)
+                with open_pool(cluster, most, device) as pool:
+                    places = [device] if cluster else devices.singly(device)
+                    in_a_pool(members, plan, pool, places, bar)
     except Exception:
         if not any(run.trained for run in runs):  # So that the corrected call can have the folder.
             for run in runs:

@@ -4,27 +4,28 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import gymnasium
-
 from tropism.agent import saving
 from tropism.agent.agent import holding
 from tropism.agent.keeper import Keeper
 from tropism.agent.learner import Learner, uninterrupted
-from tropism.core import devices
 from tropism.core.errors import Diverged
 from tropism.drivers.fleet import Fleet
+from tropism.engines.pool import Pool
+from tropism.engines.remote import Home
 from tropism.envs.host import HostEnvs
 from tropism.envs.opening import Compiled, open_envs
+from tropism.envs.portable import Portable
 from tropism.policy.policy import Policy
 from tropism.reports.progress import ProgressBar
 from tropism.reports.tally import ROW_STEPS, Recent, Row, Tally
 from tropism.storage.runs import Run
-from tropism.workflows import examiner, processes
+from tropism.workflows import examiner
 from tropism.workflows.evaluate import play
 from tropism.workflows.plan import Plan
 from tropism.workflows.playing import MAX_STEPS
@@ -127,60 +128,73 @@ def in_a_fleet(
 
 @dataclasses.dataclass
 class _Job:
-    """What a process needs to train one member. The id may be registered only in the parent."""
+    """What a process needs to train one member."""
 
     member: dict[str, Any]
-    out: Path | None
+    source: Portable
     plan: Plan
     device: str | None
-    registered: dict[str, Any]
+    folder: Path | dict[str, bytes] | None
+    """Its run folder, or where there may be no shared file system, what that holds."""
 
-    def __call__(self) -> tuple[Any, ...]:
-        gymnasium.registry.update(self.registered)
+    def __call__(self, home: Home) -> tuple[Any, ...]:
+        if not isinstance(self.folder, dict):
+            return self._train(self.folder), None
+        with tempfile.TemporaryDirectory() as folder:
+            Run(Path(folder)).put_files(self.folder)
+            return self._train(Path(folder)), Run(Path(folder)).files()
+
+    def _train(self, out: Path | None) -> tuple[Any, ...]:
         member, plan = Member(Learner(**self.member), None), self.plan
 
         def note(row: Any) -> None:
             member.metrics, count = row, row["episodes"]
             member.recent.add(Tally(episodes=count, returns=count * (row["return"] or 0)))
 
+        env, kwargs = self.source.unpacked()
         given: dict[str, Any] = {"callback": note, "progress": False, "device": self.device}
-        given |= {"env": plan.env, "env_kwargs": plan.env_kwargs}
+        given |= {"env": env, "env_kwargs": kwargs}
         try:
-            if self.out is None:
+            if out is None:
                 member.learner.state = member.learner.initial_state()
                 agent, count = holding(member.learner), member.learner.problem.envs
                 train(algorithm=agent, steps=plan.steps, envs=count, **given)
             else:
-                resume(self.out, algorithm=member.learner.requested, **given)
+                resume(out, algorithm=member.learner.requested, **given)
         except Diverged as error:
             member.failure = str(error)
-        if self.out is not None:
-            member.learner = saving.load(self.out, member.learner.requested)
+        if out is not None:
+            member.learner = saving.load(out, member.learner.requested)
         if plan.eval_episodes and (member.failure or "evaluation" not in member.metrics):
-            with open_envs(plan.env, None, 1, plan.env_kwargs) as envs:
+            with open_envs(env, None, 1, kwargs) as envs:
                 member.evaluate(envs, plan.eval_episodes)
         contents = saving.contents(member.learner, replay=True)
         return contents, member.metrics, member.recent, member.failure
 
 
-def in_processes(
-    members: Sequence[Member], plan: Plan, most: int, device: str | None, bar: ProgressBar
+def in_a_pool(
+    members: Sequence[Member],
+    plan: Plan,
+    pool: Pool,
+    places: Sequence[str | None],
+    bar: ProgressBar,
 ) -> None:
-    ids = [plan.env] if isinstance(plan.env, str) else []
-    registered = {k: x for k, x in gymnasium.registry.items() if any(k.startswith(i) for i in ids)}
-    jobs = [
-        _Job(
-            {name: getattr(x.learner, name) for name in ("requested", "problem", "seed")},
-            None if x.run is None else x.run.folder,
-            plan,
-            place,
-            registered,
-        )
-        for x, place in zip(members, itertools.cycle(devices.singly(device)))
-    ]
-    with contextlib.closing(processes.run_all(jobs, most)) as results:
-        for number, ((arrays, header), *rest) in results:
-            member = members[number]
-            member.learner = saving.restore(Path(), arrays, header, member.learner.requested)[0]
-            member.metrics, member.recent, member.failure = rest
-            bar.advance(plan.steps)
+    """They take the devices of `places` in turn. An error in one stops the others."""
+    source = Portable.of(plan.env, plan.env_kwargs)
+    plan = dataclasses.replace(plan, env=None, env_kwargs=None)
+    waiting = list(zip(members, itertools.cycle(places)))
+    while waiting or pool.running:
+        while waiting and pool.running < pool.size:
+            member, place = waiting.pop(0)
+            facts = {x: getattr(member.learner, x) for x in ("requested", "problem", "seed")}
+            run = member.run
+            folder = None if run is None else run.folder if pool.shares_files else run.files()
+            pool.submit(member, _Job(facts, source, plan, place, folder))
+        member, reply = pool.next()
+        ((arrays, header), *rest), files = reply.result()
+        member.learner = saving.restore(Path(), arrays, header, member.learner.requested)[0]
+        member.metrics, member.recent, member.failure = rest
+        if files is not None:
+            with member.run.locked():
+                member.run.put_files(files)
+        bar.advance(plan.steps)

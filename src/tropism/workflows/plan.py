@@ -9,6 +9,11 @@ from typing import Any
 
 from tropism.core.counts import read_count, read_number
 from tropism.core.errors import TropismError
+from tropism.drivers.crew import Crew, Staffing, open_crew
+from tropism.envs.host import HostEnvs
+from tropism.envs.opening import Compiled, open_envs
+
+Envs = HostEnvs | Compiled | Crew
 
 
 @dataclasses.dataclass
@@ -23,6 +28,7 @@ class Plan:
     eval_episodes: int = 10
     target_return: float | None = None
     checkpoint_seconds: float | None = None
+    staffing: Staffing = dataclasses.field(default_factory=Staffing)
 
     def __post_init__(self) -> None:
         self.steps = read_count("steps", self.steps)
@@ -32,6 +38,12 @@ class Plan:
         self.target_return = read_number("target_return", self.target_return)
         self.checkpoint_seconds = read_number("checkpoint_seconds", self.checkpoint_seconds, 0)
 
+    def open(self, count: int | None, default: int) -> contextlib.AbstractContextManager[Envs]:
+        """The environments to train on, as from `open_envs`."""
+        if self.staffing.workers:
+            return open_crew(self.env, count, default, self.env_kwargs, self.staffing)
+        return open_envs(self.env, count, default, self.env_kwargs)
+
     def to_json(self) -> dict[str, Any]:
         """`env` is an id or None. `env_name` is only a label."""
         env, inner = self.env, getattr(self.env, "unwrapped", self.env)
@@ -40,6 +52,7 @@ class Plan:
             **vars(self),
             "env": env if isinstance(env, str) else None,
             "env_name": env if isinstance(env, str) else name,
+            "staffing": vars(self.staffing),
             "env_kwargs": _plain(dict(self.env_kwargs or {})),
             "eval_env": self.eval_env if isinstance(self.eval_env, str | None) else {"custom": ""},
         }

@@ -16,7 +16,8 @@ from tropism.algorithms import Algorithm
 from tropism.core import devices
 from tropism.core.counts import read_count
 from tropism.core.errors import TropismError, TropismWarning
-from tropism.envs.opening import open_envs, takes_arguments
+from tropism.drivers.crew import Staffing
+from tropism.envs.opening import takes_arguments
 from tropism.reports.tally import Row
 from tropism.storage.runs import Run, versions
 from tropism.workflows.plan import Plan, saved_kwargs
@@ -35,6 +36,10 @@ def resume(
     progress: bool = True,
     max_seconds: float | None = None,
     device: str | None = None,
+    workers: int | None = None,
+    cluster: str | None = None,
+    step_seconds: float | None = None,
+    max_restarts: int | None = None,
 ) -> Agent:
     """Finish a run from its newest checkpoint, and return its agent.
 
@@ -52,6 +57,10 @@ def resume(
         progress: As for `train`.
         max_seconds: As for `train`.
         device: As for `train`. A run may go on on another device than it began on.
+        workers: In the place of the run's own. Another number cuts the episodes in progress.
+        cluster: Likewise, with `"processes"` for this machine. An address must be given again.
+        step_seconds: In the place of the run's own.
+        max_restarts: Likewise. Each call counts its restarts from 0.
     """
     run, watch = Run(Path(folder).expanduser()), Watch(callback, progress, max_seconds)
     steps = None if steps is None else read_count("steps", steps)
@@ -68,7 +77,7 @@ def resume(
         learner, reached = keeper.read(None if algorithm is None else require_settings(algorithm))
         learner.prefer(device)
         agent, known = holding(learner), {field.name for field in dataclasses.fields(Plan)}
-        given = {name: saved[name] for name in known & saved.keys()}
+        given = {name: saved[name] for name in known & saved.keys() - {"staffing"}}
         plan = Plan(**{"env": None, "env_kwargs": {}, **given, "steps": steps or saved["steps"]})
         if reached.get("reached_target") and steps is not None:
             plan.target_return = None
@@ -87,9 +96,14 @@ def resume(
             plan.env_kwargs = saved_kwargs(saved)
         if eval_env is not None or plan.eval_env is not None:
             plan.eval_env = _named_again(run, "eval_env", plan.eval_env, eval_env)
+        changes: dict[str, Any] = {"workers": workers, "cluster": cluster}
+        changes |= {"step_seconds": step_seconds, "max_restarts": max_restarts}
+        plan.staffing = _staffed_again(run, saved.get("staffing", {}), changes)
         learner.bind(plan.steps - learner.steps)
         keeper.pace(plan.checkpoint_seconds)
-        envs = stack.enter_context(open_envs(plan.env, None, learner.problem.envs, plan.env_kwargs))
+        envs = stack.enter_context(
+            plan.open(learner.problem.envs if plan.staffing.workers else None, learner.problem.envs)
+        )
         learner.problem.require_spaces(envs.observation_space, envs.action_space)
         training = Training(agent, envs, plan, watch, stack, kept=True)
         training.restore(reached)
@@ -111,6 +125,19 @@ def _describe_again(run: Run, saved: dict[str, Any], plan: Plan, settings: dict[
     if changed := [name for name, x in versions().items() if earlier.get(name, x) != x]:
         message = f"The run used other versions of {', '.join(changed)}, so rounding may differ."
         warnings.warn(message, TropismWarning, stacklevel=3)
+
+
+def _staffed_again(run: Run, saved: dict[str, Any], changes: dict[str, Any]) -> Staffing:
+    given = {name: x for name, x in changes.items() if x is not None}
+    if read_count("workers", given.get("workers", 1), minimum=0) == 0:
+        return Staffing(**given)
+    if saved.get("cluster") not in (None, "ray") and "cluster" not in given:
+        raise TropismError(
+            "The run used a cluster, and no address that a file names is contacted. If you trust "
+            f"it, pass cluster={saved['cluster']!r}, or run: {run.resume_command}"
+        )
+    known = {field.name for field in dataclasses.fields(Staffing)}
+    return Staffing(**{name: saved[name] for name in known & saved.keys()} | given)
 
 
 def _named_again(run: Run, argument: str, saved: Any, given: Any) -> Any:

@@ -12,7 +12,7 @@ from tropism.algorithms import Algorithm
 from tropism.core import devices
 from tropism.core.counts import read_count
 from tropism.core.errors import TropismError
-from tropism.envs.opening import open_envs
+from tropism.drivers.crew import Staffing
 from tropism.reports.tally import Row
 from tropism.storage.runs import Run
 from tropism.workflows.plan import Plan
@@ -26,6 +26,8 @@ def train(
     steps: int,
     seed: int | None = None,
     envs: int | None = None,
+    workers: int = 0,
+    cluster: str | None = None,
     out: str | os.PathLike[str] | None = None,
     callback: Callable[[Row], bool | None] | None = None,
     progress: bool = True,
@@ -37,6 +39,9 @@ def train(
     eval_episodes: int = 10,
     checkpoint_seconds: float | None = None,
     device: str | None = None,
+    overlap: bool = False,
+    step_seconds: float | None = None,
+    max_restarts: int | None = None,
 ) -> Agent:
     """Train a new agent, or an existing one further, and return it.
 
@@ -47,6 +52,8 @@ def train(
         steps: Environment steps, summed over all environments and rounded up to a whole rollout.
         seed: For a new agent the default is 0. An existing one goes on from its own generator.
         envs: How many environments to run. An instance fixes that; otherwise the algorithm chooses.
+        workers: Processes that share the environments out, and act in them.
+        cluster: Where the workers run: by default on this machine, or on `"ray"` or a Ray address.
         out: A folder for metrics, checkpoints and the best policy. Without it no run is kept.
         callback: Gets each row of metrics. If it returns True, training stops.
         progress: Whether to show progress on standard error.
@@ -61,9 +68,13 @@ def train(
             they would take over 1% of the time.
         device: Such as `"cpu"`, `"gpu"` or `"gpu:0,1"`. By default a GPU is used if JAX has one,
             except for a small policy with environments on the host.
+        overlap: Workers gather the next rollout during an update, with the policy from before it.
+        step_seconds: A worker whose step or reset takes longer is replaced. By default 600.
+        max_restarts: How many crashed simulators and lost workers to replace. By default 10.
     """
     evaluation = eval_env, eval_every, eval_episodes
-    plan = Plan(env, env_kwargs, steps, *evaluation, target_return, checkpoint_seconds)
+    staffing = Staffing(workers, cluster, overlap, step_seconds, max_restarts)
+    plan = Plan(env, env_kwargs, steps, *evaluation, target_return, checkpoint_seconds, staffing)
     watch = Watch(callback, progress, max_seconds)
     envs = None if envs is None else read_count("envs", envs)
     seed = None if seed is None else read_count("seed", seed, minimum=0)
@@ -74,7 +85,7 @@ def train(
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(devices.as_default(device))
-        opened = stack.enter_context(open_envs(env, envs, settings.default_envs, env_kwargs))
+        opened = stack.enter_context(plan.open(envs, settings.default_envs))
         spaces = opened.observation_space, opened.action_space
         if isinstance(algorithm, Agent):
             agent = algorithm

@@ -16,12 +16,10 @@ from tropism.agent.saving import Progress
 from tropism.core.counts import read_number
 from tropism.core.errors import TropismError, TropismWarning
 from tropism.drivers import driver_for
-from tropism.envs.host import HostEnvs
-from tropism.envs.opening import Compiled
 from tropism.reports.progress import ProgressBar
 from tropism.reports.tally import ROW_STEPS, Recent, Row, Tally
 from tropism.workflows.examiner import Examiner
-from tropism.workflows.plan import Plan
+from tropism.workflows.plan import Envs, Plan
 from tropism.workflows.signals import deferred_signals
 
 TARGET_EPISODES = 20
@@ -52,7 +50,7 @@ class Training:
     def __init__(
         self,
         agent: Agent,
-        envs: HostEnvs | Compiled,
+        envs: Envs,
         plan: Plan,
         watch: Watch,
         stack: contextlib.ExitStack,

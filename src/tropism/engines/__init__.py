@@ -1,0 +1,1 @@
+"""Where other processes come from: this machine, Ray or Spark. They know nothing of learning."""

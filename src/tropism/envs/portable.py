@@ -1,0 +1,40 @@
+"""An environment's source, in a form that another process can make environments from."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import gymnasium
+
+from tropism.engines.remote import pack, unpack
+from tropism.envs.host import HostEnvs
+from tropism.envs.opening import Compiled, open_envs
+
+
+@dataclasses.dataclass(frozen=True)
+class Portable:
+    """Each `open` unpacks it anew, so an instance stands for copies of itself."""
+
+    _packed: bytes
+
+    @classmethod
+    def of(cls, source: Any, kwargs: Mapping[str, Any] | None) -> Self:
+        """An id may be registered in this process alone, so its registration goes along."""
+        ids = [source] if isinstance(source, str) else []
+        known = {k: x for k, x in gymnasium.registry.items() if any(map(k.startswith, ids))}
+        return cls(pack((source, dict(kwargs or {}), known)))
+
+    def unpacked(self) -> tuple[Any, dict[str, Any]]:
+        source, kwargs, known = unpack(self._packed)
+        gymnasium.registry.update(known)
+        return source, kwargs
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[HostEnvs | Compiled]:
+        """One environment, unless the source makes a vector of them."""
+        source, kwargs = self.unpacked()
+        with contextlib.ExitStack() as stack:
+            if isinstance(source, gymnasium.Env):
+                stack.callback(source.close)
+            yield stack.enter_context(open_envs(source, None, 1, kwargs))

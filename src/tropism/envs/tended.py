@@ -1,0 +1,92 @@
+"""A worker's environments, which may crash or hang."""
+
+import contextlib
+import faulthandler
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from tropism.core.errors import TropismError
+from tropism.envs.host import Env, EnvList, Listener, masker_of
+from tropism.envs.opening import on_host
+from tropism.envs.origins import Origin
+from tropism.envs.portable import Portable
+
+_SLACK = 0.1
+"""Setting the watchdog costs a thread's start, so it gets this share more, and is set rarely."""
+
+
+class Tended(EnvList):
+    """An exception in a simulator does not pass: its lane rests until `restart` makes it anew.
+
+    A step or a reset that takes over `seconds` ends the process, after showing where it hangs.
+    """
+
+    def __init__(self, source: Portable, size: int, seconds: float) -> None:
+        self._source, self._seconds, self._set_at = source, seconds, -float("inf")
+        self._stacks = [contextlib.ExitStack() for _ in range(size)]
+        self._made = [self._make(lane) for lane in range(size)]
+        if len({id(env.unwrapped) for env in self._made}) < size:
+            raise TropismError("The function must make a new environment on each call.")
+        super().__init__(self._made)
+        self.on_crash: Callable[[int, str], None] | None = None
+        """Hears of the lane and the traceback. Without it, the exception passes after all."""
+        self.next_seed = 0
+        """Plus its lane, the seed of an environment that is made anew."""
+        self._broken: set[int] = set()
+
+    def _make(self, lane: int) -> Env:
+        opened = on_host(self._stacks[lane].enter_context(self._source.open()))
+        if not isinstance(opened, EnvList) or opened.size > 1:
+            raise TropismError(
+                "Workers make their own environments, so env cannot be a vector of them. Pass an "
+                "id or a function that makes one, and give their number as envs."
+            )
+        return opened.envs[0]
+
+    def close(self) -> None:
+        self.rest()
+        with contextlib.ExitStack() as every:
+            for stack in self._stacks:
+                every.push(stack)
+
+    def rest(self) -> None:
+        """Call it whenever no simulator is running."""
+        faulthandler.cancel_dump_traceback_later()
+        self._set_at = -float("inf")
+
+    def _guarded(self, lane: int, work: Callable[..., None], *arguments: Any) -> None:
+        if (now := time.monotonic()) > self._set_at + _SLACK * self._seconds:
+            # It runs outside the interpreter, so a simulator that holds the lock cannot stop it.
+            faulthandler.dump_traceback_later((1 + _SLACK) * self._seconds, exit=True, file=2)
+            self._set_at = now
+        try:
+            work(lane, *arguments)
+        except Exception as error:
+            if isinstance(error, TropismError) or self.on_crash is None:
+                raise
+            self._broken.add(lane)
+            self._ended = [other for other in self._ended if other != lane]
+            self.on_crash(lane, traceback.format_exc())
+
+    def step_lane(self, lane: int, action: Any, listener: Listener) -> None:
+        if lane not in self._broken:
+            self._guarded(lane, super().step_lane, action, listener)
+
+    def _start(self, lane: int, origin: Origin, listener: Listener) -> None:
+        self._guarded(lane, super()._start, origin, listener)
+
+    def restart(self, listener: Listener) -> None:
+        for lane in sorted(self._broken):
+            self._broken.remove(lane)
+            self._guarded(lane, self._renew, listener)
+        super().restart(listener)
+
+    def _renew(self, lane: int, listener: Listener) -> None:
+        with contextlib.suppress(Exception):  # What has crashed may not close either.
+            self._stacks[lane].close()
+        self.rest()
+        self._made[lane] = self._make(lane)
+        self._maskers[lane] = masker_of(self._made[lane])
+        self.start_again(lane, {"seed": self.next_seed + lane}, listener)

@@ -1,0 +1,189 @@
+"""An Optuna study, its folder, and the search that fills it."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import sqlite3
+import statistics
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.trial import TrialState
+
+from tropism.core.errors import Diverged, TropismError
+from tropism.core.writing import writing
+from tropism.engines.pool import Pool
+from tropism.engines.remote import Failed, Reply
+from tropism.storage import files
+from tropism.workflows.search_space import SearchSpace
+from tropism.workflows.trials import Course, Outcome
+
+RUNGS = (1, 3, 9, 27)
+"""A trial is evaluated after these shares of its steps, of which the last is all."""
+_FAILURES = 3
+"""So many errors, before any trial has had a score, end the search."""
+_OVER = (TrialState.COMPLETE, TrialState.PRUNED)
+
+
+@contextlib.contextmanager
+def open_study(folder: Path | None, plan: Mapping[str, Any], prune: bool) -> Iterator[optuna.Study]:
+    """A folder that holds a study goes on with it, if its `plan` is the same."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        storage = None if folder is None else stack.enter_context(_storage(folder))
+        hyperband = optuna.pruners.HyperbandPruner(RUNGS[0], RUNGS[-1], RUNGS[1] // RUNGS[0])
+        study = optuna.create_study(
+            storage=storage,
+            study_name="tropism",
+            direction="maximize",
+            pruner=hyperband if prune else optuna.pruners.NopPruner(),
+            load_if_exists=True,
+        )
+        plan = json.loads(json.dumps({"format": files.FORMAT, **plan}))
+        if (saved := study.user_attrs.get("plan")) is None:
+            study.set_user_attr("plan", saved := plan)
+        files.require_format(saved, folder or Path())
+        for name in [x for x in plan if x != "format" and saved.get(x, plan[x]) != plan[x]]:
+            raise TropismError(
+                f"{folder} holds a study with {name}={saved[name]!r}, and not {plan[name]!r}. Give "
+                "the same to go on with it, or choose another folder."
+            )
+        # Seeded by the count too, so that a study that goes on does not draw the same again.
+        seed = (plan["seed"] * 100_003 + len(study.trials)) % 2**32
+        study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=5)
+        yield study
+
+
+@contextlib.contextmanager
+def _storage(folder: Path) -> Iterator[Any]:
+    import filelock
+
+    file, lock = folder / "study.db", filelock.FileLock(folder / ".lock")
+    if not file.exists() and any(x.name != ".lock" for x in folder.glob("*")):
+        raise TropismError(f"{folder} is in use, and holds no study. Choose another folder.")
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise TropismError(f"Another process is tuning in {folder}.") from None
+    with contextlib.ExitStack() as stack:
+        stack.callback(lock.release)
+        opening = {"creator": lambda: sqlite3.connect(file)}  # A URL could not hold every name.
+        try:
+            storage = optuna.storages.RDBStorage("sqlite:///study.db", opening)
+        except Exception as error:
+            raise TropismError(f"Optuna cannot open {file}: {error}") from error
+        stack.callback(storage.engine.dispose)
+        stack.callback(storage.remove_session)
+        yield storage
+
+
+def finished(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:
+    return study.get_trials(deepcopy=False, states=_OVER)
+
+
+@dataclasses.dataclass
+class _Running:
+    trial: optuna.Trial
+    settings: Any
+    outcomes: dict[int, Outcome | None]
+    """The latest of each seed."""
+    rung: int = 0
+    waiting: int = 0
+    error: Exception | None = None
+
+
+@dataclasses.dataclass
+class Search:
+    """Between two rungs a training belongs to no process, so none needs to reach the study."""
+
+    study: optuna.Study
+    space: SearchSpace
+    course: Course
+    pool: Pool
+    seeds: range
+    episodes: int
+    told: Callable[[optuna.trial.FrozenTrial], None]
+
+    def run(self, trials: int) -> None:
+        self._take_up_the_interrupted()
+        self._errors: list[Exception] = []
+        left = trials - len(finished(self.study))
+        while left > 0 or self.pool.running:
+            if left > 0 and self.pool.running < self.pool.size:
+                left -= 1
+                self._begin()
+            else:
+                (running, seed), reply = self.pool.next()
+                self._hear(running, seed, reply)
+
+    def _take_up_the_interrupted(self) -> None:
+        for trial in self.study.get_trials(states=[TrialState.RUNNING]):
+            self.study.enqueue_trial(trial.params)
+            self.study.tell(trial.number, state=TrialState.FAIL)
+
+    def _begin(self) -> None:
+        trial = self.study.ask()
+        running = _Running(trial, None, dict.fromkeys(self.seeds))
+        try:
+            running.settings = self.space.settings(self.space.suggest(trial))
+        except TropismError as error:
+            running.error = error
+            self._judge(running)
+        else:
+            self._go_on(running)
+
+    def _go_on(self, running: _Running) -> None:
+        until = math.ceil(self.course.steps * RUNGS[running.rung] / RUNGS[-1])
+        for seed, outcome in running.outcomes.items():
+            arguments = running.settings, seed, outcome and outcome.saved, until, self.episodes, 0
+            self.pool.submit((running, seed), self.course.run, *arguments)
+            running.waiting += 1
+
+    def _hear(self, running: _Running, seed: int, reply: Reply) -> None:
+        running.waiting -= 1
+        try:
+            running.outcomes[seed] = reply.result()
+        except (Failed, TropismError) as error:
+            running.error = error
+        if not running.waiting:
+            self._judge(running)
+
+    def _judge(self, running: _Running) -> None:
+        trial, outcomes = running.trial, list(filter(None, running.outcomes.values()))
+        trial.set_user_attr("steps", sum(outcome.steps for outcome in outcomes))
+        if (error := running.error) is not None:
+            self._fail(trial, error)
+            return
+        score = statistics.fmean(outcome.score for outcome in outcomes)
+        trial.report(score, RUNGS[running.rung])
+        running.rung += 1
+        if running.rung == len(RUNGS):
+            self._end(trial, "complete", score)
+        elif trial.should_prune():
+            self._end(trial, "pruned")
+        else:
+            self._go_on(running)
+
+    def _fail(self, trial: optuna.Trial, error: Exception) -> None:
+        """Its state is "pruned", since the sampler would learn nothing from one that "failed"."""
+        trial.set_user_attr("error", str(error).strip().splitlines()[-1])
+        if not isinstance(error, Diverged):
+            self._errors.append(error)
+            scored = any(x.intermediate_values for x in self.study.get_trials(deepcopy=False))
+            if len(self._errors) >= _FAILURES and not scored:
+                error.add_note(f"The first {_FAILURES} trials failed, so the search has stopped.")
+                raise error
+        self._end(trial, "diverged" if isinstance(error, Diverged) else "failed")
+
+    def _end(self, trial: optuna.Trial, outcome: str, score: float | None = None) -> None:
+        trial.set_user_attr("outcome", outcome)
+        state = TrialState.PRUNED if score is None else TrialState.COMPLETE
+        with warnings.catch_warnings(action="ignore"):
+            self.told(self.study.tell(trial, score, state))

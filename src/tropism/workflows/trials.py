@@ -1,0 +1,78 @@
+"""The stretch of one training between two evaluations, as a job for any engine."""
+
+import dataclasses
+import math
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tropism.agent import saving
+from tropism.agent.agent import holding
+from tropism.agent.learner import Learner
+from tropism.algorithms import Algorithm
+from tropism.core.errors import TropismWarning
+from tropism.core.spaces import ActionSpace, Problem, Space
+from tropism.engines.remote import Home
+from tropism.envs.opening import open_envs
+from tropism.envs.portable import Portable
+from tropism.policy.policy import Policy
+from tropism.workflows import examiner
+from tropism.workflows.evaluate import play
+from tropism.workflows.playing import MAX_STEPS
+from tropism.workflows.train import train
+
+
+class Outcome(NamedTuple):
+    score: float
+    steps: int
+    saved: Any
+    """The agent, if it may go on."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Course:
+    """What all the trainings of a study share."""
+
+    source: Portable
+    steps: int
+    envs: int | None
+    device: str | None
+
+    def _learner(self, settings: Algorithm, seed: int) -> Learner:
+        env, kwargs = self.source.unpacked()
+        with open_envs(env, self.envs, settings.default_envs, kwargs) as envs:
+            problem = Problem(
+                Space(envs.observation_space), ActionSpace(envs.action_space), envs.size
+            )
+        learner = Learner(settings, problem, seed)
+        learner.prefer(self.device)
+        learner.bind(self.steps)
+        return learner
+
+    def check(self, home: Home, settings: Algorithm) -> None:
+        """Refuse an environment, or settings, with which no trial could begin."""
+        self._learner(settings, 0)
+
+    def run(
+        self, home: Home, settings: Algorithm, seed: int, saved: Any, until: int, *exam: int
+    ) -> Outcome:
+        """Train to `until` steps in all, and play the `exam`'s episodes, from its seed's offset."""
+        if saved is None:
+            learner = self._learner(settings, seed)
+            learner.state = learner.initial_state()
+        else:
+            arrays, header = saved
+            learner = saving.restore(Path(), arrays, header, settings)[0]
+        env, kwargs = self.source.unpacked()
+        if (left := until - learner.steps) > 0:
+            given: dict[str, Any] = {"envs": learner.problem.envs, "device": self.device}
+            with warnings.catch_warnings(action="ignore", category=TropismWarning):
+                train(env, holding(learner), steps=left, env_kwargs=kwargs, progress=False, **given)
+        episodes, offset = exam
+        policy = Policy(learner.actor, learner.masked, None)
+        with open_envs(env, None, 1, kwargs) as envs:
+            score = play(policy, envs, episodes, examiner.SEED + offset, MAX_STEPS).mean
+        goes_on = until < self.steps and math.isfinite(score)
+        return Outcome(
+            score, learner.steps, saving.contents(learner, replay=True) if goes_on else None
+        )

@@ -1,0 +1,177 @@
+"""`tune`: a search for better settings, with a verdict on seeds that it never saw."""
+
+import io
+import json
+import math
+import os
+import sys
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tropism.agent.agent import require_settings
+from tropism.algorithms import CATALOG, Algorithm
+from tropism.algorithms.ppo import PPO
+from tropism.core.counts import read_count
+from tropism.core.errors import Diverged, TropismError, TropismWarning
+from tropism.core.extras import require_extra
+from tropism.core.settings import custom_fields
+from tropism.core.writing import write_atomically
+from tropism.engines.choosing import open_pool, read_cluster
+from tropism.engines.pool import Pool
+from tropism.envs.portable import Portable
+from tropism.reports import tuning
+from tropism.reports.summary import Summary
+from tropism.reports.tuning import Trial, Tuning
+from tropism.workflows.plan import Plan
+from tropism.workflows.search_space import SearchSpace
+from tropism.workflows.trials import Course
+
+_TEST_EPISODES = 5
+"""For each episode of an evaluation during the search."""
+
+
+def tune(
+    env: Any,
+    algorithm: Algorithm = PPO(),  # noqa: B008
+    *,
+    steps: int,
+    trials: int = 40,
+    space: Mapping[str, Any] | None = None,
+    seeds: int = 1,
+    test_seeds: int = 5,
+    seed: int = 0,
+    prune: bool = True,
+    eval_episodes: int = 20,
+    envs: int | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    cluster: str | None = None,
+    processes: int | None = None,
+    device: str | None = None,
+    progress: bool = True,
+) -> Tuning:
+    """Search for the settings that score most after `steps`. The result's `algorithm` has them.
+
+    Args:
+        env: As for `train`.
+        algorithm: The settings to vary, which are also the defaults that the winner is set beside.
+        steps: For each training.
+        trials: How many settings to try in all, with those that `out` holds already.
+        space: For each setting's name, a list of choices or a range as `(low, high)`. By default,
+            the algorithm's own space, without the settings that you have changed.
+        seeds: A trial's score is the mean of this many trainings.
+        test_seeds: Further seeds, on which the winner and the defaults are trained at the end.
+        seed: Seeds the search, and is the first seed of its trainings.
+        prune: Whether Hyperband stops trials that are behind.
+        eval_episodes: The episodes of each evaluation. The final test has five times as many.
+        envs: For each training, as for `train`.
+        env_kwargs: As for `train`.
+        out: A folder for the study and its results. If it holds a study, that goes on.
+        cluster: As for `train_many`.
+        processes: The most trainings at a time. By default, one for each core.
+        device: As for `train`, in each process.
+        progress: Whether to show each trial's end on standard error.
+    """
+    require_extra("tune", "Tuning", "optuna")
+    from tropism.workflows import study as studies
+
+    search_space = SearchSpace(require_settings(algorithm), space)
+    plan, count = Plan(env, env_kwargs, steps), read_count("trials", trials)
+    first, episodes = (
+        read_count("seed", seed, minimum=0),
+        read_count("eval_episodes", eval_episodes),
+    )
+    seen = range(first, first + read_count("seeds", seeds))
+    fresh = range(seen.stop, seen.stop + read_count("test_seeds", test_seeds, minimum=0))
+    envs = None if envs is None else read_count("envs", envs)
+    most = None if processes is None else read_count("processes", processes)
+    folder = None if out is None else Path(out).expanduser().absolute()
+    course = Course(Portable.of(env, env_kwargs), plan.steps, envs, device)
+    about = {name: plan.to_json()[name] for name in ("env_name", "env_kwargs", "steps")}
+    about |= {"algorithm": _as_file(algorithm), "space": search_space.to_json(), "envs": envs}
+    about |= {"seed": first, "seeds": len(seen), "eval_episodes": episodes, "prune": bool(prune)}
+
+    def described(found: Any) -> Trial:
+        shares = found.intermediate_values.items()
+        scores = {math.ceil(plan.steps * rung / studies.RUNGS[-1]): x for rung, x in shares}
+        notes, point = found.user_attrs, {name: found.params[name] for name in search_space.axes}
+        return Trial(
+            found.number, notes["outcome"], scores, notes["steps"], point, notes.get("error", "")
+        )
+
+    def say(text: object) -> None:
+        if progress:
+            print(str(text).strip(), file=sys.stderr, flush=True)
+
+    with open_pool(read_cluster(cluster), most, device) as pool:
+        pool.submit(None, course.check, algorithm)
+        pool.next()[1].result()
+        with studies.open_study(folder, about, bool(prune)) as study:
+            search = studies.Search(
+                study, search_space, course, pool, seen, episodes, lambda x: say(described(x))
+            )
+            search.run(count)
+            ranked = _ranked(list(map(described, studies.finished(study))))
+            best = search_space.settings(ranked[0].settings)
+            if folder is not None:
+                _write(folder, {**_as_file(best), "steps": plan.steps, "envs": envs}, ranked, about)
+            say(f"Training the winner and the defaults on {len(fresh)} fresh seeds." * bool(fresh))
+            pair = {f"trial {ranked[0].number}": best, "the defaults": algorithm}
+            winner, defaults = _tested(study, course, pool, pair, fresh, _TEST_EPISODES * episodes)
+    whole = plan.steps * len(seen)
+    unspent = sum(max(whole - trial.steps, 0) for trial in ranked if trial.outcome == "pruned")
+    result = Tuning(best, ranked, winner, defaults, unspent / (whole * len(ranked)))
+    if folder is not None:
+        write_atomically(folder / "summary.txt", f"{result}\n".encode())
+    return result
+
+
+def _ranked(trials: list[Trial]) -> list[Trial]:
+    def merit(trial: Trial) -> tuple[Any, ...]:
+        return trial.outcome == "complete", len(trial.scores), trial.score if trial.scores else 0
+
+    ranked = sorted(trials, key=merit, reverse=True)
+    if ranked[0].outcome != "complete":
+        raise TropismError(f"No trial reached its end, so there is no winner. {ranked[0]}".strip())
+    return ranked
+
+
+def _tested(
+    study: Any, course: Course, pool: Pool, pair: dict[str, Algorithm], seeds: range, episodes: int
+) -> list[Summary]:
+    """The study keeps each score, so none is earned twice. A run that diverges has None."""
+    scores = dict(study.user_attrs.get("tests", {}))
+    for label, settings in pair.items():
+        for seed in [seed for seed in seeds if f"{label}/{seed}" not in scores]:
+            pool.submit(
+                f"{label}/{seed}", course.run, settings, seed, None, course.steps, episodes, 1
+            )
+    while pool.running:
+        key, reply = pool.next()
+        scores[key] = None if isinstance(reply.error, Diverged) else reply.result().score
+        study.set_user_attr("tests", scores)
+    known = {key: math.nan if score is None else score for key, score in scores.items()}
+    return [Summary(x.capitalize(), [known[f"{x}/{seed}"] for seed in seeds]) for x in pair]
+
+
+def _as_file(settings: Algorithm) -> dict[str, Any]:
+    """All of them, so that the file means the same if a default changes."""
+    names = {kind: name for name, kind in CATALOG.items()}
+    name = names.get(type(settings), {"custom": type(settings).__name__})
+    return {"algorithm": name, **settings.to_json()}
+
+
+def _write(folder: Path, best: dict[str, Any], trials: list[Trial], about: dict[str, Any]) -> None:
+    if custom := custom_fields(best):
+        warnings.warn(
+            f"A file cannot hold your own {' and '.join(custom)}, so best.json only names it. "
+            "Train with the result's algorithm.",
+            TropismWarning,
+            stacklevel=3,
+        )
+    write_atomically(folder / "best.json", (json.dumps(best, indent=2) + "\n").encode())
+    write_atomically(folder / "trials.csv", tuning.table(trials).encode())
+    tuning.draw(trials, about["space"]).savefig(picture := io.BytesIO(), format="png", dpi=110)
+    write_atomically(folder / "trials.png", picture.getvalue())

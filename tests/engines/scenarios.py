@@ -1,0 +1,119 @@
+"""What runs on a real Ray or Spark. Only `isolated` may start these."""
+
+import ipaddress
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+import tropism
+from tests.support import SMALL, Tangle, assert_same_arrays, assert_same_runs, resume, train
+from tropism.envs.compiled import AsGymnasium
+
+TINY = tropism.PPO(
+    network=SMALL.replace(recurrent="gru", recurrent_size=4), rollout_steps=128, epochs=1
+)
+PLAIN = tropism.A2C(network=SMALL)
+
+
+def tangle():
+    return AsGymnasium(Tangle())
+
+
+def assert_all_end(processes):
+    alive = psutil.wait_procs(processes, timeout=30)[1]
+    assert not [x.cmdline() for x in alive if x.status() != psutil.STATUS_ZOMBIE]
+
+
+def a_local_ray_is_private_and_gives_the_same_run():
+    started, listening = [], []
+
+    def look(row):
+        started[:] = psutil.Process().children(recursive=True)
+        listening.extend(x.laddr.ip for x in psutil.net_connections() if x.status == "LISTEN")
+        for process in started:
+            assert not any(word.endswith("dashboard.py") for word in process.cmdline())
+            assert process.environ().get("RAY_USAGE_STATS_ENABLED", "0") == "0"
+
+    options = {"envs": 3, "workers": 2, "eval_episodes": 1}
+    train(tangle, TINY, 700, cluster="ray", out="ray", callback=look, **options)
+    assert listening
+    for address in map(ipaddress.ip_address, listening):
+        assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, address
+    assert_all_end(started)
+    train(tangle, TINY, 700, out="here", **options)
+    assert_same_runs(Path("ray"), Path("here"))
+
+
+def a_killed_learner_leaves_no_ray():
+    script = (
+        "import tropism; from tests.engines.scenarios import PLAIN\n"
+        "tropism.train('CartPole-v1', PLAIN, steps=10**8, workers=2, cluster='ray', out='run',\n"
+        "    eval_episodes=0, checkpoint_seconds=0, callback=lambda row: print('row', flush=True))"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as learner:
+        assert b"row\n" in learner.stdout
+        started = psutil.Process(learner.pid).children(recursive=True)
+        assert sum("TropismWorker" in " ".join(x.cmdline()) for x in started) == 2
+        learner.kill()
+    assert_all_end(started)
+    steps = tropism.load("run").steps + 100
+    assert resume("run", steps=steps, cluster="processes").steps >= steps
+
+
+def two_nodes_of_which_one_is_removed():
+    os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+    Path.home().joinpath("ray_bootstrap_config.yaml").write_text("{}")
+    import ray
+    from ray.cluster_utils import Cluster
+
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1})
+    try:
+        second, rows = cluster.add_node(num_cpus=1), []
+
+        def remove(row):
+            rows.append(row)
+            if len(rows) == 1:
+                cluster.remove_node(second, allow_graceful=False)
+
+        options = {"envs": 4, "workers": 2, "callback": remove}
+        with pytest.warns(tropism.TropismWarning, match="was lost") as warned:
+            agent = train(tangle, TINY, 4096, cluster=cluster.address, **options)
+        print(warned[0].message)
+        assert (agent.steps, agent.updates) == (4096, 8)
+        assert sum(row["restarts"] for row in rows) == 1
+        assert not ray.is_initialized()
+
+        ray.init(cluster.address)
+        whole_trainings("ray")
+        assert ray.is_initialized()
+        with pytest.raises(tropism.TropismError, match="connected already"):
+            train(tangle, TINY, 1, workers=1, cluster="127.0.0.1:1")
+    finally:
+        cluster.shutdown()
+
+
+def whole_trainings(cluster):
+    options = {"steps": 128, "cluster": cluster, "progress": False, "eval_episodes": 1}
+    agents = tropism.train_many("CartPole-v1", PLAIN, seeds=2, out="many", **options)
+    assert_same_arrays(agents[1], train("CartPole-v1", PLAIN, 128, seed=1))
+    assert_same_arrays(agents[0], tropism.load("many/seed-0"))
+    assert resume("many/seed-1", steps=256).steps == 256
+    space = {"learning_rate": (1e-4, 1e-2)}
+    found = tropism.tune("CartPole-v1", PLAIN, space=space, trials=2, test_seeds=1, **options)
+    assert len(found.trials) == 2
+    assert found.winner.scores[0] > 0
+
+
+def spark():
+    whole_trainings("local[2]")
+    parent = os.getpid()
+
+    def make():
+        return tangle() if os.getpid() == parent else os._exit(3)
+
+    with pytest.raises(tropism.TropismError, match="lost 3 times: Spark reports"):
+        tropism.train_many(make, PLAIN, steps=1, seeds=1, cluster="spark", progress=False)

@@ -1,0 +1,167 @@
+import csv
+import json
+import math
+import subprocess
+import sys
+from typing import ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+import optuna
+import pytest
+from gymnasium import spaces
+
+import tropism
+from tests.support import Scripted, Spy
+from tropism import TropismError
+from tropism.algorithms import CATALOG
+from tropism.cli.options import settings_and_plan
+from tropism.reports import tuning
+from tropism.workflows.search_space import SearchSpace
+
+slow = pytest.mark.slow
+
+
+class Aiming(Spy):
+    """Each update sets the action to `aim`, so that the best setting is known."""
+
+    default_envs: ClassVar[int] = 1
+    aim: float = 0.0
+    length: int = 2
+
+    def update(self, state, trajectory, key):
+        bias = jnp.where(self.aim > 0.8, jnp.nan, jnp.full(1, self.aim))
+        return eqx.tree_at(lambda x: x.head.output.bias, state, bias), {}
+
+
+def target(best=0.3):
+    def pay(action, t):
+        return -abs(action[0] - best)
+
+    return Scripted(lambda t: [0.0], pay, length=1, action_space=spaces.Box(-1, 1, (1,)))
+
+
+def search(**options):
+    given = {"steps": 270, "space": {"aim": (-1, 1)}, "eval_episodes": 1, "processes": 1}
+    return tropism.tune(target, Aiming(), progress=False, **given | options)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:A file cannot hold your own algorithm")
+def test_it_finds_the_best_setting_prunes_and_goes_on(tmp_path):
+    out = tmp_path / "100% sure?"
+    found = search(trials=30, seeds=2, test_seeds=2, out=out)
+    assert found.algorithm.aim == pytest.approx(0.3, abs=0.1)
+    assert found.winner.scores == pytest.approx([-abs(found.algorithm.aim - 0.3)] * 2, abs=1e-5)
+    assert found.defaults.scores == pytest.approx([-0.3] * 2)
+    for trial in found.trials:
+        assert (trial.outcome == "diverged") == (trial.settings["aim"] > 0.8)
+        assert trial.steps == 2 * max(trial.scores, default=0)
+    outcomes = [trial.outcome for trial in found.trials]
+    assert {"complete", "pruned", "diverged"} == set(outcomes)
+    unspent = sum(540 - x.steps for x in found.trials if x.outcome == "pruned")
+    assert found.saved == pytest.approx(unspent / (30 * 540))
+    with (out / "trials.csv").open(newline="") as file:
+        assert [row["outcome"] for row in csv.DictReader(file)] == outcomes
+    assert (out / "trials.png").read_bytes().startswith(b"\x89PNG")
+
+    more = search(trials=32, seeds=2, test_seeds=2, out=out)
+    assert len({trial.settings["aim"] for trial in more.trials}) == 32
+    assert all(trial in more.trials for trial in found.trials)
+    with pytest.raises(TropismError, match="seeds=2, and not 1"):
+        search(out=out)
+
+
+@slow
+@pytest.mark.long
+def test_a_killed_study_goes_on_and_its_winner_trains(tmp_path):
+    (tmp_path / "space.toml").write_text(
+        "discount = { low = 0.9, high = 0.99 }\n[network]\nactivation = ['tanh']\n"
+    )
+    line = "tune CartPole-v1 --algorithm a2c --steps 2k --trials 4 --space space.toml --no-prune"
+    line += " --test-seeds 1 --eval-episodes 1 --processes 2 --out study --set network.hidden=4"
+    command = [sys.executable, "-m", "tropism", *line.split()]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE) as first:
+        assert first.stderr.readline().startswith(b"Trial")
+        first.kill()
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert "4 trials. Pruning saved 0%" in printed
+    assert printed.endswith("Next: tropism train CartPole-v1 --config study/best.json\n")
+
+    storage = optuna.storages.RDBStorage(f"sqlite:///{tmp_path}/study/study.db")
+    study = optuna.load_study(study_name="tropism", storage=storage)
+    trials, best = study.trials, study.best_params
+    storage.remove_session()
+    storage.engine.dispose()
+    cut = [x.params for x in trials if x.state.name == "FAIL" and len(x.params) == 2]
+    assert cut
+    assert all(point in [x.params for x in trials if x.value is not None] for point in cut)
+    flags = dict.fromkeys(["algorithm", "steps", "seed", "envs"])
+    settings, plan = settings_and_plan(tmp_path / "study" / "best.json", None, flags)
+    assert settings == tropism.A2C(discount=best["discount"], network={"hidden": 4})
+    assert plan["steps"] == 2000
+
+
+@slow
+def test_errors_in_every_trial_end_the_search():
+    def broken():
+        return Scripted(pay=lambda action, t: math.nan)
+
+    with pytest.raises(TropismError, match="reward must be finite"):
+        tropism.tune(broken, steps=100, processes=1, progress=False)
+
+
+@pytest.mark.parametrize("name", CATALOG)
+def test_each_built_in_space_fits_its_algorithm_and_spares_what_was_set(name):
+    space = SearchSpace(CATALOG[name](discount=0.5), None)
+    point = space.suggest(optuna.create_study().ask())
+    settings = space.settings(point)
+    assert (settings.learning_rate, settings.discount) == (point["learning_rate"], 0.5)
+    assert len(point) >= 2
+
+
+def test_the_forms_of_a_space():
+    given = {
+        "learning_rate": (1e-5, 1e-2),
+        "discount": (0, 1),
+        "epochs": {"low": 2.0, "high": 40.0, "log": False},
+        "network.hidden": [(8,), [8, 8]],
+        "network": {"recurrent": [None, "gru"]},
+        "clip_range": [tropism.Linear(0.3, 0.1)],
+    }
+    space = SearchSpace(tropism.PPO(), given)
+    described = json.loads(json.dumps(space.to_json()))
+    assert described["learning_rate"] == {"low": 1e-5, "high": 1e-2, "log": True}
+    point = {name: x[-1] if isinstance(x, list) else x["high"] for name, x in described.items()}
+    assert (type(point["discount"]), type(point["epochs"])) == (float, int)
+    network = tropism.Network(hidden=(8, 8), recurrent="gru")
+    assert space.settings(point) == tropism.PPO(
+        learning_rate=1e-2,
+        discount=1,
+        epochs=40,
+        network=network,
+        clip_range=given["clip_range"][0],
+    )
+
+
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        ({"lr": (1e-4, 1e-2)}, "Did you mean 'learning_rate'"),
+        ({"network.hiden": [8]}, "Did you mean 'hidden'"),
+        ({"discount": (0.9, 1.5)}, "discount should be less"),
+        ({"discount": (0.99, 0.9)}, "the lower first"),
+        ({"entropy_weight": {"low": 0, "high": 1, "log": True}}, "both above 0"),
+        ({"discount": 0.9}, "list of choices"),
+        ({}, "at least one setting"),
+    ],
+)
+def test_a_bad_space_is_refused_before_anything_runs(space, message, tmp_path):
+    with pytest.raises(TropismError, match=message):
+        tropism.tune("CartPole-v1", steps=10, space=space, out=tmp_path / "study")
+    assert not list(tmp_path.iterdir())
+
+
+def test_text_stays_text_in_the_table():
+    trial = tuning.Trial(0, "failed", {1: -2.0}, 1, {"a": "=1+1", "b": "-1"}, "@here")
+    assert tuning.table([trial]).splitlines()[1] == "0,failed,-2.0,1,'=1+1,-1,'@here"
