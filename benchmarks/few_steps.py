@@ -83,9 +83,20 @@ def imitation():
         )
 
 
+def erratic(env):
+    """An Inventory manager who knows the best order, but a third of the time picks any."""
+    best, random = TASKS[env].solve().policy, np.random.default_rng(0)
+
+    def order(seen):
+        legal = np.flatnonzero(seen["action_mask"])
+        return random.choice(legal) if random.random() < 1 / 3 else best(seen)
+
+    return order
+
+
 def head_start():
     table("Settings", "Start", "Its score", "Lowest score after it", "Steps to 0.95")
-    starts = {"Nothing": None, "`reorder`": reorder}
+    starts = {"Nothing": None, "`reorder`": reorder, "`erratic`": erratic(INVENTORY)}
     for label, settings in [("", tropism.PPO()), ("`gae_lambda=0.5`", tropism.PPO(gae_lambda=0.5))]:
         for name, controller in starts.items():
             runs = []

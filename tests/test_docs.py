@@ -36,7 +36,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     def shortened(train):
         return lambda *a, steps, **k: train(*a, steps=min(steps, 1000), **k)
 
-    for name in ("train", "train_many"):
+    for name in ("train", "train_many", "tune"):
         monkeypatch.setattr(tropism, name, shortened(getattr(tropism, name)))
     for name in ("_ROUNDS", "_STEPS", "_LAST_STEPS", "_CRITIC_STEPS"):
         monkeypatch.setattr(importlib.import_module("tropism.workflows.distill"), name, 3)

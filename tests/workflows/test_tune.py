@@ -149,7 +149,7 @@ def test_the_forms_of_a_space():
     [
         ({"lr": (1e-4, 1e-2)}, "Did you mean 'learning_rate'"),
         ({"network.hiden": [8]}, "Did you mean 'hidden'"),
-        ({"discount": (0.9, 1.5)}, "discount should be less"),
+        ({"discount": (0.9, 1.5)}, "discount should be between"),
         ({"discount": (0.99, 0.9)}, "the lower first"),
         ({"entropy_weight": {"low": 0, "high": 1, "log": True}}, "both above 0"),
         ({"discount": 0.9}, "list of choices"),

@@ -18,7 +18,9 @@ from tropism.engines.pool import end_all
 from tropism.engines.remote import Engine, Failed, Lost, Remote, Reply, request
 from tropism.envs.portable import Portable
 
-_STEP_SECONDS, _RESTARTS = 600.0, 10
+_STEP_SECONDS = 600.0
+_RESTARTS, _RESTARTS_EACH = 10, 2
+"""By default so many, and more for each worker: a lost node takes all of its own with it."""
 _START_SECONDS = 600.0
 _MARGIN_SECONDS = 30.0
 """A worker ends itself if a step takes too long. One that is silent for this much more is ended."""
@@ -100,7 +102,8 @@ class Crew:
         self.size, self.source, self.overlap = size, source, staffing.overlap
         self.step_seconds = staffing.step_seconds or _STEP_SECONDS
         self._start_seconds = max(_START_SECONDS, self.step_seconds)
-        self._most = _RESTARTS if staffing.max_restarts is None else staffing.max_restarts
+        usual = _RESTARTS + _RESTARTS_EACH * staffing.workers
+        self._most = usual if staffing.max_restarts is None else staffing.max_restarts
         self._engine, self._workers, self.restarts = engine, staffing.workers, 0
         self.hands: list[Hand] = []
 
