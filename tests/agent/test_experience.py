@@ -56,6 +56,8 @@ def test_a_replay_is_filled_at_once_and_learned_from_on_request():
     assert_same_arrays(agent, before)
     agent.experience(at_random(Cue(), 200))
     assert (agent.steps, agent.updates) == (200, 0)
+    with pytest.raises(TropismError, match="since the last update"):
+        agent.experience(at_random(Cue(), 400))
     agent.update(gradient_steps=300)
     assert arrays(agent)["gradient_steps"] == 300
     assert Cue().score(agent) == 1

@@ -54,7 +54,7 @@ def test_episodes_become_steps():
         {"actions": pd.DataFrame({"power": [10, 15], "tool": [-1, 0]}, index=[7, 8])},
         {"rewards": pd.Series([0, 0.5], index=[7, 8])},
         {"rewards": (0, 0.5), "terminated": np.array([0, 0]), "truncated": [False, True]},
-        {"infos": [{}, {"cost": 1}, {}], "id": 7},
+        {"infos": [{}, {"cost": 1}, {}], "task": 7},
     ],
 )
 def test_other_forms_give_the_same_steps(changes):
@@ -83,6 +83,7 @@ def changed(name, step, **fields):
         (episode(0), "Episode 1 has no steps"),
         (episode(rewards=None), "Episode 1 has no 'rewards'"),
         (episode(action_masks=[]), "Episode 1 has 'action_masks'. Did you mean 'masks'"),
+        (episode(action_mask=[]), "Episode 1 has 'action_mask'. Did you mean 'masks'"),
         ([1, 2], "Episode 1 is a list"),
     ],
 )
@@ -95,6 +96,8 @@ def test_a_mask_or_a_reward_may_be_missing_only_if_nothing_needs_it():
     assert not read(episode(rewards=None, terminated=None), needs_rewards=False).rewarded
     with pytest.raises(TropismError, match=r"episode 0, at step 0: .*mask"):
         read(episode(), masked={"action.tool"})
+    with pytest.raises(TropismError, match="Episode 0 has no 'rewards'"):
+        read([episode(rewards=None), episode()], needs_rewards=False)
     with pytest.raises(TropismError, match="no episodes"):
         read([])
 

@@ -132,6 +132,28 @@ def test_after_a_fault_the_episode_is_cut_and_training_goes_on(
 
 
 @slow
+def test_an_outage_is_waited_out_and_every_seed_fits_32_bits(tmp_path):
+    class Served(Scripted):
+        def reset(self, *, seed=None, options=None):
+            np.random.RandomState(seed)
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            if not (down := tmp_path / "down").exists():
+                down.touch()
+                os._exit(3)
+            if not (again := tmp_path / "again").exists():
+                again.touch()
+            if time.time() < again.stat().st_mtime + 1:
+                raise ConnectionError
+            return super().step(action)
+
+    with pytest.warns(TropismWarning, match="restarts"):
+        agent = train(Served, Spy(), 32, envs=4, workers=1)
+    assert (agent.steps, agent.metrics["restarts"]) == (32, 3)
+
+
+@slow
 def test_restarts_are_bounded_and_the_run_is_kept(tmp_path):
     env = Faulty("raise", None, at=3)
     with (

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import tropism
-from tests.support import SMALL, Tangle, assert_same_arrays, assert_same_runs, resume, train
+from tests.support import SMALL, Faulty, Tangle, assert_same_arrays, assert_same_runs, resume, train
 from tropism.envs.compiled import AsGymnasium
 
 TINY = tropism.PPO(
@@ -106,6 +106,9 @@ def whole_trainings(cluster):
     assert_same_arrays(agents[1], train("CartPole-v1", PLAIN, 128, seed=1))
     assert_same_arrays(agents[0], tropism.load("many/seed-0"))
     assert resume("many/seed-1", steps=256).steps == 256
+    with pytest.raises(RuntimeError, match="the solver broke"):
+        tropism.train_many(Faulty("raise", None, 3), PLAIN, seeds=1, out="broken", **options)
+    assert tropism.load("broken/seed-0").steps == 3
     space = {"learning_rate": (1e-4, 1e-2)}
     found = tropism.tune("CartPole-v1", PLAIN, space=space, trials=2, test_seeds=1, **options)
     assert len(found.trials) == 2

@@ -91,6 +91,17 @@ def test_the_critic_learns_returns_that_only_a_time_limit_extends(kind):
         assert tropism.appraise(agent, [0.0, 7.0]).value == pytest.approx(value, rel=0.03)
 
 
+@slow
+@pytest.mark.parametrize("rewarded", [True, False])
+def test_a_replay_agent_goes_on_with_the_exploration_asked_for(rewarded):
+    env = Scripted()
+    episodes = tropism.record(lambda _: 1, env, episodes=3)
+    episodes = [x if rewarded else {**x, "rewards": None} for x in episodes]
+    agent = imitated(tropism.DQN(network=SMALL), env, episodes, exploration=0.2)
+    train(env, agent, 640)
+    assert np.mean(env.actions[9:]) == pytest.approx(0.9, abs=0.04)
+
+
 def test_bad_input_changes_nothing():
     env = Scripted()
     agent = tropism.Agent(tropism.PPO(network=SMALL), env.observation_space, env.action_space)
@@ -108,7 +119,7 @@ def test_bad_input_changes_nothing():
 @pytest.mark.long
 @pytest.mark.parametrize(
     "settings",
-    [tropism.PPO(), tropism.SAC(), tropism.TD3(noise_std=0.3), tropism.ValueGradient()],
+    [tropism.PPO(), tropism.SAC(), tropism.TD3(), tropism.ValueGradient()],
     ids=lambda settings: type(settings).__name__,
 )
 def test_training_on_does_not_first_destroy_the_policy(settings):

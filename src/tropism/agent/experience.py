@@ -27,7 +27,7 @@ class Backlog:
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
         self.waiting: list[Recording] = []
-        self._stored = 0
+        self._stored = self._slots = 0
 
     def add(self, recording: Recording) -> None:
         learner = self._learner
@@ -38,11 +38,13 @@ class Backlog:
         else:
             rows = self._laid_out(recording)
             slots = learner.problem.envs * ((rows.valid.sum(0) + rows.first.sum(0)).max() + 1)
+            slots += self._slots
             if slots > learner.algorithm.replay_capacity:
                 raise TropismError(
-                    f"replay_capacity={learner.algorithm.replay_capacity} cannot hold these "
-                    f"episodes. Raise it to at least {slots}, or give fewer."
+                    f"replay_capacity={learner.algorithm.replay_capacity} cannot hold the "
+                    f"episodes since the last update. Raise it to at least {slots}, or give fewer."
                 )
+            self._slots = slots
             for rollout in self._rollouts(rows):
                 self._stored += self._feed(rollout, Tally(), 0)
         learner.masked.update(recording.masked)
@@ -67,6 +69,7 @@ class Backlog:
             return
         earned = math.ceil(self._stored / settings.update_every)
         left, self._stored = gradient_steps or max(earned, least) * settings.gradient_steps, 0
+        self._slots = 0
         nothing = blank_trajectory(learner.problem, learner.rollout_shape, self._carry_size, np)
         while left:
             count = min(left, settings.gradient_steps)

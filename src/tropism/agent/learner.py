@@ -85,6 +85,16 @@ class Learner:
         self.timetable = schedules.Timetable.of(self.algorithm)
         self._select_actor = Selector(self.algorithm.policy)
 
+    def amend(self, settings: Algorithm) -> None:
+        """Take settings that need the same state."""
+        self.requested = settings
+        self._resolve()
+
+    @property
+    def now(self) -> Algorithm:
+        """The settings with each schedule at its present value."""
+        return self.timetable.at(self.steps)
+
     def reseed(self, seed: int) -> None:
         self.seed = seed
         self._key = np.random.SeedSequence(seed).generate_state(2)
@@ -185,9 +195,10 @@ class Learner:
         rollouts = np.uint32(self.rollouts % 2**32)
         return learning.Clock(self._key, rollouts, np.float32(self.steps))
 
-    def env_seed(self) -> int:
+    def env_seed(self, restarts: int = 0) -> int:
         """Hashed, so that neighbouring seeds, and successive calls of `train`, share no stream."""
-        entropy = np.random.SeedSequence(self.seed, spawn_key=(self.steps,))
+        key = (self.steps, restarts) if restarts else (self.steps,)
+        entropy = np.random.SeedSequence(self.seed, spawn_key=key)
         return int(entropy.generate_state(1)[0] >> 2)
 
     def learn(

@@ -106,6 +106,10 @@ class Algorithm(Settings, abc.ABC):
         """The state for another number of environments, all of which start new episodes."""
         return map_buffers(lambda buffer: buffer.regroup(envs), state)
 
+    def exploring(self, amount: float) -> Self:
+        """These settings, with any exploration of their own fitted to that of `imitate`."""
+        return self
+
     def primed(self, state: Any) -> Any:
         """For `imitate`: once the actor and the critics are fitted, what follows from them."""
         return state

@@ -11,7 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 from tropism.algorithms import off_policy
 from tropism.algorithms.base import Values, actor_for, optimizer_for, require_bounds
 from tropism.algorithms.off_policy import Lesson, State
-from tropism.core import randomness
+from tropism.core import randomness, schedules
 from tropism.core.errors import TropismError
 from tropism.core.leaves import Box
 from tropism.core.minibatches import Metrics
@@ -67,6 +67,9 @@ class DQN(off_policy.OffPolicy):
                     "Give it evenly spaced options with DQN(bins=11), or use SAC or PPO."
                 )
         return super().resolve(problem)
+
+    def exploring(self, amount: float) -> Self:
+        return self.replace(epsilon=schedules.clipped(self.epsilon, high=amount))
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State[DQNNetworks]:
         backbone_key, head_key = randomness.split(key)

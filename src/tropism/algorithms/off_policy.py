@@ -253,7 +253,7 @@ def learn_from_replay(
 ) -> tuple[State[Networks], Metrics]:
     """Take the gradient steps that it is told, or that the rows earn once the replay is warm.
 
-    The first rows to earn any earn `lead` more.
+    The first time that it takes any, it takes `lead` more.
     """
     recurrent = settings.network.recurrent
     length, burn_in = (settings.sequence_length, settings.burn_in) if recurrent else (1, 0)
@@ -290,8 +290,9 @@ def learn_from_replay(
     assert settings.gradient_steps is not None
     # In floats, which cannot overflow, with a margin so that their rounding adds no step.
     earned = jnp.ceil(rows.valid.sum() * (settings.gradient_steps / settings.update_every) - 1e-3)
-    earned += lead and lead * (state.gradient_steps == 0)
-    count = most_of_any_run(jnp.asarray(warm * earned if told is None else told, jnp.int32))
+    earned = warm * earned if told is None else told
+    earned += lead and lead * ((state.gradient_steps == 0) & (earned > 0))
+    count = most_of_any_run(jnp.asarray(earned, jnp.int32))
     sums = zeros_like_result(advance, state.networks, state.replay, count)[2]
     networks, replay, sums = jax.lax.fori_loop(0, count, body, (state.networks, state.replay, sums))
     period = settings.target_every * (2**30 // settings.target_every)  # Against overflow.

@@ -12,7 +12,7 @@ from tropism.algorithms import off_policy
 from tropism.algorithms.base import Values, actor_for, optimizer_for, require_numbers
 from tropism.algorithms.off_policy import Lesson, State
 from tropism.algorithms.q_critic import QCritic, q_step, q_values
-from tropism.core import randomness
+from tropism.core import randomness, schedules
 from tropism.core.devices import most_of_any_run
 from tropism.core.distributions import standard_normal
 from tropism.core.minibatches import Metrics
@@ -68,6 +68,9 @@ class TD3(off_policy.OffPolicy):
     def resolve(self, problem: Problem) -> Self:
         require_numbers(self, problem, "TD3")
         return super().resolve(problem)
+
+    def exploring(self, amount: float) -> Self:
+        return self.replace(noise_std=schedules.clipped(self.noise_std, low=amount))
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State[TD3Networks]:
         backbone_key, head_key, critic_key = randomness.split(key, 3)

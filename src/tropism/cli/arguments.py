@@ -51,7 +51,7 @@ StepSeconds = Annotated[
     float | None, typer.Option(metavar="S", help="Replace a worker after this. Default: 600.")
 ]
 MaxRestarts = Annotated[
-    int | None, typer.Option(metavar="N", help="Default: 10, and 2 more for each worker.")
+    int | None, typer.Option(metavar="N", help="Default: 10, and 3 more for each worker.")
 ]
 Names = Annotated[
     list[str] | None,

@@ -78,7 +78,10 @@ def _function(name: str) -> Any:
         found = functools.reduce(getattr, path.split("."), imported(module, name))
     except AttributeError as error:
         raise TropismError(f"There is no {name}: {error}.") from None
-    return found() if isinstance(found, type) else found
+    try:
+        return found() if isinstance(found, type) else found
+    except TypeError as error:
+        raise TropismError(f"{name} cannot be made: {error}. Name an instance of it.") from None
 
 
 def imitate(

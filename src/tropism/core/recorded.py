@@ -1,18 +1,20 @@
 """Episodes that users hand over as plain data, checked and laid out as steps."""
 
 import difflib
+import re
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from tropism.core.errors import TropismError
-from tropism.core.leaves import HostArray, Leaf, as_numbers
+from tropism.core.leaves import HostArray, as_numbers
 from tropism.core.masks import find_mask
 from tropism.core.reading import read_flag, read_observation, read_reward
-from tropism.core.spaces import Node, Problem, is_sequence
+from tropism.core.spaces import Node, Problem, consecutive, is_sequence
 from tropism.core.trajectory import Trajectory, blank_trajectory
 
 FORM = (
@@ -51,6 +53,10 @@ class Recording(NamedTuple):
     def lengths(self) -> HostArray:
         return np.diff(np.flatnonzero(self.steps.first), append=len(self.steps.first))
 
+    def episodes(self) -> list["Recording"]:
+        pieces = consecutive(self.lengths.tolist())
+        return [self._replace(steps=jax.tree.map(itemgetter(i), self.steps)) for i in pieces]
+
     def in_columns(self, count: int, rows: int = 1) -> Trajectory:
         """Each episode goes to the shortest column. Padding makes `rows` times a power of two."""
         lengths, heights, places = self.lengths, np.zeros(count, int), []
@@ -82,15 +88,20 @@ def read_episodes(
     """`masked` names the action leaves that must have a mask."""
     if isinstance(episodes, Mapping) or hasattr(episodes, "terminations"):
         episodes = [episodes]
-    if not isinstance(episodes, Iterable):
+    if not isinstance(episodes, Iterable) or hasattr(episodes, "columns"):
         raise TropismError(f"Expected a list of episodes, got {reprlib.repr(episodes)}. {FORM}")
     parts, seen = list[Recording](), set(masked)
     for number, episode in enumerate(episodes):
+        if isinstance(episode, Recording):  # It has been read before.
+            parts.append(episode)
+            continue
         try:
             listed = _listed(problem, episode, needs_rewards or any(x.rewarded for x in parts[:1]))
         except TropismError as error:
             raise TropismError(f"Episode {number} {error}") from None
         parts.append(_read(problem, number, listed, scaled, seen))
+        if parts[-1].rewarded and not parts[0].rewarded:
+            raise TropismError(f"Episode 0 has no 'rewards', though episode {number} has. {FORM}")
     if not parts:
         raise TropismError(f"There are no episodes. {FORM}")
     return Recording.joined(parts)
@@ -135,7 +146,9 @@ def _listed(problem: Problem, episode: Any, needs_rewards: bool) -> dict[str, An
     needed += ["rewards", "terminated"] * (needs_rewards or "rewards" in given)
     unknown = [str(name) for name in given if name not in (*_EXTRA_ROWS, "terminated", "truncated")]
     for name in [name for name in [*_EXTRA_ROWS, "terminated"] if name not in given]:
-        if near := difflib.get_close_matches(name, unknown, 1, 0.55 if name == "masks" else 0.8):
+        near = difflib.get_close_matches(name, unknown, 1, 0.8)
+        near += [key for key in unknown if name == "masks" and re.search("mask|legal", key)]
+        if near:
             raise TropismError(f"has {near[0]!r}. Did you mean {name!r}? {FORM}")
         if name in needed:
             raise TropismError(f"has no {name!r}. {FORM}")
@@ -164,7 +177,12 @@ def _listed(problem: Problem, episode: Any, needs_rewards: bool) -> dict[str, An
 def _by_step(name: str, values: Any, node: Node | None, by_field: bool) -> list[Any]:
     """From a sequence of steps, or from a dict or data frame with a sequence for each field."""
     if hasattr(values, "columns"):
-        values = values.to_numpy() if isinstance(node, Leaf) else dict(values.items())
+        by_name = isinstance(node, dict)
+        values = (
+            dict(values.items())
+            if by_name
+            else values.to_numpy(object if isinstance(node, tuple) else None)
+        )
     if isinstance(node, tuple) and isinstance(values, Mapping):  # As Minari has them in `infos`.
         values = tuple(values.get(f"_index_{i}") for i in range(len(node)))
     if isinstance(values, Mapping) or (by_field and isinstance(values, tuple)):

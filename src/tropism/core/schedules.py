@@ -114,6 +114,13 @@ def now(setting: float | Schedule) -> Scalar:
     return setting
 
 
+def clipped(setting: float | Schedule, low: float = 0.0, high: float = math.inf) -> Any:
+    if not isinstance(setting, Schedule):
+        return min(max(setting, low), high)
+    start, end = (clipped(x, low, high) for x in (setting.start, setting.end))
+    return start if start == end else setting.replace(start=start, end=end)
+
+
 def _is_schedule(node: Any) -> bool:
     return isinstance(node, Schedule)
 

@@ -15,13 +15,13 @@ from tropism.core.limits import HOST_ENVS, require_at_most
 from tropism.drivers import worker
 from tropism.engines.choosing import is_spark, open_engine, read_cluster
 from tropism.engines.pool import end_all
-from tropism.engines.remote import Engine, Failed, Lost, Remote, Reply, request
+from tropism.engines.remote import Engine, Failed, Lost, Remote, Reply, last_line, request
 from tropism.envs.portable import Portable
 
 _STEP_SECONDS = 600.0
-_RESTARTS, _RESTARTS_EACH = 10, 2
+_RESTARTS, _RESTARTS_EACH = 10, 3
 """By default so many, and more for each worker: a lost node takes all of its own with it."""
-_START_SECONDS = 600.0
+_START_SECONDS, _LONGEST_TIMER = 600.0, 1e6
 _MARGIN_SECONDS = 30.0
 """A worker ends itself if a step takes too long. One that is silent for this much more is ended."""
 _GRACE_SECONDS = 5.0
@@ -55,10 +55,6 @@ class Staffing:
         given = [name for name, x in vars(self).items() if x is not None and x is not False]
         if not self.workers and given[1:]:
             raise TropismError(f"{given[1]} applies to workers. Add workers=N, or --workers N.")
-
-
-def last_line(traceback: str) -> str:
-    return traceback.strip().splitlines()[-1].rstrip(".")
 
 
 class Hand:
@@ -100,7 +96,7 @@ class Crew:
 
     def __init__(self, engine: Engine, source: Portable, size: int, staffing: Staffing) -> None:
         self.size, self.source, self.overlap = size, source, staffing.overlap
-        self.step_seconds = staffing.step_seconds or _STEP_SECONDS
+        self.step_seconds = min(staffing.step_seconds or _STEP_SECONDS, _LONGEST_TIMER)
         self._start_seconds = max(_START_SECONDS, self.step_seconds)
         usual = _RESTARTS + _RESTARTS_EACH * staffing.workers
         self._most = usual if staffing.max_restarts is None else staffing.max_restarts
@@ -189,9 +185,10 @@ class Crew:
         hand.remote.end()
         hand.remote = self._engine.start(_LIGHT, cores=0)  # A lost node's cores are gone.
 
-    def borrow(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call a function in the first worker. If that is lost, the next rollout will see to it."""
-        return self.reply(self.hands[0].ask(request(function, *arguments), math.inf)).result()
+    def borrow(self, steps: float, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function of so many steps in the first worker. The next rollout sees to a loss."""
+        seconds = self._start_seconds + steps * self.step_seconds
+        return self.reply(self.hands[0].ask(request(function, *arguments), seconds)).result()
 
 
 @contextlib.contextmanager

@@ -15,9 +15,9 @@ from tropism.agent.saving import Progress
 from tropism.core.trajectory import Trajectory, blank_trajectory
 from tropism.core.trees import is_key
 from tropism.drivers import worker
-from tropism.drivers.crew import Crew, Hand, last_line
+from tropism.drivers.crew import Crew, Hand
 from tropism.drivers.journal import LONGEST_SECONDS
-from tropism.engines.remote import Failed, Lost, Reply, request
+from tropism.engines.remote import Failed, Lost, Reply, last_line, request
 from tropism.reports.tally import Tally
 from tropism.storage import naming
 
@@ -71,7 +71,7 @@ class SpreadDriver:
             learner.clock,
             learner.rollouts + (part.rows is not None),
             learner.masked,
-            learner.env_seed() + (crew.restarts << 32) + first,
+            learner.env_seed(crew.restarts) + first,
         )
         return understudy, self._acting, Share(first, crew.overlap), self._resumable, progress
 
@@ -146,7 +146,7 @@ class SpreadDriver:
             tally.steps += report.steps
             if report.tally is not None:
                 part.rows, part.tally = report.rows, report.tally
-        for lane, traceback in report.crashes:
+        for lane, traceback in report.crashes[:1]:  # Those of one step count as one.
             what = f"At step {learner.steps:,}, environment {lane} raised {last_line(traceback)}"
             self._crew.count(what, traceback)
             tally.restarts = (tally.restarts or 0) + 1

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from tropism.core.errors import TropismError
+from tropism.core.errors import TropismError, TropismWarning
 
 _UNSENDABLE = (
     "The environment or the settings cannot be sent to another process: {}. Pass an id, or a "
@@ -31,6 +31,10 @@ class Lost(Exception):
 
 class Failed(RuntimeError):
     """The function raised something other than a `TropismError`. This holds its traceback."""
+
+
+def last_line(traceback: str) -> str:
+    return traceback.strip().splitlines()[-1].rstrip(".")
 
 
 def pack(value: Any) -> bytes:
@@ -75,10 +79,15 @@ def request(function: Callable[..., Any], *arguments: Any) -> bytes:
     return pack((function, arguments))
 
 
+def sendable(error: Exception) -> Exception:
+    if isinstance(error, TropismError):
+        return error
+    lines = traceback.format_exception(error)
+    return Failed(f"This happened in another process:\n\n{''.join(lines)}")
+
+
 def answer(home: Home, asked: bytes) -> bytes:
     """The other process's side of a call. Only Tropism's own warnings are passed back."""
-    from tropism.core.errors import TropismWarning
-
     value, warned, show = None, list[tuple[str, type[Warning]]](), warnings.showwarning
     error: Exception | None = None
 
@@ -92,10 +101,8 @@ def answer(home: Home, asked: bytes) -> bytes:
     try:
         function, arguments = unpack(asked)
         value = function(home, *arguments)
-    except TropismError as caught:
-        error = caught
-    except Exception:
-        error = Failed(f"This happened in another process:\n\n{traceback.format_exc()}")
+    except Exception as caught:
+        error = sendable(caught)
     finally:
         warnings.showwarning = show
     return pickle.dumps(Reply(value, error, warned))

@@ -69,7 +69,8 @@ def open_envs(
             raise TropismError("env_kwargs needs an id or a factory, not a finished environment.")
 
         def make() -> Any:
-            return source if factory is None else _call(factory, kwargs or {})
+            made = source if factory is None else _call(factory, kwargs or {})
+            return made.to_gymnasium() if hasattr(made, "to_gymnasium") else made
 
         def own(env: Any) -> None:
             if factory is not None:

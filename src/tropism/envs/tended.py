@@ -15,6 +15,8 @@ from tropism.envs.portable import Portable
 
 _SLACK = 0.1
 """Setting the watchdog costs a thread's start, so it gets this share more, and is set rarely."""
+_PAUSES = (0.0, 2.0, 8.0, 30.0)
+"""Seconds before a lane is made anew, by how often it has failed since its last good step."""
 
 
 class Tended(EnvList):
@@ -23,10 +25,15 @@ class Tended(EnvList):
     A step or a reset that takes over `seconds` ends the process, after showing where it hangs.
     """
 
-    def __init__(self, source: Portable, size: int, seconds: float) -> None:
+    def __init__(
+        self, source: Portable, size: int, seconds: float, making_seconds: float | None = None
+    ) -> None:
+        """Making one is limited too, if it is known how long that may take."""
         self._source, self._seconds, self._set_at = source, seconds, -float("inf")
-        self._stacks = [contextlib.ExitStack() for _ in range(size)]
+        self._stacks, self._failures = [contextlib.ExitStack() for _ in range(size)], [0] * size
+        self.making_seconds, began = making_seconds, time.monotonic()
         self._made = [self._make(lane) for lane in range(size)]
+        self.making_seconds = making_seconds or max(seconds, 5 + 10 * (time.monotonic() - began))
         if len({id(env.unwrapped) for env in self._made}) < size:
             raise TropismError("The function must make a new environment on each call.")
         super().__init__(self._made)
@@ -37,7 +44,12 @@ class Tended(EnvList):
         self._broken: set[int] = set()
 
     def _make(self, lane: int) -> Env:
-        opened = on_host(self._stacks[lane].enter_context(self._source.open()))
+        if self.making_seconds is not None:
+            faulthandler.dump_traceback_later(self.making_seconds, exit=True, file=2)
+        try:
+            opened = on_host(self._stacks[lane].enter_context(self._source.open()))
+        finally:
+            self.rest()
         if not isinstance(opened, EnvList) or opened.size > 1:
             raise TropismError(
                 "Workers make their own environments, so env cannot be a vector of them. Pass an "
@@ -67,17 +79,23 @@ class Tended(EnvList):
             if isinstance(error, TropismError) or self.on_crash is None:
                 raise
             self._broken.add(lane)
+            self._failures[lane] += 1
             self._ended = [other for other in self._ended if other != lane]
             self.on_crash(lane, traceback.format_exc())
 
     def step_lane(self, lane: int, action: Any, listener: Listener) -> None:
         if lane not in self._broken:
             self._guarded(lane, super().step_lane, action, listener)
+            self._failures[lane] *= lane in self._broken
 
     def _start(self, lane: int, origin: Origin, listener: Listener) -> None:
         self._guarded(lane, super()._start, origin, listener)
 
     def restart(self, listener: Listener) -> None:
+        if self._broken:  # A server that is down needs time, not more attempts.
+            self.rest()
+            failures = min(max(self._failures[lane] for lane in self._broken), len(_PAUSES))
+            time.sleep(min(_PAUSES[failures - 1], self._seconds))
         for lane in sorted(self._broken):
             self._broken.remove(lane)
             self._guarded(lane, self._renew, listener)
@@ -86,7 +104,6 @@ class Tended(EnvList):
     def _renew(self, lane: int, listener: Listener) -> None:
         with contextlib.suppress(Exception):  # What has crashed may not close either.
             self._stacks[lane].close()
-        self.rest()
         self._made[lane] = self._make(lane)
         self._maskers[lane] = masker_of(self._made[lane])
         self.start_again(lane, {"seed": self.next_seed + lane}, listener)

@@ -7,8 +7,10 @@ from typing import Any, Self
 
 import gymnasium
 import numpy as np
+from numpy.typing import NDArray
 
 from tropism.core.bare import Bare
+from tropism.core.errors import TropismError
 from tropism.core.extras import require_extra
 from tropism.core.reading import read_observation
 from tropism.core.spaces import Problem
@@ -43,6 +45,17 @@ class Policy:
     def reset(self) -> None:
         """Forget the episode so far."""
         self._carry = np.zeros((1, self._act.carry_size), np.float32)
+
+    @property
+    def carry(self) -> NDArray[np.float32]:
+        """Its memory of the episode so far, as a vector. Set it to go on from an earlier one."""
+        return self._carry[0].copy()
+
+    @carry.setter
+    def carry(self, carry: Any) -> None:
+        if np.shape(carry) != self._carry.shape[1:]:
+            raise TropismError(f"carry needs shape {self._carry.shape[1:]}, got {np.shape(carry)}.")
+        self._carry = np.array(carry, np.float32)[None]
 
     def copy(self, *, seed: int = 0) -> Self:
         """The same policy at the start of an episode. If it samples, `seed` selects its noise."""

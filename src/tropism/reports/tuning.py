@@ -55,7 +55,7 @@ class Tuning:
     algorithm: Algorithm
     """The winner's settings."""
     trials: list[Trial]
-    """The winner first, and then the others by how far and how high they came."""
+    """The complete ones, and then the others, each by score. So the winner is first."""
     winner: Summary
     defaults: Summary
     """These two are from seeds, and episodes, that the search never saw."""
@@ -113,7 +113,8 @@ def draw(trials: list[Trial], space: Mapping[str, Any]) -> "Figure":
         if listed := isinstance(axis, list):
             axes.set_xticks(range(len(axis)), [x[:16] for x in axis], parse_math=False)
         elif axis["log"]:
-            axes.set_xscale("log")
+            axes.set(xscale="log", xlim=(axis["low"] / 1.3, axis["high"] * 1.3))
+            axes.tick_params("x", which="minor", labelbottom=axis["high"] < 5 * axis["low"])
         for trial, color in drawn:
             x = axis.index(trial.settings[name]) if listed else trial.settings[name]
             axes.plot(

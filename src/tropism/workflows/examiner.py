@@ -5,8 +5,8 @@ import warnings
 
 from tropism.agent.learner import Learner
 from tropism.core.errors import TropismError, TropismWarning
-from tropism.drivers.crew import Crew, last_line
-from tropism.engines.remote import Failed, Home, Lost
+from tropism.drivers.crew import Crew
+from tropism.engines.remote import Failed, Home, Lost, last_line
 from tropism.envs.host import EnvList, Vector
 from tropism.envs.opening import Compiled, open_envs
 from tropism.envs.portable import Portable
@@ -31,21 +31,10 @@ def _share(a: Envs, b: Envs) -> bool:
     return isinstance(a, Vector) and isinstance(b, Vector) and a.env is b.env
 
 
-def _in_a_worker(crew: Crew, policy: Policy, episodes: int) -> float | None:
-    """The simulator may crash, or be installed on the workers' machines alone."""
-    try:
-        return crew.borrow(_examine, crew.source, crew.step_seconds, policy, episodes)
-    except (Failed, Lost) as error:
-        why = last_line(str(error.args[0]))
-        warnings.warn(
-            f"An evaluation failed, and is left out: {why}.", TropismWarning, stacklevel=1
-        )
-        return None
-
-
 def _examine(home: Home, source: Portable, seconds: float, policy: Policy, episodes: int) -> float:
     if "examined" not in home.kept:
-        home.kept["examined"] = home.enter_context(contextlib.closing(Tended(source, 1, seconds)))
+        made = Tended(source, 1, seconds, home.kept["envs"].making_seconds)
+        home.kept["examined"] = home.enter_context(contextlib.closing(made))
     envs = home.kept["examined"]
     try:
         return play(policy, envs, episodes, SEED, MAX_STEPS).mean
@@ -67,6 +56,7 @@ class Examiner:
         self._trained_on = trained_on
         self._envs: Envs | None = None
         self.last_step = self.next_step = 0
+        self._failed = False
         if plan.eval_env is not None:
             kwargs = plan.env_kwargs if plan.eval_env == plan.env else None
             self._envs = stack.enter_context(open_envs(plan.eval_env, None, 1, kwargs))
@@ -108,13 +98,28 @@ class Examiner:
         self.wait_from(steps)
         policy = Policy(learner.actor, learner.masked, None)
         if self._envs is None and isinstance(crew := self._trained_on, Crew):
-            return _in_a_worker(crew, policy, plan.eval_episodes)
+            return self._in_a_worker(crew, policy, recent)
         if self._envs is None:
             self._envs = self._open_another()
         # Then there is no separate one to be had.
         if isinstance(self._envs, Crew) or _share(self._envs, self._trained_on):
             return None
         return play(policy, self._envs, plan.eval_episodes, SEED, MAX_STEPS).mean
+
+    def _in_a_worker(self, crew: Crew, policy: Policy, recent: Recent) -> float | None:
+        """The simulator may crash, or be installed on the workers' machines alone."""
+        episodes = self._plan.eval_episodes
+        steps = episodes * (recent.mean_length if recent.episodes else MAX_STEPS)
+        try:
+            score = crew.borrow(steps, _examine, crew.source, crew.step_seconds, policy, episodes)
+        except (Failed, Lost) as error:
+            self._envs = crew if self._failed else None
+            self._failed, then = True, " No more are made." * self._failed
+            message = f"An evaluation failed, and is left out: {last_line(str(error.args[0]))}."
+            warnings.warn(message + then, TropismWarning, stacklevel=1)
+            return None
+        self._failed = False
+        return score
 
     def _open_another(self) -> Envs:
         """A simulator may allow only so many instances, which is no reason to end the run."""

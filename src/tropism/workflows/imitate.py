@@ -20,6 +20,7 @@ from tropism.core.buffers import join_buffers, split_buffers
 from tropism.core.counts import read_count, read_number
 from tropism.core.errors import TropismError
 from tropism.core.recorded import Recording, read_episodes
+from tropism.core.schedules import now
 from tropism.nn.heads import ProductHead
 from tropism.nn.options import QHead
 from tropism.policy.actor import Actor, map_actors
@@ -76,16 +77,18 @@ def imitate(
     recording = read_episodes(learner.problem, opened(episodes), **needs, needs_rewards=False)
     agent._leave_own_loop()
 
-    settings, actor = learner.timetable.at(learner.steps), learner.actor
+    explorer = learner.requested.exploring(doubt)
+    settings, actor = dataclasses.replace(learner, requested=explorer).now, learner.actor
     recurrent = actor.backbone.carry_size > 0
     material = Material(recording, recurrent, _held_out(recording, recurrent, share, random))
     steps = wanted or max(_STEPS, len(material.held) // 25)
     actor = _cloned(actor, settings, material, doubt, steps, random)
     buffers, state = split_buffers(learner.state)
     report: Row = {"episodes": len(recording.lengths), "recorded_steps": len(material.held)}
+    state = _warmed(settings, state, recording)
     if recording.rewarded:
         critic_steps = math.ceil(steps * _CRITIC_STEPS / _STEPS)
-        valuer = Valuer(material, actor, float(settings.discount), critic_steps, random)
+        valuer = Valuer(material, actor, float(now(settings.discount)), critic_steps, random)
         state = _valued(settings, state, valuer)
         actor = valuer.q_network() if isinstance(actor.head, QHead) else actor
         report["explained_variance"] = valuer.explained_variance
@@ -98,6 +101,7 @@ def imitate(
     for name, same in cloning.agreement(actor.actions, *both).items():
         report[name] = float(same[material.held].mean()) if material.held.any() else None
     with uninterrupted():
+        learner.amend(explorer)
         learner.state = join_buffers(buffers, state)
         learner.masked.update(recording.masked)
         learner.updates += 1
@@ -113,6 +117,8 @@ def summary(report: Any) -> str:
         parts = [f"{k[10:]} {x:.0%}" for k, x in report.items() if k.startswith("agreement/")]
         text += f" The policy agrees on {report['agreement']:.1%} of the held-out steps"
         text += f" ({', '.join(parts)})." if parts else "."
+    else:
+        text += " Nothing could be held out, so the agreement is unknown."
     if "explained_variance" not in report:
         text += " There were no rewards, so the critic is as it was."
     return text
@@ -155,14 +161,22 @@ def _cloned(
     return actor.with_predictor(fitted.backbone, fitted.output)
 
 
+def _warmed(settings: Algorithm, state: Any, recording: Recording) -> Any:
+    """The count of rewards ends the warm-up, which a policy that works has no use for."""
+    if not isinstance(settings, off_policy.OffPolicy):
+        return state
+    rewards = state.rewards
+    if recording.rewarded:
+        rewards = rewards.update(recording.steps.reward, recording.steps.valid)
+    elif not rewards.count:  # Zeros, which real rewards of any size soon outweigh.
+        rewards = jax.tree.map(jnp.zeros_like, rewards)
+    count = jnp.maximum(rewards.count, settings.warmup_steps)
+    return dataclasses.replace(state, rewards=dataclasses.replace(rewards, count=count))
+
+
 def _valued(settings: Algorithm, state: Any, valuer: Valuer) -> Any:
     """The state with its critic fitted, and any target network as a copy of it."""
     if isinstance(settings, off_policy.OffPolicy):
-        steps = valuer.material.recording.steps
-        rewards = state.rewards.update(steps.reward, steps.valid)
-        # The count ends the warm-up, whose random actions a policy that works has no need of.
-        count = jnp.maximum(rewards.count, settings.warmup_steps)
-        state = dataclasses.replace(state, rewards=dataclasses.replace(rewards, count=count))
         valuer.unit = float(off_policy.reward_unit(settings, state))
 
     def is_critic(node: Any) -> bool:

@@ -109,8 +109,10 @@ def train_many(
                 with open_pool(cluster, most, device) as pool:
                     places = [device] if cluster else devices.singly(device)
                     in_a_pool(members, plan, pool, places, bar)
-    except Exception:
-        if not any(run.trained for run in runs):  # So that the corrected call can have the folder.
+    except Exception as error:
+        if any(run.trained for run in runs):
+            error.add_note(f"To finish all the runs: {Run(runs[0].folder.parent).resume_command}")
+        else:  # So that the corrected call can have the folder.
             for run in runs:
                 Keeper(run, None).discard()
         raise

@@ -17,7 +17,7 @@ from tropism.agent.learner import Learner, uninterrupted
 from tropism.core.errors import Diverged
 from tropism.drivers.fleet import Fleet
 from tropism.engines.pool import Pool
-from tropism.engines.remote import Home
+from tropism.engines.remote import Home, sendable
 from tropism.envs.host import HostEnvs
 from tropism.envs.opening import Compiled, open_envs
 from tropism.envs.portable import Portable
@@ -142,7 +142,13 @@ class _Job:
             return self._train(self.folder), None
         with tempfile.TemporaryDirectory() as folder:
             Run(Path(folder)).put_files(self.folder)
-            return self._train(Path(folder)), Run(Path(folder)).files()
+            found: Any
+            try:
+                found = self._train(Path(folder))
+            except Exception as error:  # Its checkpoint must still get home.
+                vars(error).pop("__notes__", None)  # They name this folder.
+                found = sendable(error)
+            return found, Run(Path(folder)).files()
 
     def _train(self, out: Path | None) -> tuple[Any, ...]:
         member, plan = Member(Learner(**self.member), None), self.plan
@@ -191,10 +197,12 @@ def in_a_pool(
             folder = None if run is None else run.folder if pool.shares_files else run.files()
             pool.submit(member, _Job(facts, source, plan, place, folder))
         member, reply = pool.next()
-        ((arrays, header), *rest), files = reply.result()
-        member.learner = saving.restore(Path(), arrays, header, member.learner.requested)[0]
-        member.metrics, member.recent, member.failure = rest
+        found, files = reply.result()
         if files is not None:
             with member.run.locked():
                 member.run.put_files(files)
+        if isinstance(found, Exception):
+            raise found
+        (arrays, header), member.metrics, member.recent, member.failure = found
+        member.learner = saving.restore(Path(), arrays, header, member.learner.requested)[0]
         bar.advance(plan.steps)

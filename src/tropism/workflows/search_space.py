@@ -86,13 +86,15 @@ class SearchSpace:
             given = {name: x for part in merged for name, x in part.items()}
             own = _changed(base)
             given = {name: x for name, x in given.items() if x is not None and name not in own}
-        if not isinstance(given, Mapping) or not given:
+        self.base, self.axes = base, dict(_axes(given)) if isinstance(given, Mapping) else {}
+        if not self.axes:
             raise TropismError(f"space must name at least one setting, got {given!r}. {_FORM}")
-        self.base, self.axes = base, dict(_axes(given))
         for name, axis in self.axes.items():
             ends = axis.options.values() if isinstance(axis, Choices) else (axis.low, axis.high)
             tried = [_field(_with(base, name, value), name) for value in ends]
             if isinstance(axis, Range):  # The setting's own type says whether it is whole.
+                if isinstance(tried[0], tuple):
+                    raise TropismError(f"{name} takes no range. List its choices: [(64, 64), ...].")
                 kind = int if all(isinstance(x, int) for x in tried) else float
                 self.axes[name] = Range(kind(axis.low), kind(axis.high), axis.log)
 

@@ -17,7 +17,7 @@ from optuna.trial import TrialState
 from tropism.core.errors import Diverged, TropismError
 from tropism.core.writing import writing
 from tropism.engines.pool import Pool
-from tropism.engines.remote import Failed, Reply
+from tropism.engines.remote import Failed, Reply, last_line
 from tropism.storage import files
 from tropism.workflows.search_space import SearchSpace
 from tropism.workflows.trials import Course, Outcome
@@ -113,11 +113,11 @@ class Search:
 
     def run(self, trials: int) -> None:
         self._take_up_the_interrupted()
-        self._errors: list[Exception] = []
-        left = trials - len(finished(self.study))
-        while left > 0 or self.pool.running:
-            if left > 0 and self.pool.running < self.pool.size:
-                left -= 1
+        self._errors = 0
+        self._left = trials - len(finished(self.study))
+        while self._left > 0 or self.pool.running:
+            if self._left > 0 and self.pool.running < self.pool.size:
+                self._left -= 1
                 self._begin()
             else:
                 (running, seed), reply = self.pool.next()
@@ -139,8 +139,11 @@ class Search:
         else:
             self._go_on(running)
 
+    def _steps_to(self, rung: int) -> int:
+        return math.ceil(self.course.steps * rung / RUNGS[-1])
+
     def _go_on(self, running: _Running) -> None:
-        until = math.ceil(self.course.steps * RUNGS[running.rung] / RUNGS[-1])
+        until = self._steps_to(RUNGS[running.rung])
         for seed, outcome in running.outcomes.items():
             arguments = running.settings, seed, outcome and outcome.saved, until, self.episodes, 0
             self.pool.submit((running, seed), self.course.run, *arguments)
@@ -162,8 +165,10 @@ class Search:
             self._fail(trial, error)
             return
         score = statistics.fmean(outcome.score for outcome in outcomes)
-        trial.report(score, RUNGS[running.rung])
-        running.rung += 1
+        taken = min(outcome.steps for outcome in outcomes)  # A long rollout may pass several rungs.
+        running.rung = sum(self._steps_to(rung) <= taken for rung in RUNGS)
+        trial.set_user_attr("scores", [*trial.user_attrs.get("scores", ()), (taken, score)])
+        trial.report(score, RUNGS[running.rung - 1])
         if running.rung == len(RUNGS):
             self._end(trial, "complete", score)
         elif trial.should_prune():
@@ -172,15 +177,17 @@ class Search:
             self._go_on(running)
 
     def _fail(self, trial: optuna.Trial, error: Exception) -> None:
-        """Its state is "pruned", since the sampler would learn nothing from one that "failed"."""
-        trial.set_user_attr("error", str(error).strip().splitlines()[-1])
-        if not isinstance(error, Diverged):
-            self._errors.append(error)
-            scored = any(x.intermediate_values for x in self.study.get_trials(deepcopy=False))
-            if len(self._errors) >= _FAILURES and not scored:
-                error.add_note(f"The first {_FAILURES} trials failed, so the search has stopped.")
-                raise error
-        self._end(trial, "diverged" if isinstance(error, Diverged) else "failed")
+        """It is told as "pruned", since the sampler learns nothing from one that "failed"."""
+        trial.set_user_attr("error", last_line(str(error)))
+        scored = any(x.intermediate_values for x in self.study.get_trials(deepcopy=False))
+        if scored or isinstance(error, Diverged):
+            self._end(trial, "diverged" if isinstance(error, Diverged) else "failed")
+            return
+        self.study.tell(trial, state=TrialState.FAIL)  # The settings are hardly to blame.
+        self._left, self._errors = self._left + 1, self._errors + 1
+        if self._errors == _FAILURES:
+            error.add_note(f"The first {_FAILURES} trials failed, so the search has stopped.")
+            raise error
 
     def _end(self, trial: optuna.Trial, outcome: str, score: float | None = None) -> None:
         trial.set_user_attr("outcome", outcome)

@@ -71,7 +71,7 @@ def train(
         overlap: Workers gather the next rollout during an update, with the policy from before it.
         step_seconds: A worker whose step or reset takes longer is replaced. By default 600.
         max_restarts: How many crashed simulators and lost workers to replace. By default 10, and
-            2 more for each worker.
+            3 more for each worker.
     """
     evaluation = eval_env, eval_every, eval_episodes
     staffing = Staffing(workers, cluster, overlap, step_seconds, max_restarts)

@@ -20,6 +20,7 @@ from tropism.core.settings import custom_fields
 from tropism.core.writing import write_atomically
 from tropism.engines.choosing import open_pool, read_cluster
 from tropism.engines.pool import Pool
+from tropism.engines.remote import last_line
 from tropism.envs.portable import Portable
 from tropism.reports import tuning
 from tropism.reports.summary import Summary
@@ -28,6 +29,7 @@ from tropism.workflows.plan import Plan
 from tropism.workflows.search_space import SearchSpace
 from tropism.workflows.trials import Course
 
+_ATTEMPTS = 3
 _TEST_EPISODES = 5
 """For each episode of an evaluation during the search."""
 
@@ -94,12 +96,9 @@ def tune(
     about |= {"seed": first, "seeds": len(seen), "eval_episodes": episodes, "prune": bool(prune)}
 
     def described(found: Any) -> Trial:
-        shares = found.intermediate_values.items()
-        scores = {math.ceil(plan.steps * rung / studies.RUNGS[-1]): x for rung, x in shares}
         notes, point = found.user_attrs, {name: found.params[name] for name in search_space.axes}
-        return Trial(
-            found.number, notes["outcome"], scores, notes["steps"], point, notes.get("error", "")
-        )
+        facts = notes["outcome"], dict(notes.get("scores", ())), notes["steps"]
+        return Trial(found.number, *facts, point, notes.get("error", ""))
 
     def say(text: object) -> None:
         if progress:
@@ -129,8 +128,8 @@ def tune(
 
 
 def _ranked(trials: list[Trial]) -> list[Trial]:
-    def merit(trial: Trial) -> tuple[Any, ...]:
-        return trial.outcome == "complete", len(trial.scores), trial.score if trial.scores else 0
+    def merit(trial: Trial) -> tuple[bool, float]:
+        return trial.outcome == "complete", trial.score if trial.scores else -math.inf
 
     ranked = sorted(trials, key=merit, reverse=True)
     if ranked[0].outcome != "complete":
@@ -143,16 +142,24 @@ def _tested(
 ) -> list[Summary]:
     """The study keeps each score, so none is earned twice. A run that diverges has None."""
     scores = dict(study.user_attrs.get("tests", {}))
-    for label, settings in pair.items():
-        for seed in [seed for seed in seeds if f"{label}/{seed}" not in scores]:
-            pool.submit(
-                f"{label}/{seed}", course.run, settings, seed, None, course.steps, episodes, 1
-            )
-    while pool.running:
-        key, reply = pool.next()
-        scores[key] = None if isinstance(reply.error, Diverged) else reply.result().score
-        study.set_user_attr("tests", scores)
-    known = {key: math.nan if score is None else score for key, score in scores.items()}
+    runs = {f"{label}/{seed}": (x, seed) for label, x in pair.items() for seed in seeds}
+    for _ in range(_ATTEMPTS):
+        for key in [key for key in runs if key not in scores]:
+            pool.submit(key, course.run, *runs[key], None, course.steps, episodes, 1)
+        while pool.running:
+            key, reply = pool.next()
+            if reply.error is None or isinstance(reply.error, Diverged):
+                scores[key] = None if reply.error else reply.result().score
+                study.set_user_attr("tests", scores)
+            else:
+                failure = last_line(str(reply.error))
+    if missing := [key for key in runs if key not in scores]:
+        message = f"The test of {', '.join(missing)} failed, and has no score: {failure}."
+        warnings.warn(message, TropismWarning, stacklevel=3)
+    known = {
+        key: math.nan if score is None else score
+        for key, score in (dict.fromkeys(runs) | scores).items()
+    }
     return [Summary(x.capitalize(), [known[f"{x}/{seed}"] for seed in seeds]) for x in pair]
 
 
