@@ -66,22 +66,27 @@ def interpreter(library, peers, old_python="python3.8"):
     return python
 
 
+def pinned(command, cache):
+    """The JSON that the command prints last, with the times at which it began and ended."""
+    settings = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3"}
+    began = time.time()
+    finished = subprocess.run(
+        command,
+        env={**os.environ, **settings, "TROPISM_CACHE": cache},
+        preexec_fn=lambda: os.sched_setaffinity(0, {max(os.sched_getaffinity(0))}),
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    return {**json.loads(finished.stdout.splitlines()[-1]), "began": began, "ended": time.time()}
+
+
 def measure(python, library, path, seed, cache):
     """A whole process is timed from here. Tropism's cache is empty for `first-process`."""
     runner = HERE / "runners" / f"run_{library.lower().replace('-', '_')}.py"
     with tempfile.TemporaryDirectory() as empty:
-        settings = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3"}
-        settings["TROPISM_CACHE"] = empty if path == "first-process" else cache
-        began = time.time()
-        finished = subprocess.run(
-            [python, runner, path, str(PATHS[path][0]), str(seed)],
-            env={**os.environ, **settings},
-            preexec_fn=lambda: os.sched_setaffinity(0, {max(os.sched_getaffinity(0))}),
-            stdout=subprocess.PIPE,
-            check=True,
-        )
-        found = json.loads(finished.stdout.splitlines()[-1])
-        return {**found, "seconds": found["seconds"] or time.time() - began, "began": began}
+        command = [python, runner, path, str(PATHS[path][0]), str(seed)]
+        found = pinned(command, empty if path == "first-process" else cache)
+    return {**found, "seconds": found["seconds"] or found["ended"] - found["began"]}
 
 
 def spread(values, form):

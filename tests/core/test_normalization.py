@@ -36,6 +36,14 @@ def test_a_constant_is_exactly_zero_and_an_outlier_is_clipped():
     ]
 
 
+def test_bounds_take_the_place_of_statistics_where_there_are_two():
+    space = Space(spaces.Box(np.float32([280, 0]), np.float32([300, np.inf])))
+    batch = {"observation": np.float32([[281, 1], [282, 3]])}
+    normalizer = Normalizer.initial(space, enabled="bounds").update(batch, np.ones(2, bool), None)
+    found = normalizer({"observation": np.float32([[280, 1], [295, 5]])})["observation"]
+    np.testing.assert_allclose(found, [[-2, -1], [1, 3]], rtol=1e-6)
+
+
 @pytest.mark.parametrize(("half_life", "mean"), [(None, 3.0), (100.0, 4.0), (50.0, 4.8)])
 def test_a_half_life_forgets(half_life, mean):
     batches = np.zeros(100, "f"), np.full(100, 6, "f")

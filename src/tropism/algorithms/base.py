@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import equinox as eqx
 import optax
@@ -59,6 +59,7 @@ class Algorithm(Settings, abc.ABC):
         max_grad_norm: * Each network's gradient is scaled down to this norm. None turns that off.
         network: The shape of the networks.
         normalize_observations: Standardise each observed number by its running mean and variance.
+            With `"bounds"`, a number that has both bounds is instead scaled so that they are ±2.
         normalizer_half_life: For observations that drift: the steps after which an observation has
             half its weight in those statistics. With None, all weigh the same for ever.
         scale_rewards: Let the critic work in units of the returns it sees, so that learning does
@@ -78,7 +79,7 @@ class Algorithm(Settings, abc.ABC):
     optimizer: Annotated[str | Callable[..., Any], _NOT_BUILT, one_of(OPTIMIZERS)] = "adam"
     max_grad_norm: Limit | None = 0.5
     network: Network = Network()
-    normalize_observations: bool = True
+    normalize_observations: bool | Literal["bounds"] = True
     normalizer_half_life: Positive | None = None
     scale_rewards: bool = True
     scale_actions: bool = True

@@ -1,6 +1,7 @@
 """Turns raw observations into network inputs of about unit scale."""
 
-from typing import Self
+import dataclasses
+from typing import Literal, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -59,6 +60,17 @@ def _statistics_shape(leaf: Box) -> tuple[int, ...]:
     return (*leaf.shape[:axis], 1, 1, *leaf.shape[axis + 2 :])
 
 
+def _from_bounds(leaf: Box, running: Moments) -> Moments:
+    """Statistics that take the bounds to ±2, for each element that has both."""
+    low, high, limit = leaf.bounds
+    if running.mean.shape != leaf.shape:
+        low, high = low.min(), high.max()
+    bounded = (low > -limit) & (high < limit) & (low < high)
+    mean = jnp.where(bounded, np.float32((low + high) / 2), running.mean)
+    variance = jnp.where(bounded, np.float32(((high - low) / 4) ** 2), running.variance)
+    return Moments(running.count, mean, variance)
+
+
 class Normalizer(eqx.Module):
     """Standardises numbers by their running statistics, and spells choices out as one-hot vectors.
 
@@ -67,11 +79,19 @@ class Normalizer(eqx.Module):
 
     statistics: dict[str, Moments]
     space: Space = eqx.field(static=True)
+    by_bounds: bool = eqx.field(static=True)
 
     @classmethod
-    def initial(cls, space: Space, *, enabled: bool) -> Self:
+    def initial(cls, space: Space, *, enabled: bool | Literal["bounds"]) -> Self:
         boxes = [leaf for leaf in space.leaves if isinstance(leaf, Box) and enabled]
-        return cls({leaf.name: Moments.initial(_statistics_shape(leaf)) for leaf in boxes}, space)
+        statistics = {leaf.name: Moments.initial(_statistics_shape(leaf)) for leaf in boxes}
+        return cls({}, space, enabled == "bounds")._holding(statistics)
+
+    def _holding(self, statistics: dict[str, Moments]) -> Self:
+        for leaf in self.space.leaves:
+            if self.by_bounds and isinstance(leaf, Box):
+                statistics[leaf.name] = _from_bounds(leaf, statistics[leaf.name])
+        return dataclasses.replace(self, statistics=statistics)
 
     def __call__(self, observation: dict[str, Array]) -> dict[str, Array]:
         """Float inputs by leaf name, for stored observations with any batch axes."""
@@ -101,7 +121,7 @@ class Normalizer(eqx.Module):
                 x = observation[leaf.name].astype(jnp.float32)
                 x = _pixels_first(leaf, x) if _holds_pixels(leaf) else x
                 statistics[leaf.name] = self.statistics[leaf.name].update(x, valid, keep)
-        return type(self)(statistics, self.space)
+        return self._holding(statistics)
 
     def or_else(self, other: Self) -> Self:
         """These statistics if they have seen any data, and otherwise the other's."""
@@ -109,4 +129,4 @@ class Normalizer(eqx.Module):
             name: select(ours.count > 0, ours, other.statistics[name])
             for name, ours in self.statistics.items()
         }
-        return type(self)(chosen, self.space)
+        return dataclasses.replace(self, statistics=chosen)

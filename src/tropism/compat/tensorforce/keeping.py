@@ -1,0 +1,100 @@
+"""What a Tensorforce agent writes: saved agents, the saver's checkpoints, and summaries."""
+
+import json
+import re
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tropism.compat.tensorforce.arguments import Arguments, from_file, refusal
+from tropism.core.counts import read_count
+from tropism.core.errors import TropismError
+from tropism.core.writing import write_atomically, writing
+
+UNITS = ("timesteps", "episodes", "updates")
+_MARK, _FORMAT = "tropism", 1
+
+RETRAIN = (
+    "Train the agent again, or record traces with Tensorforce and pretrain on them. To ship a "
+    "policy, export it as ONNX: agent.native.policy().export('policy.onnx')"
+)
+
+
+def weights_of(description: Path) -> Path:
+    return description.with_suffix(".safetensors")
+
+
+def describe(file: Path, description: Mapping[str, Any]) -> None:
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    text = json.dumps({_MARK: _FORMAT, **description}, indent=2, default=plain)
+    write_atomically(file, f"{text}\n".encode())
+
+
+def numbered(folder: Path, name: str) -> list[Path]:
+    """The descriptions whose names end in a count, the lowest first."""
+    found = [re.fullmatch(rf"{re.escape(name)}-(\d+)\.json", x.name) for x in folder.glob("*")]
+    return [folder / x[0] for x in sorted(filter(None, found), key=lambda x: int(x[1]))]
+
+
+def find(folder: Path, name: str) -> tuple[Path, dict[str, Any]]:
+    """The description of that name, or else its latest numbered one."""
+    name = re.sub(r"\.(json|safetensors|npz|hdf5)$", "", name)
+    files = [*numbered(folder, name)[-1:], *filter(Path.exists, [folder / f"{name}.json"])]
+    file = max(reversed(files), key=lambda x: x.stat().st_mtime, default=None)
+    description = from_file(file)
+    if isinstance(description, dict) and _MARK in description:
+        if description[_MARK] > _FORMAT:
+            raise TropismError(f"{file} is in a newer format. Upgrade Tropism.")
+        assert file is not None
+        return file, description
+    if file is not None or any(folder.glob("*.index")) or any(folder.glob("**/saved_model.pb")):
+        raise refusal(f"what TensorFlow saved in {folder}", RETRAIN)
+    raise TropismError(f"{folder} holds no saved agent called {name!r}.")
+
+
+class Saver:
+    def __init__(self, given: Arguments, name: str) -> None:
+        self.folder = Path(given.take("directory")).expanduser()
+        self.name, self.unit = given.take("filename", None) or name, given.take("unit", "updates")
+        self._every = read_count("frequency", given.take("frequency", 10))
+        self._most = read_count("max_checkpoints", given.take("max_checkpoints", 10))
+        given.refuse("max_hour_frequency", "Call agent.save for a checkpoint that must stay")
+        given.finish()
+        if self.unit not in UNITS:
+            raise TropismError(f"The saver's unit must be one of {UNITS}, got {self.unit!r}.")
+        self.last = 0
+
+    def due(self, count: int) -> bool:
+        return count >= self.last + self._every
+
+    def saved(self, count: int) -> None:
+        self.last = count
+        for old in numbered(self.folder, self.name)[: -self._most]:
+            old.unlink()
+            weights_of(old).unlink(missing_ok=True)
+
+
+class Summarizer:
+    def __init__(self, given: Arguments) -> None:
+        from tensorboardX import SummaryWriter
+
+        name = given.take("filename", None) or time.strftime("summary-%Y%m%d-%H%M%S")
+        folder, seconds = Path(given.take("directory")).expanduser() / name, given.take("flush", 10)
+        how = "each episode's return and length are written, and Tropism's metrics"
+        given.approximate("summaries", how, "all")
+        given.approximate("labels", how, "all")
+        given.approximate("max_summaries", "no earlier summary is deleted")
+        given.finish()
+        with writing(folder):
+            self._writer = SummaryWriter(str(folder), flush_secs=seconds)
+
+    def add(self, values: Mapping[str, float | None], timesteps: int) -> None:
+        for name, value in values.items():
+            if value is not None:
+                self._writer.add_scalar(name, value, timesteps)
+
+    def close(self) -> None:
+        self._writer.close()

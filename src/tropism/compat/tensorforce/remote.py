@@ -1,0 +1,57 @@
+"""Tensorforce's `remote="multiprocessing"`: an environment in a process of its own."""
+
+import functools
+from typing import Any
+
+from tropism.compat.tensorforce.environment import Environment
+from tropism.core.errors import TropismError
+from tropism.engines.local import Local
+from tropism.engines.remote import Home, Lost, request
+
+_GRACE_SECONDS = 5.0
+
+
+def _create(home: Home, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    home.kept["environment"] = environment = Environment.create(*arguments, **keywords)
+    home.callback(environment.close)
+
+
+def _use(home: Home, name: str, *arguments: Any) -> Any:
+    return getattr(home.kept["environment"], name)(*arguments)
+
+
+class InAProcess(Environment):
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        asked = request(_create, arguments, keywords)
+        self._remote = Local().start({}, cores=1)
+        try:
+            self._call(asked)
+        except BaseException:
+            self.close()
+            raise
+
+    def _call(self, asked: bytes) -> Any:
+        try:
+            return self._remote.call(asked).result()
+        except Lost as lost:
+            raise TropismError(
+                f"An environment was lost: {lost}. tropism.train(..., workers=N) replaces those."
+            ) from None
+
+    def _ask(self, name: str, *arguments: Any) -> Any:
+        return self._call(request(_use, name, *arguments))
+
+    states = functools.partialmethod(_ask, "states")
+    actions = functools.partialmethod(_ask, "actions")
+
+    def max_episode_timesteps(self) -> int | None:
+        return self._ask("max_episode_timesteps")
+
+    def reset(self, num_parallel: int | None = None) -> Any:
+        return self._ask("reset", num_parallel)
+
+    def execute(self, actions: Any) -> Any:
+        return self._ask("execute", actions)
+
+    def close(self) -> None:
+        self._remote.end(_GRACE_SECONDS)

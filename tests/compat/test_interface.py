@@ -1,0 +1,194 @@
+"""Environments, the agent's calls and the runner, apart from learning."""
+
+import json
+import shutil
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import tropism
+from tests.compat.plants import Shop, Valve, play
+from tropism.compat.tensorforce import Agent, Environment, Runner, TensorforceError
+
+SAMPLES = Path(__file__).parents[1] / "samples" / "tensorforce"
+CONSTANT = dict(agent="constant", action_values=1)
+
+
+def raises(words):
+    return pytest.raises(TensorforceError, match=words)
+
+
+class TestEnvironment:
+    def test_every_form_gives_the_same(self, tmp_path):
+        spec = dict(environment="gym", level="CartPole", max_episode_timesteps=7)
+        (file := tmp_path / "pole.json").write_bytes(b"\xef\xbb\xbf" + json.dumps(spec).encode())
+        made = [Environment.create(x) for x in (spec, file, str(file))]
+        made += [Environment.create(**spec), Environment.create(gym.make("CartPole-v1"), 7)]
+        for environment in made:
+            assert environment.actions() == dict(type="int", num_values=2, shape=())
+            environment.reset()
+            assert [environment.execute(n % 2)[1] for n in range(7)] == [0] * 6 + [2]
+
+    def test_a_limit_may_be_above_gymnasiums(self):
+        environment = Environment.create("gym", 201, level="MountainCar-v0")
+        environment.reset()
+        assert [environment.execute(1)[1] for _ in range(201)] == [0] * 200 + [2]
+
+    def test_the_environment_learns_of_its_limit(self):
+        shop = Shop()
+        Environment.create(shop, max_episode_timesteps=4)
+        assert shop.max_episode_timesteps() == 4
+
+    def test_the_custom_cartpole_follows_gymnasiums_physics(self):
+        fixed = dict(pole_mass=0.1, pole_length=0.5, cart_mass=1.0, relative_force=10 / 9.8)
+        ours = Environment.create("custom_cartpole", state_location=True, **fixed)
+        theirs, order = gym.make("CartPole-v1").unwrapped, [3, 2, 0, 1]
+        theirs.reset(seed=0)
+        theirs.state = ours.reset()[order]
+        for action in (0, 1, 1, 0, 1):
+            expected = theirs.step(action)[0]
+            np.testing.assert_allclose(ours.execute(action)[0][order], expected, atol=1e-6)
+
+    def test_as_gymnasium(self):
+        env = Environment.create(Shop, max_episode_timesteps=1).to_gymnasium()
+        observation, info = env.reset()
+        assert observation in env.observation_space
+        (legal,) = np.nonzero(info["action_mask"]["machine"])
+        assert observation["floor"]["down"] not in legal
+        assert env.step({**env.action_space.sample(), "machine": legal[0]})[2:4] == (False, True)
+
+    def test_reward_shaping(self):
+        environment = Environment.create(Valve, reward_shaping=lambda s, a, t, r, n: (7.0, True))
+        environment.reset()
+        assert environment.execute(0)[1:] == (1, 7.0)
+
+    def test_sockets_point_to_ray(self):
+        with raises("cluster='ray'"):
+            Environment.create(Valve, remote="socket-server", port=1)
+
+
+class TestAgent:
+    @pytest.fixture
+    def valve(self):
+        return Environment.create(Valve)
+
+    @pytest.mark.parametrize(("terminal", "value"), [(1, 1.0), (2, 2.0)])
+    def test_only_a_time_limit_bootstraps(self, valve, terminal, value):
+        """One state, a reward of 1 and a discount of a half."""
+        settings = dict(memory=200, batch_size=8, update_frequency=1, learning_rate=0.01)
+        agent = Agent.create("dqn", valve, discount=0.5, config=dict(seed=0), **settings)
+        for _ in range(300):
+            agent.act([0.5])
+            agent.observe(reward=1.0, terminal=terminal)
+
+        assert tropism.appraise(agent.native, [0.5]).value == pytest.approx(value, abs=0.1)
+
+    def test_batches_count_episodes(self, valve):
+        agent, updates = Agent.create("ppo", valve, batch_size=3, update_frequency=2), []
+        for _ in range(7):
+            agent.act([0.5])
+            updates.append(agent.observe(reward=1.0, terminal=True))
+        assert updates == [0, 0, 1, 0, 1, 0, 1]
+
+    def test_calls_out_of_order_and_bad_values_change_nothing(self, valve):
+        agent = Agent.create("ppo", valve, batch_size=1)
+        with raises("Call act first"):
+            agent.observe(reward=0.0)
+        with raises("finite|NaN|nan"):
+            agent.act([np.nan])
+        with raises("'extra'"):
+            agent.act(dict(state=[0.5], extra=1))
+        agent.act([0.5])
+        with raises("twice"):
+            agent.act([0.5])
+        with raises("reward"):
+            agent.observe(reward=np.inf)
+        with raises("terminal"):
+            agent.observe(reward=0.0, terminal=3)
+        assert agent.observe(reward=1.0, terminal=True) == 1
+        assert agent.timesteps == 1
+
+    def test_the_constant_agent_obeys_masks_where_no_value_is_given(self):
+        shop = Environment.create(Shop)
+        agent = Agent.create("constant", shop, action_values=dict(rush=True))
+        states = dict(shop.reset(), machine_mask=[False, False, True])
+        found = agent.act(states, independent=True)
+        assert (found["machine"], found["rush"], found["speed"].tolist()) == (2, True, [2, 2])
+
+    def test_the_summarizer_writes_each_episode(self, valve, tmp_path):
+        agent = Agent.create(CONSTANT, valve, summarizer=dict(directory=tmp_path, filename="a"))
+        play(agent, valve, 2)
+        agent.close()
+        found = EventAccumulator(str(tmp_path / "a")).Reload().Scalars("episode-length")
+        assert [(x.step, x.value) for x in found] == [(10, 10), (20, 10)]
+
+    def test_the_recorder_writes_what_tensorforces_does(self, tmp_path):
+        specs = dict(states=dict(type="float", shape=2), actions=dict(type="int", num_values=2))
+        recorder = dict(directory=tmp_path, frequency=2)
+        agent = Agent.create(lambda x: int(x[0] > 0.5), recorder=recorder, **specs)
+        for terminal in (1, 2) * 2:
+            for age in range(3):
+                agent.act([age, 1.0])
+                agent.observe(reward=age, terminal=terminal * (age == 2))
+        ours, theirs = (sorted(x.glob("*.npz")) for x in (tmp_path, SAMPLES / "single"))
+        assert [x.name for x in ours] == [x.name for x in theirs] != []
+        for files in zip(ours, theirs, strict=True):
+            with np.load(files[0]) as found, np.load(files[1]) as expected:
+                np.testing.assert_equal(dict(found), dict(expected))
+
+    def test_the_stored_sample_loads(self):
+        agent = Agent.load(SAMPLES / "saved-1")
+        assert (agent.episodes, agent.timesteps, agent.updates) == (60, 600, 15)
+        assert agent.act([[0.2], [0.8]], independent=True).tolist() == [0, 1]
+
+    def test_a_saver_does_not_overwrite(self, valve, tmp_path):
+        shutil.copytree(SAMPLES / "saved-1", tmp_path, dirs_exist_ok=True)
+        with raises("Agent.load"):
+            Agent.create("ppo", valve, batch_size=1, saver=tmp_path)
+
+    def test_tensorflows_files_point_to_retraining_and_onnx(self, valve, tmp_path):
+        (tmp_path / "agent.json").write_text('{"agent": "ppo"}')
+        with raises("Train the agent again.*ONNX"):
+            Agent.load(tmp_path)
+        with raises("ONNX"):
+            Agent.create(CONSTANT, valve).save(tmp_path, format="saved-model")
+
+
+class TestRunner:
+    @pytest.mark.parametrize(
+        ("limit", "counts"), [(dict(num_episodes=3), (3, 30)), (dict(num_timesteps=25), (2, 25))]
+    )
+    def test_limits_and_statistics(self, limit, counts):
+        runner = Runner(CONSTANT, Valve)
+        runner.run(**limit)
+        assert (runner.episodes, runner.timesteps) == counts
+        assert runner.episode_timesteps == [10] * counts[0]
+        assert all(np.less(runner.episode_agent_seconds, runner.episode_seconds))
+
+    def test_by_updates(self):
+        runner = Runner(dict(agent="ppo", batch_size=2), Valve)
+        runner.run(num_updates=3)
+        assert runner.episodes == 6
+
+    def test_callbacks(self):
+        runner, seen = Runner(CONSTANT, Valve), []
+
+        def callback(runner, parallel):
+            seen.append(runner.episodes)
+            return len(seen) < 3
+
+        runner.run(num_episodes=100, callback=callback, callback_episode_frequency=2)
+        assert seen == [2, 4, 6]
+
+    def test_an_evaluation_environment_saves_the_best(self, tmp_path):
+        runner, scores = (
+            Runner(CONSTANT, Valve, num_parallel=2, evaluation=True),
+            iter([1, 3, 2, 0]),
+        )
+        judge = dict(evaluation_callback=lambda _: next(scores), save_best_agent=tmp_path)
+        runner.run(num_episodes=4, **judge)
+        assert (len(runner.episode_returns), runner.best_evaluation_score) == (4, 3)
+        assert Agent.load(tmp_path, "best-model").episodes == 2
