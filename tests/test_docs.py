@@ -49,7 +49,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
         if language == "python":
             names = runpy.run_path(str(file), names)
             ran += 1
-        for line in re.findall(r"^tropism .*", code.replace("\\\n", ""), re.MULTILINE):
+        commands = code.replace("\\\n", "") if language == "sh" else ""
+        for line in re.findall(r"^tropism .*", commands, re.MULTILINE):
             monkeypatch.setattr(sys, "argv", shlex.split(line, comments=True))
             with pytest.raises(SystemExit) as stopped:
                 cli.main()
@@ -62,6 +63,11 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^::: tropism\.(\w+)$", (ROOT / "docs" / "api.md").read_text(), re.M)
+    assert set(listed) == set(dir(tropism)) - {"__version__", "extend", "optim"}
 
 
 @pytest.mark.parametrize("kind", [*CATALOG.values(), tropism.Network, tropism.SoftTree])

@@ -167,8 +167,8 @@ def filled(settings, action_space, rewards, critic=False):
     seen, later = ({"observation": jnp.float32(x).reshape(-1, 1, 1) / 10} for x in (t, t + 1))
     rows = rows.replace(observation=seen, next_observation=later, valid=~rows.valid)
     rows = rows.replace(mask=~rows.mask, next_mask=~rows.mask, reward=jnp.float32(rewards)[:, None])
-    backbone = state.networks.critic.backbone if critic else None
-    return settings, remember(settings, state, rows, backbone), rows
+    memory = state.networks.critic.carries if critic else None
+    return settings, remember(settings, state, rows, memory), rows
 
 
 def lesson_at(state, index, number=1, burn_in=0, length=1):

@@ -205,10 +205,10 @@ def test_several_seeds(run):
 
 def test_record_a_controller_imitate_it_and_train_on(run, monkeypatch):
     monkeypatch.setattr(importlib.import_module("tropism.workflows.imitate"), "_STEPS", 300)
-    Path("plant.py").write_text("def lean(seen):\n    return int(seen[2] + seen[3] > 0)\n")
-    assert "--env" in run("tropism record plant:lean --out log")[0]
+    Path("leaning.py").write_text("def lean(seen):\n    return int(seen[2] + seen[3] > 0)\n")
+    assert "--env" in run("tropism record leaning:lean --out log")[0]
     recorded = "--episodes 12 --env-arg max_episode_steps=30 --out 'my log'"
-    _, output = run(f"tropism record plant:lean --env CartPole-v1 {recorded}")
+    _, output = run(f"tropism record leaning:lean --env CartPole-v1 {recorded}")
     assert "12 episodes, with a mean return of 30," in output.out
     _, output = run(output.out.split("Next: ")[1] + " --out copy")
     assert float(re.search(r"agrees on ([\d.]+)%", output.out)[1]) > 85

@@ -60,6 +60,24 @@ class TestEnvironment:
         assert observation["floor"]["down"] not in legal
         assert env.step({**env.action_space.sample(), "machine": legal[0]})[2:4] == (False, True)
 
+    @pytest.mark.parametrize("remote", [None, "multiprocessing"])
+    def test_attributes_are_the_environments(self, remote):
+        environment = Environment.create(dict(environment=Valve, remote=remote))
+        environment.reset()
+        environment.high = 7
+        assert (environment.high, environment.execute(7)[2]) == (7, 1)
+        assert not hasattr(environment, "low")
+        environment.close()
+
+    def test_a_limit_holds(self):
+        environment = Environment.create(Valve, max_episode_timesteps=1)
+        with raises("twice"):
+            Environment.create(environment, max_episode_timesteps=2)
+        environment.reset()
+        environment.execute(0)
+        with raises("Call reset"):
+            environment.execute(0)
+
     def test_reward_shaping(self):
         environment = Environment.create(Valve, reward_shaping=lambda s, a, t, r, n: (7.0, True))
         environment.reset()
@@ -117,6 +135,10 @@ class TestAgent:
         states = dict(shop.reset(), machine_mask=[False, False, True])
         found = agent.act(states, independent=True)
         assert (found["machine"], found["rush"], found["speed"].tolist()) == (2, True, [2, 2])
+        with raises("forbids"):
+            Agent.create("constant", shop, action_values=dict(machine=0)).act(states)
+        with raises("outside"):
+            Agent.create("constant", shop, action_values=dict(speed=5))
 
     def test_the_summarizer_writes_each_episode(self, valve, tmp_path):
         agent = Agent.create(CONSTANT, valve, summarizer=dict(directory=tmp_path, filename="a"))
@@ -144,6 +166,23 @@ class TestAgent:
         assert (agent.episodes, agent.timesteps, agent.updates) == (60, 600, 15)
         assert agent.act([[0.2], [0.8]], independent=True).tolist() == [0, 1]
 
+    def test_a_saver_keeps_its_latest_and_what_was_saved_by_hand(self, valve, tmp_path):
+        saver = dict(directory=tmp_path, unit="episodes", frequency=1, max_checkpoints=1)
+        agent = Agent.create(CONSTANT, valve, saver=saver)
+        play(agent, valve, 1)
+        agent.save(tmp_path, append="timesteps")
+        play(agent, valve, 2)
+        assert {x.name for x in tmp_path.iterdir()} == {"agent-10.json", "agent-3.json"}
+        assert Agent.load(tmp_path).episodes == 3
+        agent.restore(filename="agent-10")
+        assert agent.episodes == 1
+
+    def test_a_batch_to_observe_is_for_all_by_default(self, valve):
+        agent = Agent.create(CONSTANT, valve, parallel_interactions=2)
+        agent.act([[0.1], [0.2]], parallel=[0, 1])
+        agent.observe(reward=[1.0, 2.0], terminal=True)
+        assert agent.episodes == 2
+
     def test_a_saver_does_not_overwrite(self, valve, tmp_path):
         shutil.copytree(SAMPLES / "saved-1", tmp_path, dirs_exist_ok=True)
         with raises("Agent.load"):
@@ -159,14 +198,24 @@ class TestAgent:
 
 class TestRunner:
     @pytest.mark.parametrize(
-        ("limit", "counts"), [(dict(num_episodes=3), (3, 30)), (dict(num_timesteps=25), (2, 25))]
+        ("limit", "counts"), [(dict(num_episodes=3), (3, 30)), (dict(num_timesteps=25), (3, 25))]
     )
     def test_limits_and_statistics(self, limit, counts):
         runner = Runner(CONSTANT, Valve)
         runner.run(**limit)
         assert (runner.episodes, runner.timesteps) == counts
-        assert runner.episode_timesteps == [10] * counts[0]
+        assert runner.episode_timesteps == [10, 10, counts[1] - 20]
         assert all(np.less(runner.episode_agent_seconds, runner.episode_seconds))
+
+    def test_long_episodes_are_played_out_beside_short_ones(self):
+        runner = Runner(CONSTANT, environments=[Environment.create(Valve, n) for n in (10, 2)])
+        runner.run(num_episodes=4)
+        assert runner.episode_timesteps == [2, 2, 2, 10]
+
+    def test_an_environment_may_report_its_own_return(self):
+        runner = Runner(CONSTANT, type("Own", (Valve,), {"episode_return": lambda self: 123.0}))
+        runner.run(num_episodes=1)
+        assert runner.episode_returns == [123]
 
     def test_by_updates(self):
         runner = Runner(dict(agent="ppo", batch_size=2), Valve)

@@ -97,6 +97,7 @@ def two_nodes_of_which_one_is_removed():
         with pytest.raises(tropism.TropismError, match="connected already"):
             train(tangle, TINY, 1, workers=1, cluster="127.0.0.1:1")
     finally:
+        ray.shutdown()
         cluster.shutdown()
 
 

@@ -3,7 +3,6 @@
 import json
 import re
 
-import numpy as np
 import pytest
 
 import tropism
@@ -19,7 +18,6 @@ from tests.support import (
 )
 from tropism import PPO, SoftTree, TropismError, TropismWarning
 from tropism.envs.compiled import AsGymnasium
-from tropism.workflows.cloning import _returns_to_go
 
 QUICK = {"steps": 2000, "episodes": 20, "progress": False}
 TEACHER = PPO(network=SMALL, rollout_steps=32, learning_rate=5e-3)
@@ -108,16 +106,6 @@ def test_a_tree_learns_from_scratch(settings):
     agent = train(env, settings.replace(network=SoftTree(depth=2, hidden=16)), 4000)
     assert env.score(agent) == 1
     assert re.match(r"if .*  # [45]\d%", str(agent.rules()))
-
-
-def test_returns_to_go():
-    class Rows:
-        reward = np.float32([1, 2, 4, 8, 16])[:, None]
-        terminated, truncated = np.eye(5, dtype=bool)[[1, 2], :, None]
-        valid = np.ones((5, 1), bool)
-
-    found = _returns_to_go(Rows, np.full((5, 1), 100.0), 0.5)
-    assert found[:, 0].tolist() == [2, 2, 54, 41, 66]
 
 
 @pytest.mark.slow

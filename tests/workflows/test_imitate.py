@@ -1,3 +1,5 @@
+import collections
+
 import applied_tasks
 import gymnasium as gym
 import numpy as np
@@ -7,6 +9,7 @@ from gymnasium import spaces
 import tropism
 from tests.support import SMALL, Cue, Scripted, Tangle, arrays, assert_same_arrays, loop, train
 from tropism import TropismError
+from tropism.workflows.valuing import _returns_to_go
 
 slow = pytest.mark.slow
 MEMORY = tropism.Network(hidden=(16,), recurrent="gru", recurrent_size=8)
@@ -100,6 +103,20 @@ def test_a_replay_agent_goes_on_with_the_exploration_asked_for(rewarded):
     agent = imitated(tropism.DQN(network=SMALL), env, episodes, exploration=0.2)
     train(env, agent, 640)
     assert np.mean(env.actions[9:]) == pytest.approx(0.9, abs=0.04)
+
+
+def test_returns_to_go():
+    terminated, truncated = np.eye(5, dtype=bool)[[1, 2]]
+    rows = collections.namedtuple("Rows", "reward terminated truncated valid")(
+        np.float32([1, 2, 4, 8, 16]), terminated, truncated | (np.arange(5) == 4), np.ones(5, bool)
+    )
+    assert _returns_to_go(rows, 100 * np.float32(rows.truncated), 0.5).tolist() == [
+        2,
+        2,
+        54,
+        41,
+        66,
+    ]
 
 
 def test_bad_input_changes_nothing():

@@ -308,7 +308,7 @@ def test_the_own_loop_saves_itself_and_goes_on(tmp_path):
     assert [row["steps"] for row in Run(tmp_path).rows()] == [1000]
     agent.close()
     assert len(os.listdir(tmp_path / "checkpoints")) == 3  # noqa: PTH208
-    with pytest.raises(TropismError, match="or by your own loop"):
+    with pytest.raises(TropismError, match="or your own loop"):
         resume(tmp_path)
     with pytest.raises(TropismError, match="where the agent has"):
         tropism.Agent(Spy(), Walk.observation_space, gym.spaces.Discrete(3), out=tmp_path)

@@ -64,7 +64,6 @@ class Hand:
         self.number, self.lanes, self.remote = number, lanes, remote
         self._thread = futures.ThreadPoolExecutor(1)
         self._deadline = math.inf
-        self._overdue: float | None = None
 
     def ask(self, asked: bytes, seconds: float) -> futures.Future[Reply]:
         return self._thread.submit(self._call, self.remote, asked, seconds)

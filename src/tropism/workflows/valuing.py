@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import operator
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -21,6 +22,7 @@ from tropism.core.returns import generalized_advantages
 from tropism.core.schedules import Scalar
 from tropism.nn.heads import UniformHead
 from tropism.nn.options import QHead
+from tropism.nn.tree import Tree
 from tropism.policy.actor import Actor
 from tropism.supervised.descent import Descent, descend, epochs_for, in_blocks
 from tropism.supervised.predictor import Examples, Loss, Predictor, Terms
@@ -106,6 +108,12 @@ class _Step(NamedTuple):
     noise: Any
 
 
+def _biased(layer: Any, amount: Scalar) -> Any:
+    """With the amount added to every output."""
+    name = "leaf_bias" if isinstance(layer, Tree) else "bias"
+    return eqx.tree_at(operator.attrgetter(name), layer, replace_fn=lambda x: x + amount)
+
+
 class _Valuing(Loss):
     """Half the squared error in standard deviations of the returns, and any term of its own."""
 
@@ -117,6 +125,10 @@ class _Valuing(Loss):
 
     def more(self, outputs: Any, step: _Step) -> Scalar:
         return 0.0
+
+    def raised(self, output: Any, amount: float, action: Array) -> Any:
+        """The last layer with every value higher by the amount, which descent is slow to do."""
+        return output
 
     def __call__(self, outputs: Any, targets: _Step) -> Terms:
         error = (self.value(outputs, targets.action) - targets.returned) / self.scale.std
@@ -148,6 +160,12 @@ class _OfActions(_Valuing):
     def value(self, outputs: Any, action: Array) -> Array:
         return self.unit * outputs(action)
 
+    def raised(self, output: Any, amount: float, action: Array) -> Any:
+        def layers(output: _Awaiting) -> list[Any]:
+            return [head.output for head in output.critic.heads]
+
+        return eqx.tree_at(layers, output, replace_fn=lambda x: _biased(x, amount / self.unit))
+
     def more(self, outputs: Any, step: _Step) -> Scalar:
         leaves = self.uniform.actions.leaves
         numbers = np.repeat([isinstance(x, Box) for x in leaves], [x.size for x in leaves])
@@ -166,6 +184,10 @@ class _OfOptions(_Valuing):
     def value(self, outputs: Array, action: Array) -> Array:
         shared, tables = self.head.given(outputs)
         return self.unit * (shared + self.head.options.total(tables, action))[None]
+
+    def raised(self, output: Any, amount: float, action: Array) -> Any:
+        ones = jnp.ones(1 + self.head.options.width, jnp.float32)
+        return _biased(output, amount / self.value(ones, action)[0])
 
     def more(self, outputs: Array, step: _Step) -> Scalar:
         return Ranking(self.head)(outputs, (step.action, step.mask))["loss"]
@@ -230,6 +252,12 @@ class Valuer:
         descent = material.descent(-(-self.gradient_steps // passes))
         noise_shape = len(later), 1 + UniformHead(self.actor.actions).noise_size
         bare = steps.replace(observation={}, next_observation={})
+        actions = material.joined(steps.action, best[1])
+
+        def valued(predictor: Predictor, loss: _Valuing) -> tuple[HostArray, HostArray]:
+            valuing = functools.partial(_values, predictor, loss)
+            return material.at_every_observation(valuing, actions)
+
         for _ in range(passes):
             returns = np.asarray(_returns_to_go(bare, later, self.discount))
             # Returns that hardly vary must not make small errors seem large.
@@ -238,10 +266,11 @@ class Valuer:
             loss = loss_for(Moments(*map(jnp.float32, numbers)))
             noise = self.random.random(noise_shape, np.float32) + np.float32(2.0**-26)
             examples = material.split(_Step(returns, steps.action, steps.mask, best[0], noise))
+            gap = returns.mean() - valued(predictor, loss)[0].mean()
+            output = loss.raised(predictor.output, gap, steps.action[0])
+            predictor = predictor.with_parameters({"output": output})
             predictor, _ = descend(predictor, loss, *examples, descent, self.random)
-            valuing = functools.partial(_values, predictor, loss)
-            actions = material.joined(steps.action, best[1])
-            values, finals = material.at_every_observation(valuing, actions)
+            values, finals = valued(predictor, loss)
             later[steps.truncated] = finals[steps.truncated[steps.done]]
         if (held := material.held).any() and returns[held].var() > 0:
             missed = np.square(values - returns)[held].mean() / returns[held].var()

@@ -5,7 +5,7 @@ import os
 import random
 import secrets
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from tropism.compat.tensorforce.arguments import (
     refusal,
     specified,
 )
+from tropism.compat.tensorforce.fixed import unlearning
 from tropism.compat.tensorforce.players import Episode, Episodic, Learning, Player, stretched
 from tropism.compat.tensorforce.specs import Flat, Interface
 from tropism.compat.tensorforce.translation import AGENTS, Translation, Translator, as_source
@@ -27,6 +28,7 @@ from tropism.core.errors import TropismError, TropismWarning, suggest
 
 Folder = str | os.PathLike[str]
 
+_FORMATS = ("checkpoint", "numpy", "hdf5")
 _WITHOUT_EFFECT = ("buffer_observe", "create_tf_assertions", "eager_mode", "tf_log_level")
 """These only tune how TensorFlow runs."""
 
@@ -41,6 +43,8 @@ class Agent:
     def create(cls, agent: Any = None, environment: Any = None, **kwargs: Any) -> "Agent":
         """From a key such as `"ppo"`, a dict, a JSON file, or a function of the states."""
         if isinstance(agent, Agent):
+            if changed := [name for name, x in kwargs.items() if agent._arguments.get(name) != x]:
+                raise TropismError(f"The agent is made already, and cannot take {changed}.")
             return agent
         kind, given = specified(agent, "agent", kwargs)
         return cls(kind, {**_taken_from(environment), **given})
@@ -55,6 +59,8 @@ class Agent:
         **kwargs: Any,
     ) -> "Agent":
         """What `save` or a saver wrote, in whichever `format` was named then."""
+        if format not in (None, *_FORMATS, "saved-model"):
+            raise TropismError(f"There is no format={format!r}. {suggest(format, _FORMATS)}")
         saver = _as_dict(kwargs.get("saver")) or {}
         if (directory := directory or saver.get("directory")) is None:
             raise TropismError("Agent.load needs a directory.")
@@ -85,6 +91,7 @@ class Agent:
         self._interface = Interface(given.take("states"), given.take("actions"), masking=masking)
         specs = {"states": self._interface.states, "actions": self._interface.actions}
         self._arguments = {**arguments, **{name: x.to_json() for name, x in specs.items()}}
+        self.states_spec, self.actions_spec = (self._arguments[name] for name in specs)
         self.max_episode_timesteps = given.take("max_episode_timesteps", None)
         lanes = read_count("parallel_interactions", given.take("parallel_interactions", 1))
         self.parallel_interactions, self._name = lanes, config.take("name", "agent")
@@ -99,13 +106,10 @@ class Agent:
         self._player = self._make_player(config, values, weights)
         self.native = self._player.native
         self._open(*(None if x is None else Arguments(name, x) for name, x in extras.items()))
-        if (
-            weights is None
-            and self._saver
-            and keeping.numbered(self._saver.folder, self._saver.name)
-        ):
+        fresh = self._saver if weights is None else None
+        if fresh and keeping.versions(fresh.folder, fresh.name):
             raise TropismError(
-                f"The saver's directory {self._saver.folder} holds checkpoints. Go on from them "
+                f"The saver's directory {fresh.folder} holds checkpoints. Go on from them "
                 "with Agent.load, or choose another directory."
             )
         self.timesteps = self.episodes = self.updates = 0
@@ -122,18 +126,13 @@ class Agent:
         if seed is not None:  # As Tensorforce does, whose environments draw from these.
             random.seed(seed)
             np.random.seed(seed)  # noqa: NPY002
-        seed, interface, plan = (
-            secrets.randbits(31) if seed is None else seed,
-            self._interface,
-            self._plan,
-        )
-        spaces = interface.states.space, interface.actions.space
+        seed = secrets.randbits(31) if seed is None else seed
+        interface, plan = self._interface, self._plan
         if plan is None:
-            return Player(interface, self._function(values, seed))
-        envs, device = (
-            plan.batch_episodes or self.parallel_interactions,
-            device and str(device).strip("/"),
-        )
+            return Player(interface, unlearning(self._kind, interface, values, seed))
+        spaces = interface.states.space, interface.actions.space
+        envs = plan.batch_episodes or self.parallel_interactions
+        device = device and str(device).strip("/").removeprefix("device:")
         if weights is None:
             native = tropism.Agent(stretched(plan), *spaces, seed=seed, envs=envs, device=device)
         else:
@@ -144,29 +143,6 @@ class Agent:
         if plan.batch_episodes is None:
             return Learning(interface, native, seed)
         return Episodic(interface, native, seed, plan)
-
-    def _function(self, values: Any, seed: int) -> Callable[[Any, Any], Any]:
-        states, actions = self._interface.states, self._interface.actions
-        if callable(self._kind):
-            return lambda observation, mask: self._kind(states.typed(observation))
-        if self._kind == "random":
-            policy = tropism.random_policy(states.space, actions.space, seed=seed)
-            return lambda observation, mask: policy(observation, mask=mask)
-        given = {} if values is None else actions.flat(values)
-        for name in given.keys() - actions.fields.keys():
-            raise TropismError(f"action_values names {name!r}. {suggest(name, actions.fields)}")
-
-        def constant(observation: Any, mask: Any) -> Any:
-            """What is not given is the first legal option, or the middle of the range."""
-            masks, found = {} if mask is None else actions.flat(mask), {}
-            for name, field in actions.fields.items():
-                bounded = field.min_value is not None and field.max_value is not None
-                usual = np.add(field.min_value, field.max_value) / 2 if bounded else 0
-                usual = np.argmax(masks[name], -1) if name in masks else usual
-                found[name] = np.full(field.shape, given.get(name, usual))
-            return actions.tree(found)
-
-        return constant
 
     def _open(self, *given: Arguments | None) -> None:
         saver, summarizer, recorder = given
@@ -180,6 +156,17 @@ class Agent:
 
     def get_specification(self) -> dict[str, Any]:
         return {"agent": self._kind, **self._arguments}
+
+    spec = property(get_specification)
+
+    def restore(
+        self, directory: Folder | None = None, filename: str | None = None, format: Any = None
+    ) -> None:
+        """As `load`, in place."""
+        loaded = self.load(directory, filename, format, **self.spec)
+        if self._summarizer is not None:
+            self._summarizer.close()
+        vars(self).update(vars(loaded))
 
     def get_architecture(self) -> str:
         return "" if self._plan is None else as_source(self._plan.algorithm.network)
@@ -262,14 +249,21 @@ class Agent:
 
     def observe(self, reward: Any = 0.0, terminal: Any = False, parallel: Any = 0) -> int:
         """It returns the number of updates since the last call. All may be batches."""
-        lanes, before = self._numbers(parallel, np.size(parallel)), self.updates
-        if np.size(reward) == np.size(terminal) == len(lanes):
-            for step in zip(lanes, np.ravel(reward).tolist(), np.ravel(terminal), strict=True):
-                self._observe(*step)
-        elif len(lanes) == 1:
-            raise TropismError("observe takes one reward and one terminal for each act.")
-        else:
-            raise TropismError(f"observe needs {len(lanes)} rewards and as many terminals.")
+        before, sizes = (
+            self.updates,
+            {np.size(x) for x in (reward, terminal, parallel) if np.ndim(x)},
+        )
+        if len(sizes) > 1:
+            raise TropismError("observe needs as many rewards as terminals and parallel numbers.")
+        count = max(sizes, default=1)
+        lanes = self._numbers(
+            range(count) if count > 1 and not np.any(parallel) else parallel, count
+        )
+        rewards, terminals = (
+            np.ravel(x).tolist() * (count // np.size(x)) for x in (reward, terminal)
+        )
+        for step in zip(lanes, rewards, terminals, strict=True):
+            self._observe(*step)
         return self.updates - before
 
     def _observe(self, lane: int, reward: Any, terminal: Any, final: Flat | None = None) -> None:
@@ -307,7 +301,7 @@ class Agent:
             self._checkpoint(self._saver)
 
     def _checkpoint(self, saver: keeping.Saver) -> None:
-        self.save(saver.folder, saver.name, append=saver.unit)
+        self._write(saver.folder / f"{saver.name}-{getattr(self, saver.unit)}.json", by_saver=True)
         saver.saved(getattr(self, saver.unit))
 
     def reset(self) -> None:
@@ -364,18 +358,20 @@ class Agent:
         """Write a native agent's file and a description beside it, and return the former's path."""
         if format == "saved-model":
             raise refusal("format='saved-model'", keeping.RETRAIN.partition(". ")[2])
-        if format not in ("checkpoint", "numpy", "hdf5") or append not in (None, *keeping.UNITS):
+        if format not in _FORMATS or append not in (None, *keeping.UNITS):
             raise TropismError(f"There is no format={format!r} with append={append!r}.")
-        if callable(self._kind):
-            raise TropismError("An agent that is a function cannot be saved.")
         if format != "checkpoint":
             approximated("format", "the agent is saved as safetensors, for Agent.load")
         count = f"-{getattr(self, append)}" if append else ""
-        file = Path(directory).expanduser() / f"{filename or self._name}{count}.json"
+        return self._write(Path(directory).expanduser() / f"{filename or self._name}{count}.json")
+
+    def _write(self, file: Path, by_saver: bool = False) -> str:
+        if callable(self._kind):
+            raise TropismError("An agent that is a function cannot be saved.")
         if self.native is not None:
             with warnings.catch_warnings(action="ignore", category=TropismWarning):
                 self.native.save(keeping.weights_of(file), replay=True)
-        facts = {"agent": self._kind, "arguments": self._arguments}
+        facts = {"agent": self._kind, "arguments": self._arguments, "by_saver": by_saver}
         counts = {"counts": [self.timesteps, self.episodes, self.updates]}
         keeping.describe(file, {**facts, **counts, "masked": sorted(self._interface.masked)})
         return str(keeping.weights_of(file) if self.native else file)

@@ -30,20 +30,27 @@ class Environment:
         **kwargs: Any,
     ) -> "Environment":
         """From a class, an instance, a dict, a JSON file, `"gym"` or `"custom_cartpole"`."""
+        kind, given = specified(environment, "environment", kwargs)
+        remote, _ = given.pop("remote", remote), given.pop("blocking", blocking)
         if remote not in (None, "multiprocessing") or host is not None or port is not None:
             raise refusal("environments behind sockets", SOCKETS)
         if remote is not None:
             from tropism.compat.tensorforce.remote import InAProcess
 
-            return InAProcess(environment, max_episode_timesteps, reward_shaping, **kwargs)
-        kind, given = specified(environment, "environment", kwargs)
+            longest = given.pop("max_episode_timesteps", None)
+            return InAProcess(kind, max_episode_timesteps or longest, reward_shaping, **given)
         longest = given.pop("max_episode_timesteps", None)
         longest, shaping = max_episode_timesteps or longest, given.pop("reward_shaping", None)
         if isinstance(shaping := reward_shaping or shaping, str):
             instead = "Pass a function of states, actions, terminal, reward and next_states"
             raise refusal("reward_shaping as text", instead)
-        if isinstance(kind, _Limited) and not (longest or shaping or given):
-            return kind
+        if isinstance(kind, _Limited):
+            if longest and kind._longest not in (None, longest):
+                raise TropismError(
+                    f"max_episode_timesteps is given twice, as {kind._longest} and as {longest}."
+                )
+            if longest in (None, kind._longest) and not (shaping or given):
+                return kind
         return _Limited(_made(kind, given), longest, shaping)
 
     def states(self) -> Any:
@@ -60,6 +67,10 @@ class Environment:
 
     def num_actors(self) -> int:
         return 1
+
+    def episode_return(self, parallel: int | None = None) -> float | None:
+        """What a `Runner` reports for the episode that has ended, if not its summed rewards."""
+        return None
 
     def reset(self, num_parallel: int | None = None) -> Any:
         """The first states. With `num_parallel`, the instances' indices come before them."""
@@ -96,6 +107,8 @@ def _made(kind: Any, given: Mapping[str, Any]) -> Environment:
         return kind
     if kind in ("gym", "openai_gym", "default", None) and "level" in given:
         kind = FromGymnasium
+    elif isinstance(kind, str) and "." not in kind and "level" in given:
+        raise refusal(f"the adapter {kind!r}", "Pass a Gymnasium environment, or 'gym' and its id")
     elif kind == "custom_cartpole":
         kind = CartPole
     elif isinstance(kind, str) and "." in kind:
@@ -105,15 +118,17 @@ def _made(kind: Any, given: Mapping[str, Any]) -> Environment:
             raise TropismError(f"Cannot import the environment {kind!r}: {error}.") from None
     if isinstance(kind, type) and issubclass(kind, Environment):
         return kind(**given)
-    if isinstance(kind, type) and issubclass(kind, gymnasium.Env):
-        return FromGymnasium(kind(**given))
-    if isinstance(kind, str | gymnasium.Env):
+    if isinstance(kind, str | gymnasium.Env) or (
+        isinstance(kind, type) and issubclass(kind, gymnasium.Env)
+    ):
         return FromGymnasium(kind, **given)
     raise TropismError(f"{kind!r} is not an environment. Pass a subclass of Environment.")
 
 
 class _Limited(Environment):
     """Adds the time limit and the reward's shaping. Other attributes are the environment's."""
+
+    _OWN = ("_inner", "_shaping", "_longest", "_age", "_several", "_states")
 
     def __init__(self, inner: Environment, longest: int | None, shaping: Any) -> None:
         self._inner, self._shaping = inner, shaping
@@ -127,6 +142,12 @@ class _Limited(Environment):
         if name == "_inner":  # While it is being unpickled.
             raise AttributeError(name)
         return getattr(self._inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._OWN:
+            vars(self)[name] = value
+        else:
+            setattr(self._inner, name, value)
 
     def states(self) -> Any:
         return self._inner.states()
@@ -143,6 +164,9 @@ class _Limited(Environment):
     def num_actors(self) -> int:
         return self._inner.num_actors()
 
+    def episode_return(self, parallel: int | None = None) -> float | None:
+        return self._inner.episode_return(**{} if parallel is None else {"parallel": parallel})
+
     def close(self) -> None:
         self._inner.close()
 
@@ -154,7 +178,7 @@ class _Limited(Environment):
         return self._states
 
     def execute(self, actions: Any) -> Any:
-        if self._age is None:
+        if self._age is None or self._age == self._longest:
             raise TropismError("execute was called outside an episode. Call reset first.")
         self._age += 1
         result, late = self._inner.execute(actions), self._age == self._longest

@@ -71,17 +71,19 @@ class FromGymnasium(Environment):
         terminal_reward: float = 0.0,
         **kwargs: Any,
     ) -> None:
-        for name in {"drop_states_indices", "reward_threshold", "visualize_directory"} & set(
-            kwargs
-        ):
-            raise refusal(name, "Wrap the Gymnasium environment, and pass that as level")
+        for name in ("drop_states_indices", "reward_threshold", "visualize_directory"):
+            if kwargs.pop(name, None) is not None:
+                raise refusal(name, "Wrap the Gymnasium environment, and pass that as level")
+        kwargs |= {"render_mode": "human"} if visualize else {}
         for module in [import_modules] if isinstance(import_modules, str) else import_modules or ():
             importlib.import_module(module)
         self._longest, self._bonus, self._seeded = None, terminal_reward, False
         if isinstance(level, str):
-            level, self._longest = _make(
-                level, kwargs | ({"render_mode": "human"} if visualize else {})
-            )
+            level, self._longest = _make(level, kwargs)
+        elif isinstance(level, type):
+            level = level(**kwargs)
+        elif kwargs:
+            raise TropismError(f"The environment is made already, and cannot take {list(kwargs)}.")
         elif level.spec is not None:
             self._longest = level.spec.max_episode_steps
         if min_value is not None or max_value is not None:

@@ -29,28 +29,29 @@ def describe(file: Path, description: Mapping[str, Any]) -> None:
     def plain(value: Any) -> Any:
         return value.tolist() if hasattr(value, "tolist") else str(value)
 
-    text = json.dumps({_MARK: _FORMAT, **description}, indent=2, default=plain)
+    text = json.dumps({_MARK: _FORMAT, "time": time.time(), **description}, indent=2, default=plain)
     write_atomically(file, f"{text}\n".encode())
 
 
-def numbered(folder: Path, name: str) -> list[Path]:
-    """The descriptions whose names end in a count, the lowest first."""
-    found = [re.fullmatch(rf"{re.escape(name)}-(\d+)\.json", x.name) for x in folder.glob("*")]
-    return [folder / x[0] for x in sorted(filter(None, found), key=lambda x: int(x[1]))]
+def versions(folder: Path, name: str) -> dict[Path, Any]:
+    """The descriptions of that name, with a count or without, the oldest first."""
+    files = [
+        x for x in folder.glob("*") if re.fullmatch(rf"{re.escape(name)}(-\d+)?\.json", x.name)
+    ]
+    found = {file: x for file in files if isinstance(x := from_file(file), dict)}
+    return dict(sorted(found.items(), key=lambda pair: pair[1].get("time", 0)))
 
 
 def find(folder: Path, name: str) -> tuple[Path, dict[str, Any]]:
-    """The description of that name, or else its latest numbered one."""
+    """The latest description of that name."""
     name = re.sub(r"\.(json|safetensors|npz|hdf5)$", "", name)
-    files = [*numbered(folder, name)[-1:], *filter(Path.exists, [folder / f"{name}.json"])]
-    file = max(reversed(files), key=lambda x: x.stat().st_mtime, default=None)
-    description = from_file(file)
-    if isinstance(description, dict) and _MARK in description:
-        if description[_MARK] > _FORMAT:
+    found = versions(folder, name)
+    for file, description in reversed(found.items()):
+        if description.get(_MARK, 0) > _FORMAT:
             raise TropismError(f"{file} is in a newer format. Upgrade Tropism.")
-        assert file is not None
-        return file, description
-    if file is not None or any(folder.glob("*.index")) or any(folder.glob("**/saved_model.pb")):
+        if _MARK in description:
+            return file, description
+    if found or any(folder.glob("*.index")) or any(folder.glob("**/saved_model.pb")):
         raise refusal(f"what TensorFlow saved in {folder}", RETRAIN)
     raise TropismError(f"{folder} holds no saved agent called {name!r}.")
 
@@ -72,7 +73,8 @@ class Saver:
 
     def saved(self, count: int) -> None:
         self.last = count
-        for old in numbered(self.folder, self.name)[: -self._most]:
+        own = [file for file, x in versions(self.folder, self.name).items() if x.get("by_saver")]
+        for old in own[: -self._most]:
             old.unlink()
             weights_of(old).unlink(missing_ok=True)
 

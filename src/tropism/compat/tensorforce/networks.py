@@ -56,7 +56,7 @@ def _layered(layers: Any) -> Shape:
         approximated("network", "all states are joined, and go through its first and last branch")
         layers = [x for x in (*layers[0], *layers[-1] * (len(layers) > 1)) if not _routes(x)]
     fields: dict[str, Any] = {"hidden": []}
-    activations, horizon, noted = [], None, set()
+    activations, horizon, noted = list[Any](), None, set()
     for layer in layers:
         kind, given = specified(layer, "type", {})
         if not isinstance(kind, str):
@@ -69,11 +69,15 @@ def _layered(layers: Any) -> Shape:
         spec = Arguments(f"The layer {kind}", given)
         spec.take("name", None)
         if kind in ("dense", "linear"):
+            if horizon is not None and "order" not in noted:
+                approximated("network", "the memory comes after all the dense layers")
+                noted.add("order")
             fields["hidden"].append(spec.take("size"))
             activations.append(spec.take("activation", "tanh") if kind == "dense" else "none")
             spec.approximate("initialization_scale", "Tropism's initialisation is used", 1.0)
         elif kind == "activation":
-            activations[-1:] = [spec.take("nonlinearity")]
+            after_none = activations[-1:] in (["none"], [None])
+            activations[len(activations) - after_none :] = [spec.take("nonlinearity")]
         elif kind in ("lstm", "gru", "rnn") and horizon is None:
             fields["recurrent"] = spec.take("cell") if kind == "rnn" else kind
             fields["recurrent_size"], horizon = spec.take("size"), max(spec.take("horizon"), 1)

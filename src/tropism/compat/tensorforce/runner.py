@@ -18,7 +18,7 @@ from tropism.compat.tensorforce.specs import Flat
 from tropism.core.counts import read_count
 from tropism.core.errors import TropismError
 
-_STATISTICS = ("returns", "timesteps", "seconds", "agent_seconds")
+_STATISTICS = ("returns", "timesteps", "seconds", "agent_seconds", "env_seconds")
 
 
 @dataclasses.dataclass
@@ -33,14 +33,16 @@ class _Lane:
     earned: float = 0.0
     timesteps: int = 0
     agent_seconds: float = 0.0
+    env_seconds: float = 0.0
 
 
 class Runner:
     """Plays an agent in environments, which step side by side.
 
-    After or during `run`, `episode_returns`, `episode_timesteps`, `episode_seconds` and
-    `episode_agent_seconds` list its episodes, and the same with `evaluation_` those that were
-    evaluations. `timesteps`, `episodes` and `updates` count within the run.
+    After or during `run`, `episode_returns`, `episode_timesteps`, `episode_seconds`,
+    `episode_agent_seconds` and `episode_env_seconds` list its episodes, and the same with
+    `evaluation_` those that were evaluations. `timesteps`, `episodes` and `updates` count within
+    the run, and `episode_return` and `episode_timestep` within each environment's latest episode.
     """
 
     episode_returns: list[float]
@@ -97,7 +99,8 @@ class Runner:
         options: dict[str, Any] = {"parallel_interactions": lanes} if lanes > 1 else {}
         if isinstance(given, Mapping) and "directory" in given:
             return Agent.load(**{**options, **given}, environment=self.environments[0])
-        agent = Agent.create(given, self.environments[0], **options)
+        made = isinstance(given, Agent)
+        agent = given if made else Agent.create(given, self.environments[0], **options)
         if agent.parallel_interactions < lanes:
             raise TropismError(f"The agent needs parallel_interactions={lanes} or more.")
         return agent
@@ -124,7 +127,10 @@ class Runner:
         save_best_agent: Any = None,
         evaluation_callback: Callable[["Runner"], float | None] | None = None,
     ) -> None:
-        """Until a limit is reached, or a `callback(runner, parallel)` returns False."""
+        """Until a limit is reached, or a `callback(runner, parallel)` returns False.
+
+        All `num_episodes` are played out. `num_timesteps` ends episodes as a time limit does.
+        """
         from rich.console import Console
         from rich.progress import Progress
 
@@ -132,8 +138,11 @@ class Runner:
             raise TropismError("evaluation=True needs one environment, and makes no updates.")
         if save_best_agent is not None and not (evaluation or self.evaluation):
             raise TropismError("save_best_agent needs evaluation=True, here or for the Runner.")
-        limits = {"episodes": num_episodes, "timesteps": num_timesteps, "updates": num_updates}
-        limits = {k: read_count(f"num_{k}", x) for k, x in limits.items() if x is not None}
+        given = {"episodes": num_episodes, "timesteps": num_timesteps, "updates": num_updates}
+        limits = {k: read_count(f"num_{k}", x) for k, x in given.items() if x is not None}
+        self.num_episodes, self.num_timesteps, self.num_updates = (
+            limits.get(unit, math.inf) for unit in given
+        )
         self._start(evaluation, save_best_agent, evaluation_callback, mean_horizon)
         callbacks = [] if callback is None else [callback] if callable(callback) else callback
         every = callback_episode_frequency or (math.inf if callback_timestep_frequency else 1)
@@ -152,9 +161,8 @@ class Runner:
                             f"return {statistics.fmean(self.episode_returns[-mean_horizon:]):.5g}"
                         )
                         bar.update(task, completed=getattr(self, unit), description=text)
-                    if any(x is False or x is np.False_ for x in answers):
-                        break
-                    if any(getattr(self, name) >= most for name, most in limits.items()):
+                    refused = any(x is False or x is np.False_ for x in answers)
+                    if refused or self.updates >= self.num_updates:
                         break
             finally:
                 self.agent.reset()
@@ -162,6 +170,7 @@ class Runner:
     def _start(self, evaluation: bool, best: Any, judge: Any, horizon: int) -> None:
         self.agent.reset()
         self.timesteps = self.episodes = self.updates = 0
+        self.episode_return, self.episode_timestep = [0.0] * self._size, [0] * self._size
         for name in _STATISTICS:
             setattr(self, f"episode_{name}", own := list[float]())
             setattr(self, f"evaluation_{name}", [] if self.evaluation else own)
@@ -176,21 +185,27 @@ class Runner:
     def _steps(self, sync_episodes: bool) -> Iterator[tuple[_Lane, bool]]:
         """Each step that counts towards the limits, and whether it ended its episode."""
         lanes, updates = dict[int, _Lane](), self.agent.updates
-        while True:
+        aside = {self._evaluated} if self.evaluation else set()
+        while self.timesteps < self.num_timesteps and (
+            self.episodes < self.num_episodes or lanes.keys() - aside
+        ):
             if not lanes or not (sync_episodes or self._joint):
-                lanes |= self._begun([n for n in range(self._size) if n not in lanes])
+                free = [n for n in range(self._size) if n not in lanes]
+                room = self.num_episodes - self.episodes - len(lanes.keys() - aside)
+                lanes |= self._begun([n for i, n in enumerate(free) if i < room or n in aside])
             acting = list(lanes.values())
-            results = self._executed(acting, list(map(self._act, acting)))
+            last = self.timesteps + len(lanes.keys() - aside) >= self.num_timesteps
+            actions, began = list(map(self._act, acting)), time.perf_counter()
+            results = self._executed(acting, actions)
+            waited = time.perf_counter() - began
             for lane, (states, terminal, reward) in zip(acting, results, strict=True):
-                began = time.perf_counter()
-                if lane.internals is None:
-                    self.agent._observe(lane.number, reward, terminal, states if terminal else None)
-                lane.agent_seconds += time.perf_counter() - began
-                lane.states, lane.timesteps = states, lane.timesteps + 1
-                lane.earned += reward
+                counts = lane.number not in aside
+                terminal = terminal or 2 * (last and counts)
+                lane.env_seconds += waited
+                self._observe(lane, states, terminal, reward)
                 if terminal:
                     self._end(lanes.pop(lane.number))
-                if lane.internals is None or not self.evaluation:
+                if counts:
                     self.timesteps += 1
                     self.episodes += bool(terminal)
                     self.updates = self.agent.updates - updates
@@ -199,7 +214,7 @@ class Runner:
     def _begun(self, numbers: list[int]) -> dict[int, _Lane]:
         spec = self.agent._interface.states
         if self._joint:
-            indices, states = self.environments[0].reset(self._size if self._vector else None)
+            indices, states = self.environments[0].reset(len(numbers) if self._vector else None)
             numbers, rows = list(map(int, indices)), spec.rows(states) or []
         else:
             rows = list(self._each(lambda n: spec.flat(self.environments[n].reset()), numbers))
@@ -207,6 +222,15 @@ class Runner:
             n: _Lane(n, row, self.agent.initial_internals() if n == self._evaluated else None)
             for n, row in zip(numbers, rows, strict=True)
         }
+
+    def _observe(self, lane: _Lane, states: Any, terminal: Any, reward: float) -> None:
+        began = time.perf_counter()
+        if lane.internals is None:
+            self.agent._observe(lane.number, reward, terminal, states if terminal else None)
+        lane.agent_seconds += time.perf_counter() - began
+        lane.states, lane.timesteps, lane.earned = states, lane.timesteps + 1, lane.earned + reward
+        self.episode_return[lane.number] = lane.earned
+        self.episode_timestep[lane.number] = lane.timesteps
 
     def _act(self, lane: _Lane) -> Any:
         began = time.perf_counter()
@@ -238,7 +262,12 @@ class Runner:
 
     def _end(self, lane: _Lane) -> None:
         kind = "episode" if lane.internals is None else "evaluation"
-        values = lane.earned, lane.timesteps, time.perf_counter() - lane.began, lane.agent_seconds
+        if self._joint:
+            own = self.environments[0].episode_return(parallel=lane.number)
+        else:
+            own = self.environments[lane.number].episode_return()
+        seconds = time.perf_counter() - lane.began, lane.agent_seconds, lane.env_seconds
+        values = lane.earned if own is None else own, lane.timesteps, *seconds
         for name, value in zip(_STATISTICS, values, strict=True):
             getattr(self, f"{kind}_{name}").append(value)
         if lane.internals is not None:

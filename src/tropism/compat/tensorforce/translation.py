@@ -127,7 +127,7 @@ class Translator:
             self._carry("learning_rate", 1e-3)
         if kind == "ppo":
             self._carry("likelihood_ratio_clipping", 0.25, "clip_range")
-            self._settings["epochs"] = given.take("multi_step", 10)
+            self._settings["epochs"] = read_count("multi_step", given.take("multi_step", 10))
             self._settings["minibatch_size"] = length * self._batch
         if algorithm is tropism.VPG:
             self._settings |= {"baseline": "baseline" in given, "longest_episode": self._longest}
@@ -143,12 +143,11 @@ class Translator:
             approximated("The agent ac", "it subtracts the critic's value, as a2c does")
         self._settings["rollout_steps"] = math.ceil(self._batch / self._lanes)
         self._carry("learning_rate", 1e-3)
-        if "horizon" in self._given:
-            horizon = self._given.take("horizon")
-            horizon = math.inf if horizon == "episode" else read_count("horizon", horizon)
-            self._settings["gae_lambda"] = 1 - 1 / horizon
-            if horizon > 1:
-                approximated("horizon", f"gae_lambda={1 - 1 / horizon:.3g} looks about as far")
+        horizon = self._given.take("horizon", 1)
+        horizon = math.inf if horizon == "episode" else read_count("horizon", horizon)
+        self._settings["gae_lambda"] = 1 - 1 / horizon
+        if horizon > 1:
+            approximated("horizon", f"gae_lambda={1 - 1 / horizon:.3g} looks about as far")
         self._stochastic("critic")
         return Translation(tropism.A2C)
 
@@ -163,7 +162,7 @@ class Translator:
             "update_every": every,
             "gradient_steps": 1,
             "warmup_steps": given.take("start_updating", None) or self._batch,
-            "n_step": given.take("horizon", 1),
+            "n_step": read_count("horizon", given.take("horizon", 1)),
         }
         given.refuse("entropy_regularization", "Use exploration, or tropism.SAC", 0.0)
 
@@ -188,11 +187,10 @@ class Translator:
         half = float(np.mean([np.mean(x.high - x.low) / 2 for x in boxes] or [1]))
         if isinstance(noise, Mapping) and noise.get("type") == "ornstein_uhlenbeck":
             spec = Arguments("exploration", noise)
-            _, kept, noise = (
-                spec.take("type"),
-                1 - spec.take("theta", 0.15),
-                spec.take("sigma", 0.3),
-            )
+            spec.take("type")
+            kept, noise = 1 - spec.take("theta", 0.15), spec.take("sigma", 0.3)
+            spec.refuse("mu", "Explore around the policy's action", 0.0)
+            spec.refuse("absolute", "Explore around the policy's action", False)
             spec.finish()
             self._settings |= {"noise": "ou", "noise_correlation": kept}
             noise /= math.sqrt(1 - kept**2)
@@ -201,12 +199,15 @@ class Translator:
 
     def _exploration(self, usual: float | None) -> Any:
         given = self._given.take("exploration", usual)
-        if isinstance(given, Mapping) and given and "type" not in given:
-            name, first = next(iter(given.items()))
-            if len(given) > 1 or len(self._interface.actions.fields) > 1:
-                approximated("exploration", f"that of {name!r} holds for all actions")
-            return first
-        return given
+        if not isinstance(given, Mapping) or "type" in given:
+            return given
+        spec, fields = Arguments("exploration", given), self._interface.actions.fields
+        by_type = {kind: spec.take(kind, 0.0) for kind in ("bool", "int", "float")}
+        first, *others = [spec.take(name, by_type[x.type]) for name, x in fields.items()]
+        spec.finish()
+        if any(other != first for other in others):
+            approximated("exploration", f"that of {next(iter(fields))!r} holds for all actions")
+        return first
 
     def _states(self) -> None:
         given = self._given.take("state_preprocessing", _LINEAR)
@@ -226,10 +227,9 @@ class Translator:
             for kind, given in _layers(self._given.take(name, None)):
                 if kind == "clipping":
                     spec = Arguments(name, given)
-                    low, high = (
-                        max(low, spec.take("lower", low)),
-                        min(high, spec.take("upper", high)),
-                    )
+                    lower, upper = spec.take("lower", None), spec.take("upper", None)
+                    low = low if lower is None else max(low, lower)
+                    high = high if upper is None else min(high, upper)
                     spec.finish()
                 else:
                     others.append(kind)
