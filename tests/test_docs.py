@@ -24,12 +24,18 @@ def has_examples(page):
     return "```python" in page.read_text() or "\ntropism " in page.read_text()
 
 
+def marked(page):
+    first = page.name in ("getting-started.md", "environments.md", "tensorforce.md")
+    return pytest.param(page, marks=() if first else pytest.mark.long, id=page.name)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if has_examples(page)])
 @pytest.mark.filterwarnings("ignore:The agent has learned nothing yet")
 def test_examples_run(page, tmp_path, monkeypatch):
     """With budgets cut short: the benchmarks and other tests show that the full ones learn."""
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
 

@@ -24,6 +24,7 @@ def test_thermostat():
     assert score(Thermostat, tropism.PPO(), 60_000, 30) >= 0.99
 
 
+@pytest.mark.long
 def test_dispatch_passes_the_best_policy_without_memory():
     settings = tropism.PPO(network=tropism.Network(recurrent="gru"))
     assert score(Dispatch, settings, 80_000, 300) >= 0.9 > Dispatch.score(Dispatch.MEMORYLESS)

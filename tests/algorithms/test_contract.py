@@ -23,7 +23,9 @@ ENVS, LENGTH, ROLLOUTS = 3, 10, 4
 
 
 QUICK, CONTINUOUS = ("ppo", "dqn"), ("td3", "valuegradient")
-NAMES = [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in CATALOG]
+MARKS = {**dict.fromkeys(QUICK, ()), "sac": pytest.mark.slow}
+LONG = pytest.mark.slow, pytest.mark.long
+NAMES = [pytest.param(name, marks=MARKS.get(name, LONG)) for name in CATALOG]
 
 
 @pytest.fixture(params=NAMES, scope="module")

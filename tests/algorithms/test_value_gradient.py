@@ -55,6 +55,7 @@ class Drift(gym.Env):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_it_steers_through_its_model_and_reports_the_error_on_fresh_steps():
     settings = tropism.ValueGradient(discount=0.9, horizon=3, gradient_steps=10, prior_weight=0.1)
     errors = []

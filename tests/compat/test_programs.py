@@ -70,6 +70,7 @@ def test_ddpg_learns_in_the_actions_units():
 
 
 @pytest.mark.parametrize(("rnn", "learns"), [(3, True), (False, False)])
+@pytest.mark.long
 def test_a_memory_travels_in_the_internals(rnn, learns):
     recall, network = Environment.create(Recall), dict(type="auto", size=16, rnn=rnn)
     agent = Agent.create(PPO, recall, network=network, batch_size=16, learning_rate=0.01)
@@ -158,6 +159,7 @@ def test_record_and_pretrain(valve, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:pretrain is approximated")
+@pytest.mark.long
 def test_pretrain_on_what_tensorforce_recorded():
     """See the README beside the traces."""
     states = dict(level=dict(type="float", shape=2), day=dict(type="int", num_values=3))
@@ -178,6 +180,7 @@ def test_the_same_environment_trains_natively():
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.long
 def test_ppo_balances_the_pole_within_100_episodes(seed):
     settings = dict(batch_size=12, update_frequency=1, multi_step=5, learning_rate=0.0018)
     settings |= dict(likelihood_ratio_clipping=0.1, discount=0.9985, config=dict(seed=seed))

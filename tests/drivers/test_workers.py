@@ -58,6 +58,7 @@ def test_the_rows_are_those_of_a_run_without_workers():
 
 @slow
 @pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.long
 def test_a_run_stopped_amid_a_rollout_resumes_to_the_same_bits(overlap, tmp_path, monkeypatch):
     monkeypatch.setattr(spread, "_SLICE_SECONDS", 0.0)
     settings = TINY.replace(network=SMALL.replace(recurrent="gru", recurrent_size=4))
@@ -187,6 +188,7 @@ def test_a_time_limit_learns_from_the_part_of_a_rollout():
 
 
 @slow
+@pytest.mark.long
 def test_a_killed_learner_leaves_no_worker_and_resumes(tmp_path):
     (tmp_path / "script.py").write_text(
         "import tropism\n"

@@ -12,6 +12,7 @@ from tropism import TropismError
 from tropism.workflows.valuing import _returns_to_go
 
 slow = pytest.mark.slow
+long = slow, pytest.mark.long
 MEMORY = tropism.Network(hidden=(16,), recurrent="gru", recurrent_size=8)
 
 
@@ -32,10 +33,10 @@ def operator(observation):
     "settings",
     [
         tropism.PPO(),
-        pytest.param(tropism.PPO(distribution="beta"), marks=slow),
-        pytest.param(tropism.TRPO(network=tropism.SoftTree(depth=3)), marks=slow),
-        pytest.param(tropism.SAC(), marks=slow),
-        pytest.param(tropism.DQN(bins=5), marks=slow),
+        pytest.param(tropism.PPO(distribution="beta"), marks=long),
+        pytest.param(tropism.TRPO(network=tropism.SoftTree(depth=3)), marks=long),
+        pytest.param(tropism.SAC(), marks=long),
+        pytest.param(tropism.DQN(bins=5), marks=long),
     ],
     ids=["ppo", "beta", "tree", "sac", "dqn"],
 )
@@ -59,6 +60,7 @@ class Recall:
 
 
 @slow
+@pytest.mark.long
 def test_only_a_memory_can_follow_a_controller_that_has_one():
     episodes = tropism.record(Recall(), Cue(4), episodes=200)
     with_one, without = (
@@ -83,7 +85,7 @@ def test_agreement_is_measured_on_episodes_that_were_not_fitted():
 
 
 @pytest.mark.parametrize(
-    "kind", [tropism.PPO, *(pytest.param(x, marks=slow) for x in (tropism.DQN, tropism.TD3))]
+    "kind", [tropism.PPO, *(pytest.param(x, marks=long) for x in (tropism.DQN, tropism.TD3))]
 )
 def test_the_critic_learns_returns_that_only_a_time_limit_extends(kind):
     continuous = kind is tropism.TD3

@@ -48,6 +48,7 @@ def search(**options):
 
 @slow
 @pytest.mark.filterwarnings("ignore:A file cannot hold your own algorithm")
+@pytest.mark.long
 def test_it_finds_the_best_setting_prunes_and_goes_on(tmp_path):
     out = tmp_path / "100% sure?"
     found = search(trials=30, seeds=2, test_seeds=2, out=out)
