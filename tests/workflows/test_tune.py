@@ -1,4 +1,5 @@
 import csv
+import functools
 import json
 import math
 import subprocess
@@ -119,6 +120,21 @@ def test_each_built_in_space_fits_its_algorithm_and_spares_what_was_set(name):
     settings = space.settings(point)
     assert (settings.learning_rate, settings.discount) == (point["learning_rate"], 0.5)
     assert len(point) >= 2
+
+
+def test_the_search_starts_nearest_to_the_defaults():
+    given = {"learning_rate": (1e-5, 1), "epochs": (1, 4), "discount": [0.5, 0.99]}
+    space = SearchSpace(tropism.PPO(), given | {"gae_lambda": [0.1], "max_kl": (0.1, 1)})
+    assert space.nearest_to_base() == {"learning_rate": 1e-3, "epochs": 4, "discount": "0.99"}
+
+
+@slow
+def test_trials_that_tie_are_pruned_too():
+    flat = functools.partial(Scripted, lambda t: [0.0], lambda action, t: -1.0, length=1)
+    options = {"steps": 54, "trials": 19, "test_seeds": 0, "eval_episodes": 1, "processes": 1}
+    space = {"discount": (0, 1)}
+    found = tropism.tune(flat, Aiming(), space=space, progress=False, **options)
+    assert found.saved > 0.3
 
 
 def test_the_forms_of_a_space():

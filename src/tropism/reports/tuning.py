@@ -55,7 +55,7 @@ class Tuning:
     algorithm: Algorithm
     """The winner's settings."""
     trials: list[Trial]
-    """The complete ones, and then the others, each by score. So the winner is first."""
+    """The winner, the other complete ones, and then the rest, each by score."""
     winner: Summary
     defaults: Summary
     """These two are from seeds, and episodes, that the search never saw."""

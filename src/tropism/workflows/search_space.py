@@ -101,6 +101,17 @@ class SearchSpace:
     def suggest(self, trial: Any) -> dict[str, Any]:
         return {name: axis.suggest(trial, name) for name, axis in self.axes.items()}
 
+    def nearest_to_base(self) -> dict[str, Any]:
+        """A schedule counts as its first value. It leaves out what the space has nothing near."""
+        point: dict[str, Any] = {}
+        for name, axis in self.axes.items():
+            value = getattr(found := _field(self.base, name), "start", found)
+            if isinstance(axis, Choices) and label(value) in axis.options:
+                point[name] = label(value)
+            elif isinstance(axis, Range) and isinstance(value, int | float):
+                point[name] = type(axis.low)(min(max(value, axis.low), axis.high))
+        return point
+
     def settings(self, point: Mapping[str, Any]) -> Algorithm:
         settings = self.base
         for name, axis in self.axes.items():

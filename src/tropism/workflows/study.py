@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import random
 import sqlite3
 import statistics
 import warnings
@@ -30,19 +31,14 @@ _OVER = (TrialState.COMPLETE, TrialState.PRUNED)
 
 
 @contextlib.contextmanager
-def open_study(folder: Path | None, plan: Mapping[str, Any], prune: bool) -> Iterator[optuna.Study]:
+def open_study(folder: Path | None, plan: Mapping[str, Any]) -> Iterator[optuna.Study]:
     """A folder that holds a study goes on with it, if its `plan` is the same."""
     with contextlib.ExitStack() as stack:
         stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         storage = None if folder is None else stack.enter_context(_storage(folder))
-        hyperband = optuna.pruners.HyperbandPruner(RUNGS[0], RUNGS[-1], RUNGS[1] // RUNGS[0])
         study = optuna.create_study(
-            storage=storage,
-            study_name="tropism",
-            direction="maximize",
-            pruner=hyperband if prune else optuna.pruners.NopPruner(),
-            load_if_exists=True,
+            storage=storage, study_name="tropism", direction="maximize", load_if_exists=True
         )
         plan = json.loads(json.dumps({"format": files.FORMAT, **plan}))
         if (saved := study.user_attrs.get("plan")) is None:
@@ -55,7 +51,7 @@ def open_study(folder: Path | None, plan: Mapping[str, Any], prune: bool) -> Ite
             )
         # Seeded by the count too, so that a study that goes on does not draw the same again.
         seed = (plan["seed"] * 100_003 + len(study.trials)) % 2**32
-        study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=5)
+        study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=10)
         yield study
 
 
@@ -108,10 +104,16 @@ class Search:
     course: Course
     pool: Pool
     seeds: range
+    """The first trial's. Each has its own, so that one unlucky seed cannot spoil them all."""
     episodes: int
+    prune: bool
     told: Callable[[optuna.trial.FrozenTrial], None]
 
     def run(self, trials: int) -> None:
+        # Not the study's own pruner, or Optuna would sample each bracket from its trials alone.
+        self._hyperband = optuna.pruners.HyperbandPruner(RUNGS[0], RUNGS[-1], RUNGS[1] // RUNGS[0])
+        if not self.study.trials:
+            self.study.enqueue_trial(self.space.nearest_to_base())
         self._take_up_the_interrupted()
         self._errors = 0
         self._left = trials - len(finished(self.study))
@@ -130,7 +132,8 @@ class Search:
 
     def _begin(self) -> None:
         trial = self.study.ask()
-        running = _Running(trial, None, dict.fromkeys(self.seeds))
+        seeds = [seed + trial.number * len(self.seeds) for seed in self.seeds]
+        running = _Running(trial, None, dict.fromkeys(seeds))
         try:
             running.settings = self.space.settings(self.space.suggest(trial))
         except TropismError as error:
@@ -168,13 +171,20 @@ class Search:
         taken = min(outcome.steps for outcome in outcomes)  # A long rollout may pass several rungs.
         running.rung = sum(self._steps_to(rung) <= taken for rung in RUNGS)
         trial.set_user_attr("scores", [*trial.user_attrs.get("scores", ()), (taken, score)])
-        trial.report(score, RUNGS[running.rung - 1])
+        # Hyperband spares all who tie, as those do that have learned nothing. So ties go by lot.
+        lot = 1e-9 * (1 + abs(score)) * random.Random(trial.number).random()
+        trial.report(score + lot, RUNGS[running.rung - 1])
         if running.rung == len(RUNGS):
             self._end(trial, "complete", score)
-        elif trial.should_prune():
+        elif self._behind(trial.number):
             self._end(trial, "pruned")
         else:
             self._go_on(running)
+
+    def _behind(self, number: int) -> bool:
+        """The first trial stands for the defaults, and is always played out."""
+        trial = self.study.get_trials(deepcopy=False)[number]
+        return self.prune and self._hyperband.prune(self.study, trial) and number > 0
 
     def _fail(self, trial: optuna.Trial, error: Exception) -> None:
         """It is told as "pruned", since the sampler learns nothing from one that "failed"."""

@@ -1,5 +1,6 @@
 """`tune`: a search for better settings, with a verdict on seeds that it never saw."""
 
+import functools
 import io
 import json
 import math
@@ -9,6 +10,8 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from tropism.agent.agent import require_settings
 from tropism.algorithms import CATALOG, Algorithm
@@ -30,6 +33,11 @@ from tropism.workflows.search_space import SearchSpace
 from tropism.workflows.trials import Course
 
 _ATTEMPTS = 3
+_TRIALS_TO_A_FINALIST, _MOST_FINALISTS, _FINAL_SEEDS = 10, 5, 2
+_SEARCH_SEEDS = 1_000_000
+"""Where the seeds of trials start, far from those that judge them."""
+_TEST, _FINAL = 1, 2
+"""Each selects episodes of its own. Those of the search are 0."""
 _TEST_EPISODES = 5
 """For each episode of an evaluation during the search."""
 
@@ -65,7 +73,7 @@ def tune(
             the algorithm's own space, without the settings that you have changed.
         seeds: A trial's score is the mean of this many trainings.
         test_seeds: Further seeds, on which the winner and the defaults are trained at the end.
-        seed: Seeds the search, and is the first seed of its trainings.
+        seed: Seeds the search and its trainings.
         prune: Whether Hyperband stops trials that are behind.
         eval_episodes: The episodes of each evaluation. The final test has five times as many.
         envs: For each training, as for `train`.
@@ -85,8 +93,9 @@ def tune(
         read_count("seed", seed, minimum=0),
         read_count("eval_episodes", eval_episodes),
     )
-    seen = range(first, first + read_count("seeds", seeds))
-    fresh = range(seen.stop, seen.stop + read_count("test_seeds", test_seeds, minimum=0))
+    seen = range(first + _SEARCH_SEEDS, first + _SEARCH_SEEDS + read_count("seeds", seeds))
+    final = range(first, first + _FINAL_SEEDS)
+    fresh = range(final.stop, final.stop + read_count("test_seeds", test_seeds, minimum=0))
     envs = None if envs is None else read_count("envs", envs)
     most = None if processes is None else read_count("processes", processes)
     folder = None if out is None else Path(out).expanduser().absolute()
@@ -107,18 +116,23 @@ def tune(
     with open_pool(read_cluster(cluster), most, device) as pool:
         pool.submit(None, course.check, algorithm)
         pool.next()[1].result()
-        with studies.open_study(folder, about, bool(prune)) as study:
-            search = studies.Search(
-                study, search_space, course, pool, seen, episodes, lambda x: say(described(x))
-            )
-            search.run(count)
+        with studies.open_study(folder, about) as study:
+            parts = study, search_space, course, pool, seen, episodes, bool(prune)
+            studies.Search(*parts, lambda x: say(described(x))).run(count)
             ranked = _ranked(list(map(described, studies.finished(study))))
+            tested = functools.partial(_tested, study, course, pool, _TEST_EPISODES * episodes)
+            room = min(len(ranked) // _TRIALS_TO_A_FINALIST, _MOST_FINALISTS)
+            if len(finalists := [x for x in ranked[:room] if x.outcome == "complete"]) > 1:
+                say(f"Training the best {len(finalists)} trials on {len(final)} more seeds.")
+                named = {f"trial {x.number}": search_space.settings(x.settings) for x in finalists}
+                means = [np.mean(x.scores) for x in tested(named, final, _FINAL)]
+                ranked.insert(0, ranked.pop(int(np.argmax(np.nan_to_num(means, nan=-np.inf)))))
             best = search_space.settings(ranked[0].settings)
             if folder is not None:
                 _write(folder, {**_as_file(best), "steps": plan.steps, "envs": envs}, ranked, about)
             say(f"Training the winner and the defaults on {len(fresh)} fresh seeds." * bool(fresh))
             pair = {f"trial {ranked[0].number}": best, "the defaults": algorithm}
-            winner, defaults = _tested(study, course, pool, pair, fresh, _TEST_EPISODES * episodes)
+            winner, defaults = tested(pair, fresh, _TEST)
     whole = plan.steps * len(seen)
     unspent = sum(max(whole - trial.steps, 0) for trial in ranked if trial.outcome == "pruned")
     result = Tuning(best, ranked, winner, defaults, unspent / (whole * len(ranked)))
@@ -138,14 +152,20 @@ def _ranked(trials: list[Trial]) -> list[Trial]:
 
 
 def _tested(
-    study: Any, course: Course, pool: Pool, pair: dict[str, Algorithm], seeds: range, episodes: int
+    study: Any,
+    course: Course,
+    pool: Pool,
+    episodes: int,
+    named: dict[str, Algorithm],
+    seeds: range,
+    purpose: int,
 ) -> list[Summary]:
     """The study keeps each score, so none is earned twice. A run that diverges has None."""
     scores = dict(study.user_attrs.get("tests", {}))
-    runs = {f"{label}/{seed}": (x, seed) for label, x in pair.items() for seed in seeds}
+    runs = {f"{label}/{seed}": (x, seed) for label, x in named.items() for seed in seeds}
     for _ in range(_ATTEMPTS):
         for key in [key for key in runs if key not in scores]:
-            pool.submit(key, course.run, *runs[key], None, course.steps, episodes, 1)
+            pool.submit(key, course.run, *runs[key], None, course.steps, episodes, purpose)
         while pool.running:
             key, reply = pool.next()
             if reply.error is None or isinstance(reply.error, Diverged):
@@ -160,7 +180,7 @@ def _tested(
         key: math.nan if score is None else score
         for key, score in (dict.fromkeys(runs) | scores).items()
     }
-    return [Summary(x.capitalize(), [known[f"{x}/{seed}"] for seed in seeds]) for x in pair]
+    return [Summary(x.capitalize(), [known[f"{x}/{seed}"] for seed in seeds]) for x in named]
 
 
 def _as_file(settings: Algorithm) -> dict[str, Any]:
