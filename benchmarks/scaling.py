@@ -135,19 +135,24 @@ def _costs(cluster, workers=2):
     )
 
 
-def tuning(out):
-    began = time.perf_counter()
-    found = tropism.tune("Acrobot-v1", steps=80_000, trials=60, space=WIDE, processes=1, out=out)
-    print(f"\n{found}\n{time.perf_counter() - began:.0f} seconds")
+def tuning(out, seed):
+    options = {"steps": 80_000, "trials": 60, "processes": 1, "out": out, "seed": seed}
+    print(f"\n{tropism.tune('Acrobot-v1', space=WIDE, **options)}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["speed", "costs", "tuning"])
     parser.add_argument("--out", help="A folder for the study.")
+    parser.add_argument("--seed", type=int, default=0, help="For the study.")
     arguments = parser.parse_args()
+    parts = {
+        "speed": speed,
+        "costs": costs,
+        "tuning": lambda: tuning(arguments.out, arguments.seed),
+    }
     for name in arguments.parts:
-        {"speed": speed, "costs": costs, "tuning": lambda: tuning(arguments.out)}[name]()
+        parts[name]()
 
 
 if __name__ == "__main__":

@@ -102,6 +102,7 @@ def draw(trials: list[Trial], space: Mapping[str, Any]) -> "Figure":
     rows = math.ceil((len(space) + 1) / _COLUMNS)
     figure = Figure(figsize=(4 * _COLUMNS, 3 * rows + 0.4), layout="constrained")
     first = figure.add_subplot(rows, _COLUMNS, 1, xlabel="steps", ylabel="return", xscale="log")
+    first.tick_params("x", which="minor", labelbottom=False)
     colors = ["C1", *(_LOOKS[trial.outcome] for trial in trials[1:])]
     lowest = min(score for trial in trials for score in trial.scores.values())
     drawn = list(zip(trials, colors, strict=True))[::-1]
@@ -112,6 +113,7 @@ def draw(trials: list[Trial], space: Mapping[str, Any]) -> "Figure":
         axes.set_xlabel(name, parse_math=False)
         if listed := isinstance(axis, list):
             axes.set_xticks(range(len(axis)), [x[:16] for x in axis], parse_math=False)
+            axes.set_xlim(-0.5, len(axis) - 0.5)
         elif axis["log"]:
             axes.set(xscale="log", xlim=(axis["low"] / 1.3, axis["high"] * 1.3))
             axes.tick_params("x", which="minor", labelbottom=axis["high"] < 5 * axis["low"])
