@@ -1,6 +1,7 @@
 """Small environments with known answers, and ways to look inside an agent."""
 
 import contextlib
+import dataclasses
 import os
 import re
 import signal
@@ -281,7 +282,7 @@ def scrambled(settings, env, spread=0.3):
         lambda x: random.normal(0, spread, x.shape).astype("f") if x.dtype == "f" else x,
         actor.parameters,
     )
-    normalizer = type(actor.normalizer)(statistics, actor.normalizer.space)
+    normalizer = dataclasses.replace(actor.normalizer, statistics=statistics)
     actor = actor.with_parameters(parameters).with_normalizer(normalizer)
     return tropism.Policy(actor, reading.masked, None)
 

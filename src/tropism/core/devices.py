@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax.custom_batching import custom_vmap
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Array
 
 from tropism.core.errors import TropismError
@@ -81,7 +81,7 @@ def _mesh(devices: Devices) -> Mesh:
 def on_each(devices: Devices) -> Sharding:
     """A whole copy on every device."""
     if len(devices) == 1:
-        return SingleDeviceSharding(devices[0])
+        return jax.sharding.make_single_device_sharding(devices[0])
     return NamedSharding(_mesh(devices), PartitionSpec())
 
 
