@@ -130,7 +130,8 @@ def test_the_search_starts_nearest_to_the_defaults():
 
 @slow
 def test_trials_that_tie_are_pruned_too():
-    flat = functools.partial(Scripted, lambda t: [0.0], lambda action, t: -1.0, length=1)
+    box = spaces.Box(-1, 1, (1,))
+    flat = functools.partial(Scripted, pay=lambda action, t: -1.0, length=1, action_space=box)
     options = {"steps": 54, "trials": 19, "test_seeds": 0, "eval_episodes": 1, "processes": 1}
     space = {"discount": (0, 1)}
     found = tropism.tune(flat, Aiming(), space=space, progress=False, **options)

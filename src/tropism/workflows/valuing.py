@@ -30,7 +30,7 @@ from tropism.workflows.cloning import Ranking
 
 _BATCH, _FEWEST_SEQUENCES, _RATE, _MOST_EPOCHS = 256, 4, 3e-3, 1000
 _PASSES = 3
-_CURVATURE = 2.0
+_CURVATURE = 6.0
 """An action is taken to be worth this many scaled rewards less, per squared distance from the
 policy's."""
 
