@@ -24,6 +24,7 @@ def guide(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_three_parts_recall_a_cue_together(guide):
     network = MEMORY.replace(encoder=guide["Waves"])
     settings = guide["AWR"](optimizer=guide["sign_descent"], network=network, rollout_steps=30)
@@ -33,6 +34,7 @@ def test_the_three_parts_recall_a_cue_together(guide):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_algorithm_takes_masks_and_mixed_actions_by_both_drivers(guide):
     settings = guide["AWR"](network=MEMORY, rollout_steps=10, temperature=tropism.Linear(2, 1))
     envs = Tangle(), lambda: AsGymnasium(Tangle())

@@ -16,6 +16,7 @@ def score(task, settings, steps, episodes):
     return 1 + task.score(ours) - task.score(best)
 
 
+@pytest.mark.long
 def test_inventory():
     assert score(Inventory, tropism.PPO(), 250_000, 200) >= 0.93
 

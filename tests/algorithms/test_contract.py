@@ -23,9 +23,8 @@ ENVS, LENGTH, ROLLOUTS = 3, 10, 4
 
 
 QUICK, CONTINUOUS = ("ppo", "dqn"), ("td3", "valuegradient")
-MARKS = {**dict.fromkeys(QUICK, ()), "sac": pytest.mark.slow}
 LONG = pytest.mark.slow, pytest.mark.long
-NAMES = [pytest.param(name, marks=MARKS.get(name, LONG)) for name in CATALOG]
+NAMES = [pytest.param(name, marks=() if name in QUICK else LONG) for name in CATALOG]
 
 
 @pytest.fixture(params=NAMES, scope="module")

@@ -76,6 +76,7 @@ def test_every_autoreset_mode_and_mask_source_gives_the_same_transitions(source,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["info", "method"])
+@pytest.mark.long
 def test_an_asynchronous_vector(source):
     env = AsyncVectorEnv([lambda: Counter(source)] * 2, context="spawn")
     try:

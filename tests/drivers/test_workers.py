@@ -111,6 +111,7 @@ def test_overlap_is_exactly_one_update_stale(overlap, versions):
         ("freeze", "did not answer"),
     ],
 )
+@pytest.mark.long
 def test_after_a_fault_the_episode_is_cut_and_training_goes_on(
     fault, message, tmp_path, monkeypatch
 ):

@@ -43,6 +43,7 @@ def tree(teacher, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 class TestMixedAndMasked:
     def test_the_report_is_what_both_earn(self, teacher, tree):
         ours, theirs = (tropism.evaluate(x, Tangle(), episodes=1).mean for x in (tree, teacher))

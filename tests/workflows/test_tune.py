@@ -129,6 +129,7 @@ def test_the_search_starts_nearest_to_the_defaults():
 
 
 @slow
+@pytest.mark.long
 def test_trials_that_tie_are_pruned_too():
     box = spaces.Box(-1, 1, (1,))
     flat = functools.partial(Scripted, pay=lambda action, t: -1.0, length=1, action_space=box)
