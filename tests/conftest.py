@@ -7,6 +7,10 @@ import pytest
 from tests.support import Spy
 
 os.environ["TROPISM_CACHE"] = "off"
+if jax.__version_info__ < (0, 11):  # The older code generator takes half as long. 0.12 has none.
+    os.environ["XLA_FLAGS"] = (
+        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    )
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None
 )
@@ -17,6 +21,16 @@ hypothesis.settings.load_profile("seeded")
 def _forget_trajectories():
     jax.effects_barrier()
     Spy.seen = []
+
+
+@pytest.fixture
+def no_process_is_left():
+    """An earlier test may have left multiprocessing's resource tracker, which never ends."""
+    import psutil
+
+    before = set(psutil.Process().children())
+    yield
+    assert set(psutil.Process().children()) <= before
 
 
 @pytest.fixture(autouse=True, scope="module")

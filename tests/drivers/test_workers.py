@@ -33,13 +33,7 @@ from tropism.storage.runs import Run
 
 slow = pytest.mark.slow
 TINY = tropism.PPO(network=SMALL, rollout_steps=16, epochs=2)
-
-
-@pytest.fixture(autouse=True)
-def _no_worker_is_left():
-    before = set(psutil.Process().children())
-    yield
-    assert set(psutil.Process().children()) <= before
+pytestmark = pytest.mark.usefixtures("no_process_is_left")
 
 
 @slow

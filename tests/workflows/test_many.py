@@ -19,6 +19,7 @@ from tropism.storage.runs import Run
 
 TINY = PPO(network=SMALL, rollout_steps=8, epochs=2, minibatch_size=16)
 CLOSE = {"atol": 1e-3, "rtol": 1e-3}
+pytestmark = pytest.mark.usefixtures("no_process_is_left")
 
 
 def many(env, settings, steps, **options):
@@ -104,7 +105,6 @@ def test_a_failure_in_a_process_is_reported(pay, error, message, tmp_path):
     with pytest.raises(error, match=message):
         many(lambda: Scripted(pay=pay), TINY, 64, seeds=2, processes=1, out=tmp_path)
     assert not list(tmp_path.iterdir())
-    assert not psutil.Process().children()
 
 
 @pytest.mark.slow
