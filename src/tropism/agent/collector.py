@@ -109,7 +109,7 @@ class Collector:
             in_progress = np.add.outer(range(_SPARE_ROWS), filled), self._lanes
         for array in self._arrays:
             array[:_SPARE_ROWS] = array[in_progress]
-            array[_SPARE_ROWS:] = array is rows.mask or array is rows.next_mask
+            array[_SPARE_ROWS:].fill(array is rows.mask or array is rows.next_mask)
         self.filled = [0] * len(filled)
         self._draw_noise()
 

@@ -90,7 +90,8 @@ class HostActor:
 
     def adopt(self, actor: Bare) -> None:
         """Act with other weights of the same form."""
-        self.actor, self._bound = actor, dict[bool, Bound]()
+        self.actor = actor
+        self._bound: dict[bool, Bound] = {}
 
     def _bind(self, masked: bool) -> Bound:
         if masked not in self._programs:
