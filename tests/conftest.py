@@ -8,9 +8,8 @@ from tests.support import Spy
 
 os.environ["TROPISM_CACHE"] = "off"
 if jax.__version_info__ < (0, 11):  # The older code generator takes half as long. 0.12 has none.
-    os.environ["XLA_FLAGS"] = (
-        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-    )
+    # Unoptimised, it can give NaN if xla_cpu_parallel_codegen_split_count is lowered as well.
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None
 )
