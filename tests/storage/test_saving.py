@@ -15,7 +15,7 @@ import tropism
 from tests.support import SMALL, Cue, Scripted, Tangle, assert_same_arrays, resume, train
 from tropism import PPO, TropismError
 from tropism.envs.compiled import AsGymnasium
-from tropism.storage import files
+from tropism.storage import files, migrations
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 TINY = PPO(network=SMALL, rollout_steps=16, epochs=2)
@@ -61,7 +61,7 @@ def test_stored_runs_still_resume(name, tmp_path):
 
 
 def test_the_present_format_has_a_sample():
-    assert list(SAMPLES.glob(f"format-{files.FORMAT}/*/checkpoints/*.safetensors"))
+    assert list(SAMPLES.glob(f"format-{migrations.FORMAT}/*/checkpoints/*.safetensors"))
 
 
 @pytest.mark.slow
@@ -108,7 +108,7 @@ def test_a_pickle_is_refused_and_not_run(tmp_path):
 
 def test_other_files_are_refused_with_the_cause(path, tmp_path):
     arrays, header = files.read_arrays(path)
-    files.write_arrays(path, arrays, {**header, "format": files.FORMAT + 1})
+    files.write_arrays(path, arrays, {**header, "format": migrations.FORMAT + 1})
     with pytest.raises(TropismError, match="Upgrade Tropism"):
         tropism.load(path)
     safetensors.numpy.save_file(arrays, path)

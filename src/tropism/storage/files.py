@@ -13,8 +13,7 @@ import safetensors.numpy
 from tropism.core.errors import TropismError
 from tropism.core.leaves import HostArray
 from tropism.core.writing import write_atomically
-
-FORMAT = 1
+from tropism.storage import migrations
 
 
 class Damaged(TropismError):
@@ -28,7 +27,7 @@ class Damaged(TropismError):
 def write_arrays(path: Path, arrays: Mapping[str, Any], header: Mapping[str, Any]) -> None:
     # safetensors scrambles an array that is not C-contiguous.
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    text = json.dumps({"format": FORMAT, **header})
+    text = json.dumps({"format": migrations.FORMAT, **header})
     metadata = {"tropism": text, "sha256": _checksum(text, tensors)}
     try:
         data = safetensors.numpy.save(tensors, metadata)
@@ -53,16 +52,8 @@ def read_arrays(path: Path) -> tuple[dict[str, HostArray], dict[str, Any]]:
         raise TropismError(f"Cannot read {path}: {error}") from error
     if metadata.get("sha256") != _checksum(metadata["tropism"], arrays):
         raise Damaged(path, "its checksum is wrong")
-    require_format(header, path)  # Only now, for the number itself may have been damaged.
-    return arrays, header
-
-
-def require_format(header: Mapping[str, Any], path: Path) -> None:
-    if header["format"] > FORMAT:
-        raise TropismError(
-            f"{path} has format {header['format']}, and this version of Tropism reads up to "
-            f"{FORMAT}. Upgrade Tropism."
-        )
+    # Only now, for the number of the format may itself have been damaged.
+    return arrays, migrations.upgrade("agent", header, path, arrays)
 
 
 def _checksum(text: str, arrays: Mapping[str, HostArray]) -> str:

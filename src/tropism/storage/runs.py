@@ -13,7 +13,7 @@ from typing import Any
 from tropism.core.errors import TropismError, TropismWarning
 from tropism.core.leaves import HostArray
 from tropism.core.writing import write_atomically, writing
-from tropism.storage import files
+from tropism.storage import files, migrations
 
 _LIBRARIES = ("tropism", "jax", "equinox", "optax", "gymnasium", "numpy")
 
@@ -92,7 +92,7 @@ class Run:
 
     def write_description(self, description: Mapping[str, Any]) -> None:
         """This makes the folder a run, so it comes after the first checkpoint."""
-        text = json.dumps({"format": files.FORMAT, **description}, indent=2) + "\n"
+        text = json.dumps({"format": migrations.FORMAT, **description}, indent=2) + "\n"
         write_atomically(self._description, text.encode())
 
     def describe(self) -> dict[str, Any]:
@@ -102,8 +102,8 @@ class Run:
             )
         try:
             description = json.loads(self._description.read_text(encoding="utf-8-sig"))
-            files.require_format(description, self._description)
-        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+            migrations.upgrade("run", description, self._description)
+        except (OSError, ValueError, AttributeError, TypeError, RecursionError) as error:
             raise TropismError(f"Cannot read {self._description}: {error}") from error
         return dict(description)
 

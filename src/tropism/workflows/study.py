@@ -19,7 +19,7 @@ from tropism.core.errors import Diverged, TropismError
 from tropism.core.writing import writing
 from tropism.engines.pool import Pool
 from tropism.engines.remote import Failed, Reply, last_line
-from tropism.storage import files
+from tropism.storage import migrations
 from tropism.workflows.search_space import SearchSpace
 from tropism.workflows.trials import Course, Outcome
 
@@ -40,10 +40,10 @@ def open_study(folder: Path | None, plan: Mapping[str, Any]) -> Iterator[optuna.
         study = optuna.create_study(
             storage=storage, study_name="tropism", direction="maximize", load_if_exists=True
         )
-        plan = json.loads(json.dumps({"format": files.FORMAT, **plan}))
+        plan = json.loads(json.dumps({"format": migrations.FORMAT, **plan}))
         if (saved := study.user_attrs.get("plan")) is None:
             study.set_user_attr("plan", saved := plan)
-        files.require_format(saved, folder or Path())
+        migrations.upgrade("study", saved, folder or Path())
         for name in [x for x in plan if x != "format" and saved.get(x, plan[x]) != plan[x]]:
             raise TropismError(
                 f"{folder} holds a study with {name}={saved[name]!r}, and not {plan[name]!r}. Give "

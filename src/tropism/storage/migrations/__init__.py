@@ -1,0 +1,47 @@
+"""The one chain of migrations, which brings whatever was saved up to the present format.
+
+A reader calls `upgrade` and then knows the present format alone. docs/saving.md lists the formats.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from tropism.core.errors import TropismError
+from tropism.core.leaves import HostArray
+from tropism.storage.migrations import v2_environment, v2_rollout, v2_selection, v2_state
+
+FORMAT = 2
+
+Kind = Literal["agent", "run", "study", "dataset"]
+"""A saved agent or checkpoint, a `run.json`, a study's plan, or what a data set says of itself."""
+
+Migration = Callable[[dict[str, Any], dict[str, HostArray]], None]
+"""Changes a header and its arrays in place. Only an agent has arrays."""
+
+_CHAIN: dict[int, dict[Kind, list[Migration]]] = {
+    1: {
+        "agent": [v2_state.agent, v2_rollout.agent, v2_selection.agent],
+        "run": [v2_environment.run, v2_selection.run],
+        "study": [v2_environment.study],
+        "dataset": [v2_environment.dataset],
+    },
+}
+"""By format, the migrations to the next one."""
+
+
+def upgrade(
+    kind: Kind, header: dict[str, Any], path: Path, arrays: dict[str, HostArray] | None = None
+) -> dict[str, Any]:
+    """Change the header and the arrays in place, and return the header. No file is written."""
+    saved = header.get("format", 1)
+    if saved > FORMAT:
+        raise TropismError(
+            f"{path} has format {saved}, and this version of Tropism reads up to {FORMAT}. "
+            "Upgrade Tropism."
+        )
+    for number in range(saved, FORMAT):
+        for migrate in _CHAIN[number][kind]:
+            migrate(header, {} if arrays is None else arrays)
+    header["format"] = FORMAT
+    return header
