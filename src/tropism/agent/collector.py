@@ -24,7 +24,7 @@ from tropism.core.reading import (
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory, blank_trajectory
 from tropism.policy.host import HostActor
-from tropism.reports.tally import Tally
+from tropism.reports.tally import Episodes, Tally
 from tropism.storage.naming import name_arrays
 
 _SPARE_ROWS = 2
@@ -218,11 +218,10 @@ class Collector:
             for name, value in numbers_in(info):
                 self.tally.add_info(name, float(value))
         if done:
-            self._last_returns[lane] = self._returns[lane]
+            earned, age = self._returns[lane], self._ages[lane]
+            self._last_returns[lane] = earned
             rows.terminated[row], rows.truncated[row] = terminated, truncated
-            self.tally.episodes += 1
-            self.tally.returns += self._returns[lane]
-            self.tally.lengths += self._ages[lane]
+            self.tally.add_episodes(Episodes(1, earned, age, 0.0, terminated, age))
             self._forget(lane)
         elif acts_next:
             self.show(lane, reading)

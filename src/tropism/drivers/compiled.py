@@ -20,7 +20,7 @@ from tropism.drivers.program import Sums
 from tropism.drivers.rollout import Lanes, fault_messages
 from tropism.envs.compiled import CompiledEnv, pack
 from tropism.policy.host import DIVERGED
-from tropism.reports.tally import Tally
+from tropism.reports.tally import Episodes, Tally
 
 _CALL_SECONDS = 0.2
 """Returning to Python costs about a millisecond, so one call computes rows for about this long."""
@@ -112,9 +112,10 @@ def named_lanes(lanes: Lanes) -> Progress:
 
 def account(learner: Learner, sums: Sums, seconds: float) -> Tally:
     """Count one row, and raise its fault if it has one."""
-    done, rewards, episodes, returns, lengths = (total.item() for total in sums[:5])
+    done = sums.rollouts.item()
     steps = done * math.prod(learner.rollout_shape)
-    tally = Tally(steps, rewards, episodes, returns, lengths, seconds)
+    tally = Tally(steps, sums.rewards.item(), seconds=seconds)
+    tally.add_episodes(Episodes(*(getattr(sums, name).item() for name in Episodes._fields)))
     for name, total in sums.info.items():
         tally.add_info(name, total.item(), steps)
     learner.steps += steps

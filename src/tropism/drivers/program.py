@@ -32,12 +32,27 @@ class Sums(NamedTuple):
     episodes: Int[Array, ""]
     returns: Float[Array, ""]
     lengths: Float[Array, ""]
+    squared_deviations: Float[Array, ""]
+    terminated: Int[Array, ""]
+    longest: Int[Array, ""]
+    """The six fields from `episodes` to here are those of `reports.tally.Episodes`."""
     info: dict[str, Float[Array, ""]]
     metrics: Flat
     healthy: Int[Array, ""]
     """The rollouts whose update was applied."""
     fault: Int[Array, "3"]
     """1 + the index of the first fault's message, its lane and its step. Zeros if there is none."""
+
+    def merged(self, other: "Sums") -> "Sums":
+        """Add the sums, pooling the spread of the returns as `Episodes.merged` does."""
+        total: Sums = jax.tree.map(jnp.add, self, other)
+        ours, theirs = (x.returns / jnp.maximum(x.episodes, 1) for x in (self, other))
+        weight = self.episodes * (other.episodes / jnp.maximum(total.episodes, 1))
+        between = weight * (theirs - ours) * (theirs - ours)
+        return total._replace(
+            squared_deviations=total.squared_deviations + between,
+            longest=jnp.maximum(self.longest, other.longest),
+        )
 
 
 class Loop(NamedTuple):
@@ -93,12 +108,17 @@ def _iterate(
     rows = outcome.row.replace(valid=outcome.row.valid & sound)
     clock = clock._replace(steps=clock.steps + rows.valid.size)
     state, metrics = learning.learn(timetable, loop.state, rows, clock)
+    episodes, returns = rows.done.sum(), outcome.earned.sum(where=rows.done)
+    deviations = outcome.earned - returns / jnp.maximum(episodes, 1)
     sums = Sums(
         rollouts=sound.astype(jnp.int32),
         rewards=rows.reward.sum(),
-        episodes=rows.done.sum(),
-        returns=outcome.earned.sum(where=rows.done),
+        episodes=episodes,
+        returns=returns,
         lengths=outcome.age.sum(where=rows.done, dtype=jnp.float32),
+        squared_deviations=jnp.square(deviations).sum(where=rows.done),
+        terminated=rows.terminated.sum(),
+        longest=outcome.age.max(where=rows.done, initial=0),
         info=jax.tree.map(jnp.sum, outcome.info),
         metrics=metrics,
         healthy=metrics.tree()["applied"].astype(jnp.int32),
@@ -127,7 +147,8 @@ def run(
     def body(carry: tuple[Array, Loop, Sums]) -> tuple[Array, Loop, Sums]:
         i, loop, rows = carry
         loop, sums = iterate(loop)
-        return i + 1, loop, jax.tree.map(lambda xs, x: xs.at[i // per_row].add(x), rows, sums)
+        row = jax.tree.map(lambda xs: xs[i // per_row], rows).merged(sums)
+        return i + 1, loop, jax.tree.map(lambda xs, x: xs.at[i // per_row].set(x), rows, row)
 
     def unfinished(carry: tuple[Array, Loop, Sums]) -> Array:
         i, _, rows = carry

@@ -1,10 +1,11 @@
 """Sums over a stretch of training, from which one row of metrics is made."""
 
 import dataclasses
+import functools
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from tropism.core.limits import INFO_FIELDS
 
@@ -12,6 +13,34 @@ Row = dict[str, float | None]
 
 ROW_STEPS = 1000
 """A row of metrics covers whole rollouts, and at least this many steps."""
+
+
+class Episodes(NamedTuple):
+    """Sums over whole episodes. One that is not known, as from an older checkpoint, is NaN."""
+
+    episodes: int = 0
+    returns: float = 0.0
+    lengths: float = 0.0
+    squared_deviations: float = 0.0
+    """The sum of the squared differences between each return and the mean return."""
+    terminated: float = 0
+    """The number that terminated. The others were truncated."""
+    longest: int = 0
+
+    def merged(self, other: "Episodes") -> "Episodes":
+        """Pool two sets of episodes without squaring a return (Chan, Golub and LeVeque 1979)."""
+        count, between = self.episodes + other.episodes, 0.0
+        if self.episodes and other.episodes:
+            gap = other.returns / other.episodes - self.returns / self.episodes
+            between = gap * gap * self.episodes * other.episodes / count
+        return Episodes(
+            count,
+            self.returns + other.returns,
+            self.lengths + other.lengths,
+            self.squared_deviations + other.squared_deviations + between,
+            self.terminated + other.terminated,
+            max(self.longest, other.longest),
+        )
 
 
 @dataclasses.dataclass
@@ -23,6 +52,10 @@ class Tally:
     episodes: int = 0
     returns: float = 0.0
     lengths: float = 0.0
+    squared_deviations: float = 0.0
+    terminated: float = 0
+    longest: int = 0
+    """The six fields from `episodes` to here are those of `Episodes`."""
     seconds: float = 0.0
     updates: int = 0
     """Those that were applied."""
@@ -34,12 +67,31 @@ class Tally:
     restarts: int | None = None
     """Of simulators and workers, where there are workers."""
 
+    @property
+    def ended(self) -> Episodes:
+        return Episodes(
+            self.episodes,
+            self.returns,
+            self.lengths,
+            self.squared_deviations,
+            self.terminated,
+            self.longest,
+        )
+
+    def add_episodes(self, more: Episodes) -> None:
+        (
+            self.episodes,
+            self.returns,
+            self.lengths,
+            self.squared_deviations,
+            self.terminated,
+            self.longest,
+        ) = self.ended.merged(more)
+
     def add_experience(self, other: Self) -> None:
         """All that came of another's steps, which have been counted here already."""
         self.rewards += other.rewards
-        self.episodes += other.episodes
-        self.returns += other.returns
-        self.lengths += other.lengths
+        self.add_episodes(other.ended)
         for name, (total, count) in other.info.items():
             self.add_info(name, total, int(count))
 
@@ -62,6 +114,7 @@ class Tally:
             "episodes": self.episodes,
             "return": _mean(self.returns, self.episodes),
             "length": _mean(self.lengths, self.episodes),
+            "terminated": _mean(self.terminated, self.episodes),
             "reward": _mean(self.rewards, self.steps),
             **{name: _mean(total, self.updates) for name, total in sorted(self.metrics.items())},
             **{f"info/{name}": _mean(*sums) for name, sums in sorted(self.info.items())},
@@ -83,18 +136,21 @@ class Recent:
 
     def __init__(self, episodes: int, earlier: Any = ()) -> None:
         self._wanted = episodes
-        self.stretches: deque[tuple[int, float, float]] = deque(map(tuple, earlier))
-        """The episodes of each, and the sums of their returns and lengths."""
+        self.stretches = deque(Episodes(*stretch) for stretch in earlier)
 
     def add(self, tally: Tally) -> None:
         if tally.episodes:
-            self.stretches.append((tally.episodes, tally.returns, tally.lengths))
-            while self.episodes - self.stretches[0][0] >= self._wanted:
+            self.stretches.append(tally.ended)
+            while self.episodes - self.stretches[0].episodes >= self._wanted:
                 self.stretches.popleft()
 
     @property
+    def _pooled(self) -> Episodes:
+        return functools.reduce(Episodes.merged, self.stretches, Episodes())
+
+    @property
     def episodes(self) -> int:
-        return sum(stretch[0] for stretch in self.stretches)
+        return sum(stretch.episodes for stretch in self.stretches)
 
     @property
     def full(self) -> bool:
@@ -102,8 +158,24 @@ class Recent:
 
     @property
     def mean_return(self) -> float:
-        return sum(stretch[1] for stretch in self.stretches) / self.episodes
+        return self._pooled.returns / self.episodes
+
+    @property
+    def standard_error(self) -> float:
+        """The standard error of `mean_return`. It is infinite where the spread is not known."""
+        count, squares = self.episodes, self._pooled.squared_deviations
+        if count < 2 or math.isnan(squares):
+            return math.inf
+        return math.sqrt(squares / (count - 1) / count)
 
     @property
     def mean_length(self) -> float:
-        return sum(stretch[2] for stretch in self.stretches) / self.episodes
+        return self._pooled.lengths / self.episodes
+
+    @property
+    def terminated_share(self) -> float:
+        return self._pooled.terminated / self.episodes
+
+    @property
+    def longest(self) -> int:
+        return self._pooled.longest
