@@ -1,15 +1,14 @@
 """What a run is to do, beside its algorithm's settings. `run.json` keeps it for `resume`."""
 
-import ast
 import contextlib
 import dataclasses
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from tropism.core.counts import read_count, read_number
-from tropism.core.errors import TropismError
+from tropism.core.credentials import redact
 from tropism.drivers.crew import Crew, Staffing, open_crew
+from tropism.envs import source
 from tropism.envs.host import HostEnvs
 from tropism.envs.opening import Compiled, open_envs
 
@@ -45,36 +44,14 @@ class Plan:
         return open_envs(self.env, count, default, self.env_kwargs)
 
     def to_json(self) -> dict[str, Any]:
-        """`env` is an id or None. `env_name` is only a label."""
-        env, inner = self.env, getattr(self.env, "unwrapped", self.env)
-        name = getattr(env, "__qualname__", type(inner).__name__)
+        """Return the plan as JSON data, without credentials."""
+        cluster = self.staffing.cluster
         return {
             **vars(self),
-            "env": env if isinstance(env, str) else None,
-            "env_name": env if isinstance(env, str) else name,
-            "staffing": vars(self.staffing),
-            "env_kwargs": _plain(dict(self.env_kwargs or {})),
+            **source.describe(self.env, self.env_kwargs),
+            "staffing": {**vars(self.staffing), "cluster": cluster and redact(cluster)},
             "eval_env": self.eval_env if isinstance(self.eval_env, str | None) else {"custom": ""},
         }
 
 
-def _plain(kwargs: dict[str, Any]) -> dict[str, Any] | str | None:
-    """As JSON or else as a Python literal, whichever gives them back unchanged, or else None."""
-    with contextlib.suppress(TypeError, ValueError):
-        if json.loads(json.dumps(kwargs)) == kwargs:
-            return kwargs
-    with contextlib.suppress(SyntaxError, ValueError):
-        if ast.literal_eval(repr(kwargs)) == kwargs:
-            return repr(kwargs)
-    return None
-
-
-def saved_kwargs(description: Mapping[str, Any]) -> dict[str, Any]:
-    """The environment's arguments in a run's description."""
-    saved = description.get("env_kwargs", {})
-    with contextlib.suppress(SyntaxError, ValueError, TypeError):
-        return dict(ast.literal_eval(saved) if isinstance(saved, str) else saved)
-    raise TropismError(
-        "The arguments of the run's environment were not plain data, and are not in its folder. "
-        "Give them again in Python, as env_kwargs."
-    )
+saved_kwargs = source.arguments

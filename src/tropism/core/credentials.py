@@ -1,0 +1,144 @@
+"""Recognises credentials, by their name or their form, so that they are not written or shown."""
+
+import contextlib
+import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+MASK = "***"
+
+_CERTAIN = re.compile(
+    r"pass_?(word|wd|phrase|code)|secret|credential|(^|_)(pwd?|creds?|jwt|bearer|cookies?)(_|$)"
+    r"|(api|access|account|auth|private|licen[cs]e|session|refresh)_?(key|token)"
+    r"|^(token|pass)$|(db|user|admin)_?pass$|(^|_)(o?auth|authorization)$"
+)
+_LIKELY = re.compile(r"(^|_)(key|pass|pat|sig|signature|webhook(_url)?)$|token$")
+_INNOCENT = re.compile(
+    r"_(file|path|dir|folder|name|env|var|type|mode|method|length|size|count|rate|url|uri)$"
+    r"(?<!webhook_url)|(^|_)(obs|observation|action|reward|goal|image|pixels?|state|info|mask|sort"
+    r"|index|column|data|cache|done|cost|target|primary|pad|eos|bos|unk|sep|start|stop|end)"
+    r"_(key|token)$"
+)
+_FORMS = re.compile(
+    r"(?:://|(?<![^\s=,;'\"(\[]))[\w.%+@-]{0,200}:(?!//|\d+/)(\S{1,2000})@(?=[\w\[])"
+    r"|(?:https?|wss?)://([^\s/:@]+)@|://([^\s/:@]{16,})@|\bBearer\s+([\w.~+/=-]{6,})"
+    r"|(?<![\w-])((?:sk-|gh[pos]_|github_pat_|hf_|xox[abp]-|AKIA)[\w-]{16,})"
+    r"|(-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*)"
+)
+_NAMED = re.compile(
+    r"""(?<![\w.-])(?=(?P<name>--[\w.-]+(?= +[^\s-])|[\w.-]+(?=["']? *=|["'] *:|: ))"""
+    r"""["']? *[=: ] *(?P<value>"[^"]*"|'[^']*'|\{[^}]*\}|(?:Basic |Bearer |Token )?[^\s&;]+))"""
+)
+"""A name and its value, as in a query, a connection string, a header, JSON or a command."""
+_SHORTEST = 4
+"""A shorter credential is not searched for in a message, where it would match by chance."""
+
+
+def is_credential(name: Any, value: Any, *, certainly: bool = False) -> bool:
+    """Return whether the name says that the value is a credential.
+
+    A name such as `vendor_key` may be innocent. It counts for text alone, and never `certainly`.
+    """
+    if not isinstance(name, str) or value is None or isinstance(value, bool):
+        return False
+    if isinstance(value, str) and not value:
+        return False
+    words = "_".join(re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
+    if _INNOCENT.search(words):
+        return False
+    likely = not certainly and isinstance(value, str | bytes) and _LIKELY.search(words)
+    return bool(likely or _CERTAIN.search(words))
+
+
+def _spans(text: str, certainly: bool = False) -> Iterator[tuple[int, int]]:
+    for match in _FORMS.finditer(text):
+        yield match.span(match.lastindex or 0)
+    for match in _NAMED.finditer(text):
+        if is_credential(match["name"], match["value"], certainly=certainly):
+            yield match.span("value")
+
+
+def redact(text: str, arguments: Any = None, *, certainly: bool = False) -> str:
+    """Mask the credentials that the text shows by their form, and those that `arguments` holds."""
+    for secret in sorted(set(_secrets(arguments)), key=len, reverse=True):
+        if len(secret) >= _SHORTEST:
+            text = text.replace(secret, MASK)
+    pieces, place = [], 0
+    for start, end in sorted(_spans(text, certainly)):
+        if start >= place:
+            pieces += [text[place:start], MASK]
+        place = max(place, end)
+    return "".join(pieces) + text[place:]
+
+
+def named_items(value: Any) -> list[tuple[Any, Any]]:
+    """Return a container's items, each with the name that it has there, or else None.
+
+    In a sequence, the second of a pair is named by the first, and so is what follows an option.
+    """
+    if isinstance(value, Mapping):
+        return list(value.items())
+    items = list(value)
+    names = [
+        x
+        if isinstance(x, str) and (len(items) == 2 or x.startswith("--")) and "=" not in x
+        else None
+        for x in items
+    ]
+    return list(zip([None, *names], items, strict=False))
+
+
+def _secrets(value: Any, named: bool = False, within: tuple[int, ...] = ()) -> Iterator[str]:
+    if isinstance(value, Mapping | list | tuple | set | frozenset):
+        for name, x in named_items(value) if id(value) not in within else ():
+            yield from _secrets(x, named or is_credential(name, x), (*within, id(value)))
+    elif isinstance(value, str | bytes | os.PathLike):
+        text = os.fsdecode(value)
+        yield from [text] if named else (text[a:b].strip("\"'") for a, b in _spans(text))
+    elif named:
+        yield str(value)
+
+
+def redact_command(words: Iterable[str]) -> str:
+    """Join a command for the shell, with its credentials masked."""
+    shown = []
+    for word in words:
+        assignment = re.fullmatch(r"((?:--[\w-]+=)?([\w.-]+)=)(.*)", word, re.DOTALL)
+        if assignment and is_credential(assignment[2], assignment[3]):
+            word = assignment[1] + MASK
+        shown.append(redact(word))
+    return shlex.join(shown)
+
+
+@contextlib.contextmanager
+def redacting_errors(arguments: Any) -> Iterator[None]:
+    """Mask the credentials of `arguments` in any error that passes, its notes and its causes."""
+    try:
+        yield
+    except BaseException as error:
+        if any(_secrets(arguments)):
+            _redact_error(error, arguments, set())
+        raise
+
+
+def _redact_error(error: BaseException | None, arguments: Any, seen: set[int]) -> None:
+    def masked(value: Any) -> Any:
+        text = value if isinstance(value, str) else repr(value)
+        shown = redact(text, arguments)
+        return value if shown == text else shown
+
+    if error is None or id(error) in seen:
+        return
+    seen.add(id(error))
+    error.args = tuple(map(masked, error.args))
+    for name in ("strerror", "filename", "url", "msg", "message", "cmd"):
+        if (shown := masked(value := getattr(error, name, None))) is not value:
+            with contextlib.suppress(AttributeError):
+                setattr(error, name, shown)
+    if hasattr(error, "__notes__"):
+        error.__notes__ = list(map(masked, error.__notes__))
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    for inner in (error.__cause__, error.__context__, *members):
+        _redact_error(inner, arguments, seen)
