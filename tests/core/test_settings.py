@@ -1,13 +1,18 @@
 import dataclasses
+import math
+import pickle
+from collections.abc import Mapping
 
 import jax
 import numpy as np
 import optax
 import pytest
 
-from tropism import PPO, Cosine, Exponential, Linear, Network, TropismError
+from tropism import DQN, PPO, Cosine, Exponential, Linear, Network, SoftTree, TropismError
+from tropism.algorithms import CATALOG
 from tropism.core import schedules
 from tropism.core.counts import read_count
+from tropism.core.settings import Settings, custom_fields, flattened
 
 
 @pytest.mark.parametrize(
@@ -57,6 +62,64 @@ def test_settings_are_frozen_and_survive_json():
     assert PPO(**settings.to_json()) == settings
     with pytest.raises(dataclasses.FrozenInstanceError):
         settings.epochs = 1
+
+
+class Narrow(PPO):
+    network: Network = dataclasses.field(default_factory=lambda: Network((4,), "elu"))
+
+
+@pytest.mark.parametrize("kind", [*CATALOG.values(), Narrow])
+def test_a_network_changes_only_what_it_states(kind):
+    expected = {**kind().network.to_json(), "recurrent": "lstm"}
+    memory = Network(recurrent="lstm")
+    for network in (
+        memory,
+        Network().replace(recurrent="lstm"),
+        pickle.loads(pickle.dumps(memory)),
+    ):
+        assert kind(network=network).network.to_json() == expected
+        assert kind().replace(network=network).network.to_json() == expected
+
+
+def test_a_stated_default_holds():
+    def looks(network):
+        found = DQN(network=network).replace(discount=0.5).network
+        return found.activation, found.layer_norm
+
+    class Smooth(Network, static=True):
+        activation: str = "elu"
+
+    assert looks(Network(hidden=8)) == looks(SoftTree(depth=2)) == ("relu", True)
+    assert looks(Network(activation="tanh")) == looks(Network((8,), "tanh")) == ("tanh", True)
+    assert looks(Smooth()) == ("elu", True)
+    # An algorithm's network states every field, as does one that was saved.
+    for whole in (PPO(), PPO(network=Network(8)), PPO(network={"depth": 2})):
+        assert looks(whole.network) == looks(whole.network.to_json()) == ("tanh", False)
+
+
+def test_what_was_stated_changes_neither_equality_nor_the_compiled_program():
+    brief, full = DQN(network=Network(8)), DQN(network=Network(8, "relu", layer_norm=True))
+    assert (brief, hash(brief)) == (full, hash(full))
+    assert jax.tree.structure(brief) == jax.tree.structure(full)
+    assert jax.tree.structure(brief) != jax.tree.structure(DQN(network=Network(8, "tanh")))
+
+
+def test_saved_values_fill_only_the_fields_that_were_left_out():
+    saved = PPO(network=Network(8, dropout=0.5, torso=len)).network.to_json()
+    given = DQN(network=Network(dropout=0.1, torso=abs)).replace(discount=0.5)
+    expected = Network(8, "tanh", layer_norm=False, dropout=0.1, torso=abs)
+    assert given.completed("network", saved) == DQN(discount=0.5, network=expected)
+
+
+def test_a_mapping_is_taken_for_neither_code_nor_a_schedule():
+    class Codes(Settings, static=True):
+        codes: Mapping[str, object]
+
+    data = Codes(codes={"custom": math.nan, "schedule": -1}).to_json()
+    assert data == {"codes": {"custom": "nan", "schedule": -1}}
+    assert custom_fields(data) == []
+    assert dict(flattened(data)) == {"codes.custom": "nan", "codes.schedule": "-1"}
+    assert custom_fields(PPO(network=Network(torso=len)).to_json()) == ["network.torso"]
 
 
 def test_floats_are_traced_and_sizes_static():

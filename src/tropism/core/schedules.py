@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from tropism.core.bare import Form, form_of
 from tropism.core.counts import read_count
 from tropism.core.errors import TropismError, suggest
+from tropism.core.literals import read_value
 from tropism.core.settings import Positive, Settings
 
 T = TypeVar("T")
@@ -45,6 +46,10 @@ class Schedule(Settings, kw_only=False):
         if self.steps is None:
             raise TropismError(UNBOUND)
         return Timetable.of(self).at(steps)
+
+    def over(self, default: Settings) -> Self:
+        """A schedule is one value, so it takes nothing from a default."""
+        return self
 
     def to_json(self) -> dict[str, Any]:
         return {"schedule": self.name, **super().to_json()}
@@ -79,6 +84,8 @@ def _within(low: float, high: float, wording: str) -> pydantic.PlainValidator:
     """Accepts a number, a schedule or a schedule's JSON form, if it stays in the range."""
 
     def validate(value: Any) -> float | Schedule:
+        if isinstance(value, str):
+            value = read_value(value, calls=True)
         if isinstance(value, Mapping):
             fields = dict(value)
             name = str(fields.pop("schedule", "linear")).lower()
@@ -90,9 +97,7 @@ def _within(low: float, high: float, wording: str) -> pydantic.PlainValidator:
         try:
             ends = (value.start, value.end) if isinstance(value, Schedule) else (float(value),)
         except (TypeError, ValueError):
-            raise ValueError(
-                "should be a number or a schedule: Linear(1, 0), or as text {start=1, end=0}"
-            ) from None
+            raise ValueError("should be a number or a schedule, such as Linear(1, 0)") from None
         if not all(low <= end <= high and math.isfinite(end) for end in ends):
             raise ValueError(f"should be {wording}")
         return value if isinstance(value, Schedule) else ends[0]

@@ -1,20 +1,23 @@
 """The base of all settings: frozen, validated, serialisable, and a JAX pytree."""
 
-import contextlib
+import copy
 import dataclasses
 import functools
 import json
+import math
 import reprlib
 import typing
 from collections.abc import Collection, Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Self, dataclass_transform
+from typing import Annotated, Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
 import pydantic
 
-from tropism.core.counts import read_count
+from tropism.core.counts import POINT_BETWEEN_THOUSANDS, read_count
 from tropism.core.errors import TropismError, suggest
 from tropism.core.foreign import Static
+
+S = TypeVar("S", bound="Settings")
 
 _CONFIG = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -33,9 +36,14 @@ _NAMES_ELSEWHERE = {
 
 def _as_typed(value: Any) -> Any:
     """Text such as "1M" as a number. Anything else is left for pydantic to judge."""
-    with contextlib.suppress(TropismError):
-        return read_count("", value, minimum=0) if isinstance(value, str) else value
-    return value
+    if not isinstance(value, str):
+        return value
+    if POINT_BETWEEN_THOUSANDS.fullmatch(value.strip()):
+        raise ValueError("should have no point, which may be a decimal point or separate thousands")
+    try:
+        return read_count("", value, minimum=0)
+    except TropismError:
+        return value
 
 
 Count = Annotated[int, pydantic.Field(ge=1), pydantic.BeforeValidator(_as_typed)]
@@ -62,73 +70,134 @@ class Settings:
     As a pytree, a field whose annotation admits a `float` is a child, and is traced. Every other
     field is static. So sizes and switches select a compiled program, and floats never do. A class
     declared with `static=True` has no children.
+
+    Settings that are given for a field whose default is settings, as a `Network` is for an
+    algorithm's `network`, change only the fields of that default that they state. The settings
+    that result state every field.
     """
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+    _unstated = frozenset[str]()
+    """The dotted names of the fields that were left at their defaults. Equality ignores it."""
 
     def __init_subclass__(cls, *, kw_only: bool = True, static: bool = False) -> None:
         pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=kw_only, config=_CONFIG)
-        validate, hints = cls.__init__, typing.get_type_hints(cls)
-        defaults = {field.name: field.default for field in dataclasses.fields(cls)}
+        validate, hints, fields = cls.__init__, typing.get_type_hints(cls), dataclasses.fields(cls)
+        positional = [field.name for field in fields if field.init and not field.kw_only]
         nested = {
-            k: x for k, x in defaults.items() if isinstance(x, Settings) and hints[k] is type(x)
+            field.name: field.default_factory()
+            if callable(field.default_factory)
+            else field.default
+            for field in fields
+            if isinstance(hint := hints[field.name], type) and issubclass(hint, Settings)
         }
+        nested = {name: x for name, x in nested.items() if isinstance(x, Settings)}
 
         @functools.wraps(validate)
         def init(self: Settings, *args: Any, **kwargs: Any) -> None:
-            for name, value in kwargs.items():  # A dict changes the default that it stands for.
-                if isinstance(value, dict) and name in nested:
-                    kwargs[name] = nested[name].amended(value)
+            given = dict(zip(positional, args, strict=False)) | kwargs
+            unstated = {field.name for field in fields} - given.keys()
+            for name, default in nested.items():
+                if isinstance(value := given.get(name, {}), dict):
+                    left = default.__dataclass_fields__.keys() - value.keys()
+                    made = default.amended(value) if value else default
+                    given[name] = _whole(made) if isinstance(made, Settings) else made
+                elif isinstance(value, Settings):
+                    left, given[name] = set(value._unstated), value.over(default)
+                else:
+                    continue
+                unstated |= {f"{name}.{inner}" for inner in left}
             try:
-                validate(self, *args, **kwargs)
+                if len(args) > len(positional) or kwargs.keys() & positional[: len(args)]:
+                    validate(self, *args, **kwargs)  # This names the mistake.
+                validate(self, **given)
             except pydantic.ValidationError as error:
                 raise TropismError(_explain(cls, error)) from None
+            vars(self)["_unstated"] = frozenset(unstated)
 
         cls.__init__ = init  # type: ignore[assignment,method-assign]
         _register_pytree(cls, static)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
-        return dataclasses.replace(self, **changes)
+        changed = dataclasses.replace(self, **changes)
+        kept = {name for name in self._unstated if name.partition(".")[0] not in changes}
+        vars(changed)["_unstated"] = changed._unstated | kept
+        return changed
 
     def amended(self, changes: Mapping[str, Any]) -> Any:
         """What a dict given in the place of these settings stands for, as fields or settings."""
-        return {**vars(self), **changes}
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self)} | dict(changes)
+
+    def over(self, default: "Settings") -> Self:
+        """Return these settings, with what `default` states for the fields that they leave out."""
+        ours = self.__dataclass_fields__
+        taken = {
+            field.name: getattr(default, field.name)
+            for field in dataclasses.fields(default)
+            if field.name in self._unstated - default._unstated
+            and ours[field.name].default == field.default  # A subclass's own default holds.
+        }
+        return _whole(self.replace(**taken) if taken else self)
+
+    def completed(self, name: str, saved: Mapping[str, Any]) -> Self:
+        """Return these settings, with saved values for the fields of `name` that were left out."""
+        custom = custom_fields(saved)
+        left = {
+            k: x for k, x in saved.items() if f"{name}.{k}" in self._unstated and k not in custom
+        }
+        return self.replace(**{name: getattr(self, name).replace(**left)}) if left else self
 
     def to_json(self) -> dict[str, Any]:
         """The fields as plain data. A user's function or module becomes `{"custom": name}`."""
         return {f.name: _plain(getattr(self, f.name)) for f in dataclasses.fields(self)}
 
 
+def _whole(settings: S) -> S:
+    """Return a copy that states every field."""
+    whole = copy.copy(settings)
+    vars(whole).pop("_unstated", None)
+    return whole
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Settings):
         return value.to_json()
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
     if callable(value):
         return {"custom": getattr(value, "__name__", type(value).__name__)}
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)  # JSON has no NaN, and NaN is not equal to itself.
     return list(value) if isinstance(value, tuple) else value
 
 
+def _is_tagged(value: Any, tag: str) -> bool:
+    """Tell a schedule or a user's code from a mapping to numbers that happens to have that key."""
+    name = value.get(tag) if isinstance(value, Mapping) else None
+    return isinstance(name, str) and name not in ("nan", "inf", "-inf")
+
+
 def flattened(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """The fields of `to_json` output by their dotted names, as text."""
+    """The fields of `to_json` output by their dotted names, as text that `--set` reads."""
     for name, value in data.items():
-        if isinstance(value, dict) and "schedule" not in value:
+        if _is_tagged(value, "schedule"):
+            numbers = (str(value.get(key)).removesuffix(".0") for key in ("start", "end", "steps"))
+            yield f"{prefix}{name}", f"{value['schedule']}({', '.join(numbers)})"
+        elif isinstance(value, Mapping):
             yield from flattened(value, f"{prefix}{name}.")
-        elif isinstance(value, dict):
-            yield (
-                prefix + name,
-                "{schedule}({start:g}, {end:g}, {steps})".format(**value).replace(".0)", ")"),
-            )
         else:
-            yield prefix + name, value if isinstance(value, str) else json.dumps(value)
+            yield f"{prefix}{name}", value if isinstance(value, str) else json.dumps(value)
 
 
-def custom_fields(data: dict[str, Any]) -> list[str]:
+def custom_fields(data: Mapping[str, Any]) -> list[str]:
     """The dotted names of the fields of `to_json` output that stand for users' own code."""
     found = []
     for name, value in data.items():
-        if isinstance(value, dict):
-            inner = [f"{name}.{field}" for field in custom_fields(value)]
-            found += [name] if "custom" in value else inner
+        if _is_tagged(value, "custom"):
+            found.append(name)
+        elif isinstance(value, Mapping):
+            found += [f"{name}.{field}" for field in custom_fields(value)]
     return found
 
 

@@ -89,7 +89,9 @@ class Translator:
     def _network(self, horizon_setting: str, *critics: str) -> None:
         several = len(self._interface.states.fields) > 1
         shape = network(own := self._given.take("network", "auto"), several_states=several)
-        self._settings["network"] = tropism.Network(**shape.fields)
+        self._settings["network"] = tropism.Network(
+            **{"activation": "tanh", "layer_norm": False, **shape.fields}
+        )
         if shape.horizon is not None:
             self._settings[horizon_setting] = shape.horizon
         for name in critics:
