@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import tropism
-from tropism.cli import options
+from tropism.cli.env_arguments import read_env_args
 from tropism.core.errors import TropismError
 
 Env = Annotated[
@@ -103,4 +103,5 @@ def environment_of(
         )
     import_from_current_folder(env)
     same = env is None or env.rpartition(":")[2] == str(own).rpartition(":")[2]
-    return env or str(own), options.assign(saved_kwargs(trained) if same else {}, env_args)
+    env = env or str(own)
+    return env, read_env_args(env, env_args, saved_kwargs(trained) if same else {})

@@ -22,6 +22,7 @@ from tropism.cli.arguments import (
     environment_of,
     import_from_current_folder,
 )
+from tropism.cli.env_arguments import read_env_args
 from tropism.core.counts import read_count
 from tropism.core.errors import TropismError
 
@@ -53,7 +54,7 @@ def record(
     elif stochastic:
         raise TropismError("--stochastic is for an agent. A function plays as it is written.")
     else:
-        player, kwargs = _function(policy), options.assign({}, env_args)
+        player, kwargs = _function(policy), read_env_args(env, env_args)
     played = tropism.record(
         player,
         env,
