@@ -133,7 +133,30 @@ def test_the_tree_never_draws_an_empty_place():
     )
     tree = SumTree.of(jnp.zeros(5000)).set(jnp.arange(5000), weights)
     assert tree.total == pytest.approx(weights.sum(), rel=1e-5)
-    assert (weights[tree.draw(jnp.linspace(0, 1, 20_000))] > 0).all()
+    uniform = np.random.default_rng(1).uniform(-0.2, 1.2, (len(tree.levels), 20_000)).clip(0, 1)
+    assert (weights[jax.jit(SumTree.draw)(tree, uniform)] > 0).all()
+
+
+def test_each_of_ten_million_slots_is_as_likely_as_its_neighbours():
+    """One float32 for the whole tree would never choose a third of these slots."""
+    size, count = 3 * 2**22, 200_000
+
+    @jax.jit
+    def drawn():
+        replay = Replay(None, None, None, SumTree.of(jnp.ones(size)), None, size)
+        return replay.draw(KEY, count)
+
+    index = np.asarray(drawn())
+    for classes in (index % 48, index // 2**18):
+        assert stats.chisquare(np.bincount(classes, minlength=48)).pvalue > 1e-3
+    one_float = (2 * np.random.default_rng(0).integers(2**23, size=count) + 1) * size // 2**24
+    assert stats.chisquare(np.bincount(one_float % 48, minlength=48)).pvalue < 1e-9
+
+
+def test_the_prefix_sums_ask_every_device_for_full_precision():
+    tree = SumTree.of(jnp.zeros(5000))
+    text = jax.jit(SumTree.draw).lower(tree, np.zeros((4, 8), np.float32)).as_text()
+    assert text.count("dot_general") == text.count("[HIGHEST, HIGHEST]") == 4
 
 
 def test_recent_steps_and_returns_to_go():

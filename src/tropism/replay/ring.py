@@ -99,7 +99,7 @@ class Replay(Buffer):
 
     def draw(self, key: PRNGKeyArray, count: int) -> Int[Array, " count"]:
         """The indices of live slots."""
-        return self.priorities.draw(randomness.uniform(key, (count,)))
+        return self.priorities.draw(randomness.uniform(key, (len(self.priorities.levels), count)))
 
     def reprioritize(self, index: Int[Array, " n"], priority: Float[Array, " n"]) -> Self:
         """For indices just drawn. A priority that is not finite and positive is ignored."""

@@ -4,9 +4,12 @@ from typing import Self
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 _FAN = 16
+_BEFORE = np.triu(np.ones((_FAN, _FAN), np.float32), 1)
+"""Multiplying a row by this gives the sum before each of its weights."""
 
 
 class SumTree(eqx.Module):
@@ -39,15 +42,17 @@ class SumTree(eqx.Module):
             weight = levels[-1].at[row].get(mode="clip").sum(1)
         return type(self)(tuple(levels))
 
-    def draw(self, uniform: Float[Array, " n"]) -> Int[Array, " n"]:
-        """Never an index of weight 0, whatever the rounding, unless all are."""
-        index, point = jnp.zeros(len(uniform), jnp.int32), uniform * self.total
-        for level in reversed(self.levels):
+    def draw(self, uniform: Float[Array, "levels n"]) -> Int[Array, " n"]:
+        """Draw `n` indices. None has the weight 0, whatever the rounding, unless all have.
+
+        Each level takes its own numbers, because one float32 cannot choose among millions of slots.
+        """
+        index = jnp.zeros(uniform.shape[1], jnp.int32)
+        for level, fraction in zip(reversed(self.levels), uniform, strict=True):
             weights = level[index]
-            before = weights @ jnp.triu(jnp.ones((_FAN, _FAN)), 1)
+            # A product is quicker than cumsum. At its default precision a GPU would keep 10 bits.
+            before = jnp.matmul(weights, _BEFORE, precision="highest")
+            point = fraction * (before[:, -1] + weights[:, -1])
             reached = (weights > 0) & (before <= point[:, None])
-            column = jnp.where(reached, jnp.arange(_FAN), 0).max(1)
-            # A fused multiply-add can take it just below 0.
-            point = jnp.maximum(point - jnp.take_along_axis(before, column[:, None], 1)[:, 0], 0.0)
-            index = index * _FAN + column
+            index = index * _FAN + jnp.where(reached, jnp.arange(_FAN), 0).max(1)
         return index
