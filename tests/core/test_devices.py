@@ -107,6 +107,30 @@ def test_a_cache_that_others_can_write_is_not_used(tmp_path, monkeypatch):
     assert jax.config.jax_compilation_cache_dir is None
 
 
+def test_torn_entries_of_the_cache_are_removed_and_can_be_stored_again(tmp_path):
+    from jax._src import compilation_cache, lru_cache
+
+    cache = lru_cache.LRUCache(str(tmp_path), max_size=2**20)
+    whole = compilation_cache.compress_executable(os.urandom(5000))
+    for key, value in {"whole": whole, "cut": whole[:1000], "empty": b"", "undated": whole}.items():
+        cache.put(key, value)
+    (tmp_path / "undated-atime").unlink()
+    assert cache.get("cut") == whole[:1000]  # Another process may have tried it since.
+    with pytest.raises(FileNotFoundError):
+        cache.put("new", whole)
+
+    process._remove_torn_entries(tmp_path)
+    assert [x.name for x in tmp_path.glob("*-cache")] == ["whole-cache"]
+    cache.put("cut", whole)
+    assert cache.get("cut") == whole
+
+    later = (tmp_path / ".checked").stat().st_mtime + 1
+    (tmp_path / "whole-cache").write_bytes(whole[:-1])
+    os.utime(tmp_path / "whole-cache", (later, later))
+    process._remove_torn_entries(tmp_path)
+    assert [x.name for x in tmp_path.glob("*-cache")] == ["cut-cache"]
+
+
 def test_configure_refuses_what_would_have_no_effect():
     process.use_cache()
     with pytest.raises(tropism.TropismError, match="at most 1"):

@@ -64,6 +64,7 @@ def use_cache() -> None:
             raise PermissionError("others can reach it, and whoever writes there can run code")
         if not os.access(folder, os.W_OK):
             raise PermissionError("it cannot be written")
+        _remove_torn_entries(folder)
     except OSError as error:
         warnings.warn(
             f"Compiled programs are not kept in {folder}: {error}. Set {_CACHE} to a folder of "
@@ -76,3 +77,31 @@ def use_cache() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", _SLOW_SECONDS)
     compilation_cache.set_cache_dir(str(folder))
     compilation_cache.reset_cache()  # JAX may have found earlier that there was none.
+
+
+def _remove_torn_entries(folder: Path) -> None:
+    """Delete the entries that a kill or a full disk left incomplete. Each is checked only once.
+
+    JAX writes an entry in place and never replaces it, so a torn one would be compiled in every
+    run. It then writes the entry's time of use, and while that is missing it can store no other.
+    """
+    import filelock
+    from jax._src.compilation_cache import decompress_executable
+
+    stamp, lock = folder / ".checked", filelock.FileLock(folder / ".lockfile", timeout=10)
+    checked = stamp.stat().st_mtime_ns if stamp.exists() else 0
+    with lock:  # JAX holds the same lock while it writes.
+        written = {entry: entry.stat().st_mtime_ns for entry in folder.glob("*-cache")}
+    unchecked = [entry for entry, time in written.items() if time > checked]
+    for entry in unchecked:
+        used = entry.with_name(entry.name.removesuffix("-cache") + "-atime")
+        with lock:
+            try:
+                used.stat()
+                decompress_executable(entry.read_bytes())
+            except Exception:  # The class of the error depends on JAX's choice of compression.
+                entry.unlink(missing_ok=True)
+                used.unlink(missing_ok=True)
+    if unchecked:
+        stamp.touch()
+        os.utime(stamp, ns=(max(written.values()),) * 2)
