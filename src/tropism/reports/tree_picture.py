@@ -7,13 +7,14 @@ import re
 import textwrap
 from collections.abc import Iterator
 
-from matplotlib import colormaps
+from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.patches import FancyBboxPatch, PathPatch
 from matplotlib.path import Path
 from matplotlib.textpath import text_to_path
 
+from tropism.reports.fonts import fonts_for
 from tropism.reports.rules import Rules, percent
 
 _FONT, _LINE, _PAD, _GAP, _REACH = 10, 14, 6, 9, 78
@@ -101,6 +102,14 @@ def _place(box: _Box, top: float) -> float:
 
 def draw(rules: Rules, most: int) -> Figure:
     root = _boxes(rules, most)
+    families, codes = fonts_for("".join(line for box in root for line in box.lines))
+    for box in root:
+        box.lines = [line.translate(codes) for line in box.lines]
+    with rc_context({"font.family": families}):
+        return _figure(root)
+
+
+def _figure(root: _Box) -> Figure:
     height, levels = _place(root, 0), range(max(box.level for box in root) + 1)
     widths = [max(box.width for box in root if box.level == level) for level in levels]
     left = list(itertools.accumulate((width + _REACH for width in widths), initial=0.0))
