@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import gymnasium as gym
+import h5py
 import jax
 import minari
 import numpy as np
@@ -12,6 +13,7 @@ from gymnasium import spaces
 import tropism
 from tests.support import Scripted, Tangle
 from tropism import TropismError, TropismWarning
+from tropism.cli.episodes import _how_to_train_on
 from tropism.core.recorded import read_episodes
 from tropism.core.spaces import ActionSpace, Problem, Space
 from tropism.storage.datasets import Dataset, opened
@@ -113,6 +115,50 @@ def test_a_fault_is_placed_and_the_earlier_episodes_stay(tmp_path):
         tropism.record(lambda _: next(actions), Scripted(), episodes=5, out=tmp_path / "log")
     assert "first 2 episodes" in caught.value.__notes__[0]
     assert len(list(Dataset.open(tmp_path / "log"))) == 2
+
+
+def test_the_folder_holds_the_finished_episodes_whenever_the_process_dies(tmp_path, monkeypatch):
+    """The folder is copied as a kill would leave it, amid each write and before each renaming."""
+    log, moments, started = tmp_path / "log", [], []
+
+    def copying(function):
+        def copy_first(*args, **kwargs):
+            moments.append((len(started) - 1, shutil.copytree(log, tmp_path / str(len(moments)))))
+            return function(*args, **kwargs)
+
+        return copy_first
+
+    def observe(t):
+        started.extend([t] if t == 3 else [])
+        return [t]
+
+    for owner, name in [(json, "dump"), (h5py.File, "close"), (Path, "rename")]:
+        monkeypatch.setattr(owner, name, copying(getattr(owner, name)))
+    episodes = tropism.record(lambda _: 0, Scripted(observe), episodes=4, out=log)
+    monkeypatch.undo()
+    assert {count for count, _ in moments} == {0, 1, 2, 3}
+    for count, folder in moments:
+        assert not count or len(list(Dataset.open(folder))) in (count, count + 1)
+    assert_same_steps(log, episodes, Scripted())
+    assert [x.name for x in log.iterdir()] == ["data"]
+
+
+def test_a_credential_is_neither_stored_nor_passed_on(tmp_path):
+    given, log = {"api_key": "sk-SECRET", "length": 2}, tmp_path / "log"
+
+    def make(api_key, length):
+        return Scripted(length=length)
+
+    tropism.record(lambda _: 0, make, episodes=1, out=log, env_kwargs=given)
+    assert not any(b"SECRET" in x.read_bytes() for x in (log / "data").iterdir())
+    metadata = json.loads((log / "data" / "metadata.json").read_text())
+    first_format = {**metadata, "tropism": {"env": "plant:Plant", "env_kwargs": given}}
+    (log / "data" / "metadata.json").write_text(json.dumps(first_format))
+    about = Dataset.open(log).about
+    assert "SECRET" not in str(about)
+    hint = _how_to_train_on(Path("run"), about)
+    assert "plant:Plant(api_key=***, length=2), which needs an import. If you trust it" in hint
+    assert hint.endswith("tropism resume run --steps 100k --env plant:Plant")
 
 
 def test_an_endless_episode_is_truncated():

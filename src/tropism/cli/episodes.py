@@ -100,6 +100,7 @@ def imitate(
 ) -> None:
     """Make an agent that acts like a data set, and save it in a run folder."""
     from tropism.agent.keeper import Keeper
+    from tropism.envs import source
     from tropism.storage.datasets import Dataset
     from tropism.storage.runs import Run
     from tropism.workflows.imitate import summary
@@ -115,14 +116,25 @@ def imitate(
     report = tropism.imitate(
         agent, dataset, exploration=exploration, seed=plan["seed"], progress=False
     )
-    about = {name: dataset.about.get(name) for name in ("env", "env_name")}
-    about |= {"env_kwargs": dataset.about.get("env_kwargs", {}), "steps": None, "envs": lanes}
+    about = {name: dataset.about.get(name) for name in source.KEYS}
     with Keeper(run, None) as keeper:
-        keeper.create(agent._learner, {**about, "imitated": report})
-    env = about["env"]
-    named = [] if isinstance(env, str) and ":" not in env else ["--env", str(env or "ENV")]
-    then = shlex.join(["tropism", "resume", str(run.folder), "--steps", "100k", *named])
-    where = f"The agent is in {run.folder}. To train it on: {then}"
+        keeper.create(agent._learner, {**about, "steps": None, "envs": lanes, "imitated": report})
+    where = f"The agent is in {run.folder}. {_how_to_train_on(run.folder, about)}"
     print(
         json.dumps({**report, "out": str(run.folder)}) if as_json else f"{summary(report)}\n{where}"
     )
+
+
+def _how_to_train_on(run: Path, about: dict[str, Any]) -> str:
+    """Say what `resume` would call, since the data set may come from anyone."""
+    from tropism.envs import source
+
+    env, command = about["env"], ["tropism", "resume", str(run), "--steps", "100k"]
+    if isinstance(env, str) and ":" in env:
+        return (
+            f"The data set names the environment {source.shown(about)}, which needs an import. "
+            f"If you trust it, train it on: {shlex.join([*command, '--env', env])}"
+        )
+    command += [] if isinstance(env, str) else ["--env", "ENV"]
+    named = f"The data set names the environment {source.shown(about)}. "
+    return f"{named if about['env_kwargs'] else ''}To train it on: {shlex.join(command)}"

@@ -1,9 +1,9 @@
 """Episodes on disk, as a local Minari data set. docs/expensive-steps.md describes the folder."""
 
 import dataclasses
-import json
 import os
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,13 @@ from tropism.core.errors import TropismError
 from tropism.core.extras import require_extra
 from tropism.core.spaces import MASK_KEY, Node, Problem
 from tropism.core.writing import writing
+from tropism.storage import migrations
 
 _VERSIONED = re.compile(r"[-\w/]+-v\d+")
 _OURS = "tropism"
 """The key in the metadata under which the environment is named."""
+_DATA, _NEXT, _PREVIOUS = "data", ".next", ".previous"
+"""The data set, the copy that is being written, and the data set while the two are swapped."""
 
 
 def _require_minari(feature: str) -> None:
@@ -46,7 +49,7 @@ class Dataset:
         folder = Path(name).expanduser()
         if not folder.exists() and _VERSIONED.fullmatch(str(name)):
             folder = get_dataset_path(str(name))
-        data = folder / "data" if (folder / "data").is_dir() else folder
+        data = next((x for x in (folder / _DATA, folder / _PREVIOUS) if x.is_dir()), folder)
         if not (data / "metadata.json").is_file():
             raise TropismError(
                 f"There is no data set in {folder}. Give the folder that record wrote, or the id "
@@ -62,7 +65,8 @@ class Dataset:
                 )
             storage = MinariStorage.read(data)
             spaces = storage.observation_space, storage.action_space
-            return cls(folder, *spaces, dict(metadata.get(_OURS, {})), storage)
+            about = migrations.upgrade("dataset", dict(metadata.get(_OURS, {})), folder)
+            return cls(folder, *spaces, about, storage)
         except (AssertionError, ImportError, KeyError, OSError, TypeError, ValueError) as error:
             raise TropismError(f"Minari cannot open {folder}: {error!r}") from None
 
@@ -82,7 +86,11 @@ def opened(episodes: Any) -> Any:
 
 
 class Writer:
-    """The folder is made with the first episode, and each is on disk once it has been added."""
+    """Each episode is on disk once it has been added, whenever the process is killed.
+
+    Minari changes its files in place, and a kill amid that ruins them. So there are two copies of
+    the data set. The one that is an episode behind is brought up to date, and the two are swapped.
+    """
 
     def __init__(self, folder: Path, problem: Problem, about: Mapping[str, Any]) -> None:
         _require_minari("Storing episodes")
@@ -94,6 +102,8 @@ class Writer:
             folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._problem, self._about = folder, problem, about
         self._storage: Any = None
+        self._behind: list[Any] = []
+        """The episodes that the copy lacks."""
 
     def _create(self) -> Any:
         import minari
@@ -101,13 +111,13 @@ class Writer:
 
         spaces = self._problem.observations.gymnasium, self._problem.actions.gymnasium
         folder = self._folder.resolve()  # Minari cannot measure a data set by a relative path.
-        storage = MinariStorage.new(folder / "data", *spaces, jpeg_encoding=False)
+        storage = MinariStorage.new(folder / _NEXT, *spaces, jpeg_encoding=False)
         name = re.sub(r"[^-\w]", "_", folder.name)
         storage.update_metadata(
             {
                 "dataset_id": name if _VERSIONED.fullmatch(name) else f"{name}-v0",
                 "minari_version": minari.__version__,
-                _OURS: json.loads(json.dumps(self._about)),
+                _OURS: {"format": migrations.FORMAT, **self._about},
             }
         )
         return storage
@@ -125,8 +135,26 @@ class Writer:
             infos={MASK_KEY: _by_field(episode["masks"])} if "masks" in episode else {},
         )
         with writing(self._folder):
-            self._storage = self._storage or self._create()
-            self._storage.update_episodes([buffer])
+            if not (self._folder / _NEXT).exists():
+                self._storage = self._create()
+            self._storage.update_episodes([*self._behind, buffer])
+            self._swap()
+        self._behind = [buffer]
+
+    def _swap(self) -> None:
+        data, following, previous = (self._folder / x for x in (_DATA, _NEXT, _PREVIOUS))
+        for path in following.iterdir():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        if data.exists():
+            data.rename(previous)
+        following.rename(data)
+        if previous.exists():
+            previous.rename(following)
+
+    def close(self) -> None:
+        """Delete the copy."""
+        shutil.rmtree(self._folder / _NEXT, ignore_errors=True)
 
 
 def _by_field(steps: list[Any]) -> Any:

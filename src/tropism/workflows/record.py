@@ -15,10 +15,10 @@ from tropism.core.errors import TropismError, TropismWarning
 from tropism.core.leaves import Leaf
 from tropism.core.reading import Reading, read_flag, read_observation, read_reward
 from tropism.core.spaces import ActionSpace, Node, Problem, Space
+from tropism.envs import source
 from tropism.envs.host import HostEnvs
 from tropism.envs.opening import on_host, open_envs
 from tropism.storage.datasets import Writer
-from tropism.workflows.plan import Plan
 from tropism.workflows.playing import MAX_STEPS, Table, player_of
 
 
@@ -49,11 +49,10 @@ def record(
     count, max_steps = read_count("episodes", episodes), read_count("max_steps", max_steps)
     seed, player = read_count("seed", seed, minimum=0), player_of(policy, "policy")
     recorded, unfinished = list[dict[str, Any]](), 0
+    about = {} if out is None else source.describe(env, env_kwargs)
     with open_envs(env, None, 1, env_kwargs) as opened:
         table, writer = _Recorder(player, on_host(opened), max_steps, seed), None
         if out is not None:
-            about = Plan(env, env_kwargs, 1).to_json()
-            about = {name: about[name] for name in ("env", "env_name", "env_kwargs")}
             writer = Writer(Path(out).expanduser(), table.problem, about)
         try:
             for lane, episode in table.episodes(count):
@@ -67,6 +66,9 @@ def record(
             if recorded and out is not None:
                 error.add_note(f"The first {len(recorded)} episodes are in {out}.")
             raise
+        finally:
+            if writer is not None:
+                writer.close()
     if unfinished:
         warnings.warn(
             f"{unfinished} of {count} episodes had not ended after {max_steps} steps, and were "
