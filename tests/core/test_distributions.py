@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium import spaces
 from scipy import integrate, special, stats
 
 from tropism.core import distributions as d
 from tropism.core import randomness
+from tropism.core.spaces import ActionSpace
 
 
 def samples(distribution, count=20_000):
@@ -121,9 +123,10 @@ def test_masked_bernoulli():
 
 def test_a_product_adds_its_parts_and_gives_each_its_own_noise():
     a, b = gaussian(0.0, 1.0), gaussian(1.0, 2.0)
-    product = d.Product((a, b))
+    actions = ActionSpace(spaces.Tuple([spaces.Box(-1, 1, (1,))] * 2))
+    product = d.Product((a, b), actions)
     expected = stats.norm(0, 1).logpdf(0.5) + stats.norm(1, 2).logpdf(-1)
     np.testing.assert_allclose(product.log_prob(jnp.array([0.5, -1.0])), expected, rtol=1e-6)
     np.testing.assert_allclose(product.entropy(), a.entropy() + b.entropy())
-    np.testing.assert_allclose(product.kl(d.Product((b, a))), a.kl(b) + b.kl(a))
+    np.testing.assert_allclose(product.kl(d.Product((b, a), actions)), a.kl(b) + b.kl(a))
     assert abs(np.corrcoef(samples(product).T)[0, 1]) < 0.03

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from tropism.core import distributions
 from tropism.core.distributions import Distribution
+from tropism.core.groups import Group, groups_of, most_options
 from tropism.core.leaves import Box, Choice, Leaf
 from tropism.core.mixture import Mixture
 from tropism.core.schedules import Scalar
@@ -57,20 +58,17 @@ class UniformHead(Head):
 
     @property
     def noise_size(self) -> int:
-        return sum(
-            leaf.size * (int(leaf.counts.max()) if isinstance(leaf, Choice) else 1)
-            for leaf in self.actions.leaves
-        )
+        return sum(leaf.size * most_options(leaf) for leaf in self.actions.leaves)
 
     def __call__(self, features: Array, mask: Array) -> Distribution:
-        def part(leaf: Leaf, legal: Array) -> Distribution:
+        def joined(group: Group) -> Distribution:
+            leaf = group.leaf
             zeros = jnp.zeros((*mask.shape[:-1], leaf.mask_size or leaf.size), jnp.float32)
             if isinstance(leaf, Box):
                 return distributions.Uniform(zeros, self.bins)
-            return _discrete(leaf, zeros, legal)
+            return _discrete(leaf, zeros, group.take(mask, self.actions.mask_slices))
 
-        pieces = zip(self.actions.leaves, self.actions.mask_slices, strict=True)
-        return distributions.Product(tuple(part(leaf, mask[..., i]) for leaf, i in pieces))
+        return distributions.Product(tuple(map(joined, groups_of(self.actions))), self.actions)
 
 
 class TanhHead(Head):
@@ -135,23 +133,22 @@ class ProductHead(Head):
 
     def given(self, outputs: Array, mask: Array) -> distributions.Product:
         """The distribution for these outputs of the last layer."""
-        leaves = self.actions.leaves
-        pieces = zip(
-            leaves, consecutive(map(self.width_of, leaves)), self.actions.mask_slices, strict=True
-        )
-        return distributions.Product(
-            tuple(self._part(leaf, outputs[..., i], mask[..., j]) for leaf, i, j in pieces)
-        )
+        groups = tuple(self._joined(group, outputs, mask) for group in groups_of(self.actions))
+        return distributions.Product(groups, self.actions)
 
-    def _part(self, leaf: Leaf, x: Array, legal: Array) -> Distribution:
-        if not isinstance(leaf, Box):
-            return _discrete(leaf, x, legal)
+    def _joined(self, group: Group, outputs: Array, mask: Array) -> Distribution:
+        pieces = consecutive(map(self.width_of, self.actions.leaves))
+        if not isinstance(group.leaf, Box):
+            legal = group.take(mask, self.actions.mask_slices)
+            return _discrete(group.leaf, group.take(outputs, pieces), legal)
+        x = group.take(outputs, pieces, blocks=1 if self.log_std else 2)
         if self.family == "beta":
             # Starts as Beta(2, 2), and grows fast enough to become as narrow as a Gaussian can.
             alpha, beta = jnp.split(1 + jax.nn.softplus(x + math.log(math.e - 1)) ** 2, 2, -1)
             return distributions.Beta(alpha, beta)
         if self.log_std:
-            log_std = jnp.broadcast_to(self.log_std[leaf.name].clip(-20.0, 20.0), x.shape)
+            log_std = jnp.concatenate([self.log_std[leaf.name] for leaf in group.members])
+            log_std = jnp.broadcast_to(log_std.clip(-20.0, 20.0), x.shape)
         else:
             x, log_std = jnp.split(x, 2, -1)
             log_std = log_std.clip(-10.0, 2.0)
