@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import tropism
+from tropism.envs import source
 from tropism.reports import curves
 
 
@@ -21,6 +22,27 @@ def test_seeds_make_a_median_and_a_band_and_settings_make_groups():
     assert np.isfinite(short).sum() == 50
     band = figure.axes[0].collections[0].get_paths()[0].vertices
     assert set(band[band[:, 0] == 1000, 1]) == {100, 107}
+
+
+def test_only_environments_that_are_known_to_be_equal_share_a_curve():
+    def labels(*descriptions):
+        runs = [
+            curves.Logged(f"run{i}", {"algorithm": "ppo", **x}, [])
+            for i, x in enumerate(descriptions)
+        ]
+        return list(curves.experiments(runs))
+
+    def plant(price):
+        return source.describe(lambda: ("Plant", price), {})
+
+    def priced(price, key):
+        return source.describe("Plant-v0", {"price": np.float32(price), "api_key": key})
+
+    assert labels(plant(1), plant(100), plant(1)) == ["PPO, run0 (2 runs)", "PPO, run1"]
+    found = labels(priced(1, "old"), priced(100, "old"), priced(1, "new"))
+    assert found == ["PPO, price=1.0 (2 runs)", "PPO, price=100.0"]
+    undigested = {"env": None, "env_name": "<lambda>", "env_kwargs": {}}
+    assert labels(undigested, undigested) == ["PPO, run0", "PPO, run1"]
 
 
 def test_returns_are_weighted_by_their_episodes():

@@ -142,10 +142,10 @@ def arguments(
     if given:
         merged.pop(_ALL, None)
     absent, requests = dict(_absent(merged)), []
-    if withheld := [name for name, x in absent.items() if x.tag == _WITHHELD]:
-        options = " ".join(f"--env-arg {name}=..." for name in withheld)
+    if secret := [name for name, x in absent.items() if x.tag == _WITHHELD]:
+        options = " ".join(f"--env-arg {name}=..." for name in secret)
         requests.append(
-            f"Credentials are never saved, so the environment's {', '.join(withheld)} was "
+            f"Credentials are never saved, so the environment's {', '.join(secret)} was "
             f"withheld. Give it again in env_kwargs, or on the command line: {options}"
         )
     if unsaved := [name for name, x in absent.items() if x.tag == _UNSAVED]:
@@ -156,6 +156,12 @@ def arguments(
     if requests:
         raise TropismError("\n".join(requests))
     return merged
+
+
+def withheld(description: Mapping[str, Any]) -> list[str]:
+    """Return the dotted names of the arguments that hold a credential."""
+    absent = _absent(_decode(description))
+    return list(dict.fromkeys(name for name, x in absent if x.tag == _WITHHELD))
 
 
 def shown_arguments(description: Mapping[str, Any]) -> dict[str, str]:

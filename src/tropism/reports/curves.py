@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 
 from tropism.core.errors import TropismError, TropismWarning, suggest
 from tropism.core.settings import flattened
+from tropism.envs import source
 
 _POINTS = 100
 _FOR_QUARTILES = 5
 """From this many seeds the band is the middle half, and below it the whole range."""
+_BANDS = f"Median of the runs, and their range (from {_FOR_QUARTILES} runs, their middle half)"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,29 +34,53 @@ class Logged:
         return self.description.get("env") or self.description.get("env_name", "")
 
 
+def _settings(run: Logged) -> dict[str, str]:
+    about = run.description
+    return dict(flattened({"envs": about.get("envs"), **about.get("settings", {})}))
+
+
+def _algorithm(run: Logged) -> str:
+    name = run.description.get("algorithm")
+    return str(name["custom"] if isinstance(name, Mapping) else name).upper()
+
+
+def _are_seeds(first: Logged, second: Logged) -> bool:
+    alike = _algorithm(first) == _algorithm(second) and _settings(first) == _settings(second)
+    return alike and source.same(first.description, second.description)
+
+
+def _label(run: Logged, others: Sequence[Logged]) -> str:
+    """Return the run's algorithm, and whatever tells it from the others."""
+    words = [_algorithm(run)]
+    if any(other.env != run.env for other in others):
+        words.append(run.env)
+    peers = [source.shown_arguments(x.description) for x in others if x.env == run.env]
+    for name, text in source.shown_arguments(run.description).items():
+        if any(peer.get(name) != text for peer in peers):
+            words.append(f"{name}={text}")
+    peers = [_settings(x) for x in others if _algorithm(x) == _algorithm(run)]
+    for name, text in _settings(run).items():
+        if any(peer.get(name) != text for peer in peers):
+            words.append(f"{name}={text}")
+    return ", ".join(words)
+
+
 def experiments(runs: Sequence[Logged]) -> dict[str, list[Logged]]:
-    """Runs that differ only in seed and budget, under a label that tells them from the others."""
-    groups: dict[tuple[tuple[str, str], ...], list[Logged]] = {}
+    """Group the runs that are known to differ only in seed and budget, and label each group."""
+    groups: list[list[Logged]] = []
     for run in runs:
-        about = run.description
-        facts = {name: about.get(name) for name in ("algorithm", "envs", "env_kwargs")}
-        facts["env"] = run.env
-        groups.setdefault(tuple(flattened({**facts, **about.get("settings", {})})), []).append(run)
-    labels = {}
-    for key, members in groups.items():
-        facts = dict(key)
-        name = str(facts.get("algorithm") or facts["algorithm.custom"])
-        peers = [dict(other) for other in groups if other[0] == key[0]]
-        words = [name.upper()]
-        words += [str(facts["env"])] * any(dict(other)["env"] != facts["env"] for other in groups)
-        words += [
-            f"{setting}={value}"
-            for setting, value in key
-            if setting != "env" and any(peer.get(setting) != value for peer in peers)
-        ]
-        count = f" ({len(members)} runs)" if len(members) > 1 else ""
-        labels[", ".join(words) + count] = members
-    return labels
+        # Each member is compared, since two environments may both equal one without a digest.
+        if group := next((x for x in groups if all(_are_seeds(run, y) for y in x)), None):
+            group.append(run)
+        else:
+            groups.append([run])
+    firsts = [group[0] for group in groups]
+    labels, labelled = [_label(run, firsts) for run in firsts], {}
+    for label, group in zip(labels, groups, strict=True):
+        if labels.count(label) > 1:  # Their environments differ in what no description shows.
+            label = f"{label}, {group[0].name}"
+        labelled[f"{label} ({len(group)} runs)" if len(group) > 1 else label] = group
+    return labelled
 
 
 def curve(run: Logged, metric: str, axis: str, edges: NDArray[Any]) -> NDArray[Any]:
@@ -83,7 +109,8 @@ def draw(runs: Sequence[Logged], metric: str, axis: str) -> Figure:
     edges = np.linspace(0, end, _POINTS + 1)[1:]
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes, lines = figure.subplots(), {}
-    for label, members in experiments(runs).items():
+    groups = experiments(runs)
+    for label, members in groups.items():
         quartiles = [25, 50, 75] if len(members) >= _FOR_QUARTILES else [0, 50, 100]
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Where none ran.
             curves = [curve(run, metric, axis, edges) for run in members]
@@ -99,6 +126,8 @@ def draw(runs: Sequence[Logged], metric: str, axis: str) -> Figure:
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
     legend = figure.legend(lines.values(), lines, loc="outside lower center", frameon=False)
+    if any(len(members) > 1 for members in groups.values()):
+        legend.set_title(_BANDS, {"size": "small"})
     for text in legend.get_texts():
         text.set_parse_math(False)
     return figure
