@@ -119,7 +119,8 @@ def test_the_digest_of_a_script_is_the_same_in_every_process():
 @pytest.mark.parametrize("kind", ["run", "study", "dataset"])
 def test_the_encodings_of_format_1_come_through_without_their_credentials(kind):
     def upgraded(kwargs):
-        return migrations.upgrade(kind, {"env": "Plant-v0", "env_kwargs": kwargs}, Path())
+        old = {"env": "Plant-v0", "env_name": "Plant-v0", "env_kwargs": kwargs, "algorithm": {}}
+        return migrations.upgrade(kind, old, Path())
 
     for old, limits in [({"limits": [0, 2]}, [0, 2]), ("{'limits': (0, 2)}", (0, 2))]:
         assert source.arguments(upgraded(old)) == {"limits": limits}

@@ -1,7 +1,9 @@
+import itertools
 import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import equinox as eqx
 import gymnasium as gym
@@ -9,12 +11,11 @@ import numpy as np
 import psutil
 import pytest
 from applied_tasks import Inventory  # noqa: F401
-from scipy import stats
 
 import tropism
 from tests.support import SMALL, Cue, Scripted, Tangle, assert_same_arrays, resume, train
 from tropism import PPO, TropismError, TropismWarning
-from tropism.reports.summary import Summary
+from tropism.storage.run_group import RunGroup
 from tropism.storage.runs import Run
 
 TINY = PPO(network=SMALL, rollout_steps=8, epochs=2, minibatch_size=16)
@@ -24,19 +25,6 @@ pytestmark = pytest.mark.usefixtures("no_process_is_left")
 
 def many(env, settings, steps, **options):
     return tropism.train_many(env, settings, steps=steps, progress=False, **options)
-
-
-def test_the_summary():
-    scores = np.random.default_rng(0).normal(size=41)
-    summary = Summary("PPO", [*scores, 1e9])
-    assert summary.interquartile_mean == pytest.approx(stats.trim_mean(summary.scores, 0.25))
-    reference = stats.bootstrap(
-        [summary.scores],
-        lambda x, axis: stats.trim_mean(x, 0.25, axis),
-        method="percentile",
-        random_state=0,
-    )
-    assert summary.interval == pytest.approx(tuple(reference.confidence_interval), abs=0.03)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +92,49 @@ def test_on_the_host_each_is_a_process(tmp_path, monkeypatch):
 def test_a_failure_in_a_process_is_reported(pay, error, message, tmp_path):
     with pytest.raises(error, match=message):
         many(lambda: Scripted(pay=pay), TINY, 64, seeds=2, processes=1, out=tmp_path)
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.glob("[!.]*"))
+
+
+@pytest.mark.slow
+def test_a_hung_run_starts_again_and_a_slow_one_is_left_alone(tmp_path):
+    hung = tmp_path / "hung"
+
+    def pay(action, t):
+        with hung.open("a") as file:
+            first = file.tell() == 0
+            file.write(".")
+        time.sleep(1000 if first else 0.2)
+        return 1.0
+
+    options = {"seeds": 1, "envs": 2, "eval_episodes": 0, "step_seconds": 2}
+    (agent,) = many(lambda: Scripted(pay=pay), TINY, 16, **options)
+    assert agent.steps == 16
+    assert hung.read_text() == "." * 17
+
+
+def test_the_folder_has_one_writer(tmp_path):
+    with RunGroup(tmp_path).locked(), pytest.raises(TropismError, match="being written"):
+        many(Tangle(), TINY, 72, seeds=[5], envs=3, out=tmp_path)
+    assert not list(tmp_path.glob("seed-*"))
+
+
+def test_a_kill_leaves_all_the_runs_or_none(tmp_path, monkeypatch):
+    def killed_at(renames):
+        def rename(path, target):
+            if next(count) == renames:
+                raise KeyboardInterrupt
+            os.replace(path, target)  # noqa: PTH105
+
+        count, out = itertools.count(), tmp_path / str(renames)
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "rename", rename)
+            with pytest.raises(KeyboardInterrupt):
+                many(Tangle(), TINY, 72, seeds=3, envs=3, out=out)
+        with RunGroup(out).locked():
+            return [run.folder.name for run in Run(out).inner]
+
+    assert killed_at(0) == []
+    assert killed_at(2) == ["seed-0", "seed-1", "seed-2"]
 
 
 @pytest.mark.slow

@@ -2,8 +2,10 @@ import csv
 import functools
 import json
 import math
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 from typing import ClassVar
 
 import equinox as eqx
@@ -13,12 +15,16 @@ import pytest
 from gymnasium import spaces
 
 import tropism
+from tests.samples.store import AGENTS, STUDY
 from tests.support import Scripted, Spy
 from tropism import TropismError
 from tropism.algorithms import CATALOG
 from tropism.cli.options import settings_and_plan
+from tropism.envs import source
 from tropism.reports import tuning
 from tropism.workflows.search_space import SearchSpace
+from tropism.workflows.study import open_study
+from tropism.workflows.study_plan import as_file
 
 slow = pytest.mark.slow
 
@@ -102,6 +108,70 @@ def test_a_killed_study_goes_on_and_its_winner_trains(tmp_path):
     settings, plan = settings_and_plan(tmp_path / "study" / "best.json", None, flags)
     assert settings == tropism.A2C(discount=best["discount"], network={"hidden": 4})
     assert plan["steps"] == 2000
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:A file cannot hold your own algorithm")
+def test_a_winner_that_loses_gives_way_and_another_environment_is_refused(tmp_path):
+    def tune(best):
+        given = {"steps": 2, "trials": 1, "test_seeds": 2, "eval_episodes": 1, "processes": 1}
+        return tropism.tune(
+            lambda: target(best), Aiming(), space={"aim": [-0.5]}, out=tmp_path, **given
+        )
+
+    found = tune(0.3)
+    assert [*found.winner.scores, *found.defaults.scores] == pytest.approx([-0.8] * 2 + [-0.3] * 2)
+    assert found.algorithm.aim == json.loads((tmp_path / "best.json").read_text())["aim"] == 0
+    assert "holds the defaults" in str(found)
+    with pytest.raises(TropismError, match="another environment"):
+        tune(-0.5)
+
+
+@slow
+def test_a_study_of_the_first_release_goes_on(tmp_path):
+    out = shutil.copytree(Path(__file__).parents[1] / "samples/release-1/study", tmp_path / "study")
+    with (out / "trials.csv").open(newline="") as file:
+        before = {int(x["trial"]): float(x["score"]) for x in csv.DictReader(file)}
+    found = tropism.tune("CartPole-v1", AGENTS["ppo"], trials=4, out=out, progress=False, **STUDY)
+    after = {x.number: x.score for x in found.trials}
+    assert len(before) == 3
+    assert after == {**before, 3: after[3]}
+    assert found.defaults.scores == [41.7, 17.5]
+
+
+def test_an_old_study_keeps_its_defaults_and_loses_its_credentials(tmp_path):
+    """The plan is one that format 1 wrote for DQN(network=Network(hidden=4)) and a class."""
+    old = tropism.DQN(network={"hidden": 4, "activation": "tanh", "layer_norm": False})
+    settings = as_file(old)
+    del settings["network"]["dropout"], settings["discount"]
+    plan = {"format": 1, "env_name": "Scripted", "algorithm": settings, "seed": 0}
+    plan |= {"env_kwargs": "{'token': 'hunter2', 'limits': (0, 2)}", "space": {"n_step": ["1"]}}
+    with open_study(tmp_path, {"seed": 0}, SearchSpace(old, None)) as study:
+        study.set_user_attr("plan", plan)
+
+    def go_on(limits=(0, 2), **changes):
+        space = SearchSpace(tropism.DQN(network={"hidden": 4}, **changes), {"n_step": [1]})
+        asked = {**source.describe(Scripted, {"token": "new", "limits": limits}), "seed": 0}
+        with open_study(tmp_path, asked, space):
+            return space.base
+
+    assert b"hunter2" in (tmp_path / "study.db").read_bytes()
+    with pytest.raises(TropismError, match=r"Scripted\(token=\*\*\*, limits=\(0, 2\)\), and not"):
+        go_on(limits=(0, 3))
+    with pytest.warns(tropism.TropismWarning, match="knows its environment only as"):
+        assert go_on() == old
+    assert b"hunter2" not in (tmp_path / "study.db").read_bytes()
+    assert go_on() == old
+    with pytest.raises(TropismError, match="batch_size="):
+        go_on(batch_size=7)
+
+
+def test_choices_keep_their_labels_when_settings_gain_a_field():
+    space = SearchSpace(tropism.PPO(), {"network": [tropism.Network(4), tropism.Network(8)]})
+    space.adopt_labels({"network": ['{"hidden": [4]}', '{"hidden": [16]}']})
+    first, second = space.to_json()["network"]
+    assert first == '{"hidden": [4]}'
+    assert json.loads(second)["hidden"] == [8]
 
 
 @slow

@@ -1,6 +1,5 @@
 """The command that searches for settings: `tune`."""
 
-import shlex
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,9 +17,12 @@ from tropism.cli.arguments import (
     Env,
     EnvArgs,
     RunFolder,
+    StepSeconds,
     count,
     import_from_current_folder,
 )
+from tropism.cli.env_arguments import read_env_args
+from tropism.core.credentials import redact_command
 
 
 def tune(
@@ -44,6 +46,7 @@ def tune(
     cluster: Cluster = None,
     processes: Annotated[int | None, count("Trainings at a time. Default: one a core.")] = None,
     device: Device = None,
+    step_seconds: StepSeconds = None,
 ) -> None:
     """Search for better settings. The same command, with the same --out, goes on."""
     flags = {"algorithm": algorithm, "steps": steps, "seed": seed, "envs": envs}
@@ -58,16 +61,17 @@ def tune(
             chosen,
             space=None if space is None else options.read_file(space),
             prune=prune,
-            env_kwargs=options.assign({}, env_args),
+            env_kwargs=read_env_args(env, env_args),
             out=folder,
             cluster=cluster,
             device=device,
+            step_seconds=step_seconds,
             **counts,
         )
     except KeyboardInterrupt:
         again = ["tropism", *sys.argv[1:], *([] if out else ["--out", str(folder)])]
-        print(f"Stopped. To go on: {shlex.join(again)}", file=sys.stderr)
+        print(f"Stopped. To go on: {redact_command(again)}", file=sys.stderr)
         raise
     then = ["tropism", "train", env, "--config", str(folder / "best.json")]
     then += [word for argument in env_args or () for word in ("--env-arg", argument)]
-    print(f"{result}\nThe study is in {folder}. Next: {shlex.join(then)}")
+    print(f"{result}\nThe study is in {folder}. Next: {redact_command(then)}")

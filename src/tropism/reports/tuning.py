@@ -48,12 +48,35 @@ def _point(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={_shown(value)}" for name, value in settings.items())
 
 
+def loses(winner: Summary, defaults: Summary) -> bool:
+    """Return whether the winner did worse. Settings with fewer failed seeds are the better."""
+
+    def merit(summary: Summary) -> tuple[int, float]:
+        scores = [x for x in summary.scores if not math.isnan(x)]
+        return len(scores), Summary("", scores).interquartile_mean if scores else 0.0
+
+    return merit(winner) < merit(defaults)
+
+
+def _verdict(winner: Summary, defaults: Summary) -> str:
+    if loses(winner, defaults):
+        return "The winner did worse there, so the result holds the defaults."
+    # Two margins in quadrature make a margin for the difference, which errs on the wide side.
+    gain = winner.interquartile_mean - defaults.interquartile_mean
+    if gain > math.hypot(winner.margin, defaults.margin):
+        return "The winner did better there, beyond the noise, and the result holds its settings."
+    return (
+        "The result holds the winner's settings, but these seeds do not show that they beat the "
+        "defaults."
+    )
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Tuning:
     """What `tune` found. Printing it gives the best trials and the verdict."""
 
     algorithm: Algorithm
-    """The winner's settings."""
+    """The winner's settings, or the defaults if those did better on the fresh seeds."""
     trials: list[Trial]
     """The winner, the other complete ones, and then the rest, each by score."""
     winner: Summary
@@ -72,8 +95,7 @@ class Tuning:
         lines += ["", f"{len(self.trials)} trials. Pruning saved {self.saved:.0%} of their steps."]
         if self.winner.scores:
             lines += ["On fresh seeds:", f"  {self.winner}", f"  {self.defaults}"]
-            if not self.winner.interquartile_mean >= self.defaults.interquartile_mean:
-                lines.append("The winner did no better there. Keep the defaults, or search on.")
+            lines.append(_verdict(self.winner, self.defaults))
         return "\n".join(lines)
 
 

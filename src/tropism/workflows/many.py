@@ -1,9 +1,10 @@
 """`train_many`: several seeds and settings at once."""
 
+import contextlib
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,11 @@ from tropism.core.errors import TropismError, TropismWarning
 from tropism.core.settings import flattened
 from tropism.core.spaces import ActionSpace, Problem, Space
 from tropism.engines.choosing import open_pool, read_cluster
+from tropism.envs import watchdog
 from tropism.envs.opening import Compiled, open_envs
 from tropism.reports.progress import ProgressBar
 from tropism.reports.summary import Summary
+from tropism.storage.run_group import RunGroup
 from tropism.storage.runs import Run
 from tropism.workflows.members import Member, in_a_fleet, in_a_pool
 from tropism.workflows.plan import Plan
@@ -48,6 +51,7 @@ def train_many(
     cluster: str | None = None,
     processes: int | None = None,
     device: str | None = None,
+    step_seconds: float | None = None,
 ) -> Agents:
     """Train an agent for each seed and each setting, and return them as a list.
 
@@ -68,6 +72,8 @@ def train_many(
         cluster: Run each by itself on `"ray"`, a Ray address, `"spark"` or a Spark master.
         processes: On the host or a cluster, the most at a time. By default, one for each core.
         device: As for `train`. Several devices share the runs out.
+        step_seconds: On the host or a cluster, a run whose simulator takes longer for one step or
+            reset counts as hung, and starts again. By default 600.
     """
     several = isinstance(algorithm, list | tuple)
     settings = [require_settings(x) for x in (algorithm if several else [algorithm])]  # type: ignore[union-attr]
@@ -79,7 +85,9 @@ def train_many(
     plan = Plan(env, env_kwargs, steps, eval_episodes=eval_episodes)
     envs = None if envs is None else read_count("envs", envs)
     most = None if processes is None else read_count("processes", processes)
-    cluster = read_cluster(cluster)
+    cluster, limit = read_cluster(cluster), watchdog.read_seconds(step_seconds)
+    folder = None if out is None else Path(out).expanduser()
+    description = {} if folder is None else plan.to_json()
     here = None if cluster else device
     with devices.as_default(here), open_envs(env, envs, 1, env_kwargs) as opened:
         spaces = Space(opened.observation_space), ActionSpace(opened.action_space)
@@ -89,34 +97,48 @@ def train_many(
     for place, chosen in enumerate(settings):
         for seed in numbers:
             name = f"settings-{place}-" * several + f"seed-{seed}"
-            run = None if out is None else Run(Path(out).expanduser() / name)
+            run = None if folder is None else Run(folder / name)
             learner = Learner(chosen, Problem(*spaces, envs or chosen.default_envs), seed)
             learner.prefer(here)
             learner.bind(plan.steps)
             members.append(Member(learner, run))
-    runs = [member.run for member in members if member.run is not None]
-    for run in [Run(run.folder.parent) for run in runs[:1]] + runs:
-        run.require_unused()
 
     bar = ProgressBar(plan.steps * len(members), 0, enabled=progress)
-    try:
-        with devices.as_default(here), bar:
-            for member in members:
-                member.create(plan)
-            if isinstance(opened, Compiled) and not cluster:
-                _vectorised(members, opened, plan, device, bar)
-            else:
-                with open_pool(cluster, most, device) as pool:
-                    places = [device] if cluster else devices.singly(device)
-                    in_a_pool(members, plan, pool, places, bar)
-    except Exception as error:
-        if any(run.trained for run in runs):
-            error.add_note(f"To finish all the runs: {Run(runs[0].folder.parent).resume_command}")
-        else:  # So that the corrected call can have the folder.
-            for run in runs:
-                Keeper(run, None).discard()
-        raise
+    with devices.as_default(here), bar, _kept(members, folder, description):
+        if isinstance(opened, Compiled) and not cluster:
+            _vectorised(members, opened, plan, device, bar)
+        else:
+            with open_pool(cluster, most, device) as pool:
+                places = [device] if cluster else devices.singly(device)
+                in_a_pool(members, plan, pool, places, limit, bar)
     return _gathered(members, _labels(settings))
+
+
+@contextlib.contextmanager
+def _kept(
+    members: list[Member], folder: Path | None, description: dict[str, Any]
+) -> Iterator[None]:
+    """Create the members' run folders, and be the one writer of the folder that holds them."""
+    if folder is None:
+        yield
+        return
+    runs, group = [x.run for x in members if x.run is not None], RunGroup(folder)
+    Run(folder).require_unused()
+    with group.locked():
+        for run in runs:
+            run.require_unused()
+        with group.creating() as staging:
+            for member in members:
+                member.create(description, staging)
+        try:
+            yield
+        except Exception as error:
+            if any(run.trained for run in runs):
+                error.add_note(f"To finish all the runs: {Run(folder).resume_command}")
+            else:  # So that the corrected call can have the folder.
+                for run in runs:
+                    Keeper(run, None).discard()
+            raise
 
 
 def _vectorised(

@@ -18,6 +18,7 @@ from tropism.core.errors import Diverged
 from tropism.drivers.fleet import Fleet
 from tropism.engines.pool import Pool
 from tropism.engines.remote import Home, sendable
+from tropism.envs import watchdog
 from tropism.envs.host import HostEnvs
 from tropism.envs.opening import Compiled, open_envs
 from tropism.envs.portable import Portable
@@ -70,12 +71,12 @@ class Member:
         self.recent.add(tally)
         self._unsaved += [self.metrics] * (self.run is not None)
 
-    def create(self, plan: Plan) -> None:
-        """So that a run which has not had its turn can be resumed too."""
+    def create(self, description: dict[str, Any], folder: Path) -> None:
+        """Make its run folder within `folder`, so that it can be resumed before its turn."""
         if self.run is not None:
             self.learner.state = self.learner.initial_state()
-            with Keeper(self.run, None) as keeper:
-                keeper.create(self.learner, {**plan.to_json(), "envs": self.learner.problem.envs})
+            with Keeper(Run(folder / self.run.folder.name), None) as keeper:
+                keeper.create(self.learner, {**description, "envs": self.learner.problem.envs})
 
     def save(self, lanes: saving.Progress, seconds: float) -> None:
         """The folder is opened only for this, since there may be more runs than open files."""
@@ -134,10 +135,15 @@ class _Job:
     source: Portable
     plan: Plan
     device: str | None
+    step_seconds: float
     folder: Path | dict[str, bytes] | None
     """Its run folder, or where there may be no shared file system, what that holds."""
 
     def __call__(self, home: Home) -> tuple[Any, ...]:
+        with watchdog.limit(self.step_seconds):
+            return self._run()
+
+    def _run(self) -> tuple[Any, ...]:
         if not isinstance(self.folder, dict):
             return self._train(self.folder), None
         with tempfile.TemporaryDirectory() as folder:
@@ -183,6 +189,7 @@ def in_a_pool(
     plan: Plan,
     pool: Pool,
     places: Sequence[str | None],
+    step_seconds: float,
     bar: ProgressBar,
 ) -> None:
     """They take the devices of `places` in turn. An error in one stops the others."""
@@ -195,7 +202,7 @@ def in_a_pool(
             facts = {x: getattr(member.learner, x) for x in ("requested", "problem", "seed")}
             run = member.run
             folder = None if run is None else run.folder if pool.shares_files else run.files()
-            pool.submit(member, _Job(facts, source, plan, place, folder))
+            pool.submit(member, _Job(facts, source, plan, place, step_seconds, folder))
         member, reply = pool.next()
         found, files = reply.result()
         if files is not None:

@@ -92,7 +92,12 @@ class SearchSpace:
         for name, axis in self.axes.items():
             ends = axis.options.values() if isinstance(axis, Choices) else (axis.low, axis.high)
             tried = [_field(_with(base, name, value), name) for value in ends]
-            if isinstance(axis, Range):  # The setting's own type says whether it is whole.
+            if isinstance(axis, Choices):  # A Network means what it becomes in these settings.
+                pairs = zip(ends, tried, strict=True)
+                self.axes[name] = Choices(
+                    {label(made if isinstance(x, Settings) else x): x for x, made in pairs}
+                )
+            else:  # The setting's own type says whether it is whole.
                 if isinstance(tried[0], tuple):
                     raise TropismError(f"{name} takes no range. List its choices: [(64, 64), ...].")
                 kind = int if all(isinstance(x, int) for x in tried) else float
@@ -119,11 +124,33 @@ class SearchSpace:
             settings = _with(settings, name, value)
         return settings
 
+    def fix(self, name: str, value: Any) -> None:
+        """Change one of the settings that the search starts from."""
+        self.base = _with(self.base, name, value)
+
+    def adopt_labels(self, saved: Mapping[str, Any]) -> None:
+        """Take a study's labels for the same choices, whose settings may have gained fields."""
+        for name, axis in self.axes.items():
+            labels = saved.get(name, ())
+            if isinstance(axis, Choices) and len(labels) == len(axis.options):
+                pairs = zip(labels, axis.options.items(), strict=True)
+                self.axes[name] = Choices(
+                    {old if _extends(new, old) else new: x for old, (new, x) in pairs}
+                )
+
     def to_json(self) -> dict[str, Any]:
         return {
             name: list(axis.options) if isinstance(axis, Choices) else vars(axis)
             for name, axis in self.axes.items()
         }
+
+
+def _extends(new: str, old: str) -> bool:
+    """Return whether two labels are of settings, of which the new has only further fields."""
+    try:
+        return bool(json.loads(new) | json.loads(old) == {**json.loads(new)})
+    except (TypeError, ValueError):
+        return False
 
 
 def _changed(settings: Algorithm) -> set[str]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import math
 import random
 import sqlite3
@@ -15,11 +14,13 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
+from tropism.core.credentials import redact
 from tropism.core.errors import Diverged, TropismError
 from tropism.core.writing import writing
 from tropism.engines.pool import Pool
 from tropism.engines.remote import Failed, Reply, last_line
 from tropism.storage import migrations
+from tropism.workflows import study_plan
 from tropism.workflows.search_space import SearchSpace
 from tropism.workflows.trials import Course, Outcome
 
@@ -31,8 +32,10 @@ _OVER = (TrialState.COMPLETE, TrialState.PRUNED)
 
 
 @contextlib.contextmanager
-def open_study(folder: Path | None, plan: Mapping[str, Any]) -> Iterator[optuna.Study]:
-    """A folder that holds a study goes on with it, if its `plan` is the same."""
+def open_study(
+    folder: Path | None, plan: Mapping[str, Any], space: SearchSpace
+) -> Iterator[optuna.Study]:
+    """A folder that holds a study goes on with it, if its `plan` and its `space` are the same."""
     with contextlib.ExitStack() as stack:
         stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -40,19 +43,21 @@ def open_study(folder: Path | None, plan: Mapping[str, Any]) -> Iterator[optuna.
         study = optuna.create_study(
             storage=storage, study_name="tropism", direction="maximize", load_if_exists=True
         )
-        plan = json.loads(json.dumps({"format": migrations.FORMAT, **plan}))
-        if (saved := study.user_attrs.get("plan")) is None:
-            study.set_user_attr("plan", saved := plan)
-        migrations.upgrade("study", saved, folder or Path())
-        for name in [x for x in plan if x != "format" and saved.get(x, plan[x]) != plan[x]]:
-            raise TropismError(
-                f"{folder} holds a study with {name}={saved[name]!r}, and not {plan[name]!r}. Give "
-                "the same to go on with it, or choose another folder."
-            )
+        if folder is not None:
+            if (saved := study.user_attrs.get("plan")) is not None:
+                saved = migrations.upgrade("study", saved, folder)
+            agreed = study_plan.agree(saved, plan, space, folder)
+            study.set_user_attr("plan", {**agreed, "format": migrations.FORMAT})
         # Seeded by the count too, so that a study that goes on does not draw the same again.
         seed = (plan["seed"] * 100_003 + len(study.trials)) % 2**32
         study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=10)
         yield study
+
+
+def _connect(file: Path) -> sqlite3.Connection:
+    connection = sqlite3.connect(file)
+    connection.execute("PRAGMA secure_delete = ON")  # A plan that is replaced leaves no trace.
+    return connection
 
 
 @contextlib.contextmanager
@@ -70,7 +75,7 @@ def _storage(folder: Path) -> Iterator[Any]:
             raise TropismError(f"Another process is tuning in {folder}.") from None
     with contextlib.ExitStack() as stack:
         stack.callback(lock.release)
-        opening = {"creator": lambda: sqlite3.connect(file)}  # A URL could not hold every name.
+        opening = {"creator": lambda: _connect(file)}  # A URL could not hold every name.
         try:
             storage = optuna.storages.RDBStorage("sqlite:///study.db", opening)
         except Exception as error:
@@ -188,7 +193,7 @@ class Search:
 
     def _fail(self, trial: optuna.Trial, error: Exception) -> None:
         """It is told as "pruned", since the sampler learns nothing from one that "failed"."""
-        trial.set_user_attr("error", last_line(str(error)))
+        trial.set_user_attr("error", redact(last_line(str(error))))
         scored = any(x.intermediate_values for x in self.study.get_trials(deepcopy=False))
         if scored or isinstance(error, Diverged):
             self._end(trial, "diverged" if isinstance(error, Diverged) else "failed")

@@ -13,6 +13,7 @@ from tropism.algorithms import Algorithm
 from tropism.core.errors import TropismWarning
 from tropism.core.spaces import ActionSpace, Problem, Space
 from tropism.engines.remote import Home
+from tropism.envs import watchdog
 from tropism.envs.opening import open_envs
 from tropism.envs.portable import Portable
 from tropism.policy.policy import Policy
@@ -37,6 +38,7 @@ class Course:
     steps: int
     envs: int | None
     device: str | None
+    step_seconds: float
 
     def _learner(self, settings: Algorithm, seed: int) -> Learner:
         env, kwargs = self.source.unpacked()
@@ -51,12 +53,17 @@ class Course:
 
     def check(self, home: Home, settings: Algorithm) -> None:
         """Refuse an environment, or settings, with which no trial could begin."""
-        self._learner(settings, 0)
+        with watchdog.limit(self.step_seconds):
+            self._learner(settings, 0)
 
     def run(
         self, home: Home, settings: Algorithm, seed: int, saved: Any, until: int, *exam: int
     ) -> Outcome:
         """Train to `until` steps in all, and play the `exam`'s episodes, from its seed's offset."""
+        with watchdog.limit(self.step_seconds):
+            return self._run(settings, seed, saved, until, *exam)
+
+    def _run(self, settings: Algorithm, seed: int, saved: Any, until: int, *exam: int) -> Outcome:
         if saved is None:
             learner = self._learner(settings, seed)
             learner.state = learner.initial_state()

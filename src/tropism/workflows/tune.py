@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from tropism.agent.agent import require_settings
-from tropism.algorithms import CATALOG, Algorithm
+from tropism.algorithms import Algorithm
 from tropism.algorithms.ppo import PPO
 from tropism.core.counts import read_count
+from tropism.core.credentials import redact
 from tropism.core.errors import Diverged, TropismError, TropismWarning
 from tropism.core.extras import require_extra
 from tropism.core.settings import custom_fields
@@ -24,10 +25,12 @@ from tropism.core.writing import write_atomically
 from tropism.engines.choosing import open_pool, read_cluster
 from tropism.engines.pool import Pool
 from tropism.engines.remote import last_line
+from tropism.envs import source, watchdog
 from tropism.envs.portable import Portable
 from tropism.reports import tuning
 from tropism.reports.summary import Summary
 from tropism.reports.tuning import Trial, Tuning
+from tropism.workflows import study_plan
 from tropism.workflows.plan import Plan
 from tropism.workflows.search_space import SearchSpace
 from tropism.workflows.trials import Course
@@ -61,8 +64,11 @@ def tune(
     processes: int | None = None,
     device: str | None = None,
     progress: bool = True,
+    step_seconds: float | None = None,
 ) -> Tuning:
     """Search for the settings that score most after `steps`. The result's `algorithm` has them.
+
+    If the winner does worse than the defaults on fresh seeds, the result has the defaults.
 
     Args:
         env: As for `train`.
@@ -83,6 +89,7 @@ def tune(
         processes: The most trainings at a time. By default, one for each core.
         device: As for `train`, in each process.
         progress: Whether to show each trial's end on standard error.
+        step_seconds: As for `train_many`. A trial that hangs in every attempt has failed.
     """
     require_extra("tune", "Tuning", "optuna")
     from tropism.workflows import study as studies
@@ -99,15 +106,15 @@ def tune(
     envs = None if envs is None else read_count("envs", envs)
     most = None if processes is None else read_count("processes", processes)
     folder = None if out is None else Path(out).expanduser().absolute()
-    course = Course(Portable.of(env, env_kwargs), plan.steps, envs, device)
-    about = {name: plan.to_json()[name] for name in ("env_name", "env_kwargs", "steps")}
-    about |= {"algorithm": _as_file(algorithm), "space": search_space.to_json(), "envs": envs}
+    limit = watchdog.read_seconds(step_seconds)
+    course = Course(Portable.of(env, env_kwargs), plan.steps, envs, device, limit)
+    about = {**source.describe(env, env_kwargs), "steps": plan.steps, "envs": envs}
     about |= {"seed": first, "seeds": len(seen), "eval_episodes": episodes, "prune": bool(prune)}
 
     def described(found: Any) -> Trial:
         notes, point = found.user_attrs, {name: found.params[name] for name in search_space.axes}
         facts = notes["outcome"], dict(notes.get("scores", ())), notes["steps"]
-        return Trial(found.number, *facts, point, notes.get("error", ""))
+        return Trial(found.number, *facts, point, redact(notes.get("error", ""), env_kwargs))
 
     def say(text: object) -> None:
         if progress:
@@ -116,7 +123,7 @@ def tune(
     with open_pool(read_cluster(cluster), most, device) as pool:
         pool.submit(None, course.check, algorithm)
         pool.next()[1].result()
-        with studies.open_study(folder, about) as study:
+        with studies.open_study(folder, about, search_space) as study:
             parts = study, search_space, course, pool, seen, episodes, bool(prune)
             studies.Search(*parts, lambda x: say(described(x))).run(count)
             ranked = _ranked(list(map(described, studies.finished(study))))
@@ -127,16 +134,20 @@ def tune(
                 named = {f"trial {x.number}": search_space.settings(x.settings) for x in finalists}
                 means = [np.mean(x.scores) for x in tested(named, final, _FINAL)]
                 ranked.insert(0, ranked.pop(int(np.argmax(np.nan_to_num(means, nan=-np.inf)))))
-            best = search_space.settings(ranked[0].settings)
             if folder is not None:
-                _write(folder, {**_as_file(best), "steps": plan.steps, "envs": envs}, ranked, about)
-            say(f"Training the winner and the defaults on {len(fresh)} fresh seeds." * bool(fresh))
-            pair = {f"trial {ranked[0].number}": best, "the defaults": algorithm}
+                _write_trials(folder, ranked, search_space)
+            if fresh:
+                say(f"Training the winner and the defaults on {len(fresh)} fresh seeds.")
+            best = search_space.settings(ranked[0].settings)
+            pair = {f"trial {ranked[0].number}": best, "the defaults": search_space.base}
             winner, defaults = tested(pair, fresh, _TEST)
+    if tuning.loses(winner, defaults):
+        best = search_space.base
     whole = plan.steps * len(seen)
     unspent = sum(max(whole - trial.steps, 0) for trial in ranked if trial.outcome == "pruned")
     result = Tuning(best, ranked, winner, defaults, unspent / (whole * len(ranked)))
     if folder is not None:
+        _write_best(folder, {**study_plan.as_file(best), "steps": plan.steps, "envs": envs})
         write_atomically(folder / "summary.txt", f"{result}\n".encode())
     return result
 
@@ -183,14 +194,7 @@ def _tested(
     return [Summary(x.capitalize(), [known[f"{x}/{seed}"] for seed in seeds]) for x in named]
 
 
-def _as_file(settings: Algorithm) -> dict[str, Any]:
-    """All of them, so that the file means the same if a default changes."""
-    names = {kind: name for name, kind in CATALOG.items()}
-    name = names.get(type(settings), {"custom": type(settings).__name__})
-    return {"algorithm": name, **settings.to_json()}
-
-
-def _write(folder: Path, best: dict[str, Any], trials: list[Trial], about: dict[str, Any]) -> None:
+def _write_best(folder: Path, best: dict[str, Any]) -> None:
     if custom := custom_fields(best):
         warnings.warn(
             f"A file cannot hold your own {' and '.join(custom)}, so best.json only names it. "
@@ -199,6 +203,9 @@ def _write(folder: Path, best: dict[str, Any], trials: list[Trial], about: dict[
             stacklevel=3,
         )
     write_atomically(folder / "best.json", (json.dumps(best, indent=2) + "\n").encode())
+
+
+def _write_trials(folder: Path, trials: list[Trial], space: SearchSpace) -> None:
     write_atomically(folder / "trials.csv", tuning.table(trials).encode())
-    tuning.draw(trials, about["space"]).savefig(picture := io.BytesIO(), format="png", dpi=110)
+    tuning.draw(trials, space.to_json()).savefig(picture := io.BytesIO(), format="png", dpi=110)
     write_atomically(folder / "trials.png", picture.getvalue())

@@ -5,11 +5,16 @@ text of a Python literal, or as null if one of them was not plain data.
 """
 
 import ast
+import re
 from typing import Any
 
 from tropism.core.credentials import redact
 from tropism.core.leaves import HostArray
+from tropism.core.settings import flattened
 from tropism.envs import source
+
+_DEFAULTS = {"network.activation": "tanh", "network.layer_norm": "false"}
+"""What format 1 gave for settings that were not stated, where today's default may differ."""
 
 
 def _describe_again(header: dict[str, Any]) -> None:
@@ -20,7 +25,6 @@ def _describe_again(header: dict[str, Any]) -> None:
         )
     except (AttributeError, SyntaxError, TypeError, ValueError):
         header["env_kwargs"] = dict(source.UNKNOWN_ARGUMENTS)
-    header["env_digest"] = None
 
 
 def run(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
@@ -30,7 +34,12 @@ def run(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
 
 
 def study(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
+    """A study had only a label for its environment, which was an id or the name of code."""
     _describe_again(header)
+    name = header["env_name"]
+    header["env"] = None if re.fullmatch(r"[\w.<>]+", name) else name
+    settings = dict(flattened(header["algorithm"]))
+    header["left_at_default"] = [k for k, x in _DEFAULTS.items() if settings.get(k) == x]
 
 
 def dataset(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:

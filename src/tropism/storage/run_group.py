@@ -1,0 +1,48 @@
+"""The folder of `train_many`. It has one writer, and it holds all its runs or none."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from tropism.core.writing import writing
+from tropism.storage.runs import Run
+
+
+class RunGroup:
+    def __init__(self, folder: Path) -> None:
+        self._run = Run(folder)
+        self._folder = self._run.folder
+        self._creating, self._created = self._folder / ".creating", self._folder / ".created"
+
+    @property
+    def exists(self) -> bool:
+        return bool(self._run.inner) or self._created.exists()
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Take the right to write, and put in place any runs that a kill kept from it."""
+        with self._run.locked():
+            self._publish()
+            yield
+
+    @contextlib.contextmanager
+    def creating(self) -> Iterator[Path]:
+        """Yield a folder in which to create runs. They are moved into place once all exist."""
+        shutil.rmtree(self._creating, ignore_errors=True)
+        try:
+            yield self._creating
+            with writing(self._folder):
+                self._creating.rename(self._created)
+        finally:
+            shutil.rmtree(self._creating, ignore_errors=True)
+        self._publish()
+
+    def _publish(self) -> None:
+        with writing(self._folder):
+            for run in sorted(self._created.glob("*")):
+                if (place := self._folder / run.name).exists():  # The user's files in it stay.
+                    shutil.copytree(run, place, dirs_exist_ok=True)
+                else:
+                    run.rename(place)
+        shutil.rmtree(self._created, ignore_errors=True)
