@@ -32,6 +32,15 @@ class TestEnvironment:
             environment.reset()
             assert [environment.execute(n % 2)[1] for n in range(7)] == [0] * 6 + [2]
 
+    @pytest.mark.parametrize("name", ["tank_module", "tank_package.tank_module"])
+    def test_a_module_stands_for_its_one_environment(self, name, tmp_path, monkeypatch):
+        (file := tmp_path / f"{name.replace('.', '/')}.py").parent.mkdir(exist_ok=True)
+        file.write_text("from tests.compat.plants import Shop, Valve\nclass Tank(Valve): kind = 7")
+        monkeypatch.syspath_prepend(tmp_path)
+        assert Environment.create(name).kind == 7
+        with raises("'Dose', .*Name one"):
+            Environment.create("tests.compat.plants")
+
     def test_a_limit_may_be_above_gymnasiums(self):
         environment = Environment.create("gym", 201, level="MountainCar-v0")
         environment.reset()
@@ -176,6 +185,43 @@ class TestAgent:
         assert Agent.load(tmp_path).episodes == 3
         agent.restore(filename="agent-10")
         assert agent.episodes == 1
+
+    def test_a_name_that_ends_in_a_number_is_no_checkpoint_of_another(self, valve, tmp_path):
+        agent = Agent.create(CONSTANT, valve)
+        agent.save(tmp_path, "best")
+        play(agent, valve, 2)
+        agent.save(tmp_path, "best-2")
+        assert [Agent.load(tmp_path, x).episodes for x in ("best", "best-2")] == [0, 2]
+        agent.save(tmp_path, "best", append="timesteps")
+        assert Agent.load(tmp_path, "best").episodes == 2
+
+    def test_closing_a_loaded_agent_saves_it_only_if_it_has_changed(self, valve, tmp_path):
+        saver = dict(directory=tmp_path, unit="episodes", frequency=2)
+        play(Agent.create(CONSTANT, valve, saver=saver), valve, 4)
+        before = {x: x.read_bytes() for x in tmp_path.iterdir()}
+        Agent.load(tmp_path, "agent-2").close()
+        assert {x: x.read_bytes() for x in tmp_path.iterdir()} == before
+        play(agent := Agent.load(tmp_path), valve, 1)
+        agent.close()
+        assert Agent.load(tmp_path).episodes == 5
+
+    def test_episodes_that_wait_for_their_batch_are_saved(self, valve, tmp_path):
+        agent = Agent.create("ppo", valve, batch_size=3, update_frequency=2)
+        Runner(agent, valve).run(num_episodes=2)
+        agent.save(tmp_path)
+        agents = agent, Agent.load(tmp_path)
+        for each in agents:
+            each.experience(states=[[0.2]], actions=[1], terminal=[1], reward=[1.0])
+            each.update()
+        ours, loaded = (tropism.appraise(x.native, [0.2]).value for x in agents)
+        assert (loaded, agents[1].native.steps) == (ours, 21)
+
+    def test_a_dict_may_name_a_file(self, valve, tmp_path):
+        (file := tmp_path / "agent.json").write_text(json.dumps(dict(CONSTANT, action_values=0)))
+        assert Agent.create(dict(agent=str(file), action_values=1), valve).act([0.5]) == 1
+        file.write_text(json.dumps(dict(agent=str(file))))
+        with raises("in a circle"):
+            Agent.create(str(file), valve)
 
     def test_a_batch_to_observe_is_for_all_by_default(self, valve):
         agent = Agent.create(CONSTANT, valve, parallel_interactions=2)

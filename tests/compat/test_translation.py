@@ -39,6 +39,8 @@ def settings(given, environment=Valve, **more):
         (dict(PPO, config=dict(device="/device:CPU:0")), dict(normalize_observations="bounds")),
         (dict(DQN, horizon=3), dict(double=False, dueling=False, n_step=3, update_every=2)),
         (dict(DQN, agent="double_dqn", update_frequency=0.5), dict(double=True, update_every=4)),
+        (dict(DQN, batch_size=30, update_frequency=0.25), dict(update_every=7)),
+        (dict(DQN, network=dict(type="auto", rnn=None)), dict(network=tropism.Network())),
         (dict(DQN, agent="dueling_dqn", start_updating=50), dict(dueling=True, warmup_steps=50)),
         (
             dict(DQN, target_update_weight=0.1, target_sync_frequency=7, huber_loss=2.0),
@@ -110,6 +112,7 @@ def test_l2_regularization_pulls_a_weight_towards_zero():
             dict(PPO, network=[dict(type="gru", size=4, horizon=2), dict(type="dense", size=4)]),
             "network",
         ),
+        (dict(PPO, states=dict(shape=(8, 8, 3)), network=[dict(type="flatten")]), "network"),
         (dict(A2C, agent="ac"), "The agent ac"),
         (dict(A2C, horizon=10), "horizon"),
     ],

@@ -1,8 +1,12 @@
 """Tensorforce 0.6's interface. docs/tensorforce.md says what becomes of each argument."""
 
+from tropism.compat.tensorforce import agents, environments, exception, execution
 from tropism.compat.tensorforce.agent import Agent
 from tropism.compat.tensorforce.environment import Environment
+from tropism.compat.tensorforce.exception import TensorforceError
 from tropism.compat.tensorforce.runner import Runner
-from tropism.core.errors import TropismError as TensorforceError
 
 __all__ = ["Agent", "Environment", "Runner", "TensorforceError"]
+__all__ += ["agents", "environments", "exception", "execution"]
+__version__ = "0.6.5"
+"""The version of Tensorforce whose interface this is."""

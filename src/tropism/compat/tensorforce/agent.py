@@ -41,13 +41,15 @@ class Agent:
 
     @classmethod
     def create(cls, agent: Any = None, environment: Any = None, **kwargs: Any) -> "Agent":
-        """From a key such as `"ppo"`, a dict, a JSON file, or a function of the states."""
+        """From a key such as `"ppo"`, a class, a dict, a JSON file, or a function of the states."""
         if isinstance(agent, Agent):
             if changed := [name for name, x in kwargs.items() if agent._arguments.get(name) != x]:
                 raise TropismError(f"The agent is made already, and cannot take {changed}.")
             return agent
         kind, given = specified(agent, "agent", kwargs)
-        return cls(kind, {**_taken_from(environment), **given})
+        given = {**_taken_from(environment), **given}
+        is_class = isinstance(kind, type) and issubclass(kind, Agent)
+        return kind(**given) if is_class else Agent(kind, given)
 
     @classmethod
     def load(
@@ -68,11 +70,16 @@ class Agent:
         file, saved = keeping.find(Path(directory).expanduser(), name)
         kind, given = specified(kwargs.pop("agent", None), "agent", kwargs)
         given = {**saved["arguments"], **_taken_from(environment), **given}
-        loaded = cls(kind or saved["agent"], given, keeping.weights_of(file))
+        loaded = Agent(
+            getattr(kind, "_key", kind) or saved["agent"], given, keeping.weights_of(file)
+        )
         loaded.timesteps, loaded.episodes, loaded.updates = saved["counts"]
         loaded._interface.masked.update(saved["masked"])
+        if isinstance(loaded._player, Episodic):
+            traces.load_batch(keeping.batch_of(file), loaded._player)
         if loaded._saver is not None:
             loaded._saver.last = getattr(loaded, loaded._saver.unit)
+            loaded._saver.held = loaded._counts
         return loaded
 
     def __init__(self, kind: Any, arguments: Mapping[str, Any], weights: Path | None = None):
@@ -153,6 +160,13 @@ class Agent:
     def __str__(self) -> str:
         """As Python for native settings."""
         return f"<Agent {self._kind!r}>" if self._plan is None else as_source(self._plan.algorithm)
+
+    @property
+    def _counts(self) -> list[int]:
+        return [self.timesteps, self.episodes, self.updates]
+
+    def initialize(self) -> None:
+        """Tensorforce needs this call after a class has made an agent. Here it is ready at once."""
 
     def get_specification(self) -> dict[str, Any]:
         return {"agent": self._kind, **self._arguments}
@@ -301,8 +315,9 @@ class Agent:
             self._checkpoint(self._saver)
 
     def _checkpoint(self, saver: keeping.Saver) -> None:
-        self._write(saver.folder / f"{saver.name}-{getattr(self, saver.unit)}.json", by_saver=True)
+        self._write(saver.folder, saver.name, saver.unit, by_saver=True)
         saver.saved(getattr(self, saver.unit))
+        saver.held = self._counts
 
     def reset(self) -> None:
         """Abandon the episodes in progress."""
@@ -362,23 +377,25 @@ class Agent:
             raise TropismError(f"There is no format={format!r} with append={append!r}.")
         if format != "checkpoint":
             approximated("format", "the agent is saved as safetensors, for Agent.load")
-        count = f"-{getattr(self, append)}" if append else ""
-        return self._write(Path(directory).expanduser() / f"{filename or self._name}{count}.json")
+        return self._write(Path(directory).expanduser(), filename or self._name, append)
 
-    def _write(self, file: Path, by_saver: bool = False) -> str:
+    def _write(self, folder: Path, name: str, unit: str | None, by_saver: bool = False) -> str:
         if callable(self._kind):
             raise TropismError("An agent that is a function cannot be saved.")
+        file = folder / (f"{name}-{getattr(self, unit)}.json" if unit else f"{name}.json")
+        if isinstance(self._player, Episodic):
+            traces.save_batch(keeping.batch_of(file), self._player)
         if self.native is not None:
             with warnings.catch_warnings(action="ignore", category=TropismWarning):
                 self.native.save(keeping.weights_of(file), replay=True)
         facts = {"agent": self._kind, "arguments": self._arguments, "by_saver": by_saver}
-        counts = {"counts": [self.timesteps, self.episodes, self.updates]}
-        keeping.describe(file, {**facts, **counts, "masked": sorted(self._interface.masked)})
+        facts |= {"name": name, "counts": self._counts, "masked": sorted(self._interface.masked)}
+        keeping.describe(file, facts)
         return str(keeping.weights_of(file) if self.native else file)
 
     def close(self) -> None:
         """Write what the saver, the recorder and the summarizer still hold."""
-        if self._saver is not None:
+        if self._saver is not None and self._saver.held != self._counts:
             self._checkpoint(self._saver)
         if self._recorder is not None:
             self._recorder.flush()

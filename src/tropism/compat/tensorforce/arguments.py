@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tropism.core.errors import TropismError, TropismWarning, suggest
+from tropism.core.limits import NESTING
 
 _REQUIRED: Any = object()
 
@@ -38,11 +39,17 @@ def from_file(value: Any) -> Any:
 
 
 def specified(value: Any, key: str, more: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The kind and the arguments, from a JSON file, a dict, or a kind by itself."""
-    if not isinstance(value := from_file(value), Mapping):
-        return value, dict(more)
-    given = {**value, **more}
-    return given.pop(key if key in given else "type", None), given
+    """The kind and the arguments, from a JSON file, a dict, or a kind by itself.
+
+    The kind in a file or a dict may again be a file or a dict, whose arguments the outer overrides.
+    """
+    given = dict(more)
+    for _ in range(NESTING):
+        if not isinstance(value := from_file(value), Mapping):
+            return value, given
+        given = {**value, **given}
+        value = given.pop(key if key in given else "type", None)
+    raise TropismError(f"The files that specify the {key} name each other in a circle.")
 
 
 class Arguments:

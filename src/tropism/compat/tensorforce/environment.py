@@ -1,6 +1,8 @@
 """Tensorforce's `Environment`."""
 
 import functools
+import importlib.util
+import inspect
 import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +15,7 @@ from tropism.core.counts import read_count
 from tropism.core.errors import TropismError
 
 SOCKETS = "Run the environments on Ray: tropism.train(..., workers=N, cluster='ray')"
+ADAPTERS = "Pass a Gymnasium environment, or 'gym' and its id"
 
 
 class Environment:
@@ -108,14 +111,11 @@ def _made(kind: Any, given: Mapping[str, Any]) -> Environment:
     if kind in ("gym", "openai_gym", "default", None) and "level" in given:
         kind = FromGymnasium
     elif isinstance(kind, str) and "." not in kind and "level" in given:
-        raise refusal(f"the adapter {kind!r}", "Pass a Gymnasium environment, or 'gym' and its id")
+        raise refusal(f"the adapter {kind!r}", ADAPTERS)
     elif kind == "custom_cartpole":
         kind = CartPole
-    elif isinstance(kind, str) and "." in kind:
-        try:
-            kind = pkgutil.resolve_name(kind)
-        except (AttributeError, ImportError, ValueError) as error:
-            raise TropismError(f"Cannot import the environment {kind!r}: {error}.") from None
+    elif isinstance(kind, str) and ("." in kind or _is_module(kind)):
+        kind = _imported(kind)
     if isinstance(kind, type) and issubclass(kind, Environment):
         return kind(**given)
     if isinstance(kind, str | gymnasium.Env) or (
@@ -123,6 +123,35 @@ def _made(kind: Any, given: Mapping[str, Any]) -> Environment:
     ):
         return FromGymnasium(kind, **given)
     raise TropismError(f"{kind!r} is not an environment. Pass a subclass of Environment.")
+
+
+def _is_module(name: str) -> bool:
+    """Whether a module has this name, and no Gymnasium environment does."""
+    registered = any(spec.name == name for spec in gymnasium.registry.values())
+    return name.isidentifier() and not registered and importlib.util.find_spec(name) is not None
+
+
+def _imported(name: str) -> Any:
+    """Return what the name stands for. A module stands for the one environment that it defines."""
+    try:
+        found = pkgutil.resolve_name(name)
+    except (AttributeError, ImportError, ValueError) as error:
+        raise TropismError(f"Cannot import the environment {name!r}: {error}.") from None
+    if not inspect.ismodule(found):
+        return found
+    classes = {
+        x
+        for _, x in inspect.getmembers(found, inspect.isclass)
+        if issubclass(x, Environment | gymnasium.Env) and f"{x.__module__}.".startswith(f"{name}.")
+    }
+    classes -= {base for x in classes for base in x.__mro__[1:]}
+    if len(classes) != 1:
+        names = sorted(x.__name__ for x in classes)
+        raise TropismError(
+            f"The module {name} defines {len(names)} environments, {names}. Name one, as in "
+            f"'{name}.Class'."
+        )
+    return classes.pop()
 
 
 class _Limited(Environment):

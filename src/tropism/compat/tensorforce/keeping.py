@@ -25,6 +25,11 @@ def weights_of(description: Path) -> Path:
     return description.with_suffix(".safetensors")
 
 
+def batch_of(description: Path) -> Path:
+    """Return the file of the episodes that wait for an update."""
+    return description.with_suffix(".batch")
+
+
 def describe(file: Path, description: Mapping[str, Any]) -> None:
     def plain(value: Any) -> Any:
         return value.tolist() if hasattr(value, "tolist") else str(value)
@@ -38,8 +43,18 @@ def versions(folder: Path, name: str) -> dict[Path, Any]:
     files = [
         x for x in folder.glob("*") if re.fullmatch(rf"{re.escape(name)}(-\d+)?\.json", x.name)
     ]
-    found = {file: x for file in files if isinstance(x := from_file(file), dict)}
+    found = {
+        file: x
+        for file in files
+        if isinstance(x := from_file(file), dict) and (file.stem == name or _counts(file, x, name))
+    }
     return dict(sorted(found.items(), key=lambda pair: pair[1].get("time", 0)))
+
+
+def _counts(file: Path, description: Mapping[str, Any], name: str) -> bool:
+    """Whether the number that ends the file's name is a count, and no part of another name."""
+    number = int(file.stem.rpartition("-")[2])
+    return description.get("name", name) == name and number in description.get("counts", [number])
 
 
 def find(folder: Path, name: str) -> tuple[Path, dict[str, Any]]:
@@ -67,6 +82,8 @@ class Saver:
         if self.unit not in UNITS:
             raise TropismError(f"The saver's unit must be one of {UNITS}, got {self.unit!r}.")
         self.last = 0
+        self.held: list[int] | None = None
+        """The agent's counts when it was last written to the folder, or was loaded from it."""
 
     def due(self, count: int) -> bool:
         return count >= self.last + self._every
@@ -77,6 +94,7 @@ class Saver:
         for old in own[: -self._most]:
             old.unlink()
             weights_of(old).unlink(missing_ok=True)
+            batch_of(old).unlink(missing_ok=True)
 
 
 class Summarizer:

@@ -18,7 +18,7 @@ _ENCODED = {
     "pool1d": "the state is flattened",
     **dict.fromkeys(
         ["conv2d", "pool2d", "pooling"],
-        "the state is flattened; only a native uint8 image gets convolutions",
+        "an image gets Tropism's convolutions, and any other state is flattened",
     ),
     **dict.fromkeys(["register", "retrieve"], "all states are joined before the first layer"),
 }
@@ -28,6 +28,8 @@ class Shape(NamedTuple):
     fields: dict[str, Any]
     horizon: int | None = None
     """How far back a memory learns."""
+    flattens: bool = False
+    """Whether its layers are listed, and none of them is a convolution."""
 
 
 def network(given: Any, *, several_states: bool) -> Shape:
@@ -39,6 +41,7 @@ def network(given: Any, *, several_states: bool) -> Shape:
         found = _layered(spec.take("layers"))
     elif kind in ("auto", None):
         size, horizon = spec.take("size", 64), spec.take("rnn", False)
+        horizon = False if horizon is None else horizon
         hidden, last = [size] * spec.take("depth", 2), spec.take("final_size", None) or size
         hidden += [last] * spec.take("final_depth", 1) * several_states
         memory = {} if horizon is False else {"recurrent": "lstm", "recurrent_size": hidden[-1]}
@@ -95,7 +98,7 @@ def _layered(layers: Any) -> Shape:
     used = [name.replace("-", "_") for name in activations if name not in ("none", None)]
     if len(set(used)) > 1 or len(used) < len(activations):
         approximated("activation", f"every dense layer uses {(used or ['tanh'])[0]}")
-    return Shape({**fields, "activation": (used or ["tanh"])[0]}, horizon)
+    return Shape({**fields, "activation": (used or ["tanh"])[0]}, horizon, "conv2d" not in noted)
 
 
 def _routes(layer: Any) -> bool:

@@ -135,6 +135,9 @@ class Episodic(Learning):
             Space(native.observation_space), ActionSpace(native.action_space), 1
         )
         self._every, self._fresh = plan.update_episodes, 0
+        self._latest = collections.deque[Episode](maxlen=plan.batch_episodes)
+        """The same episodes as they were given, for saving."""
+        self._unlearned = False
         self._carries: dict[int, Any] = {}
 
     def act(self, lane: int, episode: Episode, states: Flat) -> Any:
@@ -152,13 +155,25 @@ class Episodic(Learning):
     def experience(self, episodes: Sequence[Episode]) -> None:
         whole = read_episodes(self._problem, self.all_native(episodes), scaled=True, masked=())
         self._batch.extend(whole.episodes())
+        self._latest.extend(episodes)
+        self._unlearned = True
+
+    def waiting(self) -> tuple[list[Episode], int]:
+        """Return the episodes that a coming update needs, and how many count towards it."""
+        overlaps = self._every < (self._batch.maxlen or 0)
+        return list(self._latest) if self._unlearned or overlaps else [], self._fresh
+
+    def wait_with(self, episodes: Sequence[Episode], fresh: int) -> None:
+        """Take back what `waiting` returned."""
+        self.experience(episodes)
+        self._fresh = fresh
 
     def update(self) -> None:
         if not self._batch:
             raise TropismError("There is no episode to learn from. Call experience first.")
         self.native.experience(self._batch)
         self.native.update()
-        self._fresh = 0
+        self._fresh, self._unlearned = 0, False
 
 
 def stretched(plan: Translation) -> Any:

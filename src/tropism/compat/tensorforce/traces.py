@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from tropism.compat.tensorforce.arguments import Arguments
-from tropism.compat.tensorforce.players import Episode
+from tropism.compat.tensorforce.players import Episode, Episodic
 from tropism.compat.tensorforce.specs import Flat, Interface, Spec
 from tropism.core.counts import read_count
 from tropism.core.errors import TropismError
 from tropism.core.writing import write_atomically
+
+_FINAL = "final/"
 
 
 def read_terminal(terminal: Any) -> int:
@@ -47,10 +49,13 @@ def split(
 
 
 def _keyed(spec: Spec, rows: Sequence[Flat]) -> dict[str, Any]:
-    """Masks are kept among the states, if all steps have them."""
-    names = set(rows[0]).intersection(*rows)
-    arrays = {name: np.array([row[name] for row in rows]) for name in names}
-    if names == {spec.name}:
+    """Masks are kept among the states. Where a step has none, every option is legal."""
+    names = {name: x for row in rows for name, x in row.items()}
+    arrays = {
+        name: np.array([row[name] if name in row else np.ones_like(like) for row in rows])
+        for name, like in names.items()
+    }
+    if names.keys() == {spec.name}:
         return {f"{spec.name}s": arrays[spec.name]}
     return {f"{spec.name}s/{name}": x for name, x in arrays.items()}
 
@@ -61,16 +66,52 @@ def _unkeyed(spec: Spec, arrays: Mapping[str, Any]) -> Flat:
     return {name or spec.name: x for name, x in found.items()}
 
 
+def write_file(file: Path, interface: Interface, episodes: Sequence[Episode], **more: Any) -> None:
+    states, actions = interface.states, interface.actions
+    arrays = _keyed(states, [x for episode in episodes for x in episode.states])
+    arrays |= _keyed(actions, [actions.flat(x) for each in episodes for x in each.actions])
+    ends = [[0] * (len(x.rewards) - 1) + [x.terminal] for x in episodes]
+    arrays["terminal"] = np.concatenate(ends)
+    arrays["reward"] = np.concatenate([episode.rewards for episode in episodes])
+    np.savez_compressed(data := io.BytesIO(), **arrays, **more)
+    write_atomically(file, data.getvalue())
+
+
+def read_file(file: Path, interface: Interface) -> tuple[list[Episode], dict[str, Any]]:
+    """Return the episodes, and all the arrays."""
+    try:
+        with file.open("rb") as opened, np.load(opened) as stored:
+            arrays = dict(stored)
+        states, actions = (_unkeyed(x, arrays) for x in (interface.states, interface.actions))
+        return split(interface, states, actions, arrays["terminal"], arrays["reward"]), arrays
+    except (EOFError, KeyError, OSError, ValueError, zipfile.BadZipFile, TropismError) as error:
+        raise TropismError(f"{file} is no trace of these states and actions: {error}") from None
+
+
+def save_batch(file: Path, player: Episodic) -> None:
+    """Write the episodes that wait for an update as a trace, with their final states."""
+    episodes, fresh = player.waiting()
+    if not episodes:
+        file.unlink(missing_ok=True)
+        return
+    finals = _keyed(player.interface.states, [x.final or x.states[-1] for x in episodes])
+    finals = {_FINAL + name: x for name, x in finals.items()}
+    write_file(file, player.interface, episodes, fresh=fresh, **finals)
+
+
+def load_batch(file: Path, player: Episodic) -> None:
+    if file.exists():
+        episodes, arrays = read_file(file, player.interface)
+        finals = {k.removeprefix(_FINAL): x for k, x in arrays.items() if k.startswith(_FINAL)}
+        rows = player.interface.states.rows(_unkeyed(player.interface.states, finals))
+        for episode, final in zip(episodes, rows or [], strict=True):
+            episode.final = final
+        player.wait_with(episodes, int(arrays["fresh"]))
+
+
 def read(interface: Interface, directory: Path, extension: str) -> list[Episode]:
-    episodes = []
-    for file in sorted(directory.glob(f"*{extension}")):
-        try:
-            with np.load(file) as stored:
-                arrays = dict(stored)
-            states, actions = (_unkeyed(x, arrays) for x in (interface.states, interface.actions))
-            episodes += split(interface, states, actions, arrays["terminal"], arrays["reward"])
-        except (EOFError, KeyError, OSError, ValueError, zipfile.BadZipFile, TropismError) as error:
-            raise TropismError(f"{file} is no trace of these states and actions: {error}") from None
+    files = sorted(directory.glob(f"*{extension}"))
+    episodes = [episode for file in files for episode in read_file(file, interface)[0]]
     if not episodes:
         raise TropismError(f"{directory} holds no trace that ends in {extension}.")
     return episodes
@@ -100,15 +141,8 @@ class Recorder:
     def flush(self) -> None:
         if not (episodes := self._waiting):
             return
-        states, actions = self._interface.states, self._interface.actions
-        arrays = _keyed(states, [x for episode in episodes for x in episode.states])
-        arrays |= _keyed(actions, [actions.flat(x) for each in episodes for x in each.actions])
-        ends = [[0] * (len(x.rewards) - 1) + [x.terminal] for x in episodes]
-        arrays["terminal"] = np.concatenate(ends)
-        arrays["reward"] = np.concatenate([episode.rewards for episode in episodes])
-        np.savez_compressed(data := io.BytesIO(), **arrays)
         self._number += len(episodes)
-        write_atomically(self._folder / f"trace-{self._number - 1:09d}.npz", data.getvalue())
+        write_file(self._folder / f"trace-{self._number - 1:09d}.npz", self._interface, episodes)
         self._waiting = []
         for old in self._files[: -self._most] if self._most else ():
             old.unlink()

@@ -14,6 +14,8 @@ from tropism.compat.tensorforce.parameters import Units, parameter
 from tropism.compat.tensorforce.specs import Interface
 from tropism.core.counts import read_count
 from tropism.core.errors import TropismError
+from tropism.core.normalization import image_axis
+from tropism.core.spaces import Space
 
 _LONGEST_COLUMN = 1024
 """Room for longer episodes is made when they come, at the cost of compiling again."""
@@ -77,7 +79,7 @@ class Translator:
         if given == "never":
             return math.inf
         if isinstance(given, float) and 0 < given <= 1:
-            return max(round(given * self._batch), 1)
+            return max(int(given * self._batch), 1)
         return read_count("update_frequency", given)
 
     def _timestep_frequency(self, usual: float) -> int:
@@ -92,6 +94,10 @@ class Translator:
         self._settings["network"] = tropism.Network(
             **{"activation": "tanh", "layer_norm": False, **shape.fields}
         )
+        leaves = Space(self._interface.states.space).leaves
+        if shape.flattens and any(image_axis(leaf) is not None for leaf in leaves):
+            how = "a state that is shaped like an image gets convolutions before these layers"
+            approximated("network", f"{how}, unless you specify and pass it flat")
         if shape.horizon is not None:
             self._settings[horizon_setting] = shape.horizon
         for name in critics:
@@ -275,8 +281,8 @@ AGENTS: dict[str, Callable[[Translator, str], Translation]] = {
 }
 
 
-def as_source(settings: Any) -> str:
-    """Python that makes these settings, naming only the fields that are not at their defaults."""
+def as_source(settings: Any, default: Any = None) -> str:
+    """Python that makes these settings in the place of `default`, naming only what it must."""
     if not dataclasses.is_dataclass(settings):
         return repr(settings)
     if isinstance(settings, DecayedAdam):
@@ -284,6 +290,10 @@ def as_source(settings: Any) -> str:
             f"lambda rate: optax.chain(optax.add_decayed_weights({settings.weight}), "
             "optax.adam(rate))"
         )
-    values = [(x.name, getattr(settings, x.name), x.default) for x in dataclasses.fields(settings)]
-    changed = [f"{name}={as_source(x)}" for name, x, default in values if x != default]
+    changed = [
+        f"{field.name}={as_source(value, field.default)}"
+        for field in dataclasses.fields(settings)
+        if (value := getattr(settings, field.name)) != field.default
+        or value != getattr(default, field.name, value)
+    ]
     return f"tropism.{type(settings).__name__}({', '.join(changed)})"

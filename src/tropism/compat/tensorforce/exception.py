@@ -1,0 +1,5 @@
+"""The names of `tensorforce.exception`."""
+
+from tropism.core.errors import TropismError as TensorforceError
+
+__all__ = ["TensorforceError"]
