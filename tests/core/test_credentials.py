@@ -41,6 +41,7 @@ def test_a_credential_in_a_text_is_masked_and_the_rest_stays(form):
 def test_awkward_passwords_are_masked_whole():
     assert redact("mqtt://anna:p@ss/w:rd@broker") == "mqtt://anna:***@broker"
     assert "unter" not in redact("""{"password": "a hunter"} {'token': 'hunter2'} Pwd={a;hunter}""")
+    assert redact("Uid=anna;Pwd=two words;Port=1") == "Uid=anna;Pwd=***;Port=1"
     words = ["--env-arg", "api_key=two words", "--env-arg=db.password=a;b", "price=3"]
     shown = "--env-arg 'api_key=***' '--env-arg=db.password=***' price=3"
     assert redact_command(words) == shown

@@ -27,11 +27,11 @@ _FORMS = re.compile(
     r"|(?<![\w-])((?:sk-|gh[pos]_|github_pat_|hf_|xox[abp]-|AKIA)[\w-]{16,})"
     r"|(-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*)"
 )
-_NAMED = re.compile(
-    r"""(?<![\w.-])(?=(?P<name>--[\w.-]+(?= +[^\s-])|[\w.-]+(?=["']? *=|["'] *:|: ))"""
-    r"""["']? *[=: ] *(?P<value>"[^"]*"|'[^']*'|\{[^}]*\}|(?:Basic |Bearer |Token )?[^\s&;]+))"""
+_NAME = re.compile(
+    r"""(?<![\w.-])(--[\w.-]+(?= +[^\s-])|[\w.-]+(?=["']? *=|["'] *:|: ))["']? *[=: ] *"""
 )
-"""A name and its value, as in a query, a connection string, a header, JSON or a command."""
+"""The name before a value in a query, a connection string, a header, JSON or a command."""
+_VALUE = re.compile(r""""[^"]*"|'[^']*'|\{[^}]*\}|[^;\n]+(?=;)|(Basic |Bearer |Token )?[^\s&;]+""")
 _SHORTEST = 4
 """A shorter credential is not searched for in a message, where it would match by chance."""
 
@@ -55,9 +55,10 @@ def is_credential(name: Any, value: Any, *, certainly: bool = False) -> bool:
 def _spans(text: str, certainly: bool = False) -> Iterator[tuple[int, int]]:
     for match in _FORMS.finditer(text):
         yield match.span(match.lastindex or 0)
-    for match in _NAMED.finditer(text):
-        if is_credential(match["name"], match["value"], certainly=certainly):
-            yield match.span("value")
+    for name in _NAME.finditer(text):
+        named = is_credential(name[1], MASK, certainly=certainly)
+        if named and (value := _VALUE.match(text, name.end())):
+            yield value.span()
 
 
 def redact(text: str, arguments: Any = None, *, certainly: bool = False) -> str:

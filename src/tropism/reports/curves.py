@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tropism.core.errors import TropismError, TropismWarning, suggest
 from tropism.core.settings import flattened
 from tropism.envs import source
+from tropism.reports.fonts import set_fonts
 
 _POINTS = 100
 _FOR_QUARTILES = 5
@@ -136,6 +137,7 @@ def draw(runs: Sequence[Logged], metric: str, axis: str) -> Figure:
 def save(figure: Figure, path: Path) -> None:
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise TropismError(f"The name of the picture {path} must end in .png, .svg or .pdf.")
+    set_fonts(figure)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path, dpi=150, bbox_inches="tight")

@@ -28,6 +28,7 @@ from tropism.engines.remote import last_line
 from tropism.envs import source, watchdog
 from tropism.envs.portable import Portable
 from tropism.reports import tuning
+from tropism.reports.fonts import set_fonts
 from tropism.reports.summary import Summary
 from tropism.reports.tuning import Trial, Tuning
 from tropism.workflows import study_plan
@@ -207,5 +208,6 @@ def _write_best(folder: Path, best: dict[str, Any]) -> None:
 
 def _write_trials(folder: Path, trials: list[Trial], space: SearchSpace) -> None:
     write_atomically(folder / "trials.csv", tuning.table(trials).encode())
-    tuning.draw(trials, space.to_json()).savefig(picture := io.BytesIO(), format="png", dpi=110)
+    set_fonts(figure := tuning.draw(trials, space.to_json()))
+    figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
     write_atomically(folder / "trials.png", picture.getvalue())
