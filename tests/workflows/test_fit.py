@@ -1,6 +1,8 @@
 import pickle
 import re
+from pathlib import Path
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -11,6 +13,7 @@ import tropism
 from tests.support import SMALL
 from tropism import TropismError, fit
 
+SAMPLES = Path(__file__).parents[1] / "samples"
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(600, 2))
 Y = 3 * X[:, 0] - X[:, 1] + 50
@@ -120,6 +123,12 @@ def test_the_seed_decides_and_a_model_can_be_fitted_further():
         (X, Y, {"loss": "sqared"}, "squared"),
         (X, {"y": Y}, {"weights": {"z": 1}}, "'z', which is no target"),
         (X, np.arange(600), {}, "amounts"),
+        (X, np.arange(600) % 30, {}, "30 different whole numbers"),
+        ({"a": [*Y[:7], "n/a", *Y[8:]]}, Y, {}, r"input\.a is text.* row 7, 'n/a'"),
+        ({"a": np.array([*Y[:7], "1,5", *Y[8:]], object)}, Y, {}, r"input\.a .*'1,5' at row 7"),
+        ({"a": [f"{y:.2f}".replace(".", ",") for y in Y]}, Y, {}, r"input\.a is text"),
+        (X, {"y": Y.astype(str)}, {}, r"target\.y is text"),
+        (X, Y, {"batch_size": 10**13}, "bytes of memory.*Lower batch_size"),
         (X, X, {"loss": "cross_entropy"}, "add up to 1"),
         (X, Y, {"lengths": [3] * 600}, "from 1 to 2"),
         (X, abs(X[:, 0]), {"loss": "cross_entropy"}, "labels as whole numbers"),
@@ -136,6 +145,58 @@ def test_bad_input(inputs, targets, options, message):
         fit(SMALL, inputs, targets, **options)
 
 
+def test_a_network_that_cannot_fit_in_memory_is_refused():
+    with pytest.raises(TropismError, match=r"bytes of memory.*Lower network\.hidden"):
+        fit(tropism.Network(hidden=(10**7, 10**7)), X, Y)
+
+
+def test_a_dozen_whole_numbers_are_classes_with_a_warning():
+    """The warning is made an error, so that nothing is compiled."""
+    with pytest.raises(tropism.TropismWarning, match=r"12 different whole numbers.*as classes"):
+        fit(SMALL, X, np.arange(600) % 12)
+    with pytest.raises(tropism.TropismWarning, match=r"12 different numbers.*as labels"):
+        fit(SMALL, {"code": (np.arange(600) % 12).astype(str)}, Y)
+
+
+def test_a_target_with_a_large_offset_is_learned_as_well_as_without():
+    plain, shifted = (fit(SMALL, X, Y + offset, epochs=50) for offset in (0, 1.7e9))
+    assert abs(plain.predict(X) - Y).mean() < 0.2 * Y.std()
+    np.testing.assert_allclose(shifted.predict(X) - 1.7e9, plain.predict(X), atol=0.01)
+
+
+def test_a_saved_model_predicts_evaluates_and_is_fitted_as_before(model, tmp_path):
+    model.save(path := tmp_path / "model.safetensors")
+    loaded, data = tropism.Model.load(path), plant(1000, 0)
+    np.testing.assert_equal(loaded.predict(data[0]), model.predict(data[0]))
+    assert loaded.evaluate(*data) == model.evaluate(*data)
+    assert (loaded.network, loaded.history) == (model.network, model.history)
+    assert fit(loaded, *data, epochs=1).history == fit(model, *data, epochs=1).history
+    with pytest.raises(TropismError, match=r"saved model.*tropism\.Model\.load"):
+        tropism.load(path)
+    with pytest.raises(TropismError, match=r"saved agent.*tropism\.load"):
+        tropism.Model.load(SAMPLES / "release-1" / "agents" / "ppo.safetensors")
+
+
+def test_a_model_with_code_of_your_own_asks_for_it(tmp_path):
+    def torso(size, *, key):
+        return eqx.nn.Linear(size, 3, key=key)
+
+    def loss(a, b):
+        return (a - b) ** 2
+
+    network, path = tropism.Network(torso=torso), tmp_path / "model.safetensors"
+    (model := fit(network, X, Y, loss=loss, epochs=1)).save(path)
+    with pytest.raises(TropismError, match="your own torso"):
+        tropism.Model.load(path)
+    loaded = tropism.Model.load(path, network=network)
+    np.testing.assert_array_equal(loaded.predict(X), model.predict(X))
+    with pytest.raises(TropismError, match="a loss of your own"):
+        loaded.evaluate(X, Y)
+    assert tropism.Model.load(path, network=network, loss=loss).evaluate(X, Y) == model.evaluate(
+        X, Y
+    )
+
+
 def test_bad_input_to_a_model(model):
     with pytest.raises(TropismError, match=r"input\.line was never 'c'"):
         model.predict({"pressure": [1e5], "line": ["c"]})
@@ -145,7 +206,7 @@ def test_bad_input_to_a_model(model):
         model.rules()
 
 
-def test_a_tree_finds_the_rule_behind_the_data():
+def test_a_tree_finds_the_rule_behind_the_data(tmp_path):
     inputs, targets = plant(1000, 0)
     tree = fit(tropism.SoftTree(depth=2), inputs, {"state": targets["state"]}, epochs=300)
     rules = tree.rules()
@@ -158,6 +219,8 @@ def test_a_tree_finds_the_rule_behind_the_data():
     near = {"pressure": [100_000.2], "line": ["a"]}
     hard, soft = (tree.probabilities(near, mixture=x)["state"].max() for x in (False, True))
     assert hard > soft
+    tree.save(tmp_path / "tree")
+    assert str(tropism.Model.load(tmp_path / "tree").rules()) == str(rules)
 
 
 def test_a_tree_keeps_a_rare_case():

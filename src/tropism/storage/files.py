@@ -38,7 +38,9 @@ def write_arrays(path: Path, arrays: Mapping[str, Any], header: Mapping[str, Any
     write_atomically(path, data)
 
 
-def read_arrays(path: Path) -> tuple[dict[str, HostArray], dict[str, Any]]:
+def read_arrays(
+    path: Path, kind: migrations.Kind = "agent"
+) -> tuple[dict[str, HostArray], dict[str, Any]]:
     if not path.is_file():
         raise TropismError(f"There is no file or run folder at {path}.")
     try:
@@ -52,8 +54,11 @@ def read_arrays(path: Path) -> tuple[dict[str, HostArray], dict[str, Any]]:
         raise TropismError(f"Cannot read {path}: {error}") from error
     if metadata.get("sha256") != _checksum(metadata["tropism"], arrays):
         raise Damaged(path, "its checksum is wrong")
+    if (found := header.get("kind", "agent")) != kind:
+        opener = "tropism.Model.load" if found == "model" else "tropism.load"
+        raise TropismError(f"{path} holds a saved {found}, and no {kind}. Open it with {opener}.")
     # Only now, for the number of the format may itself have been damaged.
-    return arrays, migrations.upgrade("agent", header, path, arrays)
+    return arrays, migrations.upgrade(kind, header, path, arrays)
 
 
 def _checksum(text: str, arrays: Mapping[str, HostArray]) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import reprlib
 import warnings
 from collections import Counter
@@ -16,6 +17,12 @@ from tropism.core.leaves import LARGEST, HostArray
 from tropism.core.spaces import Space
 
 Arrays = dict[str, HostArray]
+
+FEW_LABELS = 10
+"""Up to this many different numbers pass for labels without a question."""
+_LIKE_A_NUMBER = re.compile(
+    r"\s*[-+\u2212$€£]?\s?[.,]?\d[\d.,' \u00a0]*(e[-+]?\d+)?\s*[%$€£]?\s*", re.I
+)
 
 
 def named_arrays(data: Any, name: str) -> Arrays:
@@ -51,7 +58,7 @@ def _named(data: Any, name: str) -> Iterator[tuple[str, HostArray]]:
 def _unboxed(name: str, array: HostArray) -> HostArray:
     """An array of Python's objects as one of text or of numbers."""
     text = [isinstance(x, str | bytes) for x in array.flat]
-    worded = any(text)
+    worded = 2 * sum(text) >= len(text)  # The error names a cell of the rarer kind.
     for place, x in enumerate(array.flat):
         if x is None or text[place] != worded:
             raise TropismError(
@@ -109,6 +116,30 @@ def require_numbers(name: str, rows: HostArray) -> HostArray:
     return rows
 
 
+def question_numbers_as_text(name: str, rows: HostArray, for_labels: str) -> None:
+    """Refuse text that is mostly numbers, as a CSV reader gives a column with one dirty cell.
+
+    Text that is all whole numbers may well be codes, so it gets only a warning.
+    """
+    values = np.unique(rows).tolist()
+    count = sum(bool(_LIKE_A_NUMBER.fullmatch(x)) for x in values)
+    if count <= max(FEW_LABELS, len(values) / 2):
+        return
+    remedy = f"Convert it to numbers, or if they are labels, {for_labels}."
+    message = f"{name} is text, but holds {count} different numbers."
+    if all(x.strip().isdigit() for x in values):
+        message = f"{message} They are taken as labels. {remedy}"
+        warnings.warn(message, TropismWarning, stacklevel=4)
+        return
+    for place, x in enumerate(rows.ravel().tolist()):
+        try:
+            float(x)
+        except ValueError:
+            row = place * len(rows) // rows.size
+            raise TropismError(f"{message} At row {row}, {x!r} is none. {remedy}") from None
+    raise TropismError(f"{message} {remedy}")
+
+
 def encode(name: str, rows: HostArray, known: HostArray) -> HostArray:
     """Each value's place among the known ones, which are sorted."""
     if not (seen := np.isin(rows, known)).all():
@@ -151,6 +182,7 @@ class Inputs:
             rows = rows_of(name, array, real, stepwise=lengths is not None)
             key, shape = name.removeprefix("input."), rows.shape[1:]
             if rows.dtype.kind == "U":
+                question_numbers_as_text(name, rows, "put a letter before each")
                 count = len(options.setdefault(name, np.unique(rows)))
                 many = spaces.MultiDiscrete(np.full(shape or 1, count))
                 parts[key] = many if shape else spaces.Discrete(count)

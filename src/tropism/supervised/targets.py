@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from tropism.core.errors import TropismError, suggest
+from tropism.core.errors import TropismError, TropismWarning, suggest
 from tropism.core.foreign import Static
 from tropism.core.leaves import AnyArray, HostArray
 from tropism.core.spaces import consecutive
@@ -26,7 +27,8 @@ _OF_ERROR: dict[str, Callable[[Array], Array]] = {
     "absolute": jnp.abs,
     "huber": optax.huber_loss,
 }
-_MANY_CLASSES = 100
+_LARGE_MEAN = 1e3
+"""In standard deviations. Beyond it, float32 would lose the digits in which a target varies."""
 _CLASSES = "labels as whole numbers or text, or probabilities that add up to 1 along its last axis"
 
 
@@ -97,6 +99,8 @@ class Target:
     classes: HostArray | None
     stepwise: bool
     """It has a value for each step, and not one for the last."""
+    offset: HostArray
+    """In float64, for each number: a large mean, which the network and `cost` never see, or 0."""
 
     @classmethod
     def of(
@@ -104,11 +108,10 @@ class Target:
     ) -> Self:
         rows = tables.rows_of(name, array, real, stepwise=stepwise)
         shape, classes, labels = rows.shape[1:], None, rows.dtype.kind != "f"
-        if loss is None and rows.dtype.kind in "iu" and len(np.unique(rows)) > _MANY_CLASSES:
-            raise TropismError(
-                f"{name} holds many different whole numbers. Give loss='squared' if they are "
-                f"amounts, or loss={CROSS_ENTROPY!r} if they are classes."
-            )
+        if loss is None and rows.dtype.kind in "iu":
+            _question_whole_numbers(name, len(np.unique(rows)))
+        elif loss is None and rows.dtype.kind == "U":
+            tables.question_numbers_as_text(name, rows, f"give loss={CROSS_ENTROPY!r}")
         loss = loss or (CROSS_ENTROPY if labels else "squared")
         loss = loss.lower() if isinstance(loss, str) else loss
         if not callable(loss) and loss not in (known := [*_OF_ERROR, CROSS_ENTROPY]):
@@ -122,12 +125,15 @@ class Target:
             mean, std = np.zeros(math.prod(shape)), np.ones(math.prod(shape))
         else:
             flat = tables.require_numbers(name, rows).reshape(len(rows), -1).astype(float)
-            mean, std = flat.mean(0), np.maximum(flat.std(0), 1e-6 * abs(flat.mean(0)) + 1e-12)
+            mean, std = flat.mean(0), flat.std(0)
+        large = (std > 0) & (abs(mean) > _LARGE_MEAN * std) & (not callable(loss))
+        mean, offset = np.where(large, 0.0, mean), np.where(large, mean, 0.0)
+        std = np.maximum(std, 1e-6 * abs(mean) + 1e-12)
         cost = Cost(np.float32(mean), np.float32(std), np.float32(weight), Static(loss), shape)
         if callable(loss):  # It is in the user's units, and so counts against that of the mean.
             unit = abs(float(cost(jnp.zeros(len(mean)), jnp.float32(flat))["loss"].mean()))
             cost = dataclasses.replace(cost, weight=np.float32(weight / (unit or 1.0)))
-        return cls(name, cost, classes, stepwise)
+        return cls(name, cost, classes, stepwise, offset)
 
     def read(self, array: HostArray, real: HostArray) -> tuple[HostArray, HostArray]:
         """Its values `[N, T, width]`, and the weights that make a mean over real steps its mean."""
@@ -140,7 +146,20 @@ class Target:
             rows = index[..., None] == np.arange(len(self.classes))
         elif rows.min() < 0 or not np.allclose(rows.sum(-1), 1, atol=0.01):
             raise TropismError(f"For {CROSS_ENTROPY}, {name} must hold {_CLASSES}.")
-        rows = tables.require_shape(name, rows, shape).reshape(len(rows), -1).astype(np.float32)
+        rows = tables.require_shape(name, rows, shape).reshape(len(rows), -1)
+        rows = (rows - self.offset if self.offset.any() else rows).astype(np.float32)
         where = real if self.stepwise else real & (real[:, ::-1].cumsum(1)[:, ::-1] == 1)
         values = np.where(where[..., None], tables.padded(rows, where), self.cost.mean)
         return values, where * np.float32(real.sum() / where.sum())
+
+
+def _question_whole_numbers(name: str, distinct: int) -> None:
+    """Many different whole numbers may be amounts, such as units sold, or classes."""
+    message = (
+        f"{name} holds {distinct} different whole numbers. Give loss='squared' if they are "
+        f"amounts, or loss={CROSS_ENTROPY!r} if they are classes."
+    )
+    if distinct > 2 * tables.FEW_LABELS:
+        raise TropismError(message)
+    if distinct > tables.FEW_LABELS:
+        warnings.warn(f"{message} They are taken as classes.", TropismWarning, stacklevel=5)

@@ -1,25 +1,20 @@
 """`fit`: supervised training of a network or a tree."""
 
-import functools
 import numbers
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
 
-from tropism.core import randomness
 from tropism.core.counts import read_count, read_number
 from tropism.core.errors import TropismError, suggest
-from tropism.core.normalization import Normalizer
 from tropism.core.process import use_cache
-from tropism.core.spaces import Space
-from tropism.nn.layers import Dense
-from tropism.nn.network import Backbone, Network, last_layer
+from tropism.nn.network import Network
 from tropism.optim.optimizer import OPTIMIZERS
 from tropism.supervised import growing, tables
 from tropism.supervised.descent import Descent, epochs_for, with_statistics
+from tropism.supervised.initial import initial, require_memory, shapes_of
 from tropism.supervised.predictor import Predictor
 from tropism.supervised.targets import Target
 from tropism.workflows.model import Model
@@ -55,7 +50,7 @@ def fit(
             one for the last real step. Name those here that are for the last, whatever their shape.
         loss: `"squared"`, `"absolute"`, `"huber"`, `"cross_entropy"`, a JAX function of one
             prediction and its target, or a dict of these by target. By default, floats get the
-            first and other values the last.
+            first and other values the last, but many different whole numbers need a choice.
         weights: By target, its weight in the loss. Numbers count in their standard deviations.
         validation: The share of the examples to hold out, or `(inputs, targets[, lengths])`. The
             weights of the epoch that does best there are kept.
@@ -80,10 +75,12 @@ def fit(
         if model.recurrent and lengths is None:
             raise TropismError("A network with a memory needs sequences. Give their lengths.")
         layout = tables.Inputs.of(inputs, lengths)
-        outputs = _targets(layout, layout.read(inputs, lengths)[1], targets, last, loss, weights)
+        real = layout.read(inputs, lengths)[1]
+        outputs = _targets(layout, real, targets, last, loss, weights)
         width = sum(len(target.cost.mean) for target in outputs)
         key = jax.random.key(random.integers(2**31), impl="threefry2x32")
-        model = Model(model, layout, outputs, _initial(model, layout.space, width, key), [])
+        require_memory(shapes_of(model, layout.space, width), batch_size * real.shape[1])
+        model = Model(model, layout, outputs, initial(model, layout.space, width, key), [])
 
     examples, held_out = model._examples(inputs, targets, lengths), None
     if isinstance(validation, tuple | list) and len(validation) in (2, 3):
@@ -98,6 +95,8 @@ def fit(
     if model is not network:
         normalizer = with_statistics(predictor.normalizer, examples)
         predictor = Predictor(normalizer, predictor.backbone, predictor.output)
+    else:
+        require_memory(predictor, batch_size * examples.valid.shape[1])
     usual = min(max(epochs_for(_STEPS, count, batch_size), _FEWEST_EPOCHS), _MOST_EPOCHS)
     epochs = usual if epochs is None else read_count("epochs", epochs)
     waits = epochs / 3 if patience is None else read_count("patience", patience)
@@ -106,14 +105,6 @@ def fit(
         predictor, model.network, model._loss, examples, held_out, descent, random
     )
     return Model(model.network, model._inputs, model._targets, *trained)
-
-
-@functools.partial(jax.jit, static_argnames=("space", "width"))
-def _initial(network: Network, space: Space, width: int, key: PRNGKeyArray) -> Predictor:
-    backbone_key, output_key = randomness.split(key)
-    backbone = Backbone(network, space, backbone_key)
-    output = last_layer(network, Dense(backbone.size, width, gain=0.0, key=key), output_key)
-    return Predictor(Normalizer.initial(space, enabled=True), backbone, output)
 
 
 def _targets(

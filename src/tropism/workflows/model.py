@@ -1,7 +1,10 @@
 """What `fit` returns."""
 
+import dataclasses
 import functools
-from typing import Any
+import os
+from pathlib import Path
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +13,7 @@ from jaxtyping import Array
 
 from tropism.core.errors import TropismError
 from tropism.core.leaves import HostArray
+from tropism.core.process import use_cache
 from tropism.nn.network import Network
 from tropism.nn.tree import Tree
 from tropism.reports import wording
@@ -19,6 +23,7 @@ from tropism.supervised import tables
 from tropism.supervised.descent import History, in_blocks, measure
 from tropism.supervised.predictor import Examples, Predictor
 from tropism.supervised.targets import CROSS_ENTROPY, Costs, Target
+from tropism.workflows import model_file
 
 
 class Model:
@@ -41,17 +46,34 @@ class Model:
         self._inputs, self._targets, self._predictor = inputs, targets, predictor
         self._loss = Costs(tuple(target.cost for target in targets))
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file, which holds no code, for `Model.load`."""
+        parts = self.network, self._inputs, self._targets, self._predictor, self.history
+        model_file.save(Path(path).expanduser(), model_file.Parts(*parts))
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], *, network: Network | None = None, loss: Any = None
+    ) -> Self:
+        """Open a file that `save` wrote. Nothing in it is run or imported.
+
+        Args:
+            path: The file.
+            network: If the model has an `encoder` or a `torso` of your own, settings that hold it.
+            loss: A loss function of your own, as `fit` took it. `predict` does not need it.
+        """
+        use_cache()
+        return cls(*model_file.load(Path(path).expanduser(), network, loss))
+
     def predict(self, inputs: Any, lengths: Any = None, *, mixture: bool = False) -> Any:
         """Numbers in your units, and the likeliest labels, shaped and named as the targets were.
 
         A tree follows its most probable leaf, or with `mixture` averages over all of them.
         """
         found = self._predict(inputs, lengths, mixture)
+        pairs = zip(self._targets, found, strict=True)
         return self._named(
-            {
-                target.name: x if target.classes is None else target.classes[x.argmax(-1)]
-                for target, x in zip(self._targets, found, strict=True)
-            }
+            {t.name: x if t.classes is None else t.classes[x.argmax(-1)] for t, x in pairs}
         )
 
     def probabilities(self, inputs: Any, lengths: Any = None, *, mixture: bool = False) -> Any:
@@ -87,7 +109,8 @@ class Model:
         variables = wording.variables(self._predictor.backbone, self._predictor.normalizer, namer)
         outputs, column = [], 0
         for target in self._targets:
-            outputs += target_outputs(target, column, namer)
+            cost = dataclasses.replace(target.cost, mean=target.cost.mean + target.offset)
+            outputs += target_outputs(dataclasses.replace(target, cost=cost), column, namer)
             column += len(target.cost.mean)
         namer.require_all_used()
         return Rules(tree, variables, outputs, decide)
@@ -119,10 +142,12 @@ class Model:
         predict = functools.partial(_predictions, self._predictor, self._loss, mixture=mixture)
         blocks = in_blocks(predict, Examples(fields, None, real))
         parts = zip(*([x[:count] for x in block] for block, count in blocks), strict=True)
-        return [
-            tables.padded(x[real], real) if target.stepwise else x[range(len(x)), real.sum(1) - 1]
-            for target, x in zip(self._targets, map(np.concatenate, parts), strict=True)
-        ]
+        found = []
+        for target, x in zip(self._targets, map(np.concatenate, parts), strict=True):
+            x = x + target.offset.reshape(target.cost.shape) if target.offset.any() else x
+            last = range(len(x)), real.sum(1) - 1
+            found.append(tables.padded(x[real], real) if target.stepwise else x[last])
+        return found
 
     def _named(self, found: dict[str, Any]) -> Any:
         if not found:

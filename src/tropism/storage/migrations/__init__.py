@@ -13,11 +13,11 @@ from tropism.storage.migrations import v2_environment, v2_rollout, v2_selection,
 
 FORMAT = 2
 
-Kind = Literal["agent", "run", "study", "dataset"]
-"""A saved agent or checkpoint, a `run.json`, a study's plan, or what a data set says of itself."""
+Kind = Literal["agent", "run", "study", "dataset", "model"]
+"""An agent or checkpoint, a `run.json`, a study's plan, a data set's description, or a `Model`."""
 
 Migration = Callable[[dict[str, Any], dict[str, HostArray]], None]
-"""Changes a header and its arrays in place. Only an agent has arrays."""
+"""Changes a header and its arrays in place. Only an agent and a model have arrays."""
 
 _CHAIN: dict[int, dict[Kind, list[Migration]]] = {
     1: {
@@ -41,7 +41,7 @@ def upgrade(
             "Upgrade Tropism."
         )
     for number in range(saved, FORMAT):
-        for migrate in _CHAIN[number][kind]:
+        for migrate in _CHAIN[number].get(kind, ()):
             migrate(header, {} if arrays is None else arrays)
     header["format"] = FORMAT
     return header

@@ -1,0 +1,40 @@
+"""The untrained network of `fit`, and the check that training it fits in memory."""
+
+import functools
+
+import jax
+from jaxtyping import PRNGKeyArray
+
+from tropism.core import randomness
+from tropism.core.memory import Need, activation_bytes, bytes_of, require_room
+from tropism.core.normalization import Normalizer
+from tropism.core.spaces import Space
+from tropism.nn.layers import Dense
+from tropism.nn.network import Backbone, Network, last_layer
+from tropism.supervised.predictor import Predictor
+
+_COPIES = 4
+"""The weights, their gradient, the best weights so far, and at least one slot of the optimiser."""
+
+
+@functools.partial(jax.jit, static_argnames=("space", "width"))
+def initial(network: Network, space: Space, width: int, key: PRNGKeyArray) -> Predictor:
+    backbone_key, output_key = randomness.split(key)
+    backbone = Backbone(network, space, backbone_key)
+    output = last_layer(network, Dense(backbone.size, width, gain=0.0, key=key), output_key)
+    return Predictor(Normalizer.initial(space, enabled=True), backbone, output)
+
+
+def shapes_of(network: Network, space: Space, width: int) -> Predictor:
+    """Return the predictor with shapes in the place of its arrays."""
+    key = jax.random.key(0, impl="threefry2x32")
+    return initial.eval_shape(network, space, width, key)
+
+
+def require_memory(shapes: Predictor, batch_rows: int) -> None:
+    weights = _COPIES * bytes_of(shapes)
+    needs = [
+        Need(weights, "the network", "network.hidden, network.recurrent_size or network.depth"),
+        Need(2 * batch_rows * activation_bytes(shapes.parameters), "a batch", "batch_size"),
+    ]
+    require_room(needs, jax.numpy.zeros(()).device)
