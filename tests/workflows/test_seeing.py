@@ -34,7 +34,7 @@ def test_numbers_in_info_become_metrics(mode):
     env = VectorWrapper(SyncVectorEnv([informed] * 2, autoreset_mode=mode)) if mode else informed()
     row = train(env, Spy(length=6), 6).metrics
     found = {name: x for name, x in row.items() if name.startswith("info/")}
-    assert found == {"info/t": 2, "info/plant.heat": 4, "info/late": 1}
+    assert found == {"info/t": 2, "info/plant.heat": 4, "info/late": 1, "info/late/ever": 1}
 
 
 def test_numbers_in_a_compiled_environments_info_become_metrics():

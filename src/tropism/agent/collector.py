@@ -16,14 +16,15 @@ from tropism.core.leaves import HostArray
 from tropism.core.reading import (
     Reading,
     located,
-    numbers_in,
     read_flag,
     read_observation,
     read_reward,
+    read_terminal,
 )
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory, blank_trajectory
 from tropism.policy.host import HostActor
+from tropism.reports.info import InfoCounter
 from tropism.reports.tally import Episodes, Tally
 from tropism.storage.naming import name_arrays
 
@@ -85,6 +86,8 @@ class Collector:
         self._ages = [0] * lanes
         self._last_returns: list[float | None] = [None] * lanes
         """Of an episode that has ended, until the next begins."""
+        self._info = InfoCounter(lanes)
+        self._cuts = 0
         scored = share.stale
         self._act = HostActor(
             learner.bare_actor, lanes if together else 1, noisy=True, scored=scored
@@ -199,7 +202,11 @@ class Collector:
             truncated = read_flag("truncated", truncated)
             done = terminated or truncated
             required = learner.masked if acts_next and not done else None
-            reading = read_observation(learner.problem, observation, info, mask, required)
+            if terminated:
+                before = [field[row] for field in self._fields]
+                reading = read_terminal(learner.problem, observation, info, mask, before)
+            else:
+                reading = read_observation(learner.problem, observation, info, mask, required)
         except TropismError as error:
             raise located(error, self._first + lane, self._ages[lane] + 1) from None
         bootstraps = truncated and not terminated and learner.reads_next_mask
@@ -215,25 +222,35 @@ class Collector:
         self.tally.steps += 1
         self.tally.rewards += reward
         if info:
-            for name, value in numbers_in(info):
-                self.tally.add_info(name, float(value))
+            self._info.add(lane, info, done, self.tally)
         if done:
             earned, age = self._returns[lane], self._ages[lane]
             self._last_returns[lane] = earned
             rows.terminated[row], rows.truncated[row] = terminated, truncated
             self.tally.add_episodes(Episodes(1, earned, age, 0.0, terminated, age))
+            self._info.end_episode(lane, self.tally)
             self._forget(lane)
         elif acts_next:
             self.show(lane, reading)
 
     def cut(self, lane: int) -> None:
-        """End the lane's episode after its last recorded step, as a time limit would."""
+        """End the lane's episode after its last recorded step, as a time limit would.
+
+        The next action gets other noise, or an action that ruins the simulator would be repeated.
+        """
+        self._cuts += 1
+        if self.filled[lane] < self.length:
+            clock = self.learner.clock
+            entropy = [*clock.seed.tolist(), self.learner.rollouts, self._first + lane, self._cuts]
+            noise = self._noise[self.filled[lane], lane]
+            noise[:] = np.random.default_rng(entropy).uniform(2.0**-24, 1 - 2.0**-24, noise.shape)
         if self._ages[lane] and self.filled[lane]:
             self._rows.truncated[self.filled[lane] - 1, lane] = True
         self._forget(lane)
 
     def _forget(self, lane: int) -> None:
         self._ages[lane], self._returns[lane] = 0, 0.0
+        self._info.flags[lane].clear()
         row = self.filled[lane], lane
         self._rows.first[row], self._rows.carry[row] = True, 0.0
 
@@ -250,6 +267,7 @@ class Collector:
                     self.learner.learn(rows, self.tally)
                 finally:
                     self._begin_rollout()
+            self._info.warn_once()
 
     def take_tally(self) -> Tally:
         tally, self.tally = self.tally, Tally()
@@ -265,6 +283,8 @@ class Collector:
             "returns": self._returns,
             "last_returns": self._last_returns,
             "tally": vars(self.tally),
+            "info": vars(self._info),
+            "cuts": self._cuts,
         }
 
     def restore(self, progress: Progress) -> bool:
@@ -279,6 +299,8 @@ class Collector:
         self.filled, self._ages = progress["filled"], progress["ages"]
         self._returns, self._last_returns = progress["returns"], progress["last_returns"]
         self.tally = Tally.from_json(progress["tally"])
+        vars(self._info).update(progress["info"])
+        self._cuts = progress["cuts"]
         return True
 
     def stands_at(self, lane: int, reading: Reading, earned: float, *, ended: bool) -> bool:

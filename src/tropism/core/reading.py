@@ -1,11 +1,14 @@
 """Checks what a host environment or a user hands over, before any state changes."""
 
+import contextlib
 import dataclasses
+import math
 import reprlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
+import jax
 import numpy as np
 
 from tropism.core import masks
@@ -38,8 +41,7 @@ def read_observation(
     `required` names the action leaves that must have a mask. It is None where no action is needed:
     the mask may then be absent, or leave nothing legal.
     """
-    if not (info is None or hasattr(info, "keys")):
-        raise TropismError(f"info must be a dict, got {reprlib.repr(info)}.")
+    _require_dict(info)
     fields = problem.observations.read(observation)
     if mask is None:
         mask = masks.find_mask(observation, info)
@@ -59,6 +61,31 @@ def read_observation(
             if dead:
                 raise TropismError(masks.dead_end_message(name))
     return Reading(fields, joined, covered.keys())
+
+
+def read_terminal(
+    problem: Problem, observation: Any, info: Any, mask: Any, before: Sequence[HostArray]
+) -> Reading:
+    """Read the observation of a step that terminated, which may be anything, such as None or NaN.
+
+    Nothing is bootstrapped from it, so it needs no mask. A field that cannot be read keeps its
+    value from `before`, the fields of the observation that the step began with.
+    """
+    try:
+        return read_observation(problem, observation, info, mask, None)
+    except TropismError:
+        _require_dict(info)
+    space, fields = problem.observations, list(before)
+    with contextlib.suppress(TropismError):
+        for i, part in enumerate(space.split(observation)):
+            with contextlib.suppress(TropismError):
+                fields[i] = space.leaves[i].read(part)
+    return Reading(fields, None, ())
+
+
+def _require_dict(info: Any) -> None:
+    if not (info is None or hasattr(info, "keys")):
+        raise TropismError(f"info must be a dict, got {reprlib.repr(info)}.")
 
 
 def require_result(result: Any, method: str, fields: tuple[str, ...]) -> tuple[Any, ...]:
@@ -97,16 +124,36 @@ def single(name: str, value: Any, xp: ModuleType = np) -> AnyArray:
 
 
 def numbers_in(info: Any, prefix: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
-    """The single numbers in an `info`, and in the dicts inside it, by their dotted names."""
+    """The single numbers in an `info`, and in the dicts inside it, by their dotted names.
+
+    Each is a Python bool or float, or a JAX array without axes. Anything else is passed over.
+    """
     for key, value in info.items():
-        if isinstance(value, int | float):
+        if isinstance(value, float | bool):
             yield f"{prefix}{key}", value
         elif key in masks.INFO_KEYS:
             continue
-        elif isinstance(value, dict) and depth:
-            yield from numbers_in(value, f"{prefix}{key}.", depth - 1)
-        elif getattr(getattr(value, "dtype", None), "kind", "O") in "biuf" and value.size == 1:
-            yield f"{prefix}{key}", value.reshape(())
+        elif isinstance(value, dict):
+            if depth:
+                yield from numbers_in(value, f"{prefix}{key}.", depth - 1)
+        elif (number := _one_number(value)) is not None:
+            yield f"{prefix}{key}", number
+
+
+def _one_number(value: Any) -> Any:
+    try:
+        if isinstance(value, int):
+            return float(value)
+        if hasattr(value, "dtype") and value.dtype.kind in "biuf" and value.size == 1:
+            if isinstance(value, jax.Array):
+                return value.reshape(())
+            number = np.asarray(value).item()
+            return number if isinstance(number, bool) else float(number)
+    except OverflowError:
+        return math.inf
+    except Exception:  # The value may be of any class, and it is only a metric that is at stake.
+        return None
+    return None
 
 
 def located(message: object, env: int, step: int) -> TropismError:

@@ -25,6 +25,8 @@ from tropism.reports.tally import Episodes, Tally
 _CALL_SECONDS = 0.2
 """Returning to Python costs about a millisecond, so one call computes rows for about this long."""
 
+_EVER = "lanes/ever/"
+
 _run = jax.jit(
     program.run, static_argnums=(8, 9), donate_argnums=0, compiler_options=learning.COMPILER_OPTIONS
 )
@@ -57,11 +59,14 @@ class CompiledDriver:
     def restore(self, progress: Progress) -> str | None:
         self.start()
         leaves, structure = jax.tree.flatten(self._lanes)
-        saved = {name: x for name, x in progress.items() if name.startswith("lanes/")}
-        forms = [{k: (x.shape, x.dtype) for k, x in p.items()} for p in (saved, self.progress())]
+        fresh = self.progress()
+        # The flags in `info` are no part of the states, so other ones do not make those unfit.
+        saved = {k: x for k, x in progress.items() if k.startswith("lanes/") and _EVER not in k}
+        saved |= {k: progress.get(k, x) for k, x in fresh.items() if _EVER in k}
+        forms = [{k: (x.shape, x.dtype) for k, x in p.items()} for p in (saved, fresh)]
         if forms[0] != forms[1]:
             return "the checkpoint holds no states that fit them"
-        arrays = (jnp.asarray(saved[f"lanes/{i}"]) for i in range(len(leaves)))
+        arrays = (jnp.asarray(saved[name]) for name in fresh)
         restored = [
             jax.random.wrap_key_data(x, impl=jax.random.key_impl(like)) if is_key(like) else x
             for x, like in zip(arrays, leaves, strict=True)
@@ -104,10 +109,12 @@ def rows_per_call(seconds_each: float) -> int:
 
 
 def named_lanes(lanes: Lanes) -> Progress:
-    return {
+    """The arrays in the order of the leaves: the flags by their names, and the rest by number."""
+    numbered = {
         f"lanes/{i}": np.asarray(jax.random.key_data(x) if is_key(x) else x)
-        for i, x in enumerate(jax.tree.leaves(lanes))
+        for i, x in enumerate(jax.tree.leaves(lanes._replace(ever={})))
     }
+    return numbered | {_EVER + name: np.asarray(lanes.ever[name]) for name in sorted(lanes.ever)}
 
 
 def account(learner: Learner, sums: Sums, seconds: float) -> Tally:
@@ -118,6 +125,8 @@ def account(learner: Learner, sums: Sums, seconds: float) -> Tally:
     tally.add_episodes(Episodes(*(getattr(sums, name).item() for name in Episodes._fields)))
     for name, total in sums.info.items():
         tally.add_info(name, total.item(), steps)
+    for name, counts in sums.flags.items():
+        tally.add_flag(name, *counts.tolist())
     learner.steps += steps
     learner.account(done, sums.metrics.structure.unflatten(sums.metrics.vector.tolist()), tally)
     code, lane, step = sums.fault.tolist()

@@ -10,13 +10,16 @@ from concurrent import futures
 from typing import Any
 
 from tropism.core.counts import read_count, read_number
+from tropism.core.credentials import redact, redacting_errors
 from tropism.core.errors import TropismError, TropismWarning
 from tropism.core.limits import HOST_ENVS, require_at_most
 from tropism.drivers import worker
 from tropism.engines.choosing import is_spark, open_engine, read_cluster
 from tropism.engines.pool import end_all
 from tropism.engines.remote import Engine, Failed, Lost, Remote, Reply, last_line, request
+from tropism.envs import sharing
 from tropism.envs.portable import Portable
+from tropism.envs.tended import ONE_EACH
 
 _STEP_SECONDS = 600.0
 _RESTARTS, _RESTARTS_EACH = 10, 3
@@ -93,7 +96,11 @@ class Crew:
 
     repeatable = True
 
-    def __init__(self, engine: Engine, source: Portable, size: int, staffing: Staffing) -> None:
+    def __init__(
+        self, engine: Engine, source: Portable, size: int, staffing: Staffing, kwargs: Any
+    ) -> None:
+        """`kwargs` are the environment's arguments, whose credentials no warning may show."""
+        self._kwargs = kwargs
         self.size, self.source, self.overlap = size, source, staffing.overlap
         self.step_seconds = min(staffing.step_seconds or _STEP_SECONDS, _LONGEST_TIMER)
         self._start_seconds = max(_START_SECONDS, self.step_seconds)
@@ -112,6 +119,26 @@ class Crew:
         asked = {hand: request(worker.make, *self._making(hand)) for hand in self.hands}
         spaces = self.all_of({x: x.ask(asked[x], self._start_seconds) for x in self.hands})
         self.observation_space, self.action_space = spaces[0]
+        self._crowded = self.size > self._workers
+        if self._crowded and (reason := self._conflict()):
+            raise TropismError(f"{reason}. {ONE_EACH}")
+
+    def can_evaluate(self) -> bool:
+        """Whether a worker can run a further copy beside its own. Call it before training."""
+        return self._crowded or self._conflict() is None
+
+    def _conflict(self) -> str | None:
+        hand = self.hands[-1]  # No other has more environments.
+        calls = 4 * sharing.MOST_CALLS * sharing.MOST_ROUNDS
+        seconds = min(self._start_seconds + calls * self.step_seconds, _LONGEST_TIMER)
+        try:
+            reason: str | None = self.reply(hand.ask(request(worker.conflict), seconds)).result()
+        except Lost as lost:
+            self.replace(hand, lost, 0)
+            asked = request(worker.make, *self._making(hand))
+            self.all_of({hand: hand.ask(asked, self._start_seconds)})
+            return None
+        return reason
 
     def dismiss(self) -> None:
         end_all([hand.remote for hand in self.hands], _GRACE_SECONDS)
@@ -168,8 +195,8 @@ class Crew:
             )
         self.restarts += 1
         warnings.warn(
-            f"{what}. Its episodes are cut, and it starts anew ({self.restarts} of at most "
-            f"{self._most} restarts).",
+            f"{redact(what, self._kwargs)}. Its episodes are cut, and it starts anew "
+            f"({self.restarts} of at most {self._most} restarts).",
             TropismWarning,
             stacklevel=1,
         )
@@ -204,8 +231,8 @@ def open_crew(
             "Raise envs, or lower workers."
         )
     portable = Portable.of(source, kwargs)
-    with open_engine(staffing.cluster) as engine:
-        crew = Crew(engine, portable, size, staffing)
+    with redacting_errors(kwargs), open_engine(staffing.cluster) as engine:
+        crew = Crew(engine, portable, size, staffing, kwargs)
         try:
             crew.hire()
             yield crew

@@ -7,7 +7,7 @@ from typing import Any
 from tropism.agent.collector import Client, Collector, Share
 from tropism.agent.saving import Progress
 from tropism.drivers.journal import Journal
-from tropism.envs.host import EnvList, HostEnvs
+from tropism.envs.host import EnvList, HostEnvs, refuse_running_statistics
 from tropism.reports.tally import Tally
 
 
@@ -27,6 +27,10 @@ class HostDriver:
         """After an exception amid a step, the lanes that have yet to take it."""
 
     def start(self) -> None:
+        refuse_running_statistics(self._envs)
+        self._reset()
+
+    def _reset(self) -> None:
         self._envs.reset(self._learner.env_seed(), self)
 
     def started(self, lane: int, observation: Any, info: Any, mask: Any) -> None:
@@ -107,13 +111,13 @@ class HostDriver:
     def restore(self, progress: Progress) -> str | None:
         envs, collector = self._envs, self._collector
         if not collector.restore(progress):
-            self.start()
+            self._reset()
             return "the checkpoint holds no rollout that fits them"
         self._rollouts_left = progress.get("rollouts_left", 1)
         if not (self._journal and isinstance(envs, EnvList)):
             for lane in range(envs.size):
                 collector.cut(lane)
-            self.start()
+            self._reset()
             return "a vector environment's episodes cannot be played again"
         lost = self._journal.replay(progress)
         for lane in lost:

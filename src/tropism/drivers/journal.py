@@ -8,7 +8,7 @@ import numpy as np
 from tropism.agent.collector import Collector
 from tropism.agent.saving import Progress
 from tropism.core.leaves import HostArray
-from tropism.core.reading import Reading, read_flag, read_observation, read_reward
+from tropism.core.reading import Reading, read_flag, read_observation, read_reward, read_terminal
 from tropism.core.spaces import Problem
 from tropism.envs import origins
 from tropism.envs.host import EnvList
@@ -24,7 +24,6 @@ class Journal:
     def __init__(self, envs: EnvList, collector: Collector) -> None:
         self._envs, self._collector = envs, collector
         self._actions: list[list[bytes] | None] = [[] for _ in range(envs.size)]
-        envs.keep_origins = True
 
     def started(self, lane: int) -> None:
         self._actions[lane] = []
@@ -98,6 +97,11 @@ class _Witness:
         info: Any,
         mask: Any,
     ) -> None:
-        self.started(lane, observation, info, mask)
+        if terminated:
+            assert self.reading is not None
+            before = self.reading.fields
+            self.reading = read_terminal(self._problem, observation, info, mask, before)
+        else:
+            self.started(lane, observation, info, mask)
         self.earned += read_reward(reward)
         self.ended = read_flag("terminated", terminated) | read_flag("truncated", truncated)

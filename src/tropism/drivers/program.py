@@ -14,11 +14,13 @@ from tropism.core import devices, masks, randomness
 from tropism.core.bare import Bare
 from tropism.core.flat import Flat
 from tropism.core.foreign import Packed
+from tropism.core.limits import INFO_FIELDS
 from tropism.core.schedules import Timetable
 from tropism.core.spaces import Problem
 from tropism.core.trees import is_key
-from tropism.drivers.rollout import Lanes, Simulation
+from tropism.drivers.rollout import Lanes, Simulation, by_precedence
 from tropism.envs.compiled import first_step
+from tropism.reports.info import warn_of_left_out
 
 MOST_ROWS = 32
 """Of metrics, in one call."""
@@ -37,6 +39,8 @@ class Sums(NamedTuple):
     longest: Int[Array, ""]
     """The six fields from `episodes` to here are those of `reports.tally.Episodes`."""
     info: dict[str, Float[Array, ""]]
+    flags: dict[str, Float[Array, "2"]]
+    """As in `Tally`."""
     metrics: Flat
     healthy: Int[Array, ""]
     """The rollouts whose update was applied."""
@@ -62,8 +66,13 @@ class Loop(NamedTuple):
 
 
 def masked_parts(env: Packed, problem: Problem) -> dict[str, Any]:
+    """The action leaves that have a mask. This trial step also warns of too large an `info`."""
+
     def parts(env: Packed) -> dict[str, Any]:
-        begun, stepped = (masks.split_mask(problem.actions, x[2], jnp) for x in first_step(env))
+        results = first_step(env)
+        if left_out := by_precedence(results[1][-1])[INFO_FIELDS:]:
+            warn_of_left_out(left_out)
+        begun, stepped = (masks.split_mask(problem.actions, x[2], jnp) for x in results)
         return begun | stepped
 
     return jax.eval_shape(parts, env)
@@ -81,12 +90,13 @@ def start(
     # Often a state starts as Python's 0 and goes on as floats. A loop needs one type.
     step = jax.vmap(functools.partial(simulation.step, scaled=True))
     actions = jnp.zeros((problem.envs, problem.actions.size), jnp.float32)
-    stepped = jax.eval_shape(step, seen.state, actions, keys)[0]
+    stepped, *_, flags = jax.eval_shape(step, seen.state, actions, keys)
     seen = jax.tree.map(
         lambda x, y: x if is_key(x) else x.astype(jnp.result_type(x, y.dtype)), seen, stepped
     )
     carry = jnp.zeros((problem.envs, carry_size), jnp.float32)
-    return Lanes(seen, carry, *(jnp.zeros(problem.envs, t) for t in (jnp.int32, jnp.float32)))
+    age, earned = (jnp.zeros(problem.envs, t) for t in (jnp.int32, jnp.float32))
+    return Lanes(seen, carry, age, earned, {name: jnp.zeros(problem.envs, bool) for name in flags})
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
@@ -120,6 +130,10 @@ def _iterate(
         terminated=rows.terminated.sum(),
         longest=outcome.age.max(where=rows.done, initial=0),
         info=jax.tree.map(jnp.sum, outcome.info),
+        flags={
+            name: jnp.stack([x, outcome.ever[name]]).sum((1, 2), where=rows.done)
+            for name, x in outcome.flags.items()
+        },
         metrics=metrics,
         healthy=metrics.tree()["applied"].astype(jnp.int32),
         fault=fault,
@@ -148,7 +162,8 @@ def run(
         i, loop, rows = carry
         loop, sums = iterate(loop)
         row = jax.tree.map(lambda xs: xs[i // per_row], rows).merged(sums)
-        return i + 1, loop, jax.tree.map(lambda xs, x: xs.at[i // per_row].set(x), rows, row)
+        rows = jax.tree.map(lambda xs, x: xs.at[i // per_row].set(x.astype(xs.dtype)), rows, row)
+        return i + 1, loop, rows
 
     def unfinished(carry: tuple[Array, Loop, Sums]) -> Array:
         i, _, rows = carry

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from tropism.core import masks, randomness
 from tropism.core.devices import most_of_any_run
 from tropism.core.leaves import LARGEST, Choice
+from tropism.core.limits import INFO_FIELDS
 from tropism.core.reading import reward_refusal, single
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
@@ -19,6 +20,7 @@ from tropism.envs.compiled import CompiledEnv
 from tropism.nn.network import reset
 from tropism.policy.actor import Actor
 from tropism.policy.host import DIVERGED
+from tropism.reports.info import is_flag
 
 
 class Seen(NamedTuple):
@@ -38,6 +40,8 @@ class Lanes(NamedTuple):
     carry: Float[Array, "B carry"]
     age: Int[Array, " B"]
     earned: Float[Array, " B"]
+    ever: dict[str, Bool[Array, " B"]]
+    """For each flag in `info`, whether it has been true in the episode so far."""
 
 
 class Outcome(NamedTuple):
@@ -48,6 +52,8 @@ class Outcome(NamedTuple):
     earned: Float[Array, " B"]
     faults: Bool[Array, "B faults"]
     info: dict[str, Float[Array, " B"]]
+    flags: dict[str, Float[Array, " B"]]
+    ever: dict[str, Bool[Array, " B"]]
 
 
 def fault_messages(problem: Problem) -> list[tuple[str, int]]:
@@ -58,6 +64,11 @@ def fault_messages(problem: Problem) -> list[tuple[str, int]]:
     before = [*fields, *map(masks.dead_end_message, choices), DIVERGED]
     after = [*fields, reward_refusal("something else")]
     return [(message, 0) for message in before] + [(message, 1) for message in after]
+
+
+def by_precedence(info: dict[str, Any]) -> list[str]:
+    """The names of the numbers in an `info`, flags first. The first `INFO_FIELDS` are reported."""
+    return sorted(info, key=lambda name: not is_flag(name, info[name]))
 
 
 def _see(
@@ -71,6 +82,17 @@ def _see(
     binary = jnp.array([masks.is_binary(flags) for flags in parts.values()], bool).all()
     bad = ~jnp.stack([*(good for _, good in traced), binary])
     return Seen(state, fields, masks.join_mask(problem.actions, parts, jnp), bad)
+
+
+def _mended(after: Seen, before: Seen, terminated: Bool[Array, " B"], problem: Problem) -> Seen:
+    """As `read_terminal` does on the host: after a termination a bad field keeps its last value."""
+    replaced = after.bad & terminated[:, None]
+    names = [leaf.name for leaf in problem.observations.leaves]
+    observation = {
+        name: select(replaced[:, i], before.observation[name], after.observation[name])
+        for i, name in enumerate(names)
+    }
+    return after._replace(observation=observation, bad=after.bad & ~replaced)
 
 
 class Simulation(NamedTuple):
@@ -88,16 +110,19 @@ class Simulation(NamedTuple):
         return jax.vmap(one)(keys)
 
     def step(self, state: Any, action: Array, key: PRNGKeyArray, scaled: bool) -> tuple[Any, ...]:
-        """For one environment: `(seen, reward, terminated, truncated, numbers in info)`."""
+        """For one environment: `(seen, reward, terminated, truncated, numbers, flags)`."""
         actions = self.problem.actions
         played = compiled.cast_action(actions, actions.to_user(action, scaled))
         *shown, reward, terminated, truncated, info = compiled.advance(self.env, state, played, key)
+        reported = {name: jnp.float32(info[name]) for name in by_precedence(info)[:INFO_FIELDS]}
+        flags = {name: x for name, x in reported.items() if is_flag(name, info[name])}
         return (
             _see(self.problem, self.required, *shown),
             single("reward", reward, jnp).astype(jnp.float32),
             single("terminated", terminated, jnp).astype(bool),
             single("truncated", truncated, jnp).astype(bool),
-            info,
+            {name: x for name, x in reported.items() if name not in flags},
+            flags,
         )
 
     def rollout(
@@ -108,9 +133,11 @@ class Simulation(NamedTuple):
             seen, first = lanes.seen, lanes.age == 0
             carry = reset(lanes.carry, first)
             next_carry, action, log_prob = actor.act(carry, seen.observation, seen.mask, noise)
-            after, reward, terminated, truncated, info = jax.vmap(self.step, (0, 0, 0, None))(
+            step = jax.vmap(self.step, (0, 0, 0, None))
+            after, reward, terminated, truncated, info, flags = step(
                 seen.state, action, keys[1], actor.scaled
             )
+            after = _mended(after, seen, terminated, self.problem)
             row = Trajectory(
                 observation=seen.observation,
                 mask=seen.mask,
@@ -128,7 +155,8 @@ class Simulation(NamedTuple):
             stuck = masks.dead_ends(actor.actions, seen.mask).values()
             before = [seen.bad, *stuck, ~jnp.isfinite(log_prob)]
             faults = jnp.column_stack([*before, after.bad, ~(abs(reward) <= LARGEST)])
-            outcome = Outcome(row, lanes.age + 1, lanes.earned + reward, faults, info)
+            ever = {name: lanes.ever[name] | (x > 0) for name, x in flags.items()}
+            outcome = Outcome(row, lanes.age + 1, lanes.earned + reward, faults, info, flags, ever)
 
             after = jax.tree.map(
                 lambda x, old: x if is_key(x) else x.astype(old.dtype), after, seen
@@ -141,7 +169,8 @@ class Simulation(NamedTuple):
                 lambda: after,
             )
             age, earned = (jnp.where(done, 0, x) for x in (outcome.age, outcome.earned))
-            return Lanes(restarted, next_carry, age, earned), outcome
+            ever = {name: x & ~done for name, x in ever.items()}
+            return Lanes(restarted, next_carry, age, earned, ever), outcome
 
         shape = len(noise), 2, self.problem.envs
         keys = randomness.key_of(randomness.bits(key, (*shape, 2)))

@@ -46,7 +46,7 @@ class SpreadDriver:
     def __init__(self, learner: Learner, crew: Crew, *, resumable: bool) -> None:
         self._learner, self._crew, self._resumable = learner, crew, resumable
         self._parts = [_Part(hand) for hand in crew.hands]
-        self._tally, self._rollouts_left = Tally(restarts=0), 0
+        self._tally, self._rollouts_left = Tally(restarts=crew.restarts), 0
         self._slice = _SLICE_SECONDS
         self._give_orders(learner.bare_actor.leaves)
 

@@ -75,6 +75,12 @@ def make(home: Home, source: Portable, lanes: int, step_seconds: float) -> tuple
     return envs.observation_space, envs.action_space
 
 
+def conflict(home: Home) -> str | None:
+    """Between the first call and the second: why two copies cannot run in one worker."""
+    envs: Tended = home.kept["envs"]
+    return envs.conflict()
+
+
 def begin(
     home: Home,
     learner: Understudy,

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import itertools
 from typing import Any, Protocol, runtime_checkable
 
 import gymnasium
@@ -12,7 +11,6 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from tropism.core.foreign import Packed
-from tropism.core.limits import INFO_FIELDS
 from tropism.core.masks import find_mask
 from tropism.core.reading import RESET, STEP, numbers_in, require_result
 from tropism.core.spaces import MASK_KEY, ActionSpace
@@ -51,9 +49,8 @@ def advance(env: CompiledEnv, state: Any, action: Any, key: PRNGKeyArray) -> tup
     """`env.step` as `(state, observation, mask, reward, terminated, truncated, numbers)`."""
     result = require_result(env.step(state, action, key), "step", ("state", *STEP))
     after, observation, *outcome, info = result
-    numbers = itertools.islice(numbers_in(info or {}), INFO_FIELDS)
     mask = _mask(env, after, observation, info)
-    return after, observation, mask, *outcome, {name: jnp.float32(x) for name, x in numbers}
+    return after, observation, mask, *outcome, dict(numbers_in(info or {}))
 
 
 def cast_action(actions: ActionSpace, parts: list[Array]) -> Any:

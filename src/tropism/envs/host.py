@@ -1,6 +1,5 @@
 """Gymnasium environments, single or vector, behind one interface that never resets by surprise."""
 
-import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -11,8 +10,10 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from tropism.core.masks import INFO_KEYS, find_mask
-from tropism.core.reading import RESET, STEP, require_result
-from tropism.envs.origins import Origin, generator_states, set_generator_states
+from tropism.core.reading import STEP, require_result
+from tropism.envs.origins import Origin
+from tropism.envs.seeding import Seeder
+from tropism.envs.wrappers import explain_old_interface, require_no_running_statistics
 
 Env = gymnasium.Env[Any, Any]
 
@@ -71,9 +72,10 @@ class EnvList:
         self.envs = envs
         self._maskers = [masker_of(env) for env in envs]
         self._ended: list[int] = []
-        self.repeatable = self.keep_origins = False
+        self._seeders = [Seeder(env) for env in envs]
+        self.repeatable = False
         self.origins: list[Origin] = [{} for _ in envs]
-        """Of each lane's latest episode, if they are kept."""
+        """Of each lane's latest episode."""
 
     def reset(self, seed: int, listener: Listener) -> None:
         for lane in range(self.size):
@@ -84,7 +86,13 @@ class EnvList:
             self.step_lane(lane, action, listener)
 
     def step_lane(self, lane: int, action: Any, listener: Listener) -> None:
-        result = require_result(self.envs[lane].step(action), "step", STEP)
+        try:
+            result = self.envs[lane].step(action)
+        except ValueError as error:
+            explain_old_interface(error)
+            raise
+        if type(result) is not tuple or len(result) != 5:  # The usual case spares a call.
+            require_result(result, "step", STEP)
         observation, reward, terminated, truncated, info = result
         ask = self._maskers[lane]  # It need not work once an episode has terminated.
         mask = None if ask is None or terminated else find_mask(observation, info, ask)
@@ -94,20 +102,18 @@ class EnvList:
 
     def restart(self, listener: Listener) -> None:
         while self._ended:
-            lane = self._ended[0]
-            states = generator_states(self.envs[lane]) if self.keep_origins else {}
-            self._start(lane, {**self.origins[lane], "generators": states}, listener)
+            self._start(self._ended[0], None, listener)
 
     def start_again(self, lane: int, origin: Origin, listener: Listener) -> None:
         """Start the episode of this origin, whatever the lane has done so far."""
-        if "generators" in origin:
-            self.envs[lane].reset(seed=origin["seed"])  # This may be what creates them.
-            set_generator_states(self.envs[lane], origin["generators"])
         self._start(lane, origin, listener)
 
-    def _start(self, lane: int, origin: Origin, listener: Listener) -> None:
-        seed = None if "generators" in origin else origin["seed"]
-        observation, info = require_result(self.envs[lane].reset(seed=seed), "reset", RESET)
+    def _start(self, lane: int, origin: Origin | None, listener: Listener) -> None:
+        """Without an origin, the lane's next episode starts."""
+        if origin is None:
+            origin, (observation, info) = self._seeders[lane].follow(self.origins[lane])
+        else:
+            observation, info = self._seeders[lane].start(origin)
         listener.started(lane, observation, info, find_mask(observation, info, self._maskers[lane]))
         self.origins[lane] = origin
         if lane in self._ended:
@@ -131,12 +137,12 @@ class Vector:
         self._ended = np.zeros(self.size, bool)
 
     def reset(self, seed: int, listener: Listener) -> None:
-        self._see(*self.env.reset(seed=seed))
+        self._see(*self._call(self.env.reset, seed=seed))
         self._start(np.ones(self.size, bool), listener)
 
     def step(self, actions: Sequence[Any], listener: Listener) -> None:
         batch = jax.tree.map(lambda *rows: np.stack(rows), *actions)
-        result = require_result(self.env.step(batch), "step", STEP)
+        result = require_result(self._call(self.env.step, batch), "step", STEP)
         observations, rewards, terminated, truncated, infos = result
         self._see(observations, infos)
         dummy = self._ended.copy()  # Only in next-step mode can a lane still be ended here.
@@ -144,8 +150,7 @@ class Vector:
         self._ended = np.logical_or(terminated, truncated) & ~dummy
         for lane in np.flatnonzero(~dummy).tolist():
             if self._mode is AutoresetMode.SAME_STEP and self._ended[lane]:
-                observation, mask = infos["final_obs"][lane], None
-                info = self._info(infos.get("final_info", {}), lane)
+                observation, info, mask = *self._final(infos, lane), None
             else:
                 observation, info, mask = self._seen(lane, ask=not terminated[lane])
             ends = terminated[lane], truncated[lane]
@@ -158,6 +163,14 @@ class Vector:
             self._see(*self.env.reset(options={"reset_mask": self._ended.copy()}))
         self._start(self._ended, listener)
 
+    @staticmethod
+    def _call(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return method(*arguments, **keywords)
+        except (TypeError, ValueError) as error:
+            explain_old_interface(error)
+            raise
+
     def _see(self, observations: Any, infos: Any) -> None:
         self._latest = observations, infos, self._maskers()
 
@@ -166,8 +179,14 @@ class Vector:
         observation, info = _row(observations, lane), self._info(infos, lane)
         return observation, info, find_mask(observation, info, maskers[lane] if ask else None)
 
-    def _info(self, infos: Mapping[str, Any], lane: int) -> dict[str, Any]:
-        return _row(_per_lane(infos, self.size), lane)
+    def _final(self, infos: Any, lane: int) -> tuple[Any, Any]:
+        if isinstance(infos, list):
+            return infos[lane]["final_obs"], infos[lane].get("final_info", {})
+        return infos["final_obs"][lane], self._info(infos.get("final_info", {}), lane)
+
+    def _info(self, infos: Any, lane: int) -> Any:
+        """Under DictInfoToList, `infos` is a list with one dict for each lane."""
+        return infos[lane] if isinstance(infos, list) else _row(_per_lane(infos, self.size), lane)
 
     def _start(self, lanes: Any, listener: Listener) -> None:
         for lane in np.flatnonzero(lanes).tolist():
@@ -214,15 +233,16 @@ def _per_lane(infos: Mapping[str, Any], size: int) -> dict[str, Any]:
     }
 
 
-class CopyingSteps(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Keeps a final observation safe from the reset that same-step mode runs at once."""
+def singles_of(envs: object) -> Sequence[Env]:
+    """The single environments, where they are in this process."""
+    if isinstance(envs, EnvList):
+        return envs.envs
+    if isinstance(envs, Vector) and isinstance(inner := envs.env.unwrapped, SyncVectorEnv):
+        return inner.envs
+    return ()
 
-    def step(self, action: Any) -> tuple[Any, ...]:
-        result = self.env.step(action)
-        return copy.deepcopy(result) if result[2] or result[3] else result
 
-
-def adapt(env: Env | VectorEnv[Any, Any, Any]) -> HostEnvs:
-    if type(env) is SyncVectorEnv:  # It adds only cost and dummy steps to its environments.
-        return EnvList(env.envs)
-    return Vector(env) if isinstance(env, VectorEnv) else EnvList([env])
+def refuse_running_statistics(envs: object) -> None:
+    """Raise for a wrapper such as NormalizeObservation, among environments of any kind."""
+    for env in [envs.env] if isinstance(envs, Vector) else singles_of(envs):
+        require_no_running_statistics(env)

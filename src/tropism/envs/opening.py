@@ -5,19 +5,23 @@ import functools
 import importlib
 import inspect
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.envs.registration import EnvSpec, parse_env_id
+from gymnasium.vector import VectorEnv
 
-from tropism.core.errors import TropismError, suggest
+from tropism.core.credentials import redact, redacting_errors
+from tropism.core.errors import TropismError, TropismWarning, suggest
 from tropism.core.limits import HOST_ENVS, require_at_most
-from tropism.envs import classic
+from tropism.envs import classic, sharing
 from tropism.envs.catch import Catch
 from tropism.envs.compiled import AsGymnasium, CompiledEnv
 from tropism.envs.gymnax import from_gymnax, is_gymnax
-from tropism.envs.host import CopyingSteps, EnvList, HostEnvs, adapt
+from tropism.envs.host import Env, EnvList, HostEnvs
+from tropism.envs.vectors import open_vector
 
 BUILT_IN: dict[str, Callable[..., Any]] = {
     "tropism/CartPole-v1": classic.CartPole,
@@ -26,6 +30,10 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "tropism/MountainCar-v0": classic.MountainCar,
     "tropism/Catch-v0": Catch,
 }
+
+
+REGISTERED_ELSEWHERE: dict[str, Callable[[], EnvSpec]] = {}
+"""By id, what loads the registrations of the process that sent this one an environment."""
 
 
 class Compiled:
@@ -63,6 +71,7 @@ def open_envs(
     Those made here are closed on exit. Those that the user made stay open.
     """
     with contextlib.ExitStack() as stack:
+        stack.enter_context(redacting_errors(kwargs))
         source = _resolve(source) if isinstance(source, str) else source
         factory = source if is_factory(source) else None
         if factory is None and kwargs:
@@ -72,35 +81,66 @@ def open_envs(
             made = source if factory is None else _call(factory, kwargs or {})
             return made.to_gymnasium() if hasattr(made, "to_gymnasium") else made
 
-        def own(env: Any) -> None:
-            if factory is not None:
-                stack.callback(env.close)
-
         env = make()
         if isinstance(env, VectorEnv):  # Before Env, because EnvPool's are both.
-            own(env)
-            stack.enter_context(_protected(env))
-            envs = adapt(env)
+            if factory is not None:
+                stack.callback(env.close)
+            envs = stack.enter_context(open_vector(env))
         elif not isinstance(env, gymnasium.Env) or not _accepts(env.step, "action"):
             yield Compiled(_compiled(env), count or default)
             return
-        else:
+        elif factory is None:
             _require_gymnasium_interface(env)
-            wanted = count or default
-            require_at_most("Environments on the host", wanted, HOST_ENVS, "Lower envs.")
-            made = [env, *(make() for _ in range(wanted - 1))]
-            if len({id(single.unwrapped) for single in made}) < len(made):
-                made = [env]  # The factory only hands out an environment that the user holds.
-            else:
-                for single in made:
-                    own(single)
-            envs = EnvList(made)
-            envs.repeatable = factory is not None and len(made) == wanted
+            envs = EnvList([env])
+        else:
+            envs = stack.enter_context(_copies(env, make, count, default, kwargs))
         if count not in (None, envs.size):
             raise TropismError(
                 f"envs={count} was asked for, but the environment given holds {envs.size}. Leave "
                 "envs out, or pass an id or a function that makes a new environment on each call."
             )
+        yield envs
+
+
+@contextlib.contextmanager
+def _copies(
+    first: Env, make: Callable[[], Env], count: int | None, default: int, kwargs: Any
+) -> Iterator[EnvList]:
+    """As many as are wanted, or with a warning as many as can run in one process."""
+    made, wanted, reason = [first], count or default, None
+    with contextlib.ExitStack() as stack:
+        stack.callback(first.close)
+        _require_gymnasium_interface(first)
+        require_at_most("Environments on the host", wanted, HOST_ENVS, "Lower envs.")
+        while len(made) < wanted and reason is None:
+            try:
+                made.append(make())
+            except Exception as error:
+                reason = f"Copy {len(made) + 1} of the environment could not be made ({error!r})"
+                continue
+            stack.callback(made[-1].close)
+            if made[-1].unwrapped is first.unwrapped:
+                stack.pop_all()  # The factory only hands out an environment that the user holds.
+                yield EnvList([first])
+                return
+        if len({id(env.unwrapped) for env in made}) < len(made):
+            shared: str | None = "The function returns the same environment more than once"
+        else:
+            shared = sharing.conflict(first, made[1]) if len(made) > 1 else None
+        if reason := shared or reason:
+            usable = 1 if shared else len(made)
+            remedy = "For more, give each a process of its own, with envs=N and workers=N."
+            if count is not None:
+                raise TropismError(f"{reason}. Pass envs={usable}. {remedy}")
+            message = f"{reason}. Tropism goes on with envs={usable}. {remedy}"
+            warnings.warn(redact(message, kwargs), TropismWarning, stacklevel=1)
+        if shared:  # Closing one copy may close what they all use, so a new one is made.
+            with contextlib.suppress(Exception):
+                stack.close()
+            made = [make()]
+            stack.callback(made[0].close)
+        envs = EnvList(made)
+        envs.repeatable = reason is None
         yield envs
 
 
@@ -135,18 +175,6 @@ def _require_gymnasium_interface(env: gymnasium.Env[Any, Any]) -> None:
         raise TropismError(f"{name} must define reset(self, *, seed=None, options=None).")
 
 
-@contextlib.contextmanager
-def _protected(env: VectorEnv[Any, Any, Any]) -> Iterator[None]:
-    """While in use, a wrapped same-step vector's environments copy their final observations."""
-    inner: Any = env.unwrapped
-    wrapped = isinstance(inner, SyncVectorEnv) and type(env) is not SyncVectorEnv
-    with contextlib.ExitStack() as stack:
-        if wrapped and inner.autoreset_mode is AutoresetMode.SAME_STEP:
-            stack.callback(setattr, inner, "envs", inner.envs)
-            inner.envs = [CopyingSteps(single) for single in inner.envs]
-        yield
-
-
 def _resolve(source: str) -> Any:
     """The factory, or the environment, that a string names."""
     if source.startswith("tropism/"):
@@ -178,10 +206,27 @@ def imported(module: str, source: str) -> Any:
         ) from error
 
 
+def _register_missing(complaint: str) -> bool:
+    """Take over the sender's registrations whose name or namespace Gymnasium did not find.
+
+    Only these are taken, because others may need modules that are not here, and because a module
+    that registers its own ids warns if it finds them taken.
+    """
+    missing = [
+        name
+        for name in REGISTERED_ELSEWHERE.keys() - gymnasium.registry.keys()
+        if any(part and part in complaint for part in parse_env_id(name)[:2])
+    ]
+    gymnasium.registry.update({name: REGISTERED_ELSEWHERE[name]() for name in missing})
+    return bool(missing)
+
+
 def _call(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
     try:
         return factory(**kwargs)
     except gymnasium.error.UnregisteredEnv as error:
+        if _register_missing(str(error)):
+            return _call(factory, kwargs)
         raise TropismError(
             f"{error} For an environment that a module of yours registers, write 'module:Id-v0'."
         ) from None

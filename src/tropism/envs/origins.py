@@ -8,22 +8,21 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from tropism.envs.wrappers import layers
+
 Generator = np.random.Generator | np.random.RandomState | random.Random
 
 Origin = dict[str, Any]
-"""The `seed` of the environment's first reset. For a later episode, also its `generators`."""
+"""The `seed` of the environment's first reset. A later episode also has its number, `episode`, or
+the states of the `generators` if its reset had no seed."""
 
 
 def _generators(env: gymnasium.Env[Any, Any]) -> Iterator[tuple[str, Generator]]:
     """`np_random`, and any other that the environment or a wrapper holds as an attribute."""
-    depth, layer = 0, env
-    while True:
+    for depth, layer in enumerate(layers(env)):
         for name, value in vars(layer).items():
             if isinstance(value, Generator) and not isinstance(value, random.SystemRandom):
                 yield f"{depth}.{name}", value
-        if not isinstance(layer, gymnasium.Wrapper):
-            return
-        depth, layer = depth + 1, layer.env
 
 
 def generator_states(env: gymnasium.Env[Any, Any]) -> dict[str, Any]:

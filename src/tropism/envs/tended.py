@@ -8,15 +8,19 @@ from collections.abc import Callable
 from typing import Any
 
 from tropism.core.errors import TropismError
+from tropism.envs import sharing
 from tropism.envs.host import Env, EnvList, Listener, masker_of
 from tropism.envs.opening import on_host
 from tropism.envs.origins import Origin
 from tropism.envs.portable import Portable
+from tropism.envs.seeding import Seeder
 
 _SLACK = 0.1
 """Setting the watchdog costs a thread's start, so it gets this share more, and is set rarely."""
 _PAUSES = (0.0, 2.0, 8.0, 30.0)
 """Seconds before a lane is made anew, by how often it has failed since its last good step."""
+
+ONE_EACH = "Give each worker a single copy, by setting envs to the number of workers."
 
 
 class Tended(EnvList):
@@ -32,7 +36,16 @@ class Tended(EnvList):
         self._source, self._seconds, self._set_at = source, seconds, -float("inf")
         self._stacks, self._failures = [contextlib.ExitStack() for _ in range(size)], [0] * size
         self.making_seconds, began = making_seconds, time.monotonic()
-        self._made = [self._make(lane) for lane in range(size)]
+        self._made: list[Env] = []
+        try:
+            for lane in range(size):
+                self._made.append(self._make(lane))
+        except Exception as error:
+            self.close()
+            if self._made:
+                reason = f"A second copy of the environment could not be made ({error!r})"
+                raise TropismError(f"{reason}. {ONE_EACH}") from error
+            raise
         self.making_seconds = making_seconds or max(seconds, 5 + 10 * (time.monotonic() - began))
         if len({id(env.unwrapped) for env in self._made}) < size:
             raise TropismError("The function must make a new environment on each call.")
@@ -68,11 +81,31 @@ class Tended(EnvList):
         faulthandler.cancel_dump_traceback_later()
         self._set_at = -float("inf")
 
-    def _guarded(self, lane: int, work: Callable[..., None], *arguments: Any) -> None:
+    def conflict(self) -> str | None:
+        """Why two copies cannot run here side by side. Call it before any episode has begun."""
+        try:
+            if self.size > 1:
+                return sharing.conflict(self._made[0], self._made[1], self._watch)
+            try:
+                other = Tended(self._source, 1, self._seconds, self.making_seconds)
+            except Exception as error:
+                return f"A second copy of the environment could not be made ({error!r})"
+            with contextlib.closing(other):
+                reason = sharing.conflict(self._made[0], other.envs[0], self._watch)
+            if reason:  # Closing the other may have closed what both use.
+                self._remake(0)
+            return reason
+        finally:
+            self.rest()
+
+    def _watch(self) -> None:
         if (now := time.monotonic()) > self._set_at + _SLACK * self._seconds:
             # It runs outside the interpreter, so a simulator that holds the lock cannot stop it.
             faulthandler.dump_traceback_later((1 + _SLACK) * self._seconds, exit=True, file=2)
             self._set_at = now
+
+    def _guarded(self, lane: int, work: Callable[..., None], *arguments: Any) -> None:
+        self._watch()
         try:
             work(lane, *arguments)
         except Exception as error:
@@ -88,7 +121,7 @@ class Tended(EnvList):
             self._guarded(lane, super().step_lane, action, listener)
             self._failures[lane] *= lane in self._broken
 
-    def _start(self, lane: int, origin: Origin, listener: Listener) -> None:
+    def _start(self, lane: int, origin: Origin | None, listener: Listener) -> None:
         self._guarded(lane, super()._start, origin, listener)
 
     def restart(self, listener: Listener) -> None:
@@ -102,8 +135,12 @@ class Tended(EnvList):
         super().restart(listener)
 
     def _renew(self, lane: int, listener: Listener) -> None:
+        self._remake(lane)
+        self.start_again(lane, {"seed": self.next_seed + lane}, listener)
+
+    def _remake(self, lane: int) -> None:
         with contextlib.suppress(Exception):  # What has crashed may not close either.
             self._stacks[lane].close()
         self._made[lane] = self._make(lane)
         self._maskers[lane] = masker_of(self._made[lane])
-        self.start_again(lane, {"seed": self.next_seed + lane}, listener)
+        self._seeders[lane] = Seeder(self._made[lane])

@@ -4,10 +4,8 @@ import dataclasses
 import functools
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
-
-from tropism.core.limits import INFO_FIELDS
 
 Row = dict[str, float | None]
 
@@ -64,6 +62,8 @@ class Tally:
     """Where the seconds went."""
     info: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     """For each numeric field of the environment's `info`, its sum and how often it came."""
+    flags: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    """For each flag in `info`, the episodes that ended with it true, and those that ever had it."""
     restarts: int | None = None
     """Of simulators and workers, where there are workers."""
 
@@ -94,6 +94,8 @@ class Tally:
         self.add_episodes(other.ended)
         for name, (total, count) in other.info.items():
             self.add_info(name, total, int(count))
+        for name, sums in other.flags.items():
+            self.add_flag(name, *sums)
 
     def add_updates(self, count: int, sums: Mapping[str, float]) -> None:
         self.updates += count
@@ -103,8 +105,13 @@ class Tally:
         if (sums := self.info.get(name)) is not None:
             sums[0] += total
             sums[1] += count
-        elif len(self.info) < INFO_FIELDS:
+        else:
             self.info[name] = [total, count]
+
+    def add_flag(self, name: str, at_end: float, ever: float) -> None:
+        sums = self.flags.setdefault(name, [0.0, 0.0])
+        sums[0] += at_end
+        sums[1] += ever
 
     def row(self) -> Row:
         """Means over the stretch. One of nothing, or one that is not finite, is None."""
@@ -118,7 +125,15 @@ class Tally:
             "reward": _mean(self.rewards, self.steps),
             **{name: _mean(total, self.updates) for name, total in sorted(self.metrics.items())},
             **{f"info/{name}": _mean(*sums) for name, sums in sorted(self.info.items())},
+            **dict(self._shares_of_flags()),
         }
+
+    def _shares_of_flags(self) -> Iterator[tuple[str, float | None]]:
+        for name, (at_end, ever) in sorted(self.flags.items()):
+            # A flag that was counted by step for part of the row has no share of its episodes.
+            episodes = 0 if name in self.info else self.episodes
+            yield f"info/{name}", _mean(at_end, episodes)
+            yield f"info/{name}/ever", _mean(ever, episodes)
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:

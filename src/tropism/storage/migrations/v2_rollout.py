@@ -11,6 +11,9 @@ def agent(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
     for name, value in progress.items():
         if name.rpartition("/")[2] == "tally" or name.startswith("tallies/"):
             value.update(_unrecorded(value["episodes"], value["lengths"]))
+    for name in [name for name in progress if name.rpartition("/")[2] == "filled"]:
+        collector = name.removesuffix("filled")
+        progress |= {f"{collector}info": {}, f"{collector}cuts": 0}
     for stretch in progress.get("recent", ()):
         stretch.extend(_unrecorded(stretch[0], stretch[2]).values())
 

@@ -1,0 +1,74 @@
+"""Looks through an environment's wrappers, and refuses those that would give a wrong result."""
+
+import re
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
+
+from tropism.core.errors import TropismError
+from tropism.core.reading import RESET, STEP
+
+Env = gymnasium.Env[Any, Any]
+
+_STATISTICS = {
+    "obs_rms": "{} keeps running statistics of the observations, which no saved or exported policy "
+    "would hold. Remove it: Tropism normalises observations by itself, inside the policy.",
+    "return_rms": "{} rescales the rewards by running statistics, so returns, evaluations and the "
+    "choice of the best policy would be in a unit that drifts. Remove it: Tropism scales rewards "
+    "by itself, and reports them in your unit.",
+}
+"""By the attribute in which Gymnasium's wrappers, and those modelled on them, keep these."""
+_IN_GYMNASIUM = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """The wrappers of a single or a vector environment from the outside in, and then itself."""
+    while isinstance(env, gymnasium.Wrapper | VectorWrapper):
+        yield env
+        env = env.env
+    yield env
+
+
+def is_standard(env: Env) -> bool:
+    """Whether all of it is Gymnasium's or Tropism's code, which needs no trial."""
+    modules = (type(layer).__module__ for layer in layers(env))
+    return all(module.startswith(("gymnasium.", "tropism.envs.")) for module in modules)
+
+
+def require_no_running_statistics(env: Env | VectorEnv[Any, Any, Any]) -> None:
+    """Refuse a wrapper such as NormalizeObservation, unless its statistics are frozen."""
+    for layer in layers(env):
+        for name, value in vars(layer).items():
+            running = name in _STATISTICS or type(value).__name__ == "RunningMeanStd"
+            if running and value is not None and getattr(layer, "update_running_mean", True):
+                kind = "return_rms" if re.search("ret|rew", name) else "obs_rms"
+                raise TropismError(_STATISTICS[kind].format(type(layer).__name__))
+    inner: Any = env.unwrapped
+    if isinstance(inner, SyncVectorEnv):
+        for single in inner.envs:
+            require_no_running_statistics(single)
+    elif isinstance(inner, AsyncVectorEnv):
+        for name, wrapper in _IN_GYMNASIUM.items():
+            if any(inner.call("has_wrapper_attr", name)):
+                raise TropismError(_STATISTICS[name].format(wrapper))
+
+
+def explain_old_interface(error: Exception) -> None:
+    """Raise a `TropismError` in the place of one that Gym's old interface has caused."""
+    text = str(error)
+    if refused := re.search(r"(\w+)\.reset\(\) got an unexpected keyword.* '(seed|options)'", text):
+        raise TropismError(
+            f"{refused[1]} must define reset(self, *, seed=None, options=None). A wrapper must "
+            "pass both on."
+        ) from error
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    if isinstance(caller := frame.f_locals.get("self"), gymnasium.Wrapper | VectorEnv):
+        for method, fields in (("step", STEP), ("reset", RESET)):
+            if f"values to unpack (expected {len(fields)}" in text:
+                raise TropismError(
+                    f"The {method} of {type(caller.unwrapped).__name__}, and of each wrapper around "
+                    f"it, must return ({', '.join(fields)}): {text}."
+                ) from error
