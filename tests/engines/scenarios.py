@@ -4,13 +4,18 @@ import ipaddress
 import os
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
 import tropism
 from tests.support import SMALL, Faulty, Tangle, assert_same_arrays, assert_same_runs, resume, train
+from tropism.engines import on_ray, on_spark
+from tropism.engines.choosing import open_pool
 from tropism.envs.compiled import AsGymnasium
 
 TINY = tropism.PPO(
@@ -125,3 +130,76 @@ def spark():
 
     with pytest.raises(tropism.TropismError, match="lost 3 times: Spark reports"):
         tropism.train_many(make, PLAIN, steps=1, seeds=1, cluster="spark", progress=False)
+
+
+def results(cluster, jobs, size=None, device=None):
+    """The pool's size, and what the jobs return. These train nothing, so they start quickly."""
+    with open_pool(cluster, size, device) as pool:
+        for job in jobs:
+            pool.submit(None, job)
+        return pool.size, [pool.next()[1].result() for _ in jobs]
+
+
+def a_pool_fits_the_free_resources_of_ray():
+    import ray
+
+    def variables(home):
+        names = "CUDA_VISIBLE_DEVICES", "XLA_PYTHON_CLIENT_PREALLOCATE"
+        return [os.environ.get(name) for name in names]
+
+    with on_ray._kept_private():
+        ray.init("local", num_cpus=2, num_gpus=1, include_dashboard=False)
+    try:
+        assert results("ray", [variables] * 5, size=5) == (2, [[None, "false"]] * 5)
+        assert results("ray", [variables] * 3, device="gpu") == (1, [["0", "false"]] * 3)
+        with mock.patch.object(on_ray, "_free_places", return_value=3):  # Another took the rest.
+            assert results("ray", [variables] * 3, device="gpu") == (3, [["0", "false"]] * 3)
+
+        ray.get(ray.util.placement_group([{"CPU": 2}]).ready())
+        while ray.available_resources().get("CPU"):
+            time.sleep(0.1)
+        with mock.patch.object(on_ray, "_RELEASE_SECONDS", 0):
+            with pytest.raises(tropism.TropismError, match="2 CPUs, and none is free"):
+                results("ray", [variables])
+            with pytest.raises(tropism.TropismError, match="2 CPUs, and none is free"):
+                train(tangle, TINY, 1, workers=1, cluster="ray")
+    finally:
+        ray.shutdown()
+
+
+def a_spark_cluster_of_the_users_own():
+    """Unlike a local Spark, it limits the size of a task, and tries a failed one four times."""
+    from pyspark import SparkConf, SparkContext
+
+    assert results("local[1]", [lambda home: 1]) == (1, [1])
+    assert SparkContext._active_spark_context is None
+    assert not SparkConf().contains("spark.driver.bindAddress")
+
+    os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_SCALA_VERSION="2.13")
+    limits = {"spark.rpc.message.maxSize": "1", "spark.driver.maxResultSize": "1m"}
+    settings = SparkConf().setAll([*limits.items(), ("spark.ui.enabled", "false")])
+    large, tries = os.urandom(3 * 2**20), Path("tries").absolute()
+
+    def crash(home):
+        with tries.open("a") as file:
+            file.write("x")
+        os._exit(3)
+
+    with SparkContext("local-cluster[1,1,1024]", conf=settings) as context:
+        with ThreadPoolExecutor(1) as thread:
+            found = thread.submit(results, "spark", [lambda home: len(large)]).result()
+        assert found[1] == [len(large)]
+        with pytest.raises(tropism.TropismError, match="lost 3 times"):
+            results("spark", [crash])
+        assert tries.read_text() == "xxx"
+        with pytest.raises(tropism.TropismError, match="too large to come back"):
+            results("spark", [lambda home: large])
+
+        with ThreadPoolExecutor(1) as thread, mock.patch.object(on_spark, "PLACEMENT_SECONDS", 1):
+            busy = context.parallelize([0], 1).map(lambda x: tries.unlink() or time.sleep(8))
+            own = thread.submit(busy.collect)
+            while tries.exists():
+                time.sleep(0.1)
+            with pytest.raises(tropism.TropismError, match="has not run a task"):
+                results("spark", [crash])
+            assert own.result() == [None]

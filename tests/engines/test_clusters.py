@@ -11,6 +11,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.long]
         "a_local_ray_is_private_and_gives_the_same_run",
         "a_killed_learner_leaves_no_ray",
         "two_nodes_of_which_one_is_removed",
+        "a_pool_fits_the_free_resources_of_ray",
     ],
 )
 def test_ray(scenario, tmp_path):
@@ -18,6 +19,7 @@ def test_ray(scenario, tmp_path):
     isolated(scenario, tmp_path)
 
 
-def test_spark(tmp_path):
+@pytest.mark.parametrize("scenario", ["spark", "a_spark_cluster_of_the_users_own"])
+def test_spark(scenario, tmp_path):
     pytest.importorskip("pyspark")
-    isolated("spark", tmp_path)
+    isolated(scenario, tmp_path)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from tropism.core.credentials import redact
 from tropism.core.errors import TropismError
 from tropism.engines import on_ray, on_spark
 from tropism.engines.local import Local
@@ -26,7 +27,7 @@ def read_cluster(cluster: Any) -> str | None:
     if not (_SPARK.fullmatch(text) or _RAY.fullmatch(text)):
         raise TropismError(
             "cluster must be 'processes', 'ray', a Ray address such as 'ray://host:10001', 'spark' "
-            f"or a Spark master such as 'spark://host:7077', got {cluster!r}."
+            f"or a Spark master such as 'spark://host:7077', got {redact(repr(cluster))}."
         )
     return text
 

@@ -15,7 +15,7 @@ import time
 from collections.abc import Mapping
 from typing import IO, Any
 
-from tropism.engines.remote import Engine, Home, Lost, Remote, answer
+from tropism.engines.remote import SHARED_GPU, Engine, Home, Lost, Remote, answer
 
 _ORPHAN_SECONDS = 30.0
 """How long a process whose parent has gone may take to close."""
@@ -59,8 +59,7 @@ class Local(Engine):
 
 class _Process(Remote):
     def __init__(self, variables: Mapping[str, str]) -> None:
-        # Several processes may share a GPU, so none may claim its memory in advance.
-        variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ, **variables}
+        variables = {**SHARED_GPU, **os.environ, **variables}
         self._process: Any = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,

@@ -3,13 +3,18 @@
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 from unittest import mock
 
+from tropism.core.credentials import redact, redacting_errors
 from tropism.core.errors import TropismError
 from tropism.core.extras import require_extra
-from tropism.engines.remote import Engine, Home, Lost, Remote, also_import_from, answer
+from tropism.engines.remote import Engine, Home, Lost, Remote, answer, prepare_process
+
+_RELEASE_SECONDS = 10.0
+"""Ray takes a moment to report that the resources of an actor which has ended are free."""
 
 
 @contextlib.contextmanager
@@ -24,19 +29,19 @@ def connected(address: str | None) -> Iterator[Engine]:
     if ray.is_initialized():
         if address not in (None, "auto", ray.get_runtime_context().gcs_address):
             raise TropismError(
-                f"Ray is connected already, so cluster={address!r} cannot apply. Pass "
+                f"Ray is connected already, so cluster={redact(address)!r} cannot apply. Pass "
                 "cluster='ray' to use that connection, or call ray.shutdown() first."
             )
         yield _Ray()
         return
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     try:
-        with _kept_private() if address == "local" else contextlib.nullcontext():
+        with _kept_private() if address == "local" else redacting_errors([address]):
             options = {"include_dashboard": False} if address == "local" else {}
             ray.init(address, logging_level="WARNING", **options)  # type: ignore[arg-type]
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         ray.shutdown()
-        raise TropismError(f"Cannot reach Ray at {address!r}: {error}") from error
+        raise TropismError(f"Cannot reach Ray at {redact(address)!r}: {error}") from error
     try:
         yield _Ray()
     finally:
@@ -64,8 +69,7 @@ class TropismWorker:
     """Ray shows this name in its process list and before each line that a simulator prints."""
 
     def __init__(self, variables: Mapping[str, str], path: list[str]) -> None:
-        os.environ.update(variables)
-        also_import_from(path)
+        prepare_process(variables, path)
         self._home = Home()
 
     def answer(self, asked: bytes) -> bytes:
@@ -73,6 +77,26 @@ class TropismWorker:
 
     def close(self) -> None:
         self._home.close()
+
+
+def _free_places(gpus: int) -> int:
+    """Return for how many actors of one CPU and this many GPUs the cluster has room."""
+    import ray
+
+    deadline = time.monotonic() + _RELEASE_SECONDS
+    while True:
+        free = ray.available_resources()
+        cpus, cards = (int(free.get(kind, 0)) for kind in ("CPU", "GPU"))
+        if places := min(cpus, cards // gpus) if gpus else cpus:
+            return places
+        if time.monotonic() >= deadline:
+            break
+        time.sleep(0.2)
+    kind, total = "GPU" if cpus else "CPU", ray.cluster_resources()
+    raise TropismError(
+        f"Ray cannot place a process: it has {total.get(kind, 0):g} {kind}s, and none is free. "
+        f"End the work that holds them, or add a node with {kind}s."
+    )
 
 
 class _Ray(Engine):
@@ -83,9 +107,12 @@ class _Ray(Engine):
 
     @property
     def cores(self) -> int:
-        import ray
+        return _free_places(gpus=0)
 
-        return max(int(ray.available_resources().get("CPU", 0)), 1)
+    def pool_size(self, wanted: int | None, gpus: int) -> int:
+        """An actor beyond the free resources would wait for ever, since idle ones keep theirs."""
+        places = _free_places(gpus)
+        return min(wanted or places, places)
 
     def start(self, variables: Mapping[str, str], *, cores: float, gpus: int = 0) -> Remote:
         placed = self._kind.options(num_cpus=cores, num_gpus=gpus, scheduling_strategy="SPREAD")
@@ -94,7 +121,12 @@ class _Ray(Engine):
 
 class _Actor(Remote):
     def __init__(self, actor: Any) -> None:
-        self._actor = actor
+        self._actor, self._started = actor, actor.__ray_ready__.remote()
+
+    def wait_until_placed(self, seconds: float) -> bool:
+        import ray
+
+        return bool(ray.wait([self._started], timeout=seconds)[0])
 
     def _exchange(self, asked: bytes) -> bytes:
         import ray
@@ -111,6 +143,6 @@ class _Actor(Remote):
     def end(self, grace: float = 0.0) -> None:
         import ray
 
-        if grace:
+        if grace and self.wait_until_placed(0):
             ray.wait([self._actor.close.remote()], timeout=grace)
         ray.kill(self._actor)

@@ -5,6 +5,7 @@ Importing this module does not import JAX, so that a process can first say how J
 
 import abc
 import contextlib
+import os
 import pickle
 import sys
 import traceback
@@ -23,6 +24,11 @@ _UNLOADABLE = (
     "Another process cannot load the environment or the settings: {}. Make their module importable "
     "there. On a cluster, install it on every node, with the same Tropism as here."
 )
+
+SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+"""Several processes may use one GPU, so by default none claims its memory in advance."""
+PLACEMENT_SECONDS = 300.0
+"""How long a cluster that runs none of Tropism's processes may take to start one."""
 
 
 class Lost(Exception):
@@ -108,8 +114,12 @@ def answer(home: Home, asked: bytes) -> bytes:
     return pickle.dumps(Reply(value, error, warned))
 
 
-def also_import_from(path: list[str]) -> None:
-    """The caller's folders, which exist here too if this is its machine or shares its files."""
+def prepare_process(variables: Mapping[str, str], path: list[str]) -> None:
+    """Set up a process that a cluster has started.
+
+    `path` has the caller's folders, which exist here too if this machine shares its files.
+    """
+    os.environ.update({**SHARED_GPU, **os.environ, **variables})
     sys.path += [folder for folder in path if folder not in sys.path]
 
 
@@ -119,6 +129,10 @@ class Remote(abc.ABC):
     def call(self, asked: bytes) -> Reply:
         """Wait for the answer to a `request`, or raise `Lost`."""
         return pickle.loads(self._exchange(asked))
+
+    def wait_until_placed(self, seconds: float) -> bool:
+        """Wait at most this long, and return whether the engine has found room for the process."""
+        return True
 
     @abc.abstractmethod
     def _exchange(self, asked: bytes) -> bytes: ...
@@ -135,7 +149,11 @@ class Engine(abc.ABC):
     @property
     @abc.abstractmethod
     def cores(self) -> int:
-        """How many processes it can keep busy."""
+        """How many processes it can keep busy. If it can place none, it raises a `TropismError`."""
+
+    def pool_size(self, wanted: int | None, gpus: int) -> int:
+        """Return how many jobs to run at a time, if each claims a core and this many GPUs."""
+        return wanted or self.cores
 
     @abc.abstractmethod
     def start(self, variables: Mapping[str, str], *, cores: float, gpus: int = 0) -> Remote:
