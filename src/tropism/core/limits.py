@@ -1,6 +1,6 @@
 """Limits, far above real use, beyond which input is refused before it costs time or memory.
 
-docs/limits.md lists them. Importing this module does not import JAX.
+docs/troubleshooting.md lists them. Importing this module does not import JAX.
 """
 
 import contextlib

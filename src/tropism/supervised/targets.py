@@ -56,9 +56,11 @@ class Cost(eqx.Module):
             return x.reshape(*x.shape[: x.ndim - len(self.shape)], -1).mean(-1)
 
         if kind == CROSS_ENTROPY:
-            loss = -mean(jnp.einsum("...c,...c->...", shaped, predicted)[..., None])
+            loss = -mean(
+                jnp.einsum("...c,...c->...", shaped, predicted, precision="highest")[..., None]
+            )
             chosen = jax.nn.one_hot(predicted.argmax(-1), self.shape[-1], dtype=jnp.float32)
-            hit = mean(jnp.einsum("...c,...c->...", shaped, chosen)[..., None])
+            hit = mean(jnp.einsum("...c,...c->...", shaped, chosen, precision="highest")[..., None])
             return {"loss": loss, "miss": 1 - hit, kind: loss, "accuracy": hit}
         if callable(kind):
             pairs = (x.reshape(-1, *self.shape) for x in jnp.broadcast_arrays(predicted, shaped))

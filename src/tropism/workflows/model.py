@@ -167,6 +167,8 @@ def _predictions(predictor: Predictor, loss: Costs, block: Examples, mixture: bo
         x = cost.predict(part).reshape(part.shape)
         x = jnp.exp(x) if cost.kind.value == CROSS_ENTROPY else x
         found += [
-            jnp.einsum("...l,...lw->...w", weights, x).reshape(*block.valid.shape, *cost.shape)
+            jnp.einsum("...l,...lw->...w", weights, x, precision="highest").reshape(
+                *block.valid.shape, *cost.shape
+            )
         ]
     return found
