@@ -4,6 +4,7 @@ from gymnasium import spaces
 
 from tests.support import UNIT
 from tropism import TropismError
+from tropism.core.masks import dead_ends
 from tropism.core.reading import read_observation
 from tropism.core.spaces import ActionSpace, Problem, Space
 
@@ -68,3 +69,15 @@ def test_an_explicit_mask_beats_the_observation_which_beats_info():
     shown = {**bare, "action_mask": [0, 1, 0]}
     given = [(shown, [1, 0, 0]), (shown, None), (bare, None)]
     assert [read_observation(problem, o, info, m, ()).mask.argmax() for o, m in given] == [0, 1, 2]
+
+
+def test_dead_ends_among_many_leaves_are_named_in_the_actions_order():
+    leaves = [spaces.Discrete(2), spaces.MultiBinary(1), spaces.MultiDiscrete([2, 30])] * 4
+    actions = ActionSpace(spaces.Tuple([*leaves, spaces.Discrete(500)]))
+    mask = np.ones((3, actions.mask_size), bool)
+    mask[1, 35:38] = False  # All of action.3, and the bit after it.
+    mask[2, 5:35] = False  # The second element of action.2.
+    found = dead_ends(actions, mask)
+    assert list(found) == [f"action.{i}" for i in (0, 2, 3, 5, 6, 8, 9, 11, 12)]
+    dead = {name: x.tolist() for name, x in found.items() if x.any()}
+    assert dead == {"action.2": [False, False, True], "action.3": [False, True, False]}

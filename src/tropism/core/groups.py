@@ -35,6 +35,8 @@ class Group:
         Each piece may consist of several equal `blocks`, such as its means and then its deviations.
         The result then has the first blocks of all members, then the second ones, and so on.
         """
+        if len(self.places) == 1:
+            return x[..., pieces[self.places[0]]]
         own = [index.reshape(blocks, index.size // blocks) for index in self.indices(pieces)]
         return take(x, np.concatenate(own, 1).ravel())
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from tropism.core.errors import TropismError, suggest
+from tropism.core.groups import groups_of
 from tropism.core.leaves import AnyArray, Bits, Choice, HostArray, Leaf, as_numbers, plainly_binary
-from tropism.core.spaces import MASK_KEY, ActionSpace, Node, is_sequence
+from tropism.core.spaces import MASK_KEY, ActionSpace, Node, consecutive, is_sequence
 
 INFO_KEYS = (MASK_KEY, "action_masks")
 
@@ -84,17 +85,20 @@ def require_parts(parts: Collection[str], required: Collection[str]) -> None:
 def dead_ends(actions: ActionSpace, mask: AnyArray) -> dict[str, AnyArray]:
     """For each choice leaf, where the `[..., mask_size]` mask leaves some element no option."""
     found = {}
-    for leaf, part in zip(actions.leaves, actions.mask_slices, strict=True):
-        if isinstance(leaf, Choice) and leaf.size == 1:
-            found[leaf.name] = ~mask[..., part].any(-1)
-        elif isinstance(leaf, Choice):
-            counts = leaf.counts.ravel()
-            ends = counts.cumsum()
-            flags = mask[..., part]
-            legal = flags.cumsum(-1)
-            before = legal[..., ends - counts] - flags[..., ends - counts]
-            found[leaf.name] = (legal[..., ends - 1] == before).any(-1)
-    return found
+    for group in groups_of(actions):
+        if not isinstance(group.leaf, Choice):
+            continue
+        flags = group.take(mask, actions.mask_slices)
+        if group.leaf.size == 1:
+            found[group.leaf.name] = ~flags.any(-1)
+            continue
+        counts, legal = group.leaf.counts.ravel(), flags.cumsum(-1)
+        ends = counts.cumsum()
+        dead = legal[..., ends - 1] == legal[..., ends - counts] - flags[..., ends - counts]
+        pieces = consecutive(leaf.size for leaf in group.members)
+        for leaf, piece in zip(group.members, pieces, strict=True):
+            found[leaf.name] = dead[..., piece].any(-1)
+    return {leaf.name: found[leaf.name] for leaf in actions.leaves if leaf.name in found}
 
 
 def dead_end_message(name: str) -> str:
