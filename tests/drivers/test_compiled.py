@@ -84,6 +84,13 @@ def test_a_fault_skips_the_update_and_is_raised_afterwards(fault, step, message)
     assert agent.updates == 0
 
 
+def test_a_space_may_be_a_property_that_computes_in_jax():
+    class Computed(Counter):
+        action_space = property(lambda env: spaces.Discrete(int(jnp.ones(2).sum()), start=5))
+
+    assert pack(Computed()).rest == pack(Counter()).rest
+
+
 def test_a_replaced_constant_is_not_hidden_by_a_compiled_program():
     options = {"prices": np.array([1.0, 2.0]), "bonus": 0.0}
 

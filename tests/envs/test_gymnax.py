@@ -50,6 +50,11 @@ def test_minatar_is_an_image(gymnax):
     assert Spy.take().observation["observation"].shape == (8, 10, 10, 4)
 
 
+@pytest.mark.parametrize("name", ["Reacher-misc", "Swimmer-misc", "PointRobot-misc"])
+def test_bounds_that_are_computed_in_jax(gymnax, name):
+    assert train(gymnax.make(name), Spy(), 8, envs=1).updates == 1
+
+
 def test_a_wrapper_is_refused_rather_than_skipped(gymnax):
     from gymnax.wrappers import FlattenObservationWrapper
 

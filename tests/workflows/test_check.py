@@ -1,5 +1,6 @@
 import random
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from applied_tasks import Dispatch
@@ -41,12 +42,12 @@ BUFFER = np.zeros(1, "f")
         ({"pay": lambda a, t: np.inf}, "reward must be finite"),
         ({"inform": lambda t: {"action_mask": [t < 1] * 2}}, "no legal action"),
         ({"observation_space": spaces.Text(3)}, "Error: observation is a Text space"),
-        ({}, "observation left its declared bounds 600 times"),
+        ({}, "observation left the declared bounds 600 times"),
         ({}, "Every episode had the same return"),
         ({"observe": lambda t: np.add(BUFFER * 0, t, out=BUFFER)}, "reused buffer"),
         ({"observe": lambda t: np.zeros(1)}, "given as float64, not float32"),
         ({"observe": lambda t: [0]}, "observation never changed"),
-        ({"observe": lambda t: [1e9 + t]}, "32-bit floats"),
+        ({"observe": lambda t: [1e9 + 64 * t]}, "32-bit floats"),
         ({"observe": lambda t: [random.SystemRandom().random()]}, "Seeding does not reproduce"),
         ({"observe": lambda t: [random.SystemRandom().random()]}, "resume exactly: no"),
         ({"length": None}, "No episode ended"),
@@ -54,3 +55,58 @@ BUFFER = np.zeros(1, "f")
 )
 def test_each_fault_is_named(options, message):
     assert message in str(check(Scripted(**options)))
+
+
+def test_elements_are_named_by_their_index():
+    def observe(t):
+        return np.float32([0.5, t / 9, 0, -t, -9999 if t == 4 else t / 9])
+
+    env = Scripted(observe, length=6, observation_space=spaces.Box(-1, 1, (5,)))
+    constant, outside, code = check(env).warnings[:3]
+    assert constant == "observation[0], observation[2] never changed."
+    assert outside.startswith("observation[3], observation[4] left the declared bounds")
+    assert code.startswith("observation[4] was -9999")
+    assert "Network(missing={'observation': -9999})" in code
+
+
+def test_a_float64_clock_and_a_terminal_nan_are_sound():
+    space = spaces.Box(0, np.inf, (1,), np.float64)
+    env = Scripted(lambda t: [np.nan if t == 3 else 1.7e9 + t], observation_space=space)
+    assert "missing=" in check(env).errors[0]
+    env.ends, env.pay = (True, False), lambda action, t: action
+    found = check(env)
+    assert not found.errors + found.warnings
+    assert "Another seed gives other episodes: no" in found.facts
+
+
+class OwnSeed(Scripted):
+    def __init__(self, each_episode):
+        super().__init__(lambda t: [self.generator.random()], lambda action, t: action)
+        self.generator, self.each_episode = np.random.default_rng(7), each_episode
+
+    def reset(self, **options):
+        if self.each_episode:
+            self.generator = np.random.default_rng(7)
+        return super().reset(**options)
+
+
+@pytest.mark.parametrize("each_episode", [False, True])
+def test_a_seed_of_the_environments_own_is_found(each_episode):
+    (warning,) = check(lambda: OwnSeed(each_episode)).warnings
+    assert warning.startswith("The environment ignores its seed")
+
+
+def test_copies_that_share_state_are_found():
+    clock = {}
+
+    class Shared(Scripted):
+        t = property(lambda env: clock["t"], lambda env, t: clock.update(t=t))
+
+    found = check(Shared)
+    assert any("share state" in warning for warning in found.warnings)
+    assert "Copies can run in one process: no" in found.facts
+    assert "Copies can run in one process: yes" in check(Scripted).facts
+
+
+def test_a_normalising_wrapper_is_an_error():
+    assert "NormalizeReward" in check(gym.wrappers.NormalizeReward(Scripted())).errors[0]

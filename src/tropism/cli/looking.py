@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 import tropism
-from tropism.cli import options
 from tropism.cli.arguments import Env, EnvArgs, SavedAgent, count, import_from_current_folder
+from tropism.cli.env_arguments import read_env_args
 from tropism.core.counts import read_count
 from tropism.core.errors import TropismError, suggest
 
@@ -79,7 +79,7 @@ def check(
 ) -> None:
     """Try an environment with random actions, before training on it."""
     import_from_current_folder(env)
-    budget, kwargs = read_count("steps", steps), options.assign({}, env_args)
+    budget, kwargs = read_count("steps", steps), read_env_args(env, env_args)
     findings = tropism.check(env, steps=budget, max_seconds=max_seconds, env_kwargs=kwargs)
     print(findings)
     raise typer.Exit(1 if findings.errors else 0)

@@ -69,7 +69,7 @@ def masked_parts(env: Packed, problem: Problem) -> dict[str, Any]:
     """The action leaves that have a mask. This trial step also warns of too large an `info`."""
 
     def parts(env: Packed) -> dict[str, Any]:
-        results = first_step(env)
+        results = first_step(env, problem.actions)
         if left_out := by_precedence(results[1][-1])[INFO_FIELDS:]:
             warn_of_left_out(left_out)
         begun, stepped = (masks.split_mask(problem.actions, x[2], jnp) for x in results)

@@ -64,10 +64,9 @@ def _mask(env: CompiledEnv, state: Any, observation: Any, info: Any) -> Any:
     return find_mask(observation, info, ask and functools.partial(ask, state))
 
 
-def first_step(env: Packed) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+def first_step(env: Packed, actions: ActionSpace) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The results of `begin`, and of `advance` from there. This runs all of its code."""
     unpacked, key = env.unpack(), jax.random.key(0)
-    actions = ActionSpace(unpacked.action_space)
     begun = begin(unpacked, key)
     action = cast_action(actions, [jnp.zeros(leaf.shape) for leaf in actions.leaves])
     return begun, advance(unpacked, begun[0], action, key)
@@ -80,8 +79,9 @@ def pack(env: CompiledEnv) -> Packed:
     meets no stale program.
     """
     digest = hashlib.sha256()
+    actions = ActionSpace(env.action_space)  # Before tracing: its bounds may be computed in JAX.
     # A new function each time, or JAX would answer from its cache.
-    _digest(jax.make_jaxpr(lambda env: first_step(env))(Packed(env)), digest)
+    _digest(jax.make_jaxpr(lambda env: first_step(env, actions))(Packed(env)), digest)
     return Packed(env, digest.hexdigest())
 
 

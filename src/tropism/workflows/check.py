@@ -2,26 +2,43 @@
 
 import copy
 import dataclasses
+import functools
 import hashlib
+import re
 import time
+import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from tropism.algorithms import CATALOG
 from tropism.core.counts import read_count, read_number
-from tropism.core.errors import TropismError
-from tropism.core.leaves import Box, HostArray
+from tropism.core.credentials import redact
+from tropism.core.errors import TropismError, TropismWarning
+from tropism.core.leaves import Box, HostArray, Leaf
 from tropism.core.masks import find_mask
-from tropism.core.reading import located, read_flag, read_observation, read_reward
+from tropism.core.normalization import image_axis
+from tropism.core.reading import located, read_flag, read_observation, read_reward, read_terminal
 from tropism.core.spaces import ActionSpace, Problem, Space
 from tropism.envs import origins
-from tropism.envs.host import EnvList, HostEnvs
+from tropism.envs.host import EnvList, HostEnvs, refuse_running_statistics, singles_of
 from tropism.envs.opening import Compiled, on_host, open_envs
 from tropism.policy.baseline import random_policy
+from tropism.reports import elements
 from tropism.reports.anatomy import kind_of, numbers
+
+Opening = Callable[[int], AbstractContextManager[HostEnvs | Compiled]]
+"""Opens the environment anew, with this many copies if it can be copied."""
+
+_OTHER_SEED = 10**6
+_MOST_SAMPLED = 512
+"""The values of a field with up to this many elements are kept, to look for codes among them."""
+_BLURRED = (
+    "varies by less than a hundred-thousandth of its size, which 32-bit floats hardly resolve."
+)
 
 
 @dataclasses.dataclass(repr=False)
@@ -52,7 +69,23 @@ def check(
     whether they repeat. An exception in the environment passes through.
     """
     steps, seconds = read_count("steps", steps), read_number("max_seconds", max_seconds, 0)
-    with open_envs(env, None, 1, env_kwargs) as opened:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", TropismWarning)
+        found = _check(functools.partial(open_envs, env, None, kwargs=env_kwargs), steps, seconds)
+    for warning in caught:
+        if warning.category is TropismWarning:
+            found.warnings.append(str(warning.message))
+        else:
+            warnings.showwarning(
+                warning.message, warning.category, warning.filename, warning.lineno
+            )
+    found.warnings = [redact(text, env_kwargs) for text in dict.fromkeys(found.warnings)]
+    found.errors = [redact(text, env_kwargs) for text in found.errors]
+    return found
+
+
+def _check(opening: Opening, steps: int, seconds: float | None) -> Findings:
+    with opening(1) as opened:
         envs = on_host(opened)
         try:
             problem = Problem(Space(envs.observation_space), ActionSpace(envs.action_space), 1)
@@ -64,18 +97,27 @@ def check(
         try:
             trial.play(steps, np.inf if seconds is None else seconds)
         except TropismError as error:
-            found.errors.append(str(error))
-        origin = origins.as_json(envs.origins[0]) if isinstance(envs, EnvList) else {}
+            found.errors.append(_with_advice_on_missing(str(error)))
         _report_values(trial, found)
         _report_episodes(trial, found, compiled=isinstance(opened, Compiled))
-        if not found.errors:
-            # As a second run would, and as `resume` would, in a new one where that can be made.
-            with open_envs(env, None, 1, env_kwargs) as second:
-                repeats = _repeats(trial, on_host(second))
-            with open_envs(env, None, 1, env_kwargs) as third:
-                _report_repeats(repeats, _resumes(trial, origin, on_host(third)), found)
+        try:
+            refuse_running_statistics(envs)
+        except TropismError as error:
+            found.errors.append(str(error))
+    if not found.errors:
+        _report_seeding(trial, opening, found)
+        if envs.repeatable:
+            with opening(2) as two:  # It warns if they cannot run side by side.
+                apart = on_host(two).repeatable
+            found.facts.append(f"Copies can run in one process: {'yes' if apart else 'no'}")
     found.facts.append(f"Algorithms that fit: {', '.join(_fitting(problem))}")
     return found
+
+
+def _with_advice_on_missing(error: str) -> str:
+    if re.search(r": observation\S* must be", error) and "missing=" not in error:
+        return f'{error} If the value means "no reading", declare it with Network(missing=...).'
+    return error
 
 
 class _Trial:
@@ -92,6 +134,8 @@ class _Trial:
         self.masked: set[str] = set()
         self.mask_source = ""
         self.ranges: dict[str, tuple[HostArray, HostArray]] = {}
+        self.samples: dict[str, list[HostArray]] = {}
+        self._fields: list[list[HostArray]] = [[] for _ in range(envs.size)]
         self.outside, self.reused, self.retyped = Counter[str](), set[str](), dict[str, str]()
         self.rewards: list[float] = []
         self.episodes: list[tuple[float, int, bool]] = []
@@ -139,7 +183,10 @@ class _Trial:
                 reward, terminated = read_reward(outcome[0]), read_flag("terminated", outcome[1])
                 done = read_flag("truncated", outcome[2]) or terminated
             required = None if done else self.masked
-            reading = read_observation(self.problem, observation, info, mask, required)
+            if terminated:
+                reading = read_terminal(self.problem, observation, info, mask, self._fields[lane])
+            else:
+                reading = read_observation(self.problem, observation, info, mask, required)
         except TropismError as error:
             raise located(error, lane, self._ages[lane]) from None
         if reading.masked and not self.masked:
@@ -147,7 +194,9 @@ class _Trial:
             sources = [name for name, place in places.items() if find_mask(*place) is not None]
             self.mask_source = sources[0] if sources else "action_masks()"
         self.masked.update(reading.masked)
-        self._note_fields(lane, observation)
+        self._fields[lane] = [np.array(x) for x in reading.fields]
+        if not terminated:  # That observation is never read, and may be anything.
+            self._note_fields(lane, observation)
         if not lane:
             shown = b"".join(np.asarray(x).tobytes() for x in (*reading.fields, reward, done))
             self.digests.append(hashlib.sha256(shown).digest())
@@ -167,10 +216,9 @@ class _Trial:
             low, high = self.ranges.get(leaf.name, (value, value))
             self.ranges[leaf.name] = np.minimum(low, value), np.maximum(high, value)
             if isinstance(leaf, Box):
-                cast = value.astype(leaf.dtype) if not leaf.whole else value
-                self.outside[leaf.name] += bool(
-                    ((cast < leaf.space.low) | (cast > leaf.space.high)).any()
-                )
+                self.outside[leaf.name] += bool(elements.outside(leaf, value).any())
+                if leaf.size <= _MOST_SAMPLED:
+                    self.samples.setdefault(leaf.name, []).append(value)
             if isinstance(given, np.ndarray):
                 earlier, copied = self._kept.get((lane, leaf.name), (given, given))
                 if not np.array_equal(earlier, copied):
@@ -189,21 +237,42 @@ def _report_values(trial: _Trial, found: Findings) -> None:
         ranges["reward"] = np.min(trial.rewards), np.max(trial.rewards)
     for name, (low, high) in ranges.items():
         notes = [f"from {numbers(low)} to {numbers(high)}"]
-        notes += [f"given as {trial.retyped.get(name)}, and converted"] * (name in trial.retyped)
-        notes += ["in a reused buffer, which Tropism copies"] * (name in trial.reused)
+        if name in trial.retyped:
+            notes.append(f"given as {trial.retyped[name]}, and converted")
+        if name in trial.reused:
+            notes.append("in a reused buffer, which Tropism copies")
         found.facts.append(f"  {name}: {'; '.join(notes)}")
-        spread = np.asarray(high - low, np.float64)
-        if trial.outside[name]:
-            found.warnings.append(
-                f"{name} left its declared bounds {trial.outside[name]:,} times. That is accepted."
-            )
-        if name != "reward" and not spread.any() and not found.errors:
-            found.warnings.append(f"{name} never changed.")
-        if ((spread > 0) & (spread < 1e-5 * np.abs(high))).any():
-            found.warnings.append(
-                f"{name} varies by less than a hundred-thousandth of its size, which 32-bit floats "
-                "hardly resolve. Subtract a typical value in the environment."
-            )
+    for leaf in trial.problem.observations.leaves:
+        if leaf.name in ranges:
+            found.warnings += _about_a_field(trial, leaf, complete=not found.errors)
+    if trial.rewards and _blurred(*ranges["reward"]):
+        found.warnings.append(f"reward {_BLURRED} Subtract a typical value in the environment.")
+
+
+def _blurred(low: HostArray, high: HostArray) -> HostArray:
+    return np.asarray((high > low) & (high - low < 1e-5 * np.abs(high)))
+
+
+def _about_a_field(trial: _Trial, leaf: Leaf, *, complete: bool) -> Iterator[str]:
+    name, (low, high) = leaf.name, trial.ranges[leaf.name]
+    constant = np.asarray(low == high)
+    if complete and constant.all():
+        yield f"{name} never changed."
+    if not isinstance(leaf, Box):
+        return
+    if complete and 0 < constant.sum() < constant.size and image_axis(leaf) is None:
+        yield f"{elements.named(name, constant)} never changed."
+    if trial.outside[name]:
+        beyond = elements.named(name, elements.outside(leaf, low) | elements.outside(leaf, high))
+        yield f"{beyond} left the declared bounds {trial.outside[name]:,} times. That is accepted."
+    for code, places in elements.codes(np.array(trial.samples.get(name, [0]))).items():
+        field = name.partition(".")[2] or name
+        yield (
+            f"{elements.named(name, places)} was {code:.10g}, far from every other value. If that "
+            f'means "no reading", use Network(missing={{{field!r}: {code:.10g}}}).'
+        )
+    if leaf.dtype == np.float32 and (blurred := _blurred(low, high)).any():
+        yield f"{elements.named(name, blurred)} {_BLURRED} Declare and return it as float64."
 
 
 def _report_episodes(trial: _Trial, found: Findings, *, compiled: bool) -> None:
@@ -233,9 +302,10 @@ def _report_episodes(trial: _Trial, found: Findings, *, compiled: bool) -> None:
         )
 
 
-def _repeats(trial: _Trial, envs: HostEnvs) -> bool:
+def _repeats(trial: _Trial, envs: HostEnvs, seed: int = 0) -> bool:
+    """Whether the same actions from this seed show what the start of the trial showed."""
     again = _Trial(trial.problem, envs)
-    again.play(len(trial.rewards) // 4 + 1, np.inf)
+    again.play(len(trial.rewards) // 4 + 1, np.inf, seed)
     return again.digests == trial.digests[: len(again.digests)]
 
 
@@ -252,18 +322,49 @@ def _resumes(trial: _Trial, origin: origins.Origin, envs: HostEnvs) -> bool:
     return again.digests == expected
 
 
-def _report_repeats(repeats: bool, resumes: bool, found: Findings) -> None:
-    found.facts.append(f"The same seed gives the same episodes: {'yes' if repeats else 'no'}")
-    found.facts.append(f"A run would resume exactly: {'yes' if resumes else 'no'}")
-    if not repeats:
+def _has_a_fixed_generator(envs: HostEnvs, problem: Problem) -> bool:
+    """Whether a generator of the environment is in the same state after resets with two seeds."""
+    states = []
+    for seed in (0, _OTHER_SEED):
+        envs.reset(seed, _Trial(problem, envs))
+        states += [origins.as_json(origins.generator_states(x)) for x in singles_of(envs)[:1]]
+    return bool(states) and any(states[1].get(name) == x for name, x in states[0].items())
+
+
+def _report_seeding(trial: _Trial, opening: Opening, found: Findings) -> None:
+    """Play again as a second run would, and as `resume` would, in new copies if there are any."""
+    with opening(1) as opened:
+        repeats = _repeats(trial, on_host(opened))
+    with opening(1) as opened:
+        origin = trial.envs.origins[0] if isinstance(trial.envs, EnvList) else {}
+        resumes = _resumes(trial, origins.as_json(origin), on_host(opened))
+    with opening(1) as opened:
+        envs = on_host(opened)
+        varies = not _repeats(trial, envs, _OTHER_SEED)
+        # An environment without any randomness also shows the same under every seed.
+        ignores = not varies and (
+            not _repeats(trial, envs) or _has_a_fixed_generator(envs, trial.problem)
+        )
+    answers = {
+        "The same seed gives the same episodes": repeats and not ignores,
+        "Another seed gives other episodes": varies,
+        "A run would resume exactly": resumes,
+    }
+    found.facts += [f"{question}: {'yes' if yes else 'no'}" for question, yes in answers.items()]
+    remedy = "Call super().reset(seed=seed), draw every random number from self.np_random"
+    if ignores:
         found.warnings.append(
-            "Seeding does not reproduce. Call super().reset(seed=seed), draw every random number "
-            "from self.np_random, and let reset clear all state."
+            "The environment ignores its seed: each new copy plays the same episodes, so copies "
+            f"and runs do not differ as they should. {remedy}, and use no seed of its own."
+        )
+    elif not repeats:
+        found.warnings.append(
+            "Seeding does not reproduce: the environment ignores its seed, or keeps state from "
+            f"earlier episodes. {remedy}, and let reset clear all state."
         )
     elif not resumes:
         found.facts.append(
-            "  That needs single environments with no state that outlives an episode, such as "
-            "the statistics of a normalising wrapper. Tropism normalises by itself."
+            "  That needs single environments with no state that outlives an episode."
         )
 
 
