@@ -161,6 +161,17 @@ def test_a_credential_is_neither_stored_nor_passed_on(tmp_path):
     assert hint.endswith("tropism resume run --steps 100k --env plant:Plant")
 
 
+@pytest.mark.parametrize(
+    ("last", "stored"), [(None, {"a": 2, "b": 2}), ({"a": np.nan, "b": 9}, {"a": 2, "b": 9})]
+)
+def test_an_unreadable_terminal_observation_keeps_the_earlier_values(last, stored):
+    space = spaces.Dict(a=spaces.Box(0, 9, ()), b=spaces.Box(0, 9, ()))
+    seen = [*({"a": t, "b": t} for t in range(3)), last]
+    env = Scripted(seen.__getitem__, ends=(True, False), observation_space=space)
+    (episode,) = tropism.record(lambda _: 0, env, episodes=1)
+    assert episode["observations"][-1] == stored
+
+
 def test_an_endless_episode_is_truncated():
     with pytest.warns(TropismWarning, match="max_steps"):
         (episode,) = tropism.record(lambda _: 0, Scripted(length=99), episodes=1, max_steps=4)

@@ -17,7 +17,7 @@ from tropism.cli import options
 from tropism.core.errors import TropismError, TropismWarning
 from tropism.core.literals import read_value
 
-_NONE = types.NoneType
+_NONE = type(None)
 _TEXT = (str, os.PathLike)
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 _STARTS_AS_A_NUMBER = re.compile(r"[+-]?\.?\d")

@@ -84,14 +84,14 @@ class Settings:
         pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=kw_only, config=_CONFIG)
         validate, hints, fields = cls.__init__, typing.get_type_hints(cls), dataclasses.fields(cls)
         positional = [field.name for field in fields if field.init and not field.kw_only]
-        nested = {
+        defaults = {
             field.name: field.default_factory()
             if callable(field.default_factory)
             else field.default
             for field in fields
             if isinstance(hint := hints[field.name], type) and issubclass(hint, Settings)
         }
-        nested = {name: x for name, x in nested.items() if isinstance(x, Settings)}
+        nested = {name: x for name, x in defaults.items() if isinstance(x, Settings)}
 
         @functools.wraps(validate)
         def init(self: Settings, *args: Any, **kwargs: Any) -> None:

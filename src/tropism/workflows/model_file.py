@@ -77,7 +77,7 @@ def load(path: Path, network: Network | None, loss: Any) -> Parts:
 
 def _network(saved: dict[str, Any], given: Network | None, path: Path) -> Network:
     """Return the saved settings, with the user's own modules from the given ones."""
-    own = {name: getattr(given, name, None) for name in custom_fields(saved)}
+    own: dict[str, Any] = {name: getattr(given, name, None) for name in custom_fields(saved)}
     if lacking := [name for name, module in own.items() if module is None]:
         raise TropismError(
             f"{path} was fitted with your own {' and '.join(lacking)}, and files hold no code. "

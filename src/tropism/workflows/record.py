@@ -13,7 +13,7 @@ from tropism.agent.learner import uninterrupted
 from tropism.core.counts import read_count
 from tropism.core.errors import TropismError, TropismWarning
 from tropism.core.leaves import Leaf
-from tropism.core.reading import Reading, read_flag, read_observation, read_reward
+from tropism.core.reading import Reading, read_flag, read_observation, read_reward, read_terminal
 from tropism.core.spaces import ActionSpace, Node, Problem, Space
 from tropism.envs import source
 from tropism.envs.host import HostEnvs
@@ -89,6 +89,8 @@ class _Recorder(Table):
         self.problem = Problem(Space(envs.observation_space), ActionSpace(envs.action_space), 1)
         self._masked: set[str] = set()
         self._logs: list[dict[str, Any]] = [{} for _ in range(envs.size)]
+        self._fields: list[list[Any]] = [[] for _ in range(envs.size)]
+        """Each lane's latest observation, in its stored form."""
         self._number = [0] * envs.size
         self._begun = 0
 
@@ -124,12 +126,18 @@ class _Recorder(Table):
 
     def _see(self, lane: int, observation: Any, info: Any, mask: Any, *, final: bool) -> None:
         log, required = self._logs[lane], None if final else self._masked
+        space, before = self.problem.observations, self._fields[lane]
         try:
-            reading: Reading = read_observation(self.problem, observation, info, mask, required)
+            if final and log["terminated"]:
+                reading = read_terminal(self.problem, observation, info, mask, before)
+                observation = _mended(space, observation, log["observations"][-1], reading, before)
+            else:
+                reading = read_observation(self.problem, observation, info, mask, required)
         except TropismError as error:
             raise self._located(error, lane, len(log["observations"])) from None
+        self._fields[lane] = [np.array(x) for x in reading.fields]
         self._masked.update(reading.masked)
-        log["observations"].append(_copied(self.problem.observations, observation))
+        log["observations"].append(_copied(space, observation))
         legal = np.ones(self.problem.actions.mask_size, bool)
         log["masks"].append(legal if reading.mask is None else legal & reading.mask)
 
@@ -154,6 +162,15 @@ class _Recorder(Table):
         parts = {leaf: place for leaf, place in places if leaf.name in self._masked}
         masks = [_nested(actions.tree, parts, flags) for flags in log.pop("masks")]
         return {**log, "masks": masks} if parts else log
+
+
+def _mended(space: Space, value: Any, earlier: Any, reading: Reading, before: list[Any]) -> Any:
+    """Return a terminal observation, with its earlier value for each field that was unreadable."""
+    kept = [x is old for x, old in zip(reading.fields, before, strict=True)]
+    if all(kept):
+        return earlier
+    parts = zip(kept, space.split(earlier), space.split(value), strict=True)
+    return space.join(old if keep else new for keep, old, new in parts)
 
 
 def _copied(space: Space, value: Any) -> Any:
