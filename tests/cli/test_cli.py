@@ -189,7 +189,7 @@ def test_distill_show_export_and_train_on(run):
 
 def test_several_seeds(run):
     code, output = run(f"tropism train tropism/CartPole-v1 {SMALL} --seeds 3 --seed 5 --out all")
-    assert (code, sorted(path.name for path in Path("all").iterdir())) == (
+    assert (code, sorted(path.name for path in Path("all").glob("[!.]*"))) == (
         0,
         ["seed-5", "seed-6", "seed-7"],
     )

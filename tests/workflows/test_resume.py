@@ -26,6 +26,7 @@ from tests.support import (
 )
 from tropism import TropismError, TropismWarning
 from tropism.drivers import journal
+from tropism.envs import sharing
 from tropism.storage.runs import Run
 
 TINY = tropism.PPO(network=SMALL, rollout_steps=100, epochs=2)
@@ -59,7 +60,8 @@ class Walk(gym.Env):
 
 
 @pytest.fixture(autouse=True)
-def _no_fault():
+def _no_fault(monkeypatch):
+    monkeypatch.setattr(sharing, "conflict", lambda *arguments: None)  # It would take calls.
     Walk.calls, Walk.fault_at = 0, None
 
 
@@ -225,6 +227,11 @@ def test_what_the_folder_cannot_name_is_asked_for(whole, tmp_path):
     assert Run(whole).describe()["steps"] == STEPS
 
 
+class Prices:
+    def get(self, key, default):
+        return default
+
+
 class Paid(Scripted):
     def __init__(self, prices=None, extra=0):
         super().__init__(pay=lambda action, t: (prices or {}).get((t,), 0) + extra)
@@ -242,10 +249,10 @@ def test_the_environments_arguments_come_back_unchanged_or_are_asked_for(tmp_pat
     with pytest.warns(TropismWarning, match="did not repeat"):
         assert earned(tmp_path / "a", 72, env_kwargs={"extra": 1}) == 3
     assert earned(tmp_path / "a", 96) == 3
-    begin(tmp_path / "b", extra=np.float32(2))
+    begin(tmp_path / "b", extra=2, prices=Prices())
     with pytest.raises(TropismError, match="not plain data"):
         earned(tmp_path / "b", 48)
-    assert earned(tmp_path / "b", 48, env_kwargs={"extra": np.float32(2)}) == 6
+    assert earned(tmp_path / "b", 48, env_kwargs={"prices": Prices()}) == 6
 
 
 def test_an_environment_may_change_the_working_folder(tmp_path, monkeypatch):

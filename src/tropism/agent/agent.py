@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import warnings
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -13,8 +14,10 @@ import gymnasium
 from tropism.agent import saving
 from tropism.agent.collector import Collector, Share
 from tropism.agent.experience import Backlog
-from tropism.agent.keeper import Keeper
+from tropism.agent.keeper import Keeper, read_best
 from tropism.agent.learner import Learner
+from tropism.agent.saving import Progress
+from tropism.agent.selection import Selection, version
 from tropism.algorithms import Algorithm
 from tropism.algorithms.off_policy import OffPolicy
 from tropism.core.counts import read_count, read_number
@@ -45,12 +48,14 @@ class Agent:
         envs: The number of simulators in your own loop. They may finish their steps in any order.
         out: A run folder, to which the agent saves itself now and then. If it holds a run, the
             agent goes on from there. End with `close`, or use the agent in a `with` block.
+            Otherwise it takes its last checkpoint when it is dropped, or the interpreter exits.
         checkpoint_seconds: As for `train`.
         device: As for `train`.
     """
 
     _metrics: Row
     _keeper: Keeper | None
+    _selection: Selection | None
 
     def __init__(
         self,
@@ -82,9 +87,12 @@ class Agent:
                     keeper.create(learner, {"env": None, "steps": None, "envs": envs})
                 stack.pop_all()
             self._keeper = keeper
+            self._finalizer = weakref.finalize(self, _close_abandoned, vars(self), os.getpid())
 
-    def _hold(self, learner: Learner, envs: int) -> Self:
+    def _hold(self, learner: Learner, envs: int, progress: Progress | None = None) -> Self:
         self._learner = learner
+        self._selection = Selection.restore(learner, progress or {})
+        self._longest: int = (progress or {}).get("longest_episode", 0)
         self._envs = envs
         self._collector: Collector | None = None
         self._backlog = Backlog(learner)
@@ -98,12 +106,13 @@ class Agent:
         learner, progress = keeper.read(self._learner.requested)
         learner.problem.require_spaces(self.observation_space, self.action_space)
         learner.prefer(device)
-        self._hold(learner, learner.problem.envs)
+        self._hold(learner, learner.problem.envs, progress)
         collector = self._own_loop(0)
         if collector.restore(progress):
             for lane in range(self._envs):
                 collector.cut(lane)
         self._metrics = keeper.reopen(learner, progress)
+        keeper.run.write_description({**keeper.run.describe(), **saving.describe(learner)})
         if envs != self._envs:
             self._keeper = keeper
             self.envs = envs
@@ -117,6 +126,7 @@ class Agent:
     def close(self) -> None:
         """With `out`, take a last checkpoint and let go of the folder. The agent stays usable."""
         if self._keeper is not None:
+            self._finalizer.detach()
             with self._keeper:
                 try:
                     self._checkpoint()
@@ -126,10 +136,33 @@ class Agent:
     def _checkpoint(self) -> None:
         assert self._keeper is not None
         progress = self._collector.progress() if self._collector else {}
-        self._keeper.checkpoint(self._learner, progress)
+        self._keeper.checkpoint(self._learner, {**progress, **self._progress()})
+
+    def _progress(self) -> Progress:
+        """Return what a file holds of the agent beside its learner. `holding` reads it."""
+        selected = self.selection.progress(self._learner) if self.selection else {}
+        return {**selected, "longest_episode": self._longest}
 
     def __repr__(self) -> str:
-        return f"<Agent: {type(self.algorithm).__name__} after {self.steps:,} steps>"
+        text = f"{type(self.algorithm).__name__} after {self.steps:,} steps"
+        if self._selected is not self._learner:
+            text += f", with the best policy, of step {self._selected.steps:,}"
+        return f"<Agent: {text}>"
+
+    @property
+    def selection(self) -> Selection | None:
+        """Which policy of its last run the agent uses: its `steps`, and the `reason`.
+
+        It is None if no run has selected one, or if the agent has learned since.
+        """
+        if self._selection is not None and self._selection.made_for != version(self._learner):
+            self._selection = None
+        return self._selection
+
+    @property
+    def _selected(self) -> Learner:
+        """The state whose policy the agent uses. It is for reading, and may have no replay."""
+        return (self.selection and self.selection.earlier) or self._learner
 
     @property
     def algorithm(self) -> Algorithm:
@@ -290,16 +323,23 @@ class Agent:
             self._show(tally, log=tally.steps >= least)
 
     def _show(self, tally: Tally, *, log: bool) -> None:
+        self._longest = max(self._longest, tally.longest)
         seconds = {"seconds": self._keeper.elapsed} if self._keeper else {}
         self._metrics = {"steps": self.steps, "updates": self.updates, **seconds, **tally.row()}
         if log and self._keeper is not None:
             self._keeper.log(self._metrics)
 
-    def policy(self, *, deterministic: bool = True, seed: int = 0) -> Policy:
-        """A frozen copy of the policy. With `deterministic=False` it samples, seeded by `seed`."""
+    def policy(self, *, deterministic: bool = True, seed: int = 0, last: bool = False) -> Policy:
+        """A frozen copy of the policy. With `deterministic=False` it samples, seeded by `seed`.
+
+        It is the policy that `selection` names. `last=True` gives the one that training ended with.
+        """
         self._warn_if_untrained()
         noise_seed = None if deterministic else read_count("seed", seed, minimum=0)
-        return Policy(self._learner.actor, self._learner.masked, noise_seed)
+        learner = self._learner if last else self._selected
+        policy = Policy(learner.actor, self._learner.masked, noise_seed)
+        vars(policy)["longest_episode"] = self._longest  # `evaluate` lets episodes last as long.
+        return policy
 
     def rules(self, names: Names = None) -> Rules:
         """If the policy is a tree, its rules, to print or to draw.
@@ -307,7 +347,7 @@ class Agent:
         `names` lists the elements of a flat observation. Or it maps the names of fields and of
         action parts to a new name, or to a list for their elements, or for a choice's options.
         """
-        return rules_of(self._learner.actor, self._learner.masked, names)
+        return rules_of(self._selected.actor, self._learner.masked, names)
 
     def explain(self, observation: Any, info: Info = None, *, mask: Any = None) -> Explanation:
         """If the policy is a tree, the path behind its action. `Rules.explain` has your names."""
@@ -319,7 +359,7 @@ class Agent:
         With `replay`, the file also holds the experience that the algorithm has kept.
         """
         self._warn_if_untrained()
-        saving.save(self._learner, Path(path).expanduser(), replay=replay)
+        saving.save(self._learner, Path(path).expanduser(), self._progress(), replay=replay)
 
     def _own_loop(self, env: int) -> Collector:
         if not hasattr(env, "__index__") or not 0 <= env < self._envs:
@@ -368,14 +408,30 @@ def require_settings(algorithm: Any) -> Algorithm:
 
 
 def load(path: str | os.PathLike[str], *, algorithm: Algorithm | None = None) -> Agent:
-    """The agent in a file that `Agent.save` wrote, or the newest one in a run folder.
+    """The agent in a file that `Agent.save` wrote, or the one in a run folder.
+
+    It uses the policy that its run selected, and trains on from the last state.
 
     Files hold no code. If the agent used your own module, optimiser or algorithm, pass its settings
     again as `algorithm`; they are checked against the names and shapes of the saved arrays.
     """
     settings = None if algorithm is None else require_settings(algorithm)
-    return holding(saving.load(Path(path).expanduser(), settings))
+    path = Path(path).expanduser()
+    agent = holding(*saving.read(path, settings))
+    if path.is_dir() and (best := read_best(Run(path), agent._learner)):
+        kept, about = best
+        if about["at"] > agent.steps:  # The run was killed after it had written this.
+            agent._selection = Selection.of(kept, agent._learner, about["reason"])
+    return agent
 
 
-def holding(learner: Learner) -> Agent:
-    return Agent.__new__(Agent)._hold(learner, envs=1)
+def holding(learner: Learner, progress: Progress | None = None) -> Agent:
+    return Agent.__new__(Agent)._hold(learner, 1, progress)
+
+
+def _close_abandoned(attributes: dict[str, Any], process: int) -> None:
+    """Close an agent that was dropped, or is still open at exit. A forked child leaves it alone."""
+    agent = Agent.__new__(Agent)
+    agent.__dict__ = attributes
+    if os.getpid() == process and agent._keeper is not None and agent._keeper.run.exists:
+        agent.close()

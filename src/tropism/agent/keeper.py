@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, Self
 
-from tropism.agent import saving
+from tropism.agent import saving, selection
 from tropism.agent.learner import Learner
 from tropism.agent.saving import Progress
 from tropism.algorithms import Algorithm
@@ -32,7 +32,6 @@ class Keeper:
         self.pace(seconds)
         self._rows = 0
         self._whole = True
-        self._best: float | None = None
 
     def pace(self, seconds: float | None) -> None:
         """Set the time between checkpoints."""
@@ -49,9 +48,11 @@ class Keeper:
         with contextlib.suppress(OSError):  # Events are made again from the metrics on resuming.
             self._stack.close()
 
-    def create(self, learner: Learner, description: Mapping[str, Any]) -> None:
+    def create(
+        self, learner: Learner, description: Mapping[str, Any], progress: Progress | None = None
+    ) -> None:
         self.run.require_unused()
-        self.checkpoint(learner, {})
+        self.checkpoint(learner, progress or {})
         description = {**description, "seed": learner.seed, **saving.describe(learner)}
         self.run.write_description({**description, "versions": versions()})
         self._start_log([])
@@ -62,14 +63,11 @@ class Keeper:
 
     def reopen(self, learner: Learner, progress: Progress) -> Row:
         """Take the folder back to the checkpoint that was read, and return its last row."""
-        rows = self.run.rows()[: progress.get("rows")]
         self._began -= progress.get("seconds", 0.0)
         with writing(self.run.folder):
             self.run.rewind(learner.steps)
-        self.run.replace_rows(rows)
+        rows = self.run.rewind_rows(learner.steps, learner.updates, progress.get("rows"))
         self._start_log(rows)
-        with contextlib.suppress(TropismError):
-            self._best = files.read_arrays(self.run.best)[1]["evaluation"]
         return rows[-1] if rows else {}
 
     def _start_log(self, rows: list[Row]) -> None:
@@ -115,12 +113,13 @@ class Keeper:
             frugal = max(_SECONDS, (now - began) / _COST)
             self._due = now + (frugal if self._seconds is None else self._seconds)
 
+    def keep_best(self, best: Learner, at: int, reason: str, longest: int = 0) -> None:
+        """Write the policy that is the best after `at` steps, as an agent of its own."""
+        about = {"best": {"at": at, "reason": reason}, "longest_episode": longest}
+        saving.save(best, self.run.best, about, replay=False)
+
     def offer(self, learner: Learner, evaluation: float) -> None:
-        """Keep the agent as the best, unless an earlier one scored more."""
-        if self._best is None or evaluation >= self._best:
-            arrays, header = saving.contents(learner, replay=False)
-            files.write_arrays(self.run.best, arrays, {**header, "evaluation": evaluation})
-            self._best = evaluation
+        self.keep_best(learner, learner.steps, f"its evaluation was {evaluation:.4g}")
 
     def discard(self) -> None:
         """Remove a run that failed before its first step."""
@@ -130,3 +129,14 @@ class Keeper:
         for events in self.run.folder.glob(PATTERN):
             events.unlink()
         self.run.remove()
+
+
+def read_best(run: Run, learner: Learner) -> tuple[Learner, dict[str, Any]] | None:
+    """Return the run's best policy as a snapshot, with when and why it was written.
+
+    It returns None if the file is missing, damaged, or was not written by this learner's run.
+    """
+    with contextlib.suppress(TropismError, KeyError):
+        arrays, header = files.read_arrays(run.best)
+        return selection.from_arrays(header, learner, arrays), header["progress"]["best"]
+    return None

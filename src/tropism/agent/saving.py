@@ -65,13 +65,17 @@ def contents(
     return arrays, header
 
 
-def save(learner: Learner, path: Path, *, replay: bool) -> None:
-    files.write_arrays(path, *contents(learner, replay=replay))
+def save(learner: Learner, path: Path, progress: Progress, *, replay: bool) -> None:
+    files.write_arrays(path, *contents(learner, replay=replay, progress=progress))
+
+
+def read(path: Path, algorithm: Algorithm | None) -> tuple[Learner, Progress]:
+    found = Run(path).read_newest() if path.is_dir() else (path, *files.read_arrays(path))
+    return restore(*found, algorithm)
 
 
 def load(path: Path, algorithm: Algorithm | None) -> Learner:
-    found = Run(path).read_newest() if path.is_dir() else (path, *files.read_arrays(path))
-    return restore(*found, algorithm)[0]
+    return read(path, algorithm)[0]
 
 
 def restore(
@@ -107,6 +111,7 @@ def restore(
 def _learner(header: dict[str, Any], algorithm: Algorithm | None, path: Path) -> Learner:
     saved = header["settings"]
     if algorithm is not None:
+        algorithm = algorithm.completed("network", saved["network"])
         _require_same_policy(saved, algorithm.to_json(), path)
     elif custom := custom_fields({"algorithm": header["algorithm"], **saved}):
         raise TropismError(

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 import typer
 
 import tropism
-from tropism.cli.env_arguments import read_env_args
 from tropism.core.errors import TropismError
 
 Env = Annotated[
@@ -86,8 +85,10 @@ def environment_of(
     run: Path, env: str | None, env_args: list[str] | None, command: list[str]
 ) -> tuple[str, dict[str, Any]]:
     """The environment and its arguments: as given, or else those of the agent's run folder."""
+    from tropism.cli.env_arguments import _parameters
+    from tropism.cli.saved import saved_arguments
+    from tropism.envs import source
     from tropism.storage.runs import Run
-    from tropism.workflows.plan import saved_kwargs
 
     near = [Run(folder) for folder in (run, run.parent, run.parent.parent)]
     inside = [True, run.name == near[1].best.name, run.parent.name == "checkpoints"]
@@ -98,10 +99,19 @@ def environment_of(
         raise TropismError(f"{run} does not name its environment. Add --env ENV.")
     if env is None and ":" in str(own):
         raise TropismError(
-            f"The run's environment needs an import, and nothing that a file names is imported. "
-            f"If you trust it, run: {shlex.join([*command, '--env', str(own)])}"
+            f"The run's environment, {source.shown(trained)}, needs an import, and nothing that a "
+            "file names is imported. If you trust it, run: "
+            + shlex.join([*command, "--env", str(own)])
         )
     import_from_current_folder(env)
-    same = env is None or env.rpartition(":")[2] == str(own).rpartition(":")[2]
-    env = env or str(own)
-    return env, read_env_args(env, env_args, saved_kwargs(trained) if same else {})
+    env, names = env or str(own), source.shown_arguments(trained).keys()
+    if names and env.rpartition(":")[2] != str(own or trained.get("env_name")).rpartition(":")[2]:
+        accepted = _parameters(env).keys()
+        if not (names <= accepted or (own is None and (names & accepted or "kwargs" in accepted))):
+            print(f"{env} does not get the arguments of {source.shown(trained)}.", file=sys.stderr)
+            trained = {}
+    kwargs = saved_arguments(trained, env, env_args)
+    if kwargs:
+        call = source.shown({"env": env, "env_kwargs": source.encode(kwargs)})
+        print(f"The environment is {call}.", file=sys.stderr)
+    return env, kwargs

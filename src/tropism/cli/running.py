@@ -36,6 +36,8 @@ from tropism.cli.arguments import (
     environment_of,
     import_from_current_folder,
 )
+from tropism.cli.env_arguments import read_env_args
+from tropism.cli.saved import Last, load_agent, saved_arguments
 from tropism.core.counts import read_count
 
 
@@ -75,18 +77,19 @@ def train(
     if memory_share is not None:
         tropism.configure(memory_share=memory_share)
     flags = {"algorithm": algorithm, "steps": steps, "seed": seed, "envs": envs}
-    kwargs = options.assign({}, env_args)
     chosen, run = options.settings_and_plan(config, changes, flags)
     import_from_current_folder(env, eval_env)
+    kwargs = read_env_args(env, env_args)
     out = out or options.new_run_folder(env)
     episodes = read_count("eval-episodes", eval_episodes, minimum=0)
     shared = {"steps": run["steps"], "envs": run["envs"], "out": out, "env_kwargs": kwargs}
     shared |= {"eval_episodes": episodes, "device": device, "cluster": cluster}
+    shared["step_seconds"] = step_seconds
     if seeds is not None:
         single = {"max-seconds": max_seconds, "target-return": target_return, "eval-env": eval_env}
         single |= {"eval-every": eval_every, "checkpoint-seconds": checkpoint_seconds}
         single |= {"workers": workers or None, "overlap": overlap or None}
-        single |= {"step-seconds": step_seconds, "max-restarts": max_restarts}
+        single |= {"max-restarts": max_restarts}
         if given := [name for name, option in single.items() if option is not None]:
             raise tropism.TropismError(
                 f"--{given[0]} is for one run. Leave it out, or leave --seeds out."
@@ -112,11 +115,10 @@ def train(
             checkpoint_seconds=checkpoint_seconds,
             workers=workers or 0,
             overlap=overlap,
-            step_seconds=step_seconds,
             max_restarts=max_restarts,
             **shared,
         )
-        trained.append(agent.steps)
+        trained.append(agent)
 
 
 def resume(
@@ -138,42 +140,48 @@ def resume(
     if memory_share is not None:
         tropism.configure(memory_share=memory_share)
     from tropism.algorithms import named
+    from tropism.storage.run_group import RunGroup
     from tropism.storage.runs import Run
-    from tropism.workflows.plan import saved_kwargs
+    from tropism.workflows.resume import is_finished
 
     staffing: dict[str, Any] = {"workers": workers, "cluster": cluster}
     staffing |= {"step_seconds": step_seconds, "max_restarts": max_restarts}
-    if inner := Run(run).inner:
-        for each in inner:
-            resume(
-                each.folder,
-                steps,
-                changes,
-                env,
-                env_args,
-                eval_env,
-                max_seconds,
-                device,
-                **staffing,
-            )
+    if (group := RunGroup(run)).exists:
+        given = steps, changes, env, env_args, eval_env, max_seconds, device
+        with group.locked():
+            for each in Run(run).inner:
+                resume(each.folder, *given, **staffing)
         return
     saved, algorithm = Run(run).describe(), None
+    total = None if steps is None else read_count("steps", steps)
+    if (total is None or total >= (saved.get("steps") or 0)) and is_finished(Run(run), total):
+        finished = f"The run in {run} is finished"
+        if changes or env_args:
+            raise tropism.TropismError(
+                f"{finished}, so --set and --env-arg would change nothing. To train it on with "
+                "them, add --steps with a higher total."
+            )
+        then = evaluate_command(run, env or "")
+        print(f"{finished}, and --steps with a higher total would extend it. Next: {then}")
+        return
     if changes:
         algorithm = named(str(saved["algorithm"]))(**options.assign(saved["settings"], changes))
     import_from_current_folder(env, eval_env)
-    with _closing(run, env or str(saved.get("env")), max_seconds) as trained:
+    own = str(saved.get("env"))
+    named_env = env or (own if saved.get("env") and ":" not in own else None)
+    with _closing(run, env or own, max_seconds) as trained:
         agent = tropism.resume(
             run,
             env=env,
             algorithm=algorithm,
-            steps=None if steps is None else read_count("steps", steps),
-            env_kwargs=options.assign(saved_kwargs(saved), env_args) if env_args else None,
+            steps=total,
+            env_kwargs=saved_arguments(saved, named_env, env_args) if env_args else None,
             eval_env=eval_env,
             max_seconds=max_seconds,
             device=device,
             **staffing,
         )
-        trained.append(agent.steps)
+        trained.append(agent)
 
 
 @contextlib.contextmanager
@@ -189,21 +197,31 @@ def _saying_how_to_go_on(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _closing(folder: Path, env: str, max_seconds: float | None) -> Iterator[list[int]]:
-    """Says what to do next. The block puts the agent's steps into the list."""
+def _closing(folder: Path, env: str, max_seconds: float | None) -> Iterator[list[Any]]:
+    """Says what to do next. The block puts the agent into the list."""
     from tropism.storage.runs import Run
 
-    run, began, trained = Run(folder), time.monotonic(), list[int]()
+    run, began, trained = Run(folder), time.monotonic(), list[Any]()
     with _saying_how_to_go_on(folder):
         yield trained
     late = max_seconds is not None and time.monotonic() - began >= max_seconds
-    unfinished = late and trained[0] < run.describe()["steps"]
+    agent = trained[0]
+    unfinished = late and agent.steps < run.describe()["steps"]
     then = run.resume_command if unfinished else evaluate_command(folder, env)
-    print(f"Trained for {trained[0]:,} steps. The run is in {folder}. Next: {then}")
+    used = "last policy"
+    if agent.selection is not None and agent.selection.earlier is not None:
+        used = f"best policy, of step {agent.selection.steps:,}"
+    print(f"Trained for {agent.steps:,} steps, and selected the {used}.")
+    print(f"The run is in {folder}. Next: {then}")
 
 
 def evaluate_command(run: Path, env: str) -> str:
-    return shlex.join(["tropism", "evaluate", str(run), *(["--env", env] if ":" in env else [])])
+    from tropism.envs import source
+    from tropism.storage.runs import Run
+
+    words = ["tropism", "evaluate", str(run), *(["--env", env] if ":" in env else [])]
+    withheld = source.withheld(Run(run).describe()) if Run(run).exists else []
+    return " ".join([shlex.join(words), *(f"--env-arg {name}=..." for name in withheld)])
 
 
 def evaluate(
@@ -211,18 +229,21 @@ def evaluate(
     env: OtherEnv = None,
     episodes: Annotated[str, count("Default: 100.")] = "100",
     seed: Annotated[str, count("Selects the episodes. Default: 0.")] = "0",
-    max_steps: Annotated[str, count("Stop an episode after this many. Default: 10k.")] = "10k",
+    max_steps: Annotated[
+        str | None, count("Cut an episode after this many. Default: 10k, or as long as they last.")
+    ] = None,
     env_args: EnvArgs = None,
     stochastic: Annotated[
         bool, typer.Option("--stochastic", help="Sample actions instead of playing the best.")
     ] = False,
+    last: Last = False,
     as_json: AsJson = False,
     video: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Film the first episode: .mp4 or .gif.")
     ] = None,
 ) -> None:
     """Measure a trained agent's return."""
-    agent = tropism.load(run)
+    agent = load_agent(run, last=last)
     env, kwargs = environment_of(run, env, env_args, ["tropism", "evaluate", str(run)])
     number = read_count("seed", seed, minimum=0)
     result = tropism.evaluate(
@@ -230,15 +251,16 @@ def evaluate(
         env,
         episodes=read_count("episodes", episodes),
         seed=number,
-        max_steps=read_count("max-steps", max_steps),
+        max_steps=None if max_steps is None else read_count("max-steps", max_steps),
         env_kwargs=kwargs,
         video=video,
     )
     summary = {
-        "mean": result.mean,
+        "mean": None if math.isnan(result.mean) else result.mean,
         "stderr": None if math.isnan(result.stderr) else result.stderr,
         "returns": result.returns.tolist(),
         "lengths": result.lengths.tolist(),
         "unfinished": result.unfinished,
+        "policy_steps": agent._selected.steps,
     }
     print(json.dumps(summary) if as_json else result)

@@ -18,6 +18,7 @@ from tropism.cli.arguments import (
     count,
     environment_of,
 )
+from tropism.cli.saved import Last, load_agent
 from tropism.core.counts import read_count
 from tropism.core.writing import write_atomically
 
@@ -30,10 +31,11 @@ def export(
     stochastic: Annotated[
         bool, typer.Option("--stochastic", help="Sample actions, from an input of noise.")
     ] = False,
+    last: Last = False,
 ) -> None:
     """Write the policy as one ONNX file."""
     out = out or (run / "policy.onnx" if run.is_dir() else run.with_name(f"{run.stem}.onnx"))
-    tropism.load(run).policy(deterministic=not stochastic).export(out)
+    load_agent(run, last=last).policy(deterministic=not stochastic).export(out)
     print(f"The policy is in {out}.")
 
 
@@ -60,7 +62,7 @@ def distill(
     """Turn an agent into a decision tree, and save that in a run folder with its rules."""
     from tropism.workflows.distill import summary
 
-    teacher, named = tropism.load(run), options.read_names(names)
+    teacher, named = load_agent(run), options.read_names(names)
     if named:  # A mistake in them should not wait for the training.
         spaces = teacher.observation_space, teacher.action_space
         tropism.Agent(tropism.PPO(network=tropism.SoftTree(depth=1)), *spaces).rules(named)
@@ -98,7 +100,7 @@ def rules(
     leaves: Annotated[int, count("The most ends in the picture. Default: 32.")] = 32,
 ) -> None:
     """Print the rules of an agent that is a tree."""
-    found = tropism.load(run).rules(options.read_names(names))
+    found = load_agent(run).rules(options.read_names(names))
     print(found)
     if picture is not None:
         found.draw(picture, leaves=leaves)

@@ -3,21 +3,25 @@
 import contextlib
 import json
 import os
-import shlex
 import warnings
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from tropism.core.credentials import redact_command
 from tropism.core.errors import TropismError, TropismWarning
 from tropism.core.leaves import HostArray
 from tropism.core.writing import write_atomically, writing
+from tropism.envs import source
 from tropism.storage import files, migrations
 
 _LIBRARIES = ("tropism", "jax", "equinox", "optax", "gymnasium", "numpy")
 
 KEPT_CHECKPOINTS = 3
+
+_ROW = b'{"steps": '
+"""Every row of metrics begins so."""
 
 
 class Run:
@@ -36,15 +40,16 @@ class Run:
 
     @property
     def resume_command(self) -> str:
-        """It names again the environments that need an import, and a cluster's address."""
-        words = ["tropism", "resume", str(self._given)]
+        """It names again the environments that need an import, a cluster and any credential."""
+        words, withheld = ["tropism", "resume", str(self._given)], []
         with contextlib.suppress(TropismError):
             about = (self.inner or [self])[0].describe()
             for option, env in [("--env", about.get("env")), ("--eval-env", about.get("eval_env"))]:
                 words += [option, env] if isinstance(env, str) and ":" in env else []
             if (cluster := about.get("staffing", {}).get("cluster")) not in (None, "ray"):
                 words += ["--cluster", str(cluster)]
-        return shlex.join(words)
+            withheld = [f"--env-arg {name}=..." for name in source.withheld(about)]
+        return " ".join([redact_command(words), *withheld])
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -125,17 +130,34 @@ class Run:
         for name in sorted(files, key=lambda name: (name.startswith("checkpoints/"), name)):
             write_atomically(self.folder / name, files[name])
 
-    def rows(self) -> list[dict[str, Any]]:
-        """The metrics so far. A line that is still being written, or was cut off, is left out."""
-        rows = []
-        with contextlib.suppress(FileNotFoundError), self._metrics.open("rb") as file:
-            for line in file:
-                with contextlib.suppress(ValueError):
-                    rows.append(json.loads(line))
-        return rows
+    def _lines(self) -> list[bytes]:
+        with contextlib.suppress(FileNotFoundError):
+            return self._metrics.read_bytes().splitlines(keepends=True)
+        return []
 
-    def replace_rows(self, rows: list[dict[str, Any]]) -> None:
-        write_atomically(self._metrics, b"".join(map(_line, rows)))
+    def rows(self) -> list[dict[str, Any]]:
+        """The metrics so far. A line that is still being written, or is no row, is left out."""
+        return [row for row in map(_row, self._lines()) if row is not None]
+
+    def rewind_rows(self, steps: int, updates: int, count: int | None) -> list[dict[str, Any]]:
+        """Remove the rows that came after a checkpoint of `count` rows, and return the others.
+
+        Lines that the user has added stay where they are.
+        """
+        lines, rows = [], list[dict[str, Any]]()
+        for line in self._lines():
+            row = _row(line)
+            if row is not None and isinstance(row.get("updates"), int):
+                counted = count is None or len(rows) < count
+                position = row["steps"], row["updates"]
+                if position > (steps, updates) or (position == (steps, updates) and not counted):
+                    continue
+                rows.append(row)
+            elif row is None and not line.endswith(b"\n") and _ROW.startswith(line[: len(_ROW)]):
+                continue  # A kill cut this row off.
+            lines.append(line if line.endswith(b"\n") else line + b"\n")
+        write_atomically(self._metrics, b"".join(lines))
+        return rows
 
     def add_row(self, row: Mapping[str, Any]) -> None:
         with writing(self._metrics), self._metrics.open("ab") as file:
@@ -145,8 +167,8 @@ class Run:
         return self._checkpoints / f"step-{steps:012d}.safetensors"
 
     def checkpoints(self) -> list[Path]:
-        """The newest first."""
-        return sorted(self._checkpoints.glob("step-*.safetensors"), reverse=True)
+        """The newest first. Other files in their folder are the user's."""
+        return sorted(self._checkpoints.glob(f"step-{'[0-9]' * 12}.safetensors"), reverse=True)
 
     def add_checkpoint(
         self, steps: int, arrays: Mapping[str, Any], header: Mapping[str, Any]
@@ -190,6 +212,14 @@ class Run:
 
 def versions() -> dict[str, str]:
     return {name: metadata.version(name) for name in _LIBRARIES}
+
+
+def _row(line: bytes) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        row = json.loads(line)
+        if isinstance(row, dict) and isinstance(row.get("steps"), int | float):
+            return row
+    return None
 
 
 def _line(row: Mapping[str, Any]) -> bytes:

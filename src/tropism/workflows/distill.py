@@ -1,11 +1,12 @@
 """`distill`: any agent as a soft decision tree."""
 
+import contextlib
 import dataclasses
 import math
 import os
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ from tropism.supervised.predictor import Examples, Predictor
 from tropism.workflows import cloning
 from tropism.workflows.evaluate import play
 from tropism.workflows.plan import Plan
-from tropism.workflows.playing import MAX_STEPS
+from tropism.workflows.playing import step_limit
 from tropism.workflows.valuing import Material, Valuer
 
 _ROUNDS, _ENVS = 10, 4
@@ -105,14 +106,17 @@ def distill(
     run = None if out is None else Run(Path(out).expanduser())
     if run is not None:
         run.require_unused()
+        about = {**Plan(env, env_kwargs, 1).to_json(), "steps": None}
     agent._warn_if_untrained()
 
     def say(text: str) -> None:
         if progress:
             print(text, file=sys.stderr, flush=True)
 
-    with open_envs(env, envs, _ENVS, env_kwargs) as opened:
-        teacher = agent._learner
+    with contextlib.ExitStack() as stack:
+        keeper = None if run is None else stack.enter_context(_reserved(run))
+        opened = stack.enter_context(open_envs(env, envs, _ENVS, env_kwargs))
+        teacher, limit = agent._selected, step_limit(opened, agent._longest)
         teacher.problem.require_spaces(opened.observation_space, opened.action_space)
         lessons = _Lessons(
             teacher, shape, opened, math.ceil(steps / (_ROUNDS + 1) / opened.size), seed
@@ -121,32 +125,49 @@ def distill(
             share = lessons.attend(last=number == _ROUNDS - 1)
             if number:
                 say(f"Round {number + 1} of {_ROUNDS}: agreement {share:.1%}")
-        student, report = lessons.graduate()
+        student, report = lessons.graduate(limit)
         for prefix, learner in [("", student), ("teacher_", teacher)]:
-            result = play(
-                Policy(learner.actor, learner.masked, None), opened, episodes, seed, MAX_STEPS
-            )
+            policy = Policy(learner.actor, student.masked, None)
+            result = play(policy, opened, episodes, seed, limit)
             report |= {f"{prefix}return": result.mean, f"{prefix}stderr": result.stderr}
-
-    tree = holding(student)
-    tree._metrics = {name: None if math.isnan(x) else x for name, x in report.items()}
-    if run is not None:
-        with Keeper(run, None) as keeper:
-            about = {**Plan(env, env_kwargs, 1).to_json(), "steps": None, "envs": opened.size}
-            keeper.create(student, {**about, "distilled": tree.metrics})
+            if result.unfinished:
+                report[f"{prefix}unfinished"] = result.unfinished
+        tree = holding(student, {"longest_episode": agent._longest})
+        tree._metrics = {name: None if math.isnan(x) else x for name, x in report.items()}
+        if keeper is not None:
+            about |= {"envs": opened.size, "distilled": tree.metrics}
+            keeper.create(student, about, tree._progress())
     say(summary(tree))
     if "memory" in report:
         warnings.warn(_about_memory(report), TropismWarning, stacklevel=2)
     return tree
 
 
+@contextlib.contextmanager
+def _reserved(run: Run) -> Iterator[Keeper]:
+    """Take the folder before the work, and leave none behind if the work fails."""
+    with Keeper(run, None) as keeper:
+        run.require_unused()
+        try:
+            yield keeper
+        except BaseException:
+            if not run.exists:
+                keeper.discard()
+            raise
+
+
 def summary(tree: Agent) -> str:
     """What `distill` reports."""
     found: Any = tree.metrics
-    tree_return, teacher_return = (
-        f"{found[f'{who}return']:.6g}" + (f" ± {x:.2g}" if (x := found[f"{who}stderr"]) else "")
-        for who in ("", "teacher_")
-    )
+
+    def shown(who: str) -> str:
+        mean, error, cut = (found.get(who + x) for x in ("return", "stderr", "unfinished"))
+        text = "unknown" if mean is None else f"{mean:.6g}"
+        if error:
+            text += f" ± {error:.2g}"
+        return f"{text} (without {cut} episodes that were cut)" if cut else text
+
+    tree_return, teacher_return = shown(""), shown("teacher_")
     return (
         f"Return {tree_return} with {tree.rules().leaves} leaves; the teacher's is "
         f"{teacher_return}. They agree on {found['agreement']:.1%} of the tree's steps."
@@ -226,12 +247,12 @@ class _Lessons:
         self._actor = actor.with_output(predictor.output)
         return self._followed(rows, labels)["agreement"]
 
-    def graduate(self) -> tuple[Learner, dict[str, float]]:
+    def graduate(self, limit: int) -> tuple[Learner, dict[str, float]]:
         """The tree's own episodes give its traffic, the report, and a critic to train on with."""
         actor, student, teacher = self._actor, self._student, self._teacher
         self._restart(actor)
         played, ended = list[Any](), np.zeros(self._envs.size, bool)
-        while not ended.all() and len(played) * self._length < MAX_STEPS:
+        while not ended.all() and len(played) * self._length < limit:
             played.append(self._play(actor))
             ended |= played[-1][0].done.any(0)
         rows, labels = jax.tree.map(lambda *xs: np.concatenate(xs), *played)

@@ -16,7 +16,7 @@ from tropism.core.counts import read_count
 from tropism.core.errors import TropismWarning
 from tropism.envs.host import HostEnvs
 from tropism.envs.opening import Compiled, on_host, open_envs
-from tropism.workflows.playing import MAX_STEPS, Table, player_of
+from tropism.workflows.playing import Table, player_of, step_limit
 from tropism.workflows.video import film
 
 
@@ -25,24 +25,39 @@ class Evaluation:
     """What `evaluate` measured."""
 
     returns: NDArray[np.float64]
-    """The undiscounted sum of raw rewards in each episode."""
+    """The undiscounted sum of raw rewards in each episode. That of a cut one is incomplete."""
     lengths: NDArray[np.int64]
-    unfinished: int
-    """How many episodes were stopped at `max_steps`."""
+    cut: NDArray[np.bool_]
+    """Whether each episode was stopped at `max_steps` before it had ended."""
+
+    @property
+    def unfinished(self) -> int:
+        """How many episodes were cut."""
+        return int(self.cut.sum())
 
     @property
     def mean(self) -> float:
-        return float(self.returns.mean())
+        """The mean return of the whole episodes. It is NaN if all were cut."""
+        whole = self.returns[~self.cut]
+        return float(whole.mean()) if len(whole) else math.nan
 
     @property
     def stderr(self) -> float:
-        """The standard error of the mean. NaN for a single episode."""
-        count = len(self.returns)
-        return float(self.returns.std(ddof=1)) / math.sqrt(count) if count > 1 else math.nan
+        """The standard error of that mean. It is NaN with fewer than two whole episodes."""
+        whole = self.returns[~self.cut]
+        return float(whole.std(ddof=1)) / math.sqrt(len(whole)) if len(whole) > 1 else math.nan
 
     def __repr__(self) -> str:
-        error = f" ± {self.stderr:.2g}" if len(self.returns) > 1 else ""
-        return f"Mean return {self.mean:.6g}{error} over {len(self.returns)} episodes"
+        whole = len(self.returns) - self.unfinished
+        error = f" ± {self.stderr:.2g}" if whole > 1 else ""
+        text = f"Mean return {self.mean:.6g}{error} over {whole} episodes"
+        if not self.unfinished:
+            return text
+        rate = self.returns[self.cut].sum() / self.lengths[self.cut].sum()
+        return (
+            f"{text if whole else 'No episode ended'}; {self.unfinished} unfinished episodes were "
+            f"cut after {self.lengths.max():,} steps, with a mean reward of {rate:.4g} per step"
+        )
 
 
 def evaluate(
@@ -51,7 +66,7 @@ def evaluate(
     *,
     episodes: int = 100,
     seed: int = 0,
-    max_steps: int = MAX_STEPS,
+    max_steps: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     video: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
@@ -64,11 +79,14 @@ def evaluate(
         env: As for `train`.
         episodes: How many episodes to play.
         seed: Selects the episodes.
-        max_steps: An episode still running after this many steps is stopped, with a warning.
+        max_steps: An episode still running after this many steps is cut, with a warning, and is
+            left out of the mean. The default is the largest of 10,000, the environment's time
+            limit, and twice the longest episode of the agent's training.
         env_kwargs: Arguments for making the environment.
         video: An `.mp4` or `.gif` file, into which the first episode is played and filmed.
     """
-    episodes, max_steps = read_count("episodes", episodes), read_count("max_steps", max_steps)
+    episodes = read_count("episodes", episodes)
+    max_steps = None if max_steps is None else read_count("max_steps", max_steps)
     seed = read_count("seed", seed, minimum=0)
     player = player_of(actor, "actor")
 
@@ -79,8 +97,9 @@ def evaluate(
         result = play(player, opened, episodes, seed, max_steps)
     if result.unfinished:
         warnings.warn(
-            f"{result.unfinished} of {episodes} episodes had not ended after {max_steps} steps, "
-            "and were stopped there. Their returns cover those steps. Raise max_steps to play on.",
+            f"{result.unfinished} of {episodes} episodes had not ended after "
+            f"{result.lengths.max()} steps. They were cut there, and are left out of the mean. "
+            "Raise max_steps to play on.",
             TropismWarning,
             stacklevel=2,
         )
@@ -92,8 +111,9 @@ def play(
     opened: HostEnvs | Compiled,
     episodes: int,
     seed: int,
-    max_steps: int,
+    max_steps: int | None = None,
 ) -> Evaluation:
-    played = [e for _, e in Table(player, on_host(opened), max_steps, seed).episodes(episodes)]
-    returns, lengths = zip(*((e.total, e.length) for e in played), strict=True)
-    return Evaluation(np.array(returns), np.array(lengths), sum(not e.ended for e in played))
+    limit = max_steps or step_limit(opened, getattr(player, "longest_episode", 0))
+    played = [e for _, e in Table(player, on_host(opened), limit, seed).episodes(episodes)]
+    columns = zip(*((e.total, e.length, not e.ended) for e in played), strict=True)
+    return Evaluation(*map(np.array, columns))

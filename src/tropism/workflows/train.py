@@ -16,7 +16,7 @@ from tropism.drivers.crew import Staffing
 from tropism.reports.tally import Row
 from tropism.storage.runs import Run
 from tropism.workflows.plan import Plan
-from tropism.workflows.training import Training, Watch
+from tropism.workflows.training import Training, Watch, describe_task
 
 
 def train(
@@ -45,6 +45,9 @@ def train(
 ) -> Agent:
     """Train a new agent, or an existing one further, and return it.
 
+    The agent uses the better of the run's best and last policies, as `agent.selection` says, and
+    trains on from the last. An exception or Ctrl-C carries the agent as its attribute `agent`.
+
     Args:
         env: A Gymnasium id (`"module:Id-v0"` too), an environment, a function that makes one, a
             vector environment, or a compiled environment such as `"tropism/CartPole-v1"`.
@@ -59,11 +62,13 @@ def train(
         progress: Whether to show progress on standard error.
         env_kwargs: Arguments for making the environment.
         max_seconds: Stop after this much wall time, even if steps remain.
-        target_return: Stop once the latest 20 episodes, or an evaluation, reach this mean return.
+        target_return: Stop once 20 or more of the latest episodes, or an evaluation, reach this
+            mean return beyond the noise.
         eval_env: Where to evaluate during training. By default a further `env` is made for that.
         eval_every: Steps between evaluations. By default they are made only with `out` or
             `eval_env`, and so rarely that they add about a twentieth to the run.
-        eval_episodes: Episodes in each evaluation. 0 turns evaluation off.
+        eval_episodes: Episodes in each evaluation. With 0 none are played, and the policy is
+            selected by the returns of training.
         checkpoint_seconds: Wall time between checkpoints. By default it is a minute, or more if
             they would take over 1% of the time.
         device: Such as `"cpu"`, `"gpu"` or `"gpu:0,1"`. By default a GPU is used if JAX has one,
@@ -81,8 +86,11 @@ def train(
     seed = None if seed is None else read_count("seed", seed, minimum=0)
     settings = algorithm.algorithm if isinstance(algorithm, Agent) else require_settings(algorithm)
     run = None if out is None else Run(Path(out).expanduser())
+    description, task = {}, None
     if run is not None:
         run.require_unused()
+        description = plan.to_json()
+        task = describe_task(plan, description)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(devices.as_default(device))
@@ -105,12 +113,13 @@ def train(
         learner.reseed(learner.seed if seed is None else seed)
         learner.bind(plan.steps)
         plan.steps += first_step
-        training = Training(agent, opened, plan, watch, stack, kept=run is not None)
+        training = Training(agent, opened, plan, watch, stack, task=task)
         training.start()
         keeper = None
         if run is not None:
             keeper = stack.enter_context(Keeper(run, plan.checkpoint_seconds))
-            keeper.create(learner, {**plan.to_json(), "envs": opened.size})
+            description |= {"steps": plan.steps, "envs": opened.size}
+            keeper.create(learner, description, agent._progress())
         try:
             training.run(keeper, first_step)
         except Exception:
@@ -118,4 +127,5 @@ def train(
                 keeper.discard()
             raise
     agent._warn_if_untrained()
+    training.warn()
     return agent

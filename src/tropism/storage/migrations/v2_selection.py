@@ -6,7 +6,10 @@ from tropism.core.leaves import HostArray
 
 
 def agent(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
-    pass
+    """A run's best policy had only its score. A checkpoint had no candidates, and needs none."""
+    if "evaluation" in header:
+        reason = f"its evaluation was {header.pop('evaluation'):.4g}"
+        header.setdefault("progress", {})["best"] = {"at": header["steps"], "reason": reason}
 
 
 def run(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
