@@ -176,4 +176,5 @@ def test_an_endless_episode_is_truncated():
     with pytest.warns(TropismWarning, match="max_steps"):
         (episode,) = tropism.record(lambda _: 0, Scripted(length=99), episodes=1, max_steps=4)
     assert (len(episode["observations"]), len(episode["actions"])) == (5, 4)
-    assert not episode["terminated"]
+    assert (episode["terminated"], episode["unfinished"]) == (False, True)
+    assert len(steps_of([episode], Scripted()).steps.reward) == 4

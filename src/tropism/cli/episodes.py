@@ -23,6 +23,7 @@ from tropism.cli.arguments import (
     import_from_current_folder,
 )
 from tropism.cli.env_arguments import read_env_args
+from tropism.cli.saved import load_agent
 from tropism.core.counts import read_count
 from tropism.core.errors import TropismError
 
@@ -36,7 +37,9 @@ def record(
     env: OtherEnv = None,
     episodes: Annotated[str, count("Default: 100.")] = "100",
     seed: Annotated[str, count("Selects the episodes. Default: 0.")] = "0",
-    max_steps: Annotated[str, count("Truncate an episode after this many. Default: 10k.")] = "10k",
+    max_steps: Annotated[
+        str | None, count("Cut an episode after this many. Default: 10k, or as long as they last.")
+    ] = None,
     env_args: EnvArgs = None,
     stochastic: Annotated[
         bool, typer.Option("--stochastic", help="An agent samples its actions.")
@@ -46,7 +49,7 @@ def record(
     number, saved = read_count("seed", seed, minimum=0), Path(policy).expanduser()
     player: Any
     if saved.exists() or ":" not in policy:
-        player = tropism.load(saved).policy(deterministic=not stochastic, seed=number)
+        player = load_agent(saved).policy(deterministic=not stochastic, seed=number)
         command = ["tropism", "record", policy, "--out", str(out)]
         env, kwargs = environment_of(saved, env, env_args, command)
     elif env is None:
@@ -61,12 +64,14 @@ def record(
         episodes=read_count("episodes", episodes),
         out=out,
         seed=number,
-        max_steps=read_count("max-steps", max_steps),
+        max_steps=None if max_steps is None else read_count("max-steps", max_steps),
         env_kwargs=kwargs,
     )
-    mean = sum(sum(episode["rewards"]) for episode in played) / len(played)
+    returns = [sum(episode["rewards"]) for episode in played if "unfinished" not in episode]
+    whole = f", with a mean return of {sum(returns) / len(returns):.6g}," if returns else ""
+    cut = f" and {len(played) - len(returns):,} that were cut" if len(returns) < len(played) else ""
     then = shlex.join(["tropism", "imitate", str(out)])
-    print(f"{len(played):,} episodes, with a mean return of {mean:.6g}, are in {out}. Next: {then}")
+    print(f"{len(returns):,} episodes{whole}{cut} are in {out}. Next: {then}")
 
 
 def _function(name: str) -> Any:

@@ -19,7 +19,7 @@ from tropism.envs import source
 from tropism.envs.host import HostEnvs
 from tropism.envs.opening import on_host, open_envs
 from tropism.storage.datasets import Writer
-from tropism.workflows.playing import MAX_STEPS, Table, player_of
+from tropism.workflows.playing import Table, player_of, step_limit
 
 
 def record(
@@ -29,13 +29,13 @@ def record(
     episodes: int,
     out: str | os.PathLike[str] | None = None,
     seed: int = 0,
-    max_steps: int = MAX_STEPS,
+    max_steps: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
 ) -> list[dict[str, Any]]:
     """Play whole episodes, and return them for `imitate` or `Agent.experience`.
 
     Each is a dict of n + 1 `observations`, n `actions`, n `rewards`, whether it `terminated`, and
-    n + 1 `masks` if there were any.
+    n + 1 `masks` if there were any. One that `max_steps` cut also has the key `unfinished`.
 
     Args:
         policy: An agent, a policy or any function, as for `evaluate`.
@@ -44,13 +44,16 @@ def record(
         out: A new folder, for a Minari data set. Each episode is stored as soon as it ends.
         seed: Selects the episodes, which are those that `evaluate` plays.
         max_steps: An episode still running after this many steps is truncated, with a warning.
+            The default is as for `evaluate`.
         env_kwargs: Arguments for making the environment.
     """
-    count, max_steps = read_count("episodes", episodes), read_count("max_steps", max_steps)
+    count = read_count("episodes", episodes)
+    max_steps = None if max_steps is None else read_count("max_steps", max_steps)
     seed, player = read_count("seed", seed, minimum=0), player_of(policy, "policy")
     recorded, unfinished = list[dict[str, Any]](), 0
     about = {} if out is None else source.describe(env, env_kwargs)
     with open_envs(env, None, 1, env_kwargs) as opened:
+        max_steps = max_steps or step_limit(opened, getattr(player, "longest_episode", 0))
         table, writer = _Recorder(player, on_host(opened), max_steps, seed), None
         if out is not None:
             writer = Writer(Path(out).expanduser(), table.problem, about)
@@ -60,7 +63,7 @@ def record(
                     log = table.log_of(lane)
                     if writer is not None:
                         writer.add(log)
-                    recorded.append(log)
+                    recorded.append(log if episode.ended else {**log, "unfinished": True})
                 unfinished += not episode.ended
         except BaseException as error:
             if recorded and out is not None:
