@@ -1,7 +1,6 @@
 """Small environments with known answers, and ways to look inside an agent."""
 
 import contextlib
-import dataclasses
 import os
 import re
 import signal
@@ -270,26 +269,25 @@ def scrambled(settings, env, spread=0.3):
         seen.append(reading.fields)
     actor = learner.actor
 
-    def measured(name, moments):
-        field = list(learner.problem.observations.zeros()).index(name)
-        x = np.array([fields[field] for fields in seen], float)
-        x = x if x.shape[1:] == moments.mean.shape else x.reshape(-1, *[1] * moments.mean.ndim)
-        statistics = (np.broadcast_to(y, moments.mean.shape) for y in (x.mean(0), x.var(0) + 1))
-        return type(moments)(np.float32(8), *(y.astype("f") for y in statistics))
-
-    statistics = {name: measured(name, x) for name, x in actor.normalizer.statistics.items()}
+    fields = dict(zip(learner.problem.observations.zeros(), zip(*seen, strict=True), strict=True))
+    spread_out = {name: np.array(x, float) for name, x in fields.items()}
+    for leaf in learner.problem.observations.leaves:
+        if isinstance(leaf, Box) and not leaf.wide:
+            spread_out[leaf.name] += random.normal(size=spread_out[leaf.name].shape)
+    normalizer = jax.jit(type(actor.normalizer).update)(
+        actor.normalizer, spread_out, np.ones(8, bool), None
+    )
     parameters = jax.tree.map(
         lambda x: random.normal(0, spread, x.shape).astype("f") if x.dtype == "f" else x,
         actor.parameters,
     )
-    normalizer = dataclasses.replace(actor.normalizer, statistics=statistics)
     actor = actor.with_parameters(parameters).with_normalizer(normalizer)
     return tropism.Policy(actor, reading.masked, None)
 
 
 def assert_same_exported(policy, env, file, episodes=3):
     """Export, and play whole episodes: choices equal, numbers within 1e-4 of their range."""
-    policy.export(file)
+    policy.export(file, valid=True)
     session = onnxruntime.InferenceSession(file)
     shapes = {x.name: x.shape for x in session.get_inputs()}
     space, actions = Space(env.observation_space), ActionSpace(env.action_space)
@@ -301,7 +299,8 @@ def assert_same_exported(policy, env, file, episodes=3):
                 feed[leaf.name] = np.asarray(x, leaf.dtype)[None]
             for name, flags in split_mask(actions, info.get("action_mask")).items():
                 feed[name.replace("action", "action_mask", 1)] = flags.astype(bool)[None]
-            outputs = session.run(None, feed)
+            *outputs, valid = session.run(None, feed)
+            assert valid.tolist() == [True]
             feed = {"carry": outputs.pop()} if "carry" in shapes else {}
             expected = actions.split(policy(observation, info))
             for leaf, ours, (theirs,) in zip(actions.leaves, expected, outputs, strict=True):

@@ -25,6 +25,7 @@ def test_an_algorithm_gets_each_step_once_and_apart_from_the_own_loop():
     agent.experience(at_random(env, 2))
     with pytest.warns(TropismWarning, match="Call update"):
         agent.policy()
+    assert agent.steps == 7
     agent.update()
     rows = Spy.take()
     assert rows.reward.tolist() == [-1, 10, 11, 12, 10, 11, 12]

@@ -1,5 +1,7 @@
 """An action of many leaves is computed in groups, and must equal its leaves computed alone."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
@@ -7,11 +9,15 @@ from gymnasium import spaces
 
 import tropism
 from tests.support import SMALL, Scripted, assert_same_exported, scrambled
+from tropism.algorithms.sac import expected_value
+from tropism.core import groups
 from tropism.core.groups import groups_of
 from tropism.core.spaces import ActionSpace, consecutive
 from tropism.graph import in_numpy
 from tropism.graph.tracing import trace
 from tropism.nn.heads import ProductHead, UniformHead
+from tropism.nn.options import Options, QHead
+from tropism.workflows.cloning import cloning_loss
 
 KEY = jax.random.key(0)
 LEAVES = [
@@ -99,6 +105,53 @@ def test_a_grouped_distribution_is_its_leaves_side_by_side(family, std):
         np.testing.assert_allclose(total, sum(x[1][i] for x in each), atol=1e-4)
     for ours, theirs in zip(*parts, strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def test_grouped_options_keep_each_leafs_values_and_best_choice():
+    options, mask = Options(MANY, bins=3), some_mask()
+    head, outputs = QHead(1, options, True, KEY), draw(1 + options.width)
+
+    def facts(x, mask):
+        tables = head.given(x)[1]
+        return options.by_name(tables), options.best(tables, mask)
+
+    tables, best = computed(facts, outputs, mask)
+    pieces = consecutive(map(options.width_of, MANY.leaves))
+    for place, (leaf, piece) in enumerate(zip(MANY.leaves, pieces, strict=True)):
+        own, chosen = outputs[:, 1:][:, piece], best[:, MANY.slices[place]]
+        if place == 3:  # Its elements have 2 and 4 options, and the first row is padded with zeros.
+            own = np.insert(own, [2, 2], 0, 1)
+        own = own.reshape(16, leaf.size, -1)
+        np.testing.assert_allclose(tables[leaf.name], own - own.mean(-1)[..., None], atol=1e-6)
+        if isinstance(leaf.space, spaces.Discrete):
+            legal = mask[:, MANY.mask_slices[place]]
+            np.testing.assert_array_equal(chosen[:, 0], np.where(legal, own[:, 0], -1).argmax(-1))
+        elif isinstance(leaf.space, spaces.Box):
+            np.testing.assert_array_equal(chosen, own.argmax(-1) - 1)
+
+
+def test_sac_and_cloning_give_the_same_with_and_without_groups(monkeypatch):
+    head, options = ProductHead(1, MANY, "squashed", None, KEY), Options(MANY)
+    shown = np.zeros((1, MANY.size), np.float32)
+    shown[:, MANY.slices[1]] = -1, 1
+
+    def losses(outputs, values, mask, noise):
+        policy = head.given(outputs, mask)
+        critic = SimpleNamespace(branches=lambda *_: [(0.0, options.tables(values))])
+        action = policy.sample(noise).at[:, MANY.slices[1]].set(shown[:, MANY.slices[1]])
+        cloned = cloning_loss(head, shown, doubt=0.1)(outputs, (action, mask))
+        total = options.total(options.tables(values), action)
+        return expected_value(critic, None, policy, noise), cloned, total
+
+    noise = draw(81, 3)
+    arrays = 4 * draw(len(head.output.bias)) - 2, draw(options.width, 2), some_mask(), noise
+    grouped = jax.jit(lambda *x: losses(*x))(*arrays)
+    with monkeypatch.context() as patched:
+        patched.setattr(groups, "_FEW", len(LEAVES))
+        groups_of.cache_clear()
+        alone = jax.jit(lambda *x: losses(*x))(*arrays)
+    groups_of.cache_clear()
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5, 1e-5), grouped, alone)
 
 
 def test_the_work_to_compile_does_not_grow_with_the_leaves():

@@ -1,7 +1,9 @@
+import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
 
+from tropism.core.field_warnings import constant_fields, outlying_fields
 from tropism.core.moments import Moments
 from tropism.core.normalization import Normalizer, image_axis
 from tropism.core.spaces import Space
@@ -21,19 +23,88 @@ def test_running_moments_match_numpy_in_physical_units_and_skip_padding():
     np.testing.assert_allclose(moments.std, kept.std(0), rtol=1e-3)
 
 
-def fitted(space, *batches, half_life=None):
-    normalizer = Normalizer.initial(Space(space), enabled=True)
+_update = jax.jit(Normalizer.update)
+
+
+def fitted(space, *batches, half_life=None, missing=None, enabled=True):
+    space = Space(space, missing=missing)
+    normalizer = Normalizer.initial(space, enabled=enabled)
     for batch in batches:
-        normalizer = normalizer.update({"observation": batch}, np.ones(len(batch), bool), half_life)
+        stored = {"observation": space.leaves[0].stored(batch).astype(space.leaves[0].storage)}
+        normalizer = _update(normalizer, stored, np.ones(len(batch), bool), half_life)
     return normalizer
 
 
-def test_a_constant_is_exactly_zero_and_an_outlier_is_clipped():
-    normalizer = fitted(spaces.Box(0, 1e6, ()), np.full(1000, 101325.3, "f"))
-    assert normalizer({"observation": np.array([101325.3, 0], "f")})["observation"].tolist() == [
-        0,
-        -10,
-    ]
+def inputs(normalizer, *values):
+    (leaf,) = normalizer.space.leaves
+    found = normalizer({"observation": np.array([leaf.read(x) for x in values], leaf.storage)})
+    return found["observation"].tolist() if len(found) == 1 else found
+
+
+def scaling(normalizer):
+    return normalizer.scaling(normalizer.space.leaves[0])
+
+
+NUMBER, WIDE = spaces.Box(-np.inf, np.inf, ()), spaces.Box(-np.inf, np.inf, (), np.float64)
+NOISE = np.random.default_rng(0).normal(size=(40, 32))
+
+
+def test_an_outlier_is_clipped_and_named():
+    spoiled = NOISE.copy()
+    spoiled[3, 5] = 1e5
+    normalizer = fitted(NUMBER, *spoiled)
+    assert inputs(normalizer, 1, 1e5, -1e5) == pytest.approx([1, 10, -10], abs=0.08)
+    assert "missing={'observation': 100000}" in outlying_fields(normalizer)["observation"]
+    assert not outlying_fields(fitted(NUMBER, *NOISE))
+
+
+def test_a_constant_has_no_influence_and_is_named():
+    batch = np.c_[NOISE[0], np.full(32, 300.0)]
+    normalizer = fitted(spaces.Box(-400, 400, (2,)), batch)
+    assert [x[1] for x in inputs(normalizer, [0, 300], [0, 300.01], [0, -7])] == [0, 0, 0]
+    assert constant_fields(normalizer) == ["observation[1]"]
+
+
+def test_a_number_that_barely_varied_stays_in_the_range_that_was_seen():
+    assert inputs(fitted(NUMBER, *(300 + 1e-3 * NOISE)), 299, 301) == pytest.approx(
+        [-3.5, 3.5], abs=0.6
+    )
+    assert inputs(fitted(NUMBER, *(300 + 10 * NOISE)), 220) == pytest.approx([-8], abs=0.3)
+
+
+def test_a_constant_that_begins_to_move_does_not_swamp_the_others():
+    normalizer = fitted(NUMBER, *np.full((100, 32), 300.0), 300.5 + 0.01 * NOISE[0])
+    assert 0 < inputs(normalizer, 300.5)[0] <= 4
+
+
+@pytest.mark.parametrize("first", [1.7e9, 0.0, -9999.0])
+def test_a_large_offset_loses_no_precision(first):
+    clock = 1.7e9 + 3 * NOISE
+    clock[0, 0] = first
+    found = inputs(fitted(WIDE, *clock), 1.7e9 - 3, 1.7e9 + 0.3, 1.7e9 + 3)
+    assert found == pytest.approx([-1, 0.1, 1], abs=0.1)
+
+
+@pytest.mark.parametrize("space", [NUMBER, WIDE, spaces.Box(-9999, 99, (), np.int16)])
+def test_a_missing_reading_gives_a_flag_and_zero_and_is_in_no_statistic(space):
+    readings = np.where(NOISE > 0, -9999, (50 + 10 * NOISE[::-1]).round())
+    normalizer = fitted(space, *readings, missing={"observation": -9999})
+    present = readings[readings > 0]
+    found = inputs(normalizer, -9999, np.nan, None, 60)
+    expected = (60 - present.mean()) / present.std()
+    assert found["observation"].tolist() == pytest.approx([0, 0, 0, expected], rel=1e-4)
+    assert found["observation is missing"].tolist() == [1, 1, 1, 0]
+    assert not outlying_fields(normalizer)
+
+
+def test_a_missing_choice_is_none_of_its_options():
+    normalizer = fitted(spaces.Discrete(2, start=1), missing={"observation": -1})
+    assert inputs(normalizer, 1, 2, -1, None) == [[1, 0], [0, 1], [0, 0], [0, 0]]
+
+
+def test_bounds_far_wider_than_the_data_give_way_to_statistics():
+    normalizer = fitted(spaces.Box(-1e6, 1e6, ()), *NOISE, enabled="bounds")
+    assert inputs(normalizer, -1, 1) == pytest.approx([-1, 1], abs=0.2)
 
 
 def test_bounds_take_the_place_of_statistics_where_there_are_two():
@@ -47,18 +118,16 @@ def test_bounds_take_the_place_of_statistics_where_there_are_two():
 @pytest.mark.parametrize(("half_life", "mean"), [(None, 3.0), (100.0, 4.0), (50.0, 4.8)])
 def test_a_half_life_forgets(half_life, mean):
     batches = np.zeros(100, "f"), np.full(100, 6, "f")
-    statistics = fitted(spaces.Box(0, 9, ()), *batches, half_life=half_life).statistics
-    np.testing.assert_allclose(statistics["observation"].mean, mean, rtol=1e-6)
+    found = scaling(fitted(spaces.Box(0, 9, ()), *batches, half_life=half_life))
+    np.testing.assert_allclose(found.mean, mean, rtol=1e-6)
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 1, 2)])
 def test_images_have_statistics_for_each_channel(order):
     pixels = np.random.default_rng(0).integers(0, [2, 50, 255], (6, 8, 9, 3), np.uint8)
     batch = pixels.transpose(order)
-    statistics = fitted(spaces.Box(0, 255, batch.shape[1:], np.uint8), batch).statistics
-    np.testing.assert_allclose(
-        statistics["observation"].std.ravel(), pixels.std((0, 1, 2)), rtol=1e-4
-    )
+    found = scaling(fitted(spaces.Box(0, 255, batch.shape[1:], np.uint8), batch))
+    np.testing.assert_allclose(found.scale.ravel(), pixels.std((0, 1, 2)), rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import hypothesis
 import jax
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from applied_tasks import Dispatch, Thermostat
 from gymnasium import spaces
@@ -74,6 +75,7 @@ def test_the_interface(file):
         "action.rest.1": ("int8", "batch", 2),
         "action.tool": ("int64", "batch"),
         "next_carry": ("float32", "batch", 8),
+        "valid": ("bool", "batch"),
     }
     about = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
     tool = {"type": "Discrete", "dtype": "int64", "n": 3, "start": -1}
@@ -145,15 +147,63 @@ def test_a_wrong_translation_is_not_written(primitive, wrong, file, monkeypatch)
 
 
 def test_a_policy_that_samples_takes_its_noise(file):
-    import onnxruntime
-
     env = gym.make("Pendulum-v1")
     agent = tropism.Agent(tropism.PPO(initial_std=0.1), env.observation_space, env.action_space)
     agent.policy(deterministic=False).export(file)
     noise = np.random.default_rng(0).uniform(1e-6, 1, (4000, 2)).astype("f")
     feed = {"observation": np.zeros((4000, 3), "f"), "noise": noise}
-    (torque,) = onnxruntime.InferenceSession(file).run(None, feed)
+    torque, _ = onnxruntime.InferenceSession(file).run(None, feed)
     assert (torque.mean(), torque.std()) == pytest.approx((0, 0.2), abs=0.01)
+
+
+def run(file, **feed):
+    session = onnxruntime.InferenceSession(file)
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(None, feed), strict=True))
+
+
+def test_bad_input_gives_a_legal_action_and_is_flagged(file):
+    env = sampled(spaces.Box(-1, 1, (2,)), spaces.Discrete(3))
+    env.inform = lambda t: {"action_mask": [1, 1, 1]}
+    scrambled(tropism.PPO(network=SMALL), env).export(file)
+    seen = np.float32([[0, 0.5], [np.nan, 0.5], [np.inf, 0], [3e30, 0], [0, 0.5]])
+    masks = np.array([[0, 0, 1], [0, 0, 1], [0, 1, 0], [0, 0, 1], [0, 0, 0]], bool)
+    found = run(file, observation=seen, action_mask=masks)
+    assert found["action"][:4].tolist() == [2, 2, 1, 2]
+    assert found["valid"].tolist() == [True, False, False, False, False]
+
+
+def test_a_number_stays_in_bounds_whatever_the_input_and_the_memory(file):
+    space = spaces.Dict(x=spaces.Box(-1, 1, (1,)), gear=spaces.Discrete(2))
+    network = tropism.Network(hidden=(8,), recurrent="gru", recurrent_size=2)
+    scrambled(tropism.PPO(network=network), sampled(space, spaces.Box(10, 20, (1,)))).export(file)
+    feed = {"observation.x": np.float32([[0], [np.nan], [0], [0]])}
+    feed["observation.gear"] = np.array([1, 1, 7, 1])
+    found = run(file, **feed, carry=np.float32([[0, 0], [0, 0], [0, 0], [np.nan, 0]]))
+    assert ((found["action"] >= 10) & (found["action"] <= 20)).all()
+    assert np.isfinite(found["next_carry"]).all()
+    assert found["valid"].tolist() == [True, False, False, False]
+
+
+def test_a_clock_and_missing_readings_are_read_as_the_policy_reads_them(file):
+    space = spaces.Dict(
+        clock=spaces.Box(0, np.inf, (), np.float64),
+        count=spaces.Box(0, 2**40, (), np.int64),
+        flow=spaces.Box(-1, 1, (1,)),
+    )
+    flows = [0.5, -9999, np.nan, -0.5]
+
+    def observe(t):
+        t += env.np_random.integers(4)
+        return {"clock": 1.7e9 + t / 2, "count": 2**39 + t, "flow": [flows[t % 4]]}
+
+    env = Scripted(observe, length=8, observation_space=space, action_space=spaces.Box(-5, 5, ()))
+    policy = scrambled(tropism.PPO(network=SMALL.replace(missing={"flow": -9999})), env, 0.1)
+    assert_same_exported(policy, env, file)
+    usual = {"clock": 1.7e9, "count": 2**39, "flow": [0.0]}
+    for change in [{"clock": 1.7e9 + 2}, {"count": 2**39 + 3}, {"flow": [-9999]}]:
+        assert abs(policy(usual | change) - policy(usual)) > 1e-3
+    assert policy(usual | {"flow": [-9999]}) == policy(usual | {"flow": [None]})
 
 
 def test_a_missing_package_names_its_extra(file, monkeypatch):

@@ -214,8 +214,8 @@ def test_an_episode_that_outgrows_the_buffer_is_released_as_truncated():
 
 
 def test_a_point_that_rounds_onto_a_boundary_draws_no_empty_slot():
-    """Optimised code may compare the rounded point, and then subtract from the exact one."""
+    """Optimised code may round the point otherwise than the sums that it is compared with."""
     tree = SumTree.of((jnp.arange(30_000) % 16 > 0).astype(jnp.float32))
     uniform = np.float32(np.arange(0, 28_125, 15) / 28_125)
     draw = jax.jit(SumTree.draw, compiler_options={"xla_backend_optimization_level": 3})
-    assert (tree[draw(tree, uniform)] > 0).all()
+    assert (tree[draw(tree, np.stack([uniform] * len(tree.levels)))] > 0).all()

@@ -35,6 +35,7 @@ class Backlog:
             raise TropismError(schedules.UNBOUND)
         if not isinstance(learner.algorithm, OffPolicy):
             self.waiting.append(recording)
+            learner.steps += len(recording.steps.reward)
         else:
             rows = self._laid_out(recording)
             slots = learner.problem.envs * ((rows.valid.sum(0) + rows.first.sum(0)).max() + 1)
@@ -54,6 +55,7 @@ class Backlog:
         if self.waiting:
             rows = self._laid_out(Recording.joined(self.waiting))
             self.waiting = []
+            self._learner.steps -= int(rows.valid.sum())  # Each batch counts its own again.
             whole = isinstance(self._learner.algorithm, OnPolicy)
             for batch in [rows] if whole else self._rollouts(rows):
                 self._feed(batch, tally, None)

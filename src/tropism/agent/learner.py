@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import signal
 import threading
 import time
@@ -16,9 +15,11 @@ import numpy as np
 from tropism.agent import learning
 from tropism.agent.memory import require_memory
 from tropism.algorithms import Algorithm
+from tropism.algorithms.rewards import RewardTransform, outlier_warnings
 from tropism.core import devices, process, schedules
 from tropism.core.bare import Bare, Selector
 from tropism.core.errors import Diverged, TropismError, TropismWarning
+from tropism.core.field_warnings import outlying_fields
 from tropism.core.normalization import image_axis
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
@@ -30,6 +31,9 @@ T = TypeVar("T")
 
 PATIENCE = 5
 """This many updates in a row that are not finite end training."""
+
+_FIRST_LOOK = 4096
+"""The statistics are searched for outliers after this many steps, and whenever those double."""
 
 _WEIGHTS_FOR_A_GPU = 50_000
 """With environments on the host, a smaller policy without images stays on the CPU."""
@@ -70,6 +74,8 @@ class Learner:
 
     def __post_init__(self) -> None:
         self._skipped = 0
+        self._warned: set[str] = set()
+        self._next_look = self.steps + _FIRST_LOOK
         process.use_cache()
         self.devices = devices.host()
         self._choice: devices.Choice = None
@@ -79,6 +85,8 @@ class Learner:
         self._resolve()
 
     def _resolve(self) -> None:
+        observations = self.problem.observations.with_missing(self.requested.network.missing)
+        self.problem = dataclasses.replace(self.problem, observations=observations)
         self.algorithm = self.requested.resolve(self.problem)
         if self.budget is not None:
             self.algorithm = schedules.bind(self.algorithm, self.budget)
@@ -102,9 +110,8 @@ class Learner:
     def require_memory(self, runs: int = 1) -> Any:
         """Refuse a state that cannot fit, or else return its shapes."""
         shapes = learning.start(self.timetable, self.problem, self.clock).shapes
-        rollout = math.prod(self.rollout_shape)
         device = jax.local_devices()[0] if self._choice is None else devices.named(self._choice)[0]
-        require_memory(shapes, self.problem, rollout, self.algorithm.buffer_setting, runs, device)
+        require_memory(shapes, self.algorithm, self.problem, runs, device)
         return shapes
 
     def initial_state(self) -> Any:
@@ -231,3 +238,22 @@ class Learner:
         if applied < rollouts and not skipped_before:
             message = f"An update was not finite, so it was skipped. {advice}"
             warnings.warn(message, TropismWarning, stacklevel=2)
+        if self.steps >= self._next_look and self._rest.leaves:
+            self._next_look = 2 * self.steps
+            self.warn_of_outliers()
+
+    @property
+    def rewards(self) -> RewardTransform | None:
+        """The statistics of the rewards, if the algorithm has a critic that uses them."""
+        nodes = jax.tree.leaves(self._rest.tree(), lambda x: isinstance(x, RewardTransform))
+        found = [node for node in nodes if isinstance(node, RewardTransform)]
+        return found[0] if found and self.algorithm.scale_rewards else None
+
+    def warn_of_outliers(self) -> None:
+        """Report outlying readings and rewards, once for each field."""
+        messages = outlying_fields(self.bare_actor.tree().normalizer)
+        if (rewards := self.rewards) is not None:
+            messages |= outlier_warnings(rewards)
+        for name in sorted(messages.keys() - self._warned):
+            self._warned.add(name)
+            warnings.warn(messages[name], TropismWarning, stacklevel=2)

@@ -92,6 +92,7 @@ def _start(problem: Problem, structure: Any, types: tuple[jax.ShapeDtypeStruct, 
     return Start(shapes, lambda leaves: jax.tree.leaves(initial(leaves)))
 
 
+@jax.enable_x64(False)  # The state keeps its types, even if a simulator needs JAX's 64-bit mode.
 def attempt(
     timetable: Timetable,
     state: Any,

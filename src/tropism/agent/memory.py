@@ -1,41 +1,47 @@
-"""Refuses settings that cannot fit in memory, before anything is allocated."""
+"""What an agent needs of a device's memory."""
 
 import math
 from typing import Any
 
-import jax
+import numpy as np
 
+from tropism.algorithms import Algorithm
+from tropism.algorithms.off_policy import OffPolicy
 from tropism.core.buffers import split_buffers
-from tropism.core.errors import TropismError
-from tropism.core.limits import host_memory
+from tropism.core.memory import Need, activation_bytes, bytes_of, require_room
 from tropism.core.spaces import Problem
-
-
-def _bytes(tree: Any) -> int:
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+from tropism.core.trajectory import blank_trajectory
 
 
 def require_memory(
-    shapes: Any, problem: Problem, rollout_steps: int, kept_by: str, runs: int, device: Any
+    shapes: Any, algorithm: Algorithm, problem: Problem, runs: int, device: Any
 ) -> None:
-    """`shapes` describes an algorithm's state. The estimate is a floor: it leaves out activations.
+    """Refuse settings that cannot fit. `shapes` describes the algorithm's state.
 
-    Each part counts twice, for its copy while it is updated or saved.
+    The estimate is a floor, since it counts the activations of only one layer. The state and a
+    rollout count twice, for their copies while they are updated or saved.
     """
     buffers, rest = split_buffers(shapes)
-    leaves = problem.observations.leaves
-    row = 2 * sum(leaf.size * leaf.storage.itemsize for leaf in leaves) + 4 * problem.actions.size
-    parts = [
-        (2 * _bytes(buffers), "the stored experience", kept_by),
-        (2 * _bytes(rest), "the networks", "network.hidden or network.recurrent_size"),
-        (2 * row * rollout_steps, "a rollout", "envs, rollout_steps or update_every"),
+    row = blank_trajectory(problem, (1, 1), 0, np)
+    rollout = algorithm.rollout_length(problem.envs) * problem.envs
+    needs = [
+        Need(2 * bytes_of(buffers), "the stored experience", algorithm.buffer_setting),
+        Need(2 * bytes_of(rest), "the networks", "network.hidden or network.recurrent_size"),
     ]
-    needed = runs * sum(part[0] for part in parts)
-    available = (device.memory_stats() or {}).get("bytes_limit") or host_memory()
-    if needed > available:
-        size, what, setting = max(parts)
-        fewer = ", or train fewer at once" * (runs > 1)
-        raise TropismError(
-            f"These settings need at least {needed:,} bytes of memory, {runs * size:,} of them for "
-            f"{what}, and there are {available:,}. Lower {setting}{fewer}."
-        )
+    step = 2 * bytes_of(row)
+    if isinstance(algorithm, OffPolicy):
+        slots = _batch_slots(algorithm) * bytes_of((row.observation, row.mask, row.action))
+        batch = slots + algorithm.batch_size * activation_bytes(rest)
+        needs.append(Need(batch, "a batch from the replay", "batch_size"))
+    else:  # The whole rollout passes through a network.
+        step += activation_bytes(rest)
+    needs.append(Need(rollout * step, "a rollout", "envs, rollout_steps or update_every"))
+    require_room(needs, device, runs)
+
+
+def _batch_slots(settings: OffPolicy) -> int:
+    """Return how many slots of the replay one gradient step reads."""
+    if not settings.network.recurrent:
+        return 2 * settings.batch_size
+    window = settings.burn_in + settings.sequence_length + settings.n_step
+    return math.ceil(settings.batch_size / settings.sequence_length) * window

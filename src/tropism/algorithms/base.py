@@ -5,16 +5,18 @@ from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import equinox as eqx
+import jax.numpy as jnp
 import optax
 import pydantic
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from tropism.algorithms.rewards import RewardTransform
 from tropism.core.buffers import map_buffers
 from tropism.core.errors import TropismError
 from tropism.core.leaves import Box
 from tropism.core.minibatches import Metrics
 from tropism.core.normalization import Normalizer
-from tropism.core.schedules import Fraction, Limit, Weight
+from tropism.core.schedules import Fraction, Limit, Scalar, Weight
 from tropism.core.settings import Positive, Settings, one_of
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
@@ -44,6 +46,13 @@ class Values(NamedTuple):
     options: dict[str, Float[Array, "T B elements options"]]
     """By action part: the value if one element of the row's action were changed to an option."""
 
+    def restored(self, rewards: RewardTransform, discount: Scalar) -> "Values":
+        """From values of transformed rewards, along columns that each start an episode."""
+        assert self.value is not None
+        lacking = rewards.offset_value(discount, jnp.arange(len(self.value)))[:, None]
+        options = {name: x + lacking[..., None, None] for name, x in self.options.items()}
+        return Values(self.value + lacking, options)
+
 
 class Algorithm(Settings, abc.ABC):
     """The settings that all algorithms share. Those marked * also take a schedule.
@@ -62,8 +71,8 @@ class Algorithm(Settings, abc.ABC):
             With `"bounds"`, a number that has both bounds is instead scaled so that they are ±2.
         normalizer_half_life: For observations that drift: the steps after which an observation has
             half its weight in those statistics. With None, all weigh the same for ever.
-        scale_rewards: Let the critic work in units of the returns it sees, so that learning does
-            not depend on the unit of reward.
+        scale_rewards: Make learning independent of the unit of reward, of a large constant in it,
+            and of the noise of rare outliers. With False, critics learn from the raw rewards.
         scale_actions: Let the network work in -1..1, and stretch that to each Box's bounds.
     """
 

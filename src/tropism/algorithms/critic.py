@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from tropism.algorithms.rewards import RewardTransform
 from tropism.core.moments import Moments, mean, variance
 from tropism.core.normalization import Normalizer
 from tropism.core.returns import generalized_advantages
@@ -52,12 +53,16 @@ class Critic(eqx.Module):
     output: Dense
     scale: Moments
     carry: Float[Array, "envs carry"]
+    rewards: RewardTransform | None
+    """For `assess`. An algorithm with a replay transforms its rewards as it draws them."""
 
     @classmethod
     def initial(cls, network: Network, problem: Problem, key: PRNGKeyArray) -> Self:
         backbone = Backbone(network.for_critic, problem.observations, key)
         carry = jnp.zeros((problem.envs, backbone.carry_size), jnp.float32)
-        return cls(backbone, Dense(backbone.size, 1, gain=0.0, key=key), Moments.initial(), carry)
+        output = Dense(backbone.size, 1, gain=0.0, key=key)
+        rewards = RewardTransform.initial(problem, backbone.carry_size)
+        return cls(backbone, output, Moments.initial(), carry, rewards)
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -67,10 +72,12 @@ class Critic(eqx.Module):
         return dataclasses.replace(self, **parameters)
 
     def regroup(self, envs: int) -> Self:
-        return dataclasses.replace(self, carry=jnp.zeros((envs, self.carry.shape[1]), jnp.float32))
+        carry = jnp.zeros((envs, self.carry.shape[1]), jnp.float32)
+        rewards = None if self.rewards is None else self.rewards.regroup(envs)
+        return dataclasses.replace(self, carry=carry, rewards=rewards)
 
     def value(self, features: Float[Array, "*B size"]) -> Float[Array, "*B"]:
-        """The expected return, in the unit of reward."""
+        """The expected return of the transformed rewards, in the unit of reward."""
         return self.scale.mean + self.scale.std * self.output(features)[..., 0]
 
     def assess(
@@ -83,20 +90,25 @@ class Critic(eqx.Module):
         rescale: bool,
     ) -> tuple[Self, Batch]:
         """Estimate advantages and targets. The critic comes back with a new carry and scale."""
-        critic = self._started(rows, discount) if rescale else self
         inputs, next_inputs = normalizer(rows.observation), normalizer(rows.next_observation)
         after, features = self.backbone.unroll(self.carry, inputs, rows.first, rows.valid)
         # From the carry that is not yet reset, so that a truncated step sees its own episode.
         _, next_features = over_rows(self.backbone.__call__, rows.valid.shape, after, next_inputs)
+        before = jnp.concatenate([self.carry[None], after[:-1]])
+        critic, reward = self, rows.reward
+        if rescale:
+            assert self.rewards is not None
+            rewards = self.rewards.update(rows, inputs, before)
+            reward = rewards(rows.reward, rows.action)
+            critic = self.shifted(rewards.value_change(self.rewards, discount))
+            critic = dataclasses.replace(critic, rewards=rewards)
+            critic = critic._started(rows.replace(reward=reward), discount)
         value, next_value = critic.value(features), critic.value(next_features)
         ends = rows.terminated, rows.truncated, rows.valid
-        advantage = generalized_advantages(
-            rows.reward, value, next_value, *ends, discount, trace_decay
-        )
+        advantage = generalized_advantages(reward, value, next_value, *ends, discount, trace_decay)
         target = value + advantage
 
         critic = critic.rescaled(target, rows.valid) if rescale else critic
-        before = jnp.concatenate([self.carry[None], after[:-1]])
         scale = critic.scale
         batch = Batch(
             rows, before, scale.standardize(value), scale.standardize(target), advantage / scale.std
@@ -113,6 +125,10 @@ class Critic(eqx.Module):
         constant = mean(rows.reward, rows.valid) / jnp.maximum(fading, 1e-3)
         start = jnp.where(self.scale.count > 0, self.scale.mean, constant)
         return eqx.tree_at(lambda critic: critic.scale.mean, self, start)
+
+    def shifted(self, amount: Scalar) -> Self:
+        """With every prediction higher by the amount."""
+        return eqx.tree_at(lambda critic: critic.scale.mean, self, self.scale.mean + amount)
 
     def rescaled(self, target: Array, valid: Array) -> Self:
         return self.in_scale(

@@ -1,5 +1,6 @@
 """Deep Q-learning."""
 
+import dataclasses
 from typing import Annotated, Any, ClassVar, Self
 
 import equinox as eqx
@@ -10,7 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from tropism.algorithms import off_policy
 from tropism.algorithms.base import Values, actor_for, optimizer_for, require_bounds
-from tropism.algorithms.off_policy import Lesson, State
+from tropism.algorithms.off_policy import Lesson, Rescaling, State
 from tropism.core import randomness, schedules
 from tropism.core.errors import TropismError
 from tropism.core.leaves import Box
@@ -43,7 +44,8 @@ class DQN(off_policy.OffPolicy):
         epsilon: * The probability that an element of the action is random.
         double: Choose a' by the trained network, and not by Q' (van Hasselt et al. 2016).
         dueling: Learn a state's value apart from its actions' advantages (Wang et al. 2016).
-        huber: The loss is linear in errors beyond this, in scaled rewards. None keeps it square.
+        huber: The loss is linear in errors beyond this, in scaled rewards, so that a rare large
+            reward counts for less than its mean. None keeps the loss square.
         bins: Cut each bounded number of the action into this many evenly spaced values.
     """
 
@@ -55,7 +57,7 @@ class DQN(off_policy.OffPolicy):
     epsilon: Fraction = Linear(1.0, 0.05, steps=10_000)
     double: bool = True
     dueling: bool = True
-    huber: Positive | None = 10.0
+    huber: Positive | None = None
     bins: Annotated[int, pydantic.Field(ge=2, le=10_000)] | None = None
 
     def resolve(self, problem: Problem) -> Self:
@@ -101,10 +103,15 @@ class DQN(off_policy.OffPolicy):
         return off_policy.explore(self, state, random=self.epsilon)
 
     def values(self, state: State[DQNNetworks], rows: Trajectory) -> Values:
-        actor, unit = state.networks.actor, off_policy.reward_unit(self, state)
+        actor = state.networks.actor
         assert isinstance(actor.head, QHead)
         features = actor.backbone.from_start(actor.normalizer, rows)
-        return off_policy.action_values(actor.head.options, actor.head.values(features), rows, unit)
+        estimate = actor.head.values(features)
+        return off_policy.action_values(self, state, actor.head.options, estimate, rows)
+
+    def rescale_values(self, networks: DQNNetworks, change: Rescaling) -> DQNNetworks:
+        actor, target = off_policy.rescale_heads((networks.actor, networks.target), change)
+        return dataclasses.replace(networks, actor=actor, target=target)
 
     def _step(
         self, networks: DQNNetworks, lesson: Lesson, key: PRNGKeyArray
@@ -114,10 +121,14 @@ class DQN(off_policy.OffPolicy):
 
         def loss(parameters: Any) -> tuple[Array, Metrics]:
             features, _ = lesson.features(parameters["backbone"], actor.normalizer, key=key)
-            value = parameters["head"].value(features, sample.action)
+            options, (shared, tables) = (
+                parameters["head"].options,
+                parameters["head"].values(features),
+            )
+            value = shared + options.total(tables, sample.action)
             error = value - target
             cost = error**2 / 2 if self.huber is None else optax.huber_loss(error, delta=self.huber)
-            total = lesson.mean(cost)
+            total = lesson.mean(lesson.relevance(options, tables) * cost)
             return total, {"q_loss": total, "q_value": lesson.mean(value), "error": error}
 
         gradients, metrics = gradient(loss, actor.parameters)

@@ -2,8 +2,9 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -12,12 +13,13 @@ import pydantic
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from tropism.algorithms.base import Algorithm, Values
+from tropism.algorithms.rewards import RewardTransform
 from tropism.core import randomness
 from tropism.core.devices import most_of_any_run
 from tropism.core.errors import TropismError
 from tropism.core.flat import Flat
 from tropism.core.minibatches import Metrics
-from tropism.core.moments import Moments, mean
+from tropism.core.moments import mean
 from tropism.core.normalization import Normalizer
 from tropism.core.schedules import Exponential, Fraction, Limit, Scalar, Weight, now
 from tropism.core.settings import Count, Whole
@@ -25,7 +27,8 @@ from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
 from tropism.core.trees import zeros_like_result
 from tropism.nn.network import Backbone, Inputs, Network, reset
-from tropism.nn.options import Options, Tables
+from tropism.nn.options import Options, QHead, Tables
+from tropism.nn.tree import LEAF_GAIN, Tree
 from tropism.policy.actor import Actor
 from tropism.replay.ring import Replay, Slots
 from tropism.replay.sample import Sample
@@ -98,7 +101,20 @@ class OffPolicy(Algorithm):
 
     def regroup(self, state: "State[Any]", envs: int) -> "State[Any]":
         carry = jnp.zeros((envs, state.critic_carry.shape[1]), jnp.float32)
-        return dataclasses.replace(super().regroup(state, envs), critic_carry=carry)
+        state = super().regroup(state, envs)
+        return dataclasses.replace(state, critic_carry=carry, rewards=state.rewards.regroup(envs))
+
+    @abc.abstractmethod
+    def rescale_values(self, networks: Any, change: "Rescaling") -> Any:
+        """The networks with the same values in the user's unit, after the rewards' has changed."""
+
+
+class Rescaling(NamedTuple):
+    """Each value `v`, in scaled rewards, becomes `factor v + shift` in the new `unit`."""
+
+    factor: Array
+    shift: Array
+    unit: Scalar
 
 
 class State(eqx.Module, Generic[Networks]):
@@ -107,17 +123,18 @@ class State(eqx.Module, Generic[Networks]):
     replay: Replay
     """Each slot's carry is the actor's, followed by the critic's."""
     critic_carry: Float[Array, "envs carry"]
-    rewards: Moments
+    rewards: RewardTransform
     gradient_steps: Int[Array, ""]
 
 
 def initial_state(
     settings: OffPolicy, problem: Problem, networks: Any, critic_carry_size: int = 0
 ) -> State[Any]:
-    carry_size = networks.actor.backbone.carry_size + critic_carry_size
-    replay = Replay.empty(problem, carry_size, settings.replay_capacity)
+    carry_size = networks.actor.backbone.carry_size
+    replay = Replay.empty(problem, carry_size + critic_carry_size, settings.replay_capacity)
+    rewards = RewardTransform.initial(problem, carry_size)
     carry = jnp.zeros((problem.envs, critic_carry_size), jnp.float32)
-    return State(networks, replay, carry, Moments.initial(), jnp.zeros((), jnp.int32))
+    return State(networks, replay, carry, rewards, jnp.zeros((), jnp.int32))
 
 
 Memory = Callable[[Array, Inputs, Trajectory], Float[Array, "T B carry"]]
@@ -132,23 +149,64 @@ def remember(
     statistics = actor.normalizer.update(
         rows.observation, rows.valid, settings.normalizer_half_life
     )
-    carry = rows.carry[..., : actor.backbone.carry_size]
+    carry, inputs = rows.carry[..., : actor.backbone.carry_size], statistics(rows.observation)
+    state = with_rewards(settings, state, state.rewards.update(rows, inputs, carry))
     if critic is not None and critic_carry.size:
-        after = critic(critic_carry, statistics(rows.observation), rows)
+        after = critic(critic_carry, inputs, rows)
         carry = jnp.concatenate([carry, jnp.concatenate([critic_carry[None], after[:-1]])], -1)
         critic_carry = after[-1]
-    return State(
-        dataclasses.replace(state.networks, actor=actor.with_normalizer(statistics)),
-        state.replay.add(rows.replace(carry=carry)),
-        critic_carry,
-        state.rewards.update(rows.reward, rows.valid),
-        state.gradient_steps,
-    )
+    actor = state.networks.actor.with_normalizer(statistics)
+    networks = dataclasses.replace(state.networks, actor=actor)
+    replay = state.replay.add(rows.replace(carry=carry))
+    return State(networks, replay, critic_carry, state.rewards, state.gradient_steps)
+
+
+def with_rewards(settings: OffPolicy, state: State[Any], rewards: RewardTransform) -> State[Any]:
+    """With other statistics, and the values that were learned kept in the user's unit.
+
+    This is Pop-Art (van Hasselt et al. 2016). Before any learning, and while every reward has been
+    0, there is nothing to keep.
+    """
+    changed = dataclasses.replace(state, rewards=rewards)
+    if not settings.scale_rewards:
+        return changed
+    earlier, unit = state.rewards.statistics, reward_unit(settings, changed)
+    learned = (state.gradient_steps > 0) & ((earlier.mean != 0) | (earlier.std > 0))
+    factor = jnp.where(learned, reward_unit(settings, state) / unit, 1.0)
+    shift = jnp.where(learned, rewards.value_change(state.rewards, settings.discount) / unit, 0.0)
+    networks = settings.rescale_values(state.networks, Rescaling(factor, shift, unit))
+    return dataclasses.replace(changed, networks=networks)
+
+
+def rescale_heads(tree: Networks, change: Rescaling) -> Networks:
+    """With the change applied to the last layer of every `QHead` in the tree."""
+    factor, shift, _ = change
+
+    def rescale(head: Any) -> Any:
+        if not isinstance(head, QHead):
+            return head
+        layer, branches = head.output, head.options.actions.size
+        added = shift * (jnp.arange(1 + head.options.width) == 0 if head.dueling else 1 / branches)
+        if isinstance(layer, Tree):
+            weight = None if layer.leaf_weight is None else factor * layer.leaf_weight
+            bias = factor * layer.leaf_bias + added / LEAF_GAIN
+            layer = layer.replace(leaf_weight=weight, leaf_bias=bias)
+        else:
+            changed = factor * layer.weight, factor * layer.bias + added
+            layer = eqx.tree_at(lambda x: (x.weight, x.bias), layer, changed)
+        return eqx.tree_at(lambda x: x.output, head, layer)
+
+    return jax.tree.map(rescale, tree, is_leaf=lambda node: isinstance(node, QHead))
+
+
+def transformed(settings: OffPolicy, state: State[Any], steps: Trajectory | Slots) -> Array:
+    """The rewards to learn from, still in the user's unit."""
+    return state.rewards(steps.reward, steps.action) if settings.scale_rewards else steps.reward
 
 
 def explore(settings: OffPolicy, state: State[Any], **amounts: Scalar) -> State[Any]:
     """Set the fields of the actor's exploration. During warm-up every action is random."""
-    warming = state.rewards.count < settings.warmup_steps
+    warming = state.rewards.statistics.count < settings.warmup_steps
     amounts["random"] = jnp.where(warming, 1.0, amounts.get("random", 0.0))
     values = {name: jnp.asarray(amount, jnp.float32) for name, amount in amounts.items()}
     exploration = dataclasses.replace(state.networks.actor.exploration, **values)
@@ -157,22 +215,31 @@ def explore(settings: OffPolicy, state: State[Any], **amounts: Scalar) -> State[
 
 def reward_unit(settings: OffPolicy, state: State[Any]) -> Scalar:
     """The reward that the networks count as 1."""
-    size = jnp.hypot(state.rewards.mean, jnp.sqrt(state.rewards.variance))
+    size = jnp.hypot(state.rewards.statistics.mean, state.rewards.statistics.std)
     return jnp.where(size > 0, size, 1.0) if settings.scale_rewards else 1.0
 
 
 def action_values(
-    options: Options, estimate: tuple[Array, Tables], rows: Trajectory, unit: Scalar
+    settings: OffPolicy,
+    state: State[Any],
+    options: Options,
+    estimate: tuple[Array, Tables],
+    rows: Trajectory,
 ) -> Values:
     """From `QHead.values`, for the rows' actions."""
-    shared, tables = estimate
+    (shared, tables), unit = estimate, reward_unit(settings, state)
     value = shared + options.total(tables, rows.action)
     parts = zip(tables, options.chosen(tables, rows.action), options.legal(rows.mask), strict=True)
     changed = [
         jnp.where(legal, unit * (value[..., None, None] + table - chosen[..., None]), jnp.nan)
         for table, chosen, legal in parts
     ]
-    return Values(unit * value, dict(zip(options.names, changed, strict=True)))
+    values = Values(unit * value, options.by_name(changed))
+    return restored(settings, state, values)
+
+
+def restored(settings: OffPolicy, state: State[Any], values: Values) -> Values:
+    return values.restored(state.rewards, settings.discount) if settings.scale_rewards else values
 
 
 class Lesson(eqx.Module):
@@ -184,9 +251,21 @@ class Lesson(eqx.Module):
     """Undoes the bias of prioritised replay."""
     number: Int[Array, ""]
     """How many gradient steps there have been, with this one."""
+    sensitivity: Scalar = 0.0
+    """If large penalties dominate the rewards, 1 over the spread of the ordinary ones, else 0."""
 
     def mean(self, x: Float[Array, "L N"]) -> Float[Array, ""]:
         return mean(self.weight * x, self.sample.valid)
+
+    def relevance(self, options: Options, tables: Tables) -> Float[Array, "L N"]:
+        """A weight for each step's error, which is small for an action that is far from the best.
+
+        So the size and the noise of a penalty that the policy shuns do not hide the ordinary
+        rewards. The weight does not depend on the step's outcome, and so biases no value.
+        """
+        sample, tables = self.sample, jax.lax.stop_gradient(tables)
+        regret = options.regret(tables, sample.action, sample.now(sample.slots.mask))
+        return 1 / (1 + (self.sensitivity * regret) ** 2)
 
     def recall(
         self, stored: Float[Array, "N carry"], unroll: Callable[[Array, Slots, Array], Array]
@@ -217,9 +296,14 @@ class Lesson(eqx.Module):
         *,
         critic: bool = False,
         key: PRNGKeyArray | None = None,
-    ) -> tuple[Array, Array]:
-        """At each step, and at the slot that it bootstraps from. A key turns dropout on."""
+        picks: tuple[Callable[[Any], Any], ...] = (),
+    ) -> list[Array]:
+        """At each step, and at the slot that it bootstraps from, or else where `picks` say.
+
+        A key turns dropout on.
+        """
         sample, slots, size = self.sample, self.sample.slots, backbone.carry_size
+        picks = picks or (sample.now, sample.later)
         carry = self._stored(backbone, critic)
 
         def unroll(carry: Array, pick: Callable[[Any], Any]) -> tuple[Array, Array]:
@@ -230,12 +314,12 @@ class Lesson(eqx.Module):
             return lambda window: jax.tree.map(lambda x: x[part], window)
 
         if not size:  # Then only the slots that are used need computing.
-            return unroll(carry, sample.now)[1], unroll(carry, sample.later)[1]
+            return [unroll(carry, pick)[1] for pick in picks]
         if sample.burn_in:
             carry = jax.lax.stop_gradient(unroll(carry, rows(slice(sample.burn_in)))[0][-1])
         _, features = unroll(carry, rows(slice(sample.burn_in, None)))
         features = jnp.pad(features, [(sample.burn_in, 0), (0, 0), (0, 0)])
-        return sample.now(features), sample.later(features)
+        return [pick(features) for pick in picks]
 
 
 Step = Callable[[Networks, Lesson, PRNGKeyArray], tuple[Networks, Metrics, Float[Array, "L N"]]]
@@ -258,25 +342,34 @@ def learn_from_replay(
     recurrent = settings.network.recurrent
     length, burn_in = (settings.sequence_length, settings.burn_in) if recurrent else (1, 0)
     unit = reward_unit(settings, state)
+    lacking = state.rewards.offset_value(settings.discount) if settings.scale_rewards else 0.0
+    # Large penalties that later, exploring actions incur would swamp an n-step return.
+    found = state.rewards.statistics
+    one_step = found.dominated & settings.scale_rewards
+    sensitivity = jnp.where(one_step, unit / (2 * found.ordinary.std[0] + 1e-12), 0.0)
+    reward_of = functools.partial(transformed, settings, state)
 
     @jax.jit  # So that finding the shapes of the metrics does not trace it a second time.
     def advance(networks: Networks, replay: Replay, i: Array) -> tuple[Networks, Replay, Flat]:
         draw_key, step_key = randomness.split(randomness.fold(key, i))
         index = replay.draw(draw_key, -(-settings.batch_size // length))
         shape = {"burn_in": burn_in, "length": length, "n_step": settings.n_step}
-        sample = Sample.at(replay, index, discount=settings.discount, **shape)
+        shape["one_step"] = one_step
+        sample = Sample.at(replay, index, discount=settings.discount, reward_of=reward_of, **shape)
         priority = replay.priorities[index]
         weight = (priority.min() / priority) ** now(settings.importance_exponent)
         scaled = dataclasses.replace(sample, reward=sample.reward / unit)
-        lesson = Lesson(scaled, weight, state.gradient_steps + i + 1)
+        lesson = Lesson(scaled, weight, state.gradient_steps + i + 1, sensitivity)
         networks, metrics, errors = step(networks, lesson, step_key)
         if settings.priority_exponent is not None:
-            worst = jnp.abs(errors).max(0, where=sample.valid, initial=0.0)
             # Unless the write depends on the read above, XLA copies all priorities to be safe.
-            worst = jnp.where(weight > 0, worst, jnp.nan)
-            replay = replay.reprioritize(index, (worst + 1e-3) ** now(settings.priority_exponent))
+            size = jnp.where(sample.valid & (weight > 0), jnp.abs(errors) + 1e-3, jnp.nan)
+            ring, place = jnp.divmod(index, replay.length)
+            slots = ring * replay.length + (place + jnp.arange(length)[:, None]) % replay.length
+            changed = size ** now(settings.priority_exponent)
+            replay = replay.reprioritize(slots.ravel(), changed.ravel())
         if "q_value" in metrics:
-            metrics["q_value"] *= unit
+            metrics["q_value"] = unit * metrics["q_value"] + lacking
         return networks, replay, Flat.of(metrics)
 
     def body(i: Array, loop: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -286,7 +379,7 @@ def learn_from_replay(
     # A replay that was not saved fills again before learning goes on.
     filled = state.replay.filled
     warm = (filled.sum() >= settings.warmup_steps) | (filled.max() == state.replay.length - 1)
-    warm &= state.rewards.count >= settings.warmup_steps
+    warm &= state.rewards.statistics.count >= settings.warmup_steps
     assert settings.gradient_steps is not None
     # In floats, which cannot overflow, with a margin so that their rounding adds no step.
     earned = jnp.ceil(rows.valid.sum() * (settings.gradient_steps / settings.update_every) - 1e-3)

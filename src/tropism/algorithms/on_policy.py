@@ -67,7 +67,8 @@ class OnPolicy(Algorithm):
     def values(self, state: Any, rows: Trajectory) -> Values:
         if (critic := state.critic) is None:
             return super().values(state, rows)
-        return Values(critic.value(critic.backbone.from_start(state.actor.normalizer, rows)), {})
+        value = critic.value(critic.backbone.from_start(state.actor.normalizer, rows))
+        return Values(value, {}).restored(critic.rewards, self.discount)
 
     def regroup(self, state: Any, envs: int) -> Any:
         critic = None if state.critic is None else state.critic.regroup(envs)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.algorithms.base import Values, optimizer_for
-from tropism.algorithms.off_policy import Lesson, OffPolicy, State, action_values, reward_unit
+from tropism.algorithms.off_policy import Lesson, OffPolicy, State, action_values
 from tropism.core import randomness
 from tropism.core.leaves import Box
 from tropism.core.minibatches import Metrics
@@ -51,7 +51,7 @@ class QCritic(eqx.Module):
 
     def features(
         self, lesson: Lesson, normalizer: Normalizer, key: PRNGKeyArray | None = None
-    ) -> tuple[Array, Array]:
+    ) -> list[Array]:
         return lesson.features(self.backbone, normalizer, critic=True, key=key)
 
     def branches(
@@ -80,7 +80,7 @@ def q_values(settings: OffPolicy, state: State[Any], rows: Trajectory) -> Values
     critic = state.networks.critic
     features = critic.backbone.from_start(state.networks.actor.normalizer, rows)
     mean = jax.tree.map(lambda *x: sum(x) / len(x), *critic.branches(features, rows.action))
-    return action_values(critic.heads[0].options, mean, rows, reward_unit(settings, state))
+    return action_values(settings, state, critic.heads[0].options, mean, rows)
 
 
 def q_step(
@@ -97,8 +97,11 @@ def q_step(
     target = sample.reward + sample.discount * later_value
 
     def loss(critic: Any) -> tuple[Array, Metrics]:
-        values = critic(critic.features(lesson, normalizer, keys[0])[0], sample.action, keys[1])
-        total = lesson.mean(((values - target) ** 2).mean(0) / 2)
+        features, options = critic.features(lesson, normalizer, keys[0])[0], critic.heads[0].options
+        estimates = critic.branches(features, sample.action, keys[1])
+        values = jnp.stack([x + options.total(tables, sample.action) for x, tables in estimates])
+        relevance = lesson.relevance(options, estimates[0][1])
+        total = lesson.mean(relevance * ((values - target) ** 2).mean(0) / 2)
         value = values.mean(0)
         return total, {"q_loss": total, "q_value": lesson.mean(value), "error": value - target}
 

@@ -1,5 +1,6 @@
 """Soft actor-critic."""
 
+import dataclasses
 from typing import Any, Self
 
 import equinox as eqx
@@ -8,14 +9,14 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.algorithms import off_policy
 from tropism.algorithms.base import Values, actor_for, optimizer_for, require_bounds
-from tropism.algorithms.off_policy import Lesson, State
+from tropism.algorithms.off_policy import Lesson, Rescaling, State
 from tropism.algorithms.q_critic import QCritic, q_step, q_values
 from tropism.core import randomness
 from tropism.core.distributions import Bernoulli, Categorical, SquashedGaussian
 from tropism.core.minibatches import Metrics
 from tropism.core.schedules import Fraction, Scalar, Weight, now
 from tropism.core.settings import Positive
-from tropism.core.spaces import Problem, consecutive
+from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
 from tropism.nn.heads import ProductHead, UniformHead
 from tropism.nn.network import Backbone
@@ -92,6 +93,15 @@ class SAC(off_policy.OffPolicy):
     def values(self, state: State[SACNetworks], rows: Trajectory) -> Values:
         return q_values(self, state, rows)
 
+    def rescale_values(self, networks: SACNetworks, change: Rescaling) -> SACNetworks:
+        critic, target = off_policy.rescale_heads((networks.critic, networks.target), change)
+        # A temperature that is held fixed is meant in scaled rewards.
+        moved = jnp.where(now(self.temperature_rate) > 0, jnp.log(change.factor), 0.0)
+        temperature = networks.log_temperature + moved
+        return dataclasses.replace(
+            networks, critic=critic, target=target, log_temperature=temperature
+        )
+
     def _step(
         self, networks: SACNetworks, lesson: Lesson, key: PRNGKeyArray
     ) -> tuple[SACNetworks, Metrics, Array]:
@@ -108,6 +118,10 @@ class SAC(off_policy.OffPolicy):
         features = networks.target.features(lesson, normalizer)[1]
         value, entropies = expected_value(networks.target, features, policy, noise[0])
         later = value + entropies @ temperature
+        if self.n_step > 1:  # The states on the way earn their entropy too.
+            bonus = self._entropies_between(actor, lesson, randomness.fold(noise_key, 0))
+            reward = sample.reward + sample.passed(bonus @ temperature, self.discount)
+            lesson = eqx.tree_at(lambda x: x.sample.reward, lesson, reward)
         critic, critic_slots, metrics, error = q_step(
             self, networks.critic, networks.critic_optimizer, normalizer, lesson, later, dropout_key
         )
@@ -139,32 +153,41 @@ class SAC(off_policy.OffPolicy):
         more |= {"temperature": temperature[0], "discrete_temperature": temperature[1]}
         return networks, {**metrics, **more}, error
 
+    def _entropies_between(self, actor: Actor, lesson: Lesson, key: PRNGKeyArray) -> Array:
+        between = lesson.sample.between
+        (features,) = lesson.features(actor.backbone, actor.normalizer, picks=(between,))
+        noise = randomness.uniform(key, (*features.shape[:-1], actor.sample_noise_size))
+        return entropies_of(actor.head(features, between(lesson.sample.slots.mask)), noise)
+
     def _wanted_entropies(self, policy: Any) -> Float[Array, "L N 2"]:
-        numbers = sum(part.size for part in policy.parts if isinstance(part, SquashedGaussian))
+        numbers = sum(part.size for part in policy.groups if isinstance(part, SquashedGaussian))
         most = jnp.zeros(policy.mode().shape[:-1], jnp.float32)
-        for part in policy.parts:
+        for part in policy.groups:
             if not isinstance(part, SquashedGaussian):
                 most += jnp.log(jnp.maximum(part.legal_counts, 1)).sum(-1)
         discrete = now(self.target_entropy_share) * most
         return jnp.stack([jnp.full_like(most, self.target_entropy * numbers), discrete], -1)
 
 
+def entropies_of(policy: Any, noise: Array) -> Float[Array, "L N 2"]:
+    """The entropy of the numbers, estimated from a sample, and that of the discrete parts."""
+    entropies = [jnp.zeros(noise.shape[:-1], jnp.float32)] * 2
+    for part, own in zip(policy.groups, policy.split_noise(noise), strict=True):
+        if isinstance(part, Categorical | Bernoulli):
+            entropies[1] += part.entropy()
+        else:
+            entropies[0] -= part.sample_log_prob(own)
+    return jnp.stack(entropies, -1)
+
+
 def expected_value(
     critic: QCritic, features: Array, policy: Any, noise: Array
 ) -> tuple[Float[Array, "L N"], Float[Array, "L N 2"]]:
     """The lower of the critics' expectations under the policy, and the two kinds of entropy."""
-    action = policy.sample(noise)
-    entropies = [jnp.zeros(action.shape[:-1], jnp.float32)] * 2
-    chances = []
-    pieces = consecutive(part.noise_size for part in policy.parts)
-    for part, piece in zip(policy.parts, pieces, strict=True):
-        if isinstance(part, Categorical | Bernoulli):
-            chances.append(part.probabilities)
-            entropies[1] += part.entropy()
-        else:
-            entropies[0] -= part.sample_log_prob(noise[..., piece])
-    estimates = [
+    chances = [x.probabilities for x in policy.groups if isinstance(x, Categorical | Bernoulli)]
+    first, second = [
         shared + sum((p * table).sum((-2, -1)) for p, table in zip(chances, tables, strict=True))
-        for shared, tables in critic.branches(features, action)
+        for shared, tables in critic.branches(features, policy.sample(noise))
     ]
-    return jnp.stack(estimates).min(0), jnp.stack(entropies, -1)
+    # The gradient of `min` is NaN if XLA computes its operands twice, and they round differently.
+    return jnp.where(first < second, first, second), entropies_of(policy, noise)

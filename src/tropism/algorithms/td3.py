@@ -10,7 +10,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from tropism.algorithms import off_policy
 from tropism.algorithms.base import Values, actor_for, optimizer_for, require_numbers
-from tropism.algorithms.off_policy import Lesson, State
+from tropism.algorithms.off_policy import Lesson, Rescaling, State
 from tropism.algorithms.q_critic import QCritic, q_step, q_values
 from tropism.core import randomness, schedules
 from tropism.core.devices import most_of_any_run
@@ -111,6 +111,11 @@ class TD3(off_policy.OffPolicy):
 
     def values(self, state: State[TD3Networks], rows: Trajectory) -> Values:
         return q_values(self, state, rows)
+
+    def rescale_values(self, networks: TD3Networks, change: Rescaling) -> TD3Networks:
+        critics = networks.critic, networks.critic_target
+        critic, target = off_policy.rescale_heads(critics, change)
+        return dataclasses.replace(networks, critic=critic, critic_target=target)
 
     def _step(
         self, networks: TD3Networks, lesson: Lesson, key: PRNGKeyArray

@@ -18,8 +18,10 @@ from tropism.algorithms.off_policy import Lesson, State
 from tropism.core import randomness
 from tropism.core.devices import most_of_any_run
 from tropism.core.errors import TropismError
+from tropism.core.leaves import Box
 from tropism.core.minibatches import Metrics
-from tropism.core.normalization import Normalizer, image_axis
+from tropism.core.moments import Moments
+from tropism.core.normalization import image_axis
 from tropism.core.returns import generalized_advantages
 from tropism.core.schedules import Fraction, Scalar, Weight, now
 from tropism.core.settings import Count, Whole
@@ -43,9 +45,9 @@ class ValueGradientNetworks(eqx.Module):
     critic: Critic
     target: Critic
     model: Dynamics
-    changes: Normalizer
+    changes: dict[str, Moments]
     extremes: Float[Array, "2"]
-    """The lowest and the highest reward so far, or 0."""
+    """The lowest and the highest transformed reward so far, or 0."""
     actor_optimizer: Slots
     critic_optimizer: Slots
     model_optimizer: Slots
@@ -114,8 +116,10 @@ class ValueGradient(off_policy.OffPolicy):
         exploration = Exploration(jnp.ones(()), jnp.ones(()), None, UniformHead(problem.actions))
         actor = actor_for(self, problem, backbone, head, head_key, exploration)
         critic = Critic.initial(self.network, problem, critic_key).regroup(0)
+        critic = dataclasses.replace(critic, rewards=None)
         model = Dynamics(self.network, self.model_hidden, self.models, problem, model_key)
-        changes = Normalizer.initial(problem.observations, enabled=True)
+        boxes = [leaf for leaf in problem.observations.leaves if isinstance(leaf, Box)]
+        changes = {leaf.name: Moments.initial(leaf.shape) for leaf in boxes}
         slots = [optimizer_for(self).init(x) for x in (actor.parameters, critic.parameters, model)]
         extremes = jnp.zeros(2, jnp.float32)
         networks = Networks(actor, critic, critic, model, changes, extremes, *slots)
@@ -127,7 +131,15 @@ class ValueGradient(off_policy.OffPolicy):
 
     def values(self, state: State[Networks], rows: Trajectory) -> Values:
         critic, normalizer = state.networks.critic, state.networks.actor.normalizer
-        return Values(critic.value(critic.backbone.from_start(normalizer, rows)), {})
+        value = critic.value(critic.backbone.from_start(normalizer, rows))
+        return off_policy.restored(self, state, Values(value, {}))
+
+    def rescale_values(self, networks: Networks, change: off_policy.Rescaling) -> Networks:
+        """Its critics have scales of their own."""
+        critic, target = (
+            x.shifted(change.shift * change.unit) for x in (networks.critic, networks.target)
+        )
+        return dataclasses.replace(networks, critic=critic, target=target)
 
     def update(
         self,
@@ -140,17 +152,24 @@ class ValueGradient(off_policy.OffPolicy):
         fresh = {}
         if gradient_steps is None:
             carry = state.critic_carry[:, : networks.model.carry_size]
-            fresh = errors(networks.model, _units(state), carry, rows)
+            fresh = errors(
+                networks.model, _units(self, state), carry, self._transformed(state, rows)
+            )
         state = off_policy.remember(self, state, rows, functools.partial(_carries, networks))
-        changes = networks.changes.update(Units.changes_in(rows), rows.valid, None)
-        rewards = jnp.append(jnp.where(rows.valid, rows.reward, 0.0), networks.extremes)
+        found = _units(self, state).changes_in(rows)
+        changes = {k: x.update(found[k], rows.valid) for k, x in networks.changes.items()}
+        rewards = jnp.where(rows.valid, self._transformed(state, rows).reward, 0.0)
+        rewards = jnp.append(rewards, networks.extremes)
         seen = changes, jnp.stack([rewards.min(), rewards.max()])
         state = eqx.tree_at(lambda x: (x.networks.changes, x.networks.extremes), state, seen)
-        step = functools.partial(self._step, _units(state))
+        step = functools.partial(self._step, _units(self, state))
         state, metrics = off_policy.learn_from_replay(
             self, state, rows, step, key, gradient_steps, self.model_lead
         )
         return self.primed(state), {**metrics, **fresh}
+
+    def _transformed(self, state: State[Networks], rows: Trajectory) -> Trajectory:
+        return rows.replace(reward=off_policy.transformed(self, state, rows))
 
     def _step(
         self, units: Units, networks: Networks, lesson: Lesson, key: PRNGKeyArray
@@ -235,8 +254,11 @@ class ValueGradient(off_policy.OffPolicy):
         return networks, {**metrics, "policy_grad_norm": norm, "value": value}
 
 
-def _units(state: State[Networks]) -> Units:
-    return Units(state.networks.actor.normalizer, state.networks.changes, state.rewards)
+def _units(settings: ValueGradient, state: State[Networks]) -> Units:
+    found = state.rewards.statistics
+    mean = found.mean if settings.scale_rewards else found.mean - found.shift
+    rewards = Moments(found.count, mean, jnp.where(found.count > 0, found.std**2, 1.0))
+    return Units(state.networks.actor.normalizer, state.networks.changes, rewards)
 
 
 def _average(x: Array, weight: Array) -> Array:

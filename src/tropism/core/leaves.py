@@ -21,6 +21,11 @@ AnyArray = Any
 LARGEST = np.float32(1e18)
 """The largest magnitude accepted in a value. Variances of such numbers still fit a float32."""
 
+ABSENT = np.float32(2e38)
+"""What is stored in the place of a missing reading."""
+
+_WIDE_SIZE = 2**14
+
 
 def all_true(flags: HostArray) -> bool:
     """`flags.all()`, at a third of its cost on the small arrays of the per-step path."""
@@ -36,9 +41,12 @@ def as_numbers(name: str, value: Any, xp: ModuleType = np) -> AnyArray:
     """`value` as a numeric array of the module `xp`, not necessarily a copy."""
     try:
         array = xp.asarray(value)
+        objects = array.dtype.kind == "O" and value is not None
+        if objects and not any(isinstance(x, str | bytes) for x in array.flat):
+            array = np.array(array.tolist(), float)  # None among them becomes NaN.
         if array.dtype.kind in "biuf":
             return array
-    except (TypeError, ValueError):
+    except (OverflowError, TypeError, ValueError):
         pass
     raise TropismError(f"{name} must be a number or an array of them, got {reprlib.repr(value)}.")
 
@@ -46,18 +54,22 @@ def as_numbers(name: str, value: Any, xp: ModuleType = np) -> AnyArray:
 class Leaf:
     """One array in an observation or an action.
 
-    A value has two forms: the user's, and the stored one, in the dtype `storage`. The class is
-    abstract, but no `abc.ABC`, whose `isinstance` is too slow for the per-step path.
+    A value has two forms: the user's, and the stored one, in the dtype `storage` and the shape
+    `stored_shape`. The class is abstract, but no `abc.ABC`, whose `isinstance` is too slow for the
+    per-step path.
     """
 
     storage: np.dtype[Any]
     mask_size: int
     requirement: str
+    missing: float | None = None
+    """The code for "no reading", if one was declared. NaN and infinity then mean the same."""
 
     def __init__(self, name: str, space: gymnasium.Space[Any]) -> None:
         self.name = name
         self.space = space
         self.shape: tuple[int, ...] = tuple(int(n) for n in space.shape or ())
+        self.stored_shape = self.shape
         self.size = math.prod(self.shape)
         self.dtype = np.dtype(space.dtype)
 
@@ -66,12 +78,12 @@ class Leaf:
         array = self._shaped(value, np)
         if not all_true(self.accepts(array)):
             raise TropismError(self.refusal(reprlib.repr(array.tolist())))
-        return self._stored(array)
+        return self.stored(array)
 
     def trace(self, value: Any) -> tuple[Array, Array]:
         """`read` for compiled code, which cannot raise: the stored form, and whether it is good."""
         array = self._shaped(value, jnp)
-        return self._stored(array).astype(self.storage), jnp.all(self.accepts(array))
+        return self.stored(array).astype(self.storage), jnp.all(self.accepts(array))
 
     def refusal(self, value: str) -> str:
         """The message for a value that `accepts` rejects."""
@@ -81,6 +93,8 @@ class Leaf:
         )
 
     def _shaped(self, value: Any, xp: ModuleType) -> AnyArray:
+        if value is None and self.missing is not None:
+            value = np.full(self.shape, np.nan)
         array = as_numbers(self.name, value, xp)
         if array.shape == self.shape:
             return array
@@ -91,8 +105,16 @@ class Leaf:
             "Return that shape, or correct the space."
         )
 
-    def _stored(self, array: AnyArray) -> AnyArray:
+    def stored(self, array: AnyArray) -> AnyArray:
+        """The stored form of accepted values with any batch axes, but for its dtype."""
         return array
+
+    def is_missing(self, array: AnyArray) -> AnyArray:
+        """For each element of a user's value, whether it stands for "no reading"."""
+        coarsest = np.float16 if array.dtype == np.float16 else np.float32
+        with np.errstate(over="ignore"):  # The code matches however it was rounded on its way.
+            rounded = array.astype(coarsest)
+            return (rounded == coarsest(self.missing)) | ~_module(array).isfinite(rounded)
 
     def accepts(self, array: AnyArray) -> AnyArray:
         """For each element of a user's value, whether it can be used."""
@@ -115,6 +137,10 @@ class Leaf:
         raise NotImplementedError
 
 
+def _module(array: AnyArray) -> ModuleType:
+    return np if isinstance(array, np.ndarray | np.generic) else jnp
+
+
 def _whole_between(array: AnyArray, low: Any, high: Any) -> AnyArray:
     inside = (array >= low) & (array <= high)
     return inside & (array == array.round()) if array.dtype.kind == "f" else inside
@@ -132,13 +158,19 @@ class Box(Leaf):
 
     space: gymnasium.spaces.Box
     mask_size = 0
+    wide = False
 
-    def __init__(self, name: str, space: gymnasium.spaces.Box) -> None:
+    def __init__(
+        self, name: str, space: gymnasium.spaces.Box, missing: float | None = None
+    ) -> None:
         super().__init__(name, space)
-        self.storage = self.dtype if self.dtype.itemsize <= 2 else np.dtype(np.float32)
+        self.missing = missing
+        compact = self.dtype.itemsize <= 2 and missing is None
+        self.storage = self.dtype if compact else np.dtype(np.float32)
         self.whole = self.dtype.kind != "f"
         short = self.storage == np.float32 and len(self.shape) == 1 and self.size <= 32
-        self._short, self._largest_norm = self.shape if short else None, float(LARGEST)
+        self._short = self.shape if short and missing is None else None
+        self._largest_norm = float(LARGEST)
         if self.storage.kind == "f":
             self._largest = min(LARGEST, np.float32(np.finfo(self.storage).max))
             self.requirement = f"finite (no NaN or infinity) and within ±{self._largest:.0e}"
@@ -150,10 +182,28 @@ class Box(Leaf):
     def read(self, value: Any) -> HostArray:
         usual = type(value) is np.ndarray and value.shape == self._short and value.dtype.kind == "f"
         if usual and math.hypot(*value.tolist()) <= self._largest_norm:  # Quicker than NumPy.
-            return value
+            return self.stored(value) if self.wide else value
         return super().read(value)
 
+    def refusal(self, value: str) -> str:
+        message = super().refusal(value)
+        if self.name.startswith("action") or self.missing is not None or self.whole:
+            return message
+        field = self.name.partition(".")[2] or self.name
+        return f'{message} If NaN means "no reading", use Network(missing={{{field!r}: None}}).'
+
+    def stored(self, array: AnyArray) -> AnyArray:
+        if self.missing is None:
+            return array
+        return _module(array).where(self.is_missing(array), ABSENT, array)
+
+    def parts(self, stored: Array) -> tuple[Array, Array | None]:
+        """Stored values as float32, and what that rounding left out, if it was kept."""
+        return stored.astype(jnp.float32), None
+
     def accepts(self, array: AnyArray) -> AnyArray:
+        if self.missing is not None:
+            return (abs(array) <= self._largest) | self.is_missing(array)
         if self.storage.kind == "f":
             return abs(array) <= self._largest
         if array.dtype == self.storage:
@@ -192,7 +242,7 @@ class Box(Leaf):
             center, radius = self.scaling
             action = action * radius + center
         low, high, _ = self.bounds
-        xp = np if isinstance(action, np.ndarray) else jnp  # NumPy's own clip is slow.
+        xp = _module(action)  # NumPy's own clip is slow.
         return xp.minimum(xp.maximum(action.round() if self.whole else action, low), high)
 
     def from_user(self, value: Any, scaled: bool) -> HostArray:
@@ -215,8 +265,54 @@ class Box(Leaf):
         return {"type": "Box", "shape": list(self.shape), "dtype": self.dtype.name, **bounds}
 
 
+class WideBox(Box):
+    """Observed numbers that float32 might blur, such as a Unix time.
+
+    Each is stored as two float32 along a last axis: the nearest one, and the remainder.
+    """
+
+    wide = True
+
+    def __init__(
+        self, name: str, space: gymnasium.spaces.Box, missing: float | None = None
+    ) -> None:
+        super().__init__(name, space, missing)
+        self.stored_shape = (*self.shape, 2)
+
+    @staticmethod
+    def suits(space: gymnasium.spaces.Box) -> bool:
+        """Whether the space is no large image, and admits values that need over 24 bits."""
+        dtype = np.dtype(space.dtype)
+        if dtype.itemsize <= 2 or dtype == np.float32 or space.low.size > _WIDE_SIZE:
+            return False
+        largest = max(-float(space.low.min()), float(space.high.max()))
+        return largest > (256 if dtype.kind == "f" else 2**24)
+
+    def stored(self, array: AnyArray) -> AnyArray:
+        if self.missing is not None:
+            absent, xp = self.is_missing(array), _module(array)
+            pairs = self._split(xp.where(absent, 0, array))
+            return xp.where(absent[..., None], np.array([ABSENT, 0], np.float32), pairs)
+        return self._split(array)
+
+    @staticmethod
+    def _split(array: AnyArray) -> AnyArray:
+        nearest = array.astype(np.float32)
+        if _module(array) is jnp:
+            return jnp.stack([nearest, (array - nearest.astype(array.dtype)).astype("f")], -1)
+        pairs = np.empty((*array.shape, 2), np.float32)
+        pairs[..., 0], pairs[..., 1] = nearest, np.subtract(array, nearest, dtype=float)
+        return pairs
+
+    def parts(self, stored: Array) -> tuple[Array, Array | None]:
+        return stored[..., 0], stored[..., 1]
+
+
 class Choice(Leaf):
-    """`Discrete` or `MultiDiscrete`: for each element, one of `counts` options, stored from 0."""
+    """`Discrete` or `MultiDiscrete`: for each element, one of `counts` options, stored from 0.
+
+    A missing reading is stored as -1, which is none of the options.
+    """
 
     storage = np.dtype(np.int32)
 
@@ -225,15 +321,18 @@ class Choice(Leaf):
         name: str,
         # Quoted, because these classes are generic only in later versions of Gymnasium.
         space: "gymnasium.spaces.Discrete[Any] | gymnasium.spaces.MultiDiscrete[Any]",
+        missing: float | None = None,
     ) -> None:
         super().__init__(name, space)
+        self.missing = missing
         counts = space.n if isinstance(space, gymnasium.spaces.Discrete) else space.nvec
         self.counts: HostArray = np.asarray(counts, np.int64)
         self.start: HostArray = np.asarray(space.start, np.int64)
         self.last = self.start + self.counts - 1
         self.mask_size = int(self.counts.sum())
         self.requirement = f"whole and from {self.start.tolist()} to {self.last.tolist()}"
-        self._options = range(0) if self.shape else range(int(self.start), int(self.last) + 1)
+        single = not self.shape and missing is None
+        self._options = range(int(self.start), int(self.last) + 1) if single else range(0)
 
     def read(self, value: Any) -> HostArray:
         if isinstance(value, int | np.integer) and int(value) in self._options:  # The usual case.
@@ -241,10 +340,13 @@ class Choice(Leaf):
         return super().read(value)
 
     def accepts(self, array: AnyArray) -> AnyArray:
-        return _whole_between(array, self.start, self.last)
+        known = _whole_between(array, self.start, self.last)
+        return known if self.missing is None else known | self.is_missing(array)
 
-    def _stored(self, array: AnyArray) -> AnyArray:
-        return array - self.start
+    def stored(self, array: AnyArray) -> AnyArray:
+        if self.missing is None:
+            return array - self.start
+        return _module(array).where(self.is_missing(array), -1, array - self.start)
 
     def to_user(self, action: AnyArray, scaled: bool) -> AnyArray:
         return action + self.start

@@ -13,7 +13,7 @@ import numpy as np
 from tropism.core.errors import TropismError
 from tropism.core.leaves import HostArray, as_numbers
 from tropism.core.masks import find_mask
-from tropism.core.reading import read_flag, read_observation, read_reward
+from tropism.core.reading import read_flag, read_observation, read_reward, read_terminal
 from tropism.core.spaces import Node, Problem, consecutive, is_sequence
 from tropism.core.trajectory import Trajectory, blank_trajectory
 
@@ -116,7 +116,12 @@ def _read(
     masks, infos = (episode.get(name, [None] * (length + 1)) for name in ("masks", "infos"))
     for t, seen in enumerate(zip(episode["observations"], infos, masks, strict=True)):
         try:
-            reading = read_observation(problem, *seen, masked if t < length else None)
+            if t == length and episode["terminated"]:
+                reading = read_terminal(
+                    problem, *seen, [x[t - 1] for x in rows.observation.values()]
+                )
+            else:
+                reading = read_observation(problem, *seen, masked if t < length else None)
             for field, value in zip(rows.observation.values(), reading.fields, strict=True):
                 field[t] = value
             rows.mask[t] = True if reading.mask is None else reading.mask

@@ -13,8 +13,8 @@ import numpy as np
 from gymnasium import spaces
 
 from tropism.core import limits
-from tropism.core.errors import TropismError
-from tropism.core.leaves import AnyArray, Bits, Box, Choice, HostArray, Leaf
+from tropism.core.errors import TropismError, suggest
+from tropism.core.leaves import AnyArray, Bits, Box, Choice, HostArray, Leaf, WideBox
 
 MASK_KEY = "action_mask"
 
@@ -25,14 +25,22 @@ class Space:
     """Hides nesting: inside Tropism a value is a flat dict from leaf names to arrays.
 
     Leaves are named by their path from `name`, as in `observation.job.size`. They are sorted by
-    key, so a Dict's order matters only to `join`. Spaces are equal when their JSON forms are.
+    key, so a Dict's order matters only to `join`. Spaces are equal when their JSON forms and
+    their codes for missing readings are.
     """
 
-    def __init__(self, space: gymnasium.Space[Any], name: str = "observation") -> None:
+    def __init__(
+        self,
+        space: gymnasium.Space[Any],
+        name: str = "observation",
+        missing: Mapping[str, float | None] | None = None,
+    ) -> None:
+        """`missing` is as in `Network`."""
         self.gymnasium = space
         self.name = name
+        self.missing = dict(missing or {})
         _require_within_limits(space, name)
-        self.tree = _build(space, name)
+        self.tree = self._build(space, name)
         self.nested = not isinstance(self.tree, Leaf)
         self.leaves = tuple(leaves_of(self.tree))
         names = [leaf.name for leaf in self.leaves]
@@ -41,8 +49,53 @@ class Space:
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise TropismError(f"Two fields are both called {twice}. Rename one of them.")
+        for path in self.missing:
+            if not any(self._covers(path, field) for field in names):
+                hint = suggest(path, [field.partition(".")[2] or field for field in names])
+                raise TropismError(f"missing names {path!r}, which is no field of {name}. {hint}")
         self._order = _order(self.tree)
-        self._identity = json.dumps([name, self.to_json()])
+        self._identity = json.dumps([name, self.to_json(), [x.missing for x in self.leaves]])
+
+    def _covers(self, path: str, name: str) -> bool:
+        """Whether the path, with or without the space's own name, is the field or its group."""
+        return f"{name}.".startswith((f"{path}.", f"{self.name}.{path}."))
+
+    def _code(self, name: str) -> float | None:
+        """The field's code for a missing reading. The longest path that covers the field counts."""
+        paths = [path for path in self.missing if self._covers(path, name)]
+        if not paths:
+            return None
+        code = self.missing[max(paths, key=lambda path: len(path.removeprefix(self.name)))]
+        return math.nan if code is None else code
+
+    def _build(self, space: gymnasium.Space[Any], name: str) -> Node:
+        if isinstance(space, spaces.Dict):
+            if not all(isinstance(key, str | int) for key in space.spaces):
+                raise TropismError(f"The keys of {name} must be strings or integers.")
+            return {key: self._build(space[key], f"{name}.{key}") for key in space.spaces}
+        if isinstance(space, spaces.Tuple):
+            return tuple(self._build(part, f"{name}.{i}") for i, part in enumerate(space.spaces))
+        if 0 in (getattr(space, "shape", None) or ()):
+            raise TropismError(
+                f"{name} has the empty shape {space.shape}. Leave it out of the space."
+            )
+        if isinstance(space, spaces.Box):
+            wide = WideBox.suits(space) and not isinstance(self, ActionSpace)
+            return (WideBox if wide else Box)(name, space, self._code(name))
+        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            return Choice(name, space, self._code(name))
+        if isinstance(space, spaces.MultiBinary):
+            if name in self.missing or name.partition(".")[2] in self.missing:
+                raise TropismError(f"{name} is MultiBinary, and cannot be missing. Make it a Box.")
+            return Bits(name, space)
+        raise TropismError(
+            f"{name} is a {type(space).__name__} space, which Tropism cannot use. Express it with "
+            "Gymnasium's Box, Discrete, MultiDiscrete and MultiBinary, nested in Dict and Tuple."
+        )
+
+    def with_missing(self, missing: Mapping[str, float | None]) -> "Space":
+        """The same space with these codes for missing readings."""
+        return self if dict(missing) == self.missing else Space(self.gymnasium, self.name, missing)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Space) and self._identity == other._identity
@@ -74,7 +127,7 @@ class Space:
 
     def zeros(self, *batch: int) -> dict[str, HostArray]:
         """Room for values in their stored form."""
-        return {leaf.name: np.zeros((*batch, *leaf.shape), leaf.storage) for leaf in self.leaves}
+        return {x.name: np.zeros((*batch, *x.stored_shape), x.storage) for x in self.leaves}
 
     def to_json(self) -> dict[str, Any]:
         return _to_json(self.tree)
@@ -156,7 +209,7 @@ class Problem:
 def _essence(leaf: Leaf) -> tuple[Any, ...]:
     """What a policy relies on in a leaf. It does not rely on the bounds of observed numbers."""
     if isinstance(leaf, Box) and leaf.name.startswith("observation"):
-        return leaf.name, leaf.shape, leaf.storage
+        return leaf.name, leaf.shape, leaf.dtype.name if leaf.dtype.itemsize <= 2 else None
     described = leaf.to_json()
     if isinstance(leaf, Choice):
         del described["dtype"]
@@ -204,27 +257,6 @@ def _require_few_numbers(name: str, count: int) -> None:
     limits.require_at_most(f"Numbers and options in {name}", count, limits.NUMBERS, remedy)
 
 
-def _build(space: gymnasium.Space[Any], name: str) -> Node:
-    if isinstance(space, spaces.Dict):
-        if not all(isinstance(key, str | int) for key in space.spaces):
-            raise TropismError(f"The keys of {name} must be strings or integers.")
-        return {key: _build(space[key], f"{name}.{key}") for key in space.spaces}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_build(part, f"{name}.{i}") for i, part in enumerate(space.spaces))
-    if 0 in (getattr(space, "shape", None) or ()):
-        raise TropismError(f"{name} has the empty shape {space.shape}. Leave it out of the space.")
-    if isinstance(space, spaces.Box):
-        return Box(name, space)
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return Choice(name, space)
-    if isinstance(space, spaces.MultiBinary):
-        return Bits(name, space)
-    raise TropismError(
-        f"{name} is a {type(space).__name__} space, which Tropism cannot use. Express it with "
-        "Gymnasium's Box, Discrete, MultiDiscrete and MultiBinary, nested in Dict and Tuple."
-    )
-
-
 def _order(node: Node) -> Any:
     """For `_taken`: the usual type of a value, and each key with what it leads to."""
     if isinstance(node, Leaf):
@@ -251,6 +283,7 @@ def _split(node: Node, value: Any, name: str) -> Iterator[Any]:
     if isinstance(node, Leaf):
         yield value
     elif isinstance(node, dict):
+        value = dict(value) if hasattr(value, "keys") else value  # Such as a row of a table.
         if not isinstance(value, Mapping) or value.keys() != node.keys():
             _check_keys(node, value, name)
         for key in sorted(node, key=str):
@@ -258,8 +291,8 @@ def _split(node: Node, value: Any, name: str) -> Iterator[Any]:
     else:
         if not is_sequence(value) or len(value) != len(node):
             raise TropismError(f"{name} must be a tuple of {len(node)}, got {reprlib.repr(value)}.")
-        for i, child in enumerate(node):
-            yield from _split(child, value[i], f"{name}.{i}")
+        for i, (child, part) in enumerate(zip(node, value, strict=True)):
+            yield from _split(child, part, f"{name}.{i}")
 
 
 def is_sequence(value: Any) -> bool:

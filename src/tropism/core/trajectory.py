@@ -57,7 +57,7 @@ def blank_trajectory(
         return xp.zeros((*shape, *size), dtype)
 
     def observations() -> dict[str, Any]:
-        return {x.name: zeros(x.storage, *x.shape) for x in problem.observations.leaves}
+        return {x.name: zeros(x.storage, *x.stored_shape) for x in problem.observations.leaves}
 
     return Trajectory(
         observation=observations(),

@@ -6,11 +6,13 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from tropism.core.errors import TropismError
 from tropism.core.foreign import Packed
 from tropism.core.spaces import Space
+from tropism.nn.encoders import flags
 
 
 class Custom(eqx.Module):
@@ -37,8 +39,9 @@ class Custom(eqx.Module):
 
     def __call__(self, x: Any, key: PRNGKeyArray | None = None) -> Array:
         """For a batch of rows, which the module sees one at a time."""
-        module = self.module.unpack()
+        module, missing = self.module.unpack(), []
         if self.space:
+            missing = flags(self.space, x)
             x = self.space.join(x[leaf.name] for leaf in self.space.leaves)
         keyed = "key" in inspect.signature(module).parameters
         keys = (
@@ -56,4 +59,4 @@ class Custom(eqx.Module):
                     f"{shapes}: {error}"
                 ) from error
 
-        return jax.vmap(call)(x, keys)
+        return jnp.concatenate([jax.vmap(call)(x, keys), *missing], 1)

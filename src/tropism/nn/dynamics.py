@@ -14,7 +14,7 @@ from tropism.core import randomness
 from tropism.core.distributions import Distribution, Gaussian, Product
 from tropism.core.leaves import Box, Choice, Leaf
 from tropism.core.moments import Moments
-from tropism.core.normalization import CLIP, Normalizer
+from tropism.core.normalization import Normalizer, flagged
 from tropism.core.spaces import ActionSpace, Problem, consecutive
 from tropism.core.trajectory import Trajectory
 from tropism.nn.heads import ProductHead
@@ -59,6 +59,7 @@ class Dynamics(eqx.Module):
         space, (memory_key, *keys) = problem.observations, randomness.split(key, 1 + members)
         size = problem.actions.size
         size += sum(x.mask_size if isinstance(x, Choice) else x.size for x in space.leaves)
+        size += sum(leaf.size for leaf in flagged(space).values())
         self.memory = None
         if network.recurrent:
             self.memory = CELLS[network.recurrent](size, network.recurrent_size, memory_key)
@@ -115,19 +116,22 @@ class Units(eqx.Module):
     """Converts between steps and a model's outcomes, whose numbers are of about unit size."""
 
     normalizer: Normalizer
-    changes: Normalizer
+    changes: dict[str, Moments]
     """The statistics of each number's change in one step."""
     rewards: Moments
 
-    @staticmethod
-    def changes_in(rows: Trajectory) -> dict[str, Array]:
-        return {
-            name: rows.next_observation[name].astype(jnp.float32) - x.astype(jnp.float32)
-            for name, x in rows.observation.items()
-        }
+    def changes_in(self, rows: Trajectory) -> dict[str, Array]:
+        """In the user's units, but between inputs, so that an outlier's change is bounded."""
+        now, then = self.normalizer(rows.observation), self.normalizer(rows.next_observation)
+        boxes = [leaf for leaf in self.normalizer.space.leaves if isinstance(leaf, Box)]
+        return {x.name: (then[x.name] - now[x.name]) * self._scale(x) for x in boxes}
+
+    def _scale(self, leaf: Leaf) -> Any:
+        scaling = self.normalizer.scaling(leaf)
+        return 1.0 if scaling is None else scaling.scale
 
     def _typical(self, leaf: Leaf) -> Array:
-        moments = self.changes.statistics[leaf.name]
+        moments = self.changes[leaf.name]
         return jnp.hypot(moments.mean, moments.std).ravel()
 
     def outcome(self, rows: Trajectory) -> list[Array]:
@@ -145,20 +149,17 @@ class Units(eqx.Module):
     def follow(self, inputs: Inputs, outcome: Product, noise: Array) -> tuple[Inputs, Array, Array]:
         """A drawn next observation, normalised; the expected reward; the chance of termination.
 
-        A drawn choice or bit has the gradient of its probabilities.
+        A drawn choice or bit has the gradient of its probabilities. No drawn reading is missing.
         """
         *fields, reward, end = outcome.parts
-        pieces, later = consecutive(part.noise_size for part in fields), {}
+        pieces = consecutive(part.noise_size for part in fields)
+        later = {name: 0 * inputs[name] for name in flagged(self.normalizer.space)}
         for leaf, part, piece in zip(self.normalizer.space.leaves, fields, pieces, strict=True):
             now, drawn = inputs[leaf.name], part.sample(noise[..., piece])
             if isinstance(leaf, Box):
-                change = (drawn * self._typical(leaf)).reshape(now.shape)
-                statistics = self.normalizer.statistics.get(leaf.name)
-                x = (
-                    (now + change / statistics.std).clip(-CLIP, CLIP)
-                    if statistics
-                    else now + change
-                )
+                x = now + (drawn * self._typical(leaf)).reshape(now.shape) / self._scale(leaf)
+                if (scaling := self.normalizer.scaling(leaf)) is not None:
+                    x = x.clip(scaling.lower, scaling.upper)
             else:
                 soft, hard = _as_inputs(leaf, part, drawn)
                 x = (soft + jax.lax.stop_gradient(hard - soft)).reshape(now.shape)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.core import randomness
 from tropism.core.leaves import Box, Choice, Leaf
-from tropism.core.normalization import as_image, image_axis
+from tropism.core.normalization import as_image, flagged, image_axis
 from tropism.core.spaces import MASK_KEY, Space
 from tropism.nn.layers import Dense, product, random_weights
 
@@ -85,6 +85,11 @@ class ImageEncoder(eqx.Module):
         return jax.nn.relu(self.output(x.reshape(len(x), -1)))
 
 
+def flags(space: Space, inputs: dict[str, Array]) -> list[Float[Array, "B size"]]:
+    """The flags of missing readings, which follow the output of every encoder."""
+    return [inputs[name].reshape(-1, leaf.size) for name, leaf in flagged(space).items()]
+
+
 class Encoder(eqx.Module):
     """Every field side by side: images through convolutions, and the others flattened."""
 
@@ -108,7 +113,7 @@ class Encoder(eqx.Module):
             if isinstance(leaf, Box) and leaf.name in self.images:
                 x = self.images[leaf.name](as_image(leaf, x))
             parts.append(x.reshape(len(x), -1))
-        return jnp.concatenate(parts, 1)
+        return jnp.concatenate([*parts, *flags(self.space, inputs)], 1)
 
 
 class Features(eqx.Module):
@@ -128,8 +133,10 @@ class Features(eqx.Module):
     def widths(self) -> list[int]:
         """How many inputs each element makes: one, or for a choice one for each option."""
         each = (x.counts.flat if isinstance(x, Choice) else [1] * x.size for x in self.leaves)
-        return [int(width) for widths in each for width in widths]
+        flag_count = sum(leaf.size for leaf in flagged(self.space).values())
+        return [int(width) for widths in each for width in widths] + [1] * flag_count
 
     def __call__(self, inputs: dict[str, Array], key: PRNGKeyArray | None = None) -> Array:
         fields = (inputs[leaf.name] for leaf in self.leaves)
-        return jnp.concatenate([x.reshape(len(x), -1) for x in fields], 1)
+        parts = [x.reshape(len(x), -1) for x in fields]
+        return jnp.concatenate([*parts, *flags(self.space, inputs)], 1)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from tropism.core import randomness
 from tropism.core.errors import TropismError
+from tropism.core.missing import Missing, MissingCodes
 from tropism.core.normalization import Normalizer
 from tropism.core.settings import AnyCase, Count, Settings, one_of
 from tropism.core.spaces import Space
@@ -43,6 +44,8 @@ class Network(Settings, static=True, kw_only=False):
             `(observation_space, *, key)` that builds one.
         torso: Your own Equinox module from a vector to a vector, or a function
             `(input_size, *, key)` that builds one.
+        missing: By the path of a field or of a group, the number that stands for "no reading", or
+            None if only NaN does. The network then sees a flag and a neutral value.
     """
 
     hidden: Annotated[tuple[Count, ...], pydantic.Field(max_length=100), _OneOrMany] = (64, 64)
@@ -53,6 +56,7 @@ class Network(Settings, static=True, kw_only=False):
     dropout: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
     encoder: Callable[..., Any] | None = None
     torso: Callable[..., Any] | None = None
+    missing: MissingCodes = Missing()
 
     @property
     def for_critic(self) -> "Network":

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from tropism.core.distributions import Certain, Distribution
+from tropism.core.groups import Group, groups_of, in_action_order, most_options
 from tropism.core.leaves import Bits, Box, Choice, Leaf
 from tropism.core.spaces import ActionSpace, consecutive
 from tropism.nn.heads import Head, option_table
@@ -15,7 +16,7 @@ from tropism.nn.layers import Dense
 from tropism.nn.tree import Tree
 
 Tables = list[Array]
-"""For each leaf with options, an array `[..., elements, options]`."""
+"""For each group of leaves with options, an array `[..., elements, options]`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,13 +30,11 @@ class Options:
     bins: int | None = None
 
     @property
-    def _parts(self) -> list[tuple[Leaf, slice, slice]]:
-        parts = zip(self.actions.leaves, self.actions.slices, self.actions.mask_slices, strict=True)
-        return [part for part in parts if self.bins or not isinstance(part[0], Box)]
+    def _groups(self) -> list[Group]:
+        return [group for group in groups_of(self.actions) if self.width_of(group.leaf)]
 
-    @property
-    def names(self) -> list[str]:
-        return [leaf.name for leaf, _, _ in self._parts]
+    def _columns(self, leaf: Leaf) -> int:
+        return most_options(leaf) if isinstance(leaf, Choice) else self.width_of(leaf) // leaf.size
 
     def width_of(self, leaf: Leaf) -> int:
         if isinstance(leaf, Box):
@@ -44,16 +43,33 @@ class Options:
 
     @property
     def width(self) -> int:
-        return sum(self.width_of(leaf) for leaf, _, _ in self._parts)
+        return sum(map(self.width_of, self.actions.leaves))
 
     def tables(self, x: Float[Array, "*B width"]) -> Tables:
-        leaves = [leaf for leaf, _, _ in self._parts]
-        return [
-            option_table(leaf, x[..., piece], 0.0)
-            if isinstance(leaf, Choice)
-            else x[..., piece].reshape(*x.shape[:-1], leaf.size, -1)
-            for leaf, piece in zip(leaves, consecutive(map(self.width_of, leaves)), strict=True)
-        ]
+        def of(leaf: Leaf, own: Array) -> Array:
+            if isinstance(leaf, Choice):
+                return option_table(leaf, own, 0.0)
+            return own.reshape(*x.shape[:-1], leaf.size, -1)
+
+        pieces = consecutive(map(self.width_of, self.actions.leaves))
+        return [of(group.leaf, group.take(x, pieces)) for group in self._groups]
+
+    def by_name(self, tables: Tables) -> dict[str, Array]:
+        """Return each leaf's own table."""
+        found = {}
+        for group, table in zip(self._groups, tables, strict=True):
+            pieces = consecutive(leaf.size for leaf in group.members)
+            for leaf, piece in zip(group.members, pieces, strict=True):
+                found[leaf.name] = table[..., piece, : self._columns(leaf)]
+        return found
+
+    def centered(self, tables: Tables) -> Tables:
+        """Subtract from each branch its mean over the columns of its leaf's own table."""
+        found = []
+        for group, table in zip(self._groups, tables, strict=True):
+            columns = [np.full((x.size, 1), self._columns(x), np.float32) for x in group.members]
+            found.append(table - table.sum(-1, keepdims=True) / np.concatenate(columns))
+        return found
 
     def legal(self, mask: Bool[Array, "*B options"]) -> Tables:
         def of(leaf: Leaf, flags: Array) -> Array:
@@ -63,27 +79,37 @@ class Options:
                 return flags[..., None] | np.array([True, False])
             return np.ones((leaf.size, self.bins or 0), bool)  # type: ignore[return-value]
 
-        return [of(leaf, mask[..., piece]) for leaf, _, piece in self._parts]
+        return [
+            of(group.leaf, group.take(mask, self.actions.mask_slices)) for group in self._groups
+        ]
 
     def best(self, values: Tables, mask: Array) -> Float[Array, "*B action"]:
         """The legal action of the highest value. Every part must have options."""
         parts = []
-        for (leaf, _, _), table, legal in zip(self._parts, values, self.legal(mask), strict=True):
+        for group, table, legal in zip(self._groups, values, self.legal(mask), strict=True):
             index = jnp.where(legal, table, -jnp.inf).argmax(-1).astype(jnp.float32)
             parts.append(
-                index * (2 / (table.shape[-1] - 1)) - 1 if isinstance(leaf, Box) else index
+                index * (2 / (table.shape[-1] - 1)) - 1 if isinstance(group.leaf, Box) else index
             )
-        return jnp.concatenate(parts, -1)
+        return in_action_order(self.actions, parts)
 
     def chosen(self, values: Tables, action: Array) -> list[Float[Array, "*B elements"]]:
         """The values of the action's options."""
         found = []
-        for (leaf, piece, _), table in zip(self._parts, values, strict=True):
-            index, count = action[..., piece], table.shape[-1]
-            if isinstance(leaf, Box):
+        for group, table in zip(self._groups, values, strict=True):
+            index, count = group.take(action, self.actions.slices), table.shape[-1]
+            if isinstance(group.leaf, Box):
                 index = ((index.clip(-1, 1) + 1) * (count - 1) / 2).round()
             found.append(jnp.where(index[..., None] == np.arange(count), table, 0.0).sum(-1))
         return found
+
+    def regret(self, values: Tables, action: Array, mask: Array) -> Float[Array, "*B"]:
+        """How much more than the action the best legal one is worth."""
+        regret = jnp.zeros(action.shape[:-1], jnp.float32)
+        parts = zip(values, self.chosen(values, action), self.legal(mask), strict=True)
+        for table, chosen, legal in parts:
+            regret += jnp.where(legal, table - chosen[..., None], 0.0).max(-1).sum(-1)
+        return regret
 
     def total(self, values: Tables, action: Float[Array, "*B action"]) -> Float[Array, "*B"]:
         """Their sum over the branches."""
@@ -119,7 +145,7 @@ class QHead(Head):
         tables = self.options.tables(x[..., 1:])
         if not self.dueling:
             return jnp.zeros(x.shape[:-1], jnp.float32), tables
-        return x[..., 0], [table - table.mean(-1, keepdims=True) for table in tables]
+        return x[..., 0], self.options.centered(tables)
 
     def value(self, features: Array, action: Array) -> Float[Array, "*B"]:
         shared, tables = self.values(features)

@@ -18,6 +18,11 @@ BETA, GATE_NORM, LEAF_GAIN = 10.0, 0.15, 4.0
 _RECENT_VISITS = 2**16
 
 
+def _product(x: Array, y: Array) -> Array:
+    """In full float32 on a GPU too, so that the tree takes the branch that its rules state."""
+    return jnp.tensordot(x, y, 1, precision="highest")
+
+
 def children(node: int) -> tuple[int, int]:
     """Where a gate's no and yes lead. The root is 0, and the leaves follow the gates.
 
@@ -99,7 +104,7 @@ class Tree(eqx.Module):
     def _margins(self, x: Float[Array, "*B inputs"]) -> Float[Array, "*B gates"]:
         free = self.forced == 0
         bias = jnp.where(free, self.bias, 1e3 * self.forced)
-        return x @ jnp.where(self.terms & free, self.weight, 0.0) + bias
+        return _product(x, jnp.where(self.terms & free, self.weight, 0.0)) + bias
 
     def levels(self, x: Float[Array, "*B inputs"]) -> list[Array]:
         """The probability of reaching each node. The last level is the leaves."""
@@ -113,13 +118,13 @@ class Tree(eqx.Module):
         """Every leaf's outputs. Constant leaves have no batch axes."""
         if self.leaf_weight is None:
             return LEAF_GAIN * self.leaf_bias
-        return LEAF_GAIN * (self.leaf_bias + jnp.tensordot(x, self.leaf_weight, 1))
+        return LEAF_GAIN * (self.leaf_bias + _product(x, self.leaf_weight))
 
     def __call__(self, x: Float[Array, "*B inputs"]) -> Float[Array, "*B outputs"]:
         """Its gates get the gradient that they would if the leaves were blended softly."""
         chosen = _straight_through(self.reached(x), self.levels(x)[-1])
         if self.leaf_weight is None:
-            return chosen @ self.leaves(x)
+            return _product(chosen, self.leaves(x))
         return (chosen[..., None] * self.leaves(x)).sum(-2)
 
     def visited(self, x: Float[Array, "T B inputs"], valid: Bool[Array, "T B"]) -> Self:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import math
 from collections.abc import Callable, Collection
 from importlib import metadata
 from pathlib import Path
@@ -17,7 +18,7 @@ from tropism.core import masks
 from tropism.core.bare import Bare
 from tropism.core.errors import TropismError
 from tropism.core.leaves import Box, Choice, HostArray, Leaf
-from tropism.core.spaces import MASK_KEY
+from tropism.core.spaces import MASK_KEY, ActionSpace, consecutive
 from tropism.core.writing import write_atomically
 from tropism.graph.in_onnx import translate
 from tropism.graph.onnx_builder import Builder, Value
@@ -33,10 +34,14 @@ _NEAR_TIES = 2
 """How often in the trial a part of the action may differ. Rounding can tip a tie."""
 
 
-def export(actor: Actor, masked: Collection[str], path: Path, *, noisy: bool) -> None:
+def export(
+    actor: Actor, masked: Collection[str], path: Path, *, noisy: bool, valid: bool | None
+) -> None:
     if path.is_dir() or path.suffix.lower() == ".safetensors":
         raise TropismError(f"{path} is no name for an ONNX file. Give one such as policy.onnx.")
-    interface = _Interface(actor, masked, noisy)
+    if valid is None:
+        valid = bool(masked) or any(isinstance(leaf, Box) for leaf in actor.actions.leaves)
+    interface = _Interface(actor, masked, noisy, valid)
     try:
         data = interface.model()
     except Unsupported as error:
@@ -45,27 +50,29 @@ def export(actor: Actor, masked: Collection[str], path: Path, *, noisy: bool) ->
             "write as ONNX. Express that part of your module otherwise; docs/export.md lists what "
             "translates."
         ) from None
-    _require_same(interface, data)
+    with jax.default_matmul_precision("highest"):  # A GPU would round more than the file does.
+        _require_same(interface, data)
     write_atomically(path, data)
 
 
 def _at_own_precision(
     builder: Builder, leaf: Leaf, function: Callable[[Leaf, Any], Any], value: Value
-) -> Value:
+) -> list[Value]:
     """A file needs 64-bit numbers only at the leaves whose own type float32 cannot hold.
 
     JAX remembers the precision at which it first met a NumPy array, so it is shown a copy.
     """
     with jax.enable_x64(leaf.dtype.name not in ("float16", "float32")):
-        return translate(builder, functools.partial(function, copy.deepcopy(leaf)), value)[0]
+        return translate(builder, functools.partial(function, copy.deepcopy(leaf)), value)
 
 
 class _Interface:
     """What the file takes and gives."""
 
-    def __init__(self, actor: Actor, masked: Collection[str], noisy: bool) -> None:
+    def __init__(self, actor: Actor, masked: Collection[str], noisy: bool, valid: bool) -> None:
         self.actor, self.space, self.actions = actor, actor.normalizer.space, actor.actions
-        self.masked = masked
+        self.masked, self.valid = masked, valid
+        self._scalings = {x.name: actor.normalizer.scaling(x) for x in self.space.leaves}
         self.carry_size = actor.carry_size if noisy else actor.backbone.carry_size
         self.noise_size = actor.noise_size * noisy
         observed = jax.eval_shape(self.observed_masks, list(self.space.zeros().values()))
@@ -82,10 +89,12 @@ class _Interface:
 
     def model(self) -> bytes:
         builder, actor, leaves = Builder(), self.actor, self.space.leaves
-        fields = []
+        fields, checks = [], []
         for leaf in leaves:
             raw = builder.input(leaf.name, leaf.shape, leaf.dtype)
-            fields.append(_at_own_precision(builder, leaf, lambda leaf, x: leaf.trace(x)[0], raw))
+            field, accepted = _at_own_precision(builder, leaf, self._stored, raw)
+            fields.append(field)
+            checks.append(accepted)
         flags = [builder.input(name, (size,), bool) for name, size in self.mask_inputs.values()]
         carry, noise = (
             builder.input(name, (size,), np.float32) if size else np.zeros(0, np.float32)
@@ -93,20 +102,29 @@ class _Interface:
         )
 
         def act(carry: Any, noise: Any, *rest: Any) -> tuple[Any, ...]:
-            fields, flags = rest[: len(leaves)], rest[len(leaves) :]
-            parts = dict(zip(self.mask_inputs, flags, strict=True))
-            mask = masks.join_mask(self.actions, self.observed_masks([*fields]) | parts, jnp)
+            fields, checks, flags = (rest[i] for i in consecutive([len(leaves)] * 2 + [len(rest)]))
+            parts = self.observed_masks([*fields]) | dict(zip(self.mask_inputs, flags, strict=True))
+            mask, legal = _with_an_option(self.actions, masks.join_mask(self.actions, parts, jnp))
+            checks = *checks, legal
+            if self.carry_size:
+                carry, checks = _mended(carry, jnp.isfinite(carry), 0.0, checks)
+            if self.noise_size:
+                noise, checks = _mended(noise, (noise > 0) & (noise < 1), 0.5, checks)
             observation = {leaf.name: x[None] for leaf, x in zip(leaves, fields, strict=True)}
             noise = noise[None] if self.noise_size else None
-            carry, action, _ = actor.act(carry[None], observation, mask[None], noise)
-            return carry[0], *(action[0, piece] for piece in self.actions.slices)
+            carry, (action,), _ = actor.act(carry[None], observation, mask[None], noise)
+            action, checks = _mended(action, jnp.isfinite(action), 0.0, checks)
+            pieces = (action[piece] for piece in self.actions.slices)
+            return carry[0], functools.reduce(jnp.logical_and, checks), *pieces
 
-        carry, *parts = translate(builder, act, carry, noise, *fields, *flags)
+        carry, valid, *parts = translate(builder, act, carry, noise, *fields, *checks, *flags)
         for leaf, part in zip(self.actions.leaves, parts, strict=True):
-            part = _at_own_precision(builder, leaf, self._in_user_units, part.reshape(leaf.shape))
-            builder.output(leaf.name, part)
+            part = part.reshape(leaf.shape)
+            builder.output(leaf.name, *_at_own_precision(builder, leaf, self._in_user_units, part))
         if self.carry_size:
             builder.output("next_carry", carry)
+        if self.valid:
+            builder.output("valid", valid)
         about = {
             "observation_space": json.dumps(self.space.to_json()),
             "action_space": json.dumps(self.actions.to_json()),
@@ -115,6 +133,14 @@ class _Interface:
         version = metadata.version("tropism")
         model = builder.model(about, producer_name="tropism", producer_version=version)
         return model.SerializeToString()
+
+    def _stored(self, leaf: Leaf, x: Any) -> tuple[Any, Any]:
+        """A field's stored form, with the mean in the place of a bad number, and if it was good."""
+        accepted = leaf.accepts(x)
+        if leaf.dtype.kind == "f":
+            scaling = self._scalings[leaf.name]
+            x = jnp.where(accepted, x, np.asarray(0 if scaling is None else scaling.mean, x.dtype))
+        return leaf.trace(x)[0], jnp.all(accepted)
 
     def _in_user_units(self, leaf: Leaf, x: Any) -> Any:
         x = x.astype(float if isinstance(leaf, Box) else int)
@@ -131,7 +157,7 @@ class _Interface:
         for i in range(_EPISODES):
             parts = self.observed_masks([feed[leaf.name][i] for leaf in self.space.leaves], np)
             parts |= {part: feed[name][i] for part, (name, _) in self.mask_inputs.items()}
-            rows.append(masks.join_mask(self.actions, parts))
+            rows.append(_with_an_option(self.actions, masks.join_mask(self.actions, parts), np)[0])
         return feed, np.stack(rows)
 
     def _field(self, leaf: Leaf, random: np.random.Generator) -> HostArray:
@@ -140,10 +166,27 @@ class _Interface:
             return (leaf.start + random.integers(leaf.counts, size=shape)).astype(leaf.dtype)
         if not isinstance(leaf, Box):
             return (random.random(shape) < 0.7).astype(leaf.dtype)
-        x, moments = random.normal(size=shape), self.actor.normalizer.statistics.get(leaf.name)
-        if moments is not None:
-            x = np.asarray(moments.mean) + np.asarray(moments.std) * x
-        return leaf.to_user(x, scaled=moments is None).astype(leaf.dtype)
+        x, scaling = random.normal(size=shape), self._scalings[leaf.name]
+        if scaling is not None:
+            x = scaling.mean + np.asarray(scaling.scale) * x
+        x = leaf.to_user(x, scaled=scaling is None)
+        if leaf.missing is not None and (leaf.dtype.kind == "f" or math.isfinite(leaf.missing)):
+            x = np.where(random.random(shape) < 0.2, leaf.missing, x)
+        return x.astype(leaf.dtype)
+
+
+def _with_an_option(actions: ActionSpace, mask: Any, xp: Any = jnp) -> tuple[Any, Any]:
+    """The mask with all of a part's options legal if none was, and whether it is unchanged."""
+    stuck = masks.dead_ends(actions, mask)
+    if not stuck:
+        return mask, True
+    pieces = zip(actions.leaves, actions.mask_slices, strict=True)
+    flags = [mask[piece] | stuck.get(leaf.name, False) for leaf, piece in pieces if leaf.mask_size]
+    return xp.concatenate(flags), ~functools.reduce(xp.logical_or, stuck.values())
+
+
+def _mended(x: Any, good: Any, neutral: float, checks: tuple[Any, ...]) -> tuple[Any, Any]:
+    return jnp.where(good, x, neutral), (*checks, good.all())
 
 
 def _require_same(interface: _Interface, data: bytes) -> None:
@@ -166,7 +209,7 @@ def _require_same(interface: _Interface, data: bytes) -> None:
         ]
         ours, action = policy(ours, fields, mask, feed.get("noise"))
         outputs = session.run(None, feed | theirs)
-        theirs = dict.fromkeys(theirs, outputs[-1])
+        theirs = dict.fromkeys(theirs, outputs[-1 - interface.valid])
         expected = actions.to_user(action, interface.actor.scaled)
         for leaf, a, b in zip(actions.leaves, expected, outputs, strict=False):
             close = abs(a.astype(leaf.dtype).astype(float) - b) <= _tolerance(leaf, a)

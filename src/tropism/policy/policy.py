@@ -62,15 +62,21 @@ class Policy:
         mixed = None if self._seed is None else hash((self._seed, seed)) % 2**63
         return type(self)(self._actor, self._masked, mixed)
 
-    def export(self, path: str | os.PathLike[str]) -> None:
+    def export(self, path: str | os.PathLike[str], *, valid: bool | None = None) -> None:
         """Write the whole policy as one ONNX file, once ONNX Runtime has acted as it does.
 
         docs/export.md lists the file's inputs and outputs.
+
+        Args:
+            path: The file to write.
+            valid: Whether the file has the output `valid`, which is false for an input that the
+                policy would refuse. By default it has one if there are masks or continuous actions.
         """
         require_extra("export", "Exporting", "onnx", "onnxruntime")
         from tropism.policy.export import export
 
-        export(self._actor, self._masked, Path(path).expanduser(), noisy=self._seed is not None)
+        noisy = self._seed is not None
+        export(self._actor, self._masked, Path(path).expanduser(), noisy=noisy, valid=valid)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """So that a policy can be handed to another process. To store one, save its agent."""

@@ -1,5 +1,7 @@
 """A batch of replayed sequences with their n-step returns. A transition is a sequence of one."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any, Self
 
 import equinox as eqx
@@ -34,9 +36,12 @@ class Sample(eqx.Module):
         length: int,
         n_step: int,
         discount: Scalar,
+        reward_of: Callable[[Slots], Array] = lambda slots: slots.reward,
+        one_step: Bool[Array, ""] | bool = False,
     ) -> Self:
-        """A return stops early at the end of an episode and at the newest slot."""
+        """A return stops early at the end of an episode, at the newest slot, and if `one_step`."""
         slots, exists = replay.window(index, burn_in, length + n_step - 1)
+        slots = dataclasses.replace(slots, reward=reward_of(slots))
         going = jnp.ones((length, len(index)), bool)
         reward, weight = jnp.zeros(going.shape, jnp.float32), jnp.ones(going.shape, jnp.float32)
         reach = jnp.broadcast_to(burn_in + jnp.arange(length)[:, None], going.shape)
@@ -46,6 +51,7 @@ class Sample(eqx.Module):
             reward += jnp.where(going, weight * slots.reward[rows], 0.0)
             weight *= jnp.where(going, jnp.where(slots.terminated[rows], 0.0, discount), 1.0)
             reach += going
+            going &= jnp.logical_not(one_step)
         return cls(slots, exists, reward, weight, reach, burn_in)
 
     def now(self, window: Any) -> Any:
@@ -55,6 +61,18 @@ class Sample(eqx.Module):
     def later(self, window: Any) -> Any:
         """The part of arrays that span the window from which the steps bootstrap."""
         return jax.tree.map(lambda x: x[self.reach, jnp.arange(self.reach.shape[1])], window)
+
+    def between(self, window: Any) -> Any:
+        """The part of arrays that span the window which follows the first step."""
+        return jax.tree.map(lambda x: x[self.burn_in + 1 : -1], window)
+
+    def passed(self, bonus: Float[Array, "between N"], discount: Scalar) -> Float[Array, "L N"]:
+        """The discounted sum of a bonus over the slots between each step and its `later` slot."""
+        length, total = len(self.reward), jnp.zeros_like(self.reward)
+        for step in range(1, len(bonus) - length + 2):
+            inside = self.burn_in + step + jnp.arange(length)[:, None] < self.reach
+            total += jnp.where(inside, discount**step * bonus[step - 1 : step - 1 + length], 0.0)
+        return total
 
     @property
     def rows(self) -> Trajectory:

@@ -11,6 +11,7 @@ import numpy as np
 
 from tropism.algorithms.critic import Critic
 from tropism.algorithms.q_critic import QCritic
+from tropism.core.field_warnings import constant_fields
 from tropism.core.leaves import Bits, Box, Choice, Leaf
 from tropism.core.normalization import Normalizer
 from tropism.core.spaces import Space
@@ -181,8 +182,14 @@ def kind_of(leaf: Leaf) -> str:
 
 
 def statistics(normalizer: Normalizer) -> list[str]:
-    return [
-        f"  {name}: mean {numbers(moments.mean)}, standard deviation {numbers(moments.std)}"
-        for name, moments in normalizer.statistics.items()
-        if moments.count > 0
-    ]
+    """A line for each field that has been seen, and one that names the constant elements."""
+    lines = []
+    for leaf in normalizer.space.leaves:
+        found, scaling = normalizer.statistics(leaf), normalizer.scaling(leaf)
+        moments = normalizer.pixels.get(leaf.name) if found is None else found.moments
+        if scaling is not None and moments is not None and np.any(moments.count > 0):
+            mean, std = numbers(scaling.mean), numbers(moments.std)
+            lines.append(f"  {leaf.name}: mean {mean}, standard deviation {std}")
+    if constant := constant_fields(normalizer):
+        lines.append(f"  Never varied, and so ignored: {', '.join(constant)}")
+    return lines

@@ -9,14 +9,13 @@ import numpy as np
 
 from tropism.core.errors import TropismError, suggest
 from tropism.core.leaves import Bits, Choice, HostArray
-from tropism.core.normalization import CLIP, Normalizer, image_axis
+from tropism.core.normalization import Normalizer, flagged, image_axis
+from tropism.core.robust import CLIP
 from tropism.nn.encoders import Features
 from tropism.nn.network import Backbone
 
 Names = Mapping[str, str | Sequence[Any]] | Sequence[str] | None
 
-_STEADY = 1.1e-6
-"""A number whose deviation is this share of its mean has never varied, and has no term."""
 _FAR = 10
 """A number whose mean is this many deviations from 0 is written as its distance from that mean."""
 
@@ -77,6 +76,8 @@ class Variable:
     columns: slice
     mean: float = 0.0
     std: float = 1.0
+    limits: tuple[float, float] = (-math.inf, math.inf)
+    """Of a number's input. They are equal if it has never varied, and it then has no term."""
     options: Sequence[str] = ()
     """Of a bit, which has one column, or of a choice, which has one for each."""
 
@@ -93,12 +94,14 @@ class Variable:
             return f"{self.name} is {self.options[int(self.by_option(inputs).argmax())]}"
         (x,) = inputs[self.columns]
         verb = "is out of range and counts as" if abs(x) == CLIP else "is"
+        verb = "counts as" if verb == "is" and x in self.limits else verb
         return f"{self.name} {verb} {figure(self.mean + self.std * x, self.std)}"
 
 
 def variables(backbone: Backbone, normalizer: Normalizer, namer: Namer) -> list[Variable]:
     assert isinstance(backbone.encoder, Features)
     found: list[Variable] = []
+    names: dict[str, list[str]] = {}
 
     def add(name: str, width: int, **rest: Any) -> None:
         start = found[-1].columns.stop if found else 0
@@ -109,12 +112,18 @@ def variables(backbone: Backbone, normalizer: Normalizer, namer: Namer) -> list[
             for name, options in namer.of_choice(leaf):
                 add(name, len(options), options=options)
             continue
-        mean, std = 0.0, 255.0 if leaf.dtype == np.uint8 and image_axis(leaf) is not None else 1.0
-        if (moments := normalizer.statistics.get(leaf.name)) is not None:
-            mean, std = moments.mean, moments.std  # type: ignore[assignment]
-        means, stds = (np.broadcast_to(x, leaf.shape).ravel().tolist() for x in (mean, std))
-        for name, mean, std in zip(namer(leaf.name, leaf.shape)[0], means, stds, strict=True):
-            add(name, 1, mean=mean, std=std, options=("0", "1") * isinstance(leaf, Bits))
+        pixels = leaf.dtype == np.uint8 and image_axis(leaf) is not None
+        arrays: Any = 0.0, 255.0 if pixels else 1.0, -math.inf, math.inf
+        if (scaling := normalizer.scaling(leaf)) is not None:
+            arrays = scaling.mean, scaling.scale, scaling.lower, scaling.upper
+        columns = (np.broadcast_to(x, leaf.shape).ravel().tolist() for x in arrays)
+        options = ("0", "1") if isinstance(leaf, Bits) else ()
+        names[leaf.name] = namer(leaf.name, leaf.shape)[0]
+        for name, mean, std, *limits in zip(names[leaf.name], *columns, strict=True):
+            add(name, 1, mean=mean, std=std, limits=tuple(limits), options=options)
+    for leaf in flagged(normalizer.space).values():
+        for name in names[leaf.name]:
+            add(name, 1, options=("present", "missing"))
     return found
 
 
@@ -136,7 +145,7 @@ def _terms(inputs: list[Variable], weight: HostArray, bias: float) -> tuple[list
             bias += usual
             pairs = zip(each - usual, x.options, strict=True)
             terms += [Term(abs(w) / 2, w, f"({x.name} is {option})", x) for w, option in pairs]
-        elif x.std > max(_STEADY * abs(x.mean), _STEADY**2):
+        elif x.limits[0] < x.limits[1]:
             centered = f"({x.name} {'-' if x.center > 0 else '+'} {abs(x.center):.10g})"
             (w,) = weight[x.columns]
             terms += [Term(abs(w), w / x.std, centered if x.center else x.name, x)]

@@ -18,13 +18,14 @@ from jaxtyping import Array, Float
 from tropism.core import randomness
 from tropism.core.errors import TropismError
 from tropism.core.foreign import Static
-from tropism.core.normalization import CLIP, Normalizer
+from tropism.core.normalization import Normalizer
 from tropism.nn.tree import Tree
 from tropism.optim.optimizer import Factory, Optimizer, Slots, gradient
 from tropism.supervised.penalties import Shaping, Traffic, penalty
 from tropism.supervised.predictor import Examples, Loss, Predictor
 
 _BLOCK_STEPS, _BLOCK_BYTES, _BLOCK_ROWS = 32, 2**24, 1024
+_FEWEST_PARTS, _FEWEST_ROWS = 8, 32
 _MAX_GRAD_NORM = 10.0
 _LAST_RATE = 0.02
 """Of the first. The rate falls along half a cosine wave."""
@@ -54,6 +55,7 @@ class _State(NamedTuple):
     traffic: Traffic | None
 
 
+@jax.enable_x64(False)
 def descend(
     predictor: Predictor,
     loss: Loss,
@@ -183,22 +185,21 @@ def _sums(predictor: Predictor, loss: Loss, block: Examples) -> dict[str, Array]
     return {name: jnp.where(block.valid, term, 0.0).sum() for name, term in terms.items()}
 
 
+@jax.enable_x64(False)
 def with_statistics(normalizer: Normalizer, examples: Examples) -> Normalizer:
-    """The normaliser after it has seen the examples, so wide that it clips none of them."""
+    """The normaliser after it has seen the examples.
 
-    def take_in(block: Examples) -> None:
-        nonlocal normalizer
-        normalizer = _seen(normalizer, block.inputs, block.valid)
-
-    list(in_blocks(take_in, examples))
-    statistics = jax.device_get(normalizer.statistics)
-    for name, moments in statistics.items():
-        rows = examples.inputs[name][examples.valid]
-        if rows.shape[1:] == moments.mean.shape:  # Pixels are bounded anyway.
-            reach = np.maximum(rows.max(0) - moments.mean, moments.mean - rows.min(0))
-            variance = np.maximum(moments.variance, (reach / CLIP) ** 2, dtype=np.float32)
-            statistics[name] = dataclasses.replace(moments, variance=variance)
-    return dataclasses.replace(normalizer, statistics=jax.device_put(statistics))
+    It sees them in several parts, each of which spans them all. So their order does not matter, and
+    a long tail is taken in bit by bit, while outliers are not.
+    """
+    count, length = examples.valid.shape
+    size = _fitting(examples, 1, max(_BLOCK_ROWS // length, 1))
+    parts = max(math.ceil(count / size), min(_FEWEST_PARTS, count * length // _FEWEST_ROWS, count))
+    for first in range(parts):
+        index = first + parts * np.arange(size)
+        block = examples._replace(targets=None).take(np.minimum(index, count - 1))
+        normalizer = _seen(normalizer, block.inputs, block.valid & (index < count)[:, None])
+    return normalizer
 
 
 @jax.jit

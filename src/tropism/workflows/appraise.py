@@ -1,6 +1,7 @@
 """`appraise`: what an agent makes of one observation."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tropism.agent.agent import Agent
+from tropism.algorithms.rewards import Statistics
 from tropism.core import randomness
 from tropism.core.buffers import split_buffers
 from tropism.core.distributions import Bernoulli, Categorical, Product
+from tropism.core.errors import TropismWarning
 from tropism.core.leaves import Box
 from tropism.core.mixture import Mixture
 from tropism.core.reading import read_observation
@@ -51,7 +54,8 @@ def appraise(
     """Each action part's probabilities or Q-values for an observation, and its value.
 
     `info` and `mask` are as for `Agent.act`. An agent with a memory first sees `history`, the
-    earlier observations of the episode.
+    earlier observations of the episode. Their number also tells how many steps are left, which
+    matters to the value if episodes have a fixed length and rewards have a large constant.
     """
     learner = agent._learner
     problem, actor = learner.problem, learner.actor
@@ -64,6 +68,8 @@ def appraise(
             field[t, 0] = value
         rows.mask[t, 0], rows.valid[t, 0] = True if reading.mask is None else reading.mask, True
 
+    if (rewards := learner.rewards) is not None:
+        _warn_of_doubt(jax.device_get(rewards).statistics, len(readings) - 1)
     state = split_buffers(learner.state)[1]
     found = jax.device_get(_appraise(learner.timetable, state, rows, len(readings) - 1))
     action, value, probabilities, q_values, samples = found
@@ -78,6 +84,22 @@ def appraise(
     )
 
 
+def _warn_of_doubt(rewards: Statistics, step: int) -> None:
+    if rewards.offset and rewards.shortest and not step:
+        message = (
+            f"Each step earns about {rewards.offset:.4g} whatever the action, and the values count "
+            f"that for a whole episode. For a later step, give the earlier observations as history."
+        )
+        warnings.warn(message, TropismWarning, stacklevel=3)
+    effect = rewards.effect
+    if effect.penalty_scale < 1 and not (rewards.fixed_length and rewards.unexplained):
+        message = (
+            "Rare penalties outweigh all other rewards by so much that they were scaled by "
+            f"{effect.penalty_scale:.2g} for learning. The values understate them by that factor."
+        )
+        warnings.warn(message, TropismWarning, stacklevel=3)
+
+
 @jax.jit
 def _appraise(timetable: Timetable, state: Any, rows: Trajectory, t: int) -> tuple[Any, ...]:
     algorithm = timetable.at(0)
@@ -90,7 +112,7 @@ def _appraise(timetable: Timetable, state: Any, rows: Trajectory, t: int) -> tup
         weights, product = policy.weights, policy.leaves
     parts = product.parts if isinstance(product, Product) else ()
     probabilities = {
-        leaf.name: jnp.tensordot(weights, part.probabilities, weights.ndim)
+        leaf.name: jnp.tensordot(weights, part.probabilities, weights.ndim, precision="highest")
         for leaf, part in zip(actor.actions.leaves, parts, strict=False)
         if isinstance(part, Categorical | Bernoulli)
     }

@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from tropism.core.distributions import Categorical, Distribution
 from tropism.core.errors import TropismError
+from tropism.core.groups import Group, groups_of
 from tropism.core.leaves import Bits, Box, Choice, HostArray
 from tropism.core.schedules import Scalar
 from tropism.core.spaces import ActionSpace
@@ -105,14 +106,11 @@ class Cloning(Loss):
         habitual = self.head.given(self.habits, mask)
         policies = self.head.given(outputs, mask), self.head.given(outputs, everything), habitual
         loss = miss = jnp.zeros((), jnp.float32)
-        parts = zip(actions.leaves, actions.slices, *(x.parts for x in policies), strict=True)
-        for leaf, piece, part, unmasked, habit in parts:
-            wanted, best = action[..., piece], part.mode()
-            if isinstance(leaf, Box):
-                low, high = (
-                    jnp.where(self.scaled, leaf.to_scaled(end), end).ravel() + margin
-                    for end, margin in zip(leaf.bounds[:2], (1e-6, -1e-6), strict=True)
-                )
+        parts = zip(groups_of(actions), *(x.groups for x in policies), strict=True)
+        for group, part, unmasked, habit in parts:
+            wanted, best = group.take(action, actions.slices), part.mode()
+            if isinstance(group.leaf, Box):
+                low, high = self._bounds(group)
                 beyond = ((wanted <= low) & (best < low)) | ((wanted >= high) & (best > high))
                 cost = _cost(jnp.where(beyond, 0.0, best - wanted))
                 loss, miss = loss + cost + self._spread(part, wanted), miss + cost
@@ -122,6 +120,15 @@ class Cloning(Loss):
                 loss += self.doubt * habit.kl(part) - (1 - self.doubt) * fit
                 miss += (best != wanted).sum(-1)
         return {"loss": loss, "miss": miss}
+
+    def _bounds(self, group: Group) -> tuple[Array, Array]:
+        """Return the ends of the group's numbers in the action vector, a little inside."""
+        boxes = [leaf for leaf in group.members if isinstance(leaf, Box)]
+        ends = [np.stack(leaf.bounds[:2]) for leaf in boxes]
+        scaled = [leaf.to_scaled(x) for leaf, x in zip(boxes, ends, strict=True)]
+        joined = (np.hstack([x.reshape(2, -1) for x in each]) for each in (scaled, ends))
+        low, high = jnp.where(self.scaled, *joined)
+        return low + 1e-6, high - 1e-6
 
     def _spread(self, part: Distribution, wanted: Array) -> Scalar:
         if self.head.log_std:

@@ -4,11 +4,11 @@ import dataclasses
 import functools
 import math
 import sys
+import warnings
 from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from tropism.agent.agent import Agent
@@ -16,11 +16,14 @@ from tropism.agent.learner import uninterrupted
 from tropism.algorithms import Algorithm, off_policy
 from tropism.algorithms.critic import Critic
 from tropism.algorithms.q_critic import QCritic
+from tropism.algorithms.rewards import RewardTransform
 from tropism.core.buffers import join_buffers, split_buffers
 from tropism.core.counts import read_count, read_number
-from tropism.core.errors import TropismError
+from tropism.core.errors import TropismError, TropismWarning
+from tropism.core.field_warnings import constant_fields
 from tropism.core.recorded import Recording, read_episodes
 from tropism.core.schedules import now
+from tropism.core.trajectory import Trajectory
 from tropism.nn.heads import ProductHead
 from tropism.nn.options import QHead
 from tropism.policy.actor import Actor, map_actors
@@ -36,6 +39,7 @@ _STEPS, _CRITIC_STEPS = 3000, 1500
 _MANY_EPISODES = 10
 
 
+@jax.enable_x64(False)
 def imitate(
     agent: Agent,
     episodes: Any,
@@ -85,9 +89,10 @@ def imitate(
     actor = _cloned(actor, settings, material, doubt, steps, random)
     buffers, state = split_buffers(learner.state)
     report: Row = {"episodes": len(recording.lengths), "recorded_steps": len(material.held)}
-    state = _warmed(settings, state, recording)
+    state, transformed = _with_rewards(settings, state, actor, recording)
     if recording.rewarded:
         critic_steps = math.ceil(steps * _CRITIC_STEPS / _STEPS)
+        material = dataclasses.replace(material, recording=transformed)
         valuer = Valuer(material, actor, float(now(settings.discount)), critic_steps, random)
         state = _valued(settings, state, valuer)
         actor = valuer.q_network() if isinstance(actor.head, QHead) else actor
@@ -106,6 +111,14 @@ def imitate(
         learner.masked.update(recording.masked)
         learner.updates += 1
         agent._metrics = report
+    learner.warn_of_outliers()
+    if constant := constant_fields(actor.normalizer):
+        warnings.warn(
+            f"These readings never varied in the episodes, so the policy ignores them: "
+            f"{', '.join(constant)}. If they matter, record episodes in which they vary.",
+            TropismWarning,
+            stacklevel=3,
+        )
     if progress:
         print(summary(report), file=sys.stderr)
     return dict(report)
@@ -161,17 +174,36 @@ def _cloned(
     return actor.with_predictor(fitted.backbone, fitted.output)
 
 
-def _warmed(settings: Algorithm, state: Any, recording: Recording) -> Any:
-    """The count of rewards ends the warm-up, which a policy that works has no use for."""
-    if not isinstance(settings, off_policy.OffPolicy):
-        return state
-    rewards = state.rewards
+def _with_rewards(
+    settings: Algorithm, state: Any, actor: Actor, recording: Recording
+) -> tuple[Any, Recording]:
+    """The state with statistics of the rewards, and the recording with the rewards to learn from.
+
+    Their count ends the warm-up, which a policy that works has no use for.
+    """
+
+    def is_transform(node: Any) -> bool:
+        return isinstance(node, RewardTransform)
+
+    found = [node for node in jax.tree.leaves(state, is_transform) if is_transform(node)]
+    if not found:
+        return state, recording
+    rewards, steps = found[0], recording.steps
     if recording.rewarded:
-        rewards = rewards.update(recording.steps.reward, recording.steps.valid)
-    elif not rewards.count:  # Zeros, which real rewards of any size soon outweigh.
-        rewards = jax.tree.map(jnp.zeros_like, rewards)
-    count = jnp.maximum(rewards.count, settings.warmup_steps)
-    return dataclasses.replace(state, rewards=dataclasses.replace(rewards, count=count))
+        envs = len(rewards.episode_lengths)
+        rewards = _seen(rewards.regroup(1), actor, recording.in_columns(1)).regroup(envs)
+    if recording.rewarded and settings.scale_rewards:
+        steps = steps.replace(reward=np.asarray(rewards(steps.reward, steps.action)))
+    count = max(rewards.statistics.count, getattr(settings, "warmup_steps", 0))
+    rewards = rewards.with_count(count)
+    state = jax.tree.map(lambda x: rewards if is_transform(x) else x, state, is_leaf=is_transform)
+    return state, recording._replace(steps=steps)
+
+
+@jax.jit
+def _seen(rewards: RewardTransform, actor: Actor, rows: Trajectory) -> RewardTransform:
+    carry = actor.carries(rows)[..., : actor.backbone.carry_size]
+    return rewards.update(rows, actor.normalizer(rows.observation), carry)
 
 
 def _valued(settings: Algorithm, state: Any, valuer: Valuer) -> Any:

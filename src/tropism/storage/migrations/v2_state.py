@@ -1,9 +1,98 @@
-"""From format 1 to 2: an algorithm's state and settings."""
+"""From format 1 to 2: an algorithm's state.
 
+Format 1 had a mean and a variance for each field, and for the rewards. The policy that comes of
+this migration standardises its inputs exactly as it did, until it next learns.
+"""
+
+import re
 from typing import Any
 
-from tropism.core.leaves import HostArray
+import numpy as np
+
+from tropism.algorithms.rewards import RewardTransform
+from tropism.core import spaces
+from tropism.core.flat import Flat
+from tropism.core.leaves import Box, HostArray
+from tropism.core.normalization import Normalizer, Numbers, Scaling
+from tropism.core.robust import RobustMoments
+from tropism.storage.naming import name_arrays
+
+Arrays = dict[str, HostArray]
+
+_CLIP = 10.0
+_REACH = 3.0
+"""The range of the values was not kept. It is taken to be this many deviations about the mean."""
 
 
-def agent(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
-    pass
+def agent(header: dict[str, Any], arrays: Arrays) -> None:
+    problem = spaces.Problem(
+        spaces.Space(spaces.from_json(header["observation_space"])),
+        spaces.ActionSpace(spaces.from_json(header["action_space"])),
+        header["envs"],
+    )
+    header["settings"]["network"]["missing"] = {}
+    _widen_observations(problem.observations, arrays)
+    for name in [name for name in arrays if name.startswith("networks/changes/statistics/")]:
+        arrays[name.replace("statistics/", "", 1)] = arrays.pop(name)
+    for prefix in {name.partition("statistics/observation")[0] for name in arrays} - {*arrays}:
+        _normalizer(problem.observations, prefix, arrays)
+    _rewards(problem, header["settings"]["network"], arrays)
+
+
+def _widen_observations(space: spaces.Space, arrays: Arrays) -> None:
+    """Stored observations of a wide field gain a remainder, which is 0."""
+    wide = {leaf.name for leaf in space.leaves if isinstance(leaf, Box) and leaf.wide}
+    for name, array in arrays.items():
+        found = re.search(r"(?:^|/)(?:next_)?observation/(.*)", name, re.DOTALL)
+        if found and found[1] in wide:
+            arrays[name] = np.stack([array, np.zeros_like(array)], -1)
+
+
+def _normalizer(space: spaces.Space, prefix: str, arrays: Arrays) -> None:
+    blank, fields = Normalizer.initial(space, enabled=True), []
+    for leaf in [leaf for leaf in space.leaves if isinstance(leaf, Box)]:
+        old = {x: arrays.pop(f"{prefix}statistics/{leaf.name}/{x}") for x in _MOMENTS}
+        if leaf.name in blank.pixels:
+            arrays.update({f"{prefix}pixels/{leaf.name}/{x}": old[x] for x in _MOMENTS})
+            continue
+        count, mean, variance = (np.broadcast_to(old[x], leaf.shape).ravel() for x in _MOMENTS)
+        scale = np.maximum(np.sqrt(variance), np.maximum(np.float32(1e-6) * abs(mean), 1e-12))
+        origin = mean * leaf.wide
+        scaling = Scaling(origin, mean - origin, scale, 0 * mean - _CLIP, 0 * mean + _CLIP)
+        fields.append(Numbers(_robust(count, mean - origin, variance), scaling))
+    for name in name_arrays(fields[0]) if fields else ():
+        parts = [name_arrays(field)[name] for field in fields]
+        arrays[f"{prefix}numbers/{name}"] = np.concatenate(parts, dtype=np.float32)
+
+
+_MOMENTS = ("count", "mean", "variance")
+
+
+def _robust(count: Any, mean: Any, variance: Any) -> RobustMoments:
+    reach, zero = _REACH * np.sqrt(variance), 0 * mean
+    ends = mean - reach, mean + reach
+    varied = (count > 0) & (variance > 0)
+    return RobustMoments(count, count, mean, variance, *ends, *ends, zero, zero, zero, varied)
+
+
+def _rewards(problem: spaces.Problem, network: dict[str, Any], arrays: Arrays) -> None:
+    """An on-policy critic had no statistics of the rewards, and now starts to keep them."""
+    parts = {"lstm": 2, "gru": 1, None: 0}[network["recurrent"]]
+    rewards = RewardTransform.initial(problem, parts * network["recurrent_size"])
+    if "rewards/count" in arrays:
+        count, mean, variance = (arrays.pop(f"rewards/{x}") for x in _MOMENTS)
+        found = rewards.statistics._replace(
+            count=count,
+            ordinary=_robust(count[None], mean[None], variance[None]),
+            mean=mean,
+            std=np.sqrt(variance),
+        )
+        prefixes, rewards = [""], RewardTransform(Flat.of(found, np), rewards.episode_lengths)
+    else:
+        prefixes = [name.removesuffix("scale/count") for name in arrays if _is_critic(name, arrays)]
+    for prefix in prefixes:
+        arrays.update({f"{prefix}rewards/{k}": x for k, x in name_arrays(rewards).items()})
+
+
+def _is_critic(name: str, arrays: Arrays) -> bool:
+    return name.endswith("/scale/count") and name.removesuffix("scale/count") + "carry" in arrays

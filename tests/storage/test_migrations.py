@@ -1,0 +1,60 @@
+"""What each release stored opens with the same actions and values, and goes on training."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tropism
+from tests.samples.store import AGENTS, Tank, behaviour
+from tests.support import assert_same_arrays, resume, train
+from tropism.storage.runs import Run
+
+RELEASES = sorted((Path(__file__).parents[1] / "samples").glob("release-*"))
+each_release = pytest.mark.parametrize("root", RELEASES, ids=lambda path: path.name)
+
+
+def assert_as_stored(agent, root, name):
+    expected, found = json.loads((root / "expected.json").read_text())[name], behaviour(agent)
+    assert found["steps"] == expected["steps"]
+    np.testing.assert_allclose(found["actions"], expected["actions"], atol=1e-5)
+    np.testing.assert_allclose(found["values"], expected["values"], rtol=1e-4, atol=1e-4)
+
+
+@each_release
+@pytest.mark.parametrize("name", AGENTS)
+def test_an_agent_acts_and_values_as_it_did(root, name, tmp_path):
+    agent = tropism.load(root / "agents" / f"{name}.safetensors")
+    assert_as_stored(agent, root, name)
+    agent.save(tmp_path / "again", replay=True)
+    assert_same_arrays(tropism.load(tmp_path / "again"), agent)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["vpg", "dqn", "valuegradient"])
+def test_an_agent_trains_on_with_its_stored_experience(name):
+    agent = tropism.load(RELEASES[0] / "agents" / f"{name}.safetensors")
+    before, updates = behaviour(agent)["values"], agent.updates
+    after = behaviour(train(Tank, agent, 32, envs=2))["values"]
+    assert agent.updates > updates
+    np.testing.assert_allclose(after, before, atol=0.2 * max(np.abs(before)) + 5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["stopped-ppo", "stopped-sac"])
+def test_a_run_that_was_stopped_midway_resumes(name, tmp_path):
+    """Episodes that could not be taken up where they were would warn."""
+    folder = shutil.copytree(RELEASES[0] / name, tmp_path / name)
+    assert_as_stored(tropism.load(folder), RELEASES[0], name)
+    assert resume(folder, env=Tank, eval_env=Tank).steps == 160
+    assert Run(folder).describe()["format"] > 1
+    assert tropism.load(folder).steps == 160
+
+
+@pytest.mark.long
+def test_a_run_on_a_compiled_environment_resumes(tmp_path):
+    folder = shutil.copytree(RELEASES[0] / "compiled", tmp_path / "run")
+    assert resume(folder, steps=224).steps == 224
+    assert [row["steps"] for row in Run(folder).rows()] == [160, 224]
