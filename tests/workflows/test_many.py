@@ -7,16 +7,20 @@ from pathlib import Path
 
 import equinox as eqx
 import gymnasium as gym
+import jax.numpy as jnp
 import numpy as np
 import psutil
 import pytest
 from applied_tasks import Inventory  # noqa: F401
 
 import tropism
-from tests.support import SMALL, Cue, Scripted, Tangle, assert_same_arrays, resume, train
+from tests.support import SMALL, TWO, UNIT, Cue, Scripted, Tangle, assert_same_arrays, resume, train
+from tests.workflows.test_selection import FALL, PEAK, STEPS, Lever, Staged
 from tropism import PPO, TropismError, TropismWarning
+from tropism.envs.host import EnvList
 from tropism.storage.run_group import RunGroup
 from tropism.storage.runs import Run
+from tropism.workflows import scoring
 
 TINY = PPO(network=SMALL, rollout_steps=8, epochs=2, minibatch_size=16)
 CLOSE = {"atol": 1e-3, "rtol": 1e-3}
@@ -56,6 +60,70 @@ def test_each_vectorised_run_is_the_run_alone_and_resumes(settings, tmp_path):
     assert_same_arrays(resume(folder, env=Tangle(), steps=120), longer, **CLOSE)
     with pytest.raises(TropismError, match="holds a run"):
         many(Tangle(), both, 72, seeds=2, out=tmp_path)
+
+
+class CompiledLever(eqx.Module):
+    """Five steps, each of which pays 1 for action 1."""
+
+    observation_space, action_space = UNIT, TWO
+
+    def reset(self, key):
+        return 0, jnp.zeros(1), {}
+
+    def step(self, t, action, key):
+        return t + 1, jnp.zeros(1), 1.0 * action, False, t == 4, {}
+
+
+@pytest.mark.parametrize(
+    ("env", "episodes", "kept"),
+    [
+        (CompiledLever(), 10, True),
+        (CompiledLever(), 0, False),
+        pytest.param(Lever, 10, False, marks=pytest.mark.slow),
+        pytest.param(Lever, 10, True, marks=[pytest.mark.slow, pytest.mark.long]),
+    ],
+)
+def test_a_run_that_collapses_hands_over_its_good_policy(env, episodes, kept, tmp_path):
+    both = [Staged(turn=FALL), Staged(turn=1e9)]
+    options = {"seeds": 1, "envs": 1, "eval_episodes": episodes, "processes": 1}
+    with pytest.warns(TropismWarning, match="Seed 0 of Staged, turn=8000.0: .* far below its peak"):
+        agents = many(env, both, STEPS, out=tmp_path if kept else None, **options)
+    assert [x.scores[0] for x in agents.summaries] == pytest.approx([5, 5], abs=0.1)
+    assert agents[1].selection.steps == STEPS
+    folder, fallen = tmp_path / "settings-0-seed-0", [agents[0]]
+    if kept:
+        fallen += [tropism.load(folder, algorithm=both[0])]
+        assert tropism.load(Run(folder).best, algorithm=both[0]).policy()([0.0]) == 1
+    for agent in fallen:
+        assert agent.selection.steps in PEAK
+        assert (agent.steps, agent.policy()([0.0]), agent.policy(last=True)([0.0])) == (STEPS, 1, 0)
+
+
+def test_the_agents_survive_an_interruption(monkeypatch):
+    def interrupt(bar, steps):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("tropism.reports.progress.ProgressBar.advance", interrupt)
+    with pytest.raises(KeyboardInterrupt, match=r"error\.agents") as caught:
+        many(CompiledLever(), Staged(first=9.0), STEPS, seeds=2, envs=1)
+    assert [(x.steps, x.policy()([0.0])) for x in caught.value.agents] == [(1000, 1)] * 2
+
+
+def test_a_long_episode_is_scored_whole_and_a_cut_one_is_named(monkeypatch):
+    agent = tropism.Agent(Staged(), UNIT, TWO)
+    costly = Scripted(lambda t: [0.0], lambda a, t: 0.01 - 1000 * (t == 11_999), length=12_000)
+    assert scoring.score(agent, EnvList([costly]), 1) == (pytest.approx(-880), None)
+
+    class Endless(CompiledLever):
+        def step(self, t, action, key):
+            return t, jnp.zeros(1), 1.0, False, False, {}
+
+    monkeypatch.setattr(scoring, "HORIZON", 30)
+    monkeypatch.setattr("tropism.workflows.playing.MAX_STEPS", 30)
+    with pytest.warns(TropismWarning, match="not those of whole episodes"):
+        agents = many(Endless(), Staged(), 500, seeds=1, envs=1)
+    assert str(agents.summaries[0]) == "Staged: return (cut at 30 steps) 30 with one seed"
+    assert "evaluation" not in agents[0].metrics
 
 
 @pytest.mark.slow

@@ -118,9 +118,6 @@ class Keeper:
         about = {"best": {"at": at, "reason": reason}, "longest_episode": longest}
         saving.save(best, self.run.best, about, replay=False)
 
-    def offer(self, learner: Learner, evaluation: float) -> None:
-        self.keep_best(learner, learner.steps, f"its evaluation was {evaluation:.4g}")
-
     def discard(self) -> None:
         """Remove a run that failed before its first step."""
         from tropism.reports.events import PATTERN

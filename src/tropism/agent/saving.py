@@ -74,10 +74,6 @@ def read(path: Path, algorithm: Algorithm | None) -> tuple[Learner, Progress]:
     return restore(*found, algorithm)
 
 
-def load(path: Path, algorithm: Algorithm | None) -> Learner:
-    return read(path, algorithm)[0]
-
-
 def restore(
     path: Path, arrays: dict[str, HostArray], header: dict[str, Any], algorithm: Algorithm | None
 ) -> tuple[Learner, Progress]:

@@ -89,6 +89,12 @@ class Fleet:
             except TropismError as error:
                 self.fault = self.fault or TropismError(f"With seed {learner.seed}: {error}")
 
+    def hand_over_weights(self) -> None:
+        """Give each learner its state without the replay, which would take long to copy."""
+        rest = jax.device_get(self._rest)
+        for number, learner in enumerate(self._learners):
+            learner.state = jax.tree.map(lambda x, i=number: x[i], rest).tree()
+
     def hand_over(self) -> Iterator[Progress]:
         """Give each learner in turn its state, and yield what `resume` needs of its lanes."""
         parts, lanes = (

@@ -128,7 +128,7 @@ def draw(runs: Sequence[Logged], metric: str, axis: str) -> Figure:
     axes.grid(alpha=0.3)
     legend = figure.legend(lines.values(), lines, loc="outside lower center", frameon=False)
     if any(len(members) > 1 for members in groups.values()):
-        legend.set_title(_BANDS, {"size": "small"})
+        legend.set_title(_BANDS)
     for text in legend.get_texts():
         text.set_parse_math(False)
     return figure

@@ -34,6 +34,8 @@ class Summary:
     """What tells this setting from the others."""
     scores: Sequence[float]
     """A mean return for each seed, or NaN if it has no whole episodes to show."""
+    horizon: int | None = None
+    """If episodes were cut, the steps within which the returns were earned. Otherwise None."""
 
     @property
     def interquartile_mean(self) -> float:
@@ -67,10 +69,11 @@ class Summary:
         if missing := sum(map(math.isnan, self.scores)):
             listed = ", ".join(f"{x:.6g}" for x in self.scores)
             return f"{self.label}: {missing} of {len(self.scores)} seeds have no score ({listed})"
+        figure = f"return (cut at {self.horizon:,} steps)" if self.horizon else "return"
         if len(self.scores) == 1:
-            return f"{self.label}: return {self.scores[0]:.6g} with one seed"
+            return f"{self.label}: {figure} {self.scores[0]:.6g} with one seed"
         interval = "{:.6g} to {:.6g}".format(*self.interval)
         return (
-            f"{self.label}: interquartile mean return {self.interquartile_mean:.6g} over "
+            f"{self.label}: interquartile mean {figure} {self.interquartile_mean:.6g} over "
             f"{len(self.scores)} seeds (95% interval {interval})"
         )

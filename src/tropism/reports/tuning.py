@@ -84,6 +84,8 @@ class Tuning:
     """These two are from seeds, and episodes, that the search never saw."""
     saved: float
     """The share of the steps that trials did not take because they were pruned."""
+    horizon: int | None = None
+    """If any episode was cut, the steps within which the returns were earned. Otherwise None."""
 
     def __repr__(self) -> str:
         rows = [["trial", "outcome", "score", *self.trials[0].settings]]
@@ -93,6 +95,8 @@ class Tuning:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         lines += ["", f"{len(self.trials)} trials. Pruning saved {self.saved:.0%} of their steps."]
+        if self.horizon is not None:
+            lines.append(f"Episodes that had not ended were cut at {self.horizon:,} steps.")
         if self.winner.scores:
             lines += ["On fresh seeds:", f"  {self.winner}", f"  {self.defaults}"]
             lines.append(_verdict(self.winner, self.defaults))

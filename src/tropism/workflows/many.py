@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -26,7 +27,8 @@ from tropism.reports.progress import ProgressBar
 from tropism.reports.summary import Summary
 from tropism.storage.run_group import RunGroup
 from tropism.storage.runs import Run
-from tropism.workflows.members import Member, in_a_fleet, in_a_pool
+from tropism.workflows import scoring
+from tropism.workflows.members import FleetTraining, Member, in_a_pool
 from tropism.workflows.plan import Plan
 
 
@@ -57,6 +59,7 @@ def train_many(
 
     With a compiled environment, runs whose settings differ only in floats are one vectorised
     program. On the host, each is a process. A run that diverges ends early, with a warning.
+    Each agent uses the policy that its run selected, as after `train`.
 
     Args:
         env: As for `train`.
@@ -67,8 +70,8 @@ def train_many(
         out: A folder to hold a run folder for each agent.
         progress: Whether to show progress on standard error.
         env_kwargs: As for `train`.
-        eval_episodes: The episodes that score each final policy. With 0, the last 20 episodes of
-            training do.
+        eval_episodes: The episodes that score each selected policy. With 0, the returns of training
+            select and score it.
         cluster: Run each by itself on `"ray"`, a Ray address, `"spark"` or a Spark master.
         processes: On the host or a cluster, the most at a time. By default, one for each core.
         device: As for `train`. Several devices share the runs out.
@@ -101,10 +104,10 @@ def train_many(
             learner = Learner(chosen, Problem(*spaces, envs or chosen.default_envs), seed)
             learner.prefer(here)
             learner.bind(plan.steps)
-            members.append(Member(learner, run))
+            members.append(Member(holding(learner), run))
 
     bar = ProgressBar(plan.steps * len(members), 0, enabled=progress)
-    with devices.as_default(here), bar, _kept(members, folder, description):
+    with devices.as_default(here), bar, _handing_over(members), _kept(members, folder, description):
         if isinstance(opened, Compiled) and not cluster:
             _vectorised(members, opened, plan, device, bar)
         else:
@@ -112,6 +115,22 @@ def train_many(
                 places = [device] if cluster else devices.singly(device)
                 in_a_pool(members, plan, pool, places, limit, bar)
     return _gathered(members, _labels(settings))
+
+
+@contextlib.contextmanager
+def _handing_over(members: list[Member]) -> Iterator[None]:
+    """Attach the agents to an exception, since the caller gets no other result."""
+    try:
+        yield
+    except BaseException as error:
+        if trained := [x.agent for x in members if x.agent.steps]:
+            vars(error)["agents"] = trained
+            if members[0].run is None:
+                error.add_note(
+                    f"{len(trained)} of the {len(members)} agents are kept. Catch this exception "
+                    "as error and take error.agents, or at a prompt take sys.last_value.agents."
+                )
+        raise
 
 
 @contextlib.contextmanager
@@ -148,7 +167,7 @@ def _vectorised(
     for member in members:
         fleets[member.learner.timetable.form, member.learner.problem].append(member)
     for (_, problem), fleet in fleets.items():
-        in_a_fleet(fleet, Compiled(opened.env, problem.envs), plan, device, bar)
+        FleetTraining(fleet, Compiled(opened.env, problem.envs), plan, device).run(bar)
 
 
 def _labels(settings: list[Algorithm]) -> list[str]:
@@ -162,16 +181,33 @@ def _labels(settings: list[Algorithm]) -> list[str]:
 
 
 def _gathered(members: list[Member], labels: list[str]) -> Agents:
-    agents, each = Agents(holding(x.learner) for x in members), len(members) // len(labels)
-    for place, (agent, member) in enumerate(zip(agents, members, strict=True)):
-        agent._metrics = member.metrics
-        if member.failure:
-            name = f"Seed {member.learner.seed} of {labels[place // each]}"
-            message = f"{name} ended early. {member.failure}"
-            warnings.warn(message, TropismWarning, stacklevel=3)
-    agents[0]._warn_if_untrained()
-    agents.summaries = [
-        Summary(label, [member.score for member in members[place * each :][:each]])
-        for place, label in enumerate(labels)
-    ]
+    agents, each = Agents(x.agent for x in members), len(members) // len(labels)
+    agents.summaries, messages = [], list[str]()
+    for place, label in enumerate(labels):
+        own = members[place * each :][:each]
+        scores = [x.score for x in own]
+        horizon = max((x.horizon for x in scores if x.horizon), default=None)
+        agents.summaries.append(Summary(label, [x.mean for x in scores], horizon))
+        messages += _warnings(own, label)
+    if horizons := [x.horizon for x in agents.summaries if x.horizon]:
+        messages.append(scoring.cut_message(max(horizons)))
+    for message in messages:
+        warnings.warn(message, TropismWarning, stacklevel=3)
+    if not any(x.findings for x in members):  # Or else its own process has said so.
+        agents[0]._warn_if_untrained()
     return agents
+
+
+def _warnings(members: list[Member], label: str) -> Iterator[str]:
+    """Yield each failure, and each kind of finding once, with the seeds that it concerns."""
+    kinds: dict[str, dict[int, str]] = defaultdict(dict)
+    for member in members:
+        if member.failure:
+            yield f"Seed {member.learner.seed} of {label} ended early. {member.failure}"
+        for text in member.findings:
+            kinds[re.sub(r"-?\d[\d.,e+-]*", "", text)].setdefault(member.learner.seed, text)
+    for found in kinds.values():
+        (seed, text), *others = found.items()
+        if others:
+            text += f" The same holds for {len(others)} more of its {len(members)} seeds."
+        yield f"Seed {seed} of {label}: {text}"

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import statistics
 import tempfile
 import time
 from collections.abc import Sequence
@@ -11,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from tropism.agent import saving
-from tropism.agent.agent import holding
+from tropism.agent.agent import Agent, holding
 from tropism.agent.keeper import Keeper
 from tropism.agent.learner import Learner, uninterrupted
-from tropism.core.errors import Diverged
+from tropism.core.errors import Diverged, TropismError
 from tropism.drivers.fleet import Fleet
 from tropism.engines.pool import Pool
 from tropism.engines.remote import Home, sendable
@@ -22,54 +23,66 @@ from tropism.envs import watchdog
 from tropism.envs.host import HostEnvs
 from tropism.envs.opening import Compiled, open_envs
 from tropism.envs.portable import Portable
-from tropism.policy.policy import Policy
 from tropism.reports.progress import ProgressBar
-from tropism.reports.tally import ROW_STEPS, Recent, Row, Tally
+from tropism.reports.tally import ROW_STEPS, Episodes, Recent, Row, Tally
 from tropism.storage.runs import Run
-from tropism.workflows import examiner
-from tropism.workflows.evaluate import play
+from tropism.workflows import evidence, scoring
 from tropism.workflows.plan import Plan
-from tropism.workflows.playing import MAX_STEPS
 from tropism.workflows.resume import resume
+from tropism.workflows.selector import Selector
 from tropism.workflows.signals import deferred_signals
 from tropism.workflows.train import train
-from tropism.workflows.training import TARGET_EPISODES
+from tropism.workflows.training import TARGET_EPISODES, describe_task
 
 _UNKEPT_ROWS = 20
 """Without a folder nobody reads the rows, and with thousands of runs they would cost seconds."""
+_CANDIDATES = 20
+"""A fleet stops at most this often for its members to keep their policies as candidates."""
 _SAVE_SECONDS, _SAVE_COST = 60.0, 0.01
 
 
 @dataclasses.dataclass
 class Member:
-    learner: Learner
+    agent: Agent
     run: Run | None
-    metrics: Row = dataclasses.field(default_factory=dict)
     failure: str | None = None
+    evaluated: scoring.Score | None = None
+    findings: list[str] = dataclasses.field(default_factory=list)
+    """The warnings of its training."""
 
     def __post_init__(self) -> None:
         self.recent = Recent(TARGET_EPISODES)
         self._unsaved: list[Row] = []
 
     @property
-    def score(self) -> float:
-        """The last evaluation, or without one the mean return at the end of training."""
-        trained = self.recent.mean_return if self.recent.episodes else math.nan
-        return trained if (found := self.metrics.get("evaluation")) is None else found
+    def learner(self) -> Learner:
+        return self.agent._learner
+
+    @property
+    def score(self) -> scoring.Score:
+        """The selected policy's evaluation, or without one its mean return in training."""
+        if self.evaluated is not None:
+            return self.evaluated
+        if (selection := self.agent.selection) and selection.earlier:
+            return scoring.Score(evidence.mean(selection.training[0]))
+        return scoring.Score(self.recent.mean_return if self.recent.episodes else math.nan)
 
     def evaluate(self, envs: HostEnvs | Compiled, episodes: int) -> None:
-        if episodes:
-            policy = Policy(self.learner.actor, self.learner.masked, None)
-            with contextlib.suppress(Diverged):
-                self.metrics["evaluation"] = play(
-                    policy, envs, episodes, examiner.SEED, MAX_STEPS
-                ).mean
+        """A row's `evaluation` is always that of the last policy, on whole episodes."""
+        try:
+            self.evaluated = scoring.score(self.agent, envs, episodes)
+        except Diverged:
+            return
+        if self.agent._selected is self.learner and self.evaluated.horizon is None:
+            self.agent._metrics["evaluation"] = self.evaluated.mean
 
     def report(self, tally: Tally, seconds: float) -> None:
         counts = {"steps": self.learner.steps, "updates": self.learner.updates, "seconds": seconds}
-        self.metrics = {**counts, "steps_per_second": tally.steps / tally.seconds, **tally.row()}
+        row: Row = {**counts, "steps_per_second": tally.steps / tally.seconds, **tally.row()}
+        self.agent._metrics = row
         self.recent.add(tally)
-        self._unsaved += [self.metrics] * (self.run is not None)
+        if self.run is not None:
+            self._unsaved.append(row)
 
     def create(self, description: dict[str, Any], folder: Path) -> None:
         """Make its run folder within `folder`, so that it can be resumed before its turn."""
@@ -78,53 +91,116 @@ class Member:
             with Keeper(Run(folder / self.run.folder.name), None) as keeper:
                 keeper.create(self.learner, {**description, "envs": self.learner.problem.envs})
 
-    def save(self, lanes: saving.Progress, seconds: float) -> None:
+    def select(self, selector: Selector, envs: Compiled, episodes: int) -> None:
+        """End its training in a fleet as `train` would, and score the selected policy."""
+        if self.failure is None:
+            if returns := selector.finish(lambda: False):
+                self.agent._metrics["evaluation"] = statistics.fmean(returns)
+            self.findings = selector.findings
+        if episodes:
+            self.evaluate(envs, episodes)
+
+    def save(self, selector: Selector, progress: saving.Progress, seconds: float) -> None:
         """The folder is opened only for this, since there may be more runs than open files."""
         if self.run is not None:
-            with Keeper(self.run, None) as keeper:
-                keeper.reopen(self.learner, {"seconds": seconds})
+            selection = selector.selection()
+            progress = {**progress, **selector.progress(selection), "streak": Episodes()}
+            with Keeper(self.run, None) as selector.keeper:
+                selector.keeper.reopen(self.learner, {"seconds": seconds})
                 while self._unsaved:
-                    keeper.log(self._unsaved.pop(0))
-                keeper.checkpoint(self.learner, {**lanes, "recent": list(self.recent.stretches)})
-                if (score := self.metrics.get("evaluation")) is not None:
-                    keeper.offer(self.learner, score)
+                    selector.keeper.log(self._unsaved.pop(0))
+                progress["recent"] = list(self.recent.stretches)
+                selector.keeper.checkpoint(self.learner, progress)
+                if self.learner.steps:
+                    selector.write_best(selection)
 
 
-def in_a_fleet(
-    members: Sequence[Member], envs: Compiled, plan: Plan, device: str | None, bar: ProgressBar
-) -> None:
-    """The members' settings may differ in their floats alone."""
-    fleet, began = Fleet([x.learner for x in members], envs.env, device), time.monotonic()
-    rollout, kept = math.prod(members[0].learner.rollout_shape), members[0].run is not None
-    total = math.ceil(plan.steps / rollout)
-    per_row = math.ceil(max(ROW_STEPS, 0 if kept else plan.steps / _UNKEPT_ROWS) / rollout)
+class FleetTraining:
+    """Trains members as one vectorised program. Their settings may differ in their floats alone."""
 
-    def save(episodes: int = 0, *, sound: bool = True) -> float:
-        """It returns when the next is due."""
-        started = time.monotonic()
-        for member, lanes in zip(members, fleet.hand_over(), strict=True):
-            member.evaluate(envs, episodes)
-            member.save(lanes if sound else {}, started - began)
-        return time.monotonic() + max(_SAVE_SECONDS, (time.monotonic() - started) / _SAVE_COST)
+    def __init__(
+        self, members: Sequence[Member], envs: Compiled, plan: Plan, device: str | None
+    ) -> None:
+        self._members, self._envs, self._plan = members, envs, plan
+        self._kept = members[0].run is not None
+        self._task = describe_task(plan, plan.to_json()) if self._kept else None
+        self._fleet = Fleet([x.learner for x in members], envs.env, device)
+        self._fleet.hand_over_weights()
+        unused = contextlib.ExitStack()  # A compiled environment needs no second copy to be opened.
+        self._selectors = [Selector(x.agent, envs, plan, unused, kept=False) for x in members]
+        self._began = time.monotonic()
 
-    due = time.monotonic() + _SAVE_SECONDS if kept else math.inf
-    with contextlib.ExitStack() as stack:
-        signals = stack.enter_context(deferred_signals()) if kept else []
-        while fleet.rollouts < total and not signals and len(fleet.failures) < len(members):
+    def run(self, bar: ProgressBar) -> None:
+        """After a fault or Ctrl-C too, each member's agent and folder hold what it has learned."""
+        with contextlib.ExitStack() as stack:
+            signals = stack.enter_context(deferred_signals()) if self._kept else []
+            try:
+                self._loop(bar, signals)
+            except (KeyboardInterrupt, SystemExit, TropismError):
+                self._save()
+                raise
+            self._save(final=not signals)
+
+    def _loop(self, bar: ProgressBar, signals: list[int]) -> None:
+        fleet, steps = self._fleet, self._plan.steps
+        rollout = math.prod(self._members[0].learner.rollout_shape)
+        total = math.ceil(steps / rollout)
+        per_row = math.ceil(max(ROW_STEPS, 0 if self._kept else steps / _UNKEPT_ROWS) / rollout)
+        stretch = per_row * math.ceil(total / per_row / _CANDIDATES)
+        due = time.monotonic() + _SAVE_SECONDS if self._kept else math.inf
+        while fleet.rollouts < total and not signals and len(fleet.failures) < len(self._members):
+            most = min(total - fleet.rollouts, stretch - fleet.rollouts % stretch)
             with uninterrupted():
-                steps = 0
-                for number, tally in fleet.run(per_row, total - fleet.rollouts):
-                    members[number].report(tally, time.monotonic() - began)
+                taken = 0
+                for number, tally in fleet.run(per_row, most):
+                    self._members[number].report(tally, time.monotonic() - self._began)
+                    self._selectors[number].add(tally)
                     bar.add(tally)
-                    steps += tally.steps
-            bar.advance(steps)
+                    taken += tally.steps
+            bar.advance(taken)
             if fleet.fault is not None:
-                save(sound=False)
                 raise fleet.fault
-            due = save() if time.monotonic() >= due else due
-        save(0 if signals else plan.eval_episodes)
-    for number, error in fleet.failures.items():
-        members[number].failure = str(error)
+            if fleet.rollouts % stretch == 0:
+                fleet.hand_over_weights()
+                for member, selector in zip(self._members, self._selectors, strict=True):
+                    selector.candidates.offer(member.learner)
+            if (now := time.monotonic()) >= due:
+                self._save()
+                due = time.monotonic() + max(_SAVE_SECONDS, (time.monotonic() - now) / _SAVE_COST)
+
+    def _save(self, *, final: bool = False) -> None:
+        fleet, seconds = self._fleet, time.monotonic() - self._began
+        with uninterrupted():
+            every = list(zip(self._members, self._selectors, fleet.hand_over(), strict=True))
+            for member, selector, _ in every:
+                member.agent._selection = selector.selection()
+        for number, error in fleet.failures.items():
+            self._members[number].failure = str(error)
+        for member, selector, lanes in every:
+            if final:
+                member.select(selector, self._envs, self._plan.eval_episodes)
+            sound = lanes if fleet.fault is None else {}
+            member.save(selector, {**sound, "task": self._task}, seconds)
+
+
+def take_agent(error: BaseException) -> Agent | None:
+    """Remove the agent that `train` attached to the error, and the note that tells of it."""
+    notes = [x for x in getattr(error, "__notes__", ()) if not x.startswith("The agent is kept")]
+    error.__notes__ = notes
+    names = [x for x in ("agent", "tropism_agent") if isinstance(vars(error).get(x), Agent)]
+    return vars(error).pop(names[0]) if names else None
+
+
+@dataclasses.dataclass
+class _Result:
+    """What comes back of a member. After an error, it has what was learned until then."""
+
+    contents: Any = None
+    metrics: Row = dataclasses.field(default_factory=dict)
+    score: scoring.Score | None = None
+    failure: str | None = None
+    error: Exception | None = None
+    files: dict[str, bytes] | None = None
 
 
 @dataclasses.dataclass
@@ -139,49 +215,52 @@ class _Job:
     folder: Path | dict[str, bytes] | None
     """Its run folder, or where there may be no shared file system, what that holds."""
 
-    def __call__(self, home: Home) -> tuple[Any, ...]:
+    def __call__(self, home: Home) -> _Result:
         with watchdog.limit(self.step_seconds):
-            return self._run()
+            if not isinstance(self.folder, dict):
+                return self._run(self.folder)
+            with tempfile.TemporaryDirectory() as folder:
+                Run(Path(folder)).put_files(self.folder)
+                result = self._run(Path(folder))
+                result.files = Run(Path(folder)).files()
+                return result
 
-    def _run(self) -> tuple[Any, ...]:
-        if not isinstance(self.folder, dict):
-            return self._train(self.folder), None
-        with tempfile.TemporaryDirectory() as folder:
-            Run(Path(folder)).put_files(self.folder)
-            found: Any
+    def _run(self, out: Path | None) -> _Result:
+        member, result = Member(holding(Learner(**self.member)), None), _Result()
+        env, kwargs = self.source.unpacked()
+        try:
             try:
-                found = self._train(Path(folder))
-            except Exception as error:  # Its checkpoint must still get home.
-                vars(error).pop("__notes__", None)  # They name this folder.
-                found = sendable(error)
-            return found, Run(Path(folder)).files()
+                self._train(member, env, kwargs, out)
+            except Diverged as error:
+                member.agent, result.failure = take_agent(error) or member.agent, str(error)
+            if self.plan.eval_episodes:
+                with open_envs(env, None, 1, kwargs) as envs:
+                    member.evaluate(envs, self.plan.eval_episodes)
+        except Exception as error:
+            member.agent = take_agent(error) or member.agent
+            if out is not None:
+                error.__notes__ = []  # They name this run's folder, which may be a temporary one.
+            result.error = sendable(error)
+        if result.error is None or member.learner.steps:
+            progress = member.agent._progress()
+            result.contents = saving.contents(member.learner, replay=True, progress=progress)
+            result.metrics, result.score = member.agent._metrics, member.score
+        return result
 
-    def _train(self, out: Path | None) -> tuple[Any, ...]:
-        member, plan = Member(Learner(**self.member), None), self.plan
-
+    def _train(self, member: Member, env: Any, kwargs: dict[str, Any], out: Path | None) -> None:
         def note(row: Any) -> None:
-            member.metrics, count = row, row["episodes"]
+            count = row["episodes"]
             member.recent.add(Tally(episodes=count, returns=count * (row["return"] or 0)))
 
-        env, kwargs = self.source.unpacked()
+        learner, plan = member.learner, self.plan
         given: dict[str, Any] = {"callback": note, "progress": False, "device": self.device}
         given |= {"env": env, "env_kwargs": kwargs}
-        try:
-            if out is None:
-                member.learner.state = member.learner.initial_state()
-                agent, count = holding(member.learner), member.learner.problem.envs
-                train(algorithm=agent, steps=plan.steps, envs=count, **given)
-            else:
-                resume(out, algorithm=member.learner.requested, **given)
-        except Diverged as error:
-            member.failure = str(error)
-        if out is not None:
-            member.learner = saving.load(out, member.learner.requested)
-        if plan.eval_episodes and (member.failure or "evaluation" not in member.metrics):
-            with open_envs(env, None, 1, kwargs) as envs:
-                member.evaluate(envs, plan.eval_episodes)
-        contents = saving.contents(member.learner, replay=True)
-        return contents, member.metrics, member.recent, member.failure
+        learner.state = learner.initial_state()
+        if out is None:
+            given |= {"envs": learner.problem.envs, "eval_episodes": plan.eval_episodes}
+            train(algorithm=member.agent, steps=plan.steps, **given)
+        else:
+            member.agent = resume(out, algorithm=learner.requested, **given)
 
 
 def in_a_pool(
@@ -204,12 +283,17 @@ def in_a_pool(
             folder = None if run is None else run.folder if pool.shares_files else run.files()
             pool.submit(member, _Job(facts, source, plan, place, step_seconds, folder))
         member, reply = pool.next()
-        found, files = reply.result()
-        if files is not None:
+        result = reply._replace(warned=[]).result()
+        if result.files is not None:
             with member.run.locked():
-                member.run.put_files(files)
-        if isinstance(found, Exception):
-            raise found
-        (arrays, header), member.metrics, member.recent, member.failure = found
-        member.learner = saving.restore(Path(), arrays, header, member.learner.requested)[0]
+                member.run.put_files(result.files)
+        if result.contents is not None:
+            arrays, header = result.contents
+            member.agent = holding(
+                *saving.restore(Path(), arrays, header, member.learner.requested)
+            )
+            member.agent._metrics, member.evaluated = result.metrics, result.score
+        if result.error is not None:
+            raise result.error
+        member.failure, member.findings = result.failure, [text for text, _ in reply.warned]
         bar.advance(plan.steps)

@@ -52,6 +52,3 @@ class Plan:
             "staffing": {**vars(self.staffing), "cluster": cluster and redact(cluster)},
             "eval_env": self.eval_env if isinstance(self.eval_env, str | None) else {"custom": ""},
         }
-
-
-saved_kwargs = source.arguments

@@ -89,6 +89,12 @@ def finished(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:
     return study.get_trials(deepcopy=False, states=_OVER)
 
 
+def note_horizon(study: optuna.Study, outcome: Outcome) -> None:
+    """Have the study remember that one of its scores is not of whole episodes."""
+    if outcome.horizon is not None:
+        study.set_user_attr("horizon", max(outcome.horizon, study.user_attrs.get("horizon", 0)))
+
+
 @dataclasses.dataclass
 class _Running:
     trial: optuna.Trial
@@ -160,7 +166,8 @@ class Search:
     def _hear(self, running: _Running, seed: int, reply: Reply) -> None:
         running.waiting -= 1
         try:
-            running.outcomes[seed] = reply.result()
+            running.outcomes[seed] = outcome = reply.result()
+            note_horizon(self.study, outcome)
         except (Failed, TropismError) as error:
             running.error = error
         if not running.waiting:

@@ -16,15 +16,15 @@ from tropism.engines.remote import Home
 from tropism.envs import watchdog
 from tropism.envs.opening import open_envs
 from tropism.envs.portable import Portable
-from tropism.policy.policy import Policy
-from tropism.workflows import examiner
-from tropism.workflows.evaluate import play
-from tropism.workflows.playing import MAX_STEPS
+from tropism.workflows import scoring
+from tropism.workflows.members import take_agent
 from tropism.workflows.train import train
 
 
 class Outcome(NamedTuple):
     score: float
+    horizon: int | None
+    """As in `Score`."""
     steps: int
     saved: Any
     """The agent, if it may go on."""
@@ -61,25 +61,30 @@ class Course:
     ) -> Outcome:
         """Train to `until` steps in all, and play the `exam`'s episodes, from its seed's offset."""
         with watchdog.limit(self.step_seconds):
-            return self._run(settings, seed, saved, until, *exam)
+            try:
+                return self._run(settings, seed, saved, until, *exam)
+            except Exception as error:
+                take_agent(error)
+                raise
 
     def _run(self, settings: Algorithm, seed: int, saved: Any, until: int, *exam: int) -> Outcome:
         if saved is None:
-            learner = self._learner(settings, seed)
+            agent = holding(learner := self._learner(settings, seed))
             learner.state = learner.initial_state()
         else:
             arrays, header = saved
-            learner = saving.restore(Path(), arrays, header, settings)[0]
+            agent = holding(*saving.restore(Path(), arrays, header, settings))
         env, kwargs = self.source.unpacked()
-        if (left := until - learner.steps) > 0:
-            given: dict[str, Any] = {"envs": learner.problem.envs, "device": self.device}
+        if (left := until - agent.steps) > 0:
+            given: dict[str, Any] = {"envs": agent._learner.problem.envs, "device": self.device}
+            if until < self.steps:  # Candidates are played against each other only at the end.
+                given["eval_episodes"] = 0
             with warnings.catch_warnings(action="ignore", category=TropismWarning):
-                train(env, holding(learner), steps=left, env_kwargs=kwargs, progress=False, **given)
+                train(env, agent, steps=left, env_kwargs=kwargs, progress=False, **given)
         episodes, offset = exam
-        policy = Policy(learner.actor, learner.masked, None)
         with open_envs(env, None, 1, kwargs) as envs:
-            score = play(policy, envs, episodes, examiner.SEED + offset, MAX_STEPS).mean
-        goes_on = until < self.steps and math.isfinite(score)
-        return Outcome(
-            score, learner.steps, saving.contents(learner, replay=True) if goes_on else None
-        )
+            score = scoring.score(agent, envs, episodes, scoring.SEED + offset)
+        saved = None
+        if until < self.steps and math.isfinite(score.mean):
+            saved = saving.contents(agent._learner, replay=True, progress=agent._progress())
+        return Outcome(*score, agent.steps, saved)

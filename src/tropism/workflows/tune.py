@@ -31,7 +31,7 @@ from tropism.reports import tuning
 from tropism.reports.fonts import set_fonts
 from tropism.reports.summary import Summary
 from tropism.reports.tuning import Trial, Tuning
-from tropism.workflows import study_plan
+from tropism.workflows import scoring, study_plan
 from tropism.workflows.plan import Plan
 from tropism.workflows.search_space import SearchSpace
 from tropism.workflows.trials import Course
@@ -142,11 +142,14 @@ def tune(
             best = search_space.settings(ranked[0].settings)
             pair = {f"trial {ranked[0].number}": best, "the defaults": search_space.base}
             winner, defaults = tested(pair, fresh, _TEST)
+            horizon = study.user_attrs.get("horizon")
+    if horizon is not None:
+        warnings.warn(scoring.cut_message(horizon), TropismWarning, stacklevel=2)
     if tuning.loses(winner, defaults):
         best = search_space.base
     whole = plan.steps * len(seen)
     unspent = sum(max(whole - trial.steps, 0) for trial in ranked if trial.outcome == "pruned")
-    result = Tuning(best, ranked, winner, defaults, unspent / (whole * len(ranked)))
+    result = Tuning(best, ranked, winner, defaults, unspent / (whole * len(ranked)), horizon)
     if folder is not None:
         _write_best(folder, {**study_plan.as_file(best), "steps": plan.steps, "envs": envs})
         write_atomically(folder / "summary.txt", f"{result}\n".encode())
@@ -173,6 +176,8 @@ def _tested(
     purpose: int,
 ) -> list[Summary]:
     """The study keeps each score, so none is earned twice. A run that diverges has None."""
+    from tropism.workflows.study import note_horizon
+
     scores = dict(study.user_attrs.get("tests", {}))
     runs = {f"{label}/{seed}": (x, seed) for label, x in named.items() for seed in seeds}
     for _ in range(_ATTEMPTS):
@@ -182,9 +187,11 @@ def _tested(
             key, reply = pool.next()
             if reply.error is None or isinstance(reply.error, Diverged):
                 scores[key] = None if reply.error else reply.result().score
+                if reply.error is None:
+                    note_horizon(study, reply.value)
                 study.set_user_attr("tests", scores)
             else:
-                failure = last_line(str(reply.error))
+                failure = redact(last_line(str(reply.error)))
     if missing := [key for key in runs if key not in scores]:
         message = f"The test of {', '.join(missing)} failed, and has no score: {failure}."
         warnings.warn(message, TropismWarning, stacklevel=3)
@@ -192,7 +199,8 @@ def _tested(
         key: math.nan if score is None else score
         for key, score in (dict.fromkeys(runs) | scores).items()
     }
-    return [Summary(x.capitalize(), [known[f"{x}/{seed}"] for seed in seeds]) for x in named]
+    horizon = study.user_attrs.get("horizon")
+    return [Summary(x.capitalize(), [known[f"{x}/{n}"] for n in seeds], horizon) for x in named]
 
 
 def _write_best(folder: Path, best: dict[str, Any]) -> None:
