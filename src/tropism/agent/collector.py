@@ -135,22 +135,18 @@ class Collector:
 
     def show(self, lane: int, reading: Reading) -> None:
         """Make the reading what the lane's next action answers."""
-        self._write(self._fields, self._rows.mask, (self.filled[lane], lane), reading)
+        row = self.filled[lane], lane
+        for i, field in enumerate(reading.fields):
+            self._fields[i][row] = field
+        if reading.mask is not None:  # Masks start all legal, and once given cannot be left out.
+            self._rows.mask[row] = reading.mask
+            self.learner.masked.update(reading.masked)
         self._last_returns[lane] = None
 
     def amend(self, lane: int, reading: Reading) -> None:
         """Give the lane's last step the mask that came only with the request for its next."""
         if reading.mask is not None and self._ages[lane] and self.filled[lane]:
             self._rows.next_mask[self.filled[lane] - 1, lane] = reading.mask
-
-    def _write(
-        self, fields: list[HostArray], masks: HostArray, row: tuple[int, int], reading: Reading
-    ) -> None:
-        for i, field in enumerate(reading.fields):
-            fields[i][row] = field
-        if reading.mask is not None:  # Masks start all legal, and once given cannot be left out.
-            masks[row] = reading.mask
-            self.learner.masked.update(reading.masked)
 
     def act(self, lanes: slice = slice(None)) -> list[Any]:
         """Actions in the user's form for these lanes, none of which may be full."""
@@ -195,17 +191,20 @@ class Collector:
 
         With `acts_next`, the observation is the one to act on next, unless it is final.
         """
-        learner, rows, row = self.learner, self._rows, (self.filled[lane], lane)
-        try:
+        learner, rows, tally, step = self.learner, self._rows, self.tally, self.filled[lane]
+        row = step, lane
+        try:  # This runs at every step, so the usual values are spared a call.
             reward = read_reward(reward)
-            terminated = read_flag("terminated", terminated)
-            truncated = read_flag("truncated", truncated)
+            if terminated is not False or truncated is not False:
+                terminated = read_flag("terminated", terminated)
+                truncated = read_flag("truncated", truncated)
             done = terminated or truncated
-            required = learner.masked if acts_next and not done else None
+            goes_on = acts_next and not done
             if terminated:
                 before = [field[row] for field in self._fields]
                 reading = read_terminal(learner.problem, observation, info, mask, before)
             else:
+                required = learner.masked if goes_on else None
                 reading = read_observation(learner.problem, observation, info, mask, required)
         except TropismError as error:
             raise located(error, self._first + lane, self._ages[lane] + 1) from None
@@ -213,25 +212,32 @@ class Collector:
         if bootstraps and learner.masked.difference(reading.masked):
             warnings.warn(_UNMASKED_END, TropismWarning, stacklevel=1)
 
-        self._write(self._next_fields, rows.next_mask, row, reading)
+        following = step + 1, lane
+        for i, field in enumerate(reading.fields):
+            self._next_fields[i][row] = field
+            if goes_on:
+                self._fields[i][following] = field
+        if reading.mask is not None:
+            rows.next_mask[row] = reading.mask
+            if goes_on:
+                rows.mask[following] = reading.mask
+            learner.masked.update(reading.masked)
         rows.reward[row] = reward
-        self.filled[lane] += 1
+        self.filled[lane] = step + 1
         self._ages[lane] += 1
         self._returns[lane] += reward
         learner.steps += 1
-        self.tally.steps += 1
-        self.tally.rewards += reward
+        tally.steps += 1
+        tally.rewards += reward
         if info:
-            self._info.add(lane, info, done, self.tally)
+            self._info.add(lane, info, done, tally)
         if done:
             earned, age = self._returns[lane], self._ages[lane]
             self._last_returns[lane] = earned
             rows.terminated[row], rows.truncated[row] = terminated, truncated
-            self.tally.add_episodes(Episodes(1, earned, age, 0.0, terminated, age))
-            self._info.end_episode(lane, self.tally)
+            tally.add_episodes(Episodes(1, earned, age, 0.0, terminated, age))
+            self._info.end_episode(lane, tally)
             self._forget(lane)
-        elif acts_next:
-            self.show(lane, reading)
 
     def cut(self, lane: int) -> None:
         """End the lane's episode after its last recorded step, as a time limit would.

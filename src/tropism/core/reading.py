@@ -41,9 +41,10 @@ def read_observation(
     `required` names the action leaves that must have a mask. It is None where no action is needed:
     the mask may then be absent, or leave nothing legal.
     """
-    _require_dict(info)
+    if type(info) is not dict:
+        _require_dict(info)
     fields = problem.observations.read(observation)
-    if mask is None:
+    if mask is None and (info or type(observation) is not np.ndarray):
         mask = masks.find_mask(observation, info)
     if mask is None and not required:
         return Reading(fields, None, ())

@@ -24,6 +24,7 @@ class Journal:
     def __init__(self, envs: EnvList, collector: Collector) -> None:
         self._envs, self._collector = envs, collector
         self._actions: list[list[bytes] | None] = [[] for _ in range(envs.size)]
+        envs.keep_origins = True
 
     def started(self, lane: int) -> None:
         self._actions[lane] = []

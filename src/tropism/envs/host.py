@@ -73,9 +73,9 @@ class EnvList:
         self._maskers = [masker_of(env) for env in envs]
         self._ended: list[int] = []
         self._seeders = [Seeder(env) for env in envs]
-        self.repeatable = False
+        self.repeatable = self.keep_origins = False
         self.origins: list[Origin] = [{} for _ in envs]
-        """Of each lane's latest episode."""
+        """Of each lane's latest episode. It is whole only with `keep_origins`."""
 
     def reset(self, seed: int, listener: Listener) -> None:
         for lane in range(self.size):
@@ -110,10 +110,13 @@ class EnvList:
 
     def _start(self, lane: int, origin: Origin | None, listener: Listener) -> None:
         """Without an origin, the lane's next episode starts."""
+        seeder = self._seeders[lane]
         if origin is None:
-            origin, (observation, info) = self._seeders[lane].follow(self.origins[lane])
+            origin, (observation, info) = seeder.follow(
+                self.origins[lane], replayable=self.keep_origins
+            )
         else:
-            observation, info = self._seeders[lane].start(origin)
+            observation, info = seeder.start(origin)
         listener.started(lane, observation, info, find_mask(observation, info, self._maskers[lane]))
         self.origins[lane] = origin
         if lane in self._ended:

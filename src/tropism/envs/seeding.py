@@ -33,9 +33,9 @@ def _declared(env: Env) -> bool | None:
     """Whether to seed every reset, if that is known without a trial."""
     if SETTING in (env.metadata or ()):
         return bool(env.metadata[SETTING])
-    if type(env.unwrapped).__module__.startswith("ale_py"):  # A seed makes it load the game again.
-        return False
-    return True if is_standard(env) else None
+    # These repeat from one seed, and a seed costs time: an Atari game is even loaded again.
+    known = is_standard(env) or type(env.unwrapped).__module__.startswith("ale_py")
+    return False if known else None
 
 
 class Seeder:
@@ -63,14 +63,17 @@ class Seeder:
             return result
         return self._reset(episode_seed(origin))
 
-    def follow(self, origin: Origin) -> tuple[Origin, tuple[Any, ...]]:
-        """Start the episode after that of this origin. Return its origin and what `reset` gave."""
+    def follow(self, origin: Origin, *, replayable: bool) -> tuple[Origin, tuple[Any, ...]]:
+        """Start the episode after that of this origin. Return its origin and what `reset` gave.
+
+        The states of the generators take time to read, and are left out unless `replayable`.
+        """
         seeded = {"seed": origin["seed"], "episode": origin.get("episode", 0) + 1}
         first = origin.keys() == {"seed"}
         if first and self._every is None and (result := self._try(seeded)) is not None:
             return seeded, result
         if "generators" in origin or (first and not self._every):
-            states = generator_states(self._env)
+            states = generator_states(self._env) if replayable else {}
             return {"seed": origin["seed"], "generators": states}, self._reset(None)
         return seeded, self._reset(episode_seed(seeded))
 

@@ -75,7 +75,7 @@ class _InsideVector(gymnasium.Wrapper[Any, Any, Any, Any]):
         if options or (seed is None and self._origin is None):
             result = self.env.reset(seed=seed, options=options)
         elif seed is None and self._origin is not None:
-            self._origin, result = self._seeder.follow(self._origin)
+            self._origin, result = self._seeder.follow(self._origin, replayable=False)
         else:
             self._origin = {"seed": seed}
             result = self._seeder.start(self._origin)

@@ -93,6 +93,8 @@ def _check(opening: Opening, steps: int, seconds: float | None) -> Findings:
             return Findings([], [], [str(error)])
         leaves = (*problem.observations.leaves, *problem.actions.leaves)
         found = Findings(["Spaces", *(f"  {x.name}: {kind_of(x)}" for x in leaves)], [], [])
+        if isinstance(envs, EnvList):
+            envs.keep_origins = True
         trial = _Trial(problem, envs)
         try:
             trial.play(steps, np.inf if seconds is None else seconds)
