@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -115,6 +116,22 @@ def test_a_replaced_constant_is_not_hidden_by_a_compiled_program():
         earned() == tropism.evaluate(lambda x: 5 + int(x["t"]) % 2, Priced(), episodes=1).mean == 25
     )
     assert pack(Priced()).rest == pack(Priced()).rest
+
+
+def test_an_array_that_was_changed_in_place_is_seen(monkeypatch):
+    prices = np.array([1.0, 2.0])
+
+    class Priced(Counter):
+        def step(self, t, action, key):
+            t, observation, _, *rest = super().step(t, action, key)
+            return t, observation, jnp.asarray(prices)[action - 5], *rest
+
+    cached = [jax.make_jaxpr(lambda: jnp.asarray(prices))()]
+    monkeypatch.setattr(jax, "clear_caches", cached.clear)  # Or every later test would compile.
+    before = pack(Priced()).rest
+    assert cached
+    prices[0] = 10
+    assert pack(Priced()).rest != before
 
 
 def test_a_mask_that_only_step_gives_is_missing_after_a_reset():

@@ -15,6 +15,7 @@ from tropism.core.masks import find_mask
 from tropism.core.reading import RESET, STEP, numbers_in, require_result
 from tropism.core.spaces import MASK_KEY, ActionSpace
 from tropism.core.trees import is_key
+from tropism.envs import constants
 
 
 @runtime_checkable
@@ -78,6 +79,7 @@ def pack(env: CompiledEnv) -> Packed:
     So an equal environment compiles nothing, and one with another constant, however deep inside it,
     meets no stale program.
     """
+    constants.refresh(env)
     digest = hashlib.sha256()
     actions = ActionSpace(env.action_space)  # Before tracing: its bounds may be computed in JAX.
     # A new function each time, or JAX would answer from its cache.
