@@ -9,6 +9,7 @@ import typer
 import tropism
 from tropism.cli.arguments import Env, EnvArgs, SavedAgent, count, import_from_current_folder
 from tropism.cli.env_arguments import read_env_args
+from tropism.cli.saved import load_agent
 from tropism.core.counts import read_count
 from tropism.core.errors import TropismError, suggest
 
@@ -49,8 +50,8 @@ def inspect(
     """Show an agent's spaces, layers, parameter counts, statistics and settings."""
     from tropism.reports import anatomy
 
-    agent = tropism.load(run)
-    learner, problem = agent._learner, agent._learner.problem
+    agent = load_agent(run)
+    learner, problem = agent._selected, agent._selected.problem
     lines = [f"{type(agent.algorithm).__name__}: {agent.steps:,} steps, {agent.updates:,} updates"]
     lines += ["", "Spaces"]
     for leaf in (*problem.observations.leaves, *problem.actions.leaves):

@@ -69,6 +69,6 @@ def explain_old_interface(error: Exception) -> None:
         for method, fields in (("step", STEP), ("reset", RESET)):
             if f"values to unpack (expected {len(fields)}" in text:
                 raise TropismError(
-                    f"The {method} of {type(caller.unwrapped).__name__}, and of each wrapper around "
-                    f"it, must return ({', '.join(fields)}): {text}."
+                    f"The {method} of {type(caller.unwrapped).__name__}, and of each wrapper "
+                    f"around it, must return ({', '.join(fields)}): {text}."
                 ) from error

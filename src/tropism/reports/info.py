@@ -73,7 +73,8 @@ class InfoCounter:
         self.fields[name] = field
         if len(self.fields) > INFO_FIELDS:
             least = min(reversed(self.fields), key=self.fields.__getitem__)
-            for names in (self.fields, tally.info, tally.flags, *self.flags):
+            del self.fields[least]
+            for names in (tally.info, tally.flags, *self.flags):
                 names.pop(least, None)
             if len(self.left_out) < _MOST_REMEMBERED:
                 self.left_out[least] = None
