@@ -4,9 +4,11 @@ import math
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import tropism
 from tests.support import TWO, UNIT, Cue, Scripted, Spy, resume, train
+from tropism.core.spaces import Space
 from tropism.reports.tally import Episodes, Recent, Tally
 from tropism.storage import migrations
 
@@ -69,6 +71,14 @@ def test_what_format_1_did_not_count_is_not_made_up():
     recent = Recent(20, progress["recent"])
     assert (recent.mean_return, recent.longest, recent.standard_error) == (2, 3, math.inf)
     assert math.isnan(recent.terminated_share)
+
+
+def test_a_wide_field_of_a_compiled_environment_gains_its_remainder():
+    space = spaces.Dict(b=spaces.Box(0, 1e9, (), np.float64), a=UNIT, c=TWO)
+    arrays = {f"progress/lanes/{i}": np.ones(3) for i in range(2 + 3 + 5)}
+    migrations.v2_rollout.agent({"observation_space": Space(space).to_json()}, arrays)
+    assert [x.ndim for x in arrays.values()] == [1, 1, 1, 2, 1, 1, 1, 1, 1, 1]
+    assert arrays["progress/lanes/3"][0].tolist() == [1, 0]
 
 
 def info_of(agent):

@@ -7,7 +7,8 @@ from applied_tasks import Dispatch
 from gymnasium import spaces
 
 import tropism
-from tests.support import Cue, Scripted
+from tests.support import Cue, Scripted, Spy, train
+from tropism.reports import elements
 
 
 def check(env):
@@ -67,12 +68,26 @@ def test_elements_are_named_by_their_index():
     assert outside.startswith("observation[3], observation[4] left the declared bounds")
     assert code.startswith("observation[4] was -9999")
     assert "Network(missing={'observation': -9999})" in code
+    declared = tropism.check(env, steps=60, missing={"observation": -9999}).warnings
+    assert declared[1].startswith("observation[3] left")
+    assert "-9999" not in str(declared)
+
+
+def test_an_agent_knows_which_elements_left_their_bounds():
+    space = spaces.Box(0, 0.3, (3,))
+    env = Scripted(lambda t: np.float32([0.1, 0.2, 0.05]) * t, observation_space=space, length=4)
+    settings = tropism.PPO(rollout_steps=8, epochs=1, network={"hidden": ()})
+    assert elements.beyond_bounds(train(env, settings, 8)._learner.actor.normalizer) == [
+        "observation[1]"
+    ]
+    assert not elements.beyond_bounds(train(env, Spy(), 8)._learner.actor.normalizer)
 
 
 def test_a_float64_clock_and_a_terminal_nan_are_sound():
     space = spaces.Box(0, np.inf, (1,), np.float64)
     env = Scripted(lambda t: [np.nan if t == 3 else 1.7e9 + t], observation_space=space)
     assert "missing=" in check(env).errors[0]
+    assert not tropism.check(env, steps=30, missing={"observation": None}).errors
     env.ends, env.pay = (True, False), lambda action, t: action
     found = check(env)
     assert not found.errors + found.warnings

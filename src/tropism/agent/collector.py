@@ -12,7 +12,7 @@ from tropism.agent.learning import Clock
 from tropism.agent.saving import Progress
 from tropism.core.bare import Bare
 from tropism.core.errors import TropismError, TropismWarning
-from tropism.core.leaves import HostArray
+from tropism.core.leaves import Box, HostArray
 from tropism.core.reading import (
     Reading,
     located,
@@ -313,8 +313,11 @@ class Collector:
         """Whether a replayed episode has come to what the lane last saw, with the same return."""
         if ended or self._last_returns[lane] is not None:
             return ended and earned == self._last_returns[lane]
-        row = self.filled[lane], lane
-        pairs = [*zip(self._fields, reading.fields, strict=True), (self._rows.mask, reading.mask)]
+        row, leaves = (self.filled[lane], lane), self.learner.problem.observations.leaves
+        pairs = [] if reading.mask is None else [(self._rows.mask[row], reading.mask)]
+        for leaf, ours, x in zip(leaves, self._fields, reading.fields, strict=True):
+            wide = isinstance(leaf, Box) and leaf.wide  # Its nearest float32 is proof enough.
+            pairs.append((ours[row][..., 0], x[..., 0]) if wide else (ours[row], x))
         return earned == self._returns[lane] and all(
-            x is None or np.array_equal(ours[row], x.astype(ours.dtype)) for ours, x in pairs
+            np.array_equal(ours, x.astype(ours.dtype)) for ours, x in pairs
         )

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import tropism
+from tropism.cli import options
 from tropism.cli.arguments import Env, EnvArgs, SavedAgent, count, import_from_current_folder
 from tropism.cli.env_arguments import read_env_args
 from tropism.cli.saved import load_agent
@@ -48,7 +49,7 @@ def inspect(
     ] = None,
 ) -> None:
     """Show an agent's spaces, layers, parameter counts, statistics and settings."""
-    from tropism.reports import anatomy
+    from tropism.reports import anatomy, elements
 
     agent = load_agent(run)
     learner, problem = agent._selected, agent._selected.problem
@@ -62,6 +63,8 @@ def inspect(
     for name, layers in networks.items():
         lines += ["", *anatomy.as_text(name, layers)]
     lines += ["", "Statistics", *(anatomy.statistics(learner.actor.normalizer) or ["  none"])]
+    if beyond := elements.beyond_bounds(learner.actor.normalizer):
+        lines.append(f"  Seen outside the declared bounds: {', '.join(beyond)}")
     lines += ["", "Settings"]
     lines += [f"  {name} = {json.dumps(x)}" for name, x in agent.algorithm.to_json().items()]
     print("\n".join(lines))
@@ -77,10 +80,18 @@ def check(
     steps: Annotated[str, count("Default: 5000.")] = "5000",
     max_seconds: Annotated[float, typer.Option(metavar="S", help="Stop after this long.")] = 30.0,
     env_args: EnvArgs = None,
+    missing: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FIELD=CODE", help="A field's code for no reading, or none for NaN."),
+    ] = None,
 ) -> None:
     """Try an environment with random actions, before training on it."""
     import_from_current_folder(env)
     budget, kwargs = read_count("steps", steps), read_env_args(env, env_args)
-    findings = tropism.check(env, steps=budget, max_seconds=max_seconds, env_kwargs=kwargs)
+    settings = options.assign({}, [f"network.missing.{given}" for given in missing or ()])
+    codes = settings.get("network", {}).get("missing")
+    findings = tropism.check(
+        env, steps=budget, max_seconds=max_seconds, env_kwargs=kwargs, missing=codes
+    )
     print(findings)
     raise typer.Exit(1 if findings.errors else 0)

@@ -1,21 +1,14 @@
-"""Names the elements of a Box that stand out, which a summary of the whole field would hide."""
+"""Finds the elements of a Box that stand out, which a summary of the whole field would hide."""
 
 import numpy as np
 
+from tropism.core.field_warnings import _elements as named
 from tropism.core.leaves import Box, HostArray
+from tropism.core.normalization import Normalizer
 
-_SHOWN = 8
+_FEWEST_VALUES = 4
 _FAR = 20
 """A value is taken for a code if it is this many times the others' range away from them."""
-
-
-def named(name: str, chosen: HostArray) -> str:
-    """The elements of a field that a Boolean array of its shape chooses, as `name[1], name[4]`."""
-    if chosen.size == 1:
-        return name
-    places = np.argwhere(chosen)
-    listed = ", ".join(f"{name}[{', '.join(map(str, place))}]" for place in places[:_SHOWN])
-    return listed if len(places) <= _SHOWN else f"{listed} and {len(places) - _SHOWN:,} more"
 
 
 def outside(leaf: Box, values: HostArray) -> HostArray:
@@ -23,6 +16,23 @@ def outside(leaf: Box, values: HostArray) -> HostArray:
     with np.errstate(over="ignore"):
         cast = values if leaf.whole else values.astype(leaf.dtype)
     return np.asarray((cast < leaf.space.low) | (cast > leaf.space.high))
+
+
+def beyond_bounds(normalizer: Normalizer) -> list[str]:
+    """The names of the elements that an agent has seen outside their declared bounds."""
+    found = []
+    for leaf in normalizer.space.leaves:
+        if isinstance(leaf, Box) and (numbers := normalizer.statistics(leaf)) is not None:
+            moments, origin = numbers.moments, np.asarray(numbers.scaling.origin, float)
+            lowest, highest = (origin + np.asarray(x) for x in (moments.lowest, moments.highest))
+            low, high, _ = leaf.bounds
+            slack = 1e-6 * np.maximum(abs(lowest), abs(highest))  # The statistics are float32.
+            beyond = (np.asarray(moments.seen) > 0) & (
+                (lowest < low - slack) | (highest > high + slack)
+            )
+            if beyond.any():
+                found.append(named(leaf, beyond))
+    return found
 
 
 def codes(samples: HostArray) -> dict[float, HostArray]:
@@ -33,7 +43,9 @@ def codes(samples: HostArray) -> dict[float, HostArray]:
     found: dict[float, HostArray] = {}
     for place in np.ndindex(samples.shape[1:]):
         values = np.unique(samples[:, *place])
+        if len(values := values[~np.isnan(values)]) < _FEWEST_VALUES:
+            continue
         for code, others in ((values[0], values[1:]), (values[-1], values[:-1])):
-            if len(others) > 2 and abs(others - code).min() > _FAR * np.ptp(others):
+            if abs(others - code).min() > _FAR * np.ptp(others):
                 found.setdefault(float(code), np.zeros(samples.shape[1:], bool))[place] = True
     return found

@@ -13,11 +13,13 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from tropism.algorithms import CATALOG
 from tropism.core.counts import read_count, read_number
 from tropism.core.credentials import redact
 from tropism.core.errors import TropismError, TropismWarning
+from tropism.core.field_warnings import _elements as named
 from tropism.core.leaves import Box, HostArray, Leaf
 from tropism.core.masks import find_mask
 from tropism.core.normalization import image_axis
@@ -26,6 +28,7 @@ from tropism.core.spaces import ActionSpace, Problem, Space
 from tropism.envs import origins
 from tropism.envs.host import EnvList, HostEnvs, refuse_running_statistics, singles_of
 from tropism.envs.opening import Compiled, on_host, open_envs
+from tropism.nn.network import Network
 from tropism.policy.baseline import random_policy
 from tropism.reports import elements
 from tropism.reports.anatomy import kind_of, numbers
@@ -62,16 +65,19 @@ def check(
     steps: int = 5000,
     max_seconds: float | None = 30.0,
     env_kwargs: Mapping[str, Any] | None = None,
+    missing: Mapping[str, float | None] | None = None,
 ) -> Findings:
     """Play random legal actions for `steps`, or for `max_seconds` if that is less, and report.
 
-    `env` and `env_kwargs` are as for `train`. Some of the steps are then played again, to see
-    whether they repeat. An exception in the environment passes through.
+    `env` and `env_kwargs` are as for `train`, and `missing` as for `Network`. Some of the steps are
+    then played again, to see whether they repeat. An exception in the environment passes through.
     """
     steps, seconds = read_count("steps", steps), read_number("max_seconds", max_seconds, 0)
+    opening = functools.partial(open_envs, env, None, kwargs=env_kwargs)
+    codes = Network(missing=missing or {}).missing
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TropismWarning)
-        found = _check(functools.partial(open_envs, env, None, kwargs=env_kwargs), steps, seconds)
+        found = _check(opening, steps, seconds, codes)
     for warning in caught:
         if warning.category is TropismWarning:
             found.warnings.append(str(warning.message))
@@ -84,11 +90,14 @@ def check(
     return found
 
 
-def _check(opening: Opening, steps: int, seconds: float | None) -> Findings:
+def _check(
+    opening: Opening, steps: int, seconds: float | None, missing: Mapping[str, float | None]
+) -> Findings:
     with opening(1) as opened:
         envs = on_host(opened)
         try:
-            problem = Problem(Space(envs.observation_space), ActionSpace(envs.action_space), 1)
+            space = Space(envs.observation_space, missing=missing)
+            problem = Problem(space, ActionSpace(envs.action_space), 1)
         except TropismError as error:
             return Findings([], [], [str(error)])
         leaves = (*problem.observations.leaves, *problem.actions.leaves)
@@ -128,7 +137,7 @@ class _Trial:
     def __init__(self, problem: Problem, envs: HostEnvs) -> None:
         self.problem, self.envs = problem, envs
         # Its seed is none of the lanes', with which it would share a stream.
-        self._policy = random_policy(envs.observation_space, envs.action_space, seed=envs.size)
+        self._policy = random_policy(Discrete(1), envs.action_space, seed=envs.size)
         self._actions: list[Any] = [None] * envs.size
         self._earned, self._ages = [0.0] * envs.size, [0] * envs.size
         self._kept: dict[tuple[int, str], tuple[HostArray, HostArray]] = {}
@@ -208,22 +217,25 @@ class _Trial:
         if done:
             self.episodes.append((self._earned[lane], self._ages[lane], terminated))
         else:
-            self._actions[lane] = self._policy(observation, info, mask=mask)
+            mask = find_mask(observation, info) if mask is None else mask
+            self._actions[lane] = self._policy(0, mask=mask)
         self.seconds -= time.perf_counter() - began
 
     def _note_fields(self, lane: int, observation: Any) -> None:
         space = self.problem.observations
         for leaf, given in zip(space.leaves, space.split(observation), strict=True):
             value = np.array(given, np.float64).reshape(leaf.shape)
+            if leaf.missing is not None:
+                value = np.where(leaf.is_missing(value), np.nan, value)
             low, high = self.ranges.get(leaf.name, (value, value))
-            self.ranges[leaf.name] = np.minimum(low, value), np.maximum(high, value)
+            self.ranges[leaf.name] = np.fmin(low, value), np.fmax(high, value)
             if isinstance(leaf, Box):
                 self.outside[leaf.name] += bool(elements.outside(leaf, value).any())
                 if leaf.size <= _MOST_SAMPLED:
                     self.samples.setdefault(leaf.name, []).append(value)
             if isinstance(given, np.ndarray):
                 earlier, copied = self._kept.get((lane, leaf.name), (given, given))
-                if not np.array_equal(earlier, copied):
+                if earlier.tobytes() != copied.tobytes():
                     self.reused.add(leaf.name)
                 self._kept[lane, leaf.name] = given, given.copy()
                 if isinstance(leaf, Box) and given.dtype != leaf.dtype:
@@ -263,18 +275,18 @@ def _about_a_field(trial: _Trial, leaf: Leaf, *, complete: bool) -> Iterator[str
     if not isinstance(leaf, Box):
         return
     if complete and 0 < constant.sum() < constant.size and image_axis(leaf) is None:
-        yield f"{elements.named(name, constant)} never changed."
+        yield f"{named(leaf, constant)} never changed."
     if trial.outside[name]:
-        beyond = elements.named(name, elements.outside(leaf, low) | elements.outside(leaf, high))
+        beyond = named(leaf, elements.outside(leaf, low) | elements.outside(leaf, high))
         yield f"{beyond} left the declared bounds {trial.outside[name]:,} times. That is accepted."
     for code, places in elements.codes(np.array(trial.samples.get(name, [0]))).items():
         field = name.partition(".")[2] or name
         yield (
-            f"{elements.named(name, places)} was {code:.10g}, far from every other value. If that "
+            f"{named(leaf, places)} was {code:.10g}, far from every other value. If that "
             f'means "no reading", use Network(missing={{{field!r}: {code:.10g}}}).'
         )
     if leaf.dtype == np.float32 and (blurred := _blurred(low, high)).any():
-        yield f"{elements.named(name, blurred)} {_BLURRED} Declare and return it as float64."
+        yield f"{named(leaf, blurred)} {_BLURRED} Declare and return it as float64."
 
 
 def _report_episodes(trial: _Trial, found: Findings, *, compiled: bool) -> None:

@@ -3,7 +3,10 @@
 import math
 from typing import Any
 
-from tropism.core.leaves import HostArray
+import numpy as np
+
+from tropism.core import spaces
+from tropism.core.leaves import Box, HostArray
 
 
 def agent(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
@@ -16,6 +19,20 @@ def agent(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
         progress |= {f"{collector}info": {}, f"{collector}cuts": 0}
     for stretch in progress.get("recent", ()):
         stretch.extend(_unrecorded(stretch[0], stretch[2]).values())
+    if count := sum(name.startswith("progress/lanes/") for name in arrays):
+        _widen_lanes(spaces.Space(spaces.from_json(header["observation_space"])), count, arrays)
+
+
+def _widen_lanes(space: spaces.Space, count: int, arrays: dict[str, HostArray]) -> None:
+    """A compiled environment's observations of a wide field gain a remainder, which is 0.
+
+    The arrays are numbered: the state's, the fields in the order of their names, and five more.
+    """
+    leaves = sorted(space.leaves, key=lambda leaf: leaf.name)
+    for number, leaf in enumerate(leaves, count - 5 - len(leaves)):
+        if isinstance(leaf, Box) and leaf.wide:
+            name = f"progress/lanes/{number}"
+            arrays[name] = np.stack([arrays[name], np.zeros_like(arrays[name])], -1)
 
 
 def _unrecorded(episodes: int, lengths: float) -> dict[str, float]:
