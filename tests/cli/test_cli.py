@@ -11,6 +11,7 @@ import pytest
 import tropism
 from benchmarks import kills
 from tropism import cli
+from tropism.agent import selection
 from tropism.cli.options import assign, read_file
 
 SMALL = "--steps 64 --envs 2 --set rollout_steps=16 --set network.hidden=8"
@@ -214,3 +215,47 @@ def test_record_a_controller_imitate_it_and_train_on(run, monkeypatch):
     assert float(re.search(r"agrees on ([\d.]+)%", output.out)[1]) > 85
     assert run(output.out.split("train it on: ")[1].replace("100k", "1k"))[0] == 0
     assert "mean return of 30," in run("tropism record copy --episodes 2 --out again")[1].out
+
+
+def test_a_finished_run_says_so_and_refuses_changes_without_steps(run):
+    run(f"tropism train CartPole-v1 {SMALL} --out r")
+    code, output = run("tropism resume r")
+    assert (code, "is finished" in output.out, "Trained" in output.out) == (0, True, False)
+    for change in ("--set discount=0.5", "--env-arg max_episode_steps=3 --steps 64"):
+        assert re.search("is finished.*add --steps", run(f"tropism resume r {change}")[0])
+
+
+def test_evaluate_applies_and_shows_the_runs_arguments_but_no_credential(run):
+    Path("keyed.py").write_text(
+        "from tests.support import Scripted\n"
+        "def plant(length=3, api_key=None):\n"
+        "    assert api_key == 'sk-SECRET'\n"
+        "    return Scripted(length=length)\n"
+    )
+    sys.path.insert(0, str(Path.cwd()))
+    plant, kwargs = importlib.import_module("keyed").plant, {"length": 5, "api_key": "sk-SECRET"}
+    settings = tropism.PPO(rollout_steps=16, network={"hidden": 8})
+    tropism.train(plant, settings, steps=64, envs=2, env_kwargs=kwargs, out="r", progress=False)
+    command = "tropism evaluate r --episodes 2 --env keyed:plant"
+    assert "--env-arg api_key=..." in run(command)[0]
+    _, output = run(f"{command} --env-arg api_key=sk-SECRET")
+    assert output.out == "Mean return 5 ± 0 over 2 episodes\n"
+    assert "keyed:plant(length=5, api_key=***)" in output.err
+    command = "tropism resume r --env keyed:plant --steps 96"
+    assert "--env-arg api_key=..." in run(command)[0]
+    _, output = run(f"{command} --env-arg api_key=sk-SECRET")
+    assert output.out.endswith("--env keyed:plant --env-arg api_key=...\n")
+
+
+def test_commands_say_which_policy_they_use(run):
+    settings = tropism.PPO(rollout_steps=16, network={"hidden": 8})
+    agent = tropism.train("CartPole-v1", settings, steps=32, envs=2, progress=False)
+    earlier = selection.snapshot(agent._learner)
+    tropism.train("CartPole-v1", agent, steps=32, envs=2, progress=False)
+    agent._selection = selection.Selection.of(earlier, agent._learner, "it is so")
+    agent.save("a.safetensors")
+    command = "tropism evaluate a.safetensors --env CartPole-v1 --episodes 1 --json"
+    _, output = run(command)
+    assert "The best policy, of step 32, is used: it is so." in output.err
+    assert json.loads(output.out)["policy_steps"] == 32
+    assert json.loads(run(f"{command} --last")[1].out)["policy_steps"] == 64

@@ -58,6 +58,7 @@ class TestMixedAndMasked:
 
     def test_it_is_an_ordinary_agent(self, tree, folder, tmp_path):
         loaded = tropism.load(folder)
+        assert loaded.updates == 1  # So it is a candidate, and no baseline, when it trains on.
         assert str(loaded.rules()) == str(tree.rules())
         assert json.loads((folder / "run.json").read_text())["distilled"] == tree.metrics
         assert_same_exported(loaded.policy(), AsGymnasium(Tangle()), tmp_path / "tree.onnx")
@@ -123,3 +124,15 @@ def test_episodes_longer_than_a_round_are_learned_to_their_end():
     assert sorted(map(int, re.findall(r"(\d+)%", str(tree.rules())))) == pytest.approx(
         [30, 70], abs=5
     )
+
+
+def test_the_folder_is_tried_first_and_a_failure_leaves_none(tmp_path):
+    env = Scripted(pay=lambda action, t: 1 / 0)
+    agent = tropism.Agent(PPO(), env.observation_space, env.action_space)
+    (tmp_path / "file").touch()
+    with pytest.raises(TropismError, match="Cannot write"):
+        tropism.distill(agent, env, depth=1, out=tmp_path / "file" / "tree")
+    assert not env.actions
+    with pytest.raises(TropismError, match="where the agent has"):
+        tropism.distill(agent, "CartPole-v1", depth=1, out=tmp_path / "tree")
+    assert not (tmp_path / "tree").exists()

@@ -61,6 +61,35 @@ def test_an_endless_episode_stops_at_the_limit_and_says_so():
     with pytest.warns(tropism.TropismWarning, match="2 of 2 episodes had not ended after 10000"):
         result = tropism.evaluate(lambda x: 0, Scripted(length=None), episodes=2)
     assert (result.returns.tolist(), result.unfinished) == ([10_000] * 2, 2)
+    assert np.isnan(result.mean)
+    assert repr(result).startswith("No episode ended; 2 unfinished")
+
+
+def test_a_cut_episode_is_counted_apart_from_the_whole_ones():
+    lengths = iter([2, 9, 4])
+    env = Scripted(observe=lambda t: t or setattr(env, "length", next(lengths)) or 0)
+    with pytest.warns(tropism.TropismWarning, match="1 of 3 episodes had not ended after 5"):
+        result = tropism.evaluate(lambda x: 0, env, episodes=3, max_steps=5)
+    assert (result.mean, result.stderr, result.cut.tolist()) == (3, 1, [False, True, False])
+    assert repr(result).startswith("Mean return 3 ± 1 over 2 episodes; 1 unfinished")
+
+
+@pytest.mark.parametrize("mode", [None, *gym.vector.AutoresetMode])
+def test_the_lanes_of_a_vector_do_not_share_a_controllers_memory(mode):
+    class Counter:
+        def reset(self):
+            self.t = -1
+
+        def __call__(self, observation):
+            self.t += 1
+            return self.t % 2
+
+    def make():
+        return Scripted(pay=lambda action, t: float(action == t % 2), length=10)
+
+    env = gym.vector.SyncVectorEnv([make] * 4, autoreset_mode=mode or "NextStep")
+    result = tropism.evaluate(Counter(), gym.vector.VectorWrapper(env) if mode else env, episodes=5)
+    assert result.returns.tolist() == [10] * 5
 
 
 def test_a_bad_reward_is_an_error():

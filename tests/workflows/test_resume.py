@@ -5,7 +5,10 @@ import multiprocessing
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
+from shutil import copytree
 
 import gymnasium as gym
 import jax
@@ -319,3 +322,59 @@ def test_the_own_loop_saves_itself_and_goes_on(tmp_path):
         resume(tmp_path)
     with pytest.raises(TropismError, match="where the agent has"):
         tropism.Agent(Spy(), Walk.observation_space, gym.spaces.Discrete(3), out=tmp_path)
+
+
+def test_files_and_lines_of_the_users_own_stay_and_change_nothing(whole, tmp_path):
+    train(Walk, TINY, STEPS, envs=3, out=tmp_path, eval_every=1000, callback=lambda row: True)
+    strays = [tmp_path / "checkpoints" / f"step-{x}.safetensors" for x in (1, 2, 3, "first")]
+    for stray in strays:
+        stray.write_bytes(Run(tmp_path).checkpoints()[-1].read_bytes())
+    file, own = tmp_path / "metrics.jsonl", ["# new pump", '{"steps": 0, "baseline": 2}', "5"]
+    lost = '{"steps": 2400, "updates": 8}\n{"ste'
+    file.write_text("\n".join([*own, file.read_text() + lost]))
+    assert tropism.load(tmp_path).steps == 1200
+    assert_same_arrays(resume(tmp_path, env=Walk), tropism.load(whole))
+    assert all(stray.exists() for stray in strays)
+    assert tropism.load(tmp_path).steps == STEPS
+    lines = file.read_text().splitlines()
+    assert (lines[:3], [json.loads(x)["steps"] for x in lines[3:]]) == (own, [1200, 2400])
+
+
+def test_the_settings_in_run_json_are_those_that_resume_uses(whole, tmp_path):
+    run, killed = tmp_path / "run", tmp_path / "killed"
+    copytree(whole, run)
+    changed = TINY.replace(learning_rate=1e-5)
+    with pytest.warns(TropismWarning, match="is finished.*learning_rate"):
+        resume(run, algorithm=changed)
+    resume(run, env=Walk, algorithm=changed, steps=2700, callback=lambda _: copytree(run, killed))
+    assert tropism.load(killed).steps == STEPS
+    assert resume(killed, env=Walk).metrics["learning_rate"] == pytest.approx(1e-5)
+    file = run / "run.json"
+    file.write_text(file.read_text().replace("1e-05", "0.002"))
+    assert resume(run, env=Walk, steps=3000).metrics["learning_rate"] == pytest.approx(0.002)
+    file.write_text(file.read_text().replace('"learning_rate"', '"lerning_rate"'))
+    with pytest.raises(TropismError, match=r"run\.json.*lerning_rate"):
+        resume(run, env=Walk, steps=3300)
+
+
+def test_an_agent_that_is_dropped_takes_a_last_checkpoint(tmp_path):
+    agent = tropism.Agent(Spy(), Walk.observation_space, Walk.action_space, out=tmp_path)
+    agent.act([0.0])
+    agent.observe([0.0], 1.0, False, False)
+    assert tropism.load(tmp_path, algorithm=Spy()).steps == 0
+    del agent
+    with tropism.Agent(Spy(), Walk.observation_space, Walk.action_space, out=tmp_path) as again:
+        assert again.steps == 1
+
+
+@pytest.mark.slow
+def test_an_agent_that_is_open_at_exit_takes_a_last_checkpoint(tmp_path):
+    program = """if True:
+        import sys, gymnasium, tropism
+        space = gymnasium.spaces.Discrete(2)
+        agent = tropism.Agent(tropism.PPO(), space, space, out=sys.argv[1])
+        agent.act(0)
+        agent.observe(0, 1.0, False, False)
+    """
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
+    assert tropism.load(tmp_path).steps == 1

@@ -19,6 +19,7 @@ from tests.support import TWO, UNIT, Scripted, Spy, assert_same_runs, resume, tr
 from tropism import TropismError, TropismWarning
 from tropism.reports.tally import Episodes
 from tropism.storage.files import read_arrays, write_arrays
+from tropism.storage.migrations import v2_selection
 from tropism.storage.runs import Run
 from tropism.workflows import evidence
 
@@ -349,3 +350,14 @@ def test_resume_asks_for_a_credential_and_keeps_the_other_arguments(tmp_path):
     assert resume(tmp_path, env_kwargs={"api_key": "sk-OTHER"}, **given).metrics["return"] == 15
     assert Run(tmp_path).resume_command.endswith("--env-arg api_key=...")
     assert not any(b"sk-" + x in y for x in (b"SE", b"OT") for y in Run(tmp_path).files().values())
+
+
+def test_format_1_trees_count_as_trained_and_own_loops_keep_their_checkpoints_settings():
+    for visits, updates in [(0.0, 0), (3.0, 1)]:
+        header = {"steps": 0, "updates": 0}
+        v2_selection.agent(header, {"actor/head/output/visits": np.full(2, visits)})
+        assert header["updates"] == updates
+    own, trained = {"steps": None}, {"steps": 100}
+    for description in (own, trained):
+        v2_selection.run(description, {})
+    assert (own["settings_apply"], "settings_apply" in trained) == (False, False)

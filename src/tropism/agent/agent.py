@@ -112,7 +112,8 @@ class Agent:
             for lane in range(self._envs):
                 collector.cut(lane)
         self._metrics = keeper.reopen(learner, progress)
-        keeper.run.write_description({**keeper.run.describe(), **saving.describe(learner)})
+        settings = {**saving.describe(learner), "settings_apply": True}
+        keeper.run.write_description({**keeper.run.describe(), **settings})
         if envs != self._envs:
             self._keeper = keeper
             self.envs = envs

@@ -116,9 +116,9 @@ class Run:
         """Of a run that failed before its first step, only what Tropism wrote."""
         for path in (self._description, self._metrics, *self.checkpoints(), self._lock):
             path.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
-            self._checkpoints.rmdir()
-            self.folder.rmdir()
+        for folder in (self._checkpoints, self.folder):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
 
     def files(self) -> dict[str, bytes]:
         """All that it holds, for a machine that may not see this folder."""

@@ -111,6 +111,8 @@ class Diagnosis:
             return None
         if any(exceeds(x, first, 2) for x in (late, self._final, self._returns)):
             return None
+        if first.lengths > self._steps / 4 or deviation(first) > 3 * deviation(late):
+            return None  # It may have learned within the first stretch.
         if deviation(pooled(self._stretches)) > 3 * deviation(peak.training):
             return None  # Rare, large rewards would hide any progress.
         return (

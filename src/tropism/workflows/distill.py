@@ -268,6 +268,7 @@ class _Lessons:
         valuer = Valuer(material, actor, self._discount, _CRITIC_STEPS, self._random)
         critic = valuer.critic(student.state.critic)
         student.state = eqx.tree_at(lambda x: (x.actor, x.critic), student.state, (actor, critic))
+        student.updates += 1  # As after `imitate`, it is no longer an untrained agent.
         if teacher.backbone.carry_size:
             wiped = _best(teacher, self._memory, rows.replace(first=np.ones_like(rows.first)))[1]
             for name, x in self._agreement(rows, labels, self._settled(wiped)).items():

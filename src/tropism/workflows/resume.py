@@ -135,7 +135,12 @@ def _read(
     own = header.get("settings", {})
     settings = _overlay(own, saved.get("settings", {}))
     kind = CATALOG.get(str(header.get("algorithm")))
-    if settings == own or kind is None or custom_fields(own):
+    if (
+        settings == own
+        or not saved.get("settings_apply", True)
+        or kind is None
+        or custom_fields(own)
+    ):
         return saving.restore(path, arrays, header, None)
     try:
         return saving.restore(path, arrays, header, kind(**settings))
@@ -205,7 +210,7 @@ def _describe_again(run: Run, saved: dict[str, Any], plan: Plan, now: dict[str, 
     if plan.env_kwargs is None:
         kept.append("env_kwargs")
     now |= {name: saved[name] for name in kept if name in saved}
-    run.write_description({**saved, **now, "versions": versions()})
+    run.write_description({**saved, **now, "settings_apply": True, "versions": versions()})
     earlier = saved.get("versions", {})
     if changed := [name for name, x in versions().items() if earlier.get(name, x) != x]:
         message = f"The run used other versions of {', '.join(changed)}, so rounding may differ."
