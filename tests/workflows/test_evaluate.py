@@ -84,12 +84,13 @@ def test_the_lanes_of_a_vector_do_not_share_a_controllers_memory(mode):
             self.t += 1
             return self.t % 2
 
-    def make():
-        return Scripted(pay=lambda action, t: float(action == t % 2), length=10)
+    def pay(action, t):
+        return float(action == t % 2)
 
-    env = gym.vector.SyncVectorEnv([make] * 4, autoreset_mode=mode or "NextStep")
+    makers = [lambda n=n: Scripted(pay=pay, length=n) for n in (10, 7, 3)]
+    env = gym.vector.SyncVectorEnv(makers, autoreset_mode=mode or "NextStep")
     result = tropism.evaluate(Counter(), gym.vector.VectorWrapper(env) if mode else env, episodes=5)
-    assert result.returns.tolist() == [10] * 5
+    assert result.returns.tolist() == [10, 7, 3, 10, 7]
 
 
 def test_a_bad_reward_is_an_error():

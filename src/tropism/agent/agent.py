@@ -133,6 +133,7 @@ class Agent:
                     self._checkpoint()
                 finally:
                     self._keeper = None
+        self._learner.warn_of_outliers()
 
     def _checkpoint(self) -> None:
         assert self._keeper is not None

@@ -135,7 +135,9 @@ def _require_same_policy(saved: dict[str, Any], given: dict[str, Any], path: Pat
 
     def meaning(settings: dict[str, Any]) -> dict[str, Any]:
         shared = {name: settings.get(name) for name in ("distribution", "scale_actions")}
-        return {**shared, "network.activation": settings["network"]["activation"]}
+        return shared | {
+            f"network.{x}": settings["network"].get(x) for x in ("activation", "missing")
+        }
 
     for (name, ours), theirs in zip(meaning(saved).items(), meaning(given).values(), strict=True):
         if ours != theirs:

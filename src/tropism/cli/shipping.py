@@ -31,11 +31,18 @@ def export(
     stochastic: Annotated[
         bool, typer.Option("--stochastic", help="Sample actions, from an input of noise.")
     ] = False,
+    valid: Annotated[
+        bool | None,
+        typer.Option(
+            "--valid/--no-valid",
+            help="Add the output valid. By default it is there for masks and continuous actions.",
+        ),
+    ] = None,
     last: Last = False,
 ) -> None:
     """Write the policy as one ONNX file."""
     out = out or (run / "policy.onnx" if run.is_dir() else run.with_name(f"{run.stem}.onnx"))
-    load_agent(run, last=last).policy(deterministic=not stochastic).export(out)
+    load_agent(run, last=last).policy(deterministic=not stochastic).export(out, valid=valid)
     print(f"The policy is in {out}.")
 
 

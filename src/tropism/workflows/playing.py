@@ -13,7 +13,7 @@ from tropism.agent.agent import Agent
 from tropism.core.errors import TropismError
 from tropism.core.reading import located, read_flag, read_reward
 from tropism.core.spaces import MASK_KEY, ActionSpace, Problem, Space
-from tropism.envs.host import EnvList, HostEnvs, Vector
+from tropism.envs.host import EnvList, HostEnvs, singles_of
 from tropism.envs.opening import Compiled
 from tropism.policy.baseline import random_policy
 from tropism.policy.policy import Policy
@@ -24,10 +24,11 @@ MAX_STEPS = 10_000
 
 def time_limit(envs: HostEnvs | Compiled) -> int:
     """Return the environment's declared time limit, or 0 if it has none."""
-    env: Any = envs.envs[0] if isinstance(envs, EnvList) else getattr(envs, "env", None)
-    holders = [env, getattr(env, "spec", None), getattr(env, "params", None)]
-    while isinstance(env, gymnasium.Wrapper):
-        holders.append(env := env.env)
+    holders = []
+    for env in [getattr(envs, "env", None), *singles_of(envs)]:
+        holders += [env, getattr(env, "spec", None), getattr(env, "params", None)]
+        while isinstance(env, gymnasium.Wrapper):
+            holders.append(env := env.env)
     names = "max_episode_steps", "_max_episode_steps", "max_steps_in_episode"
     found = [getattr(holder, name, None) for holder in holders for name in names]
     return max((int(x) for x in found if isinstance(x, int | np.integer)), default=0)
@@ -55,9 +56,10 @@ class Episode:
 
 
 class Table:
-    """Plays one episode in each lane and waits for all, so that short ones are not favoured.
+    """Plays episode `i` in lane `i` modulo their number, since the lanes may differ.
 
-    A controller that may have a memory plays in the first lane alone.
+    The lanes of a vector play at once and wait for each other, so that short episodes are not
+    favoured. A controller that may have a memory plays in one lane at a time.
     """
 
     def __init__(
@@ -69,34 +71,42 @@ class Table:
         budget: float = math.inf,
     ) -> None:
         """The simulators take no more than `budget` steps in all."""
-        if isinstance(envs, EnvList) and envs.size > 1:  # Lanes gain nothing if they step in turn.
-            envs = EnvList(envs.envs[:1])
-        self._envs, self._max_steps, self._budget = envs, max_steps, budget
+        self._groups: list[HostEnvs] = [envs]
+        if isinstance(envs, EnvList) and envs.size > 1:  # They gain nothing by stepping together.
+            self._groups = [EnvList([env]) for env in envs.envs]
+        size = self._groups[0].size
+        self._player, self._max_steps, self._budget, self.steps = player, max_steps, budget, 0
         self._seed = int(np.random.SeedSequence(seed, spawn_key=(0, 0)).generate_state(1)[0] >> 2)
-        self._players, self._lanes, self.steps = [player] * envs.size, envs.size, 0
+        self._players, self._idle = [player] * size, None
         if isinstance(player, Policy):
             problem = Problem(Space(player.observation_space), ActionSpace(player.action_space), 1)
             problem.require_spaces(envs.observation_space, envs.action_space)
-            self._players = [player.copy(seed=self._seed + lane) for lane in range(envs.size)]
-        elif isinstance(envs, Vector) and _may_remember(player):
-            idle = random_policy(envs.observation_space, envs.action_space)
-            self._players, self._lanes = [player, *[idle] * (envs.size - 1)], 1
-        self._takes_info = ["info" in inspect.signature(x).parameters for x in self._players]
-        self._actions: list[Any] = [None] * envs.size
+            self._players = [player.copy(seed=self._seed + lane) for lane in range(size)]
+        elif size > 1 and _may_remember(player):
+            self._idle = random_policy(envs.observation_space, envs.action_space)
+        self._takes_info = "info" in inspect.signature(player).parameters
+        self._actions: list[Any] = [None] * size
 
     def episodes(self, count: int, first: int = 0) -> Iterator[tuple[int, Episode]]:
         """Each with its lane, which plays no other until the next is asked for."""
-        size = self._envs.size
-        for played in range(0, count, self._lanes):
-            self.playing = [Episode(ended=lane >= self._lanes) for lane in range(size)]
-            self._envs.reset(self._seed + first + played, self)
-            for _ in range(int(min(self._max_steps, (self._budget - self.steps) / size))):
-                self._envs.restart(self)
-                self._envs.step(self._actions, self)
-                self.steps += size
+        number, end = first, first + count
+        while number < end:
+            envs = self._groups[number % len(self._groups)]
+            lanes = range(envs.size)
+            if self._idle is not None:
+                lanes = range(number % envs.size, number % envs.size + 1)
+                self._players = [self._idle] * envs.size
+                self._players[lanes.start] = self._player
+            self.playing = [Episode(ended=lane not in lanes) for lane in range(envs.size)]
+            envs.reset(self._seed + number - lanes.start, self)
+            for _ in range(int(min(self._max_steps, (self._budget - self.steps) / envs.size))):
+                envs.restart(self)
+                envs.step(self._actions, self)
+                self.steps += envs.size
                 if all(episode.ended for episode in self.playing):
                     break
-            yield from enumerate(self.playing[: min(self._lanes, count - played)])
+            yield from ((lane, self.playing[lane]) for lane in lanes[: end - number])
+            number += len(lanes)
 
     def started(self, lane: int, observation: Any, info: Any, mask: Any) -> None:
         if hasattr(player := self._players[lane], "reset"):
@@ -129,8 +139,10 @@ class Table:
 
     def decide(self, lane: int, observation: Any, info: Any, mask: Any) -> Any:
         extra = {"info": info if mask is None else {**(info or {}), MASK_KEY: mask}}
+        player = self._players[lane]
+        informed = self._takes_info or player is self._idle
         try:
-            return self._players[lane](observation, **(extra if self._takes_info[lane] else {}))
+            return player(observation, **(extra if informed else {}))
         except TropismError as error:
             raise located(error, lane, self.playing[lane].length) from None
 

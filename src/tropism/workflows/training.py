@@ -172,6 +172,7 @@ class Training:
 
     def warn(self) -> None:
         """Say what went wrong in the run. Call it once the run is saved and closed."""
+        self._learner.warn_of_outliers()
         for message in self._selector.findings:
             warnings.warn(message, TropismWarning, stacklevel=3)
 
