@@ -1,3 +1,4 @@
+import json
 import pickle
 import re
 from pathlib import Path
@@ -164,6 +165,27 @@ def test_a_target_with_a_large_offset_is_learned_as_well_as_without():
     np.testing.assert_allclose(shifted.predict(X) - 1.7e9, plain.predict(X), atol=0.01)
 
 
+def test_a_clock_and_missing_readings_are_learned_from(tmp_path):
+    absent = np.arange(600) % 5 == 0
+    inputs = {"time": 1.7e9 + X[:, 0], "flow": np.where(absent, -9999, X[:, 1])}
+    targets = X[:, 0] + np.where(absent, 5, X[:, 1])
+    network = SMALL.replace(missing={"flow": -9999})
+    fit(network, inputs, targets, epochs=100, learning_rate=0.02).save(tmp_path / "model")
+    model = tropism.Model.load(tmp_path / "model")
+    found = model.predict({"time": [1.7e9 + 1] * 4, "flow": [0, -9999, np.nan, None]})
+    np.testing.assert_allclose(found, [1, 6, 6, 6], atol=0.2)
+    with pytest.raises(tropism.TropismWarning, match=r"input\.flow.*-9999.*missing"):
+        fit(SMALL, inputs, targets)
+
+
+def test_the_stored_model_still_opens():
+    model = tropism.Model.load(SAMPLES / "model-2" / "model.safetensors")
+    expected = json.loads((SAMPLES / "model-2" / "expected.json").read_text())
+    found = model.predict(expected["inputs"])
+    assert found["state"].tolist() == expected["state"]
+    np.testing.assert_allclose(found["flow"], expected["flow"], rtol=1e-4)
+
+
 def test_a_saved_model_predicts_evaluates_and_is_fitted_as_before(model, tmp_path):
     model.save(path := tmp_path / "model.safetensors")
     loaded, data = tropism.Model.load(path), plant(1000, 0)
@@ -240,6 +262,6 @@ def test_nothing_in_the_training_data_is_clipped_and_a_loss_may_have_any_unit():
 
 def test_inputs_that_cannot_mean_what_was_meant():
     with pytest.warns(tropism.TropismWarning, match="Subtract its mean"):
-        fit(SMALL, 1_700_000_000 + (10 * X).astype(int), Y, epochs=1)
+        fit(SMALL, np.float32(1e8 + 10 * X), Y, epochs=1)
     with pytest.raises(TropismError, match="lengths"):
         fit(SMALL.replace(recurrent="gru"), X, Y)

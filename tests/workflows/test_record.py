@@ -172,6 +172,15 @@ def test_an_unreadable_terminal_observation_keeps_the_earlier_values(last, store
     assert episode["observations"][-1] == stored
 
 
+def test_readings_that_are_declared_missing_are_recorded(tmp_path):
+    env, codes = Scripted(lambda t: None if t == 1 else [t]), {"observation": None}
+    with pytest.raises(TropismError, match="episode 0, at step 1"):
+        tropism.record(lambda _: 0, env, episodes=1)
+    tropism.record(lambda _: 0, env, episodes=1, missing=codes, out=tmp_path / "log")
+    (episode,) = Dataset.open(tmp_path / "log")
+    np.testing.assert_array_equal(episode.observations, [[0], [np.nan], [2], [3]])
+
+
 def test_an_endless_episode_is_truncated():
     with pytest.warns(TropismWarning, match="max_steps"):
         (episode,) = tropism.record(lambda _: 0, Scripted(length=99), episodes=1, max_steps=4)

@@ -13,11 +13,12 @@ import numpy as np
 from gymnasium import spaces
 
 from tropism.core.errors import TropismError, TropismWarning, suggest
-from tropism.core.leaves import LARGEST, HostArray
+from tropism.core.leaves import LARGEST, HostArray, WideBox
 from tropism.core.spaces import Space
 
 Arrays = dict[str, HostArray]
 
+_LARGE = 256
 FEW_LABELS = 10
 """Up to this many different numbers pass for labels without a question."""
 _LIKE_A_NUMBER = re.compile(
@@ -60,12 +61,13 @@ def _unboxed(name: str, array: HostArray) -> HostArray:
     text = [isinstance(x, str | bytes) for x in array.flat]
     worded = 2 * sum(text) >= len(text)  # The error names a cell of the rarer kind.
     for place, x in enumerate(array.flat):
-        if x is None or text[place] != worded:
+        if text[place] != worded:
             raise TropismError(
                 f"{name} must be all numbers or all text, with no value missing, but has {x!r} at "
                 f"row {place * len(array) // array.size}."
             )
-    return np.array(array.tolist(), str if worded else None)
+    cells = [np.nan if x is None else x for x in array.flat]
+    return np.array(cells, str if worded else None).reshape(*array.shape, *np.shape(cells[0]))
 
 
 def require_names(found: Arrays, expected: Any) -> None:
@@ -89,16 +91,22 @@ def real_steps(inputs: Arrays, lengths: Any) -> HostArray:
     return np.arange(longest) < counts[:, None]
 
 
-def rows_of(name: str, array: HostArray, real: HostArray, *, stepwise: bool) -> HostArray:
+def rows_of(
+    name: str, array: HostArray, real: HostArray, *, stepwise: bool, finite: bool = True
+) -> HostArray:
     """The values that are no padding, which may hold anything, one to a row."""
     lead = real.shape if stepwise else real.shape[:1]
     if array.shape[: len(lead)] != lead:
         raise TropismError(f"{name} has shape {array.shape}, which should begin with {lead}.")
     rows = array[real] if stepwise else array
-    if rows.dtype.kind == "f" and not (good := abs(rows) <= LARGEST).all():
+    if finite and rows.dtype.kind == "f" and not (good := abs(rows) <= LARGEST).all():
         row = np.argwhere(~good)[0][0]
         place = "example {}, step {}".format(*np.argwhere(real)[row]) if stepwise else f"row {row}"
-        raise TropismError(f"{name} is NaN, infinite or beyond ±{LARGEST:.0e} at {place}.")
+        message = f"{name} is NaN, infinite or beyond ±{LARGEST:.0e} at {place}."
+        if name.startswith("input"):
+            path = name.removeprefix("input.")
+            message += f' If that means "no reading", use Network(missing={{{path!r}: None}}).'
+        raise TropismError(message)
     return rows
 
 
@@ -155,14 +163,20 @@ def padded(rows: HostArray, where: HostArray) -> HostArray:
     return array
 
 
-def _warn_if_blurred(name: str, rows: HostArray) -> None:
-    if rows.dtype.itemsize >= 4:
-        spread = rows.std(0, dtype=float)
-        if np.any((np.ptp(rows, 0) > 0) & (spread < 1e-6 * abs(rows.mean(0, dtype=float)))):
-            message = (
-                f"{name} varies too little for its size to show in float32. Subtract its mean."
-            )
-            warnings.warn(message, TropismWarning, stacklevel=4)
+def _box(name: str, rows: HostArray) -> spaces.Box:
+    """Return the space of a column of numbers. Large ones stay float64, to keep their digits."""
+    shape = rows.shape[1:]
+    if rows.dtype == np.uint8 and len(shape) > 1:
+        return spaces.Box(0, 255, shape, np.uint8)
+    exact = spaces.Box(-np.inf, np.inf, shape, np.float64)
+    if rows.dtype.itemsize >= 4 and (abs(rows) > _LARGE).any():
+        if rows.dtype != np.float32 and WideBox.suits(exact):
+            return exact
+        known = np.ma.masked_invalid(rows.astype(float))
+        if np.any((known.ptp(0) > 0) & (known.std(0) < 1e-6 * abs(known.mean(0)))):
+            message = f"{name} varies too little for its size to show in float32."
+            warnings.warn(f"{message} Subtract its mean.", TropismWarning, stacklevel=4)
+    return spaces.Box(-np.inf, np.inf, shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,12 +188,12 @@ class Inputs:
     sequences: bool
 
     @classmethod
-    def of(cls, data: Any, lengths: Any) -> Self:
+    def of(cls, data: Any, lengths: Any, missing: Mapping[str, float | None]) -> Self:
         arrays = named_arrays(data, "input")
         real, options = real_steps(arrays, lengths), Arrays()
         parts: dict[str, spaces.Space[Any]] = {}
         for name, array in arrays.items():
-            rows = rows_of(name, array, real, stepwise=lengths is not None)
+            rows = rows_of(name, array, real, stepwise=lengths is not None, finite=False)
             key, shape = name.removeprefix("input."), rows.shape[1:]
             if rows.dtype.kind == "U":
                 question_numbers_as_text(name, rows, "put a letter before each")
@@ -189,12 +203,9 @@ class Inputs:
             elif rows.dtype == bool:
                 parts[key] = spaces.MultiBinary(shape or 1)
             else:
-                _warn_if_blurred(name, rows)
-                pixels = rows.dtype == np.uint8 and len(shape) > 1
-                bounds = (0, 255, shape, np.uint8) if pixels else (-np.inf, np.inf, shape)
-                parts[key] = spaces.Box(*bounds)
+                parts[key] = _box(name, rows)
         whole = parts["input"] if list(arrays) == ["input"] else spaces.Dict(parts)
-        return cls(Space(whole, "input"), options, lengths is not None)
+        return cls(Space(whole, "input", missing), options, lengths is not None)
 
     def read(self, data: Any, lengths: Any) -> tuple[Arrays, HostArray]:
         """The fields `[N, T, ...]` in their stored form, and which steps are real."""
@@ -206,11 +217,14 @@ class Inputs:
         real = real_steps(arrays, lengths)
         for leaf in self.space.leaves:
             name = leaf.name
-            rows = rows_of(name, arrays[name], real, stepwise=self.sequences)
+            finite = leaf.missing is None
+            rows = rows_of(name, arrays[name], real, stepwise=self.sequences, finite=finite)
             rows = require_shape(name, rows, leaf.shape)
-            known = self.options.get(name)
-            rows = require_numbers(name, rows) if known is None else encode(name, rows, known)
-            if not np.all(leaf.accepts(rows)):
+            if name in self.options:
+                rows = encode(name, rows, self.options[name])
+            elif np.all(leaf.accepts(require_numbers(name, rows))):
+                rows = leaf.stored(rows)
+            else:
                 raise TropismError(f"{name} must be {leaf.requirement}, as it was in training.")
             fields[name] = padded(rows.astype(leaf.storage), real)
         return fields, real

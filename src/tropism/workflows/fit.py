@@ -1,6 +1,7 @@
 """`fit`: supervised training of a network or a tree."""
 
 import numbers
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -8,7 +9,8 @@ import jax
 import numpy as np
 
 from tropism.core.counts import read_count, read_number
-from tropism.core.errors import TropismError, suggest
+from tropism.core.errors import TropismError, TropismWarning, suggest
+from tropism.core.field_warnings import outlying_fields
 from tropism.core.process import use_cache
 from tropism.nn.network import Network
 from tropism.optim.optimizer import OPTIMIZERS
@@ -74,7 +76,7 @@ def fit(
     if isinstance(model, Network):
         if model.recurrent and lengths is None:
             raise TropismError("A network with a memory needs sequences. Give their lengths.")
-        layout = tables.Inputs.of(inputs, lengths)
+        layout = tables.Inputs.of(inputs, lengths, model.missing)
         real = layout.read(inputs, lengths)[1]
         outputs = _targets(layout, real, targets, last, loss, weights)
         width = sum(len(target.cost.mean) for target in outputs)
@@ -95,6 +97,8 @@ def fit(
     if model is not network:
         normalizer = with_statistics(predictor.normalizer, examples)
         predictor = Predictor(normalizer, predictor.backbone, predictor.output)
+        for message in outlying_fields(normalizer).values():
+            warnings.warn(message, TropismWarning, stacklevel=2)
     else:
         require_memory(predictor, batch_size * examples.valid.shape[1])
     usual = min(max(epochs_for(_STEPS, count, batch_size), _FEWEST_EPOCHS), _MOST_EPOCHS)

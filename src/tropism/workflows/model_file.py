@@ -63,7 +63,7 @@ def load(path: Path, network: Network | None, loss: Any) -> Parts:
     arrays, header = files.read_arrays(path, "model")
     try:
         network = _network(header["network"], network, path)
-        space = spaces.Space(spaces.from_json(header["input_space"]), "input")
+        space = spaces.Space(spaces.from_json(header["input_space"]), "input", network.missing)
         options = {name: _labels(x) for name, x in header["options"].items()}
         inputs = Inputs(space, options, header["sequences"])
         targets = [_target(i, x, arrays, loss) for i, x in enumerate(header["targets"])]

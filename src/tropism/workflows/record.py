@@ -18,6 +18,8 @@ from tropism.core.spaces import ActionSpace, Node, Problem, Space
 from tropism.envs import source
 from tropism.envs.host import HostEnvs
 from tropism.envs.opening import on_host, open_envs
+from tropism.nn.network import Network
+from tropism.policy.policy import Policy
 from tropism.storage.datasets import Writer
 from tropism.workflows.playing import Table, player_of, step_limit
 
@@ -31,6 +33,7 @@ def record(
     seed: int = 0,
     max_steps: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
+    missing: Mapping[str, float | None] | None = None,
 ) -> list[dict[str, Any]]:
     """Play whole episodes, and return them for `imitate` or `Agent.experience`.
 
@@ -46,15 +49,19 @@ def record(
         max_steps: An episode still running after this many steps is truncated, with a warning.
             The default is as for `evaluate`.
         env_kwargs: Arguments for making the environment.
+        missing: As in `Network`, the fields that may have no reading. By default, a policy's own.
     """
     count = read_count("episodes", episodes)
     max_steps = None if max_steps is None else read_count("max_steps", max_steps)
     seed, player = read_count("seed", seed, minimum=0), player_of(policy, "policy")
     recorded, unfinished = list[dict[str, Any]](), 0
+    if missing is None and isinstance(player, Policy):
+        missing = player._actor.normalizer.space.missing
+    codes = Network(missing=missing or {}).missing
     about = {} if out is None else source.describe(env, env_kwargs)
     with open_envs(env, None, 1, env_kwargs) as opened:
         max_steps = max_steps or step_limit(opened, getattr(player, "longest_episode", 0))
-        table, writer = _Recorder(player, on_host(opened), max_steps, seed), None
+        table, writer = _Recorder(player, on_host(opened), max_steps, seed, codes), None
         if out is not None:
             writer = Writer(Path(out).expanduser(), table.problem, about)
         try:
@@ -86,10 +93,16 @@ class _Recorder(Table):
     """Checks every value as it comes, so that no simulator time goes on data that is refused."""
 
     def __init__(
-        self, player: Callable[..., Any], envs: HostEnvs, max_steps: int, seed: int
+        self,
+        player: Callable[..., Any],
+        envs: HostEnvs,
+        max_steps: int,
+        seed: int,
+        missing: Mapping[str, float | None],
     ) -> None:
         super().__init__(player, envs, max_steps, seed)
-        self.problem = Problem(Space(envs.observation_space), ActionSpace(envs.action_space), 1)
+        observations = Space(envs.observation_space, missing=missing)
+        self.problem = Problem(observations, ActionSpace(envs.action_space), 1)
         self._masked: set[str] = set()
         self._logs: list[dict[str, Any]] = [{} for _ in range(envs.size)]
         self._fields: list[list[Any]] = [[] for _ in range(envs.size)]
@@ -179,7 +192,14 @@ def _mended(space: Space, value: Any, earlier: Any, reading: Reading, before: li
 def _copied(space: Space, value: Any) -> Any:
     """A checked value as a member of its space, in memory of its own."""
     parts = zip(space.leaves, space.split(value), strict=True)
-    return space.join(np.array(x, leaf.dtype).reshape(leaf.shape)[()] for leaf, x in parts)
+    return space.join(_member(leaf, x)[()] for leaf, x in parts)
+
+
+def _member(leaf: Leaf, value: Any) -> Any:
+    """Return one field. A missing reading is kept as a float, which any code and NaN fit."""
+    if leaf.missing is not None and leaf.is_missing(numbers := np.array(value, float)).any():
+        return np.resize(numbers, leaf.shape)
+    return np.array(value, leaf.dtype).reshape(leaf.shape)
 
 
 def _nested(node: Node, parts: Mapping[Leaf, slice], flags: Any) -> Any:
