@@ -158,6 +158,19 @@ def test_the_key_of_a_mapping_keeps_its_dots_and_dashes():
     assert changed == {"network": {"missing": {"tank-a.flow": -9999}, "layer_norm": True}}
 
 
+def test_codes_for_missing_readings_in_every_form(tmp_path):
+    (tmp_path / "a.toml").write_text("[network.missing]\nsensors.flow = -9999\ncustom = nan")
+    expected = PPO(network=Network(missing={"sensors.flow": -9999, "custom": None}))
+    forms = [
+        (tmp_path / "a.toml", []),
+        (None, ['network.missing={"sensors.flow": -9999, "custom": NaN}']),
+        (None, ["network.missing.sensors.flow=-9999", "network.missing.custom=none"]),
+        (None, [f"network={expected.network!r}"]),
+    ]
+    for config, changes in forms:
+        assert settings_and_plan(config, changes, {})[0] == expected
+
+
 @pytest.mark.parametrize("name", ["steps", "rollout_steps"])
 def test_a_point_that_may_separate_thousands_is_refused_in_a_whole_number(name, tmp_path):
     (tmp_path / "a.toml").write_text(f"{name} = 100.000")
