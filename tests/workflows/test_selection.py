@@ -179,7 +179,6 @@ def test_a_stop_or_a_kill_loses_neither_the_best_policy_nor_the_exact_course(tmp
         assert_same_runs(tmp_path / name, tmp_path / "whole")
 
 
-@pytest.mark.filterwarnings("ignore:.*no better than random")
 def test_noise_does_not_select_an_earlier_policy(tmp_path):
     """The first policy earns 0 and the last 5, with a deviation of 45."""
     settings = Staged(first=-9.0, then=-9.0, last=9.0, turn=5500.0)
@@ -264,7 +263,7 @@ class Ending(Lever):
     ("env", "logits", "options", "message"),
     [
         (Alternating, (0.0, 0.1), {"steps": 6000}, "deterministic policy returns 0"),
-        (Lever, (0.0, -0.01), {"eval_episodes": 0}, "no better than random"),
+        (Lever, (0.0, -0.01), {"eval_episodes": 0, "steps": 15_000}, "no better than random"),
         (lambda: Ending(-2.5), (-2.0, 0.0), {"eval_episodes": 0}, "end episodes early"),
         (lambda: Ending(-1.0), (-2.0, -0.5), {"eval_episodes": 0}, None),  # As in MountainCar.
         (lambda: Ending(0.0), (-2.0, 1.0), {}, None),  # As in Acrobot.

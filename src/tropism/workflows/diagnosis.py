@@ -16,7 +16,7 @@ from tropism.workflows.evidence import (
 )
 from tropism.workflows.playing import Episode
 
-_FEWEST_STEPS, _STEPS_TO_LEARN = 5_000, 10_000
+_FEWEST_STEPS, _STEPS_TO_LEARN = 5_000, 15_000
 """Nothing is said of a run below the first, and no progress is expected below the second."""
 _FEWEST_EPISODES = 20
 
@@ -109,7 +109,10 @@ class Diagnosis:
             return None
         if late.episodes < _FEWEST_EPISODES or not self._flat:
             return None
-        if any(exceeds(x, first, 2) for x in (late, self._final, self._returns)):
+        early = pooled(self._stretches[: len(self._stretches) // 4 + 1])  # The first may be lucky.
+        if exceeds(late, early, 2) or any(
+            exceeds(x, first, 2) for x in (late, self._final, self._returns)
+        ):
             return None
         if first.lengths > self._steps / 4 or deviation(first) > 3 * deviation(late):
             return None  # It may have learned within the first stretch.
@@ -158,7 +161,7 @@ class Diagnosis:
         """Return whether fresh episodes pay for each step, and then end in a failure."""
         everything = pooled(self._stretches)
         survivable = self._time_limit > 0 or everything.terminated < everything.episodes
-        if not survivable or len(self._fresh) < 5 or self._steps < _STEPS_TO_LEARN:
+        if not survivable or len(self._fresh) < 5 or self._steps < 2 * _FEWEST_STEPS:
             return False
         lengths = [episode.length for episode in self._fresh]
         before = sum(episode.total - episode.last_reward for episode in self._fresh)
