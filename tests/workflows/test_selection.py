@@ -109,7 +109,7 @@ def load(path):
         (Lever(), {"out": "run"}),
         (Lever, {"steps": 10**6, "callback": lambda row: row["steps"] >= STEPS}),
         (CompiledLever(), {}),
-        pytest.param(Lever, {"workers": 1}, marks=pytest.mark.slow),
+        pytest.param(Lever, {"workers": 1}, marks=[pytest.mark.slow, pytest.mark.long]),
     ],
 )
 def test_a_run_that_collapses_hands_over_its_best_policy(env, options, tmp_path, monkeypatch):
