@@ -146,14 +146,15 @@ def resume(
 
     staffing: dict[str, Any] = {"workers": workers, "cluster": cluster}
     staffing |= {"step_seconds": step_seconds, "max_restarts": max_restarts}
+    total = None if steps is None else read_count("steps", steps)
     if (group := RunGroup(run)).exists:
         given = steps, changes, env, env_args, eval_env, max_seconds, device
         with group.locked():
-            for each in Run(run).inner:
+            runs = Run(run).inner
+            for each in [x for x in runs if not is_finished(x, total)] or runs:
                 resume(each.folder, *given, **staffing)
         return
     saved, algorithm = Run(run).describe(), None
-    total = None if steps is None else read_count("steps", steps)
     if (total is None or total >= (saved.get("steps") or 0)) and is_finished(Run(run), total):
         finished = f"The run in {run} is finished"
         if changes or env_args:
