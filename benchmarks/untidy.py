@@ -105,14 +105,12 @@ CASES = {
 }
 
 
-def score(case, algorithm, seed):
+def score(case, algorithm, seed, **changes):
     """The policy's return as a share of the best that there is."""
     spoiled, judged = (partial(Valve, **make()) for make in CASES[case])
     network = {"missing": {"flow": -9999}} if case.endswith("declared") else {}
-    settings, steps = named(algorithm)(network=network), STEPS.get(algorithm, 20_000)
-    agent = tropism.train(
-        spoiled, settings, steps=steps, seed=seed, progress=False, eval_episodes=0
-    )
+    settings, steps = named(algorithm)(network=network, **changes), STEPS.get(algorithm, 20_000)
+    agent = tropism.train(spoiled, settings, steps=steps, seed=seed, progress=False)
     best = 16 if case.startswith("worth") else 10
     return tropism.evaluate(agent, judged, episodes=EPISODES).mean / best
 

@@ -1,9 +1,12 @@
 """Default settings on problems with known optima. `benchmarks/scores.py` has the full runs."""
 
+import warnings
+
 import pytest
 from applied_tasks import Dispatch, Inventory, Thermostat
 
 import tropism
+from benchmarks import untidy
 from tests.support import train
 
 pytestmark = pytest.mark.slow
@@ -42,3 +45,26 @@ def test_catch_from_pixels():
     """A random policy gets -0.875."""
     agent = train("tropism/Catch-v0", tropism.PPO(), 40_000)
     assert tropism.evaluate(agent, "tropism/Catch-v0").mean >= 0.5
+
+
+READINGS, PENALTIES = ["one reading of 1e5", "3% at -9999"], ["unavoidable 1e6 at 0.1%"]
+SILENT = ["1.7e9 +- 5", "rewards + 1000", "tempting 1e6 at 1%", "worth it: 2 - 40 at 1%"]
+
+
+@pytest.mark.parametrize("case", [*READINGS, *PENALTIES, *SILENT])
+def test_untidy_values_learn_and_what_is_odd_is_named(case):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert untidy.score(case, "ppo", 0) > 0.97
+    said = " ".join(str(warning.message) for warning in caught)
+    assert ("observation.flow" in said and "missing=" in said) == (case in READINGS)
+    assert ("penalties far below" in said) == (case in PENALTIES)
+    assert not (said and case in SILENT)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::tropism.TropismWarning")
+@pytest.mark.parametrize("case", ["rewards + 1000", "1e4 at 5% in half the states"])
+def test_dqn_learns_from_untidy_rewards_and_not_without_their_transform(case):
+    assert untidy.score(case, "dqn", 0) > 0.97
+    assert untidy.score(case, "dqn", 0, scale_rewards=False) < 0.9

@@ -13,7 +13,7 @@ import tropism
 from tests.support import SMALL, TWO, UNIT, Scripted, arrays, assert_same_arrays, train
 from tropism import DQN, SAC, TD3, Network
 from tropism.agent import learning
-from tropism.algorithms.off_policy import Lesson, follow, learn_from_replay, remember
+from tropism.algorithms.off_policy import Lesson, follow, learn_from_replay, remember, with_rewards
 from tropism.algorithms.sac import expected_value
 from tropism.core.schedules import Timetable
 from tropism.core.spaces import ActionSpace, Problem, Space
@@ -157,11 +157,11 @@ def test_a_mask_that_only_act_was_given_reaches_the_target_of_an_aborted_episode
     assert masks.ravel().tolist() == [True, False]
 
 
-def filled(settings, action_space, rewards, critic=False):
+def filled(settings, action_space, rewards, critic=False, **changes):
     """A state whose replay holds one episode that shows its step count and earns the rewards."""
     problem, t = Problem(Space(UNIT), ActionSpace(action_space), 1), np.arange(len(rewards))
     plain = {"scale_rewards": False, "normalize_observations": False, "replay_capacity": 99}
-    settings = Timetable.of(settings.replace(**plain).resolve(problem)).at(0)
+    settings = Timetable.of(settings.replace(**plain | changes).resolve(problem)).at(0)
     state = settings.init(problem, KEY)
     rows = blank_trajectory(problem, (len(t), 1), state.networks.actor.carry_size, jnp)
     seen, later = ({"observation": jnp.float32(x).reshape(-1, 1, 1) / 10} for x in (t, t + 1))
@@ -201,6 +201,52 @@ def test_errors_become_priorities_and_weights_undo_them():
     np.testing.assert_allclose(state.replay.priorities[jnp.arange(2)], [1, 3], rtol=1e-3)
     _, means = learn_from_replay(settings, state, rows, step, KEY)
     np.testing.assert_allclose([means["plain"], means["q_value"]], [7, 5], atol=0.2)
+
+
+def test_every_step_of_a_window_gets_its_own_priority():
+    memory = Network(hidden=(), recurrent="gru", recurrent_size=2)
+    sizes = {"warmup_steps": 0, "update_every": 4, "gradient_steps": 1, "batch_size": 4}
+    settings = DQN(network=memory, priority_exponent=1, sequence_length=4, n_step=1, **sizes)
+    settings, state, rows = filled(settings, TWO, [2, 3, 4, 5])
+    replay = state.replay.reprioritize(jnp.arange(4), jnp.float32([1, 1e-9, 1e-9, 1e-9]))
+    state = dataclasses.replace(state, replay=replay)  # So the one window starts at the first step.
+    state, _ = learn_from_replay(
+        settings, state, rows, lambda x, y, _: (x, {}, y.sample.reward), KEY
+    )
+    np.testing.assert_allclose(state.replay.priorities[jnp.arange(5)], [2, 3, 4, 5, 0], atol=2e-3)
+
+
+@pytest.mark.parametrize(("index", "entropies"), [(0, 1 / 2 + 1 / 4 + 1 / 8), (3, 1 / 2 + 1 / 4)])
+def test_an_n_step_soft_target_has_the_entropy_of_every_state_on_the_way(index, entropies):
+    """The policy is uniform, and all values and rewards are 0. The replay ends after five steps."""
+    settings = SAC(network=BARE, n_step=3, initial_temperature=2.0)
+    settings, state, _ = filled(settings.replace(discount=0.5), TWO, np.zeros(5))
+    critic = state.networks.critic
+    critic = eqx.tree_at(lambda x: x.heads, critic, (fixed(critic.heads[0], [0, 0, 0]),) * 2)
+    networks = dataclasses.replace(state.networks, critic=critic, target=critic)
+    sample = Sample.at(
+        state.replay, jnp.array([index]), burn_in=0, length=1, n_step=3, discount=0.5
+    )
+    error = jax.jit(settings._step)(networks, Lesson(sample, jnp.ones(1), jnp.array(1)), KEY)[2]
+    assert -error.item() == pytest.approx(2 * np.log(2) * entropies, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "kind", [DQN(), DQN(dueling=False, network={"depth": 1}), SAC()], ids=["dqn", "tree", "sac"]
+)
+@pytest.mark.parametrize("later", [[0, 1000] * 4, [1000, 1001] * 4], ids=["unit", "offset"])
+def test_values_stay_as_they_were_when_the_scale_of_the_rewards_moves(kind, later):
+    settings, state, rows = filled(kind, TWO, [0, 1] * 4, scale_rewards=True)
+    networks = jax.tree.map(lambda x: x + 0.1 if x.dtype == "f" else x, state.networks)
+    state = dataclasses.replace(state, networks=networks, gradient_steps=jnp.array(1))
+    _, other, _ = filled(kind, TWO, later, scale_rewards=True)
+    moved = with_rewards(settings, state, other.rewards)
+    before, after, unkept = (
+        settings.values(x, rows).options["action"]
+        for x in (state, moved, dataclasses.replace(state, rewards=other.rewards))
+    )
+    np.testing.assert_allclose(after, before, atol=0.05)
+    assert abs(unkept - before).max() > 1
 
 
 def test_burn_in_starts_from_the_critics_stored_carry_and_passes_no_gradient():

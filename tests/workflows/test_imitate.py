@@ -1,4 +1,5 @@
 import collections
+import contextlib
 
 import applied_tasks
 import gymnasium as gym
@@ -149,3 +150,15 @@ def test_training_on_does_not_first_destroy_the_policy(settings):
     for _ in range(3):
         assert task.score(tropism.evaluate(agent, name, episodes=30).mean) > 0.9
         train(name, agent, {tropism.ValueGradient: 150}.get(type(settings), 1100))
+
+
+@pytest.mark.parametrize(("noise", "later"), [(0, 300.01), (0, 250), (1e-3, 300.1)])
+def test_a_reading_that_never_or_barely_varied_does_not_move_the_clone(noise, later):
+    random = np.random.default_rng(0)
+    seen = np.c_[random.uniform(-1, 1, 1001), random.normal(300, noise, 1001)]
+    agent = tropism.Agent(tropism.PPO(), spaces.Box(-400, 400, (2,)), spaces.Box(-1, 1, (1,)))
+    told = pytest.warns(tropism.TropismWarning, match=r"never varied.*observation\[1\]")
+    with contextlib.nullcontext() if noise else told:
+        episode = {"observations": seen, "actions": seen[:-1, :1]}
+        tropism.imitate(agent, episode, gradient_steps=800, progress=False)
+    assert agent.policy()([0.5, later]) == pytest.approx([0.5], abs=0.03)

@@ -344,9 +344,9 @@ def learn_from_replay(
     unit = reward_unit(settings, state)
     lacking = state.rewards.offset_value(settings.discount) if settings.scale_rewards else 0.0
     # Large penalties that later, exploring actions incur would swamp an n-step return.
-    found = state.rewards.statistics
-    one_step = found.dominated & settings.scale_rewards
-    sensitivity = jnp.where(one_step, unit / (2 * found.ordinary.std[0] + 1e-12), 0.0)
+    one_step = state.rewards.dominated & settings.scale_rewards
+    spread = state.rewards.statistics.ordinary.std[0]
+    sensitivity = jnp.where(one_step, unit / (2 * spread + 1e-12), 0.0)
     reward_of = functools.partial(transformed, settings, state)
 
     @jax.jit  # So that finding the shapes of the metrics does not trace it a second time.

@@ -12,12 +12,12 @@ from tropism.algorithms import rare_rewards
 from tropism.algorithms.rare_rewards import RareRewards
 from tropism.core.devices import most_of_any_run
 from tropism.core.flat import Flat
+from tropism.core.leaves import LARGEST
 from tropism.core.normalization import Normalizer
 from tropism.core.robust import RobustMoments
 from tropism.core.schedules import Scalar
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
-from tropism.core.trees import select
 
 _LARGEST_MEAN = 10.0
 """A mean beyond this many standard deviations is subtracted, where no choice depends on it."""
@@ -26,6 +26,7 @@ _DOMINANCE = 3.0
 policy could earn that back, so the best one stays the same."""
 _HORIZON = 100.0
 """A penalty that ends episodes stays larger than this many steps of such a mean."""
+_DOMINANT_VARIANCE = 25.0
 _MANY = 10
 """So many outlying penalties without a known cause are reported."""
 
@@ -89,8 +90,9 @@ class Effect(NamedTuple):
 class Statistics(NamedTuple):
     count: Number
     ordinary: RobustMoments
-    outliers: Outliers
-    effect: Effect
+    low: Number
+    high: Number
+    """The ordinary range."""
     longest: Number
     """The most steps in any episode."""
     shortest: Number
@@ -108,20 +110,10 @@ class Statistics(NamedTuple):
         """Whether no episode has terminated sooner than another has ended."""
         return (self.shortest == 0) | (self.shortest >= self.longest)
 
-    @property
-    def unexplained(self) -> Bool[Array, ""]:
-        """Whether the outlying penalties are mostly charged to every step alike."""
-        return abs(self.effect.by_option).max() < -self.effect.common
 
-    @property
-    def dominated(self) -> Bool[Array, ""]:
-        """Whether outlying penalties vary far more than the ordinary rewards do."""
-        return self.effect.variance[0] > 16 * self.ordinary.variance[0]
-
-    @property
-    def offset(self) -> Number:
-        """What each transformed reward lacks."""
-        return jnp.where(self.fixed_length, self.effect.true_common - self.shift, 0.0)
+class Tail(NamedTuple):
+    outliers: Outliers
+    effect: Effect
 
 
 class RewardTransform(eqx.Module):
@@ -131,8 +123,10 @@ class RewardTransform(eqx.Module):
     length, so it is subtracted only until an episode terminates early.
     """
 
-    vector: Flat
+    body: Flat
     """The `Statistics`."""
+    tail: Flat
+    """The `Tail`, which changes only while there are outliers."""
     episode_lengths: Int[Array, " envs"]
 
     @classmethod
@@ -144,100 +138,114 @@ class RewardTransform(eqx.Module):
         zero, pair = jnp.zeros((), jnp.float32), jnp.zeros(2, jnp.float32)
         by_option = jnp.zeros(rare_rewards.option_count(problem.actions), jnp.float32)
         effect = Effect(pair, by_option, zero, zero, zero + 1, zero, pair)
-        outliers = Outliers(*[pair] * 6, table)
-        statistics = Statistics(zero, RobustMoments.initial(1), outliers, effect, *[zero] * 6)
-        return cls(Flat.of(statistics), jnp.zeros(problem.envs, jnp.int32))
+        tail = Tail(Outliers(pair, pair, pair, pair, pair, pair, table), effect)
+        body = Statistics(
+            zero, RobustMoments.initial(1), zero - LARGEST, zero + LARGEST, *[zero] * 6
+        )
+        return cls(Flat.of(body), Flat.of(tail), jnp.zeros(problem.envs, jnp.int32))
 
     @property
     def statistics(self) -> Statistics:
-        return self.vector.tree()
+        return self.body.tree()
+
+    @property
+    def effect(self) -> Effect:
+        return self.tail.tree().effect
+
+    @property
+    def offset(self) -> Number:
+        """What each transformed reward lacks."""
+        found = self.statistics
+        return jnp.where(found.fixed_length, self.effect.true_common - found.shift, 0.0)
+
+    @property
+    def unexplained(self) -> Bool[Array, ""]:
+        """Whether the outlying penalties are mostly charged to every step alike."""
+        return abs(self.effect.by_option).max() < -self.effect.common
+
+    @property
+    def dominated(self) -> Bool[Array, ""]:
+        """Whether outlying penalties vary far more than the ordinary rewards do."""
+        return self.effect.variance[0] > _DOMINANT_VARIANCE * self.statistics.ordinary.variance[0]
 
     def regroup(self, envs: int) -> Self:
         return dataclasses.replace(self, episode_lengths=jnp.zeros(envs, jnp.int32))
 
     def with_count(self, count: Scalar) -> Self:
-        return dataclasses.replace(self, vector=Flat.of(self.statistics._replace(count=count)))
+        return dataclasses.replace(self, body=Flat.of(self.statistics._replace(count=count)))
 
+    @jax.jit
     def __call__(self, reward: Float[Array, "*B"], action: Float[Array, "*B action"]) -> Array:
-        found = self.statistics
-        effect, (low, high) = found.effect, (end[0] for end in found.ordinary.ordinary)
-        low, high = (jnp.where(found.ordinary.count[0] > 0, x, reward) for x in (low, high))
-        cap = 2 * found.outliers.second
-        excess = effect.gain[1] * (reward - high).clip(0, cap[1])
-        excess -= effect.gain[0] * (low - reward).clip(0, cap[0])
-        excess += rare_rewards.expected(effect.by_option, found.outliers.table.actions, action)
-        return reward.clip(low, high) + found.shift + excess
+        found, (outliers, effect) = self.statistics, self.tail.tree()
+        excess = effect.gain[1] * (reward - found.high).clip(0, 2 * outliers.second[1])
+        excess -= effect.gain[0] * (found.low - reward).clip(0, 2 * outliers.second[0])
+        excess += rare_rewards.expected(effect.by_option, outliers.table.actions, action)
+        return reward.clip(found.low, found.high) + found.shift + excess
 
     def offset_value(self, discount: Scalar, step: Scalar | None = None) -> Array:
         """What a value of transformed rewards lacks at a step of an episode, or halfway through."""
         found = self.statistics
-        left = jnp.where(found.shortest > 0, found.longest, 1e3 / jnp.maximum(1 - discount, 1e-3))
-        left = left / 2 if step is None else jnp.maximum(left - step, 1)
-        return found.offset * _discounted(left, discount)
+        left = found.longest / 2 if step is None else jnp.maximum(found.longest - step, 1)
+        return self.offset * _discounted(left, found.shortest > 0, discount)
 
     def value_change(self, earlier: Self, discount: Scalar) -> Number:
         """How far the values of the transformed rewards have moved since an earlier transform."""
         found = self.statistics
-        left = jnp.where(found.shortest > 0, (found.shortest + found.longest) / 4, 1e3)
-        return (found.shift - earlier.statistics.shift) * _discounted(left, discount)
+        steps = _discounted(found.longest / 2, found.shortest > 0, discount)
+        return (found.shift - earlier.statistics.shift) * steps
 
+    @jax.jit
     def update(self, rows: Trajectory, inputs: dict[str, Array], carry: Array) -> Self:
         """Take in rows with their normalised observations, and the policy's memory."""
         found = self.statistics
-        count = found.count + rows.valid.sum()
         ordinary = found.ordinary.update(rows.reward.reshape(1, -1), rows.valid.reshape(1, -1))
         low, high = (end[0] for end in ordinary.ordinary)
-        sizes = jnp.where(rows.valid, jnp.stack([low - rows.reward, rows.reward - high]), 0).clip(0)
-        mean, std = ordinary.mean[0], ordinary.std[0]
-
+        mean, variance = ordinary.mean[0], ordinary.variance[0]
         latest, lengths = jax.lax.scan(_count_step, self.episode_lengths, (rows.first, rows.valid))
         ended = jnp.where(rows.valid & rows.terminated, lengths, jnp.inf).min()
         shortest = jnp.minimum(ended, jnp.where(found.shortest > 0, found.shortest, jnp.inf))
         found = found._replace(
+            count=found.count + rows.valid.sum(),
+            ordinary=ordinary,
+            low=low,
+            high=high,
             longest=jnp.maximum(found.longest, lengths.max()),
             shortest=jnp.where(jnp.isfinite(shortest), shortest, 0.0),
         )
-        drifted = (abs(mean - found.center) > _LARGEST_MEAN * std) & (std > 0)
+        drifted = (((mean - found.center) / _LARGEST_MEAN) ** 2 > variance) & (variance > 0)
         center = jnp.where(found.fixed_length, jnp.where(drifted, mean, found.center), 0.0)
+        body = Flat.of(found._replace(center=center))
 
-        def with_outliers() -> tuple[Outliers, Effect]:
-            earlier, (before, after) = found.outliers, found.ordinary.ordinary
-            # Once the ordinary range has grown to hold them all, they were no outliers.
-            growth = jnp.stack([before[0] - low, high - after[0]])
-            stale = (earlier.largest <= growth.clip(0)).all()
-            earlier = select(stale, jax.tree.map(jnp.zeros_like, earlier), earlier)
+        def with_outliers() -> Flat:
             parts = [x.reshape(*rows.valid.shape, -1) for x in (*inputs.values(), carry)]
-            outliers = earlier.update(rows, jnp.concatenate(parts, -1), sizes)
-            return outliers, _effect(outliers, ordinary, center)
+            return Flat.of(_tail(self.tail.tree(), body.tree(), rows, jnp.concatenate(parts, -1)))
 
-        outliers, effect = jax.lax.cond(
-            most_of_any_run((sizes.max() > 0) | (found.outliers.count.max() > 0)),
-            with_outliers,
-            lambda: (found.outliers, found.effect),
+        needed = _has_outliers(found).any() | (self.tail.tree().outliers.count.max() > 0)
+        tail = jax.lax.cond(most_of_any_run(needed), with_outliers, lambda: self.tail)
+        found, effect = body.tree(), tail.tree().effect
+        shift = jnp.where(found.fixed_length, -found.center, effect.common)
+        found = found._replace(
+            shift=shift,
+            mean=found.ordinary.mean[0] + shift + effect.mean,
+            std=jnp.sqrt(found.ordinary.variance[0] + effect.variance.sum()),
         )
-        shift = jnp.where(found.fixed_length, -center, effect.common)
-        found = found._replace(count=count, ordinary=ordinary, outliers=outliers, effect=effect)
-        found = found._replace(center=center, shift=shift, mean=mean + shift + effect.mean)
-        found = found._replace(std=jnp.sqrt(std**2 + effect.variance.sum()))
-        return type(self)(Flat.of(found), latest)
+        return type(self)(Flat.of(found), tail, latest)
 
 
 def outlier_warnings(rewards: RewardTransform) -> dict[str, str]:
-    """Messages on what was done with outlying penalties, by a name for each kind of message."""
-    found = jax.device_get(rewards).statistics
-    outliers, effect, messages = found.outliers, found.effect, {}
-    low = float(found.ordinary.ordinary[0][0])
-    seen = (
+    """A message, under a name of its own, if there are penalties without a known cause."""
+    rewards = jax.device_get(rewards)
+    found, (outliers, effect) = rewards.statistics, rewards.tail.tree()
+    matters = effect.true_common**2 > 0.01 * found.ordinary.variance[0]
+    if outliers.count[0] < _MANY or not (matters and rewards.unexplained):
+        return {}
+    message = (
         f"{outliers.count[0]:,.0f} of {found.count:,.0f} rewards were penalties far below all the "
-        f"others, down to {low - outliers.largest[0]:.3g}."
+        f"others, down to {found.ordinary.lowest[0]:.3g}. Nothing that the agent sees or does "
+        "predicts them so far, so their mean is charged to every step. If they can be avoided, "
+        "put their cause into the observation, or train for longer."
     )
-    matters = -effect.true_common > 0.1 * found.ordinary.std[0]
-    if outliers.count[0] >= _MANY and matters and found.unexplained:
-        messages["unexplained penalties"] = (
-            f"{seen} Nothing that the agent sees or does predicts them so far, so their mean is "
-            "charged to every step. If they can be avoided, put their cause into the observation."
-        )
-    return messages
+    return {"unexplained penalties": message}
 
 
 def _count_step(length: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -246,27 +254,42 @@ def _count_step(length: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
     return length, length
 
 
-def _discounted(steps: Scalar, discount: Scalar) -> Array:
-    """The sum of so many powers of the discount, from the 0th."""
-    return jnp.where(discount < 1, (1 - discount**steps) / jnp.maximum(1 - discount, 1e-9), steps)
+def _discounted(steps: Scalar, ends: Array, discount: Scalar) -> Array:
+    """The discounted count of the steps that are left, which if episodes never end are many."""
+    rest = jnp.where(ends, discount**steps, 0.0)
+    series = (1 - rest) / jnp.maximum(1 - discount, 1e-6)
+    return jnp.where(discount < 1, series, steps)
 
 
-def _effect(outliers: Outliers, ordinary: RobustMoments, center: Number) -> Effect:
-    steps, table = jnp.maximum(ordinary.seen[0], 1), outliers.table
-    mean, (low, high) = outliers.total / steps, ordinary.ordinary
+def _has_outliers(found: Statistics) -> Bool[Array, "2"]:
+    return jnp.concatenate([found.ordinary.lowest < found.low, found.ordinary.highest > found.high])
+
+
+def _tail(tail: Tail, found: Statistics, rows: Trajectory, inputs: Array) -> Tail:
+    sizes = jnp.stack([found.low - rows.reward, rows.reward - found.high])
+    outliers = tail.outliers.update(rows, inputs, jnp.where(rows.valid, sizes, 0.0).clip(0))
+    # Once the ordinary range has grown to hold them all, they were no outliers.
+    outliers = jax.tree.map(lambda x: x * _has_outliers(found).any(), outliers)
+    return Tail(outliers, _effect(outliers, found))
+
+
+def _effect(outliers: Outliers, found: Statistics) -> Effect:
+    ordinary, table = found.ordinary, outliers.table
+    steps = jnp.maximum(ordinary.seen[0], 1)
+    mean = _has_outliers(found) * outliers.total / steps
     estimate = table.estimate(mean)
     # Where they are most of the data, the "ordinary" rewards are the exception.
     majority = outliers.count.sum() > steps / 2
     as_it_is = estimate.other_cause | _reached_goal(outliers.terminal) | majority
 
-    allowed = _DOMINANCE * jnp.hypot(ordinary.mean[0] - center, ordinary.std[0])
+    allowed = _DOMINANCE * jnp.hypot(ordinary.mean[0] - found.center, ordinary.std[0])
     deadly = outliers.terminal[0] > outliers.count[0] / 2
     allowed *= jnp.where(deadly, jnp.maximum(_HORIZON * outliers.count[0] / steps, 1), 1)
     scale = jnp.where((mean[0] > allowed) & ~majority, allowed / jnp.maximum(mean[0], 1e-30), 1.0)
     scales, signs = jnp.stack([scale, 1.0]), jnp.array([-1.0, 1.0])
     gain, modelled = jnp.where(as_it_is, scales, 0.0), jnp.where(as_it_is, 0.0, signs)
 
-    edges = jnp.concatenate([ordinary.mean - low, high - ordinary.mean])
+    edges = jnp.concatenate([ordinary.mean - found.low, found.high - ordinary.mean])
     share = outliers.count / steps
     spread = edges * jnp.sqrt(share) + gain * outliers.norm / jnp.sqrt(steps)
     by_option = (modelled * scales)[:, None] * estimate.by_option

@@ -30,9 +30,9 @@ def outlying_fields(normalizer: Normalizer) -> dict[str, str]:
         least, most = (f"{origin + float(x[at]):.{digits}g}" for x in (moments.least, moments.most))
         path = leaf.name.partition(".")[2] or leaf.name
         messages[leaf.name] = (
-            f"{_elements(leaf, odd)} has had readings as far out as {value:g}, where the others "
-            f"lie from {least} to {most}. They are left out of its statistics, and the policy sees "
-            f'them as just very high or low. If that value means "no reading", declare it with '
+            f"{named_elements(leaf, odd)} has had readings as far out as {value:g}, where the "
+            f"others lie from {least} to {most}. They are left out of its statistics, and the "
+            'policy sees them as very high or low. If that value means "no reading", declare it: '
             f"Network(missing={{{path!r}: {value:g}}}). Otherwise check the sensor."
         )
     return messages
@@ -41,7 +41,7 @@ def outlying_fields(normalizer: Normalizer) -> dict[str, str]:
 def constant_fields(normalizer: Normalizer) -> list[str]:
     """The names of the numbers that have never varied, and so have no influence."""
     return [
-        _elements(leaf, constant)
+        named_elements(leaf, constant)
         for leaf, (_, scaling) in _statistics(normalizer)
         if (constant := scaling.lower == scaling.upper).any()
     ]
@@ -53,7 +53,8 @@ def _statistics(normalizer: Normalizer) -> list[tuple[Leaf, Numbers]]:
     return [(leaf, x) for leaf in leaves if (x := normalizer.statistics(leaf)) is not None]
 
 
-def _elements(leaf: Leaf, which: HostArray) -> str:
+def named_elements(leaf: Leaf, which: HostArray) -> str:
+    """The field's name if all its elements are meant, and else the first few by their index."""
     if which.all():
         return leaf.name
     names = [f"{leaf.name}{index}" for index in np.argwhere(which).tolist()]

@@ -1,10 +1,12 @@
 """A running mean and variance on which outliers have no influence."""
 
-from typing import Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from tropism.core.devices import most_of_any_run
@@ -15,7 +17,8 @@ CLIP = 10.0
 
 _SIGNAL_SHARE = 0.1
 """Far values are data, and no outliers, once they are this share of the distinct values."""
-_SHARE_HALF_LIFE = 4096
+_SHARE_MEMORY = 6000
+"""That share is among about this many of the latest values."""
 
 Vector = Float[Array, " n"]
 
@@ -66,44 +69,58 @@ class RobustMoments(eqx.Module):
             jnp.maximum(self.mean + radius, self.most),
         )
 
+    @jax.jit
     def update(
         self, x: Float[Array, "n rows"], valid: Bool[Array, "n rows"], keep: Scalar = 1.0
     ) -> Self:
         """Take in the valid values, after scaling the weight of the past by `keep`."""
-        lowest, highest = _widened(self.lowest, self.highest, self.seen > 0, x, valid)
-        distinct = valid & _within(x, lowest, highest, strictly=True) & (x != jnp.roll(x, 1, 1))
-        rows, distinct_rows = _sums(valid, distinct)
+        rows, lowest, highest = _reduce([valid], x, valid)
+        lowest, highest = _union((lowest, highest), (self.lowest, self.highest), self.seen > 0)
+        changed = jnp.pad(x[:, 1:] != x[:, :-1], [(0, 0), (1, 0)], constant_values=x.shape[1] < 2)
+        distinct = valid & changed & (x > lowest[:, None]) & (x < highest[:, None])
+        distinct_rows = distinct.sum(1, jnp.float32)
         starting = (self.varied == 0) & (distinct_rows > 0)
         varied = starting | (self.varied > 0)
 
-        def first_range() -> tuple[Array, Array]:
-            low, high = _quartiles(x, distinct)
+        def first_range() -> Array:
+            low, high = _quartiles(x, distinct, distinct_rows.astype(jnp.int32))
             spread = jnp.where(high > low, high - low, jnp.minimum(low - lowest, highest - low))
-            return low - CLIP * spread, high + CLIP * spread
+            return jnp.stack([low - CLIP * spread, high + CLIP * spread])
 
-        low, high = self.ordinary
-        first = jax.lax.cond(most_of_any_run(starting.any()), first_range, lambda: (low, high))
-        low = jnp.select([starting, varied], [first[0], low], lowest)
-        high = jnp.select([starting, varied], [first[1], high], highest)
+        gate = jnp.where(varied, jnp.stack(self.ordinary), jnp.stack([lowest, highest]))
+        low, high = jax.lax.cond(
+            most_of_any_run(starting.any()),
+            lambda: jnp.where(starting, first_range(), gate),
+            lambda: gate,
+        )
+        center = jnp.where(starting, (low + high) / 2, jnp.where(varied, self.mean, lowest))
+        centered, inside = x - center[:, None], (x >= low[:, None]) & (x <= high[:, None])
 
-        center = jnp.where(starting, (low + high) / 2, self.mean)
-        distance, far = abs(x - center[:, None]), distinct & ~_within(x, low, high)
-        far_rows, log_distance = _sums(far, jnp.log(jnp.where(far, distance + 1e-30, 1.0)))
-        fade = 0.5 ** (rows / _SHARE_HALF_LIFE)
+        far = distinct & ~inside
+        far_rows, log_distance = _reduce([far, jnp.log(jnp.where(far, abs(centered) + 1e-30, 1.0))])
+        fade = jnp.maximum(1 - rows * (1 / _SHARE_MEMORY), 0.0)
         distinct_count, far_count = fade * self.distinct + distinct_rows, fade * self.far + far_rows
         log_distance += fade * self.far_log_distance
         allowed = _SIGNAL_SHARE * distinct_count
-        common = far_count > allowed + 2 * jnp.sqrt(allowed) + 1
+        common = jnp.maximum(far_count - allowed - 1, 0.0) ** 2 > 4 * allowed  # Beyond chance.
         reach = jnp.where(common, 3 * jnp.exp(log_distance / jnp.maximum(far_count, 1)), 0.0)
-        taken = valid & (_within(x, low, high) | (distance < reach[:, None]))
+        taken = valid & (inside | (abs(centered) < reach[:, None]))
 
-        tainted = starting & ((self.least < low) | (self.most > high))
-        past = jnp.where(tainted, 0.0, keep)
+        # Sums about the centre are exact enough for 1e5 +- 10, and means cannot overflow.
+        centered, each = jnp.where(taken, centered, 0.0), 1 / x.shape[1]
+        terms = [taken, centered * each, centered * each * centered]
+        added, first, second, least, most = _reduce(terms, x, taken)
+        past = jnp.where(starting & ((self.least < low) | (self.most > high)), 0.0, keep)
         old = past * self.count
         # A short memory forgets the old range too.
-        ends = (end + (1 - past) * (self.mean - end) for end in (self.least, self.most))
-        least, most = _widened(*ends, old > 0, x, taken)
-        count, mean, variance = _merged(old, self.mean, self.variance, x, taken, least)
+        ends = [end + (1 - past) * (self.mean - end) for end in (self.least, self.most)]
+        least, most = _union((least, most), ends, old > 0)
+        count, per_row = old + added, x.shape[1] / jnp.maximum(added, 1)
+        new, offset = added / jnp.maximum(count, 1e-30), first * per_row
+        shift = jnp.where(old > 0, center - self.mean + offset, 0.0)
+        mean = jnp.where(old > 0, self.mean + new * shift, center + offset)
+        variance = new * jnp.maximum(second * per_row - offset**2, 0.0)
+        variance += (1 - new) * (self.variance + new * shift**2)
         return type(self)(
             seen=past * self.seen + rows,
             count=count,
@@ -120,45 +137,34 @@ class RobustMoments(eqx.Module):
         )
 
 
-def _quartiles(x: Float[Array, "n rows"], valid: Bool[Array, "n rows"]) -> tuple[Vector, Vector]:
+def _quartiles(x: Array, valid: Array, count: Array) -> tuple[Vector, Vector]:
     """The lower and upper quartile of the valid values, each rounded towards the median."""
-    ordered, count = jnp.where(valid, x, jnp.inf).sort(1), valid.sum(1)
+    ordered = jnp.where(valid, x, jnp.inf).sort(1, stable=False)
     cut = jnp.minimum((count + 2) // 4, (count - 1) // 2)
     found = jnp.take_along_axis(ordered, jnp.stack([cut, count - 1 - cut], 1), 1, mode="clip")
     found = jnp.where(count[:, None] > 0, found, 0.0)
     return found[:, 0], found[:, 1]
 
 
-def _within(x: Array, low: Vector, high: Vector, *, strictly: bool = False) -> Array:
-    if strictly:
-        return (x > low[:, None]) & (x < high[:, None])
-    return (x >= low[:, None]) & (x <= high[:, None])
+def _reduce(terms: list[Array], x: Array | None = None, where: Array | None = None) -> list[Vector]:
+    """The sums of the terms, and then any lowest and highest `x`.
+
+    It is one kernel, because each takes long to compile.
+    """
+    parts = [(term.astype(jnp.float32), 0.0, jnp.add) for term in terms]
+    if x is not None and where is not None:
+        parts.append((jnp.where(where, x, jnp.inf), np.inf, jnp.minimum))
+        parts.append((jnp.where(where, x, -jnp.inf), -np.inf, jnp.maximum))
+    operands, starts, operations = zip(*parts, strict=True)
+
+    def combine(a: Any, b: Any) -> Any:
+        return tuple(operation(p, q) for operation, p, q in zip(operations, a, b, strict=True))
+
+    return list(jax.lax.reduce(operands, tuple(map(np.float32, starts)), combine, (1,)))
 
 
-def _sums(*terms: Array) -> list[Vector]:
-    """In one kernel, since each one costs time to compile."""
-    return list(jnp.stack([term.astype(jnp.float32) for term in terms]).sum(-1))
-
-
-def _widened(
-    low: Vector, high: Vector, known: Array, x: Array, valid: Array
-) -> tuple[Vector, Vector]:
-    """A range that also holds the valid values. It is 0 to 0 while it holds nothing."""
-    found = jnp.where(valid, jnp.stack([-x, x]), -jnp.inf).max(-1)
-    found = jnp.maximum(found, jnp.where(known, jnp.stack([-low, high]), -jnp.inf))
-    found = jnp.where(jnp.isfinite(found), found, 0.0)
-    return -found[0], found[1]
-
-
-def _merged(
-    count: Vector, mean: Vector, variance: Vector, x: Array, valid: Array, origin: Vector
-) -> tuple[Vector, Vector, Vector]:
-    """Measuring from an origin among the values keeps float32 exact enough for 1e5 +- 10."""
-    x = jnp.where(valid, x - origin[:, None], 0.0)
-    rows, total = _sums(valid, x)
-    size = jnp.maximum(rows, 1)
-    squares = (jnp.where(valid, x - (total / size)[:, None], 0.0) ** 2 / size[:, None]).sum(-1)
-    batch_mean, new = origin + total / size, rows / jnp.maximum(count + rows, 1e-30)
-    shift = jnp.where(count > 0, batch_mean - mean, 0.0)
-    variance = (1 - new) * variance + new * squares + (1 - new) * new * shift**2
-    return count + rows, jnp.where(count > 0, mean + new * shift, batch_mean), variance
+def _union(new: Sequence[Vector], old: Sequence[Vector], known: Array) -> tuple[Vector, Vector]:
+    """The range that holds the new one and, where it is known, the old. An empty one is 0."""
+    low = jnp.where(known, jnp.minimum(new[0], old[0]), new[0])
+    high = jnp.where(known, jnp.maximum(new[1], old[1]), new[1])
+    return jnp.where(low <= high, low, 0.0), jnp.where(low <= high, high, 0.0)

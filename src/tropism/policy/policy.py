@@ -25,6 +25,9 @@ class Policy:
     call `reset` at the start of each episode, and use one `copy` for each simulator.
     """
 
+    longest_episode = 0
+    """The most steps that an episode took in training, from which `evaluate` sets its limit."""
+
     def __init__(self, actor: Actor, masked: Collection[str], seed: int | None) -> None:
         self._actor, self._seed = actor, seed
         self._act = HostActor(Bare.of(actor), 1, noisy=seed is not None)
@@ -60,7 +63,9 @@ class Policy:
     def copy(self, *, seed: int = 0) -> Self:
         """The same policy at the start of an episode. If it samples, `seed` selects its noise."""
         mixed = None if self._seed is None else hash((self._seed, seed)) % 2**63
-        return type(self)(self._actor, self._masked, mixed)
+        copy = type(self)(self._actor, self._masked, mixed)
+        copy.longest_episode = self.longest_episode
+        return copy
 
     def export(self, path: str | os.PathLike[str], *, valid: bool | None = None) -> None:
         """Write the whole policy as one ONNX file, once ONNX Runtime has acted as it does.
@@ -80,7 +85,8 @@ class Policy:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """So that a policy can be handed to another process. To store one, save its agent."""
-        progress = {"_carry": self._carry, "_random": self._random}
+        progress: dict[str, Any] = {"_carry": self._carry, "_random": self._random}
+        progress["longest_episode"] = self.longest_episode
         return type(self), (self._actor, self._masked, self._seed), progress
 
     def __call__(

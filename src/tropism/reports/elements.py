@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tropism.core.field_warnings import _elements as named
+from tropism.core.field_warnings import named_elements
 from tropism.core.leaves import Box, HostArray
 from tropism.core.normalization import Normalizer
 
@@ -31,7 +31,7 @@ def beyond_bounds(normalizer: Normalizer) -> list[str]:
                 (lowest < low - slack) | (highest > high + slack)
             )
             if beyond.any():
-                found.append(named(leaf, beyond))
+                found.append(named_elements(leaf, beyond))
     return found
 
 

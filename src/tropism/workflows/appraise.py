@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tropism.agent.agent import Agent
-from tropism.algorithms.rewards import Statistics
+from tropism.algorithms.rewards import RewardTransform
 from tropism.core import randomness
 from tropism.core.buffers import split_buffers
 from tropism.core.distributions import Bernoulli, Categorical, Product
@@ -57,7 +57,7 @@ def appraise(
     earlier observations of the episode. Their number also tells how many steps are left, which
     matters to the value if episodes have a fixed length and rewards have a large constant.
     """
-    learner = agent._learner
+    learner = agent._selected
     problem, actor = learner.problem, learner.actor
     readings = [read_observation(problem, earlier, None, None, None) for earlier in history]
     readings.append(read_observation(problem, observation, info, mask, learner.masked))
@@ -69,7 +69,7 @@ def appraise(
         rows.mask[t, 0], rows.valid[t, 0] = True if reading.mask is None else reading.mask, True
 
     if (rewards := learner.rewards) is not None:
-        _warn_of_doubt(jax.device_get(rewards).statistics, len(readings) - 1)
+        _warn_of_doubt(jax.device_get(rewards), len(readings) - 1)
     state = split_buffers(learner.state)[1]
     found = jax.device_get(_appraise(learner.timetable, state, rows, len(readings) - 1))
     action, value, probabilities, q_values, samples = found
@@ -84,15 +84,15 @@ def appraise(
     )
 
 
-def _warn_of_doubt(rewards: Statistics, step: int) -> None:
-    if rewards.offset and rewards.shortest and not step:
+def _warn_of_doubt(rewards: RewardTransform, step: int) -> None:
+    if rewards.offset and rewards.statistics.shortest and not step:
         message = (
             f"Each step earns about {rewards.offset:.4g} whatever the action, and the values count "
             f"that for a whole episode. For a later step, give the earlier observations as history."
         )
         warnings.warn(message, TropismWarning, stacklevel=3)
     effect = rewards.effect
-    if effect.penalty_scale < 1 and not (rewards.fixed_length and rewards.unexplained):
+    if effect.penalty_scale < 1 and not (rewards.statistics.fixed_length and rewards.unexplained):
         message = (
             "Rare penalties outweigh all other rewards by so much that they were scaled by "
             f"{effect.penalty_scale:.2g} for learning. The values understate them by that factor."

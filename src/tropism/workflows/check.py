@@ -19,7 +19,7 @@ from tropism.algorithms import CATALOG
 from tropism.core.counts import read_count, read_number
 from tropism.core.credentials import redact
 from tropism.core.errors import TropismError, TropismWarning
-from tropism.core.field_warnings import _elements as named
+from tropism.core.field_warnings import named_elements
 from tropism.core.leaves import Box, HostArray, Leaf
 from tropism.core.masks import find_mask
 from tropism.core.normalization import image_axis
@@ -275,18 +275,18 @@ def _about_a_field(trial: _Trial, leaf: Leaf, *, complete: bool) -> Iterator[str
     if not isinstance(leaf, Box):
         return
     if complete and 0 < constant.sum() < constant.size and image_axis(leaf) is None:
-        yield f"{named(leaf, constant)} never changed."
+        yield f"{named_elements(leaf, constant)} never changed."
     if trial.outside[name]:
-        beyond = named(leaf, elements.outside(leaf, low) | elements.outside(leaf, high))
+        beyond = named_elements(leaf, elements.outside(leaf, low) | elements.outside(leaf, high))
         yield f"{beyond} left the declared bounds {trial.outside[name]:,} times. That is accepted."
     for code, places in elements.codes(np.array(trial.samples.get(name, [0]))).items():
         field = name.partition(".")[2] or name
         yield (
-            f"{named(leaf, places)} was {code:.10g}, far from every other value. If that "
+            f"{named_elements(leaf, places)} was {code:.10g}, far from every other value. If that "
             f'means "no reading", use Network(missing={{{field!r}: {code:.10g}}}).'
         )
     if leaf.dtype == np.float32 and (blurred := _blurred(low, high)).any():
-        yield f"{named(leaf, blurred)} {_BLURRED} Declare and return it as float64."
+        yield f"{named_elements(leaf, blurred)} {_BLURRED} Declare and return it as float64."
 
 
 def _report_episodes(trial: _Trial, found: Findings, *, compiled: bool) -> None:

@@ -4,6 +4,7 @@ Format 1 had a mean and a variance for each field, and for the rewards. The poli
 this migration standardises its inputs exactly as it did, until it next learns.
 """
 
+import dataclasses
 import re
 from typing import Any
 
@@ -59,7 +60,8 @@ def _normalizer(space: spaces.Space, prefix: str, arrays: Arrays) -> None:
         scale = np.maximum(np.sqrt(variance), np.maximum(np.float32(1e-6) * abs(mean), 1e-12))
         origin = mean * leaf.wide
         scaling = Scaling(origin, mean - origin, scale, 0 * mean - _CLIP, 0 * mean + _CLIP)
-        fields.append(Numbers(_robust(count, mean - origin, variance), scaling))
+        bounds = (end.ravel() - origin for end in leaf.bounds[:2])
+        fields.append(Numbers(_robust(count, mean - origin, variance, *bounds), scaling))
     for name in name_arrays(fields[0]) if fields else ():
         parts = [name_arrays(field)[name] for field in fields]
         arrays[f"{prefix}numbers/{name}"] = np.concatenate(parts, dtype=np.float32)
@@ -68,9 +70,11 @@ def _normalizer(space: spaces.Space, prefix: str, arrays: Arrays) -> None:
 _MOMENTS = ("count", "mean", "variance")
 
 
-def _robust(count: Any, mean: Any, variance: Any) -> RobustMoments:
+def _robust(
+    count: Any, mean: Any, variance: Any, low: Any = -np.inf, high: Any = np.inf
+) -> RobustMoments:
     reach, zero = _REACH * np.sqrt(variance), 0 * mean
-    ends = mean - reach, mean + reach
+    ends = np.clip(low, mean - reach, mean), np.clip(high, mean, mean + reach)
     varied = (count > 0) & (variance > 0)
     return RobustMoments(count, count, mean, variance, *ends, *ends, zero, zero, zero, varied)
 
@@ -87,7 +91,7 @@ def _rewards(problem: spaces.Problem, network: dict[str, Any], arrays: Arrays) -
             mean=mean,
             std=np.sqrt(variance),
         )
-        prefixes, rewards = [""], RewardTransform(Flat.of(found, np), rewards.episode_lengths)
+        prefixes, rewards = [""], dataclasses.replace(rewards, body=Flat.of(found, np))
     else:
         prefixes = [name.removesuffix("scale/count") for name in arrays if _is_critic(name, arrays)]
     for prefix in prefixes:
