@@ -211,7 +211,7 @@ def test_every_step_of_a_window_gets_its_own_priority():
     replay = state.replay.reprioritize(jnp.arange(4), jnp.float32([1, 1e-9, 1e-9, 1e-9]))
     state = dataclasses.replace(state, replay=replay)  # So the one window starts at the first step.
     state, _ = learn_from_replay(
-        settings, state, rows, lambda x, y, _: (x, {}, y.sample.reward), KEY
+        settings, state, rows, lambda x, y, _: (x, {"loss": 0}, y.sample.reward), KEY
     )
     np.testing.assert_allclose(state.replay.priorities[jnp.arange(5)], [2, 3, 4, 5, 0], atol=2e-3)
 
