@@ -174,7 +174,7 @@ def test_a_hung_run_starts_again_and_a_slow_one_is_left_alone(tmp_path):
         time.sleep(1000 if first else 0.2)
         return 1.0
 
-    options = {"seeds": 1, "envs": 2, "eval_episodes": 0, "step_seconds": 2}
+    options = {"seeds": 1, "envs": 1, "eval_episodes": 0, "step_seconds": 2}
     (agent,) = many(lambda: Scripted(pay=pay), TINY, 16, **options)
     assert agent.steps == 16
     assert hung.read_text() == "." * 17

@@ -53,6 +53,7 @@ class Fleet:
         self._static = first.problem, tuple(sorted(masked))
         for learner in learners:
             learner.masked = set(masked)
+            learner._warned = first._warned  # So that one warning of an outlier speaks for all.
         parts = _stacked([learning.parted(learner.initial_state()) for learner in learners])
         seeds = np.array([learner.env_seed() for learner in learners], np.uint32)
         lanes = _start(self._env, seeds, first.algorithm.policy(shapes).carry_size, self._static)

@@ -140,6 +140,7 @@ class FleetTraining:
                 self._save()
                 raise
             self._save(final=not signals)
+        self._members[0].learner.warn_of_outliers()
 
     def _loop(self, bar: ProgressBar, signals: list[int]) -> None:
         fleet, steps = self._fleet, self._plan.steps

@@ -13,7 +13,7 @@ from tropism.core.leaves import HostArray
 from tropism.core.settings import flattened
 from tropism.envs import source
 
-_DEFAULTS = {"network.activation": "tanh", "network.layer_norm": "false"}
+_DEFAULTS = {"network.activation": "tanh", "network.layer_norm": "false", "huber": "10.0"}
 """What format 1 gave for settings that were not stated, where today's default may differ."""
 
 
