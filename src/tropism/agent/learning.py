@@ -15,6 +15,7 @@ from tropism.algorithms import Algorithm
 from tropism.core import randomness
 from tropism.core.bare import Bare
 from tropism.core.buffers import join_buffers, split_buffers
+from tropism.core.devices import in_32_bits
 from tropism.core.errors import TropismError
 from tropism.core.flat import Flat
 from tropism.core.leaves import AnyArray
@@ -92,7 +93,7 @@ def _start(problem: Problem, structure: Any, types: tuple[jax.ShapeDtypeStruct, 
     return Start(shapes, lambda leaves: jax.tree.leaves(initial(leaves)))
 
 
-@jax.enable_x64(False)  # The state keeps its types, even if a simulator needs JAX's 64-bit mode.
+@in_32_bits
 def attempt(
     timetable: Timetable,
     state: Any,

@@ -206,7 +206,7 @@ def transformed(settings: OffPolicy, state: State[Any], steps: Trajectory | Slot
 
 def explore(settings: OffPolicy, state: State[Any], **amounts: Scalar) -> State[Any]:
     """Set the fields of the actor's exploration. During warm-up every action is random."""
-    warming = state.rewards.statistics.count < settings.warmup_steps
+    warming = state.rewards.statistics.steps < settings.warmup_steps
     amounts["random"] = jnp.where(warming, 1.0, amounts.get("random", 0.0))
     values = {name: jnp.asarray(amount, jnp.float32) for name, amount in amounts.items()}
     exploration = dataclasses.replace(state.networks.actor.exploration, **values)
@@ -353,7 +353,7 @@ def learn_from_replay(
     def advance(networks: Networks, replay: Replay, i: Array) -> tuple[Networks, Replay, Flat]:
         draw_key, step_key = randomness.split(randomness.fold(key, i))
         index = replay.draw(draw_key, -(-settings.batch_size // length))
-        shape = {"burn_in": burn_in, "length": length, "n_step": settings.n_step}
+        shape: dict[str, Any] = {"burn_in": burn_in, "length": length, "n_step": settings.n_step}
         shape["one_step"] = one_step
         sample = Sample.at(replay, index, discount=settings.discount, reward_of=reward_of, **shape)
         priority = replay.priorities[index]
@@ -379,7 +379,7 @@ def learn_from_replay(
     # A replay that was not saved fills again before learning goes on.
     filled = state.replay.filled
     warm = (filled.sum() >= settings.warmup_steps) | (filled.max() == state.replay.length - 1)
-    warm &= state.rewards.statistics.count >= settings.warmup_steps
+    warm &= state.rewards.statistics.steps >= settings.warmup_steps
     assert settings.gradient_steps is not None
     # In floats, which cannot overflow, with a margin so that their rounding adds no step.
     earned = jnp.ceil(rows.valid.sum() * (settings.gradient_steps / settings.update_every) - 1e-3)

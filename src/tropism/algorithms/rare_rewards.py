@@ -97,8 +97,10 @@ class RareRewards(eqx.Module):
         images = any(image_axis(leaf) is not None for leaf in problem.observations.leaves)
         if images or rows * columns > _MOST_CELLS:
             rows = columns = 0
-        shapes = (rows, columns), (2, rows, columns), (2, rows)
-        return cls(*(jnp.zeros(shape, jnp.float32) for shape in shapes), problem.actions)
+        steps, sums, norms = (
+            jnp.zeros(x, "f") for x in [(rows, columns), (2, rows, columns), (2, rows)]
+        )
+        return cls(steps, sums, norms, problem.actions)
 
     def update(
         self, rows: Trajectory, inputs: Float[Array, "T B inputs"], sizes: Float[Array, "2 T B"]

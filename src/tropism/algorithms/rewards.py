@@ -38,7 +38,7 @@ BySign = Float[Array, "2"]
 class Outliers(NamedTuple):
     """The rewards beyond the ordinary range. A size is how far one lies beyond it."""
 
-    count: BySign
+    events: BySign
     total: BySign
     norm: BySign
     """The root of the sum of the squared sizes."""
@@ -56,7 +56,7 @@ class Outliers(NamedTuple):
         second = jnp.where(_reached_goal(terminal), largest, second)
         capped = jnp.minimum(sizes, 2 * second[:, None, None])
         return type(self)(
-            count=self.count + (flat > 0).sum(1),
+            events=self.events + (flat > 0).sum(1),
             total=self.total + capped.sum((1, 2)),
             norm=jnp.hypot(self.norm, jnp.sqrt((capped**2).sum((1, 2)))),
             terminal=terminal,
@@ -88,7 +88,7 @@ class Effect(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    count: Number
+    steps: Number
     ordinary: RobustMoments
     low: Number
     high: Number
@@ -171,8 +171,10 @@ class RewardTransform(eqx.Module):
     def regroup(self, envs: int) -> Self:
         return dataclasses.replace(self, episode_lengths=jnp.zeros(envs, jnp.int32))
 
-    def with_count(self, count: Scalar) -> Self:
-        return dataclasses.replace(self, body=Flat.of(self.statistics._replace(count=count)))
+    def with_steps(self, steps: Scalar) -> Self:
+        return dataclasses.replace(
+            self, body=Flat.of(self.statistics._replace(steps=jnp.float32(steps)))
+        )
 
     @jax.jit
     def __call__(self, reward: Float[Array, "*B"], action: Float[Array, "*B action"]) -> Array:
@@ -205,7 +207,7 @@ class RewardTransform(eqx.Module):
         ended = jnp.where(rows.valid & rows.terminated, lengths, jnp.inf).min()
         shortest = jnp.minimum(ended, jnp.where(found.shortest > 0, found.shortest, jnp.inf))
         found = found._replace(
-            count=found.count + rows.valid.sum(),
+            steps=found.steps + rows.valid.sum(),
             ordinary=ordinary,
             low=low,
             high=high,
@@ -220,7 +222,7 @@ class RewardTransform(eqx.Module):
             parts = [x.reshape(*rows.valid.shape, -1) for x in (*inputs.values(), carry)]
             return Flat.of(_tail(self.tail.tree(), body.tree(), rows, jnp.concatenate(parts, -1)))
 
-        needed = _has_outliers(found).any() | (self.tail.tree().outliers.count.max() > 0)
+        needed = _has_outliers(found).any() | (self.tail.tree().outliers.events.max() > 0)
         tail = jax.lax.cond(most_of_any_run(needed), with_outliers, lambda: self.tail)
         found, effect = body.tree(), tail.tree().effect
         shift = jnp.where(found.fixed_length, -found.center, effect.common)
@@ -237,10 +239,10 @@ def outlier_warnings(rewards: RewardTransform) -> dict[str, str]:
     rewards = jax.device_get(rewards)
     found, (outliers, effect) = rewards.statistics, rewards.tail.tree()
     matters = effect.true_common**2 > 0.01 * found.ordinary.variance[0]
-    if outliers.count[0] < _MANY or not (matters and rewards.unexplained):
+    if outliers.events[0] < _MANY or not (matters and rewards.unexplained):
         return {}
     message = (
-        f"{outliers.count[0]:,.0f} of {found.count:,.0f} rewards were penalties far below all the "
+        f"{outliers.events[0]:,.0f} of {found.steps:,.0f} rewards were penalties far below all the "
         f"others, down to {found.ordinary.lowest[0]:.3g}. Nothing that the agent sees or does "
         "predicts them so far, so their mean is charged to every step. If they can be avoided, "
         "put their cause into the observation, or train for longer."
@@ -279,18 +281,18 @@ def _effect(outliers: Outliers, found: Statistics) -> Effect:
     mean = _has_outliers(found) * outliers.total / steps
     estimate = table.estimate(mean)
     # Where they are most of the data, the "ordinary" rewards are the exception.
-    majority = outliers.count.sum() > steps / 2
+    majority = outliers.events.sum() > steps / 2
     as_it_is = estimate.other_cause | _reached_goal(outliers.terminal) | majority
 
     allowed = _DOMINANCE * jnp.hypot(ordinary.mean[0] - found.center, ordinary.std[0])
-    deadly = outliers.terminal[0] > outliers.count[0] / 2
-    allowed *= jnp.where(deadly, jnp.maximum(_HORIZON * outliers.count[0] / steps, 1), 1)
+    deadly = outliers.terminal[0] > outliers.events[0] / 2
+    allowed *= jnp.where(deadly, jnp.maximum(_HORIZON * outliers.events[0] / steps, 1), 1)
     scale = jnp.where((mean[0] > allowed) & ~majority, allowed / jnp.maximum(mean[0], 1e-30), 1.0)
     scales, signs = jnp.stack([scale, 1.0]), jnp.array([-1.0, 1.0])
     gain, modelled = jnp.where(as_it_is, scales, 0.0), jnp.where(as_it_is, 0.0, signs)
 
     edges = jnp.concatenate([ordinary.mean - found.low, found.high - ordinary.mean])
-    share = outliers.count / steps
+    share = outliers.events / steps
     spread = edges * jnp.sqrt(share) + gain * outliers.norm / jnp.sqrt(steps)
     by_option = (modelled * scales)[:, None] * estimate.by_option
     extra = scales * jnp.where(as_it_is, mean, mean - estimate.common)

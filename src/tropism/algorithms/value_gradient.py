@@ -257,7 +257,7 @@ class ValueGradient(off_policy.OffPolicy):
 def _units(settings: ValueGradient, state: State[Networks]) -> Units:
     found = state.rewards.statistics
     mean = found.mean if settings.scale_rewards else found.mean - found.shift
-    rewards = Moments(found.count, mean, jnp.where(found.count > 0, found.std**2, 1.0))
+    rewards = Moments(found.steps, mean, jnp.where(found.steps > 0, found.std**2, 1.0))
     return Units(state.networks.actor.normalizer, state.networks.changes, rewards)
 
 

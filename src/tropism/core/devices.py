@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -15,6 +15,7 @@ from tropism.core.errors import TropismError
 
 T = TypeVar("T")
 Devices = tuple[Any, ...]
+Function = TypeVar("Function", bound=Callable[..., Any])
 Choice = str | None
 
 _AXIS = "envs"
@@ -105,6 +106,11 @@ def share_out(tree: T, axis: int | None) -> T:
         return tree
     parts = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, _AXIS)
     return jax.lax.with_sharding_constraint(tree, parts)
+
+
+def in_32_bits(function: Function) -> Function:
+    """The function with JAX's 64-bit mode off, since an agent's state is in 32 bits."""
+    return jax.enable_x64(False)(function)
 
 
 @custom_vmap

@@ -117,7 +117,7 @@ def variables(backbone: Backbone, normalizer: Normalizer, namer: Namer) -> list[
         if (scaling := normalizer.scaling(leaf)) is not None:
             arrays = scaling.mean, scaling.scale, scaling.lower, scaling.upper
         columns = (np.broadcast_to(x, leaf.shape).ravel().tolist() for x in arrays)
-        options = ("0", "1") if isinstance(leaf, Bits) else ()
+        options = ["0", "1"] if isinstance(leaf, Bits) else []
         names[leaf.name] = namer(leaf.name, leaf.shape)[0]
         for name, mean, std, *limits in zip(names[leaf.name], *columns, strict=True):
             add(name, 1, mean=mean, std=std, limits=tuple(limits), options=options)

@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from tropism.core import randomness
+from tropism.core.devices import in_32_bits
 from tropism.core.errors import TropismError
 from tropism.core.foreign import Static
 from tropism.core.normalization import Normalizer
@@ -55,7 +56,7 @@ class _State(NamedTuple):
     traffic: Traffic | None
 
 
-@jax.enable_x64(False)
+@in_32_bits
 def descend(
     predictor: Predictor,
     loss: Loss,
@@ -185,7 +186,7 @@ def _sums(predictor: Predictor, loss: Loss, block: Examples) -> dict[str, Array]
     return {name: jnp.where(block.valid, term, 0.0).sum() for name, term in terms.items()}
 
 
-@jax.enable_x64(False)
+@in_32_bits
 def with_statistics(normalizer: Normalizer, examples: Examples) -> Normalizer:
     """The normaliser after it has seen the examples.
 

@@ -19,6 +19,7 @@ from tropism.algorithms.q_critic import QCritic
 from tropism.algorithms.rewards import RewardTransform
 from tropism.core.buffers import join_buffers, split_buffers
 from tropism.core.counts import read_count, read_number
+from tropism.core.devices import in_32_bits
 from tropism.core.errors import TropismError, TropismWarning
 from tropism.core.field_warnings import constant_fields
 from tropism.core.recorded import Recording, read_episodes
@@ -39,7 +40,7 @@ _STEPS, _CRITIC_STEPS = 3000, 1500
 _MANY_EPISODES = 10
 
 
-@jax.enable_x64(False)
+@in_32_bits
 def imitate(
     agent: Agent,
     episodes: Any,
@@ -194,8 +195,8 @@ def _with_rewards(
         rewards = _seen(rewards.regroup(1), actor, recording.in_columns(1)).regroup(envs)
     if recording.rewarded and settings.scale_rewards:
         steps = steps.replace(reward=np.asarray(rewards(steps.reward, steps.action)))
-    count = max(rewards.statistics.count, getattr(settings, "warmup_steps", 0))
-    rewards = rewards.with_count(count)
+    count = max(rewards.statistics.steps, getattr(settings, "warmup_steps", 0))
+    rewards = rewards.with_steps(count)
     state = jax.tree.map(lambda x: rewards if is_transform(x) else x, state, is_leaf=is_transform)
     return state, recording._replace(steps=steps)
 

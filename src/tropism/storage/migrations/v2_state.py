@@ -84,9 +84,10 @@ def _rewards(problem: spaces.Problem, network: dict[str, Any], arrays: Arrays) -
     parts = {"lstm": 2, "gru": 1, None: 0}[network["recurrent"]]
     rewards = RewardTransform.initial(problem, parts * network["recurrent_size"])
     if "rewards/count" in arrays:
-        count, mean, variance = (arrays.pop(f"rewards/{x}") for x in _MOMENTS)
+        old: list[Any] = [arrays.pop(f"rewards/{x}") for x in _MOMENTS]
+        count, mean, variance = old
         found = rewards.statistics._replace(
-            count=count,
+            steps=count,
             ordinary=_robust(count[None], mean[None], variance[None]),
             mean=mean,
             std=np.sqrt(variance),
