@@ -61,7 +61,7 @@ def test_stored_runs_still_resume(name, tmp_path):
 
 
 def test_the_present_format_has_a_sample():
-    assert list(SAMPLES.glob(f"format-{migrations.FORMAT}/*/checkpoints/*.safetensors"))
+    assert list(SAMPLES.glob(f"release-{migrations.FORMAT}/*/checkpoints/*.safetensors"))
 
 
 @pytest.mark.slow
