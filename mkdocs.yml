@@ -37,6 +37,7 @@ nav:
   - Start:
       - getting-started.md
       - environments.md
+      - untidy-values.md
       - tensorforce.md
   - Train:
       - training.md

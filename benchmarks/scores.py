@@ -62,8 +62,6 @@ class Row:
         given = (read_file(self.file) if self.file else {}) | self.changes
         kind = named(given.pop("algorithm", self.algorithm))
         envs, steps = given.pop("envs", kind.default_envs), given.pop("steps", self.budget)
-        if "network" in self.changes:  # As in Python, where it replaces the algorithm's own.
-            given["network"] = tropism.Network(**given["network"])
         settings = kind(**given)
         rollout = envs * settings.rollout_length(envs)
         return settings, envs, min(steps, self.budget) // rollout * rollout

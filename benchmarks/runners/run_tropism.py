@@ -16,7 +16,7 @@ PPO = tropism.PPO(**ON_POLICY)
 
 def off_policy(kind, sizes, **own):
     return kind(
-        network=tropism.Network(sizes["hidden"], "relu"),
+        network=tropism.Network(sizes["hidden"], "relu", layer_norm=False),
         batch_size=sizes["batch"],
         update_every=sizes["every"],
         gradient_steps=1,

@@ -29,6 +29,8 @@ class Evaluation:
     lengths: NDArray[np.int64]
     cut: NDArray[np.bool_]
     """Whether each episode was stopped at `max_steps` before it had ended."""
+    horizon: int | None = None
+    """`max_steps`, if it was given. The mean is then that of the returns within so many steps."""
 
     @property
     def unfinished(self) -> int:
@@ -36,23 +38,31 @@ class Evaluation:
         return int(self.cut.sum())
 
     @property
+    def _counted(self) -> NDArray[np.float64]:
+        return self.returns if self.horizon else self.returns[~self.cut]
+
+    @property
     def mean(self) -> float:
-        """The mean return of the whole episodes. It is NaN if all were cut."""
-        whole = self.returns[~self.cut]
-        return float(whole.mean()) if len(whole) else math.nan
+        """The mean return. Without a `horizon` it covers whole episodes, and is NaN without any."""
+        return float(self._counted.mean()) if len(self._counted) else math.nan
 
     @property
     def stderr(self) -> float:
-        """The standard error of that mean. It is NaN with fewer than two whole episodes."""
-        whole = self.returns[~self.cut]
-        return float(whole.std(ddof=1)) / math.sqrt(len(whole)) if len(whole) > 1 else math.nan
+        """The standard error of that mean. It is NaN with fewer than two episodes."""
+        count = len(self._counted)
+        return float(self._counted.std(ddof=1)) / math.sqrt(count) if count > 1 else math.nan
 
     def __repr__(self) -> str:
-        whole = len(self.returns) - self.unfinished
+        whole = len(self._counted)
         error = f" ± {self.stderr:.2g}" if whole > 1 else ""
         text = f"Mean return {self.mean:.6g}{error} over {whole} episodes"
         if not self.unfinished:
             return text
+        if self.horizon:
+            return (
+                f"Mean of the first {self.horizon:,} steps' rewards {self.mean:.6g}{error} over "
+                f"{whole} episodes; {self.unfinished} were unfinished, and were cut there"
+            )
         rate = self.returns[self.cut].sum() / self.lengths[self.cut].sum()
         return (
             f"{text if whole else 'No episode ended'}; {self.unfinished} unfinished episodes were "
@@ -79,9 +89,10 @@ def evaluate(
         env: As for `train`.
         episodes: How many episodes to play.
         seed: Selects the episodes.
-        max_steps: An episode still running after this many steps is cut, with a warning, and is
-            left out of the mean. The default is the largest of 10,000, the environment's time
-            limit, and twice the longest episode of the agent's training.
+        max_steps: An episode still running after this many steps is cut, with a warning. If
+            you give it, the mean is that of the rewards within so many steps. The default is the
+            largest of 10,000, the environment's time limit, and twice the longest episode of the
+            agent's training, and an episode that is cut there is left out of the mean.
         env_kwargs: Arguments for making the environment.
         video: An `.mp4` or `.gif` file, into which the first episode is played and filmed.
     """
@@ -95,10 +106,12 @@ def evaluate(
         film(lambda envs: play(player, envs, 1, seed, max_steps), env, env_kwargs, path)
     with open_envs(env, None, 1, env_kwargs) as opened:
         result = play(player, opened, episodes, seed, max_steps)
+    result = dataclasses.replace(result, horizon=max_steps)
     if result.unfinished:
+        counted = "count for those steps alone" if max_steps else "are left out of the mean"
         warnings.warn(
             f"{result.unfinished} of {episodes} episodes had not ended after "
-            f"{result.lengths.max()} steps. They were cut there, and are left out of the mean. "
+            f"{result.lengths.max()} steps. They were cut there, and {counted}. "
             "Raise max_steps to play on.",
             TropismWarning,
             stacklevel=2,
