@@ -65,8 +65,8 @@ def until(goal, env, agent, seed, every, episodes, most, **options):
         paused += time.perf_counter() - began
         return reached < math.inf
 
-    began = time.perf_counter()
-    tropism.train(env, agent, steps=most, seed=seed, callback=look, progress=False, **options)
+    began, options = time.perf_counter(), {"progress": False, "eval_episodes": 0, **options}
+    tropism.train(env, agent, steps=most, seed=seed, callback=look, **options)
     return reached, time.perf_counter() - began - paused, scores
 
 

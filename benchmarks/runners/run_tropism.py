@@ -35,8 +35,9 @@ SAC = off_policy(tropism.SAC, common.SAC, target_rate=0.005)
 
 
 def train(env, settings, envs, warm_up, steps, seed):
-    agent = tropism.train(env, settings, steps=warm_up, envs=envs, seed=seed, progress=False)
-    seconds = common.timed(tropism.train, env, agent, steps=steps, envs=envs, progress=False)
+    options = {"envs": envs, "progress": False, "eval_episodes": 0}  # No peer evaluates.
+    agent = tropism.train(env, settings, steps=warm_up, seed=seed, **options)
+    seconds = common.timed(tropism.train, env, agent, steps=steps, **options)
     return seconds, tropism.evaluate(agent, env.removeprefix("tropism/"), episodes=10).mean
 
 

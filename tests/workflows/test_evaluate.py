@@ -65,13 +65,20 @@ def test_an_endless_episode_stops_at_the_limit_and_says_so():
     assert repr(result).startswith("No episode ended; 2 unfinished")
 
 
-def test_a_cut_episode_is_counted_apart_from_the_whole_ones():
-    lengths = iter([2, 9, 4])
+@pytest.mark.parametrize(
+    ("max_steps", "mean", "printed"),
+    [
+        (None, 3, "Mean return 3 ± 1 over 2 episodes; 1 unfinished"),
+        (6, 4, "Mean of the first 6 steps' rewards 4 ± 1.2 over 3 episodes; 1 were unfinished"),
+    ],
+)
+def test_a_cut_episode_counts_only_within_a_horizon_that_was_asked_for(max_steps, mean, printed):
+    lengths = iter([2, None, 4])
     env = Scripted(observe=lambda t: t or setattr(env, "length", next(lengths)) or 0)
-    with pytest.warns(tropism.TropismWarning, match="1 of 3 episodes had not ended after 5"):
-        result = tropism.evaluate(lambda x: 0, env, episodes=3, max_steps=5)
-    assert (result.mean, result.stderr, result.cut.tolist()) == (3, 1, [False, True, False])
-    assert repr(result).startswith("Mean return 3 ± 1 over 2 episodes; 1 unfinished")
+    with pytest.warns(tropism.TropismWarning, match="1 of 3 episodes had not ended after"):
+        result = tropism.evaluate(lambda x: 0, env, episodes=3, max_steps=max_steps)
+    assert (result.mean, result.cut.tolist()) == (mean, [False, True, False])
+    assert repr(result).startswith(printed)
 
 
 @pytest.mark.parametrize("mode", [None, *gym.vector.AutoresetMode])
