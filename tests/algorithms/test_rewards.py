@@ -124,3 +124,36 @@ def test_a_penalty_that_dwarfs_all_else_is_scaled_down_and_still_outweighs_it():
     np.testing.assert_array_equal(found[~hit], log.ordinary[~hit])
     assert -3 < found.mean() < -1
     assert log.transform.dominated
+
+
+def test_a_gamble_that_loses_still_does_beside_a_tiny_cost_per_step():
+    log = Log()
+    log.terminated = log.happens(0.04) & (log.action == 1)
+    prize = np.where(log.happens(0.5), 100, -200)
+    reward = log.terminated * prize - 0.01 * log.random.random(TIME.shape)
+    np.testing.assert_allclose(log.transformed(reward), reward, atol=1e-3)
+
+
+def test_a_smaller_kind_of_penalty_keeps_its_size_beside_one_that_is_scaled_down():
+    log = Log()
+    small = log.happens(0.05) & (log.seen[..., 0] < -1)
+    reward = log.ordinary - 20 * small - 1e6 * (log.happens(0.05) & (log.seen[..., 0] > 1))
+    np.testing.assert_allclose(log.transformed(reward)[small], reward[small], atol=1e-3)
+
+
+@pytest.mark.parametrize("size", [50, -50])
+def test_an_outlier_that_depends_on_inputs_only_together_stays_where_it_was(size):
+    log = Log()
+    cause = (log.action == 0) == ((log.seen[..., 0] > 0) ^ (log.seen[..., 1] > 0))
+    reward = log.ordinary + size * (log.happens(0.03) & cause)
+    np.testing.assert_allclose(log.transformed(reward), reward, atol=1e-3)
+
+
+@pytest.mark.parametrize("spread", [0, 1000])
+def test_a_rare_penalty_among_constant_rewards_is_spread_too(spread):
+    log = Log()
+    log.terminated = log.happens(0.1)
+    reward = 1 - log.happens(0.001) * (500 + spread * log.random.random(TIME.shape))
+    found = log.transformed(reward)
+    assert found.mean() == pytest.approx(reward.mean(), abs=0.05)
+    assert found.std() < reward.std() / 3

@@ -6,16 +6,18 @@ from tropism.core.credentials import is_credential, redact, redact_command, reda
 
 NAMES = """api_key apiKey APIKEY X-Api-Key password db_password PGPASSWORD pwd token hf_token
 accessToken client_secret aws_secret_access_key Authorization auth credentials key vendor_key
-password2 db.pass webhook_url"""
+password2 db.pass webhook_url primary_key auth_code license secret_url pw"""
 INNOCENT = """max_tokens key_rate keys monkey obs_key sort_key token_limit tokenizer author passes
-password_file api_key_env pad_token bypass compass price keyboard auth_url pin"""
+password_file api_key_env pad_token bypass compass price keyboard auth_url pin secretion"""
 
 
 def test_names_are_told_apart():
     assert [x for x in NAMES.split() if not is_credential(x, "hunter2")] == []
     assert [x for x in INNOCENT.split() if is_credential(x, "hunter2")] == []
     assert is_credential("password", 1234)
-    assert not any(is_credential(*x) for x in [("door_key", 3), ("auth", True), ("token", None)])
+    assert not any(
+        is_credential(*x) for x in [("door_key", 3), ("pw", 50), ("auth", True), ("token", None)]
+    )
 
 
 @pytest.mark.parametrize(

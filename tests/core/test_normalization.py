@@ -77,10 +77,10 @@ def test_a_constant_that_begins_to_move_does_not_swamp_the_others():
     assert 0 < inputs(normalizer, 300.5)[0] <= 4
 
 
-@pytest.mark.parametrize("first", [1.7e9, 0.0, -9999.0])
-def test_a_large_offset_loses_no_precision(first):
+@pytest.mark.parametrize(("first", "count"), [(0, 0), (0, 1), (0.1, 1), (-9999, 20), (-9999, 100)])
+def test_a_large_offset_loses_no_precision(first, count):
     clock = 1.7e9 + 3 * NOISE
-    clock[0, 0] = first
+    clock.flat[:count] = first
     found = inputs(fitted(WIDE, *clock), 1.7e9 - 3, 1.7e9 + 0.3, 1.7e9 + 3)
     assert found == pytest.approx([-1, 0.1, 1], abs=0.1)
 

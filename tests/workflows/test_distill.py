@@ -1,8 +1,10 @@
 """Trees as agents: distilled, and trained from scratch."""
 
+import importlib
 import json
 import re
 
+import numpy as np
 import pytest
 
 import tropism
@@ -136,3 +138,16 @@ def test_the_folder_is_tried_first_and_a_failure_leaves_none(tmp_path):
     with pytest.raises(TropismError, match="where the agent has"):
         tropism.distill(agent, "CartPole-v1", depth=1, out=tmp_path / "tree")
     assert not (tmp_path / "tree").exists()
+
+
+def test_a_tree_reads_missing_readings_as_its_teacher_does(monkeypatch):
+    for name in ("_ROUNDS", "_STEPS", "_LAST_STEPS", "_CRITIC_STEPS"):
+        monkeypatch.setattr(importlib.import_module("tropism.workflows.distill"), name, 3)
+    env = Scripted(observe=lambda t: [[0.5, np.nan, -9999, -0.5][t]])
+    settings = tropism.PPO(network=tropism.Network(hidden=(), missing={"observation": -9999}))
+    teacher = tropism.Agent(settings, env.observation_space, env.action_space)
+    tree = tropism.distill(teacher, env, depth=1, steps=300, episodes=2, progress=False)
+    assert tree.algorithm.network.missing == {"observation": -9999}
+    actor = tree._learner.actor
+    assert actor.normalizer.statistics(actor.normalizer.space.leaves[0]).moments.lowest == 0.5
+    assert tree.explain([np.nan]).action == tree.policy()([-9999])

@@ -16,7 +16,7 @@ from tropism.core.errors import TropismError
 from tropism.core.leaves import Box
 from tropism.core.minibatches import Metrics
 from tropism.core.normalization import Normalizer
-from tropism.core.schedules import Fraction, Limit, Scalar, Weight
+from tropism.core.schedules import Fraction, Limit, Weight
 from tropism.core.settings import Positive, Settings, one_of
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
@@ -45,13 +45,6 @@ class Values(NamedTuple):
     value: Float[Array, "T B"] | None
     options: dict[str, Float[Array, "T B elements options"]]
     """By action part: the value if one element of the row's action were changed to an option."""
-
-    def restored(self, rewards: RewardTransform, discount: Scalar) -> "Values":
-        """From values of transformed rewards, along columns that each start an episode."""
-        assert self.value is not None
-        lacking = rewards.offset_value(discount, jnp.arange(len(self.value)))[:, None]
-        options = {name: x + lacking[..., None, None] for name, x in self.options.items()}
-        return Values(self.value + lacking, options)
 
 
 class Algorithm(Settings, abc.ABC):
@@ -127,6 +120,14 @@ class Algorithm(Settings, abc.ABC):
     def values(self, state: Any, rows: Trajectory) -> Values:
         """For `appraise`. Each column starts an episode, and the state has no buffers."""
         return Values(None, {})
+
+    def in_raw_rewards(self, values: Values, rewards: RewardTransform) -> Values:
+        """For `values`: with any constant that was subtracted from the rewards added back."""
+        if values.value is None or not self.scale_rewards:
+            return values
+        lacking = rewards.offset_value(self.discount, jnp.arange(len(values.value)))[:, None]
+        options = {name: x + lacking[..., None, None] for name, x in values.options.items()}
+        return Values(values.value + lacking, options)
 
     def by_gradient(self) -> "Algorithm":
         """For `gradients`: settings that give every network's gradient to the optimiser."""

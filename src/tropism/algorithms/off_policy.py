@@ -36,6 +36,9 @@ from tropism.replay.sample import Sample
 Networks = TypeVar("Networks")
 Steps = Annotated[int, pydantic.Field(ge=1, le=200)]
 
+_MOST_SENSITIVITY = 30.0
+"""A network cannot tell smaller differences between scaled values from its own errors."""
+
 
 class OffPolicy(Algorithm):
     """The settings of the algorithms that learn from a replay.
@@ -235,11 +238,7 @@ def action_values(
         for table, chosen, legal in parts
     ]
     values = Values(unit * value, options.by_name(changed))
-    return restored(settings, state, values)
-
-
-def restored(settings: OffPolicy, state: State[Any], values: Values) -> Values:
-    return values.restored(state.rewards, settings.discount) if settings.scale_rewards else values
+    return settings.in_raw_rewards(values, state.rewards)
 
 
 class Lesson(eqx.Module):
@@ -252,7 +251,7 @@ class Lesson(eqx.Module):
     number: Int[Array, ""]
     """How many gradient steps there have been, with this one."""
     sensitivity: Scalar = 0.0
-    """If large penalties dominate the rewards, 1 over the spread of the ordinary ones, else 0."""
+    """If large penalties dominate the rewards, about 1 over the size of the others, else 0."""
 
     def mean(self, x: Float[Array, "L N"]) -> Float[Array, ""]:
         return mean(self.weight * x, self.sample.valid)
@@ -345,8 +344,8 @@ def learn_from_replay(
     lacking = state.rewards.offset_value(settings.discount) if settings.scale_rewards else 0.0
     # Large penalties that later, exploring actions incur would swamp an n-step return.
     one_step = state.rewards.dominated & settings.scale_rewards
-    spread = state.rewards.statistics.ordinary.std[0]
-    sensitivity = jnp.where(one_step, unit / (2 * spread + 1e-12), 0.0)
+    sensitivity = jnp.where(one_step, unit / (1.5 * state.rewards.usual_size), 0.0)
+    sensitivity = jnp.minimum(sensitivity, _MOST_SENSITIVITY)
     reward_of = functools.partial(transformed, settings, state)
 
     @jax.jit  # So that finding the shapes of the metrics does not trace it a second time.

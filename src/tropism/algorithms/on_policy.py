@@ -68,7 +68,7 @@ class OnPolicy(Algorithm):
         if (critic := state.critic) is None:
             return super().values(state, rows)
         value = critic.value(critic.backbone.from_start(state.actor.normalizer, rows))
-        return Values(value, {}).restored(critic.rewards, self.discount)
+        return self.in_raw_rewards(Values(value, {}), critic.rewards)
 
     def regroup(self, state: Any, envs: int) -> Any:
         critic = None if state.critic is None else state.critic.regroup(envs)

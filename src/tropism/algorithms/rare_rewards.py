@@ -32,7 +32,7 @@ _EVIDENCE = 4.5
 """The log-likelihood ratio that a test needs, beyond the logarithm of the number of such tests."""
 _MOST_CELLS = 2**14
 """A problem that needs a larger table, or has images, is not tested, and keeps its outliers."""
-_FEATURES_PER_INPUT = 4
+_FEATURES_PER_INPUT, _LAGS, _CHECKERS = 4, 3, 16
 
 
 class _Options(NamedTuple):
@@ -93,7 +93,8 @@ class RareRewards(eqx.Module):
     def initial(cls, problem: Problem, input_size: int) -> Self:
         options = _options(problem.actions)
         rows = 1 + len(options.element)
-        columns = 2 * rows + _FEATURES_PER_INPUT * (input_size + int(options.continuous.sum()))
+        columns = 2 + (1 + _LAGS) * len(options.element) + _CHECKERS
+        columns += _FEATURES_PER_INPUT * (input_size + int(options.continuous.sum()))
         images = any(image_axis(leaf) is not None for leaf in problem.observations.leaves)
         if images or rows * columns > _MOST_CELLS:
             rows = columns = 0
@@ -109,16 +110,20 @@ class RareRewards(eqx.Module):
             return self
         options = _options(self.actions)
         taken = options.taken(rows.action)
-        earlier = jnp.roll(taken, 1, 0) & ~rows.first[..., None]
+        padded = jnp.pad(taken, [(_LAGS, 0), (0, 0), (0, 0)])
+        earlier = [padded[lag : lag + len(taken)] for lag in range(_LAGS)]
         x = jnp.concatenate([inputs, 2 * rows.action[..., options.continuous]], -1)
-        features = [rows.valid[..., None], taken, earlier, rows.done[..., None]]
+        features = [rows.valid[..., None], taken, *earlier, rows.done[..., None]]
         features += [x > -1, x > 0, x > 1, abs(x) < 0.5]
+        # A product of two random projections shows what depends on several inputs together.
+        weights = np.random.default_rng(0).normal(size=(2, x.shape[-1], _CHECKERS)).astype("f")
+        features.append((x @ weights[0]) * (x @ weights[1]) > 0)
         columns = jnp.concatenate(features, -1) & rows.valid[..., None]
         columns = jax.lax.collapse(columns, 0, 2).astype(jnp.float32)
         sizes, member = sizes.reshape(2, 1, -1), columns[:, : len(self.steps)].T
-        weights = member * jnp.concatenate([jnp.ones_like(sizes[:1]), sizes])
-        table = jnp.matmul(weights, columns, precision="highest")
-        norms = jnp.hypot(self.norms, jnp.sqrt((weights[1:] ** 2).sum(-1)))
+        weighted = member * jnp.concatenate([jnp.ones_like(sizes[:1]), sizes])
+        table = jnp.matmul(weighted, columns, precision="highest")
+        norms = jnp.hypot(self.norms, jnp.sqrt((weighted[1:] ** 2).sum(-1)))
         return type(self)(self.steps + table[0], self.sums + table[1:], norms, self.actions)
 
     def estimate(self, mean: Float[Array, "2"]) -> Estimate:

@@ -22,11 +22,15 @@ from tropism.core.trajectory import Trajectory
 _LARGEST_MEAN = 10.0
 """A mean beyond this many standard deviations is subtracted, where no choice depends on it."""
 _DOMINANCE = 3.0
-"""Outlying penalties are scaled down until their mean is this many times the usual reward. No
-policy could earn that back, so the best one stays the same."""
+"""Outlying penalties are scaled down until their mean is this many times what a step can earn.
+No policy could earn that back, so the best one stays the same."""
 _HORIZON = 100.0
 """A penalty that ends episodes stays larger than this many steps of such a mean."""
-_DOMINANT_VARIANCE = 25.0
+_DOMINANT_VARIANCE = 16.0
+_MANY_BONUSES = 50
+"""So many outlying bonuses are no glitch, and stay where they fall, whatever the tests find."""
+_BESIDE_A_CONSTANT = 128.0
+"""Where nearly all rewards are one constant, those within this many times its size are ordinary."""
 _MANY = 10
 """So many outlying penalties without a known cause are reported."""
 
@@ -76,6 +80,8 @@ class Effect(NamedTuple):
 
     gain: BySign
     """The factor on a step's own excess."""
+    unscaled: Number
+    """Of a penalty's excess, this much is never scaled down, so a smaller kind keeps its size."""
     by_option: Float[Array, " options"]
     common: Number
     """What every step gets."""
@@ -137,7 +143,7 @@ class RewardTransform(eqx.Module):
         table = RareRewards.initial(problem, sum(x.size for x in inputs.values()) + carry_size)
         zero, pair = jnp.zeros((), jnp.float32), jnp.zeros(2, jnp.float32)
         by_option = jnp.zeros(rare_rewards.option_count(problem.actions), jnp.float32)
-        effect = Effect(pair, by_option, zero, zero, zero + 1, zero, pair)
+        effect = Effect(pair, zero, by_option, zero, zero, zero + 1, zero, pair)
         tail = Tail(Outliers(pair, pair, pair, pair, pair, pair, table), effect)
         body = Statistics(
             zero, RobustMoments.initial(1), zero - LARGEST, zero + LARGEST, *[zero] * 6
@@ -164,9 +170,16 @@ class RewardTransform(eqx.Module):
         return abs(self.effect.by_option).max() < -self.effect.common
 
     @property
+    def usual_size(self) -> Number:
+        """The root mean square of the rewards without the outlying penalties."""
+        found = self.statistics
+        mean, variance = found.ordinary.mean[0] - found.center, found.ordinary.variance[0]
+        return jnp.sqrt(mean**2 + variance + self.effect.variance[1]) + 1e-30
+
+    @property
     def dominated(self) -> Bool[Array, ""]:
-        """Whether outlying penalties vary far more than the ordinary rewards do."""
-        return self.effect.variance[0] > _DOMINANT_VARIANCE * self.statistics.ordinary.variance[0]
+        """Whether outlying penalties vary far more than the other rewards are large."""
+        return self.effect.variance[0] > _DOMINANT_VARIANCE * self.usual_size**2
 
     def regroup(self, envs: int) -> Self:
         return dataclasses.replace(self, episode_lengths=jnp.zeros(envs, jnp.int32))
@@ -180,7 +193,8 @@ class RewardTransform(eqx.Module):
     def __call__(self, reward: Float[Array, "*B"], action: Float[Array, "*B action"]) -> Array:
         found, (outliers, effect) = self.statistics, self.tail.tree()
         excess = effect.gain[1] * (reward - found.high).clip(0, 2 * outliers.second[1])
-        excess -= effect.gain[0] * (found.low - reward).clip(0, 2 * outliers.second[0])
+        penalty = (found.low - reward).clip(0, 2 * outliers.second[0])
+        excess -= jnp.maximum(effect.gain[0] * penalty, jnp.minimum(penalty, effect.unscaled))
         excess += rare_rewards.expected(effect.by_option, outliers.table.actions, action)
         return reward.clip(found.low, found.high) + found.shift + excess
 
@@ -200,7 +214,10 @@ class RewardTransform(eqx.Module):
     def update(self, rows: Trajectory, inputs: dict[str, Array], carry: Array) -> Self:
         """Take in rows with their normalised observations, and the policy's memory."""
         found = self.statistics
-        ordinary = found.ordinary.update(rows.reward.reshape(1, -1), rows.valid.reshape(1, -1))
+        ordinary = _beside_a_constant(found.ordinary, rows)
+        ordinary = ordinary.update(
+            rows.reward.reshape(1, -1), rows.valid.reshape(1, -1), sparse=False
+        )
         low, high = (end[0] for end in ordinary.ordinary)
         mean, variance = ordinary.mean[0], ordinary.variance[0]
         latest, lengths = jax.lax.scan(_count_step, self.episode_lengths, (rows.first, rows.valid))
@@ -250,6 +267,25 @@ def outlier_warnings(rewards: RewardTransform) -> dict[str, str]:
     return {"unexplained penalties": message}
 
 
+def _beside_a_constant(moments: RobustMoments, rows: Trajectory) -> RobustMoments:
+    """A constant has no deviation to judge a penalty by, so its size stands in for one."""
+    usual = jnp.where(rows.valid, rows.reward, -LARGEST).max()
+    excess = (rows.valid * ((rows.reward == usual) - 0.8)).sum()
+    constant, reach = (
+        (moments.seen == 0) & (excess > 0) & (usual != 0),
+        _BESIDE_A_CONSTANT * abs(usual),
+    )
+    start = {
+        "count": 1e-6,
+        "mean": usual,
+        "least": usual - reach,
+        "most": usual + reach,
+        "varied": 1.0,
+    }
+    changes = {name: jnp.where(constant, x, getattr(moments, name)) for name, x in start.items()}
+    return dataclasses.replace(moments, **changes)
+
+
 def _count_step(length: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
     first, valid = row
     length = jnp.where(first & valid, 0, length) + valid
@@ -283,8 +319,12 @@ def _effect(outliers: Outliers, found: Statistics) -> Effect:
     # Where they are most of the data, the "ordinary" rewards are the exception.
     majority = outliers.events.sum() > steps / 2
     as_it_is = estimate.other_cause | _reached_goal(outliers.terminal) | majority
+    as_it_is |= outliers.events >= jnp.array([jnp.inf, _MANY_BONUSES])
 
-    allowed = _DOMINANCE * jnp.hypot(ordinary.mean[0] - found.center, ordinary.std[0])
+    bonus = jnp.where(
+        outliers.second[1] > 0, abs(found.high - found.center) + outliers.largest[1], 0
+    )
+    allowed = _DOMINANCE * (jnp.hypot(ordinary.mean[0] - found.center, ordinary.std[0]) + bonus)
     deadly = outliers.terminal[0] > outliers.events[0] / 2
     allowed *= jnp.where(deadly, jnp.maximum(_HORIZON * outliers.events[0] / steps, 1), 1)
     scale = jnp.where((mean[0] > allowed) & ~majority, allowed / jnp.maximum(mean[0], 1e-30), 1.0)
@@ -298,6 +338,7 @@ def _effect(outliers: Outliers, found: Statistics) -> Effect:
     extra = scales * jnp.where(as_it_is, mean, mean - estimate.common)
     return Effect(
         gain=gain,
+        unscaled=gain[0] * outliers.total[0] / jnp.maximum(outliers.events[0], 1),
         by_option=by_option.sum(0),
         common=(modelled * scales * estimate.common).sum(),
         true_common=(modelled * estimate.common).sum(),

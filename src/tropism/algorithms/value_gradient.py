@@ -132,7 +132,7 @@ class ValueGradient(off_policy.OffPolicy):
     def values(self, state: State[Networks], rows: Trajectory) -> Values:
         critic, normalizer = state.networks.critic, state.networks.actor.normalizer
         value = critic.value(critic.backbone.from_start(normalizer, rows))
-        return off_policy.restored(self, state, Values(value, {}))
+        return self.in_raw_rewards(Values(value, {}), state.rewards)
 
     def rescale_values(self, networks: Networks, change: off_policy.Rescaling) -> Networks:
         """Its critics have scales of their own."""

@@ -10,15 +10,16 @@ from typing import Any
 MASK = "***"
 
 _CERTAIN = re.compile(
-    r"pass_?(word|wd|phrase|code)|secret|credential|(^|_)(pwd?|creds?|jwt|bearer|cookies?)(_|$)"
-    r"|(api|access|account|auth|private|licen[cs]e|session|refresh)_?(key|token)"
+    r"pass_?(word|wd|phrase|code)|secrets?(_|$)|secretkey|credential"
+    r"|(^|_)(pwd|creds?|jwt|bearer|cookies?)(_|$)"
+    r"|(api|access|account|auth|private|licen[cs]e|session|refresh)_?(key|token)|auth_code"
     r"|^(token|pass)$|(db|user|admin)_?pass$|(^|_)(o?auth|authorization)$"
 )
-_LIKELY = re.compile(r"(^|_)(key|pass|pat|sig|signature|webhook(_url)?)$|token$")
+_LIKELY = re.compile(r"(^|_)(key|pass|pat|pw|sig|signature|licen[cs]e|webhook(_url)?)$|token$")
 _INNOCENT = re.compile(
     r"_(file|path|dir|folder|name|env|var|type|mode|method|length|size|count|rate|url|uri)$"
-    r"(?<!webhook_url)|(^|_)(obs|observation|action|reward|goal|image|pixels?|state|info|mask|sort"
-    r"|index|column|data|cache|done|cost|target|primary|pad|eos|bos|unk|sep|start|stop|end)"
+    r"(?<!webhook_url)(?<!secret_url)|(^|_)(obs|observation|action|reward|goal|image|pixels?|state|info|mask|sort"
+    r"|index|column|data|cache|done|cost|target|pad|eos|bos|unk|sep|start|stop|end)"
     r"_(key|token)$"
 )
 _FORMS = re.compile(

@@ -14,7 +14,7 @@ from tropism.core.devices import most_of_any_run
 from tropism.core.flat import Flat
 from tropism.core.leaves import ABSENT, AnyArray, Box, Choice, HostArray, Leaf
 from tropism.core.moments import Moments
-from tropism.core.robust import CLIP, RobustMoments
+from tropism.core.robust import CLIP, RobustMoments, quartiles
 from tropism.core.schedules import Scalar
 from tropism.core.spaces import Space, consecutive
 from tropism.core.trees import select
@@ -140,6 +140,24 @@ def _scaling(moments: RobustMoments, origin: Array, layout: _Layout) -> Scaling:
     return Scaling(origin, moments.mean, scale, lower, upper)
 
 
+def _with_origin(
+    origin: Array, moments: RobustMoments, x: Array, inexact: Array
+) -> tuple[Array, RobustMoments]:
+    """A number's origin is among the middle ones of its first readings that float32 cannot hold.
+
+    So a code such as -9999, which it does hold, never becomes the origin.
+    """
+    first = (origin == 0) & (inexact.sum(1) >= min(3, x.shape[1]))
+    change = jax.lax.cond(
+        most_of_any_run(first.any()),
+        lambda: jnp.where(first, quartiles(x, inexact, inexact.sum(1))[0], 0.0),
+        lambda: 0 * origin,
+    )
+    places = ("mean", "least", "most", "lowest", "highest")
+    moved = {name: getattr(moments, name) - change for name in places}
+    return origin + change, dataclasses.replace(moments, **moved)
+
+
 def _from_bounds(scaling: Scaling, middle: AnyArray, width: AnyArray) -> Scaling:
     """A scaling that takes the bounds to ±2, for each element that has both."""
     bounded = scaling.origin, middle - scaling.origin, width / 4, -CLIP, CLIP
@@ -246,14 +264,9 @@ class Normalizer(eqx.Module):
         x, origin = joined([nearest for nearest, _ in parts]), scaling.origin
         present = valid.reshape(-1) & (x != ABSENT)
         if layout.wide.any():
-            first = layout.wide & (moments.seen == 0) & present.any(1)
-            readings = jnp.where(present, x, jnp.nan)
-            origin = jax.lax.cond(
-                most_of_any_run(first.any()),
-                lambda: jnp.where(first, jnp.nanmedian(readings, 1), scaling.origin),
-                lambda: scaling.origin,
-            )
-            x = x - origin[:, None] + joined([0 * a if b is None else b for a, b in parts])
+            remainder = joined([0 * a if b is None else b for a, b in parts])
+            origin, moments = _with_origin(origin, moments, x, present & (remainder != 0))
+            x = x - origin[:, None] + remainder
         moments = moments.update(x, present, keep)
         scaling = select(moments.seen > 0, _scaling(moments, origin, layout), scaling)
         return self._holding(Numbers(moments, scaling), pixels)

@@ -1,5 +1,6 @@
 """A running mean and variance on which outliers have no influence."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -69,11 +70,20 @@ class RobustMoments(eqx.Module):
             jnp.maximum(self.mean + radius, self.most),
         )
 
-    @jax.jit
+    @functools.partial(jax.jit, static_argnames="sparse")
     def update(
-        self, x: Float[Array, "n rows"], valid: Bool[Array, "n rows"], keep: Scalar = 1.0
+        self,
+        x: Float[Array, "n rows"],
+        valid: Bool[Array, "n rows"],
+        keep: Scalar = 1.0,
+        *,
+        sparse: bool = True,
     ) -> Self:
-        """Take in the valid values, after scaling the weight of the past by `keep`."""
+        """Take in the valid values, after scaling the weight of the past by `keep`.
+
+        With `sparse`, a quantity that mostly holds one value may have its data in the others.
+        Without it, far values must be common among all values, and not just the distinct ones.
+        """
         rows, lowest, highest = _reduce([valid], x, valid)
         lowest, highest = _union((lowest, highest), (self.lowest, self.highest), self.seen > 0)
         changed = jnp.pad(x[:, 1:] != x[:, :-1], [(0, 0), (1, 0)], constant_values=x.shape[1] < 2)
@@ -83,7 +93,7 @@ class RobustMoments(eqx.Module):
         varied = starting | (self.varied > 0)
 
         def first_range() -> Array:
-            low, high = _quartiles(x, distinct, distinct_rows.astype(jnp.int32))
+            low, high = quartiles(x, distinct, distinct_rows.astype(jnp.int32))
             spread = jnp.where(high > low, high - low, jnp.minimum(low - lowest, highest - low))
             return jnp.stack([low - CLIP * spread, high + CLIP * spread])
 
@@ -99,7 +109,8 @@ class RobustMoments(eqx.Module):
         far = distinct & ~inside
         far_rows, log_distance = _reduce([far, jnp.log(jnp.where(far, abs(centered) + 1e-30, 1.0))])
         fade = jnp.maximum(1 - rows * (1 / _SHARE_MEMORY), 0.0)
-        distinct_count, far_count = fade * self.distinct + distinct_rows, fade * self.far + far_rows
+        distinct_count = fade * self.distinct + (distinct_rows if sparse else rows)
+        far_count = fade * self.far + far_rows
         log_distance += fade * self.far_log_distance
         allowed = _SIGNAL_SHARE * distinct_count
         common = jnp.maximum(far_count - allowed - 1, 0.0) ** 2 > 4 * allowed  # Beyond chance.
@@ -137,7 +148,7 @@ class RobustMoments(eqx.Module):
         )
 
 
-def _quartiles(x: Array, valid: Array, count: Array) -> tuple[Vector, Vector]:
+def quartiles(x: Array, valid: Array, count: Array) -> tuple[Vector, Vector]:
     """The lower and upper quartile of the valid values, each rounded towards the median."""
     ordered = jnp.where(valid, x, jnp.inf).sort(1, stable=False)
     cut = jnp.minimum((count + 2) // 4, (count - 1) // 2)

@@ -16,6 +16,7 @@ from tropism.drivers import driver_for
 from tropism.envs.host import HostEnvs
 from tropism.envs.opening import Compiled
 from tropism.nn.heads import Head
+from tropism.nn.network import Network
 from tropism.policy.actor import Actor
 
 
@@ -60,7 +61,8 @@ class Gatherer:
     ) -> None:
         """It adds to `masked` the action parts that turn out to have a mask."""
         problem = Problem(actor.normalizer.space, actor.actions, envs.size)
-        self._learner = Learner(_Watching(length=length), problem, seed, masked=masked)
+        settings = _Watching(length=length, network=Network(missing=problem.observations.missing))
+        self._learner = Learner(settings, problem, seed, masked=masked)
         blank = blank_trajectory(problem, (length, envs.size), actor.carry_size, np)
         self._blank = blank.replace(log_prob=None)
         self._learner.state, self._masked = (actor, self._blank), masked

@@ -190,6 +190,7 @@ class _Lessons:
     def __init__(
         self, teacher: Learner, shape: SoftTree, envs: HostEnvs | Compiled, length: int, seed: int
     ) -> None:
+        shape = shape.replace(missing=teacher.problem.observations.missing)
         self._teacher, self._shape, self._envs, self._length = teacher.actor, shape, envs, length
         self._discount = float(teacher.timetable.at(teacher.steps).discount)
         settings = PPO(network=shape, discount=round(self._discount, 6), **_FINE_TUNING)  # type: ignore[arg-type]
