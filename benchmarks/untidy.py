@@ -52,6 +52,15 @@ class Valve(gym.Env):
         return self.np_random.random() < chance
 
 
+class Throttle(Valve):
+    """The action is a number, whose lower, middle and upper parts stand for the three options."""
+
+    action_space = Box(-1, 1, ())
+
+    def step(self, action):
+        return super().step(int(np.digitize(action, [-0.2, 0.6])))
+
+
 def wild(at):
     count = itertools.count()
     return {"read": lambda env, flow: [1e5] if next(count) == at else flow}
@@ -102,12 +111,17 @@ CASES = {
     # These two differ only in whether the risk is worth taking. The judge pays the mean.
     "not worth it: 2 - 200 at 1%": (partial(tempting, 2, 200, 0.01), dict),
     "worth it: 2 - 40 at 1%": (partial(tempting, 2, 40, 0.01), partial(tempting, 1.6, 0, 0)),
+    "continuous: clean": (dict, dict),
+    "continuous: rewards + 1000": (lambda: {"pay": lambda env, reward: reward + 1000}, dict),
+    "continuous: unavoidable 1e6 at 0.1%": (partial(unavoidable, 1e6, 0.001), dict),
+    "continuous: tempting 1e6 at 1%": (partial(tempting, 1.2, 1e6, 0.01), dict),
 }
 
 
 def score(case, algorithm, seed, **changes):
     """The policy's return as a share of the best that there is."""
-    spoiled, judged = (partial(Valve, **make()) for make in CASES[case])
+    kind = Throttle if case.startswith("continuous") else Valve
+    spoiled, judged = (partial(kind, **make()) for make in CASES[case])
     network = {"missing": {"flow": -9999}} if case.endswith("declared") else {}
     settings, steps = named(algorithm)(network=network, **changes), STEPS.get(algorithm, 20_000)
     agent = tropism.train(spoiled, settings, steps=steps, seed=seed, progress=False)
@@ -130,6 +144,8 @@ def main():
     warnings.simplefilter("ignore", tropism.TropismWarning)
     cases = [case for case in CASES if any(part in case for part in given.cases)]
     for algorithm, case in itertools.product(given.algorithms, cases):
+        if algorithm == "dqn" and case.startswith("continuous"):
+            continue
         began = time.process_time()
         for key in [(case, algorithm, seed) for seed in range(given.seeds)]:
             if key not in done:
@@ -138,7 +154,7 @@ def main():
                     print(json.dumps([*key, done[key]]), file=file)
         scores = " ".join(f"{done[case, algorithm, seed]:.3f}" for seed in range(given.seeds))
         print(
-            f"{algorithm:4} {case:32} {scores}  ({time.process_time() - began:.0f} s)", flush=True
+            f"{algorithm:4} {case:36} {scores}  ({time.process_time() - began:.0f} s)", flush=True
         )
 
 

@@ -19,8 +19,8 @@ from tropism.algorithms.rewards import RewardTransform, outlier_warnings
 from tropism.core import devices, process, schedules
 from tropism.core.bare import Bare, Selector
 from tropism.core.errors import Diverged, TropismError, TropismWarning
-from tropism.core.field_warnings import outlying_fields
-from tropism.core.normalization import image_axis
+from tropism.core.field_warnings import drifting_fields, outlying_fields
+from tropism.core.normalization import Normalizer, image_axis
 from tropism.core.spaces import Problem
 from tropism.core.trajectory import Trajectory
 from tropism.core.trees import is_key
@@ -76,6 +76,7 @@ class Learner:
         self._skipped = 0
         self._warned: set[str] = set()
         self._next_look = self.steps + _FIRST_LOOK
+        self._last_look: Normalizer | None = None
         process.use_cache()
         self.devices = devices.host()
         self._choice: devices.Choice = None
@@ -251,9 +252,13 @@ class Learner:
 
     def warn_of_outliers(self) -> None:
         """Report outlying readings and rewards, once for each field."""
-        messages = outlying_fields(self.bare_actor.tree().normalizer)
+        normalizer, earlier = self.bare_actor.tree().normalizer, self._last_look
+        messages, self._last_look = outlying_fields(normalizer), normalizer
         if (rewards := self.rewards) is not None:
             messages |= outlier_warnings(rewards)
+            found = jax.device_get(rewards).statistics
+            if earlier is not None and found.steps > 4 * self.problem.envs * found.longest:
+                messages |= drifting_fields(normalizer, earlier)
         for name in sorted(messages.keys() - self._warned):
             self._warned.add(name)
             warnings.warn(messages[name], TropismWarning, stacklevel=2)

@@ -16,7 +16,7 @@ from tropism.core.leaves import LARGEST
 from tropism.core.normalization import Normalizer
 from tropism.core.robust import RobustMoments
 from tropism.core.schedules import Scalar
-from tropism.core.spaces import Problem
+from tropism.core.spaces import ActionSpace, Problem
 from tropism.core.trajectory import Trajectory
 
 _LARGEST_MEAN = 10.0
@@ -66,7 +66,7 @@ class Outliers(NamedTuple):
             terminal=terminal,
             largest=largest,
             second=second,
-            table=self.table.update(rows, inputs, capped),
+            table=self.table.update(rows, inputs, jnp.stack([capped, sizes > 0], 1)),
         )
 
 
@@ -95,6 +95,8 @@ class Effect(NamedTuple):
 
 class Statistics(NamedTuple):
     steps: Number
+    taken: Float[Array, " options"]
+    """How many of them took each option of the action."""
     ordinary: RobustMoments
     low: Number
     high: Number
@@ -146,7 +148,7 @@ class RewardTransform(eqx.Module):
         effect = Effect(pair, zero, by_option, zero, zero, zero + 1, zero, pair)
         tail = Tail(Outliers(pair, pair, pair, pair, pair, pair, table), effect)
         body = Statistics(
-            zero, RobustMoments.initial(1), zero - LARGEST, zero + LARGEST, *[zero] * 6
+            zero, by_option, RobustMoments.initial(1), zero - LARGEST, zero + LARGEST, *[zero] * 6
         )
         return cls(Flat.of(body), Flat.of(tail), jnp.zeros(problem.envs, jnp.int32))
 
@@ -159,6 +161,10 @@ class RewardTransform(eqx.Module):
         return self.tail.tree().effect
 
     @property
+    def _actions(self) -> ActionSpace:
+        return self.tail.tree().outliers.table.actions
+
+    @property
     def offset(self) -> Number:
         """What each transformed reward lacks."""
         found = self.statistics
@@ -167,7 +173,9 @@ class RewardTransform(eqx.Module):
     @property
     def unexplained(self) -> Bool[Array, ""]:
         """Whether the outlying penalties are mostly charged to every step alike."""
-        return abs(self.effect.by_option).max() < -self.effect.common
+        effect = self.effect
+        spread = effect.gain[0] < effect.penalty_scale / 2
+        return spread & (abs(effect.by_option).max() < -effect.common)
 
     @property
     def usual_size(self) -> Number:
@@ -180,6 +188,12 @@ class RewardTransform(eqx.Module):
     def dominated(self) -> Bool[Array, ""]:
         """Whether outlying penalties vary far more than the other rewards are large."""
         return self.effect.variance[0] > _DOMINANT_VARIANCE * self.usual_size**2
+
+    @property
+    def penalty_variance(self) -> Number:
+        """The variance per step, in the user's unit, that outlying penalties add to returns."""
+        found, (outliers, _) = self.statistics, self.tail.tree()
+        return outliers.norm[0] ** 2 / jnp.maximum(found.steps, 1)
 
     def regroup(self, envs: int) -> Self:
         return dataclasses.replace(self, episode_lengths=jnp.zeros(envs, jnp.int32))
@@ -195,7 +209,7 @@ class RewardTransform(eqx.Module):
         excess = effect.gain[1] * (reward - found.high).clip(0, 2 * outliers.second[1])
         penalty = (found.low - reward).clip(0, 2 * outliers.second[0])
         excess -= jnp.maximum(effect.gain[0] * penalty, jnp.minimum(penalty, effect.unscaled))
-        excess += rare_rewards.expected(effect.by_option, outliers.table.actions, action)
+        excess += rare_rewards.expected(effect.by_option, self._actions, action)
         return reward.clip(found.low, found.high) + found.shift + excess
 
     def offset_value(self, discount: Scalar, step: Scalar | None = None) -> Array:
@@ -225,6 +239,7 @@ class RewardTransform(eqx.Module):
         shortest = jnp.minimum(ended, jnp.where(found.shortest > 0, found.shortest, jnp.inf))
         found = found._replace(
             steps=found.steps + rows.valid.sum(),
+            taken=found.taken + rare_rewards.options_taken(self._actions, rows),
             ordinary=ordinary,
             low=low,
             high=high,
@@ -262,7 +277,8 @@ def outlier_warnings(rewards: RewardTransform) -> dict[str, str]:
         f"{outliers.events[0]:,.0f} of {found.steps:,.0f} rewards were penalties far below all the "
         f"others, down to {found.ordinary.lowest[0]:.3g}. Nothing that the agent sees or does "
         "predicts them so far, so their mean is charged to every step. If they can be avoided, "
-        "put their cause into the observation, or train for longer."
+        "the policy may not be doing so: put their cause into the observation, let it explore for "
+        "longer, or have the simulator charge their expected cost."
     )
     return {"unexplained penalties": message}
 
@@ -315,11 +331,14 @@ def _effect(outliers: Outliers, found: Statistics) -> Effect:
     ordinary, table = found.ordinary, outliers.table
     steps = jnp.maximum(ordinary.seen[0], 1)
     mean = _has_outliers(found) * outliers.total / steps
-    estimate = table.estimate(mean)
+    estimate = table.estimate(
+        mean, found.taken / jnp.maximum(found.taken.sum() / table.actions.size, 1)
+    )
     # Where they are most of the data, the "ordinary" rewards are the exception.
     majority = outliers.events.sum() > steps / 2
-    as_it_is = estimate.other_cause | _reached_goal(outliers.terminal) | majority
-    as_it_is |= outliers.events >= jnp.array([jnp.inf, _MANY_BONUSES])
+    believed = _reached_goal(outliers.terminal) | majority
+    believed |= outliers.events >= jnp.array([jnp.inf, _MANY_BONUSES])
+    as_it_is = jnp.where(believed, 1.0, estimate.other_cause)
 
     bonus = jnp.where(
         outliers.second[1] > 0, abs(found.high - found.center) + outliers.largest[1], 0
@@ -329,13 +348,13 @@ def _effect(outliers: Outliers, found: Statistics) -> Effect:
     allowed *= jnp.where(deadly, jnp.maximum(_HORIZON * outliers.events[0] / steps, 1), 1)
     scale = jnp.where((mean[0] > allowed) & ~majority, allowed / jnp.maximum(mean[0], 1e-30), 1.0)
     scales, signs = jnp.stack([scale, 1.0]), jnp.array([-1.0, 1.0])
-    gain, modelled = jnp.where(as_it_is, scales, 0.0), jnp.where(as_it_is, 0.0, signs)
+    gain, modelled = as_it_is * scales, (1 - as_it_is) * signs
 
     edges = jnp.concatenate([ordinary.mean - found.low, found.high - ordinary.mean])
     share = outliers.events / steps
     spread = edges * jnp.sqrt(share) + gain * outliers.norm / jnp.sqrt(steps)
     by_option = (modelled * scales)[:, None] * estimate.by_option
-    extra = scales * jnp.where(as_it_is, mean, mean - estimate.common)
+    extra = scales * (mean - (1 - as_it_is) * estimate.common)
     return Effect(
         gain=gain,
         unscaled=gain[0] * outliers.total[0] / jnp.maximum(outliers.events[0], 1),

@@ -32,9 +32,26 @@ def outlying_fields(normalizer: Normalizer) -> dict[str, str]:
         messages[leaf.name] = (
             f"{named_elements(leaf, odd)} has had readings as far out as {value:g}, where the "
             f"others lie from {least} to {most}. They are left out of its statistics, and the "
-            'policy sees them as very high or low. If that value means "no reading", declare it: '
+            'policy sees them as very high or low. If a code means "no reading", declare it, as in '
             f"Network(missing={{{path!r}: {value:g}}}). Otherwise check the sensor."
         )
+    return messages
+
+
+def drifting_fields(normalizer: Normalizer, earlier: Normalizer) -> dict[str, str]:
+    """A message for each field whose range has grown in step with the number of its readings."""
+    messages = {}
+    pairs = zip(_statistics(normalizer), _statistics(earlier), strict=True)
+    for (leaf, (now, _)), (_, (then, _)) in pairs:
+        steps = now.count / np.maximum(then.count, 1)
+        growth = (now.most - now.least) / np.maximum(then.most - then.least, 1e-30)
+        even = abs(now.std / np.maximum(now.most - now.least, 1e-30) - 12**-0.5) < 0.01
+        if (drifts := even & (steps > 1.5) & (abs(growth / steps - 1) < 0.1)).any():
+            messages[f"drift of {leaf.name}"] = (
+                f"{named_elements(leaf, drifts)} grows or falls steadily across episodes, as a "
+                "clock or a counter does. The policy is fitted to its latest values, and may do "
+                "badly at others. Leave it out, or give it relative to the episode or the day."
+            )
     return messages
 
 

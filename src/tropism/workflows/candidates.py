@@ -118,7 +118,9 @@ class Candidates:
         for candidate in filter(None, (self.peak, self.start)):
             if exceeds(candidate.training, final):
                 score = mean(candidate.training)
-                reason = f"training returned {score:.4g} there, and {mean(final):.4g} at the end"
+                reason = (
+                    f"training returned {score:.4g} just after it, and {mean(final):.4g} at the end"
+                )
                 found.append((score, candidate, reason))
         if self.peak is None or self.peak.learner.steps < step:  # Or else it has improved since.
             for candidate in filter(None, (self.top, self.start)):

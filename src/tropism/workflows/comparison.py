@@ -4,15 +4,27 @@ import dataclasses
 import math
 from collections.abc import Callable
 
+import jax
+
 from tropism.agent.learner import Learner
 from tropism.agent.selection import Selection, version
 from tropism.reports.tally import Episodes
 from tropism.workflows.candidates import Candidate, Candidates
-from tropism.workflows.evidence import gains, mean, mean_length, positive, summarize
+from tropism.workflows.evidence import (
+    exceeds,
+    gains,
+    lower_bound,
+    mean,
+    mean_length,
+    positive,
+    summarize,
+)
 from tropism.workflows.playing import Episode
 
 _RISK, _EARLY_RISK, _DROP_RISK = 0.01, 0.001, 0.1
 """The levels of the paired t-tests that select a rival, end the comparison early, and drop one."""
+_START_RISK, _START_STEPS = 0.25, 5000
+"""A trained start needs less to win, if so many steps of training have shown no progress."""
 _FEWEST = 5
 _MOST = 10
 """While a rival leads within the noise, it plays up to this many times `eval_episodes`."""
@@ -34,12 +46,31 @@ class Comparison:
         self.last = Candidate(self.learner, self.candidates.final)
         self.rivals = self.candidates.rivals(self.learner)
         self.played: dict[Candidate, list[Episode]] = {x: [] for x in (self.last, *self.rivals)}
+        rewards, self._hidden_variance = self.learner.rewards, 0.0
+        if self.rivals and rewards is not None:
+            rewards = jax.device_get(rewards)
+            if rewards.tail.tree().outliers.events[0] and (
+                rewards.dominated or rewards.unexplained
+            ):
+                length = self.candidates.longest
+                self._hidden_variance = length * float(rewards.penalty_variance)
 
     def returns(self, candidate: Candidate) -> list[float]:
         return [episode.total for episode in self.played[candidate]]
 
     def _gain(self, rival: Candidate) -> Episodes:
-        return gains(self.returns(rival), self.returns(self.last))
+        """Rare penalties that these episodes happened to miss are part of the noise too."""
+        gain = gains(self.returns(rival), self.returns(self.last))
+        least = max(gain.episodes - 1, 0) * self._hidden_variance
+        return gain._replace(squared_deviations=max(gain.squared_deviations, least))
+
+    def _is_favoured(self, rival: Candidate) -> bool:
+        """Return whether it is a trained start that training is not known to have improved."""
+        candidates = self.candidates
+        first = candidates.stretches[0] if candidates.stretches else self.last.training
+        trained = self.learner.steps - candidates.origin >= _START_STEPS
+        progress = exceeds(self.last.training, first, 2)
+        return rival is candidates.start and rival.learner.updates > 0 and trained and not progress
 
     def run(
         self, play: Play, budget: float, episodes: int, *, report: bool, stop: Callable[[], bool]
@@ -62,7 +93,8 @@ class Comparison:
         usual = mean_length(self.last.training)
         lengths = [mean_length(x.training) if x.training.episodes else usual for x in self.rivals]
         count = len(lengths)
-        while count and (_FEWEST if count > 1 else 3) * (usual + sum(lengths[:count])) > budget:
+        alone = 2 if count and self._is_favoured(self.rivals[0]) else 3
+        while count and (_FEWEST if count > 1 else alone) * (usual + sum(lengths[:count])) > budget:
             count -= 1
         return self.rivals[:count]
 
@@ -97,12 +129,15 @@ class Comparison:
         recorded = {version(x.learner): reason for x, reason in reversed(proven.items())}
         chosen, best = self.last, -math.inf
         reason = "no earlier one is known to be better"
+        if self.rivals:
+            reason += ", though none could be compared with it on fresh episodes"
         if any(self._gain(rival).episodes >= 3 for rival in self.rivals):
             reason = "no earlier one was better beyond the noise on fresh episodes"
         for rival in self.rivals:
             gain, record = self._gain(rival), recorded.get(version(rival.learner))
-            if gain.episodes >= 3:
-                if (positive(gain, _RISK) or record) and mean(gain) > max(best, 0):
+            favoured = self._is_favoured(rival) and lower_bound(gain, _START_RISK) > 0
+            if gain.episodes >= 3 or favoured:
+                if (positive(gain, _RISK) or record or favoured) and mean(gain) > max(best, 0):
                     chosen, best, reason = rival, mean(gain), self._result(rival, gain.episodes)
             elif record and chosen is self.last:
                 chosen, reason = rival, record

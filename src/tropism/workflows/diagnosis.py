@@ -44,7 +44,15 @@ class Diagnosis:
         if not self._applies:
             return []
         found = [self.fall(), self._ending_early() or self._no_progress(), self._determinism()]
-        return [message for message in found if message]
+        return [message for message in found if message] or self._untrained()
+
+    def _untrained(self) -> list[str]:
+        if self._chosen.learner.updates:
+            return []
+        return [
+            "The untrained policy did better than the last one, so it is used, and training has "
+            "achieved nothing. Train for longer, or with a lower learning_rate."
+        ]
 
     def _scale(self, high: Episodes) -> float:
         """Return the size beside which a loss from this return is large or small."""
@@ -79,7 +87,7 @@ class Diagnosis:
                 "on continues from the last one."
             )
         return (
-            f"Training ended far below its peak: the return fell from {high:.4g} at step "
+            f"Training ended far below its peak: the return fell from {high:.4g} after step "
             f"{peak.learner.steps:,} to {low:.4g}. {outcome} To prevent such a fall, lower "
             "learning_rate or let it decay, and check that the rewards do not drift."
         )
