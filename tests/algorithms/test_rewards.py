@@ -10,7 +10,7 @@ from tropism.core.spaces import ActionSpace, Problem, Space
 from tropism.core.trajectory import blank_trajectory
 
 STEPS, ENVS, ROLLOUT = 4000, 8, 50
-PROBLEM = Problem(Space(spaces.Box(-9, 9, (2,))), ActionSpace(spaces.Discrete(3)), ENVS)
+OPTIONS = spaces.Discrete(3)
 TIME = np.arange(STEPS)[:, None] + np.zeros(ENVS, int)
 
 
@@ -27,8 +27,9 @@ class Log:
     def happens(self, chance):
         return self.random.random(TIME.shape) < chance
 
-    def transformed(self, reward):
-        rows = blank_trajectory(PROBLEM, TIME.shape, 0, np).replace(
+    def transformed(self, reward, actions=OPTIONS):
+        problem = Problem(Space(spaces.Box(-9, 9, (2,))), ActionSpace(actions), ENVS)
+        rows = blank_trajectory(problem, TIME.shape, 0, np).replace(
             observation={"observation": self.seen},
             action=np.float32(self.action[..., None]),
             reward=np.float32(reward),
@@ -36,7 +37,7 @@ class Log:
             first=np.roll(self.terminated, 1, 0) | (TIME == 0),
             valid=TIME >= 0,
         )
-        transform = RewardTransform.initial(PROBLEM, 0)
+        transform = RewardTransform.initial(problem, 0)
         for start in range(0, STEPS, ROLLOUT):
             part = jax.tree.map(lambda x, start=start: x[start : start + ROLLOUT], rows)
             transform = transform.update(part, part.observation, part.carry)
@@ -157,3 +158,15 @@ def test_a_rare_penalty_among_constant_rewards_is_spread_too(spread):
     found = log.transformed(reward)
     assert found.mean() == pytest.approx(reward.mean(), abs=0.05)
     assert found.std() < reward.std() / 3
+
+
+@pytest.mark.parametrize(("chance", "edge"), [(0.005, 0.5), (1.0, 0.96)])
+def test_a_risky_range_of_a_number_is_charged_by_bins_unless_the_risk_is_frequent(chance, edge):
+    log = Log()
+    log.action = log.random.uniform(-1, 1, TIME.shape)
+    risky = log.action > edge
+    reward = log.ordinary - 100 * (log.happens(chance) & risky) * np.where(chance < 1, 1, 0.5)
+    found = log.transformed(reward, spaces.Box(-1, 1, ()))
+    assert found[risky].mean() == pytest.approx(reward[risky].mean(), abs=0.05)
+    assert found[~risky].mean() == pytest.approx(0.5, abs=0.02)
+    assert found[risky].std() < 0.7

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from tropism.core.field_warnings import constant_fields, outlying_fields
+from tropism.core.field_warnings import constant_fields, drifting_fields, outlying_fields
 from tropism.core.moments import Moments
 from tropism.core.normalization import Normalizer, image_axis
 from tropism.core.spaces import Space
@@ -159,3 +159,14 @@ def test_choices_become_one_hot():
     normalizer = Normalizer.initial(Space(spaces.MultiDiscrete([[2], [3]])), enabled=True)
     found = normalizer({"observation": np.array([[[1], [0]], [[0], [2]]])})["observation"]
     assert found.tolist() == [[0, 1, 1, 0, 0], [1, 0, 0, 0, 1]]
+
+
+def test_a_clock_is_told_from_a_number_that_wanders():
+    ramp = np.arange(NOISE.size).reshape(NOISE.shape)
+    for values, drifts in [
+        (1.7e9 + ramp, True),
+        (NOISE, False),
+        (NOISE.cumsum().reshape(-1, 32), False),
+    ]:
+        found = drifting_fields(fitted(WIDE, *values), fitted(WIDE, *values[:20]))
+        assert bool(found) == drifts

@@ -190,6 +190,19 @@ def test_noise_does_not_select_an_earlier_policy(tmp_path):
     assert any(max(x) > x[-1] for x in scores)
 
 
+def test_a_trained_start_that_training_has_not_improved_needs_only_two_episodes():
+    """Sampling earns the same throughout, and a tenth of the steps buys two episodes for each."""
+    options = {"env_kwargs": {"length": 120}, "envs": 1}
+    agent = train(Lever, Staged(first=0.01, then=-0.01, last=-0.01), 500, **options)
+    assert train(Lever, agent, 6000, **options).selection.steps == 500
+    assert (agent.policy()([0.0]), agent.policy(last=True)([0.0])) == (1, 0)
+
+
+def test_handing_over_the_untrained_policy_is_warned_of():
+    with pytest.warns(TropismWarning, match="untrained policy did better"):
+        train(Lever, Staged(first=0.01, then=-0.01, last=-0.01), STEPS)
+
+
 def test_the_starting_policy_is_a_candidate(tmp_path):
     agent = run(settings=Staged(turn=2500.0), steps=2000)
     run(settings=agent, steps=2000, out=tmp_path)

@@ -177,6 +177,7 @@ class RareRewards(eqx.Module):
         sets, elements = jnp.concatenate([above, ranges]), jnp.concatenate([discrete, of_ranges])
         share, exposure = (jnp.where(sets, x, 0.0).sum(1) for x in (shares[0, 0, own], usage))
         margin = jnp.where(share > exposure, events[0, 0] * _divergence(share, exposure), 0.0)
+        margin += share > 0.999  # It is usual for a risk to be absent from the other options.
         margin -= ways + _EVIDENCE + math.log(len(options.continuous))
 
         best = margin.argmax()

@@ -145,8 +145,8 @@ def arguments(
     if secret := [name for name, x in absent.items() if x.tag == _WITHHELD]:
         options = " ".join(f"--env-arg {name}=..." for name in secret)
         requests.append(
-            f"Credentials are never saved, so the environment's {', '.join(secret)} was "
-            f"withheld. Give it again in env_kwargs, or on the command line: {options}"
+            f"Credentials are never saved, so these arguments were withheld: {', '.join(secret)}. "
+            f"Give them again in env_kwargs, or on the command line: {options}"
         )
     if unsaved := [name for name, x in absent.items() if x.tag == _UNSAVED]:
         requests.append(
