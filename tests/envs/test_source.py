@@ -41,7 +41,7 @@ def test_what_was_left_out_is_asked_for_and_the_rest_is_kept():
     about = saved("Plant-v0", **given)
     assert "hunter2" not in json.dumps(about) + source.shown(about)
     assert "url=mqtt://anna:***@broker" in source.shown(about)
-    with pytest.raises(TropismError, match=r"(?s)db.password, url, headers was withheld.*model"):
+    with pytest.raises(TropismError, match=r"(?s)withheld: db.password, url, headers.*model"):
         source.arguments(about)
     again = {name: given[name] for name in ("url", "headers", "model")}
     assert source.arguments(about, {**again, "db": {"password": "hunter2"}}) == given

@@ -357,7 +357,7 @@ def test_an_exception_carries_the_agent(kind):
 def test_resume_asks_for_a_credential_and_keeps_the_other_arguments(tmp_path):
     given = {"env": Lever, "algorithm": Staged(), "steps": 3000}
     run(steps=2000, out=tmp_path, env_kwargs={"price": 3, "api_key": "sk-SECRET"})
-    with pytest.raises(TropismError, match="api_key was withheld"):
+    with pytest.raises(TropismError, match="withheld: api_key"):
         resume(tmp_path, **given)
     assert resume(tmp_path, env_kwargs={"api_key": "sk-OTHER"}, **given).metrics["return"] == 15
     assert Run(tmp_path).resume_command.endswith("--env-arg api_key=...")
