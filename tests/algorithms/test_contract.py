@@ -35,7 +35,7 @@ def name(request):
 def settings_for(name, length, envs):
     kind = CATALOG[name]
     cell = "lstm" if name in ("ppo", "dqn") else "gru"
-    network = tropism.Network(hidden=(16,), recurrent=cell, recurrent_size=8)
+    network = tropism.Network((16,), "tanh", cell, recurrent_size=8, layer_norm=False)
     if issubclass(kind, OffPolicy):
         sizes = {"batch_size": 48, "sequence_length": 6, "burn_in": 2, "replay_capacity": 900}
         own = {
@@ -138,6 +138,7 @@ class TestProbes:
         ("terminated", "truncated", "value"),
         [(False, True, 10.0), (True, False, 2.71), (True, True, 2.71)],
     )
+    @pytest.mark.filterwarnings("ignore:.*no better than random play")  # No action matters here.
     def test_only_a_time_limit_bootstraps(self, name, settings, terminated, truncated, value):
         if name == "sac":  # Its values would include the entropy.
             settings = settings.replace(initial_temperature=1e-6, temperature_rate=0)

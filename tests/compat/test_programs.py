@@ -160,6 +160,7 @@ def test_record_and_pretrain(valve, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:pretrain is approximated")
 @pytest.mark.long
+@pytest.mark.filterwarnings("ignore:These readings never varied")
 def test_pretrain_on_what_tensorforce_recorded():
     """See the README beside the traces."""
     states = dict(level=dict(type="float", shape=2), day=dict(type="int", num_values=3))

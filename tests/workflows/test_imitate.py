@@ -62,6 +62,7 @@ class Recall:
 
 @slow
 @pytest.mark.long
+@pytest.mark.filterwarnings("ignore:These readings never varied")
 def test_only_a_memory_can_follow_a_controller_that_has_one():
     episodes = tropism.record(Recall(), Cue(4), episodes=200)
     with_one, without = (
@@ -88,6 +89,7 @@ def test_agreement_is_measured_on_episodes_that_were_not_fitted():
 @pytest.mark.parametrize(
     "kind", [tropism.PPO, *(pytest.param(x, marks=long) for x in (tropism.DQN, tropism.TD3))]
 )
+@pytest.mark.filterwarnings("ignore:These readings never varied")
 def test_the_critic_learns_returns_that_only_a_time_limit_extends(kind):
     continuous = kind is tropism.TD3
     for ends, network, value in [((True, False), MEMORY, 2.71), ((False, True), SMALL, 10.0)]:

@@ -169,7 +169,7 @@ def test_the_gradient_of_a_q_value():
         ([{"actions": [0]}], "no 'observations'"),
         ([episode(0, 1), episode(2, 1)], "episode 1, at step 0: action must be"),
         ([episode(0, 1, observations=[[0.0]])], "1 actions but 1 observations"),
-        ([episode(0, 1, observations=[[0.0], [np.nan]])], "step 1: observation must be finite"),
+        ([episode(0, 1, observations=[[np.nan], [0.0]])], "step 0: observation must be finite"),
         ([episode(0, 1, masks=[[0, 1], None])], "its mask forbids"),
     ],
 )

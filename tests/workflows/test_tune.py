@@ -106,7 +106,8 @@ def test_a_killed_study_goes_on_and_its_winner_trains(tmp_path):
     assert all(point in [x.params for x in trials if x.value is not None] for point in cut)
     flags = dict.fromkeys(["algorithm", "steps", "seed", "envs"])
     settings, plan = settings_and_plan(tmp_path / "study" / "best.json", None, flags)
-    assert settings == tropism.A2C(discount=best["discount"], network={"hidden": 4})
+    discount = 0.99 if "worse" in printed else best["discount"]  # One test seed decides that.
+    assert settings == tropism.A2C(discount=discount, network={"hidden": 4})
     assert plan["steps"] == 2000
 
 

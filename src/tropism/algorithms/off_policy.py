@@ -252,6 +252,8 @@ class Lesson(eqx.Module):
     """How many gradient steps there have been, with this one."""
     sensitivity: Scalar = 0.0
     """If large penalties dominate the rewards, about 1 over the size of the others, else 0."""
+    offset: Scalar = 0.0
+    """What a typical scaled value lacks, if a constant was subtracted from the rewards."""
 
     def mean(self, x: Float[Array, "L N"]) -> Float[Array, ""]:
         return mean(self.weight * x, self.sample.valid)
@@ -358,7 +360,7 @@ def learn_from_replay(
         priority = replay.priorities[index]
         weight = (priority.min() / priority) ** now(settings.importance_exponent)
         scaled = dataclasses.replace(sample, reward=sample.reward / unit)
-        lesson = Lesson(scaled, weight, state.gradient_steps + i + 1, sensitivity)
+        lesson = Lesson(scaled, weight, state.gradient_steps + i + 1, sensitivity, lacking / unit)
         networks, metrics, errors = step(networks, lesson, step_key)
         if settings.priority_exponent is not None:
             # Unless the write depends on the read above, XLA copies all priorities to be safe.

@@ -215,14 +215,14 @@ class RewardTransform(eqx.Module):
     def offset_value(self, discount: Scalar, step: Scalar | None = None) -> Array:
         """What a value of transformed rewards lacks at a step of an episode, or halfway through."""
         found = self.statistics
-        left = found.longest / 2 if step is None else jnp.maximum(found.longest - step, 1)
+        left = (found.longest + 1) / 2 if step is None else jnp.maximum(found.longest - step, 1)
         return self.offset * _discounted(left, found.shortest > 0, discount)
 
     def value_change(self, earlier: Self, discount: Scalar) -> Number:
         """How far the values of the transformed rewards have moved since an earlier transform."""
-        found = self.statistics
-        steps = _discounted(found.longest / 2, found.shortest > 0, discount)
-        return (found.shift - earlier.statistics.shift) * steps
+        then = earlier.statistics  # The values were learned from the episodes until then.
+        steps = _discounted((then.longest + 1) / 2, then.shortest > 0, discount)
+        return (self.statistics.shift - then.shift) * steps
 
     @jax.jit
     def update(self, rows: Trajectory, inputs: dict[str, Array], carry: Array) -> Self:

@@ -1,6 +1,7 @@
 """Soft actor-critic."""
 
 import dataclasses
+import functools
 from typing import Any, Self
 
 import equinox as eqx
@@ -185,9 +186,10 @@ def expected_value(
 ) -> tuple[Float[Array, "L N"], Float[Array, "L N 2"]]:
     """The lower of the critics' expectations under the policy, and the two kinds of entropy."""
     chances = [x.probabilities for x in policy.groups if isinstance(x, Categorical | Bernoulli)]
-    first, second = [
+    estimates = [
         shared + sum((p * table).sum((-2, -1)) for p, table in zip(chances, tables, strict=True))
         for shared, tables in critic.branches(features, policy.sample(noise))
     ]
     # The gradient of `min` is NaN if XLA computes its operands twice, and they round differently.
-    return jnp.where(first < second, first, second), entropies_of(policy, noise)
+    lowest = functools.reduce(lambda a, b: jnp.where(a < b, a, b), estimates)
+    return lowest, entropies_of(policy, noise)

@@ -155,7 +155,7 @@ class TD3(off_policy.OffPolicy):
             action = parameters["head"](seen, None).mode()
             value = critic(critic.features(lesson, actor.normalizer)[0], action)[0]
             distance = lesson.mean(((action - lesson.sample.action) ** 2).mean(-1))
-            size = jax.lax.stop_gradient(lesson.mean(jnp.abs(value)))
+            size = jax.lax.stop_gradient(lesson.mean(jnp.abs(value + lesson.offset)))
             total = now(self.cloning_weight) * size * distance - lesson.mean(value)
             return total, {"policy_loss": total}
 

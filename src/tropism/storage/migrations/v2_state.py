@@ -83,18 +83,14 @@ def _rewards(problem: spaces.Problem, network: dict[str, Any], arrays: Arrays) -
     """An on-policy critic had no statistics of the rewards, and now starts to keep them."""
     parts = {"lstm": 2, "gru": 1, None: 0}[network["recurrent"]]
     rewards = RewardTransform.initial(problem, parts * network["recurrent_size"])
+    # The lengths of its episodes are not known to be equal, so no constant is ever subtracted.
+    found: dict[str, Any] = {"shortest": 1.0, "longest": 2.0}
+    prefixes = [name.removesuffix("scale/count") for name in arrays if _is_critic(name, arrays)]
     if "rewards/count" in arrays:
-        old: list[Any] = [arrays.pop(f"rewards/{x}") for x in _MOMENTS]
-        count, mean, variance = old
-        found = rewards.statistics._replace(
-            steps=count,
-            ordinary=_robust(count[None], mean[None], variance[None]),
-            mean=mean,
-            std=np.sqrt(variance),
-        )
-        prefixes, rewards = [""], dataclasses.replace(rewards, body=Flat.of(found, np))
-    else:
-        prefixes = [name.removesuffix("scale/count") for name in arrays if _is_critic(name, arrays)]
+        count, mean, variance = (arrays.pop(f"rewards/{x}") for x in _MOMENTS)
+        ordinary, prefixes = _robust(count[None], mean[None], variance[None]), [""]
+        found |= {"steps": count, "ordinary": ordinary, "mean": mean, "std": np.sqrt(variance)}
+    rewards = dataclasses.replace(rewards, body=Flat.of(rewards.statistics._replace(**found), np))
     for prefix in prefixes:
         arrays.update({f"{prefix}rewards/{k}": x for k, x in name_arrays(rewards).items()})
 
