@@ -173,7 +173,7 @@ class RareRewards(eqx.Module):
         above = belongs & (shares[0, 0, own] > usage)
         count, choices = above.sum(1), belongs.sum(1)
         ways = jnp.minimum(count, choices - count) * np.log(choices, dtype=np.float32)
-        ways = jnp.concatenate([ways, np.full(len(ranges), math.log(_BINS / 2), np.float32)])
+        ways = jnp.concatenate([ways, np.full(len(ranges), math.log(2 * _BINS), np.float32)])
         sets, elements = jnp.concatenate([above, ranges]), jnp.concatenate([discrete, of_ranges])
         share, exposure = (jnp.where(sets, x, 0.0).sum(1) for x in (shares[0, 0, own], usage))
         margin = jnp.where(share > exposure, events[0, 0] * _divergence(share, exposure), 0.0)

@@ -193,7 +193,7 @@ class RewardTransform(eqx.Module):
     def penalty_variance(self) -> Number:
         """The variance per step, in the user's unit, that outlying penalties add to returns."""
         found, (outliers, _) = self.statistics, self.tail.tree()
-        return outliers.norm[0] ** 2 / jnp.maximum(found.steps, 1)
+        return outliers.norm[0] ** 2 / found.steps.clip(1)
 
     def regroup(self, envs: int) -> Self:
         return dataclasses.replace(self, episode_lengths=jnp.zeros(envs, jnp.int32))

@@ -4,11 +4,22 @@ import dataclasses
 import math
 from typing import Any
 
+import jax
+
 from tropism.agent.learner import Learner
 from tropism.agent.saving import Progress
 from tropism.agent.selection import Selection, pack, snapshot, unpack, version
 from tropism.reports.tally import Episodes, Tally
-from tropism.workflows.evidence import exceeds, gains, mean, positive, standard_error, summarize
+from tropism.workflows.evidence import (
+    exceeds,
+    gains,
+    mean,
+    mean_length,
+    positive,
+    standard_error,
+    summarize,
+    with_variance,
+)
 
 _STRETCH_EPISODES = 8
 _STRETCH_SHARE = 1 / 16
@@ -111,12 +122,19 @@ class Candidates:
         distinct.pop(version(learner), None)
         return list(distinct.values())
 
+    def penalty_variance(self, learner: Learner) -> float:
+        """Return the variance that rare penalties add to a return, which few episodes can miss."""
+        if (rewards := learner.rewards) is None:
+            return 0.0
+        length = mean_length(self.final) if self.final.episodes else self.longest
+        return length * float(jax.device_get(rewards).penalty_variance)
+
     def proven(self, learner: Learner) -> dict[Candidate, str]:
         """Return those that the records show to beat the last policy, best first, with reasons."""
         found, final, (step, latest) = [], self.final, self.evaluated
-        self.start.training = self._carried()
+        self.start.training, variance = self._carried(), self.penalty_variance(learner)
         for candidate in filter(None, (self.peak, self.start)):
-            if exceeds(candidate.training, final):
+            if exceeds(with_variance(candidate.training, variance), final):
                 score = mean(candidate.training)
                 reason = (
                     f"training returned {score:.4g} just after it, and {mean(final):.4g} at the end"
@@ -124,7 +142,8 @@ class Candidates:
                 found.append((score, candidate, reason))
         if self.peak is None or self.peak.learner.steps < step:  # Or else it has improved since.
             for candidate in filter(None, (self.top, self.start)):
-                if positive(gains(candidate.evaluation or [], latest), _EVALUATION_RISK):
+                gain = with_variance(gains(candidate.evaluation or [], latest), variance)
+                if positive(gain, _EVALUATION_RISK):
                     score, now = _evaluation(candidate), mean(summarize(latest))
                     reason = f"its evaluation was {score:.4g}, and the latest one {now:.4g}"
                     found.append((score, candidate, reason))

@@ -4,8 +4,6 @@ import dataclasses
 import math
 from collections.abc import Callable
 
-import jax
-
 from tropism.agent.learner import Learner
 from tropism.agent.selection import Selection, version
 from tropism.reports.tally import Episodes
@@ -18,6 +16,7 @@ from tropism.workflows.evidence import (
     mean_length,
     positive,
     summarize,
+    with_variance,
 )
 from tropism.workflows.playing import Episode
 
@@ -46,23 +45,13 @@ class Comparison:
         self.last = Candidate(self.learner, self.candidates.final)
         self.rivals = self.candidates.rivals(self.learner)
         self.played: dict[Candidate, list[Episode]] = {x: [] for x in (self.last, *self.rivals)}
-        rewards, self._hidden_variance = self.learner.rewards, 0.0
-        if self.rivals and rewards is not None:
-            rewards = jax.device_get(rewards)
-            if rewards.tail.tree().outliers.events[0] and (
-                rewards.dominated or rewards.unexplained
-            ):
-                length = self.candidates.longest
-                self._hidden_variance = length * float(rewards.penalty_variance)
+        self._variance = self.candidates.penalty_variance(self.learner) if self.rivals else 0.0
 
     def returns(self, candidate: Candidate) -> list[float]:
         return [episode.total for episode in self.played[candidate]]
 
     def _gain(self, rival: Candidate) -> Episodes:
-        """Rare penalties that these episodes happened to miss are part of the noise too."""
-        gain = gains(self.returns(rival), self.returns(self.last))
-        least = max(gain.episodes - 1, 0) * self._hidden_variance
-        return gain._replace(squared_deviations=max(gain.squared_deviations, least))
+        return with_variance(gains(self.returns(rival), self.returns(self.last)), self._variance)
 
     def _is_favoured(self, rival: Candidate) -> bool:
         """Return whether it is a trained start that training is not known to have improved."""

@@ -40,6 +40,12 @@ def standard_error(sample: Episodes) -> float:
     return deviation(sample) / math.sqrt(max(sample.episodes, 1))
 
 
+def with_variance(sample: Episodes, least: float) -> Episodes:
+    """Return the sample with a variance of at least this."""
+    squares = max(sample.squared_deviations, (sample.episodes - 1) * least)
+    return sample._replace(squared_deviations=squares)
+
+
 def exceeds(first: Episodes, second: Episodes, errors: float = STANDARD_ERRORS) -> bool:
     """Return whether the first mean is the higher by more than so many standard errors."""
     noise = errors * math.hypot(standard_error(first), standard_error(second))
