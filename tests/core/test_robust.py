@@ -85,3 +85,13 @@ def test_outliers_have_no_influence(kind, batch):
 def test_a_flag_with_a_code_keeps_its_scale():
     x = np.where(chance(0.05), -9999, draws() > 0)
     np.testing.assert_allclose(moments_of(x).std, 0.5, atol=0.01)
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+@pytest.mark.parametrize("outlier", [-1e6, 1e6])
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (0, 2, 1), (2, 1, 0)])
+def test_an_outlier_is_left_out_when_three_values_come_in_separate_batches(order, outlier, batch):
+    """A good policy's rewards may hold one value for a long while, and then a penalty."""
+    values = np.array([0.0, 1.0, outlier])[list(order)]
+    found = moments_of(np.repeat(values, 8)[None], batch)
+    assert 0 <= found.least[0] <= found.most[0] <= 1

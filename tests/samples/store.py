@@ -5,10 +5,12 @@
 Run it once for each released format. It uses public names alone, so it runs on any release.
 """
 
+import contextlib
 import json
 import shutil
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -72,13 +74,13 @@ class Tank(gym.Env):
 
 
 class Failing(Tank):
-    """Raises amid a rollout, and between two environments."""
+    """Raises at a step that is counted across all of its copies."""
 
-    steps = 0
+    steps, fails_at = 0, None
 
     def step(self, action):
         Failing.steps += 1
-        if Failing.steps == 76:
+        if Failing.steps == Failing.fails_at:
             raise OSError("stopped")
         return super().step(action)
 
@@ -107,14 +109,16 @@ def store(root):
 
     given = {"steps": 160, "envs": 2, "eval_every": 32, "eval_episodes": 2, **quiet}
     for name in ("ppo", "sac"):
-        Failing.steps, folder = 0, root / f"stopped-{name}"
+        folder = root / f"stopped-{name}"
         kwargs = {"price": 2.0, "limits": (0, 2)} if name == "sac" else {"price": 2.0}
-        try:
-            tropism.train(
-                Failing, AGENTS[name], out=folder, env_kwargs=kwargs, eval_env=Tank, **given
-            )
-        except OSError:
-            expected[folder.name] = behaviour(tropism.load(folder))
+        run = partial(tropism.train, Failing, AGENTS[name], env_kwargs=kwargs, eval_env=Tank)
+        Failing.steps, Failing.fails_at = 0, None
+        run(**given)
+        # This is amid a rollout and between two environments, whatever is played before training.
+        Failing.steps, Failing.fails_at = 0, Failing.steps - 84
+        with contextlib.suppress(OSError):
+            run(out=folder, **given)
+        expected[folder.name] = behaviour(tropism.load(folder))
     tropism.train(Tank, AGENTS["ppo"], out=root / "finished", **given)
     expected["finished"] = behaviour(tropism.load(root / "finished"))
     tropism.train("tropism/CartPole-v1", AGENTS["ppo"], out=root / "compiled", **given)

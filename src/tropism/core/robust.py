@@ -86,14 +86,20 @@ class RobustMoments(eqx.Module):
         """
         rows, lowest, highest = _reduce([valid], x, valid)
         lowest, highest = _union((lowest, highest), (self.lowest, self.highest), self.seen > 0)
-        changed = jnp.pad(x[:, 1:] != x[:, :-1], [(0, 0), (1, 0)], constant_values=x.shape[1] < 2)
+        opening = (self.varied[:, None] == 0) | (x.shape[1] < 2)
+        changed = jnp.concatenate([opening, x[:, 1:] != x[:, :-1]], 1)
         distinct = valid & changed & (x > lowest[:, None]) & (x < highest[:, None])
         distinct_rows = distinct.sum(1, jnp.float32)
-        starting = (self.varied == 0) & (distinct_rows > 0)
+        # If the third value is a new extreme, an earlier one becomes the value in the middle.
+        earlier = self.lowest, self.highest
+        inner = [(self.seen > 0) & (end > lowest) & (end < highest) for end in earlier]
+        starting = (self.varied == 0) & ((distinct_rows > 0) | inner[0] | inner[1])
         varied = starting | (self.varied > 0)
 
         def first_range() -> Array:
             low, high = quartiles(x, distinct, distinct_rows.astype(jnp.int32))
+            low = jnp.where(distinct_rows > 0, low, jnp.where(inner[0], *earlier))
+            high = jnp.where(distinct_rows > 0, high, jnp.where(inner[1], *earlier[::-1]))
             spread = jnp.where(high > low, high - low, jnp.minimum(low - lowest, highest - low))
             return jnp.stack([low - CLIP * spread, high + CLIP * spread])
 
