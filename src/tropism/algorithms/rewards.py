@@ -291,7 +291,7 @@ def _beside_a_constant(moments: RobustMoments, rows: Trajectory) -> RobustMoment
         (moments.seen == 0) & (excess > 0) & (usual != 0),
         _BESIDE_A_CONSTANT * abs(usual),
     )
-    start = {
+    start: dict[str, Scalar] = {
         "count": 1e-6,
         "mean": usual,
         "least": usual - reach,

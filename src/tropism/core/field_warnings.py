@@ -46,7 +46,8 @@ def drifting_fields(normalizer: Normalizer, earlier: Normalizer) -> dict[str, st
         steps = now.count / np.maximum(then.count, 1)
         growth = (now.most - now.least) / np.maximum(then.most - then.least, 1e-30)
         even = abs(now.std / np.maximum(now.most - now.least, 1e-30) - 12**-0.5) < 0.01
-        if (drifts := even & (steps > 1.5) & (abs(growth / steps - 1) < 0.1)).any():
+        drifts = np.asarray(even & (steps > 1.5) & (abs(growth / steps - 1) < 0.1))
+        if drifts.any():
             messages[f"drift of {leaf.name}"] = (
                 f"{named_elements(leaf, drifts)} grows or falls steadily across episodes, as a "
                 "clock or a counter does. The policy is fitted to its latest values, and may do "

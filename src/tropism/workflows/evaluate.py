@@ -129,4 +129,5 @@ def play(
     limit = max_steps or step_limit(opened, getattr(player, "longest_episode", 0))
     played = [e for _, e in Table(player, on_host(opened), limit, seed).episodes(episodes)]
     columns = zip(*((e.total, e.length, not e.ended) for e in played), strict=True)
-    return Evaluation(*map(np.array, columns))
+    returns, lengths, cut = map(np.array, columns)
+    return Evaluation(returns, lengths, cut)
