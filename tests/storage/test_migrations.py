@@ -14,6 +14,7 @@ from tropism.storage.runs import Run
 
 RELEASES = sorted((Path(__file__).parents[1] / "samples").glob("release-*"))
 each_release = pytest.mark.parametrize("root", RELEASES, ids=lambda path: path.name)
+pytestmark = pytest.mark.filterwarnings("ignore:The run used other versions")
 
 
 def assert_as_stored(agent, root, name):
