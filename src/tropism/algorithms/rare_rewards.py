@@ -30,6 +30,8 @@ from tropism.core.trajectory import Trajectory
 
 _EVIDENCE = 4.5
 """The log-likelihood ratio that a test needs, beyond the logarithm of the number of such tests."""
+_FEWEST_EVENTS = 8
+"""About so many outliers are needed before any test can pass."""
 _MOST_CELLS = 2**14
 """A problem that needs a larger table, or has images, is not tested, and keeps its outliers."""
 _FEATURES_PER_INPUT, _LAGS, _CHECKERS = 4, 3, 16
@@ -165,7 +167,8 @@ class RareRewards(eqx.Module):
         shares = sums / jnp.maximum(sums[..., :1], tiny)
         exposures = self.steps / jnp.maximum(self.steps[:, :1], 1)
         evidence = (events[..., None] * _divergence(shares, exposures)).max((0, 2))
-        evidence -= _EVIDENCE + math.log(self.steps.size)
+        looks = jnp.maximum(events[1] / _FEWEST_EVENTS, 1.0)  # Each event repeats the tests.
+        evidence -= _EVIDENCE + jnp.log(self.steps.size * looks)
 
         # The risky options of a choice are those above the average, and of a number a range.
         discrete, (ranges, of_ranges) = np.flatnonzero(~options.continuous), options.ranges
