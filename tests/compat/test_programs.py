@@ -65,8 +65,8 @@ def test_ddpg_learns_in_the_actions_units():
     dose = Environment.create(Dose)
     agent = Agent.create("ddpg", dose, exploration=0.7, **REPLAY, **SEEDED)
     assert score(agent, dose) < 6
-    play(agent, dose, 150)
-    assert score(agent, dose) > 8.5
+    play(agent, dose, 400)  # An actor whose tanh saturates early can take 300 to come back.
+    assert score(agent, dose) > 9.5
 
 
 @pytest.mark.parametrize(("rnn", "learns"), [(3, True), (False, False)])

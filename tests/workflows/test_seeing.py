@@ -64,6 +64,7 @@ def test_tensorboard_reads_each_row_once_after_a_resume(tmp_path):
         assert values == pytest.approx([row[name] for row in rows])
 
 
+@pytest.mark.filterwarnings("ignore:The untrained policy")  # It plays later, so it is paid more.
 def test_evaluations_come_at_their_interval_and_at_the_end(tmp_path):
     scores = itertools.count(1.0)
     examiner = Scripted(pay=lambda action, t: next(scores), length=1)
