@@ -33,14 +33,14 @@ def make(api_key, url, db, price=1, fail_at=None):
 """
 KEYS = f"--env-arg api_key={SECRET} --env-arg url=mqtt://anna:{SECRET}@broker"
 KEYS += f" --env-arg db.password={SECRET}"
-ENV, FAILING = "keyed:make", "--steps 256 --env-arg fail_at=100"
+ENV, FAILING = "guarded:make", "--steps 256 --env-arg fail_at=100"
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
 def say(run):  # noqa: F811
     """Runs a command, and returns whether it succeeded and all that it said."""
-    Path("keyed.py").write_text(PLANT)
+    Path("guarded.py").write_text(PLANT)
 
     def say(line):
         with warnings.catch_warnings(record=True) as caught:
@@ -54,7 +54,7 @@ def say(run):  # noqa: F811
         return code == 0, text
 
     yield say
-    written = [x for x in Path().rglob("*") if x.is_file() and "keyed" not in x.name]
+    written = [x for x in Path().rglob("*") if x.is_file() and "guarded" not in x.name]
     assert written
     assert [x for x in written if SECRET.encode() in x.read_bytes()] == []
 
