@@ -10,7 +10,7 @@ import jax
 import psutil
 
 import tropism
-from tropism.agent.keeper import Keeper
+from tropism.agent.checkpointer import Keeper
 
 USUAL = 100_000
 RUNS = [("CartPole-v1", tropism.PPO()), ("tropism/CartPole-v1", tropism.DQN())]

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 from gymnasium import spaces
 
-from tropism.core.spaces import ActionSpace, Problem, Space
-from tropism.core.trajectory import blank_trajectory
-from tropism.replay.ring import Replay
-from tropism.replay.sample import Sample
+from tropism.data.replay import Replay
+from tropism.data.sample import Sample
+from tropism.data.trajectory import blank_trajectory
+from tropism.spaces.space import ActionSpace, Problem, Space
 
 PROBLEM = Problem(Space(spaces.Box(-1, 1, (16,))), ActionSpace(spaces.Discrete(4)), envs=4)
 REPEATS = 200

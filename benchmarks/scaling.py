@@ -15,7 +15,7 @@ import gymnasium as gym
 import psutil
 
 import tropism
-from tropism.engines import remote
+from tropism.cluster import remote
 
 CLUSTERS = {"Local": None} | ({"Ray": "ray"} if importlib.util.find_spec("ray") else {})
 

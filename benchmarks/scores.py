@@ -19,7 +19,7 @@ import gymnasium as gym
 
 import tropism
 from tropism.algorithms import named
-from tropism.cli.options import read_file
+from tropism.cli.config_files import read_file
 
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parent / "examples"

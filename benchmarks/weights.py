@@ -1,4 +1,4 @@
-"""Print a digest of each algorithm's state after a short seeded run: `python benchmarks/weights.py`.
+"""A digest of each algorithm's state after a short seeded run: `python benchmarks/weights.py`.
 
 A change that is meant to keep behaviour must print the same lines as the commit before it, on the
 same machine. Each algorithm trains on a Gymnasium environment and on a compiled one, with XLA's

@@ -16,16 +16,16 @@ from gymnasium import spaces
 
 import tropism
 from tropism.algorithms import Algorithm
-from tropism.algorithms.base import actor_for
-from tropism.core.leaves import Bits, Box, Choice
-from tropism.core.masks import split_mask
-from tropism.core.reading import read_observation
-from tropism.core.spaces import ActionSpace, Space
+from tropism.algorithms.common.base import actor_for
 from tropism.nn.heads import ProductHead
 from tropism.nn.network import Backbone
-from tropism.storage.files import read_arrays
+from tropism.spaces.leaf import Bits, Box, Choice
+from tropism.spaces.masks import split_mask
+from tropism.spaces.space import ActionSpace, Space
+from tropism.spaces.validation import read_observation
 from tropism.storage.naming import name_arrays
 from tropism.storage.runs import Run
+from tropism.storage.tensor_file import read_arrays
 
 SMALL = tropism.Network(hidden=(16,))
 UNIT = spaces.Box(-1, 1, (1,))

@@ -46,9 +46,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for name in ("train", "train_many", "tune"):
         monkeypatch.setattr(tropism, name, shortened(getattr(tropism, name)))
     for name in ("_ROUNDS", "_STEPS", "_LAST_STEPS", "_CRITIC_STEPS"):
-        monkeypatch.setattr(importlib.import_module("tropism.workflows.distill"), name, 3)
+        monkeypatch.setattr(importlib.import_module("tropism.imitation.distill"), name, 3)
     for name in ("_STEPS", "_CRITIC_STEPS"):
-        monkeypatch.setattr(importlib.import_module("tropism.workflows.imitate"), name, 30)
+        monkeypatch.setattr(importlib.import_module("tropism.imitation.imitate"), name, 30)
     names, ran = {}, 0
     for number, (language, title, code) in enumerate(BLOCK.findall(page.read_text())):
         file = tmp_path / (title or f"example_{number}.py")

@@ -9,7 +9,7 @@ import pytest
 
 import tropism
 from tests.support import SMALL, Cue, Spy, Tangle, assert_same_arrays, train
-from tropism.envs.compiled import AsGymnasium
+from tropism.envs.compiled.base import AsGymnasium
 
 GUIDE = (Path(__file__).parents[1] / "docs" / "extending.md").read_text()
 BLOCKS = re.findall(r"^```python.*?\n(.*?)^```", GUIDE, re.S | re.M)

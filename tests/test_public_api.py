@@ -11,13 +11,13 @@ from pathlib import Path
 
 import tropism
 from tropism.compat import tensorforce
-from tropism.reports.rules import Explanation
-from tropism.reports.summary import Summary
-from tropism.reports.tuning import Trial, Tuning
-from tropism.workflows.appraise import Appraisal
-from tropism.workflows.check import Findings
-from tropism.workflows.gradients import Gradients
-from tropism.workflows.many import Agents
+from tropism.evaluation.appraise import Appraisal
+from tropism.evaluation.check import Findings
+from tropism.evaluation.gradients import Gradients
+from tropism.experiments.train_many import Agents
+from tropism.experiments.tune_report import Trial, Tuning
+from tropism.explain.rules import Explanation
+from tropism.metrics.statistics import Summary
 
 LIST = Path(__file__).parent / "samples" / "public-api.txt"
 RESULTS = Agents, Appraisal, Explanation, Findings, Gradients, Summary, Trial, Tuning

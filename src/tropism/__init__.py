@@ -7,9 +7,9 @@ loads no JAX.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tropism.core.errors import TropismError, TropismWarning
-from tropism.core.extras import require_extra as _require_extra
-from tropism.core.process import configure
+from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.optional import require_extra as _require_extra
+from tropism.utils.runtime import configure
 
 if TYPE_CHECKING:
     from tropism import extend, optim
@@ -23,26 +23,26 @@ if TYPE_CHECKING:
     from tropism.algorithms.value_gradient import ValueGradient
     from tropism.algorithms.vpg import VPG
     from tropism.core.schedules import Cosine, Exponential, Linear
-    from tropism.envs.compiled import CompiledEnv
-    from tropism.envs.gymnax import from_gymnax
+    from tropism.envs.compiled.base import CompiledEnv
+    from tropism.envs.compiled.gymnax import from_gymnax
+    from tropism.evaluation.appraise import appraise
+    from tropism.evaluation.check import check
+    from tropism.evaluation.evaluate import Evaluation, evaluate
+    from tropism.evaluation.gradients import gradients
+    from tropism.evaluation.record import record
+    from tropism.experiments.train_many import train_many
+    from tropism.experiments.tune import tune
+    from tropism.explain.rules import Rules
+    from tropism.imitation.distill import distill
+    from tropism.imitation.imitate import imitate
     from tropism.nn.network import Network, SoftTree
-    from tropism.policy.baseline import random_policy
     from tropism.policy.policy import Policy
-    from tropism.reports.rules import Rules
-    from tropism.workflows.appraise import appraise
-    from tropism.workflows.check import check
-    from tropism.workflows.classifier import SoftTreeClassifier as SoftTreeClassifier
-    from tropism.workflows.distill import distill
-    from tropism.workflows.evaluate import Evaluation, evaluate
-    from tropism.workflows.fit import fit
-    from tropism.workflows.gradients import gradients
-    from tropism.workflows.imitate import imitate
-    from tropism.workflows.many import train_many
-    from tropism.workflows.model import Model
-    from tropism.workflows.record import record
-    from tropism.workflows.resume import resume
-    from tropism.workflows.train import train
-    from tropism.workflows.tune import tune
+    from tropism.policy.random_policy import random_policy
+    from tropism.supervised.classifier import SoftTreeClassifier as SoftTreeClassifier
+    from tropism.supervised.fit import fit
+    from tropism.supervised.model import Model
+    from tropism.training.resume import resume
+    from tropism.training.train import train
 
 __version__ = "0.1.0"
 
@@ -91,27 +91,27 @@ __all__ = [
 _MODULES = {
     "agent.agent": ("Agent", "load"),
     "algorithms": ("A2C", "DQN", "PPO", "SAC", "TD3", "TRPO", "VPG", "ValueGradient"),
-    "policy.baseline": ("random_policy",),
+    "policy.random_policy": ("random_policy",),
     "core.schedules": ("Cosine", "Exponential", "Linear"),
-    "envs.compiled": ("CompiledEnv",),
-    "envs.gymnax": ("from_gymnax",),
+    "envs.compiled.base": ("CompiledEnv",),
+    "envs.compiled.gymnax": ("from_gymnax",),
     "nn.network": ("Network", "SoftTree"),
     "policy.policy": ("Policy",),
-    "workflows.evaluate": ("Evaluation", "evaluate"),
-    "workflows.appraise": ("appraise",),
-    "reports.rules": ("Rules",),
-    "workflows.classifier": ("SoftTreeClassifier",),
-    "workflows.distill": ("distill",),
-    "workflows.fit": ("fit",),
-    "workflows.imitate": ("imitate",),
-    "workflows.record": ("record",),
-    "workflows.many": ("train_many",),
-    "workflows.model": ("Model",),
-    "workflows.check": ("check",),
-    "workflows.gradients": ("gradients",),
-    "workflows.resume": ("resume",),
-    "workflows.train": ("train",),
-    "workflows.tune": ("tune",),
+    "evaluation.evaluate": ("Evaluation", "evaluate"),
+    "evaluation.appraise": ("appraise",),
+    "explain.rules": ("Rules",),
+    "supervised.classifier": ("SoftTreeClassifier",),
+    "imitation.distill": ("distill",),
+    "supervised.fit": ("fit",),
+    "imitation.imitate": ("imitate",),
+    "evaluation.record": ("record",),
+    "experiments.train_many": ("train_many",),
+    "supervised.model": ("Model",),
+    "evaluation.check": ("check",),
+    "evaluation.gradients": ("gradients",),
+    "training.resume": ("resume",),
+    "training.train": ("train",),
+    "experiments.tune": ("tune",),
 }
 
 if not TYPE_CHECKING:  # Hidden, so that a type checker still reports a misspelt name.

@@ -1,8 +1,8 @@
 """The parts from which to build an algorithm of your own. docs/extending.md is the guide."""
 
-from tropism.algorithms.base import Algorithm, optimizer_for
-from tropism.algorithms.critic import Critic
-from tropism.algorithms.on_policy import (
+from tropism.algorithms.common.base import Algorithm, optimizer_for
+from tropism.algorithms.common.critic import Critic
+from tropism.algorithms.common.on_policy import (
     OnPolicy,
     fit_critic,
     frozen_actor,
@@ -11,10 +11,10 @@ from tropism.algorithms.on_policy import (
 )
 from tropism.core.moments import mean, standardize
 from tropism.core.schedules import Fraction, Weight
-from tropism.core.spaces import Problem
-from tropism.core.trajectory import Trajectory
+from tropism.data.replay import Replay
+from tropism.data.trajectory import Trajectory
 from tropism.policy.actor import Actor
-from tropism.replay.ring import Replay
+from tropism.spaces.space import Problem
 
 __all__ = [
     "Actor",

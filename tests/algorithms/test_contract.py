@@ -16,8 +16,8 @@ from tests.support import (
     train,
 )
 from tropism.algorithms import CATALOG
-from tropism.algorithms.off_policy import OffPolicy
-from tropism.envs.compiled import AsGymnasium
+from tropism.algorithms.common.off_policy import OffPolicy
+from tropism.envs.compiled.base import AsGymnasium
 
 ENVS, LENGTH, ROLLOUTS = 3, 10, 4
 

@@ -12,13 +12,19 @@ from gymnasium import spaces
 import tropism
 from tests.support import SMALL, TWO, UNIT, Scripted, arrays, assert_same_arrays, train
 from tropism import DQN, SAC, TD3, Network
-from tropism.agent import learning
-from tropism.algorithms.off_policy import Lesson, follow, learn_from_replay, remember, with_rewards
+from tropism.agent import update
+from tropism.algorithms.common.off_policy import (
+    Lesson,
+    follow,
+    learn_from_replay,
+    remember,
+    with_rewards,
+)
 from tropism.algorithms.sac import expected_value
 from tropism.core.schedules import Timetable
-from tropism.core.spaces import ActionSpace, Problem, Space
-from tropism.core.trajectory import blank_trajectory
-from tropism.replay.sample import Sample
+from tropism.data.sample import Sample
+from tropism.data.trajectory import blank_trajectory
+from tropism.spaces.space import ActionSpace, Problem, Space
 
 BARE = Network(hidden=())
 KEY = jax.random.key(0)
@@ -373,6 +379,6 @@ def test_an_update_copies_nothing_as_large_as_the_replay(kind):
     settings = kind(network=SMALL, replay_capacity=10**6, priority_exponent=0.6)
     learner = tropism.Agent(settings, UNIT, TWO)._learner
     rows = blank_trajectory(learner.problem, learner.rollout_shape, 0, np)
-    arguments = *learning.parted(learner.state), learner.timetable, rows, learner.clock
-    needs = learning.attempt_in_place.lower(*arguments).compile().memory_analysis()
+    arguments = *update.parted(learner.state), learner.timetable, rows, learner.clock
+    needs = update.attempt_in_place.lower(*arguments).compile().memory_analysis()
     assert needs.temp_size_in_bytes + needs.output_size_in_bytes - needs.alias_size_in_bytes < 10**6

@@ -12,7 +12,7 @@ import tropism
 from tests.support import SMALL, Cue, Scripted, Tangle, arrays, loop, train
 from tropism import PPO, Network, TropismError
 from tropism.algorithms.ppo import adapt_kl_weight, clipped_objective
-from tropism.envs.compiled import AsGymnasium
+from tropism.envs.compiled.base import AsGymnasium
 
 QUICK = PPO(network=SMALL, rollout_steps=16, minibatch_size=64, learning_rate=3e-3)
 

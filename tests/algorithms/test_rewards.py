@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from tropism.algorithms.rewards import RewardTransform, outlier_warnings
-from tropism.core.spaces import ActionSpace, Problem, Space
-from tropism.core.trajectory import blank_trajectory
+from tropism.algorithms.common.rewards import RewardTransform, outlier_warnings
+from tropism.data.trajectory import blank_trajectory
+from tropism.spaces.space import ActionSpace, Problem, Space
 
 STEPS, ENVS, ROLLOUT = 4000, 8, 50
 OPTIONS = spaces.Discrete(3)

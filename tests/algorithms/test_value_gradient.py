@@ -7,8 +7,8 @@ from gymnasium import spaces
 
 import tropism
 from tests.support import UNIT, train
-from tropism.algorithms.imagination import Dream
-from tropism.core.distributions import Gaussian
+from tropism.algorithms.common.imagination import Dream
+from tropism.nn.distributions import Gaussian
 from tropism.nn.dynamics import surprise
 
 

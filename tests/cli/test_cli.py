@@ -12,7 +12,7 @@ import tropism
 from benchmarks import kills
 from tropism import cli
 from tropism.agent import selection
-from tropism.cli.options import assign, read_file
+from tropism.cli.config_files import assign, read_file
 
 SMALL = "--steps 64 --envs 2 --set rollout_steps=16 --set network.hidden=8"
 
@@ -205,7 +205,7 @@ def test_several_seeds(run):
 
 
 def test_record_a_controller_imitate_it_and_train_on(run, monkeypatch):
-    monkeypatch.setattr(importlib.import_module("tropism.workflows.imitate"), "_STEPS", 300)
+    monkeypatch.setattr(importlib.import_module("tropism.imitation.imitate"), "_STEPS", 300)
     Path("leaning.py").write_text("def lean(seen):\n    return int(seen[2] + seen[3] > 0)\n")
     assert "--env" in run("tropism record leaning:lean --out log")[0]
     recorded = "--episodes 12 --env-arg max_episode_steps=30 --out 'my log'"

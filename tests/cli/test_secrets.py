@@ -10,8 +10,8 @@ import pytest
 
 import tropism
 from tests.cli.test_cli import SMALL, run  # noqa: F401
-from tropism.drivers.crew import Staffing
-from tropism.workflows.plan import Plan
+from tropism.drivers.worker_group import Staffing
+from tropism.training.config import Plan
 
 SECRET = "hunter2"
 PLANT = """
@@ -109,7 +109,7 @@ def test_a_folder_of_format_1_passes_no_credential_on(say):
     with warnings.catch_warnings(action="ignore", category=tropism.TropismWarning):
         tropism.resume(
             folder,
-            env=lambda token: tropism.envs.classic.CartPole(),
+            env=lambda token: tropism.envs.compiled.classic.CartPole(),
             env_kwargs={"token": SECRET},
             cluster="processes",
             steps=200,

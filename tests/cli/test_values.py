@@ -9,10 +9,10 @@ import gymnasium
 import pytest
 
 from tropism import DQN, PPO, Cosine, Linear, Network, SoftTree, TropismError, TropismWarning
+from tropism.cli.config_files import assign, read_file, settings_and_plan
 from tropism.cli.env_arguments import read_env_args
-from tropism.cli.options import assign, read_file, settings_and_plan
-from tropism.core.literals import read_value
 from tropism.core.settings import flattened
+from tropism.utils.literals import read_value
 
 PLANT = f"{__name__}:Plant"
 AMBIGUOUS = ["1.10", "12#ab", "12e3", "1_2", "0x10", "0,5", "007", "true", "[1]", " a ", "none", ""]

@@ -10,7 +10,8 @@ import pytest
 
 import tropism
 from tests.support import SMALL, Cue, train
-from tropism.core import devices, process
+from tropism.core import devices
+from tropism.utils import runtime
 
 ROOT = Path(__file__).parents[2]
 SETTINGS = tropism.PPO(network=SMALL, rollout_steps=8, epochs=2, minibatch_size=16)
@@ -103,7 +104,7 @@ def test_a_cache_that_others_can_write_is_not_used(tmp_path, monkeypatch):
     (tmp_path / "xla").chmod(0o777)
     monkeypatch.setenv("TROPISM_CACHE", str(tmp_path))
     with pytest.warns(tropism.TropismWarning, match="others can reach it"):
-        process.use_cache.__wrapped__()
+        runtime.use_cache.__wrapped__()
     assert jax.config.jax_compilation_cache_dir is None
 
 
@@ -119,7 +120,7 @@ def test_torn_entries_of_the_cache_are_removed_and_can_be_stored_again(tmp_path)
     with pytest.raises(FileNotFoundError):
         cache.put("new", whole)
 
-    process._remove_torn_entries(tmp_path)
+    runtime._remove_torn_entries(tmp_path)
     assert [x.name for x in tmp_path.glob("*-cache")] == ["whole-cache"]
     cache.put("cut", whole)
     assert cache.get("cut") == whole
@@ -127,12 +128,12 @@ def test_torn_entries_of_the_cache_are_removed_and_can_be_stored_again(tmp_path)
     later = (tmp_path / ".checked").stat().st_mtime + 1
     (tmp_path / "whole-cache").write_bytes(whole[:-1])
     os.utime(tmp_path / "whole-cache", (later, later))
-    process._remove_torn_entries(tmp_path)
+    runtime._remove_torn_entries(tmp_path)
     assert [x.name for x in tmp_path.glob("*-cache")] == ["cut-cache"]
 
 
 def test_configure_refuses_what_would_have_no_effect():
-    process.use_cache()
+    runtime.use_cache()
     with pytest.raises(tropism.TropismError, match="at most 1"):
         tropism.configure(memory_share=50)
     with pytest.raises(tropism.TropismError, match="Call configure first"):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tropism.agent.learning import Clock
+from tropism.agent.update import Clock
 from tropism.core import randomness
 
 KEY = jax.random.key(0)

@@ -11,8 +11,8 @@ import pytest
 from tropism import DQN, PPO, Cosine, Exponential, Linear, Network, SoftTree, TropismError
 from tropism.algorithms import CATALOG
 from tropism.core import schedules
-from tropism.core.counts import read_count
 from tropism.core.settings import Settings, custom_fields, flattened
+from tropism.utils.parsing import read_count
 
 
 @pytest.mark.parametrize(

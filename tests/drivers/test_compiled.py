@@ -7,7 +7,7 @@ from gymnasium import spaces
 import tropism
 from tests.support import SMALL, Spy, arrays, assert_same_arrays, timeless, train
 from tropism import TropismError
-from tropism.envs.compiled import pack
+from tropism.envs.compiled.base import pack
 from tropism.storage.runs import Run
 
 

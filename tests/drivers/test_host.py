@@ -12,7 +12,6 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 import tropism
 from tests.support import UNIT, Scripted, Spy, arrays, assert_same_arrays, train
 from tropism import TropismError
-from tropism.envs import sharing
 
 MASKS = np.array([[1, 0, 0], [0, 1, 1], [0, 0, 1], [1, 1, 0]], np.int8)
 

@@ -28,7 +28,7 @@ from tests.support import (
     train,
 )
 from tropism import TropismError, TropismWarning
-from tropism.drivers import crew, spread
+from tropism.drivers import distributed
 from tropism.storage.runs import Run
 
 slow = pytest.mark.slow
@@ -58,7 +58,7 @@ def test_a_run_stopped_amid_a_rollout_resumes_to_the_same_bits(overlap, tmp_path
     settings = TINY.replace(network=SMALL.replace(recurrent="gru", recurrent_size=4))
     options = {"envs": 3, "workers": 2, "overlap": overlap, "eval_episodes": 2}
     train("CartPole-v1", settings, 192, out=tmp_path / "whole", **options)
-    hear, heard = spread.SpreadDriver._hear, []
+    hear, heard = distributed.SpreadDriver._hear, []
 
     def interrupted(driver, part):
         hear(driver, part)
@@ -66,7 +66,7 @@ def test_a_run_stopped_amid_a_rollout_resumes_to_the_same_bits(overlap, tmp_path
             heard.append(signal.raise_signal(signal.SIGINT))
 
     with monkeypatch.context() as patch:
-        patch.setattr(spread.SpreadDriver, "_hear", interrupted)
+        patch.setattr(distributed.SpreadDriver, "_hear", interrupted)
         with pytest.raises(KeyboardInterrupt):
             train("CartPole-v1", settings, 192, out=tmp_path / "parts", **options)
     assert 96 < tropism.load(tmp_path / "parts").steps < 192

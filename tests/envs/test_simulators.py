@@ -9,9 +9,9 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from tests.support import TWO, UNIT, Scripted, Spy, resume, train
 from tropism import TropismError, TropismWarning
-from tropism.envs import seeding, sharing
+from tropism.envs import seeding, shared_state
+from tropism.envs.factory import open_envs
 from tropism.envs.host import EnvList
-from tropism.envs.opening import open_envs
 
 
 class Guess(gym.Env):
@@ -61,8 +61,8 @@ def test_copies_that_share_state_give_way_to_one():
         train(make, Spy(), 8, envs=2)
     with pytest.raises(TropismError, match="share state"):
         train(VectorWrapper(SyncVectorEnv([make] * 2)), Spy(), 8)
-    assert sharing.interfere(EnvList([make()]), EnvList([make()]))
-    assert not sharing.interfere(EnvList([make()]), EnvList([Guess()]))
+    assert shared_state.interfere(EnvList([make()]), EnvList([make()]))
+    assert not shared_state.interfere(EnvList([make()]), EnvList([Guess()]))
 
 
 def test_a_vector_of_one_and_the_same_environment():
@@ -97,7 +97,7 @@ class Alternating(Guess):
 @pytest.mark.parametrize("kind", [Guess, Unseeded, Global, Alternating])
 def test_separate_copies_are_not_taken_for_shared(kind):
     before = random.getstate(), np.random.get_state()[1].tolist()  # noqa: NPY002
-    assert sharing.conflict(kind(), kind()) is None
+    assert shared_state.conflict(kind(), kind()) is None
     assert before == (random.getstate(), np.random.get_state()[1].tolist())  # noqa: NPY002
 
 
@@ -107,15 +107,15 @@ def test_sharing_is_found_though_the_seed_is_ignored():
     class Clocked(Unseeded):
         t = property(lambda env: clock["t"], lambda env, t: clock.update(t=t))
 
-    assert sharing.conflict(Clocked(), Clocked()) == sharing.SHARED
+    assert shared_state.conflict(Clocked(), Clocked()) == shared_state.SHARED
     memory = {}
-    assert sharing.conflict(Global(memory), Global(memory)) == sharing.SHARED
+    assert shared_state.conflict(Global(memory), Global(memory)) == shared_state.SHARED
 
 
 def test_a_slow_simulator_is_tried_for_eight_steps(monkeypatch):
     monkeypatch.setattr(sharing, "_SECONDS", 0)
     a, b = Scripted(), Scripted()
-    assert sharing.conflict(a, b) is None
+    assert shared_state.conflict(a, b) is None
     assert len(a.actions + b.actions) == 8
 
 
@@ -232,8 +232,8 @@ def test_an_asynchronous_vector_may_not_overwrite_final_observations():
 
 
 def test_only_a_reused_buffer_is_overwritten():
-    assert sharing.reset_overwrites(reusing())
-    assert not sharing.reset_overwrites(Scripted())
+    assert shared_state.reset_overwrites(reusing())
+    assert not shared_state.reset_overwrites(Scripted())
 
 
 class Entropic(Guess):

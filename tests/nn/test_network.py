@@ -6,11 +6,11 @@ import pytest
 from gymnasium import spaces
 
 from tropism import Network
-from tropism.core.spaces import Space
 from tropism.nn.encoders import Convolution
 from tropism.nn.layers import MLP, product
-from tropism.nn.memory import GRU, LSTM
 from tropism.nn.network import Backbone
+from tropism.nn.recurrent import GRU, LSTM
+from tropism.spaces.space import Space
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)

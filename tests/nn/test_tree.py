@@ -10,9 +10,9 @@ from gymnasium import spaces
 from scipy.special import expit, softmax
 
 import tropism
-from tropism.core.spaces import ActionSpace
 from tropism.nn.heads import ProductHead
 from tropism.nn.tree import BETA, LEAF_GAIN, Tree, children
+from tropism.spaces.space import ActionSpace
 
 KEY = jax.random.key(0)
 

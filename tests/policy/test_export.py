@@ -20,8 +20,8 @@ from gymnasium import spaces
 import tropism
 from tests import strategies
 from tests.support import SMALL, Scripted, Tangle, assert_same_exported, scrambled, train
-from tropism.envs.compiled import AsGymnasium
-from tropism.graph import in_onnx
+from tropism.backends import onnx_ops
+from tropism.envs.compiled.base import AsGymnasium
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -140,7 +140,7 @@ def test_an_unknown_primitive_is_refused_by_name(file):
 @pytest.mark.parametrize(("primitive", "wrong"), [("tanh", "Sigmoid"), ("sub", "Add")])
 def test_a_wrong_translation_is_not_written(primitive, wrong, file, monkeypatch):
     file.write_text("the earlier policy")
-    monkeypatch.setitem(in_onnx._ELEMENTWISE, primitive, wrong)
+    monkeypatch.setitem(onnx_ops._ELEMENTWISE, primitive, wrong)
     with pytest.raises(tropism.TropismError, match="action differs"):
         scrambled(tropism.PPO(distribution="squashed"), Thermostat()).export(file)
     assert file.read_text() == "the earlier policy"

@@ -14,8 +14,8 @@ from gymnasium import spaces
 import tropism
 from tests.support import SMALL, Cue, Scripted, Tangle, assert_same_arrays, resume, train
 from tropism import PPO, TropismError
-from tropism.envs.compiled import AsGymnasium
-from tropism.storage import files, migrations
+from tropism.envs.compiled.base import AsGymnasium
+from tropism.storage import migrations, tensor_file
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 TINY = PPO(network=SMALL, rollout_steps=16, epochs=2)
@@ -107,8 +107,8 @@ def test_a_pickle_is_refused_and_not_run(tmp_path):
 
 
 def test_other_files_are_refused_with_the_cause(path, tmp_path):
-    arrays, header = files.read_arrays(path)
-    files.write_arrays(path, arrays, {**header, "format": migrations.FORMAT + 1})
+    arrays, header = tensor_file.read_arrays(path)
+    tensor_file.write_arrays(path, arrays, {**header, "format": migrations.FORMAT + 1})
     with pytest.raises(TropismError, match="Upgrade Tropism"):
         tropism.load(path)
     safetensors.numpy.save_file(arrays, path)
@@ -139,7 +139,7 @@ def test_a_full_disk_leaves_the_earlier_file_whole(agent, path, monkeypatch):
 
 def test_arrays_that_are_not_contiguous_or_have_no_axes_survive(tmp_path):
     arrays = {"turned": np.arange(6.0).reshape(2, 3).T, "single": np.float32(2)}
-    files.write_arrays(tmp_path / "x", arrays, {})
-    found, _ = files.read_arrays(tmp_path / "x")
+    tensor_file.write_arrays(tmp_path / "x", arrays, {})
+    found, _ = tensor_file.read_arrays(tmp_path / "x")
     np.testing.assert_array_equal(found["turned"], arrays["turned"])
     assert found["single"].shape == ()

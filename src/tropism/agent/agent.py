@@ -12,24 +12,24 @@ from typing import Any, Self
 import gymnasium
 
 from tropism.agent import saving
+from tropism.agent.checkpointer import Keeper, read_best
 from tropism.agent.collector import Collector, Share
-from tropism.agent.experience import Backlog
-from tropism.agent.keeper import Keeper, read_best
 from tropism.agent.learner import Learner
+from tropism.agent.offline import Backlog
 from tropism.agent.saving import Progress
 from tropism.agent.selection import Selection, version
 from tropism.algorithms import Algorithm
-from tropism.algorithms.off_policy import OffPolicy
-from tropism.core.counts import read_count, read_number
-from tropism.core.errors import TropismError, TropismWarning
-from tropism.core.recorded import read_episodes
-from tropism.core.spaces import ActionSpace, Problem, Space
+from tropism.algorithms.common.off_policy import OffPolicy
+from tropism.data.episodes import read_episodes
+from tropism.explain.conditions import Names
+from tropism.explain.rules import Explanation, Rules, rules_of
+from tropism.metrics.accumulator import ROW_STEPS, Row, Tally
 from tropism.policy.policy import Policy
-from tropism.reports.rules import Explanation, Rules, rules_of
-from tropism.reports.tally import ROW_STEPS, Row, Tally
-from tropism.reports.wording import Names
+from tropism.spaces.space import ActionSpace, Problem, Space
 from tropism.storage.datasets import opened
 from tropism.storage.runs import Run
+from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.parsing import read_count, read_number
 
 Info = Mapping[str, Any] | None
 

@@ -7,13 +7,17 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from tropism.agent.learner import uninterrupted
-from tropism.agent.learning import Clock
 from tropism.agent.saving import Progress
-from tropism.core.bare import Bare
-from tropism.core.errors import TropismError, TropismWarning
-from tropism.core.leaves import Box, HostArray
-from tropism.core.reading import (
+from tropism.agent.update import Clock
+from tropism.core.flattened import Bare
+from tropism.core.types import HostArray
+from tropism.data.trajectory import Trajectory, blank_trajectory
+from tropism.metrics.accumulator import Episodes, Tally
+from tropism.metrics.info import InfoCounter
+from tropism.policy.host import HostActor
+from tropism.spaces.leaf import Box
+from tropism.spaces.space import Problem
+from tropism.spaces.validation import (
     Reading,
     located,
     read_flag,
@@ -21,12 +25,9 @@ from tropism.core.reading import (
     read_reward,
     read_terminal,
 )
-from tropism.core.spaces import Problem
-from tropism.core.trajectory import Trajectory, blank_trajectory
-from tropism.policy.host import HostActor
-from tropism.reports.info import InfoCounter
-from tropism.reports.tally import Episodes, Tally
 from tropism.storage.naming import name_arrays
+from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.signals import uninterrupted
 
 _SPARE_ROWS = 2
 """For a full lane's next observation, and for the carry after a step in progress."""

@@ -1,31 +1,29 @@
 """What an agent has learned so far, and the counters that go with it."""
 
-import contextlib
 import dataclasses
-import signal
-import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from tropism.agent import learning
-from tropism.agent.memory import require_memory
+from tropism.agent import update
+from tropism.agent.footprint import require_memory
 from tropism.algorithms import Algorithm
-from tropism.algorithms.rewards import RewardTransform, outlier_warnings
-from tropism.core import devices, process, schedules
-from tropism.core.bare import Bare, Selector
-from tropism.core.errors import Diverged, TropismError, TropismWarning
-from tropism.core.field_warnings import drifting_fields, outlying_fields
-from tropism.core.normalization import Normalizer, image_axis
-from tropism.core.spaces import Problem
-from tropism.core.trajectory import Trajectory
-from tropism.core.trees import is_key
+from tropism.algorithms.common.rewards import RewardTransform, outlier_warnings
+from tropism.core import devices, schedules
+from tropism.core.flattened import Bare, Selector
+from tropism.core.pytrees import is_key
+from tropism.data.trajectory import Trajectory
+from tropism.metrics.accumulator import Tally
+from tropism.nn.field_warnings import drifting_fields, outlying_fields
+from tropism.nn.normalization import Normalizer, image_axis
 from tropism.policy.actor import Actor
-from tropism.reports.tally import Tally
+from tropism.spaces.space import Problem
+from tropism.utils import runtime
+from tropism.utils.errors import Diverged, TropismError, TropismWarning
 
 T = TypeVar("T")
 
@@ -37,23 +35,6 @@ _FIRST_LOOK = 4096
 
 _WEIGHTS_FOR_A_GPU = 50_000
 """With environments on the host, a smaller policy without images stays on the CPU."""
-
-
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Ctrl-C waits until the end."""
-    usual = signal.getsignal(signal.SIGINT)
-    if not callable(usual) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    caught: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *details: caught.append(details))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, usual)
-    if caught:
-        usual(*caught[0])
 
 
 @dataclasses.dataclass
@@ -77,10 +58,10 @@ class Learner:
         self._warned: set[str] = set()
         self._next_look = self.steps + _FIRST_LOOK
         self._last_look: Normalizer | None = None
-        process.use_cache()
+        runtime.use_cache()
         self.devices = devices.host()
         self._choice: devices.Choice = None
-        self._buffers, self._rest = learning.parted(None)
+        self._buffers, self._rest = update.parted(None)
         self._actor: Bare | None = None
         self.reseed(self.seed)
         self._resolve()
@@ -110,14 +91,14 @@ class Learner:
 
     def require_memory(self, runs: int = 1) -> Any:
         """Refuse a state that cannot fit, or else return its shapes."""
-        shapes = learning.start(self.timetable, self.problem, self.clock).shapes
+        shapes = update.start(self.timetable, self.problem, self.clock).shapes
         device = jax.local_devices()[0] if self._choice is None else devices.named(self._choice)[0]
         require_memory(shapes, self.algorithm, self.problem, runs, device)
         return shapes
 
     def initial_state(self) -> Any:
         self.require_memory()
-        return learning.start(self.timetable, self.problem, self.clock)(self.timetable, self.clock)
+        return update.start(self.timetable, self.problem, self.clock)(self.timetable, self.clock)
 
     def bind(self, budget: int) -> None:
         if schedules.unbound(self.algorithm):
@@ -159,14 +140,12 @@ class Learner:
 
     @property
     def state(self) -> Any:
-        return learning.joined(self._buffers, self._rest)
+        return update.joined(self._buffers, self._rest)
 
     @state.setter
     def state(self, state: Any) -> None:
         # Copied, because programs use the buffers up.
-        parts = jax.device_put(
-            learning.parted(state), devices.on_each(self.devices), may_alias=False
-        )
+        parts = jax.device_put(update.parted(state), devices.on_each(self.devices), may_alias=False)
         (self._buffers, self._rest), self._actor = parts, None
 
     @property
@@ -199,9 +178,9 @@ class Learner:
         return self.algorithm.reads_next_mask
 
     @property
-    def clock(self) -> learning.Clock:
+    def clock(self) -> update.Clock:
         rollouts = np.uint32(self.rollouts % 2**32)
-        return learning.Clock(self._key, rollouts, np.float32(self.steps))
+        return update.Clock(self._key, rollouts, np.float32(self.steps))
 
     def env_seed(self, restarts: int = 0) -> int:
         """Hashed, so that neighbouring seeds, and successive calls of `train`, share no stream."""
@@ -215,7 +194,7 @@ class Learner:
         """Update from a trajectory whose steps have been counted already."""
         began, earlier = time.perf_counter(), self._rest
         arguments = self.timetable, trajectory, self.clock, gradient_steps
-        metrics = self.run(learning.attempt_in_place, *arguments)
+        metrics = self.run(update.attempt_in_place, *arguments)
         sums = metrics.structure.unflatten(np.asarray(metrics.vector).tolist())
         if not sums["applied"]:
             self._rest = earlier

@@ -10,13 +10,13 @@ import numpy as np
 
 from tropism.agent.learner import Learner
 from tropism.algorithms import CATALOG, Algorithm
-from tropism.core import spaces
-from tropism.core.buffers import join_buffers, map_buffers, split_buffers
-from tropism.core.errors import TropismError
-from tropism.core.leaves import HostArray
 from tropism.core.settings import custom_fields
-from tropism.storage import files, naming
+from tropism.core.types import HostArray
+from tropism.data.buffers import join_buffers, map_buffers, split_buffers
+from tropism.spaces.space import ActionSpace, Problem, Space, from_json
+from tropism.storage import naming, tensor_file
 from tropism.storage.runs import Run
+from tropism.utils.errors import TropismError
 
 _COUNTERS = ("seed", "steps", "rollouts", "updates", "budget")
 
@@ -66,11 +66,11 @@ def contents(
 
 
 def save(learner: Learner, path: Path, progress: Progress, *, replay: bool) -> None:
-    files.write_arrays(path, *contents(learner, replay=replay, progress=progress))
+    tensor_file.write_arrays(path, *contents(learner, replay=replay, progress=progress))
 
 
 def read(path: Path, algorithm: Algorithm | None) -> tuple[Learner, Progress]:
-    found = Run(path).read_newest() if path.is_dir() else (path, *files.read_arrays(path))
+    found = Run(path).read_newest() if path.is_dir() else (path, *tensor_file.read_arrays(path))
     return restore(*found, algorithm)
 
 
@@ -117,9 +117,9 @@ def _learner(header: dict[str, Any], algorithm: Algorithm | None, path: Path) ->
     elif header["algorithm"] not in CATALOG:
         raise TropismError(f"{path} needs the algorithm {header['algorithm']}. Upgrade Tropism.")
 
-    problem = spaces.Problem(
-        spaces.Space(spaces.from_json(header["observation_space"])),
-        spaces.ActionSpace(spaces.from_json(header["action_space"])),
+    problem = Problem(
+        Space(from_json(header["observation_space"])),
+        ActionSpace(from_json(header["action_space"])),
         header["envs"],
     )
     counters = {name: header[name] for name in _COUNTERS}

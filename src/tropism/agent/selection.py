@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from tropism.agent.learner import Learner
 from tropism.agent.saving import Progress
-from tropism.core.buffers import split_buffers
-from tropism.reports.tally import Episodes
+from tropism.data.buffers import split_buffers
+from tropism.metrics.accumulator import Episodes
 from tropism.storage import naming
 
 _COUNTERS = ("steps", "rollouts", "updates")

@@ -3,7 +3,7 @@
 import re
 
 from tropism.algorithms.a2c import A2C
-from tropism.algorithms.base import Algorithm
+from tropism.algorithms.common.base import Algorithm
 from tropism.algorithms.dqn import DQN
 from tropism.algorithms.ppo import PPO
 from tropism.algorithms.sac import SAC
@@ -11,7 +11,7 @@ from tropism.algorithms.td3 import TD3
 from tropism.algorithms.trpo import TRPO
 from tropism.algorithms.value_gradient import ValueGradient
 from tropism.algorithms.vpg import VPG
-from tropism.core.errors import TropismError, suggest
+from tropism.utils.errors import TropismError, suggest
 
 __all__ = ["CATALOG", "Algorithm", "named"]
 

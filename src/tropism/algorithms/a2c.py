@@ -5,16 +5,16 @@ from typing import ClassVar
 import equinox as eqx
 from jaxtyping import PRNGKeyArray
 
-from tropism.algorithms import on_policy
-from tropism.algorithms.base import optimizer_for
-from tropism.algorithms.critic import Critic
-from tropism.core.minibatches import Metrics
+from tropism.algorithms.common import on_policy
+from tropism.algorithms.common.base import optimizer_for
+from tropism.algorithms.common.critic import Critic
 from tropism.core.moments import standardize
 from tropism.core.schedules import Fraction
-from tropism.core.spaces import Problem
-from tropism.core.trajectory import Trajectory
+from tropism.core.types import Metrics
+from tropism.data.trajectory import Trajectory
 from tropism.optim.optimizer import Slots
 from tropism.policy.actor import Actor
+from tropism.spaces.space import Problem
 
 
 class A2CState(eqx.Module):

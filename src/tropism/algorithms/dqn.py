@@ -9,23 +9,23 @@ import optax
 import pydantic
 from jaxtyping import Array, PRNGKeyArray
 
-from tropism.algorithms import off_policy
-from tropism.algorithms.base import Values, actor_for, optimizer_for, require_bounds
-from tropism.algorithms.off_policy import Lesson, Rescaling, State
+from tropism.algorithms.common import off_policy
+from tropism.algorithms.common.base import Values, actor_for, optimizer_for, require_bounds
+from tropism.algorithms.common.off_policy import Lesson, Rescaling, State
 from tropism.core import randomness, schedules
-from tropism.core.errors import TropismError
-from tropism.core.leaves import Box
-from tropism.core.minibatches import Metrics
-from tropism.core.schedules import Exponential, Fraction, Linear, Scalar, Weight, now
+from tropism.core.schedules import Exponential, Fraction, Linear, Weight, now
 from tropism.core.settings import Positive
-from tropism.core.spaces import Problem
-from tropism.core.trajectory import Trajectory
+from tropism.core.types import Metrics, Scalar
+from tropism.data.trajectory import Trajectory
 from tropism.nn.heads import UniformHead
 from tropism.nn.network import Backbone, Network
-from tropism.nn.options import Options, QHead
+from tropism.nn.q_head import Options, QHead
 from tropism.optim.optimizer import Slots, gradient
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
+from tropism.spaces.leaf import Box
+from tropism.spaces.space import Problem
+from tropism.utils.errors import TropismError
 
 
 class DQNNetworks(eqx.Module):

@@ -7,19 +7,19 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tropism.algorithms import on_policy
-from tropism.algorithms.base import optimizer_for
-from tropism.algorithms.critic import Batch, Critic
-from tropism.core.distributions import Distribution
-from tropism.core.minibatches import Metrics
+from tropism.algorithms.common import on_policy
+from tropism.algorithms.common.base import optimizer_for
+from tropism.algorithms.common.critic import Batch, Critic
 from tropism.core.moments import mean, standardize
-from tropism.core.schedules import Fraction, Limit, Linear, Scalar, Weight, now
+from tropism.core.pytrees import select
+from tropism.core.schedules import Fraction, Limit, Linear, Weight, now
 from tropism.core.settings import AnyCase
-from tropism.core.spaces import Problem
-from tropism.core.trajectory import Trajectory
-from tropism.core.trees import select
+from tropism.core.types import Metrics, Scalar
+from tropism.data.trajectory import Trajectory
+from tropism.nn.distributions import Distribution
 from tropism.optim.optimizer import Slots, gradient
 from tropism.policy.actor import Actor
+from tropism.spaces.space import Problem
 
 
 class PPOState(eqx.Module):

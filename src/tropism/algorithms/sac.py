@@ -8,22 +8,22 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tropism.algorithms import off_policy
-from tropism.algorithms.base import Values, actor_for, optimizer_for, require_bounds
-from tropism.algorithms.off_policy import Lesson, Rescaling, State
-from tropism.algorithms.q_critic import QCritic, q_step, q_values
+from tropism.algorithms.common import off_policy
+from tropism.algorithms.common.base import Values, actor_for, optimizer_for, require_bounds
+from tropism.algorithms.common.off_policy import Lesson, Rescaling, State
+from tropism.algorithms.common.q_critic import QCritic, q_step, q_values
 from tropism.core import randomness
-from tropism.core.distributions import Bernoulli, Categorical, SquashedGaussian
-from tropism.core.minibatches import Metrics
-from tropism.core.schedules import Fraction, Scalar, Weight, now
+from tropism.core.schedules import Fraction, Weight, now
 from tropism.core.settings import Positive
-from tropism.core.spaces import Problem
-from tropism.core.trajectory import Trajectory
+from tropism.core.types import Metrics, Scalar
+from tropism.data.trajectory import Trajectory
+from tropism.nn.distributions import Bernoulli, Categorical, SquashedGaussian
 from tropism.nn.heads import ProductHead, UniformHead
 from tropism.nn.network import Backbone
 from tropism.optim.optimizer import Slots, gradient
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
+from tropism.spaces.space import Problem
 
 
 class SACNetworks(eqx.Module):

@@ -8,23 +8,23 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from tropism.algorithms import off_policy
-from tropism.algorithms.base import Values, actor_for, optimizer_for, require_numbers
-from tropism.algorithms.off_policy import Lesson, Rescaling, State
-from tropism.algorithms.q_critic import QCritic, q_step, q_values
+from tropism.algorithms.common import off_policy
+from tropism.algorithms.common.base import Values, actor_for, optimizer_for, require_numbers
+from tropism.algorithms.common.off_policy import Lesson, Rescaling, State
+from tropism.algorithms.common.q_critic import QCritic, q_step, q_values
 from tropism.core import randomness, schedules
 from tropism.core.devices import most_of_any_run
-from tropism.core.distributions import standard_normal
-from tropism.core.minibatches import Metrics
-from tropism.core.schedules import Fraction, Scalar, Weight, now
+from tropism.core.schedules import Fraction, Weight, now
 from tropism.core.settings import AnyCase, Count
-from tropism.core.spaces import Problem
-from tropism.core.trajectory import Trajectory
+from tropism.core.types import Metrics, Scalar
+from tropism.data.trajectory import Trajectory
+from tropism.nn.distributions import standard_normal
 from tropism.nn.heads import TanhHead, UniformHead
 from tropism.nn.network import Backbone
 from tropism.optim.optimizer import Slots, gradient
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
+from tropism.spaces.space import Problem
 
 _TARGET_NOISE_CLIP = 0.5
 

@@ -8,21 +8,22 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from tropism.algorithms import on_policy
 from tropism.algorithms.a2c import A2C
-from tropism.algorithms.base import optimizer_for
-from tropism.algorithms.critic import Critic
-from tropism.core.distributions import Distribution
+from tropism.algorithms.common import on_policy
+from tropism.algorithms.common.base import optimizer_for
+from tropism.algorithms.common.critic import Critic
 from tropism.core.flat import Flat
-from tropism.core.minibatches import Metrics, chunks
 from tropism.core.moments import mean, standardize
 from tropism.core.schedules import Fraction, Weight, now
 from tropism.core.settings import Count
-from tropism.core.spaces import Problem
-from tropism.core.trajectory import Trajectory
+from tropism.core.types import Metrics
+from tropism.data.minibatches import chunks
+from tropism.data.trajectory import Trajectory
+from tropism.nn.distributions import Distribution
 from tropism.optim.conjugate_gradient import conjugate_gradient
 from tropism.optim.optimizer import Slots
 from tropism.policy.actor import Actor
+from tropism.spaces.space import Problem
 
 _BACKTRACKS, _SHRINK = 10, 0.8
 

@@ -10,31 +10,31 @@ import jax.numpy as jnp
 import pydantic
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tropism.algorithms import off_policy
-from tropism.algorithms.base import Values, actor_for, optimizer_for, require_numbers
-from tropism.algorithms.critic import Critic
-from tropism.algorithms.imagination import Dream, World, errors
-from tropism.algorithms.off_policy import Lesson, State
+from tropism.algorithms.common import off_policy
+from tropism.algorithms.common.base import Values, actor_for, optimizer_for, require_numbers
+from tropism.algorithms.common.critic import Critic
+from tropism.algorithms.common.imagination import Dream, World, errors
+from tropism.algorithms.common.off_policy import Lesson, State
 from tropism.core import randomness
 from tropism.core.devices import most_of_any_run
-from tropism.core.errors import TropismError
-from tropism.core.leaves import Box
-from tropism.core.minibatches import Metrics
 from tropism.core.moments import Moments
-from tropism.core.normalization import image_axis
-from tropism.core.returns import generalized_advantages
-from tropism.core.schedules import Fraction, Scalar, Weight, now
+from tropism.core.pytrees import zeros_like_result
+from tropism.core.schedules import Fraction, Weight, now
 from tropism.core.settings import Count, Whole
-from tropism.core.spaces import Problem
-from tropism.core.trajectory import Trajectory
-from tropism.core.trees import zeros_like_result
+from tropism.core.types import Metrics, Scalar
+from tropism.data.returns import generalized_advantages
+from tropism.data.trajectory import Trajectory
 from tropism.nn.dynamics import Dynamics, Units
 from tropism.nn.heads import TanhHead, UniformHead
 from tropism.nn.layers import Dense
 from tropism.nn.network import Backbone, Inputs, Network
+from tropism.nn.normalization import image_axis
 from tropism.optim.optimizer import Slots, gradient
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
+from tropism.spaces.leaf import Box
+from tropism.spaces.space import Problem
+from tropism.utils.errors import TropismError
 
 _SATURATION = 1e-3
 """The penalty on the square of what goes into the policy's tanh, which would stop its gradient."""

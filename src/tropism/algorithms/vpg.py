@@ -6,20 +6,20 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from tropism.algorithms import on_policy
-from tropism.algorithms.base import optimizer_for
-from tropism.algorithms.critic import Critic
-from tropism.core.minibatches import Metrics
+from tropism.algorithms.common import on_policy
+from tropism.algorithms.common.base import optimizer_for
+from tropism.algorithms.common.critic import Critic
 from tropism.core.moments import mean
-from tropism.core.returns import generalized_advantages
+from tropism.core.pytrees import select
 from tropism.core.schedules import Weight
 from tropism.core.settings import Count
-from tropism.core.spaces import Problem
-from tropism.core.trajectory import Trajectory
-from tropism.core.trees import select
+from tropism.core.types import Metrics
+from tropism.data.episode_buffer import Episodes
+from tropism.data.returns import generalized_advantages
+from tropism.data.trajectory import Trajectory
 from tropism.optim.optimizer import Slots
 from tropism.policy.actor import Actor
-from tropism.replay.episodes import Episodes
+from tropism.spaces.space import Problem
 
 
 class VPGState(eqx.Module):

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 import tropism
-from tropism.cli import episodes, looking, running, shipping, tuning
-from tropism.core.errors import TropismError, TropismWarning
+from tropism.cli import export, inspect, record, train, tune
+from tropism.utils.errors import TropismError, TropismWarning
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -18,10 +18,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_COMMANDS: list[Callable[..., None]] = [running.train, running.resume, running.evaluate]
-_COMMANDS += [looking.plot, looking.inspect, looking.check]
-_COMMANDS += [shipping.export, shipping.distill, shipping.rules]
-_COMMANDS += [episodes.record, episodes.imitate, tuning.tune]
+_COMMANDS: list[Callable[..., None]] = [train.train, train.resume, train.evaluate]
+_COMMANDS += [inspect.plot, inspect.inspect, inspect.check]
+_COMMANDS += [export.export, export.distill, export.rules]
+_COMMANDS += [record.record, record.imitate, tune.tune]
 for _command in _COMMANDS:
     app.command()(_command)
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import tropism
-from tropism.core.errors import TropismError
+from tropism.utils.errors import TropismError
 
 Env = Annotated[
     str,
@@ -87,7 +87,7 @@ def environment_of(
     """The environment and its arguments: as given, or else those of the agent's run folder."""
     from tropism.cli.env_arguments import _parameters
     from tropism.cli.saved import saved_arguments
-    from tropism.envs import source
+    from tropism.envs import env_spec
     from tropism.storage.runs import Run
 
     near = [Run(folder) for folder in (run, run.parent, run.parent.parent)]
@@ -99,19 +99,21 @@ def environment_of(
         raise TropismError(f"{run} does not name its environment. Add --env ENV.")
     if env is None and ":" in str(own):
         raise TropismError(
-            f"The run's environment, {source.shown(trained)}, needs an import, and nothing that a "
-            "file names is imported. If you trust it, run: "
+            f"The run's environment, {env_spec.shown(trained)}, needs an import, and nothing that "
+            "a file names is imported. If you trust it, run: "
             + shlex.join([*command, "--env", str(own)])
         )
     import_from_current_folder(env)
-    env, names = env or str(own), source.shown_arguments(trained).keys()
+    env, names = env or str(own), env_spec.shown_arguments(trained).keys()
     if names and env.rpartition(":")[2] != str(own or trained.get("env_name")).rpartition(":")[2]:
         accepted = _parameters(env).keys()
         if not (names <= accepted or (own is None and (names & accepted or "kwargs" in accepted))):
-            print(f"{env} does not get the arguments of {source.shown(trained)}.", file=sys.stderr)
+            print(
+                f"{env} does not get the arguments of {env_spec.shown(trained)}.", file=sys.stderr
+            )
             trained = {}
     kwargs = saved_arguments(trained, env, env_args)
     if kwargs:
-        call = source.shown({"env": env, "env_kwargs": source.encode(kwargs)})
+        call = env_spec.shown({"env": env, "env_kwargs": env_spec.encode(kwargs)})
         print(f"The environment is {call}.", file=sys.stderr)
     return env, kwargs

@@ -13,9 +13,9 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tropism.cli import options
-from tropism.core.errors import TropismError, TropismWarning
-from tropism.core.literals import read_value
+from tropism.cli import config_files
+from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.literals import read_value
 
 _NONE = type(None)
 _TEXT = (str, os.PathLike)
@@ -37,9 +37,9 @@ def read_env_args(
     result = copy.deepcopy(dict(saved or {}))
     declared = _parameters(env) if env and assignments else {}
     for assignment in assignments or ():
-        key, text = options.split(assignment)
+        key, text = config_files.split(assignment)
         first, *rest = key.split(".")
-        table, name = options.reach(result, [first.replace("-", "_"), *rest])
+        table, name = config_files.reach(result, [first.replace("-", "_"), *rest])
         kinds = set() if rest else declared.get(name, set())
         earlier = table.get(name)
         if not kinds - {_NONE} and isinstance(earlier, str) and read_value(earlier) != earlier:
@@ -86,7 +86,7 @@ def _parameters(env: str) -> dict[str, set[type]]:
     import gymnasium
     from gymnasium.envs import registration
 
-    from tropism.envs.opening import _resolve
+    from tropism.envs.factory import _resolve
 
     factory, registered = _resolve(env), {}
     if isinstance(factory, functools.partial) and factory.func is gymnasium.make:

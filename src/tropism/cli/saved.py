@@ -35,10 +35,10 @@ def saved_arguments(
     description: Mapping[str, Any], env: str | None, env_args: list[str] | None
 ) -> dict[str, Any]:
     """Return the run's arguments with `--env-arg` applied, or ask for those that were withheld."""
-    from tropism.envs import source
+    from tropism.envs import env_spec
 
     complete = None
     with contextlib.suppress(tropism.TropismError):
-        complete = source.arguments(description)
+        complete = env_spec.arguments(description)
     given = read_env_args(env, env_args, complete)
-    return source.arguments(description, given) if complete is None else given
+    return env_spec.arguments(description, given) if complete is None else given

@@ -1,1 +1,1 @@
-"""Spaces, settings and the mathematics that every algorithm shares."""
+"""Settings, schedules and basic JAX utilities. Nothing here knows about spaces."""

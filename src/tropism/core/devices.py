@@ -11,7 +11,7 @@ from jax.custom_batching import custom_vmap
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Array
 
-from tropism.core.errors import TropismError
+from tropism.utils.errors import TropismError
 
 T = TypeVar("T")
 Devices = tuple[Any, ...]

@@ -1,15 +1,16 @@
 """A pytree of float arrays, held as one vector."""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
-from tropism.core.leaves import AnyArray
-from tropism.core.spaces import consecutive
+from tropism.core.types import AnyArray
 
 
 @jax.tree_util.register_dataclass
@@ -33,3 +34,9 @@ class Flat:
     def tree(self) -> Any:
         pieces = zip(consecutive(map(math.prod, self.shapes)), self.shapes, strict=True)
         return self.structure.unflatten(self.vector[at].reshape(shape) for at, shape in pieces)
+
+
+def consecutive(sizes: Iterable[int]) -> tuple[slice, ...]:
+    """The slices that cut a vector into pieces of these sizes."""
+    edges = itertools.accumulate(sizes, initial=0)
+    return tuple(slice(start, stop) for start, stop in itertools.pairwise(edges))

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from tropism.core.errors import TropismError
-from tropism.core.limits import host_memory
+from tropism.utils.errors import TropismError
+from tropism.utils.limits import host_memory
 
 
 class Need(NamedTuple):

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from tropism.core.schedules import Scalar
+from tropism.core.types import Scalar
 
 
 def mean(x: Float[Array, "*rows"], valid: Bool[Array, "*rows"]) -> Float[Array, ""]:

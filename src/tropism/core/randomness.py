@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
-from tropism.core.leaves import AnyArray
+from tropism.core.types import AnyArray
 
 Words = UInt32[AnyArray, "*B 2"]
 """What a key holds."""

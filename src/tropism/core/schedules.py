@@ -12,11 +12,12 @@ import pydantic
 from jax import Array
 from jax.typing import ArrayLike
 
-from tropism.core.bare import Form, form_of
-from tropism.core.counts import read_count
-from tropism.core.errors import TropismError, suggest
-from tropism.core.literals import read_value
+from tropism.core.flattened import Form, form_of
 from tropism.core.settings import Positive, Settings
+from tropism.core.types import Scalar
+from tropism.utils.errors import TropismError, suggest
+from tropism.utils.literals import read_value
+from tropism.utils.parsing import read_count
 
 T = TypeVar("T")
 
@@ -109,9 +110,6 @@ Fraction = Annotated[float | Schedule, _within(0, 1, "between 0 and 1")]
 Weight = Annotated[float | Schedule, _within(0, math.inf, "0 or more")]
 
 Limit = Annotated[float | Schedule, _within(math.ulp(0), math.inf, "above 0, or None for no limit")]
-
-Scalar = Any
-"""A float setting inside `update`, where `Timetable.at` has replaced each schedule by its value."""
 
 
 def now(setting: float | Schedule) -> Scalar:

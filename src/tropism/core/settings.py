@@ -13,9 +13,9 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar, dataclass_transform
 import jax
 import pydantic
 
-from tropism.core.counts import POINT_BETWEEN_THOUSANDS, read_count
-from tropism.core.errors import TropismError, suggest
-from tropism.core.foreign import Static
+from tropism.core.static import Static
+from tropism.utils.errors import TropismError, suggest
+from tropism.utils.parsing import POINT_BETWEEN_THOUSANDS, read_count
 
 S = TypeVar("S", bound="Settings")
 

@@ -8,19 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tropism.agent import learning
-from tropism.agent.learner import Learner, uninterrupted
+from tropism.agent import update
+from tropism.agent.learner import Learner
 from tropism.agent.saving import Progress
 from tropism.core import devices
-from tropism.core.errors import Diverged
-from tropism.core.reading import located
-from tropism.core.trees import is_key
-from tropism.drivers import program
-from tropism.drivers.program import Sums
-from tropism.drivers.rollout import Lanes, fault_messages
-from tropism.envs.compiled import CompiledEnv, pack
+from tropism.core.pytrees import is_key
+from tropism.drivers import compiled_loop
+from tropism.drivers.compiled_loop import Sums
+from tropism.drivers.compiled_rollout import Lanes, fault_messages
+from tropism.envs.compiled.base import CompiledEnv, pack
+from tropism.metrics.accumulator import Episodes, Tally
 from tropism.policy.host import DIVERGED
-from tropism.reports.tally import Episodes, Tally
+from tropism.spaces.validation import located
+from tropism.utils.errors import Diverged
+from tropism.utils.signals import uninterrupted
 
 _CALL_SECONDS = 0.2
 """Returning to Python costs about a millisecond, so one call computes rows for about this long."""
@@ -28,7 +29,10 @@ _CALL_SECONDS = 0.2
 _EVER = "lanes/ever/"
 
 _run = jax.jit(
-    program.run, static_argnums=(8, 9), donate_argnums=0, compiler_options=learning.COMPILER_OPTIONS
+    compiled_loop.run,
+    static_argnums=(8, 9),
+    donate_argnums=0,
+    compiler_options=update.COMPILER_OPTIONS,
 )
 
 
@@ -39,7 +43,7 @@ class CompiledDriver:
         self._learner = learner
         self._env = pack(env)
         problem = learner.problem
-        masked = learner.masked | set(program.masked_parts(self._env, problem))
+        masked = learner.masked | set(compiled_loop.masked_parts(self._env, problem))
         self._static = problem, tuple(sorted(masked))
         self._rows_per_call = 1
         self._sound = True
@@ -49,7 +53,7 @@ class CompiledDriver:
     def start(self) -> None:
         learner = self._learner
         seed = np.uint32(learner.env_seed())
-        self._hold(program.start(self._env, seed, learner.actor.carry_size, *self._static))
+        self._hold(compiled_loop.start(self._env, seed, learner.actor.carry_size, *self._static))
         learner.masked = set(self._static[1])
 
     def progress(self) -> Progress:
@@ -105,7 +109,7 @@ class CompiledDriver:
 
 
 def rows_per_call(seconds_each: float) -> int:
-    return min(math.ceil(_CALL_SECONDS / seconds_each), program.MOST_ROWS)
+    return min(math.ceil(_CALL_SECONDS / seconds_each), compiled_loop.MOST_ROWS)
 
 
 def named_lanes(lanes: Lanes) -> Progress:

@@ -6,9 +6,9 @@ from typing import Any
 
 from tropism.agent.collector import Client, Collector, Share
 from tropism.agent.saving import Progress
-from tropism.drivers.journal import Journal
+from tropism.drivers.action_log import Journal
 from tropism.envs.host import EnvList, HostEnvs, refuse_running_statistics
-from tropism.reports.tally import Tally
+from tropism.metrics.accumulator import Tally
 
 
 class HostDriver:

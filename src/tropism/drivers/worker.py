@@ -5,17 +5,17 @@ import time
 from typing import Any, NamedTuple
 
 from tropism.agent.collector import Share
-from tropism.agent.learning import Clock
 from tropism.agent.saving import Progress
-from tropism.core.bare import Bare
-from tropism.core.spaces import Problem
-from tropism.core.trajectory import Trajectory
+from tropism.agent.update import Clock
+from tropism.cluster.remote import Home
+from tropism.core.flattened import Bare
+from tropism.data.trajectory import Trajectory
 from tropism.drivers.host import HostDriver
-from tropism.engines.remote import Home
-from tropism.envs.portable import Portable
-from tropism.envs.tended import Tended
+from tropism.envs.restartable import Tended
+from tropism.envs.source import Portable
+from tropism.metrics.accumulator import Tally
 from tropism.policy.actor import Actor
-from tropism.reports.tally import Tally
+from tropism.spaces.space import Problem
 
 
 class Orders(NamedTuple):

@@ -14,8 +14,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from tropism.core.credentials import MASK, is_credential, named_items, redact
-from tropism.envs.origins import Generator
+from tropism.envs.rng_state import Generator
+from tropism.utils.credentials import MASK, is_credential, named_items, redact
 
 _STRETCH = 50_000
 """Iterations of PBKDF2, which slow down the guessing of a credential that nothing marks as one."""

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from tropism.core.masks import INFO_KEYS, find_mask
-from tropism.core.reading import STEP, require_result
-from tropism.envs.origins import Origin
+from tropism.envs.rng_state import Origin
 from tropism.envs.seeding import Seeder
 from tropism.envs.wrappers import explain_old_interface, require_no_running_statistics
+from tropism.spaces.masks import INFO_KEYS, find_mask
+from tropism.spaces.validation import STEP, require_result
 
 Env = gymnasium.Env[Any, Any]
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tropism.core.errors import TropismWarning
-from tropism.core.reading import RESET, require_result
-from tropism.envs.origins import Origin, generator_states, set_generator_states
+from tropism.envs.rng_state import Origin, generator_states, set_generator_states
 from tropism.envs.wrappers import Env, explain_old_interface, is_standard, layers
+from tropism.spaces.validation import RESET, require_result
+from tropism.utils.errors import TropismWarning
 
 SETTING = "seed_every_reset"
 """The key in an environment's `metadata` by which it may decide the matter itself."""

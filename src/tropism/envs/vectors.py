@@ -10,14 +10,14 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from tropism.core.errors import TropismError, TropismWarning
-from tropism.core.reading import STEP, require_result
-from tropism.core.spaces import Space
-from tropism.envs import sharing
+from tropism.envs import shared_state
 from tropism.envs.host import EnvList, HostEnvs, Vector
-from tropism.envs.origins import Origin
+from tropism.envs.rng_state import Origin
 from tropism.envs.seeding import Seeder
 from tropism.envs.wrappers import Env
+from tropism.spaces.space import Space
+from tropism.spaces.validation import STEP, require_result
+from tropism.utils.errors import TropismError, TropismWarning
 
 
 @contextlib.contextmanager
@@ -46,13 +46,13 @@ def open_vector(env: VectorEnv[Any, Any, Any]) -> Iterator[HostEnvs]:
 def _conflict(singles: list[Env]) -> str | None:
     if len({id(single.unwrapped) for single in singles}) < len(singles):
         return "The vector environment holds the same environment more than once"
-    return sharing.conflict(singles[0], singles[1]) if len(singles) > 1 else None
+    return shared_state.conflict(singles[0], singles[1]) if len(singles) > 1 else None
 
 
 def _require_fresh_observations(vector: AsyncVectorEnv) -> None:
     """Its processes reset before they send a final observation, and cannot be made to copy it."""
     with contextlib.closing(vector.env_fns[0]()) as env:  # The vector made one here too.
-        overwritten = sharing.reset_overwrites(env)
+        overwritten = shared_state.reset_overwrites(env)
     if overwritten:
         raise TropismError(
             f"{type(env.unwrapped).__name__} reuses the buffer of its observation, so an "

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from tropism.core.counts import read_number
+from tropism.utils.parsing import read_number
 
 STEP_SECONDS = 600.0
 _LOOKS = 10

@@ -8,8 +8,8 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
-from tropism.core.errors import TropismError
-from tropism.core.reading import RESET, STEP
+from tropism.spaces.validation import RESET, STEP
+from tropism.utils.errors import TropismError
 
 Env = gymnasium.Env[Any, Any]
 

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from tropism.core.errors import TropismError
-from tropism.core.foreign import Packed
-from tropism.core.spaces import Space
+from tropism.core.static import Packed
 from tropism.nn.encoders import flags
+from tropism.spaces.space import Space
+from tropism.utils.errors import TropismError
 
 
 class Custom(eqx.Module):

@@ -11,16 +11,17 @@ from gymnasium import spaces
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from tropism.core import randomness
-from tropism.core.distributions import Distribution, Gaussian, Product
-from tropism.core.leaves import Box, Choice, Leaf
+from tropism.core.flat import consecutive
 from tropism.core.moments import Moments
-from tropism.core.normalization import Normalizer, flagged
-from tropism.core.spaces import ActionSpace, Problem, consecutive
-from tropism.core.trajectory import Trajectory
+from tropism.data.trajectory import Trajectory
+from tropism.nn.distributions import Distribution, Gaussian, Product
 from tropism.nn.heads import ProductHead
 from tropism.nn.layers import MLP
-from tropism.nn.memory import CELLS, Cell
 from tropism.nn.network import Inputs, Network
+from tropism.nn.normalization import Normalizer, flagged
+from tropism.nn.recurrent import CELLS, Cell
+from tropism.spaces.leaf import Box, Choice, Leaf
+from tropism.spaces.space import ActionSpace, Problem
 
 _LEAST_STD = 0.01
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.core import randomness
-from tropism.core.leaves import Box, Choice, Leaf
-from tropism.core.normalization import as_image, flagged, image_axis
-from tropism.core.spaces import MASK_KEY, Space
 from tropism.nn.layers import Dense, product, random_weights
+from tropism.nn.normalization import as_image, flagged, image_axis
+from tropism.spaces.leaf import Box, Choice, Leaf
+from tropism.spaces.space import MASK_KEY, Space
 
 
 class Convolution(eqx.Module):

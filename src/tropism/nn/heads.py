@@ -10,15 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from tropism.core import distributions
-from tropism.core.distributions import Distribution
-from tropism.core.groups import Group, groups_of, most_options
-from tropism.core.leaves import Box, Choice, Leaf
-from tropism.core.mixture import Mixture
-from tropism.core.schedules import Scalar
-from tropism.core.spaces import ActionSpace, consecutive
+from tropism.core.flat import consecutive
+from tropism.core.types import Scalar
+from tropism.nn import distributions
+from tropism.nn.distributions import Distribution
+from tropism.nn.joint import Mixture
 from tropism.nn.layers import Dense
 from tropism.nn.tree import Tree
+from tropism.spaces.groups import Group, groups_of, most_options
+from tropism.spaces.leaf import Box, Choice, Leaf
+from tropism.spaces.space import ActionSpace
 
 Family = Literal["gaussian", "squashed", "beta"]
 

@@ -10,18 +10,18 @@ import pydantic
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from tropism.core import randomness
-from tropism.core.errors import TropismError
-from tropism.core.missing import Missing, MissingCodes
-from tropism.core.normalization import Normalizer
+from tropism.core.pytrees import over_rows
 from tropism.core.settings import AnyCase, Count, Settings, one_of
-from tropism.core.spaces import Space
-from tropism.core.trajectory import Trajectory
-from tropism.core.trees import over_rows
+from tropism.data.trajectory import Trajectory
 from tropism.nn.custom import Custom
 from tropism.nn.encoders import Encoder, Features
 from tropism.nn.layers import ACTIVATIONS, MLP, Dense
-from tropism.nn.memory import CELLS, Cell
+from tropism.nn.normalization import Normalizer
+from tropism.nn.recurrent import CELLS, Cell
 from tropism.nn.tree import Tree
+from tropism.spaces.missing import Missing, MissingCodes
+from tropism.spaces.space import Space
+from tropism.utils.errors import TropismError
 
 Inputs = dict[str, Array]
 

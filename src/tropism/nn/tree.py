@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from tropism.core.leaves import AnyArray, HostArray
+from tropism.core.types import AnyArray, HostArray
 from tropism.nn.layers import random_weights
 
 BETA, GATE_NORM, LEAF_GAIN = 10.0, 0.15, 4.0

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tropism.core.schedules import Scalar
+from tropism.core.types import Scalar
 
 Vector = Float[Array, " n"]
 

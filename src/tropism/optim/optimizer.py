@@ -11,7 +11,7 @@ import optax
 from jaxtyping import Array, Float
 
 from tropism.core.flat import Flat
-from tropism.core.schedules import Scalar
+from tropism.core.types import Scalar
 from tropism.optim.sign import add_sign, power_sign
 
 Parameters = TypeVar("Parameters")

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from tropism.core.errors import TropismError, suggest
+from tropism.utils.errors import TropismError, suggest
 
 Decay = Literal["constant", "linear", "cosine", "restart"]
 

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from tropism.core.distributions import Distribution
-from tropism.core.normalization import Normalizer
-from tropism.core.spaces import ActionSpace
-from tropism.core.trajectory import Trajectory
+from tropism.data.trajectory import Trajectory
+from tropism.nn.distributions import Distribution
 from tropism.nn.heads import Head
 from tropism.nn.layers import Dense
 from tropism.nn.network import Backbone
+from tropism.nn.normalization import Normalizer
 from tropism.nn.tree import Tree
 from tropism.policy.exploration import Exploration
+from tropism.spaces.space import ActionSpace
 
 
 class Actor(eqx.Module):

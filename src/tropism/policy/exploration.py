@@ -4,9 +4,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tropism.core.distributions import standard_normal
-from tropism.core.spaces import ActionSpace, consecutive
+from tropism.core.flat import consecutive
+from tropism.nn.distributions import standard_normal
 from tropism.nn.heads import UniformHead
+from tropism.spaces.space import ActionSpace
 
 
 class Exploration(eqx.Module):

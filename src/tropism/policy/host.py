@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from tropism.core.bare import Bare, Form
-from tropism.core.errors import Diverged
-from tropism.core.leaves import Box, HostArray, all_true
-from tropism.graph import in_numpy
-from tropism.graph.tracing import Unsupported, trace
+from tropism.backends import numpy_backend
+from tropism.backends.tracing import Unsupported, trace
+from tropism.core.flattened import Bare, Form
+from tropism.core.types import HostArray
+from tropism.spaces.leaf import Box, all_true
+from tropism.utils.errors import Diverged
 
 DIVERGED = (
     "The policy's output is not finite, so training has diverged. "
@@ -58,7 +59,7 @@ class _Program:
         ]
         self.bind: Callable[[Sequence[Any]], Bound] = functools.partial(_in_xla, jax.jit(act))
         with contextlib.suppress(Unsupported):
-            program = in_numpy.Program(trace(act, shapes, arguments), len(shapes))
+            program = numpy_backend.Program(trace(act, shapes, arguments), len(shapes))
             if program.work <= _NUMPY_WORK:
                 self.bind = program.bind
 

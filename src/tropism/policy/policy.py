@@ -9,13 +9,13 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from tropism.core.bare import Bare
-from tropism.core.errors import TropismError
-from tropism.core.extras import require_extra
-from tropism.core.reading import read_observation
-from tropism.core.spaces import Problem
+from tropism.core.flattened import Bare
 from tropism.policy.actor import Actor
 from tropism.policy.host import HostActor
+from tropism.spaces.space import Problem
+from tropism.spaces.validation import read_observation
+from tropism.utils.errors import TropismError
+from tropism.utils.optional import require_extra
 
 
 class Policy:
@@ -78,7 +78,7 @@ class Policy:
                 policy would refuse. By default it has one if there are masks or continuous actions.
         """
         require_extra("export", "Exporting", "onnx", "onnxruntime")
-        from tropism.policy.export import export
+        from tropism.policy.export.to_onnx import export
 
         noisy = self._seed is not None
         export(self._actor, self._masked, Path(path).expanduser(), noisy=noisy, valid=valid)

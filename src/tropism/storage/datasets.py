@@ -11,11 +11,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from tropism.core.errors import TropismError
-from tropism.core.extras import require_extra
-from tropism.core.spaces import MASK_KEY, Node, Problem
-from tropism.core.writing import writing
+from tropism.spaces.space import MASK_KEY, Node, Problem
 from tropism.storage import migrations
+from tropism.utils.errors import TropismError
+from tropism.utils.files import writing
+from tropism.utils.optional import require_extra
 
 _VERSIONED = re.compile(r"[-\w/]+-v\d+")
 _OURS = "tropism"

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from tropism.core.errors import TropismError
 from tropism.core.flat import Flat
-from tropism.core.leaves import HostArray
+from tropism.core.types import HostArray
+from tropism.utils.errors import TropismError
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from tropism.core.writing import writing
 from tropism.storage.runs import Run
+from tropism.utils.files import writing
 
 
 class RunGroup:

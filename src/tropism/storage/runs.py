@@ -9,12 +9,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from tropism.core.credentials import redact_command
-from tropism.core.errors import TropismError, TropismWarning
-from tropism.core.leaves import HostArray
-from tropism.core.writing import write_atomically, writing
-from tropism.envs import source
-from tropism.storage import files, migrations
+from tropism.core.types import HostArray
+from tropism.envs import env_spec
+from tropism.storage import migrations, tensor_file
+from tropism.utils.credentials import redact_command
+from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.files import write_atomically, writing
 
 _LIBRARIES = ("tropism", "jax", "equinox", "optax", "gymnasium", "numpy")
 
@@ -48,7 +48,7 @@ class Run:
                 words += [option, env] if isinstance(env, str) and ":" in env else []
             if (cluster := about.get("staffing", {}).get("cluster")) not in (None, "ray"):
                 words += ["--cluster", str(cluster)]
-            withheld = [f"--env-arg {name}=..." for name in source.withheld(about)]
+            withheld = [f"--env-arg {name}=..." for name in env_spec.withheld(about)]
         return " ".join([redact_command(words), *withheld])
 
     @contextlib.contextmanager
@@ -177,17 +177,17 @@ class Run:
         if self._metrics.exists():
             with writing(self._metrics), self._metrics.open("ab") as file:
                 os.fsync(file.fileno())
-        files.write_arrays(self._checkpoint(steps), arrays, header)
+        tensor_file.write_arrays(self._checkpoint(steps), arrays, header)
         for old in self.checkpoints()[KEPT_CHECKPOINTS:]:
             old.unlink()
 
     def read_newest(self) -> tuple[Path, dict[str, HostArray], dict[str, Any]]:
         """The newest checkpoint that is whole."""
-        damaged: list[files.Damaged] = []
+        damaged: list[tensor_file.Damaged] = []
         for path in self.checkpoints():
             try:
-                arrays, header = files.read_arrays(path)
-            except files.Damaged as error:
+                arrays, header = tensor_file.read_arrays(path)
+            except tensor_file.Damaged as error:
                 damaged.append(error)
                 continue
             for skipped in damaged:

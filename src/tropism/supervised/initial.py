@@ -7,10 +7,10 @@ from jaxtyping import PRNGKeyArray
 
 from tropism.core import randomness
 from tropism.core.memory import Need, activation_bytes, bytes_of, require_room
-from tropism.core.normalization import Normalizer
-from tropism.core.spaces import Space
 from tropism.nn.layers import Dense
 from tropism.nn.network import Backbone, Network, last_layer
+from tropism.nn.normalization import Normalizer
+from tropism.spaces.space import Space
 from tropism.supervised.predictor import Predictor
 
 _COPIES = 4

@@ -6,8 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from tropism.core.leaves import HostArray
-from tropism.core.schedules import Scalar
+from tropism.core.types import HostArray, Scalar
 from tropism.nn.tree import Tree
 
 _BALANCED, _FADE = 0.5, 4

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
-from tropism.core.leaves import AnyArray
 from tropism.core.moments import mean
-from tropism.core.normalization import Normalizer
+from tropism.core.types import AnyArray
 from tropism.nn.network import Backbone
+from tropism.nn.normalization import Normalizer
 from tropism.nn.tree import Tree
 
 Terms = dict[str, Array]

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from tropism.core.leaves import HostArray
+from tropism.core.types import HostArray
 from tropism.nn.encoders import Features
 from tropism.nn.tree import Tree, children, past_pruned
-from tropism.supervised.descent import in_blocks, totals
 from tropism.supervised.predictor import Examples, Loss, Predictor, by_leaf
+from tropism.supervised.trainer import in_blocks, totals
 
 _NEEDLESS = 0.01
 """If all gates were needless, pruning them would add at most this to the mean miss."""

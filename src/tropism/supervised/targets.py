@@ -13,12 +13,20 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from tropism.core.errors import TropismError, TropismWarning, suggest
-from tropism.core.foreign import Static
-from tropism.core.leaves import AnyArray, HostArray
-from tropism.core.spaces import consecutive
-from tropism.supervised import tables
+from tropism.core.flat import consecutive
+from tropism.core.static import Static
+from tropism.core.types import AnyArray, HostArray
+from tropism.supervised.inputs import (
+    FEW_LABELS,
+    encode,
+    padded,
+    question_numbers_as_text,
+    require_numbers,
+    require_shape,
+    rows_of,
+)
 from tropism.supervised.predictor import Loss, Terms
+from tropism.utils.errors import TropismError, TropismWarning, suggest
 
 CROSS_ENTROPY = "cross_entropy"
 
@@ -108,12 +116,12 @@ class Target:
     def of(
         cls, name: str, array: HostArray, real: HostArray, stepwise: bool, loss: Any, weight: float
     ) -> Self:
-        rows = tables.rows_of(name, array, real, stepwise=stepwise)
+        rows = rows_of(name, array, real, stepwise=stepwise)
         shape, classes, labels = rows.shape[1:], None, rows.dtype.kind != "f"
         if loss is None and rows.dtype.kind in "iu":
             _question_whole_numbers(name, len(np.unique(rows)))
         elif loss is None and rows.dtype.kind == "U":
-            tables.question_numbers_as_text(name, rows, f"give loss={CROSS_ENTROPY!r}")
+            question_numbers_as_text(name, rows, f"give loss={CROSS_ENTROPY!r}")
         loss = loss or (CROSS_ENTROPY if labels else "squared")
         loss = loss.lower() if isinstance(loss, str) else loss
         if not callable(loss) and loss not in (known := [*_OF_ERROR, CROSS_ENTROPY]):
@@ -126,7 +134,7 @@ class Target:
             shape = (*shape, len(classes)) if labels else shape
             mean, std = np.zeros(math.prod(shape)), np.ones(math.prod(shape))
         else:
-            flat = tables.require_numbers(name, rows).reshape(len(rows), -1).astype(float)
+            flat = require_numbers(name, rows).reshape(len(rows), -1).astype(float)
             mean, std = flat.mean(0), flat.std(0)
         large = (std > 0) & (abs(mean) > _LARGE_MEAN * std) & (not callable(loss))
         mean, offset = np.where(large, 0.0, mean), np.where(large, mean, 0.0)
@@ -140,18 +148,18 @@ class Target:
     def read(self, array: HostArray, real: HostArray) -> tuple[HostArray, HostArray]:
         """Its values `[N, T, width]`, and the weights that make a mean over real steps its mean."""
         name, shape = self.name, self.cost.shape
-        rows = tables.rows_of(name, array, real, stepwise=self.stepwise)
+        rows = rows_of(name, array, real, stepwise=self.stepwise)
         if self.classes is None:
-            rows = tables.require_numbers(name, rows)
+            rows = require_numbers(name, rows)
         elif rows.dtype.kind != "f" or rows.ndim <= len(shape):
-            index = tables.encode(name, tables.require_shape(name, rows, shape[:-1]), self.classes)
+            index = encode(name, require_shape(name, rows, shape[:-1]), self.classes)
             rows = index[..., None] == np.arange(len(self.classes))
         elif rows.min() < 0 or not np.allclose(rows.sum(-1), 1, atol=0.01):
             raise TropismError(f"For {CROSS_ENTROPY}, {name} must hold {_CLASSES}.")
-        rows = tables.require_shape(name, rows, shape).reshape(len(rows), -1)
+        rows = require_shape(name, rows, shape).reshape(len(rows), -1)
         rows = (rows - self.offset if self.offset.any() else rows).astype(np.float32)
         where = real if self.stepwise else real & (real[:, ::-1].cumsum(1)[:, ::-1] == 1)
-        values = np.where(where[..., None], tables.padded(rows, where), self.cost.mean)
+        values = np.where(where[..., None], padded(rows, where), self.cost.mean)
         return values, where * np.float32(real.sum() / where.sum())
 
 
@@ -161,7 +169,7 @@ def _question_whole_numbers(name: str, distinct: int) -> None:
         f"{name} holds {distinct} different whole numbers. Give loss='squared' if they are "
         f"amounts, or loss={CROSS_ENTROPY!r} if they are classes."
     )
-    if distinct > 2 * tables.FEW_LABELS:
+    if distinct > 2 * FEW_LABELS:
         raise TropismError(message)
-    if distinct > tables.FEW_LABELS:
+    if distinct > FEW_LABELS:
         warnings.warn(f"{message} They are taken as classes.", TropismWarning, stacklevel=5)

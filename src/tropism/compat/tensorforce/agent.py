@@ -12,19 +12,24 @@ from typing import Any
 import numpy as np
 
 import tropism
-from tropism.compat.tensorforce import keeping, traces
+from tropism.compat.tensorforce import saving, traces
+from tropism.compat.tensorforce.adapters import Episode, Episodic, Learning, Player, stretched
 from tropism.compat.tensorforce.arguments import (
     Arguments,
     approximated,
     refusal,
     specified,
 )
-from tropism.compat.tensorforce.fixed import unlearning
-from tropism.compat.tensorforce.players import Episode, Episodic, Learning, Player, stretched
+from tropism.compat.tensorforce.constant import unlearning
 from tropism.compat.tensorforce.specs import Flat, Interface
-from tropism.compat.tensorforce.translation import AGENTS, Translation, Translator, as_source
-from tropism.core.counts import read_count, read_number
-from tropism.core.errors import TropismError, TropismWarning, suggest
+from tropism.compat.tensorforce.translation.settings import (
+    AGENTS,
+    Translation,
+    Translator,
+    as_source,
+)
+from tropism.utils.errors import TropismError, TropismWarning, suggest
+from tropism.utils.parsing import read_count, read_number
 
 Folder = str | os.PathLike[str]
 
@@ -67,16 +72,16 @@ class Agent:
         if (directory := directory or saver.get("directory")) is None:
             raise TropismError("Agent.load needs a directory.")
         name = filename or saver.get("filename") or "agent"
-        file, saved = keeping.find(Path(directory).expanduser(), name)
+        file, saved = saving.find(Path(directory).expanduser(), name)
         kind, given = specified(kwargs.pop("agent", None), "agent", kwargs)
         given = {**saved["arguments"], **_taken_from(environment), **given}
         loaded = Agent(
-            getattr(kind, "_key", kind) or saved["agent"], given, keeping.weights_of(file)
+            getattr(kind, "_key", kind) or saved["agent"], given, saving.weights_of(file)
         )
         loaded.timesteps, loaded.episodes, loaded.updates = saved["counts"]
         loaded._interface.masked.update(saved["masked"])
         if isinstance(loaded._player, Episodic):
-            traces.load_batch(keeping.batch_of(file), loaded._player)
+            traces.load_batch(saving.batch_of(file), loaded._player)
         if loaded._saver is not None:
             loaded._saver.last = getattr(loaded, loaded._saver.unit)
             loaded._saver.held = loaded._counts
@@ -114,7 +119,7 @@ class Agent:
         self.native = self._player.native
         self._open(*(None if x is None else Arguments(name, x) for name, x in extras.items()))
         fresh = self._saver if weights is None else None
-        if fresh and keeping.versions(fresh.folder, fresh.name):
+        if fresh and saving.versions(fresh.folder, fresh.name):
             raise TropismError(
                 f"The saver's directory {fresh.folder} holds checkpoints. Go on from them "
                 "with Agent.load, or choose another directory."
@@ -153,9 +158,9 @@ class Agent:
 
     def _open(self, *given: Arguments | None) -> None:
         saver, summarizer, recorder = given
-        self._saver = None if saver is None else keeping.Saver(saver, self._name)
+        self._saver = None if saver is None else saving.Saver(saver, self._name)
         self._recorder = None if recorder is None else traces.Recorder(recorder, self._interface)
-        self._summarizer = None if summarizer is None else keeping.Summarizer(summarizer)
+        self._summarizer = None if summarizer is None else saving.Summarizer(summarizer)
 
     def __str__(self) -> str:
         """As Python for native settings."""
@@ -314,7 +319,7 @@ class Agent:
         if self._saver is not None and self._saver.due(getattr(self, self._saver.unit)):
             self._checkpoint(self._saver)
 
-    def _checkpoint(self, saver: keeping.Saver) -> None:
+    def _checkpoint(self, saver: saving.Saver) -> None:
         self._write(saver.folder, saver.name, saver.unit, by_saver=True)
         saver.saved(getattr(self, saver.unit))
         saver.held = self._counts
@@ -372,8 +377,8 @@ class Agent:
     ) -> str:
         """Write a native agent's file and a description beside it, and return the former's path."""
         if format == "saved-model":
-            raise refusal("format='saved-model'", keeping.RETRAIN.partition(". ")[2])
-        if format not in _FORMATS or append not in (None, *keeping.UNITS):
+            raise refusal("format='saved-model'", saving.RETRAIN.partition(". ")[2])
+        if format not in _FORMATS or append not in (None, *saving.UNITS):
             raise TropismError(f"There is no format={format!r} with append={append!r}.")
         if format != "checkpoint":
             approximated("format", "the agent is saved as safetensors, for Agent.load")
@@ -384,14 +389,14 @@ class Agent:
             raise TropismError("An agent that is a function cannot be saved.")
         file = folder / (f"{name}-{getattr(self, unit)}.json" if unit else f"{name}.json")
         if isinstance(self._player, Episodic):
-            traces.save_batch(keeping.batch_of(file), self._player)
+            traces.save_batch(saving.batch_of(file), self._player)
         if self.native is not None:
             with warnings.catch_warnings(action="ignore", category=TropismWarning):
-                self.native.save(keeping.weights_of(file), replay=True)
+                self.native.save(saving.weights_of(file), replay=True)
         facts = {"agent": self._kind, "arguments": self._arguments, "by_saver": by_saver}
         facts |= {"name": name, "counts": self._counts, "masked": sorted(self._interface.masked)}
-        keeping.describe(file, facts)
-        return str(keeping.weights_of(file) if self.native else file)
+        saving.describe(file, facts)
+        return str(saving.weights_of(file) if self.native else file)
 
     def close(self) -> None:
         """Write what the saver, the recorder and the summarizer still hold."""

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from tropism.compat.tensorforce.agent import Agent
 from tropism.compat.tensorforce.submodules import alias
-from tropism.core.errors import TropismError
+from tropism.utils.errors import TropismError
 
 _BY_EPISODES = ("max_episode_timesteps", "batch_size")
 _BY_TIMESTEPS = ("batch_size", "max_episode_timesteps")

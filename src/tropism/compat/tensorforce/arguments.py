@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tropism.core.errors import TropismError, TropismWarning, suggest
-from tropism.core.limits import NESTING
+from tropism.utils.errors import TropismError, TropismWarning, suggest
+from tropism.utils.limits import NESTING
 
 _REQUIRED: Any = object()
 

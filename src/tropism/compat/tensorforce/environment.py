@@ -11,8 +11,8 @@ import gymnasium
 import numpy as np
 
 from tropism.compat.tensorforce.arguments import refusal, specified
-from tropism.core.counts import read_count
-from tropism.core.errors import TropismError
+from tropism.utils.errors import TropismError
+from tropism.utils.parsing import read_count
 
 SOCKETS = "Run the environments on Ray: tropism.train(..., workers=N, cluster='ray')"
 ADAPTERS = "Pass a Gymnasium environment, or 'gym' and its id"
@@ -38,7 +38,7 @@ class Environment:
         if remote not in (None, "multiprocessing") or host is not None or port is not None:
             raise refusal("environments behind sockets", SOCKETS)
         if remote is not None:
-            from tropism.compat.tensorforce.remote import InAProcess
+            from tropism.compat.tensorforce.envs.remote import InAProcess
 
             longest = given.pop("max_episode_timesteps", None)
             return InAProcess(kind, max_episode_timesteps or longest, reward_shaping, **given)
@@ -95,14 +95,14 @@ class Environment:
 
     @functools.cached_property
     def _as_gymnasium(self) -> gymnasium.Env[Any, Any]:
-        from tropism.compat.tensorforce.gym_bridge import AsGymnasium
+        from tropism.compat.tensorforce.envs.gym_bridge import AsGymnasium
 
         return AsGymnasium(Environment.create(self))
 
 
 def _made(kind: Any, given: Mapping[str, Any]) -> Environment:
-    from tropism.compat.tensorforce.cartpole import CartPole
-    from tropism.compat.tensorforce.gym_bridge import FromGymnasium
+    from tropism.compat.tensorforce.envs.cartpole import CartPole
+    from tropism.compat.tensorforce.envs.gym_bridge import FromGymnasium
 
     if isinstance(kind, Environment):
         if given:

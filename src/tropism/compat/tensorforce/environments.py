@@ -3,10 +3,10 @@
 from typing import Any
 
 from tropism.compat.tensorforce.arguments import refusal
-from tropism.compat.tensorforce.cartpole import CartPole
 from tropism.compat.tensorforce.environment import ADAPTERS, SOCKETS, Environment
-from tropism.compat.tensorforce.gym_bridge import FromGymnasium
-from tropism.compat.tensorforce.remote import InAProcess
+from tropism.compat.tensorforce.envs.cartpole import CartPole
+from tropism.compat.tensorforce.envs.gym_bridge import FromGymnasium
+from tropism.compat.tensorforce.envs.remote import InAProcess
 from tropism.compat.tensorforce.submodules import alias
 
 

@@ -1,5 +1,5 @@
 """The names of `tensorforce.exception`."""
 
-from tropism.core.errors import TropismError as TensorforceError
+from tropism.utils.errors import TropismError as TensorforceError
 
 __all__ = ["TensorforceError"]

@@ -15,8 +15,8 @@ from tropism.compat.tensorforce.agent import Agent
 from tropism.compat.tensorforce.arguments import refusal
 from tropism.compat.tensorforce.environment import SOCKETS, Environment
 from tropism.compat.tensorforce.specs import Flat
-from tropism.core.counts import read_count
-from tropism.core.errors import TropismError
+from tropism.utils.errors import TropismError
+from tropism.utils.parsing import read_count
 
 _STATISTICS = ("returns", "timesteps", "seconds", "agent_seconds", "env_seconds")
 

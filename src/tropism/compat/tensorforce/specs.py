@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tropism.compat.tensorforce.arguments import Arguments, from_file
-from tropism.core.errors import TropismError
+from tropism.utils.errors import TropismError
 
 Flat = dict[str, Any]
 """Values by names such as `inner/day`."""

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from tropism.compat.tensorforce.adapters import Episode, Episodic
 from tropism.compat.tensorforce.arguments import Arguments
-from tropism.compat.tensorforce.players import Episode, Episodic
 from tropism.compat.tensorforce.specs import Flat, Interface, Spec
-from tropism.core.counts import read_count
-from tropism.core.errors import TropismError
-from tropism.core.writing import write_atomically
+from tropism.utils.errors import TropismError
+from tropism.utils.files import write_atomically
+from tropism.utils.parsing import read_count
 
 _FINAL = "final/"
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from tropism.core.errors import TropismError
-from tropism.core.leaves import HostArray
+from tropism.core.types import HostArray
 from tropism.storage.migrations import v2_environment, v2_rollout, v2_selection, v2_state
+from tropism.utils.errors import TropismError
 
 FORMAT = 2
 

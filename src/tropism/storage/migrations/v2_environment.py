@@ -8,10 +8,10 @@ import ast
 import re
 from typing import Any
 
-from tropism.core.credentials import redact
-from tropism.core.leaves import HostArray
 from tropism.core.settings import flattened
-from tropism.envs import source
+from tropism.core.types import HostArray
+from tropism.envs import env_spec
+from tropism.utils.credentials import redact
 
 _DEFAULTS = {"network.activation": "tanh", "network.layer_norm": "false", "huber": "10.0"}
 """What format 1 gave for settings that were not stated, where today's default may differ."""
@@ -20,11 +20,11 @@ _DEFAULTS = {"network.activation": "tanh", "network.layer_norm": "false", "huber
 def _describe_again(header: dict[str, Any]) -> None:
     saved = header.get("env_kwargs", {})
     try:
-        header["env_kwargs"] = source.encode(
+        header["env_kwargs"] = env_spec.encode(
             ast.literal_eval(saved) if isinstance(saved, str) else saved
         )
     except (AttributeError, SyntaxError, TypeError, ValueError):
-        header["env_kwargs"] = dict(source.UNKNOWN_ARGUMENTS)
+        header["env_kwargs"] = dict(env_spec.UNKNOWN_ARGUMENTS)
 
 
 def run(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:

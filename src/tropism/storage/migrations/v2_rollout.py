@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tropism.core import spaces
-from tropism.core.leaves import Box, HostArray
+from tropism.core.types import HostArray
+from tropism.spaces.leaf import Box
+from tropism.spaces.space import Space, from_json
 
 
 def agent(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
@@ -20,10 +21,10 @@ def agent(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
     for stretch in progress.get("recent", ()):
         stretch.extend(_unrecorded(stretch[0], stretch[2]).values())
     if count := sum(name.startswith("progress/lanes/") for name in arrays):
-        _widen_lanes(spaces.Space(spaces.from_json(header["observation_space"])), count, arrays)
+        _widen_lanes(Space(from_json(header["observation_space"])), count, arrays)
 
 
-def _widen_lanes(space: spaces.Space, count: int, arrays: dict[str, HostArray]) -> None:
+def _widen_lanes(space: Space, count: int, arrays: dict[str, HostArray]) -> None:
     """A compiled environment's observations of a wide field gain a remainder, which is 0.
 
     The arrays are numbered: the state's, the fields in the order of their names, and five more.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tropism.core.leaves import HostArray
+from tropism.core.types import HostArray
 
 
 def agent(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from tropism.algorithms.rewards import RewardTransform
-from tropism.core import spaces
+from tropism.algorithms.common.rewards import RewardTransform
 from tropism.core.flat import Flat
-from tropism.core.leaves import Box, HostArray
-from tropism.core.normalization import Normalizer, Numbers, Scaling
-from tropism.core.robust import RobustMoments
+from tropism.core.robust_moments import RobustMoments
+from tropism.core.types import HostArray
+from tropism.nn.normalization import Normalizer, Numbers, Scaling
+from tropism.spaces.leaf import Box
+from tropism.spaces.space import ActionSpace, Problem, Space, from_json
 from tropism.storage.naming import name_arrays
 
 Arrays = dict[str, HostArray]
@@ -26,9 +27,9 @@ _REACH = 3.0
 
 
 def agent(header: dict[str, Any], arrays: Arrays) -> None:
-    problem = spaces.Problem(
-        spaces.Space(spaces.from_json(header["observation_space"])),
-        spaces.ActionSpace(spaces.from_json(header["action_space"])),
+    problem = Problem(
+        Space(from_json(header["observation_space"])),
+        ActionSpace(from_json(header["action_space"])),
         header["envs"],
     )
     header["settings"]["network"]["missing"] = {}
@@ -40,7 +41,7 @@ def agent(header: dict[str, Any], arrays: Arrays) -> None:
     _rewards(problem, header["settings"]["network"], arrays)
 
 
-def _widen_observations(space: spaces.Space, arrays: Arrays) -> None:
+def _widen_observations(space: Space, arrays: Arrays) -> None:
     """Stored observations of a wide field gain a remainder, which is 0."""
     wide = {leaf.name for leaf in space.leaves if isinstance(leaf, Box) and leaf.wide}
     for name, array in arrays.items():
@@ -49,7 +50,7 @@ def _widen_observations(space: spaces.Space, arrays: Arrays) -> None:
             arrays[name] = np.stack([array, np.zeros_like(array)], -1)
 
 
-def _normalizer(space: spaces.Space, prefix: str, arrays: Arrays) -> None:
+def _normalizer(space: Space, prefix: str, arrays: Arrays) -> None:
     blank, fields = Normalizer.initial(space, enabled=True), []
     for leaf in [leaf for leaf in space.leaves if isinstance(leaf, Box)]:
         old = {x: arrays.pop(f"{prefix}statistics/{leaf.name}/{x}") for x in _MOMENTS}
@@ -79,7 +80,7 @@ def _robust(
     return RobustMoments(count, count, mean, variance, *ends, *ends, zero, zero, zero, varied)
 
 
-def _rewards(problem: spaces.Problem, network: dict[str, Any], arrays: Arrays) -> None:
+def _rewards(problem: Problem, network: dict[str, Any], arrays: Arrays) -> None:
     """An on-policy critic had no statistics of the rewards, and now starts to keep them."""
     parts = {"lstm": 2, "gru": 1, None: 0}[network["recurrent"]]
     rewards = RewardTransform.initial(problem, parts * network["recurrent_size"])

@@ -1,0 +1,103 @@
+"""Feeds a learner episodes that it did not act."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from tropism.agent.learner import Learner
+from tropism.algorithms.common.off_policy import OffPolicy
+from tropism.algorithms.common.on_policy import OnPolicy
+from tropism.core import schedules
+from tropism.data.episodes import Recording
+from tropism.data.trajectory import Trajectory, blank_trajectory
+from tropism.metrics.accumulator import Tally
+from tropism.utils.errors import TropismError
+from tropism.utils.signals import uninterrupted
+
+
+class Backlog:
+    """What has been handed over since the last update.
+
+    An algorithm with a replay stores episodes at once, and owes them gradient steps. For any other
+    they wait here.
+    """
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+        self.waiting: list[Recording] = []
+        self._stored = self._slots = 0
+
+    def add(self, recording: Recording) -> None:
+        learner = self._learner
+        if schedules.unbound(learner.algorithm):
+            raise TropismError(schedules.UNBOUND)
+        if not isinstance(learner.algorithm, OffPolicy):
+            self.waiting.append(recording)
+            learner.steps += len(recording.steps.reward)
+        else:
+            rows = self._laid_out(recording)
+            slots = learner.problem.envs * ((rows.valid.sum(0) + rows.first.sum(0)).max() + 1)
+            slots += self._slots
+            if slots > learner.algorithm.replay_capacity:
+                raise TropismError(
+                    f"replay_capacity={learner.algorithm.replay_capacity} cannot hold the "
+                    f"episodes since the last update. Raise it to at least {slots}, or give fewer."
+                )
+            self._slots = slots
+            for rollout in self._rollouts(rows):
+                self._stored += self._feed(rollout, Tally(), 0)
+        learner.masked.update(recording.masked)
+
+    def learn_waiting(self, tally: Tally) -> None:
+        """On-policy, all episodes make one batch, so that none is older than the policy."""
+        if self.waiting:
+            rows = self._laid_out(Recording.joined(self.waiting))
+            self.waiting = []
+            self._learner.steps -= int(rows.valid.sum())  # Each batch counts its own again.
+            whole = isinstance(self._learner.algorithm, OnPolicy)
+            for batch in [rows] if whole else self._rollouts(rows):
+                self._feed(batch, tally, None)
+
+    def rehearse(self, gradient_steps: int | None, least: int, tally: Tally) -> None:
+        """Learn from the replay. By default, as much as the new episodes have earned."""
+        learner, settings = self._learner, self._learner.algorithm
+        assert isinstance(settings, OffPolicy)
+        assert settings.gradient_steps is not None
+        if not learner.state.replay.filled.any():
+            if gradient_steps:
+                raise TropismError("The replay is empty. Give it episodes with agent.experience.")
+            return
+        earned = math.ceil(self._stored / settings.update_every)
+        left, self._stored = gradient_steps or max(earned, least) * settings.gradient_steps, 0
+        self._slots = 0
+        nothing = blank_trajectory(learner.problem, learner.rollout_shape, self._carry_size, np)
+        while left:
+            count = min(left, settings.gradient_steps)
+            self._feed(nothing.replace(log_prob=None), tally, count)
+            left -= count
+
+    @property
+    def _carry_size(self) -> int:
+        return self._learner.bare_actor.tree().carry_size
+
+    def _laid_out(self, recording: Recording) -> Any:
+        length, envs = self._learner.rollout_shape
+        rows, actor = recording.in_columns(envs, length), self._learner.actor
+        if actor.backbone.carry_size:
+            return rows.replace(carry=np.asarray(actor.carries(rows)))
+        return rows.replace(carry=np.zeros((*rows.valid.shape, actor.carry_size), np.float32))
+
+    def _rollouts(self, rows: Trajectory) -> Iterator[Trajectory]:
+        length = self._learner.rollout_shape[0]
+        for start in range(0, int(rows.valid.sum(0).max()), length):
+            yield jax.tree.map(lambda x, start=start: x[start : start + length], rows)
+
+    def _feed(self, rows: Trajectory, tally: Tally, gradient_steps: int | None) -> int:
+        steps = int(rows.valid.sum())
+        with uninterrupted():
+            self._learner.steps += steps
+            self._learner.learn(rows, tally, gradient_steps)
+        return steps

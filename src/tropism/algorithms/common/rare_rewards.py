@@ -1,0 +1,206 @@
+"""Finds out what rare, outlying rewards depend on.
+
+A rare large penalty is noise that hides every other reward, and clipping it would hide the risk.
+So the part of it that lies beyond the ordinary range, its excess, is replaced by its expectation:
+
+- The mean over all steps, while nothing that the agent sees or does predicts it.
+- The mean for the option taken, if it depends on one element of the action alone.
+- The excess itself, if it depends on anything else. The critic then has to learn how.
+
+Each keeps the mean. Dependence is judged by likelihood-ratio tests on a table that crosses the
+action's options with simple features of the step. A suspicion that falls short of the test counts
+in part. Otherwise a policy would settle on a risky action, and no evidence would come against it.
+"""
+
+import functools
+import math
+from typing import NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import xlogy
+from jaxtyping import Array, Bool, Float
+
+from tropism.core.types import HostArray
+from tropism.data.trajectory import Trajectory
+from tropism.nn.normalization import image_axis
+from tropism.spaces.leaf import Box, Choice
+from tropism.spaces.space import ActionSpace, Problem
+
+_EVIDENCE = 4.5
+"""The log-likelihood ratio that a test needs, beyond the logarithm of the number of such tests."""
+_FEWEST_EVENTS = 8
+"""About so many outliers are needed before any test can pass."""
+_MOST_CELLS = 2**14
+"""A problem that needs a larger table, or has images, is not tested, and keeps its outliers."""
+_FEATURES_PER_INPUT, _LAGS, _CHECKERS = 4, 3, 16
+_BINS = 8
+_FREQUENT = 0.05
+"""A critic finds the edge of so frequent a risk more exactly than the bins of a number do."""
+
+
+class _Options(NamedTuple):
+    """The options of all elements of the action. Those of a number are bins over -1..1."""
+
+    element: HostArray
+    value: HostArray
+    continuous: HostArray
+    """For each element."""
+
+    @property
+    def ranges(self) -> tuple[HostArray, HostArray]:
+        """For every number, its low bins, its high ones, or both; and the element of each set."""
+        bins, edges = np.arange(_BINS), np.arange(1, _BINS)[:, None]
+        outer = (np.minimum(bins, bins[::-1]) < edges)[: _BINS // 2 - 1]
+        sets = np.concatenate([bins < edges, bins >= edges, outer])
+        elements = np.repeat(np.flatnonzero(self.continuous), len(sets))
+        within = sets[np.arange(len(elements)) % len(sets)][:, self.value.astype(int) % _BINS]
+        return within & (self.element == elements[:, None]), elements
+
+    def taken(self, action: Float[Array, "*B action"]) -> Bool[Array, "*B options"]:
+        binned = jnp.floor((action + 1) * (_BINS / 2)).clip(0, _BINS - 1)
+        return jnp.where(self.continuous, binned, action)[..., self.element] == self.value
+
+
+@functools.lru_cache(maxsize=256)
+def _options(actions: ActionSpace) -> _Options:
+    each = [
+        x.counts.ravel() if isinstance(x, Choice) else [_BINS if isinstance(x, Box) else 2] * x.size
+        for x in actions.leaves
+    ]
+    counts = np.concatenate(each)
+    element = np.repeat(np.arange(len(counts)), counts)
+    value = np.arange(len(element)) - (counts.cumsum() - counts)[element]
+    continuous = np.concatenate([[isinstance(x, Box)] * x.size for x in actions.leaves])
+    return _Options(element.astype(np.int32), value.astype(np.float32), continuous)
+
+
+def option_count(actions: ActionSpace) -> int:
+    return len(_options(actions).element)
+
+
+def options_taken(actions: ActionSpace, rows: Trajectory) -> Float[Array, " options"]:
+    """How often the rows took each option."""
+    taken = _options(actions).taken(rows.action) & rows.valid[..., None]
+    return taken.sum((0, 1), jnp.float32)
+
+
+def expected(by_option: Float[Array, " options"], actions: ActionSpace, action: Array) -> Array:
+    """The sum of the entries for the options that each action takes."""
+    return jnp.where(_options(actions).taken(action), by_option, 0.0).sum(-1)
+
+
+class Estimate(NamedTuple):
+    """For each sign, the expected size of a step's excess as `common + by_option`."""
+
+    other_cause: Float[Array, "2"]
+    """From 0 to 1, how far the excess must be used as it is, since those two do not explain it."""
+    common: Float[Array, "2"]
+    by_option: Float[Array, "2 options"]
+
+
+class RareRewards(eqx.Module):
+    """A contingency table, kept from the first outlier on. Axes of 2 are for the two signs.
+
+    Row 0 is all steps, and each later row those that took one option. Column 0 is all steps again,
+    the next ones are the options, and the rest are the other features.
+    """
+
+    steps: Float[Array, "rows columns"]
+    sums: Float[Array, "2 weights rows columns"]
+    """Of the outliers, weighted by their size, and then all alike."""
+    norms: Float[Array, "2 weights rows"]
+    """The root of the sum of their squares."""
+    actions: ActionSpace = eqx.field(static=True)
+
+    @classmethod
+    def initial(cls, problem: Problem, input_size: int) -> Self:
+        options = _options(problem.actions)
+        rows = 1 + len(options.element)
+        columns = 2 + (1 + _LAGS) * len(options.element) + _CHECKERS
+        columns += _FEATURES_PER_INPUT * (input_size + int(options.continuous.sum()))
+        images = any(image_axis(leaf) is not None for leaf in problem.observations.leaves)
+        if images or rows * columns > _MOST_CELLS:
+            rows = columns = 0
+        shapes = (rows, columns), (2, 2, rows, columns), (2, 2, rows)
+        steps, sums, norms = (jnp.zeros(shape, jnp.float32) for shape in shapes)
+        return cls(steps, sums, norms, problem.actions)
+
+    def update(
+        self,
+        rows: Trajectory,
+        inputs: Float[Array, "T B inputs"],
+        sizes: Float[Array, "2 weights T B"],
+    ) -> Self:
+        if not self.steps.size:
+            return self
+        options = _options(self.actions)
+        taken = options.taken(rows.action)
+        padded = jnp.pad(taken, [(_LAGS, 0), (0, 0), (0, 0)])
+        earlier = [padded[lag : lag + len(taken)] for lag in range(_LAGS)]
+        x = jnp.concatenate([inputs, 2 * rows.action[..., options.continuous]], -1)
+        features = [rows.valid[..., None], taken, *earlier, rows.done[..., None]]
+        features += [x > -1, x > 0, x > 1, abs(x) < 0.5]
+        # A product of two random projections shows what depends on several inputs together.
+        weights = np.random.default_rng(0).normal(size=(2, x.shape[-1], _CHECKERS)).astype("f")
+        features.append((x @ weights[0]) * (x @ weights[1]) > 0)
+        columns = jnp.concatenate(features, -1) & rows.valid[..., None]
+        columns = jax.lax.collapse(columns, 0, 2).astype(jnp.float32)
+        sizes, member = sizes.reshape(4, 1, -1), columns[:, : len(self.steps)].T
+        weighted = member * jnp.concatenate([jnp.ones_like(sizes[:1]), sizes])
+        table = jnp.matmul(weighted, columns, precision="highest")
+        norms = jnp.hypot(self.norms, jnp.sqrt((weighted[1:] ** 2).sum(-1)).reshape(2, 2, -1))
+        sums = self.sums + table[1:].reshape(self.sums.shape)
+        return type(self)(self.steps + table[0], sums, norms, self.actions)
+
+    def estimate(self, mean: Float[Array, "2"], usage: Float[Array, " options"]) -> Estimate:
+        """The excess per step and each option's share of the steps go back to the first step."""
+        if not self.steps.size:
+            nothing = jnp.zeros((2, len(usage)), jnp.float32)
+            return Estimate(jnp.ones(2, jnp.float32), jnp.zeros(2, jnp.float32), nothing)
+        return jax.vmap(self._estimate, (0, 0, 0, None))(self.sums, self.norms, mean, usage)
+
+    def _estimate(self, sums: Array, norms: Array, mean: Array, usage: Array) -> Estimate:
+        options, tiny, own = _options(self.actions), 1e-30, slice(1, len(self.steps))
+        events = (sums[..., 0] / jnp.maximum(norms, tiny)) ** 2  # As many of equal size.
+        shares = sums / jnp.maximum(sums[..., :1], tiny)
+        exposures = self.steps / jnp.maximum(self.steps[:, :1], 1)
+        evidence = (events[..., None] * _divergence(shares, exposures)).max((0, 2))
+        looks = jnp.maximum(events[1] / _FEWEST_EVENTS, 1.0)  # Each event repeats the tests.
+        evidence -= _EVIDENCE + jnp.log(self.steps.size * looks)
+
+        # The risky options of a choice are those above the average, and of a number a range.
+        discrete, (ranges, of_ranges) = np.flatnonzero(~options.continuous), options.ranges
+        belongs = options.element == discrete[:, None]
+        above = belongs & (shares[0, 0, own] > usage)
+        count, choices = above.sum(1), belongs.sum(1)
+        ways = jnp.minimum(count, choices - count) * np.log(choices, dtype=np.float32)
+        ways = jnp.concatenate([ways, np.full(len(ranges), math.log(2 * _BINS), np.float32)])
+        sets, elements = jnp.concatenate([above, ranges]), jnp.concatenate([discrete, of_ranges])
+        share, exposure = (jnp.where(sets, x, 0.0).sum(1) for x in (shares[0, 0, own], usage))
+        margin = jnp.where(share > exposure, events[0, 0] * _divergence(share, exposure), 0.0)
+        margin += share > 0.999  # It is usual for a risk to be absent from the other options.
+        margin -= ways + _EVIDENCE + math.log(len(options.continuous))
+
+        best = margin.argmax()
+        belief, chosen = jnp.exp(jnp.minimum(margin[best], 0.0)), options.element == elements[best]
+        high = share[best] / jnp.maximum(exposure[best], tiny)
+        low = (1 - share[best]).clip(0.0) / jnp.maximum(1 - exposure[best], 1e-6)
+        # Once the options are known to matter, only what differs within one is another cause.
+        other = jnp.where(chosen | (belief < 1), evidence[1:], -jnp.inf).max()
+        other = jnp.maximum(other, jnp.where(belief < 1, evidence[0], -jnp.inf))
+        rate = high * sums[1, 0, 0] / jnp.maximum(self.steps[0, 0], 1)
+        frequent = (best >= len(discrete)) & (belief == 1) & (rate > _FREQUENT)
+        return Estimate(
+            other_cause=jnp.where(frequent, 1.0, jnp.exp(jnp.minimum(other, 0.0))),
+            common=mean * (1 + belief * (low - 1)),
+            by_option=jnp.where(sets[best], mean * belief * (high - low), 0.0),
+        )
+
+
+def _divergence(p: Array, q: Array) -> Array:
+    """The Kullback-Leibler divergence between two coins."""
+    p, q = p.clip(0, 1), q.clip(1e-6, 1 - 1e-6)
+    return xlogy(p, p / q) + xlogy(1 - p, (1 - p) / (1 - q))

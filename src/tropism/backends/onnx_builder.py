@@ -1,0 +1,181 @@
+"""Writes an ONNX graph for one example, and gives every tensor in it a leading batch axis."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from tropism.core.types import HostArray
+
+OPSET, IR_VERSION = 18, 8
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """A value that depends on the inputs. Shapes leave the batch axis out.
+
+    Reshaping only changes `shape`. A node is spent on it if an operation needs other than `held`.
+    """
+
+    name: str
+    held: Shape
+    shape: Shape
+    dtype: np.dtype[Any]
+
+    def reshape(self, shape: Sequence[int]) -> "Tensor":
+        return dataclasses.replace(self, shape=tuple(shape))
+
+
+Value = Tensor | HostArray
+"""An array is a constant."""
+
+
+def _type(dtype: Any) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+class Builder:
+    def __init__(self) -> None:
+        self._nodes: list[onnx.NodeProto] = []
+        self._constants: list[onnx.TensorProto] = []
+        self._inputs: list[onnx.ValueInfoProto] = []
+        self._outputs: list[onnx.ValueInfoProto] = []
+        self._known: dict[Any, str] = {}
+        self._names = (f"#{i}" for i in itertools.count())
+
+    def input(self, name: str, shape: Shape, dtype: Any) -> Tensor:
+        self._inputs.append(helper.make_tensor_value_info(name, _type(dtype), ["batch", *shape]))
+        return Tensor(name, shape, shape, np.dtype(dtype))
+
+    def output(self, name: str, value: Value) -> None:
+        self._nodes.append(helper.make_node("Identity", [self.batched(value)], [name]))
+        shape = ["batch", *value.shape]
+        self._outputs.append(helper.make_tensor_value_info(name, _type(value.dtype), shape))
+
+    def model(self, metadata: Mapping[str, str], **fields: str) -> onnx.ModelProto:
+        graph = helper.make_graph(
+            self._nodes, "policy", self._inputs, self._outputs, self._constants
+        )
+        opsets = [helper.make_opsetid("", OPSET)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, **fields)
+        helper.set_model_props(model, dict(metadata))
+        return model
+
+    def constant(self, array: Any, dtype: Any = None) -> str:
+        array = np.asarray(array, dtype)
+        key = array.dtype, array.shape, array.tobytes()
+        if key not in self._known:
+            self._known[key] = next(self._names)
+            self._constants.append(numpy_helper.from_array(array, self._known[key]))
+        return self._known[key]
+
+    def integers(self, *numbers: int) -> str:
+        return self.constant(numbers, np.int64)
+
+    def nodes(self, kind: str, inputs: Sequence[str], count: int, **attributes: Any) -> list[str]:
+        outputs = list(itertools.islice(self._names, count))
+        self._nodes.append(helper.make_node(kind, inputs, outputs, **attributes))
+        return outputs
+
+    def node(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        key = kind, inputs, repr(attributes)
+        if key not in self._known:
+            (self._known[key],) = self.nodes(kind, inputs, 1, **attributes)
+        return self._known[key]
+
+    def tensor(
+        self, kind: str, inputs: Sequence[str], shape: Sequence[int], dtype: Any, **attributes: Any
+    ) -> Tensor:
+        name = self.node(kind, *inputs, **attributes)
+        return Tensor(name, tuple(shape), tuple(shape), np.dtype(dtype))
+
+    def view(self, value: Value, shape: Sequence[int] | None = None) -> str:
+        """The value as `[batch, *shape]`. For a constant, the batch is 1."""
+        shape = value.shape if shape is None else tuple(shape)
+        if not isinstance(value, Tensor):
+            return self.constant(value.reshape(1, *shape))
+        if shape == value.held:
+            return value.name
+        return self.node("Reshape", value.name, self.integers(-1, *shape))
+
+    def batched(self, value: Value, shape: Sequence[int] | None = None) -> str:
+        """`view`, with a constant repeated for each example."""
+        name = self.view(value, shape)
+        if isinstance(value, Tensor):
+            return name
+        batch = self.node("Shape", self._inputs[0].name, end=1)
+        ones = self.integers(*[1] * len(value.shape if shape is None else shape))
+        return self.node("Expand", name, self.node("Concat", batch, ones, axis=0))
+
+    def cast(self, value: Value, dtype: Any) -> Value:
+        if not isinstance(value, Tensor):
+            return value.astype(dtype)
+        if value.dtype == dtype:
+            return value
+        cast = self.tensor("Cast", [value.name], value.held, dtype, to=_type(dtype))
+        return cast.reshape(value.shape)
+
+    def transpose(self, value: Value, order: Sequence[int]) -> Value:
+        if not isinstance(value, Tensor):
+            return value.transpose(order)
+        shape = [value.shape[axis] for axis in order]
+        moved = [int(axis) for axis in order if value.shape[axis] != 1]
+        if moved == sorted(moved):
+            return value.reshape(shape)
+        axes = [0, *(1 + int(axis) for axis in order)]
+        return self.tensor("Transpose", [self.view(value)], shape, value.dtype, perm=axes)
+
+    def elementwise(
+        self, kind: str, values: Sequence[Value], dtype: Any, **attributes: Any
+    ) -> Tensor:
+        """For scalars and values of one rank. Axes of size 1 are left out, to save reshapes."""
+        shape = np.broadcast_shapes(*(value.shape for value in values))
+        kept = [axis for axis, size in enumerate(shape) if size != 1]
+        names = [self.view(x, [x.shape[i] if x.shape else 1 for i in kept]) for x in values]
+        held = [shape[axis] for axis in kept]
+        return self.tensor(kind, names, held, dtype, **attributes).reshape(shape)
+
+    def along(self, shape: Shape, axis: int) -> tuple[list[int], int]:
+        """The shape without other axes of size 1, and where the axis then is, after the batch."""
+        before, after = ([n for n in part if n != 1] for part in (shape[:axis], shape[axis + 1 :]))
+        return [*before, shape[axis], *after], 1 + len(before)
+
+    def concatenate(self, values: Sequence[Value], axis: int) -> Value:
+        values = [value for value in values if value.shape[axis]]
+        if len(values) == 1:
+            return values[0]
+        shape = list(values[0].shape)
+        shape[axis] = sum(value.shape[axis] for value in values)
+        held, place = self.along(tuple(shape), axis)
+        names = [self.batched(value, self.along(value.shape, axis)[0]) for value in values]
+        return self.tensor("Concat", names, held, values[0].dtype, axis=place).reshape(shape)
+
+    def slice(self, value: Tensor, axis: int, part: range) -> Tensor:
+        if len(part) == value.shape[axis]:
+            return value
+        held, place = self.along(value.shape, axis)
+        bounds = (self.integers(n) for n in (part.start, part.stop, place, part.step))
+        shape = (*value.shape[:axis], len(part), *value.shape[axis + 1 :])
+        names = [self.view(value, held), *bounds]
+        return self.tensor("Slice", names, self.along(shape, axis)[0], value.dtype).reshape(shape)
+
+    def take(self, value: Value, index: Value) -> Tensor:
+        """`value.ravel()[index]`. One of the two may be a constant."""
+        size, count = math.prod(value.shape), math.prod(index.shape)
+        if not isinstance(value, Tensor):
+            kind, axis = "Gather", 0
+            names = [self.constant(value.ravel()), self.view(index, [count])]
+        elif not isinstance(index, Tensor):
+            kind, axis = "Gather", 1
+            names = [self.view(value, [size]), self.constant(index.ravel())]
+        else:
+            kind, axis = "GatherElements", 1
+            names = [self.view(value, [size]), self.view(index, [count])]
+        return self.tensor(kind, names, [count], value.dtype, axis=axis).reshape(index.shape)

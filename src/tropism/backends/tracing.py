@@ -1,0 +1,141 @@
+"""Traces a function, inlines its calls and drops what its results do not need."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from tropism.core.types import HostArray
+
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+"""Primitives that only call a function, and the parameter that holds it."""
+
+
+class Unsupported(Exception):
+    """The graph has an operation that is not translated. The argument names it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Node:
+    """One primitive. Values are numbered, as indices into `Graph.types`."""
+
+    operation: core.Primitive
+    parameters: Mapping[str, Any]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    @property
+    def primitive(self) -> str:
+        return self.operation.name
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        """Its results, computed by JAX."""
+        results = self.operation.bind(*inputs, **self.parameters)
+        return list(results) if self.operation.multiple_results else [results]
+
+
+@dataclasses.dataclass
+class Graph:
+    """The first `arity` values are the leaves of the function's arguments."""
+
+    arity: int
+    types: list[jax.ShapeDtypeStruct] = dataclasses.field(default_factory=list)
+    constants: dict[int, HostArray] = dataclasses.field(default_factory=dict)
+    nodes: list[Node] = dataclasses.field(default_factory=list)
+    outputs: Sequence[int] = ()
+
+
+def trace(function: Callable[..., Any], *arguments: Any) -> Graph:
+    closed = jax.make_jaxpr(function)(*arguments)
+    graph = Graph(len(closed.jaxpr.invars))
+    graph.outputs = _inline(graph, closed, [_declare(graph, v) for v in closed.jaxpr.invars])
+    needed, kept = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if needed.intersection(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    graph.nodes = kept[::-1]
+    return graph
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """The graph with all that does not depend on its arguments computed, in one program."""
+    known, fixed, varying = set(graph.constants), list[Node](), list[Node]()
+    for node in graph.nodes:
+        constant = known.issuperset(node.inputs)
+        (fixed if constant else varying).append(node)
+        known.update(node.outputs if constant else ())
+    wanted = known & {*graph.outputs, *(value for node in varying for value in node.inputs)}
+
+    def compute(values: dict[int, Any]) -> dict[int, Any]:
+        for node in fixed:
+            values.update(zip(node.outputs, node(*map(values.get, node.inputs)), strict=True))
+        return {value: values[value] for value in wanted}
+
+    constants = jax.device_get(jax.jit(compute)(graph.constants)) if fixed else graph.constants
+    return dataclasses.replace(graph, constants=constants, nodes=varying)
+
+
+def unrolled(node: Node) -> Callable[..., Sequence[Any]]:
+    """A `scan` or a `cond` as a function with no control flow."""
+    if node.primitive == "scan":
+        return functools.partial(_scan, node.parameters)
+    branches = [core.jaxpr_as_fun(branch) for branch in node.parameters["branches"]]
+    return lambda index, *operands: [
+        jax.lax.select_n(index, *cases)
+        for cases in zip(*(branch(*operands) for branch in branches), strict=True)
+    ]
+
+
+def _scan(given: Mapping[str, Any], *operands: Any) -> list[Any]:
+    """The roles of the operands are read off their ranks, which all versions of JAX agree on."""
+    body, length = given["jaxpr"], given["length"]
+    whole = sum(x.ndim == inner.ndim for x, inner in zip(operands, body.in_avals, strict=True))
+    results = jax.eval_shape(lambda: core.primitives.scan_p.bind(*operands, **given))
+    carried = sum(y.ndim == inner.ndim for y, inner in zip(results, body.out_avals, strict=True))
+    constants, carry = operands[: whole - carried], operands[whole - carried : whole]
+    rows = {}
+    for t in range(length)[:: -1 if given["reverse"] else 1]:
+        outputs = core.jaxpr_as_fun(body)(*constants, *carry, *(x[t] for x in operands[whole:]))
+        carry, rows[t] = outputs[:carried], outputs[carried:]
+    return [*carry, *map(jnp.stack, zip(*map(rows.get, range(length)), strict=True))]
+
+
+def _declare(graph: Graph, variable: Any, constant: Any = None) -> int:
+    value = len(graph.types)
+    graph.types.append(jax.ShapeDtypeStruct(variable.aval.shape, variable.aval.dtype))
+    if constant is not None:
+        graph.constants[value] = np.asarray(constant, variable.aval.dtype)
+    return value
+
+
+def _inline(graph: Graph, function: Any, arguments: Sequence[int]) -> list[int]:
+    jaxpr = getattr(function, "jaxpr", function)
+    values = dict(zip(jaxpr.invars, arguments, strict=True))
+    for variable, constant in zip(jaxpr.constvars, getattr(function, "consts", ()), strict=True):
+        values[variable] = _declare(graph, variable, constant)
+
+    def value_of(atom: Any) -> int:
+        return _declare(graph, atom, atom.val) if isinstance(atom, core.Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        name, inputs = equation.primitive.name, [value_of(atom) for atom in equation.invars]
+        if name in _CALLS:
+            outputs = _inline(graph, equation.params[_CALLS[name]], inputs)
+        else:
+            outputs = [_declare(graph, variable) for variable in equation.outvars]
+            node = Node(equation.primitive, equation.params, tuple(inputs), tuple(outputs))
+            graph.nodes.append(node)
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return [value_of(atom) for atom in jaxpr.outvars]

@@ -1,0 +1,98 @@
+"""The commands that show things: `plot`, `inspect` and `check`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import tropism
+from tropism.cli import config_files
+from tropism.cli.arguments import Env, EnvArgs, SavedAgent, count, import_from_current_folder
+from tropism.cli.env_arguments import read_env_args
+from tropism.cli.saved import load_agent
+from tropism.utils.errors import TropismError, suggest
+from tropism.utils.parsing import read_count
+
+_AXES = ("steps", "seconds")
+
+
+def plot(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Run folders, or folders of them.")
+    ],
+    metric: Annotated[str, typer.Option(metavar="NAME", help="What to draw.")] = "return",
+    axis: Annotated[
+        str, typer.Option("--against", metavar="NAME", help="steps or seconds.")
+    ] = "steps",
+    out: Annotated[Path, typer.Option(metavar="FILE", help=".png, .svg or .pdf.")] = Path(
+        "curves.png"
+    ),
+) -> None:
+    """Draw learning curves. Runs that differ only in their seed make a median and a band."""
+    from tropism.metrics import curves
+    from tropism.storage.runs import Run
+
+    if axis not in _AXES:
+        raise TropismError(f"Curves cannot be drawn against {axis!r}. {suggest(axis, _AXES)}")
+    found = (run for given in runs for run in Run(given).inner or [Run(given)])
+    opened = {run.folder: run for run in found}.values()
+    logged = [curves.Logged(str(run.folder), run.describe(), run.rows()) for run in opened]
+    curves.save(curves.draw(logged, metric, axis), out)
+    print(f"The curves are in {out}.")
+
+
+def inspect(
+    run: SavedAgent,
+    picture: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the networks: .png, .svg or .pdf.")
+    ] = None,
+) -> None:
+    """Show an agent's spaces, layers, parameter counts, statistics and settings."""
+    from tropism.evaluation import field_checks, model_summary
+
+    agent = load_agent(run)
+    learner, problem = agent._selected, agent._selected.problem
+    lines = [f"{type(agent.algorithm).__name__}: {agent.steps:,} steps, {agent.updates:,} updates"]
+    lines += ["", "Spaces"]
+    for leaf in (*problem.observations.leaves, *problem.actions.leaves):
+        lines += [
+            f"  {leaf.name}: {model_summary.kind_of(leaf)}"
+            + ", masked" * (leaf.name in learner.masked)
+        ]
+    networks = model_summary.networks(learner.state, problem.observations)
+    for name, layers in networks.items():
+        lines += ["", *model_summary.as_text(name, layers)]
+    lines += ["", "Statistics", *(model_summary.statistics(learner.actor.normalizer) or ["  none"])]
+    if beyond := field_checks.beyond_bounds(learner.actor.normalizer):
+        lines.append(f"  Seen outside the declared bounds: {', '.join(beyond)}")
+    lines += ["", "Settings"]
+    lines += [f"  {name} = {json.dumps(x)}" for name, x in agent.algorithm.to_json().items()]
+    print("\n".join(lines))
+    if picture is not None:
+        from tropism.metrics.curves import save
+
+        save(model_summary.draw(networks), picture)
+        print(f"\nThe picture is in {picture}.")
+
+
+def check(
+    env: Env,
+    steps: Annotated[str, count("Default: 5000.")] = "5000",
+    max_seconds: Annotated[float, typer.Option(metavar="S", help="Stop after this long.")] = 30.0,
+    env_args: EnvArgs = None,
+    missing: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FIELD=CODE", help="A field's code for no reading, or none for NaN."),
+    ] = None,
+) -> None:
+    """Try an environment with random actions, before training on it."""
+    import_from_current_folder(env)
+    budget, kwargs = read_count("steps", steps), read_env_args(env, env_args)
+    settings = config_files.assign({}, [f"network.missing.{given}" for given in missing or ()])
+    codes = settings.get("network", {}).get("missing")
+    findings = tropism.check(
+        env, steps=budget, max_seconds=max_seconds, env_kwargs=kwargs, missing=codes
+    )
+    print(findings)
+    raise typer.Exit(1 if findings.errors else 0)

@@ -1,0 +1,1 @@
+"""Calls a function in another process: locally, on Ray or on Spark."""

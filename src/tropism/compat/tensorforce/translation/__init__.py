@@ -1,0 +1,1 @@
+"""Translates Tensorforce's agent specifications into Tropism's settings."""

@@ -1,0 +1,1 @@
+"""Experience: trajectories, buffers and batches."""

@@ -1,0 +1,209 @@
+"""The replay: one ring of slots for each environment."""
+
+import dataclasses
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
+
+from tropism.core import randomness
+from tropism.core.types import Scalar
+from tropism.data.buffers import Buffer
+from tropism.data.sum_tree import SumTree
+from tropism.data.trajectory import Trajectory, blank_trajectory
+from tropism.spaces.space import Problem
+from tropism.utils.errors import TropismError
+
+
+class Slots(eqx.Module):
+    """A slot holds an observation and, if it is `live`, the step taken from it.
+
+    That step led to the next slot, so each observation is stored once. A slot that is not live
+    holds an episode's final observation, or the newest one.
+    """
+
+    observation: dict[str, Shaped[Array, "..."]]
+    mask: Bool[Array, "*B options"]
+    carry: Float[Array, "*B carry"]
+    first: Bool[Array, "*B"]
+    live: Bool[Array, "*B"]
+    action: Float[Array, "*B action"]
+    reward: Float[Array, "*B"]
+    terminated: Bool[Array, "*B"]
+
+    @classmethod
+    def of(cls, rows: Trajectory) -> Self:
+        shared = rows.observation, rows.mask, rows.carry, rows.first
+        return cls(*shared, rows.valid, rows.action, rows.reward, rows.terminated)
+
+
+class Replay(Buffer):
+    """Ring `b` is row `b` of each array. Slot `i` of it has the index `b * length + i`.
+
+    A draw is in proportion to `priorities`, which are 0 for slots that are not live. Uniform
+    replay is the case in which they are never changed. No operation reads all slots, except
+    `returns_to_go` and `regroup`.
+    """
+
+    slots: Slots
+    head: Int[Array, " envs"]
+    """The newest slot, which is never live."""
+    filled: Int[Array, " envs"]
+    """How many slots lie behind the head."""
+    priorities: SumTree
+    highest: Float[Array, ""]
+    """The highest priority so far. New steps get it, or 1 if that is more."""
+    capacity: int = eqx.field(static=True)
+
+    @classmethod
+    def empty(cls, problem: Problem, carry_size: int, capacity: int) -> Self:
+        shape = problem.envs, -(-capacity // problem.envs)
+        slots = Slots.of(blank_trajectory(problem, shape, carry_size, jnp))
+        head, filled = jnp.zeros((2, problem.envs), jnp.int32)
+        priorities = SumTree.of(jnp.zeros(slots.live.size, jnp.float32))
+        return cls(slots, head, filled, priorities, jnp.zeros((), jnp.float32), capacity)
+
+    @property
+    def length(self) -> int:
+        return self.slots.live.shape[1]
+
+    def add(self, rows: Trajectory) -> Self:
+        valid = rows.valid
+        if self.length <= 2 * len(valid):
+            least = valid.shape[1] * (2 * len(valid) + 1)
+            raise TropismError(f"A replay needs a capacity of {least} to take in one rollout.")
+        # A step that goes on from the head overwrites it. An episode's first step leaves it be.
+        offset = jnp.cumsum(valid * (1 + rows.first), 0) - 1
+        last = valid & jnp.concatenate([rows.first[1:] | ~valid[1:], jnp.ones_like(valid[:1])])
+        no = jnp.zeros_like(valid)
+        ends = rows.replace(observation=rows.next_observation, mask=rows.next_mask)
+        ends = ends.replace(first=no, valid=no, terminated=no)
+        new = jax.tree.map(lambda *xs: jnp.concatenate(xs), Slots.of(rows), Slots.of(ends))
+
+        wanted = jnp.concatenate([valid, last])
+        ring = jnp.arange(len(self.head))
+        place = (self.head + jnp.concatenate([offset, offset + 1])) % self.length
+        at = ring, jnp.where(wanted, place, self.length)
+        slots = jax.tree.map(lambda old, x: old.at[at].set(x, mode="drop"), self.slots, new)
+        priorities = self.priorities.set(
+            jnp.where(wanted, ring * self.length + place, -1).ravel(),
+            (new.live * jnp.maximum(self.highest, 1.0)).ravel(),
+        )
+        advance = offset[-1] + 1
+        head = (self.head + advance) % self.length
+        filled = jnp.minimum(self.filled + advance, self.length - 1)
+        return type(self)(slots, head, filled, priorities, self.highest, self.capacity)
+
+    def draw(self, key: PRNGKeyArray, count: int) -> Int[Array, " count"]:
+        """The indices of live slots."""
+        return self.priorities.draw(randomness.uniform(key, (len(self.priorities.levels), count)))
+
+    def reprioritize(self, index: Int[Array, " n"], priority: Float[Array, " n"]) -> Self:
+        """For indices just drawn. A priority that is not finite and positive is ignored."""
+        usable = jnp.isfinite(priority) & (priority > 0)
+        return dataclasses.replace(
+            self,
+            priorities=self.priorities.set(jnp.where(usable, index, -1), priority),
+            highest=jnp.maximum(self.highest, priority.max(where=usable, initial=0.0)),
+        )
+
+    def window(
+        self, index: Int[Array, " n"], before: int, after: int
+    ) -> tuple[Slots, Bool[Array, "window n"]]:
+        """The slots from `before` earlier to `after` later, and which of them exist.
+
+        Those older than the oldest slot repeat it, and those beyond the head repeat the head.
+        """
+        ring, place = jnp.divmod(index, self.length)
+        age = (self.head[ring] - place) % self.length - jnp.arange(-before, after + 1)[:, None]
+        within = age.clip(0, self.filled[ring])
+        at = ring, (self.head[ring] - within) % self.length
+        slots, exists = jax.tree.map(lambda x: x[at], self.slots), age == within
+        return dataclasses.replace(slots, live=slots.live & exists), exists
+
+    def recent(self, steps: int) -> Trajectory:
+        """Each environment's newest steps, oldest first, then padding if there are fewer."""
+        ring = jnp.arange(len(self.head))
+        slots, _ = self.window(ring * self.length + self.head, 2 * steps, 0)
+        later = jnp.cumsum(slots.live[::-1], 0)[::-1]
+        wanted = slots.live & (later <= steps)
+        order = jnp.argsort(~wanted, 0, stable=True)[:steps]
+        now, then = (jax.tree.map(lambda x, i=i: x[order + i, ring], slots) for i in (0, 1))
+        return steps_between(now, then).replace(valid=wanted[order, ring])
+
+    def rows(self, index: Int[Array, " n"], length: int = 1) -> Trajectory:
+        """A column of steps from each index on. It turns to padding at the end of the episode."""
+        slots, _ = self.window(index, 0, length)
+        rows = steps_between(
+            *(jax.tree.map(lambda x, i=i: x[i : i + length], slots) for i in (0, 1))
+        )
+        return rows.replace(valid=jnp.cumsum(~rows.valid, 0) == 0)
+
+    def returns_to_go(
+        self, discount: Scalar
+    ) -> tuple[Float[Array, "envs length"], Bool[Array, "envs length"]]:
+        """For each slot, the discounted rewards to the end of its episode, and whether it is known.
+
+        It is known for a live slot whose episode has terminated, or been followed by another.
+        """
+
+        def back(later: tuple[Array, Array], slot: Any) -> tuple[Any, Any]:
+            (total, ended), (reward, live, terminated, first) = later, slot
+            total = jnp.where(live, reward + discount * total, 0.0)
+            ended |= live & terminated
+            return (total, ended | first), (total, ended & live)
+
+        ring = jnp.arange(len(self.head))
+        at = ring, (self.head - jnp.arange(self.length)[:, None]) % self.length
+        slots = self.slots
+        newest_first = [x[at] for x in (slots.reward, slots.live, slots.terminated, slots.first)]
+        start = jnp.zeros(len(ring), jnp.float32), jnp.zeros(len(ring), bool)
+        total, known = jax.lax.scan(back, start, newest_first)[1]
+        return slots.reward.at[at].set(total), slots.live.at[at].set(known)
+
+    def resized(self, like: Self) -> Self:
+        return self._dealt(len(self.head), like.capacity)
+
+    def regroup(self, envs: int) -> Self:
+        return self._dealt(envs, self.capacity)
+
+    def _dealt(self, envs: int, capacity: int) -> Self:
+        """The newest experience that fits, dealt out to new rings, at equal priorities."""
+        old, heads, filled = jax.device_get((self.slots, self.head, self.filled))
+        length = -(-capacity // envs)
+        if filled.sum() + len(heads) > envs * length:
+            filled = np.minimum(filled, max(envs * length // len(heads) - 1, 0))
+        ring = np.repeat(np.arange(len(heads)), filled + 1)
+        ages = np.concatenate([np.arange(count, -1, -1) for count in filled])
+        shares = [share[:length] for share in np.array_split(np.arange(len(ring)), envs)]
+        counts = np.array([len(share) for share in shares])
+        source = np.stack([np.pad(share, (0, length - len(share))) for share in shares])
+        at = ring[source], (heads[ring] - ages)[source] % self.length
+        slots = jax.tree.map(lambda x: x[at], old)
+        head = np.maximum(counts - 1, 0).astype(np.int32)
+        live = slots.live & (np.arange(length) < head[:, None])
+        first = slots.first | (ages == filled[ring])[source]  # No memory may cross a seam.
+        slots = dataclasses.replace(slots, live=live, first=first)
+        priorities = SumTree.of(jnp.asarray(live.ravel(), jnp.float32))
+        slots, head, filled = jax.tree.map(jnp.array, (slots, head, head))
+        return type(self)(slots, head, filled, priorities, jnp.zeros((), jnp.float32), capacity)
+
+
+def steps_between(now: Slots, then: Slots) -> Trajectory:
+    return Trajectory(
+        observation=now.observation,
+        mask=now.mask,
+        carry=now.carry,
+        first=now.first,
+        action=now.action,
+        log_prob=None,
+        reward=now.reward,
+        terminated=now.terminated,
+        truncated=~now.terminated & ~then.live,
+        next_observation=then.observation,
+        next_mask=then.mask,
+        valid=now.live,
+    )

@@ -1,0 +1,75 @@
+"""The one record of experience that every driver produces and every algorithm learns from."""
+
+import dataclasses
+from types import ModuleType
+from typing import Any, Self
+
+import jax
+from jaxtyping import Array, Bool, Float, Shaped
+
+from tropism.spaces.space import Problem
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)  # Fields of an Equinox module are slow for the host to read.
+class Trajectory:
+    """`T` consecutive steps of each of `B` environments.
+
+    Column `b` of one trajectory continues in column `b` of the next. Observations are raw, in their
+    stored form; actions and masks are the vectors that `ActionSpace` describes.
+    """
+
+    observation: dict[str, Shaped[Array, "T B ..."]]
+    mask: Bool[Array, "T B options"]
+    carry: Float[Array, "T B carry"]
+    """The policy's memory from before the step."""
+    first: Bool[Array, "T B"]
+    """The row starts an episode. Every memory is reset here, and nowhere else."""
+    action: Float[Array, "T B action"]
+    log_prob: Float[Array, "T B"] | None
+    """Of the action, under the policy that chose it. With None, an update takes the present
+    policy's: it is the one that acted, or else the best guess for recorded data."""
+    reward: Float[Array, "T B"]
+    terminated: Bool[Array, "T B"]
+    """Nothing follows, so nothing is bootstrapped. It wins over `truncated`."""
+    truncated: Bool[Array, "T B"]
+    """The episode was cut, and its future is estimated from `next_observation`."""
+    next_observation: dict[str, Shaped[Array, "T B ..."]]
+    """What the step led to. At the end of an episode it is the final one, never a reset's."""
+    next_mask: Bool[Array, "T B options"]
+    valid: Bool[Array, "T B"]
+    """False on padding, which follows a column's last real row and holds finite values."""
+
+    @property
+    def done(self) -> Bool[Array, "T B"]:
+        return self.terminated | self.truncated
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+
+def blank_trajectory(
+    problem: Problem, shape: tuple[int, int], carry_size: int, xp: ModuleType
+) -> Trajectory:
+    """All zeros, in arrays of the module `xp`."""
+
+    def zeros(dtype: Any, *size: int) -> Any:
+        return xp.zeros((*shape, *size), dtype)
+
+    def observations() -> dict[str, Any]:
+        return {x.name: zeros(x.storage, *x.stored_shape) for x in problem.observations.leaves}
+
+    return Trajectory(
+        observation=observations(),
+        mask=zeros(bool, problem.actions.mask_size),
+        carry=zeros("float32", carry_size),
+        first=zeros(bool),
+        action=zeros("float32", problem.actions.size),
+        log_prob=zeros("float32"),
+        reward=zeros("float32"),
+        terminated=zeros(bool),
+        truncated=zeros(bool),
+        next_observation=observations(),
+        next_mask=zeros(bool, problem.actions.mask_size),
+        valid=zeros(bool),
+    )

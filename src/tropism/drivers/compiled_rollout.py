@@ -1,0 +1,178 @@
+"""One rollout of a compiled environment, as a scan."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from tropism.core import randomness
+from tropism.core.devices import most_of_any_run
+from tropism.core.pytrees import is_key, select
+from tropism.data.trajectory import Trajectory
+from tropism.envs.compiled import base
+from tropism.envs.compiled.base import CompiledEnv
+from tropism.metrics.info import is_flag
+from tropism.nn.network import reset
+from tropism.policy.actor import Actor
+from tropism.policy.host import DIVERGED
+from tropism.spaces import masks
+from tropism.spaces.leaf import LARGEST, Choice
+from tropism.spaces.space import Problem
+from tropism.spaces.validation import reward_refusal, single
+from tropism.utils.limits import INFO_FIELDS
+
+
+class Seen(NamedTuple):
+    """An environment's state and what it shows. Fields have a batch axis outside `vmap`."""
+
+    state: Any
+    observation: dict[str, Array]
+    mask: Bool[Array, " options"]
+    bad: Bool[Array, " fields"]
+    """For each field, and then the mask."""
+
+
+class Lanes(NamedTuple):
+    """What lasts from one step to the next in each environment."""
+
+    seen: Seen
+    carry: Float[Array, "B carry"]
+    age: Int[Array, " B"]
+    earned: Float[Array, " B"]
+    ever: dict[str, Bool[Array, " B"]]
+    """For each flag in `info`, whether it has been true in the episode so far."""
+
+
+class Outcome(NamedTuple):
+    """A step, with what the driver needs beside the trajectory's row."""
+
+    row: Trajectory
+    age: Int[Array, " B"]
+    earned: Float[Array, " B"]
+    faults: Bool[Array, "B faults"]
+    info: dict[str, Float[Array, " B"]]
+    flags: dict[str, Float[Array, " B"]]
+    ever: dict[str, Bool[Array, " B"]]
+
+
+def fault_messages(problem: Problem) -> list[tuple[str, int]]:
+    """For each flag in `Outcome.faults`: what went wrong, and 1 if after the step, 0 if before."""
+    fields = [leaf.refusal("something else") for leaf in problem.observations.leaves]
+    fields.append(masks.not_binary_message("action", "something else"))
+    choices = [leaf.name for leaf in problem.actions.leaves if isinstance(leaf, Choice)]
+    before = [*fields, *map(masks.dead_end_message, choices), DIVERGED]
+    after = [*fields, reward_refusal("something else")]
+    return [(message, 0) for message in before] + [(message, 1) for message in after]
+
+
+def by_precedence(info: dict[str, Any]) -> list[str]:
+    """The names of the numbers in an `info`, flags first. The first `INFO_FIELDS` are reported."""
+    return sorted(info, key=lambda name: not is_flag(name, info[name]))
+
+
+def _see(
+    problem: Problem, required: Collection[str], state: Any, observation: Any, mask: Any
+) -> Seen:
+    space = problem.observations
+    traced = [leaf.trace(x) for leaf, x in zip(space.leaves, space.split(observation), strict=True)]
+    fields = {leaf.name: value for leaf, (value, _) in zip(space.leaves, traced, strict=True)}
+    parts = masks.split_mask(problem.actions, mask, jnp)
+    masks.require_parts(parts, required)
+    binary = jnp.array([masks.is_binary(flags) for flags in parts.values()], bool).all()
+    bad = ~jnp.stack([*(good for _, good in traced), binary])
+    return Seen(state, fields, masks.join_mask(problem.actions, parts, jnp), bad)
+
+
+def _mended(after: Seen, before: Seen, terminated: Bool[Array, " B"], problem: Problem) -> Seen:
+    """As `read_terminal` does on the host: after a termination a bad field keeps its last value."""
+    replaced = after.bad & terminated[:, None]
+    names = [leaf.name for leaf in problem.observations.leaves]
+    observation = {
+        name: select(replaced[:, i], before.observation[name], after.observation[name])
+        for i, name in enumerate(names)
+    }
+    return after._replace(observation=observation, bad=after.bad & ~replaced)
+
+
+class Simulation(NamedTuple):
+    """A compiled environment in Tropism's terms: stored observations and action vectors."""
+
+    env: CompiledEnv
+    problem: Problem
+    required: Collection[str]
+    """The action leaves that must have a mask."""
+
+    def start(self, keys: PRNGKeyArray) -> Seen:
+        def one(key: PRNGKeyArray) -> Seen:
+            return _see(self.problem, self.required, *base.begin(self.env, key))
+
+        return jax.vmap(one)(keys)
+
+    def step(self, state: Any, action: Array, key: PRNGKeyArray, scaled: bool) -> tuple[Any, ...]:
+        """For one environment: `(seen, reward, terminated, truncated, numbers, flags)`."""
+        actions = self.problem.actions
+        played = base.cast_action(actions, actions.to_user(action, scaled))
+        *shown, reward, terminated, truncated, info = base.advance(self.env, state, played, key)
+        reported = {name: jnp.float32(info[name]) for name in by_precedence(info)[:INFO_FIELDS]}
+        flags = {name: x for name, x in reported.items() if is_flag(name, info[name])}
+        return (
+            _see(self.problem, self.required, *shown),
+            single("reward", reward, jnp).astype(jnp.float32),
+            single("terminated", terminated, jnp).astype(bool),
+            single("truncated", truncated, jnp).astype(bool),
+            {name: x for name, x in reported.items() if name not in flags},
+            flags,
+        )
+
+    def rollout(
+        self, actor: Actor, lanes: Lanes, noise: Float[Array, "T B noise"], key: PRNGKeyArray
+    ) -> tuple[Lanes, Outcome]:
+        def advance(lanes: Lanes, given: tuple[Array, Array]) -> tuple[Lanes, Outcome]:
+            noise, keys = given
+            seen, first = lanes.seen, lanes.age == 0
+            carry = reset(lanes.carry, first)
+            next_carry, action, log_prob = actor.act(carry, seen.observation, seen.mask, noise)
+            step = jax.vmap(self.step, (0, 0, 0, None))
+            after, reward, terminated, truncated, info, flags = step(
+                seen.state, action, keys[1], actor.scaled
+            )
+            after = _mended(after, seen, terminated, self.problem)
+            row = Trajectory(
+                observation=seen.observation,
+                mask=seen.mask,
+                carry=carry,
+                first=first,
+                action=action,
+                log_prob=log_prob,
+                reward=reward,
+                terminated=terminated,
+                truncated=truncated,
+                next_observation=after.observation,
+                next_mask=after.mask,
+                valid=jnp.ones_like(first),
+            )
+            stuck = masks.dead_ends(actor.actions, seen.mask).values()
+            before = [seen.bad, *stuck, ~jnp.isfinite(log_prob)]
+            faults = jnp.column_stack([*before, after.bad, ~(abs(reward) <= LARGEST)])
+            ever = {name: lanes.ever[name] | (x > 0) for name, x in flags.items()}
+            outcome = Outcome(row, lanes.age + 1, lanes.earned + reward, faults, info, flags, ever)
+
+            after = jax.tree.map(
+                lambda x, old: x if is_key(x) else x.astype(old.dtype), after, seen
+            )
+            # Most steps end no episode, and drawing first states costs more than a step does.
+            done = row.done
+            restarted = jax.lax.cond(
+                most_of_any_run(done.any()),
+                lambda: select(done, self.start(keys[0]), after),
+                lambda: after,
+            )
+            age, earned = (jnp.where(done, 0, x) for x in (outcome.age, outcome.earned))
+            ever = {name: x & ~done for name, x in ever.items()}
+            return Lanes(restarted, next_carry, age, earned, ever), outcome
+
+        shape = len(noise), 2, self.problem.envs
+        keys = randomness.key_of(randomness.bits(key, (*shape, 2)))
+        return jax.lax.scan(advance, lanes, (noise, keys))

@@ -1,0 +1,77 @@
+"""Runs environments with a fixed policy, and hands over what happened."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from tropism.agent.learner import Learner
+from tropism.algorithms import Algorithm
+from tropism.core.types import Metrics
+from tropism.data.trajectory import Trajectory, blank_trajectory
+from tropism.drivers.base import driver_for
+from tropism.envs.factory import Compiled
+from tropism.envs.host import HostEnvs
+from tropism.nn.distributions import Certain, Distribution
+from tropism.nn.heads import Head
+from tropism.nn.network import Network
+from tropism.policy.actor import Actor
+from tropism.spaces.space import Problem
+
+
+class _Best(Head):
+    inner: Head
+
+    def __call__(self, features: Array, mask: Array) -> Distribution:
+        return Certain(self.inner(features, mask).mode())
+
+
+class _Watching(Algorithm):
+    """Its state is an actor and the last trajectory, so any driver can do the gathering."""
+
+    length: int
+
+    def rollout_length(self, envs: int) -> int:
+        return self.length
+
+    def init(self, problem: Problem, key: PRNGKeyArray) -> Any:
+        raise NotImplementedError
+
+    def policy(self, state: tuple[Actor, Trajectory]) -> Actor:
+        return state[0]
+
+    def update(self, state: Any, trajectory: Trajectory, key: PRNGKeyArray) -> tuple[Any, Metrics]:
+        return (state[0], trajectory.replace(log_prob=None)), {}
+
+
+def deterministic(actor: Actor) -> Actor:
+    """One that plays its best whatever the noise."""
+    return Actor(actor.normalizer, actor.backbone, _Best(actor.head), actor.actions, actor.scaled)
+
+
+class Gatherer:
+    """Each call plays `length` steps of each environment, and its episodes go on in the next.
+
+    The actors that it is given may differ in their weights, but not in their form.
+    """
+
+    def __init__(
+        self, actor: Actor, envs: HostEnvs | Compiled, masked: set[str], length: int, seed: int
+    ) -> None:
+        """It adds to `masked` the action parts that turn out to have a mask."""
+        problem = Problem(actor.normalizer.space, actor.actions, envs.size)
+        settings = _Watching(length=length, network=Network(missing=problem.observations.missing))
+        self._learner = Learner(settings, problem, seed, masked=masked)
+        blank = blank_trajectory(problem, (length, envs.size), actor.carry_size, np)
+        self._blank = blank.replace(log_prob=None)
+        self._learner.state, self._masked = (actor, self._blank), masked
+        self._driver = driver_for(self._learner, envs, resumable=False)
+        self._driver.start()
+
+    def __call__(self, actor: Actor) -> Trajectory:
+        """In NumPy."""
+        self._learner.state = actor, self._blank
+        list(self._driver.run(1, 1, lambda: False))
+        self._masked.update(self._learner.masked)
+        return jax.device_get(self._learner.state[1])

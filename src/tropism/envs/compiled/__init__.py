@@ -1,0 +1,1 @@
+"""Environments written in JAX: their protocol, and the built-in ones."""

@@ -1,0 +1,242 @@
+"""From whatever a user passes as `env` to environments that a driver can run."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, parse_env_id
+from gymnasium.vector import VectorEnv
+
+from tropism.envs import shared_state
+from tropism.envs.compiled import classic
+from tropism.envs.compiled.base import AsGymnasium, CompiledEnv
+from tropism.envs.compiled.catch import Catch
+from tropism.envs.compiled.gymnax import from_gymnax, is_gymnax
+from tropism.envs.host import Env, EnvList, HostEnvs
+from tropism.envs.vectors import open_vector
+from tropism.utils.credentials import redact, redacting_errors
+from tropism.utils.errors import TropismError, TropismWarning, suggest
+from tropism.utils.limits import HOST_ENVS, require_at_most
+
+BUILT_IN: dict[str, Callable[..., Any]] = {
+    "tropism/CartPole-v1": classic.CartPole,
+    "tropism/Pendulum-v1": classic.Pendulum,
+    "tropism/Acrobot-v1": classic.Acrobot,
+    "tropism/MountainCar-v0": classic.MountainCar,
+    "tropism/Catch-v0": Catch,
+}
+
+
+REGISTERED_ELSEWHERE: dict[str, Callable[[], EnvSpec]] = {}
+"""By id, what loads the registrations of the process that sent this one an environment."""
+
+
+class Compiled:
+    """`size` copies of a compiled environment."""
+
+    def __init__(self, env: CompiledEnv, size: int) -> None:
+        self.env = env
+        self.size = size
+        self.observation_space = env.observation_space
+        self.action_space = env.action_space
+
+
+def on_host(envs: HostEnvs | Compiled) -> HostEnvs:
+    """Environments that Python steps: of a compiled kind, one."""
+    return EnvList([AsGymnasium(envs.env)]) if isinstance(envs, Compiled) else envs
+
+
+def is_factory(source: Any) -> bool:
+    return isinstance(source, type) or (callable(source) and not hasattr(source, "step"))
+
+
+def takes_arguments(source: Any) -> bool:
+    """Whether it is an id, or a factory with parameters."""
+    return isinstance(source, str) or (
+        is_factory(source) and bool(inspect.signature(source).parameters)
+    )
+
+
+@contextlib.contextmanager
+def open_envs(
+    source: Any, count: int | None, default: int, kwargs: Mapping[str, Any] | None
+) -> Iterator[HostEnvs | Compiled]:
+    """`count` environments, or `default` if that is None and the source leaves it open.
+
+    Those made here are closed on exit. Those that the user made stay open.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(redacting_errors(kwargs))
+        source = _resolve(source) if isinstance(source, str) else source
+        factory = source if is_factory(source) else None
+        if factory is None and kwargs:
+            raise TropismError("env_kwargs needs an id or a factory, not a finished environment.")
+
+        def make() -> Any:
+            made = source if factory is None else _call(factory, kwargs or {})
+            return made.to_gymnasium() if hasattr(made, "to_gymnasium") else made
+
+        env = make()
+        if isinstance(env, VectorEnv):  # Before Env, because EnvPool's are both.
+            if factory is not None:
+                stack.callback(env.close)
+            envs = stack.enter_context(open_vector(env))
+        elif not isinstance(env, gymnasium.Env) or not _accepts(env.step, "action"):
+            yield Compiled(_compiled(env), count or default)
+            return
+        elif factory is None:
+            _require_gymnasium_interface(env)
+            envs = EnvList([env])
+        else:
+            envs = stack.enter_context(_copies(env, make, count, default, kwargs))
+        if count not in (None, envs.size):
+            raise TropismError(
+                f"envs={count} was asked for, but the environment given holds {envs.size}. Leave "
+                "envs out, or pass an id or a function that makes a new environment on each call."
+            )
+        yield envs
+
+
+@contextlib.contextmanager
+def _copies(
+    first: Env, make: Callable[[], Env], count: int | None, default: int, kwargs: Any
+) -> Iterator[EnvList]:
+    """As many as are wanted, or with a warning as many as can run in one process."""
+    made, wanted, reason = [first], count or default, None
+    with contextlib.ExitStack() as stack:
+        stack.callback(first.close)
+        _require_gymnasium_interface(first)
+        require_at_most("Environments on the host", wanted, HOST_ENVS, "Lower envs.")
+        while len(made) < wanted and reason is None:
+            try:
+                made.append(make())
+            except Exception as error:
+                reason = f"Copy {len(made) + 1} of the environment could not be made ({error!r})"
+                continue
+            stack.callback(made[-1].close)
+            if made[-1].unwrapped is first.unwrapped:
+                stack.pop_all()  # The factory only hands out an environment that the user holds.
+                yield EnvList([first])
+                return
+        if len({id(env.unwrapped) for env in made}) < len(made):
+            shared: str | None = "The function returns the same environment more than once"
+        else:
+            shared = shared_state.conflict(first, made[1]) if len(made) > 1 else None
+        if reason := shared or reason:
+            usable = 1 if shared else len(made)
+            remedy = "For more, give each a process of its own, with envs=N and workers=N."
+            if count is not None:
+                raise TropismError(f"{reason}. Pass envs={usable}. {remedy}")
+            message = f"{reason}. Tropism goes on with envs={usable}. {remedy}"
+            warnings.warn(redact(message, kwargs), TropismWarning, stacklevel=1)
+        if shared:  # Closing one copy may close what they all use, so a new one is made.
+            with contextlib.suppress(Exception):
+                stack.close()
+            made = [make()]
+            stack.callback(made[0].close)
+        envs = EnvList(made)
+        envs.repeatable = reason is None
+        yield envs
+
+
+def _compiled(env: Any) -> CompiledEnv:
+    if isinstance(env, tuple) and len(env) == 2 and is_gymnax(env[0]):
+        return from_gymnax(*env)
+    if is_gymnax(env):
+        return from_gymnax(env)
+    if isinstance(env, CompiledEnv) and _accepts(env.step, "state", "action", "key"):
+        return env
+    raise TropismError(
+        f"A {type(env).__name__} is not an environment. Pass a Gymnasium id, an instance of "
+        "gymnasium.Env or VectorEnv, a function that makes one, or a compiled environment, which "
+        "has observation_space, action_space, reset(key) and step(state, action, key)."
+    )
+
+
+def _accepts(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments, **keywords)
+    except TypeError:
+        return False
+    return True
+
+
+def _require_gymnasium_interface(env: gymnasium.Env[Any, Any]) -> None:
+    name = type(env.unwrapped).__name__
+    for space in ("observation_space", "action_space"):
+        if not hasattr(env, space):
+            raise TropismError(f"{name} has no {space}. Set it to a Gymnasium space.")
+    if not _accepts(env.unwrapped.reset, seed=0):
+        raise TropismError(f"{name} must define reset(self, *, seed=None, options=None).")
+
+
+def _resolve(source: str) -> Any:
+    """The factory, or the environment, that a string names."""
+    if source.startswith("tropism/"):
+        if source not in BUILT_IN:
+            raise TropismError(f"{source!r} is not built in. {suggest(source, BUILT_IN)}")
+        return BUILT_IN[source]
+    module, _, name = source.rpartition(":")
+    if module:
+        found = imported(module, source)
+        if hasattr(found, name):
+            return getattr(found, name)
+        if not any(known.startswith(name) for known in gymnasium.registry):
+            public = [known for known in vars(found) if known[0].isupper()]
+            raise TropismError(
+                f"{getattr(found, '__file__', module)} neither defines nor registers {name!r}. "
+                + suggest(name, public or gymnasium.registry)
+            )
+    # Gymnasium's checker is off because it rejects values that Tropism's own checks can read.
+    return functools.partial(gymnasium.make, name, disable_env_checker=True)
+
+
+def imported(module: str, source: str) -> Any:
+    try:
+        return importlib.import_module(re.sub(r"[/\\]", ".", module.removesuffix(".py")).strip("."))
+    except (ModuleNotFoundError, ValueError) as error:
+        raise TropismError(
+            f"Cannot import {module!r} for {source!r}: {error}. "
+            "Install it, or work in the folder that holds it."
+        ) from error
+
+
+def _register_missing(complaint: str) -> bool:
+    """Take over the sender's registrations whose name or namespace Gymnasium did not find.
+
+    Only these are taken, because others may need modules that are not here, and because a module
+    that registers its own ids warns if it finds them taken.
+    """
+    missing = [
+        name
+        for name in REGISTERED_ELSEWHERE.keys() - gymnasium.registry.keys()
+        if any(part and part in complaint for part in parse_env_id(name)[:2])
+    ]
+    gymnasium.registry.update({name: REGISTERED_ELSEWHERE[name]() for name in missing})
+    return bool(missing)
+
+
+def _call(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
+    try:
+        return factory(**kwargs)
+    except gymnasium.error.UnregisteredEnv as error:
+        if _register_missing(str(error)):
+            return _call(factory, kwargs)
+        raise TropismError(
+            f"{error} For an environment that a module of yours registers, write 'module:Id-v0'."
+        ) from None
+    except gymnasium.error.Error as error:
+        raise TropismError(f"Gymnasium cannot make the environment: {error}") from error
+    except TypeError as error:
+        if _accepts(factory, **kwargs) and not any(name in str(error) for name in kwargs):
+            raise
+        raise TropismError(
+            f"The environment refused its arguments: {error}. "
+            "Give them as env_kwargs, or on the command line as --env-arg KEY=VALUE."
+        ) from error

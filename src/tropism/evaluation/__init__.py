@@ -1,0 +1,1 @@
+"""Measures and inspects policies and environments."""

@@ -1,0 +1,219 @@
+"""`record`: episodes of an agent or of any controller, to learn from later."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tropism.agent.agent import Agent
+from tropism.envs import env_spec
+from tropism.envs.factory import on_host, open_envs
+from tropism.envs.host import HostEnvs
+from tropism.evaluation.runner import Table, player_of, step_limit
+from tropism.nn.network import Network
+from tropism.policy.policy import Policy
+from tropism.spaces.leaf import Leaf
+from tropism.spaces.space import ActionSpace, Node, Problem, Space
+from tropism.spaces.validation import (
+    Reading,
+    read_flag,
+    read_observation,
+    read_reward,
+    read_terminal,
+)
+from tropism.storage.datasets import Writer
+from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.parsing import read_count
+from tropism.utils.signals import uninterrupted
+
+
+def record(
+    policy: Agent | Callable[..., Any],
+    env: Any,
+    *,
+    episodes: int,
+    out: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    max_steps: int | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    missing: Mapping[str, float | None] | None = None,
+) -> list[dict[str, Any]]:
+    """Play whole episodes, and return them for `imitate` or `Agent.experience`.
+
+    Each is a dict of n + 1 `observations`, n `actions`, n `rewards`, whether it `terminated`, and
+    n + 1 `masks` if there were any. One that `max_steps` cut also has the key `unfinished`.
+
+    Args:
+        policy: An agent, a policy or any function, as for `evaluate`.
+        env: As for `train`.
+        episodes: How many episodes to play.
+        out: A new folder, for a Minari data set. Each episode is stored as soon as it ends.
+        seed: Selects the episodes, which are those that `evaluate` plays.
+        max_steps: An episode still running after this many steps is truncated, with a warning.
+            The default is as for `evaluate`.
+        env_kwargs: Arguments for making the environment.
+        missing: As in `Network`, the fields that may have no reading. By default, a policy's own.
+    """
+    count = read_count("episodes", episodes)
+    max_steps = None if max_steps is None else read_count("max_steps", max_steps)
+    seed, player = read_count("seed", seed, minimum=0), player_of(policy, "policy")
+    recorded, unfinished = list[dict[str, Any]](), 0
+    if missing is None and isinstance(player, Policy):
+        missing = player._actor.normalizer.space.missing
+    codes = Network(missing=missing or {}).missing
+    about = {} if out is None else env_spec.describe(env, env_kwargs)
+    with open_envs(env, None, 1, env_kwargs) as opened:
+        max_steps = max_steps or step_limit(opened, getattr(player, "longest_episode", 0))
+        table, writer = _Recorder(player, on_host(opened), max_steps, seed, codes), None
+        if out is not None:
+            writer = Writer(Path(out).expanduser(), table.problem, about)
+        try:
+            for lane, episode in table.episodes(count):
+                with uninterrupted():
+                    log = table.log_of(lane)
+                    if writer is not None:
+                        writer.add(log)
+                    recorded.append(log if episode.ended else {**log, "unfinished": True})
+                unfinished += not episode.ended
+        except BaseException as error:
+            if recorded and out is not None:
+                error.add_note(f"The first {len(recorded)} episodes are in {out}.")
+            raise
+        finally:
+            if writer is not None:
+                writer.close()
+    if unfinished:
+        warnings.warn(
+            f"{unfinished} of {count} episodes had not ended after {max_steps} steps, and were "
+            "truncated there. Raise max_steps to play on.",
+            TropismWarning,
+            stacklevel=2,
+        )
+    return recorded
+
+
+class _Recorder(Table):
+    """Checks every value as it comes, so that no simulator time goes on data that is refused."""
+
+    def __init__(
+        self,
+        player: Callable[..., Any],
+        envs: HostEnvs,
+        max_steps: int,
+        seed: int,
+        missing: Mapping[str, float | None],
+    ) -> None:
+        super().__init__(player, envs, max_steps, seed)
+        observations = Space(envs.observation_space, missing=missing)
+        self.problem = Problem(observations, ActionSpace(envs.action_space), 1)
+        self._masked: set[str] = set()
+        self._logs: list[dict[str, Any]] = [{} for _ in range(envs.size)]
+        self._fields: list[list[Any]] = [[] for _ in range(envs.size)]
+        """Each lane's latest observation, in its stored form."""
+        self._number = [0] * envs.size
+        self._begun = 0
+
+    def started(self, lane: int, observation: Any, info: Any, mask: Any) -> None:
+        if not self.playing[lane].ended:
+            self._logs[lane] = {
+                name: [] for name in ("observations", "actions", "rewards", "masks")
+            }
+            self._number[lane], self._begun = self._begun, self._begun + 1
+            self._see(lane, observation, info, mask, final=False)
+        super().started(lane, observation, info, mask)
+
+    def stepped(
+        self,
+        lane: int,
+        observation: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Any,
+        mask: Any,
+    ) -> None:
+        if not self.playing[lane].ended:
+            log = self._logs[lane]
+            try:
+                log["terminated"] = read_flag("terminated", terminated)
+                done = log["terminated"] | read_flag("truncated", truncated)
+                log["rewards"].append(read_reward(reward))
+            except TropismError as error:
+                raise self._located(error, lane, len(log["rewards"])) from None
+            self._see(lane, observation, info, mask, final=done)
+        super().stepped(lane, observation, reward, terminated, truncated, info, mask)
+
+    def _see(self, lane: int, observation: Any, info: Any, mask: Any, *, final: bool) -> None:
+        log, required = self._logs[lane], None if final else self._masked
+        space, before = self.problem.observations, self._fields[lane]
+        try:
+            if final and log["terminated"]:
+                reading = read_terminal(self.problem, observation, info, mask, before)
+                observation = _mended(space, observation, log["observations"][-1], reading, before)
+            else:
+                reading = read_observation(self.problem, observation, info, mask, required)
+        except TropismError as error:
+            raise self._located(error, lane, len(log["observations"])) from None
+        self._fields[lane] = [np.array(x) for x in reading.fields]
+        self._masked.update(reading.masked)
+        log["observations"].append(_copied(space, observation))
+        legal = np.ones(self.problem.actions.mask_size, bool)
+        log["masks"].append(legal if reading.mask is None else legal & reading.mask)
+
+    def decide(self, lane: int, observation: Any, info: Any, mask: Any) -> Any:
+        action, log = super().decide(lane, observation, info, mask), self._logs[lane]
+        if not self.playing[lane].ended:
+            actions = self.problem.actions
+            try:
+                actions.require_legal(actions.to_vector(action, False), log["masks"][-1])
+            except TropismError as error:
+                raise self._located(error, lane, len(log["actions"])) from None
+            log["actions"].append(_copied(actions, action))
+        return action
+
+    def _located(self, error: TropismError, lane: int, step: int) -> TropismError:
+        return TropismError(f"In episode {self._number[lane]}, at step {step}: {error}")
+
+    def log_of(self, lane: int) -> dict[str, Any]:
+        log, actions = dict(self._logs[lane]), self.problem.actions
+        log["actions"] = log["actions"][: len(log["rewards"])]  # One may never have been taken.
+        places = zip(actions.leaves, actions.mask_slices, strict=True)
+        parts = {leaf: place for leaf, place in places if leaf.name in self._masked}
+        masks = [_nested(actions.tree, parts, flags) for flags in log.pop("masks")]
+        return {**log, "masks": masks} if parts else log
+
+
+def _mended(space: Space, value: Any, earlier: Any, reading: Reading, before: list[Any]) -> Any:
+    """Return a terminal observation, with its earlier value for each field that was unreadable."""
+    kept = [x is old for x, old in zip(reading.fields, before, strict=True)]
+    if all(kept):
+        return earlier
+    parts = zip(kept, space.split(earlier), space.split(value), strict=True)
+    return space.join(old if keep else new for keep, old, new in parts)
+
+
+def _copied(space: Space, value: Any) -> Any:
+    """A checked value as a member of its space, in memory of its own."""
+    parts = zip(space.leaves, space.split(value), strict=True)
+    return space.join(_member(leaf, x)[()] for leaf, x in parts)
+
+
+def _member(leaf: Leaf, value: Any) -> Any:
+    """Return one field. A missing reading is kept as a float, which any code and NaN fit."""
+    if leaf.missing is not None and leaf.is_missing(numbers := np.array(value, float)).any():
+        return np.resize(numbers, leaf.shape)
+    return np.array(value, leaf.dtype).reshape(leaf.shape)
+
+
+def _nested(node: Node, parts: Mapping[Leaf, slice], flags: Any) -> Any:
+    """A mask in the action's structure, with only these parts."""
+    if isinstance(node, Leaf):
+        return flags[parts[node]].astype(np.int8) if node in parts else None
+    if isinstance(node, tuple):
+        found = tuple(_nested(child, parts, flags) for child in node)
+        return None if all(x is None for x in found) else found
+    named = {key: _nested(child, parts, flags) for key, child in node.items()}
+    return {key: x for key, x in named.items() if x is not None} or None

@@ -1,0 +1,1 @@
+"""Trains many runs: several seeds, or a search over settings."""

@@ -1,0 +1,1 @@
+"""Presents a decision tree as rules and as a picture."""

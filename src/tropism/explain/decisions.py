@@ -1,0 +1,142 @@
+"""What a tree's leaves decide, as text in the user's names and units."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tropism.core.flat import consecutive
+from tropism.core.types import HostArray
+from tropism.explain.conditions import Namer, Variable, figure, formula
+from tropism.nn.heads import ProductHead
+from tropism.nn.q_head import QHead
+from tropism.policy.actor import Actor
+from tropism.spaces.leaf import Bits, Box, Choice, Leaf
+
+
+@dataclasses.dataclass(frozen=True)
+class Ranked:
+    """An output that is the option of the highest score. A column of None scores 0."""
+
+    name: str
+    options: Sequence[str]
+    columns: Sequence[int | None]
+    masked: bool = False
+    certainty: bool = False
+    """Whether to say how probable the option is."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Amount:
+    """An output that is `center + radius * link(scores)`, kept within any bounds."""
+
+    name: str
+    columns: Sequence[int]
+    center: float
+    radius: float
+    link: str = ""
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+    whole: bool = False
+
+
+Output = Ranked | Amount
+
+
+def _beta_mode(*scores: float) -> float:
+    a, b = np.logaddexp(0, np.add(scores, math.log(math.e - 1))) ** 2
+    return (a - b) / max(a + b, 1e-6)
+
+
+_LINKS: dict[str, Callable[..., float]] = {"": float, "tanh": math.tanh, "beta_mode": _beta_mode}
+_FALLBACKS = 3
+
+
+def decision(
+    output: Output, inputs: list[Variable], weight: Any, bias: HostArray, most: int | None = None
+) -> list[str]:
+    """What a leaf of this weight (or None) and bias makes of one output, as lines."""
+    if isinstance(output, Amount):
+        return _amount(output, inputs, weight, bias, most)
+    scores = np.array([0.0 if i is None else bias[i] for i in output.columns])
+    if weight is not None:
+        slopes = np.stack([0 * weight[:, 0] if i is None else weight[:, i] for i in output.columns])
+        lines = [f"{output.name} = the {'legal ' * output.masked}option of the highest score"]
+        for option, slope, score in zip(output.options, slopes, scores, strict=True):
+            terms = formula(inputs, slope - slopes[0], score - scores[0], most)
+            lines += [f"| {option}: {' '.join(terms)}"]
+        return lines
+    first, *rest = (output.options[i] for i in np.argsort(-scores, kind="stable"))
+    lines = [f"{output.name} = {first}"]
+    if output.certainty:
+        lines[0] += f" ({1 / np.exp(scores - scores.max()).sum():.0%} sure)"
+    if output.masked and rest and (output.columns[0] is not None or scores.argmax()):
+        shown = rest[: _FALLBACKS if most is None else 2]
+        lines += [f"(if masked: {', then '.join(shown)}{', ...' * (shown != rest)})"]
+    return lines
+
+
+def _amount(
+    output: Amount, inputs: list[Variable], weight: Any, bias: HostArray, most: int | None
+) -> list[str]:
+    center, radius, (low, high) = output.center, output.radius, output.bounds
+    if weight is None:
+        value = np.clip(center + radius * _LINKS[output.link](*bias[output.columns]), low, high)
+        return [f"{output.name} = {round(value) if output.whole else figure(value, radius)}"]
+    if output.link:
+        scores = [" ".join(formula(inputs, weight[:, i], bias[i], most)) for i in output.columns]
+        lines = [f"{center:g} + {radius:g} * {output.link}({', '.join(scores)})"]
+    else:
+        (i,) = output.columns
+        lines = formula(inputs, radius * weight[:, i], center + radius * bias[i], most)
+    notes = ["rounded"] * output.whole
+    notes += [f"within {low:g} to {high:g}"] * bool(np.isfinite(output.bounds).any())
+    return [f"{output.name} = {lines[0]}", *lines[1:], *[f"({', '.join(notes)})"] * bool(notes)]
+
+
+def action_outputs(actor: Actor, masked: Any, namer: Namer) -> list[Output]:
+    """Where each element of the action lies among the outputs of the head's last layer."""
+    head, leaves = actor.head, actor.actions.leaves
+    widths, first = [leaf.size for leaf in leaves], 0
+    if isinstance(head, QHead):
+        widths, first = list(map(head.options.width_of, leaves)), 1
+    elif isinstance(head, ProductHead):
+        widths = list(map(head.width_of, leaves))
+    family = getattr(head, "family", "squashed")
+    link = {"gaussian": "", "squashed": "tanh", "beta": "beta_mode"}[family]
+    found: list[Output] = []
+    for leaf, piece in zip(leaves, consecutive(widths), strict=True):
+        columns = range(first + piece.start, first + piece.stop)
+        if isinstance(leaf, Box) and not isinstance(head, QHead):
+            found += _amounts(leaf, columns, link, actor.scaled, namer)
+            continue
+        elements = list(_options(leaf, len(columns) // leaf.size, namer))
+        sizes = (len(options) for _, options in elements)
+        tables: Any = [columns[i] for i in consecutive(sizes)]
+        if len(columns) == leaf.size and isinstance(leaf, Bits):
+            tables = [(None, column) for column in columns]
+        pairs = zip(elements, tables, strict=True)
+        found += [Ranked(*element, table, leaf.name in masked) for element, table in pairs]
+    return found
+
+
+def _options(leaf: Leaf, count: int, namer: Namer) -> Iterator[tuple[str, list[str]]]:
+    if isinstance(leaf, Choice):
+        yield from namer.of_choice(leaf)
+    elif isinstance(leaf, Bits):
+        yield from ((name, ["0", "1"]) for name in namer(leaf.name, leaf.shape)[0])
+    else:
+        bins = np.multiply.outer(np.linspace(-1, 1, count), np.ones(leaf.shape))
+        values = leaf.to_user(bins, True).reshape(count, -1).T
+        for name, row in zip(namer(leaf.name, leaf.shape)[0], values, strict=True):
+            yield name, [f"{value:g}" for value in row]
+
+
+def _amounts(leaf: Box, columns: range, link: str, scaled: bool, namer: Namer) -> Iterator[Amount]:
+    center, radius = leaf.scaling if scaled else (np.zeros(leaf.size), np.ones(leaf.size))
+    numbers = (np.ravel(x).tolist() for x in (center, radius, leaf.space.low, leaf.space.high))
+    rows = zip(namer(leaf.name, leaf.shape)[0], *numbers, strict=True)
+    for i, (name, center, radius, low, high) in enumerate(rows):
+        own = columns[i :: leaf.size][: 2 if link == "beta_mode" else 1]
+        yield Amount(name, own, center, radius, link, (low, high), leaf.whole)

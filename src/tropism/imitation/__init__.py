@@ -1,0 +1,1 @@
+"""Trains a policy on recorded episodes or on a teacher."""

@@ -1,0 +1,236 @@
+"""`imitate`: behaviour cloning, with a critic to train on from."""
+
+import dataclasses
+import functools
+import math
+import sys
+import warnings
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from tropism.agent.agent import Agent
+from tropism.algorithms import Algorithm
+from tropism.algorithms.common import off_policy
+from tropism.algorithms.common.critic import Critic
+from tropism.algorithms.common.q_critic import QCritic
+from tropism.algorithms.common.rewards import RewardTransform
+from tropism.core.devices import in_32_bits
+from tropism.core.schedules import now
+from tropism.data.buffers import join_buffers, split_buffers
+from tropism.data.episodes import Recording, read_episodes
+from tropism.data.trajectory import Trajectory
+from tropism.imitation import cloning
+from tropism.imitation.critic_fitting import Material, Valuer
+from tropism.metrics.accumulator import Row
+from tropism.nn.field_warnings import constant_fields
+from tropism.nn.heads import ProductHead
+from tropism.nn.q_head import QHead
+from tropism.policy.actor import Actor, map_actors
+from tropism.storage.datasets import opened
+from tropism.supervised import tree_fitting
+from tropism.supervised.predictor import Predictor
+from tropism.supervised.trainer import with_statistics
+from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.parsing import read_count, read_number
+from tropism.utils.signals import uninterrupted
+
+_STEPS, _CRITIC_STEPS = 3000, 1500
+_MANY_EPISODES = 10
+
+
+@in_32_bits
+def imitate(
+    agent: Agent,
+    episodes: Any,
+    *,
+    exploration: float = 0.3,
+    validation: float = 0.1,
+    gradient_steps: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> Row:
+    """Train the agent, in place, to act as the episodes do, and its critic on their returns.
+
+    It returns the agent's new `metrics`. The `agreement` is the share of the held-out steps at
+    which the agent would take the recorded action, with numbers within a twentieth of their range.
+
+    Args:
+        agent: Any agent, new or trained.
+        episodes: What `record` returned, a Minari data set or its folder or id, or a list of dicts.
+            Each has n + 1 `observations`, n `actions`, n `rewards`, whether it `terminated`, and
+            optionally n + 1 `masks` or `infos`. Without rewards, no critic is fitted.
+        exploration: What a stochastic policy keeps, to train on with: this share of random choices,
+            and for numbers at least this standard deviation, where 1 is half their range.
+        validation: The share to hold out. The weights that do best there are kept.
+        gradient_steps: For the policy. By default 3,000, or more for very many episodes.
+        seed: Selects what is held out, and the order of the rest.
+        progress: Whether to show the report on standard error.
+    """
+    if not isinstance(agent, Agent):
+        raise TropismError(
+            f"imitate needs an Agent, got {agent!r}. Make one with "
+            "tropism.Agent(tropism.PPO(), env.observation_space, env.action_space)."
+        )
+    doubt, share = _share("exploration", exploration), _share("validation", validation)
+    random = np.random.default_rng(read_count("seed", seed, minimum=0))
+    wanted = None if gradient_steps is None else read_count("gradient_steps", gradient_steps)
+    agent._require_no_pending_action("imitate")
+    learner = agent._learner
+    needs: Any = {"scaled": learner.actor.scaled, "masked": learner.masked}
+    recording = read_episodes(learner.problem, opened(episodes), **needs, needs_rewards=False)
+    agent._leave_own_loop()
+
+    explorer = learner.requested.exploring(doubt)
+    settings, actor = dataclasses.replace(learner, requested=explorer).now, learner.actor
+    recurrent = actor.backbone.carry_size > 0
+    material = Material(recording, recurrent, _held_out(recording, recurrent, share, random))
+    steps = wanted or max(_STEPS, len(material.held) // 25)
+    actor = _cloned(actor, settings, material, doubt, steps, random)
+    buffers, state = split_buffers(learner.state)
+    report: Row = {"episodes": len(recording.lengths), "recorded_steps": len(material.held)}
+    state, transformed = _with_rewards(settings, state, actor, recording)
+    if recording.rewarded:
+        critic_steps = math.ceil(steps * _CRITIC_STEPS / _STEPS)
+        material = dataclasses.replace(material, recording=transformed)
+        valuer = Valuer(material, actor, float(now(settings.discount)), critic_steps, random)
+        state = _valued(settings, state, valuer)
+        actor = valuer.q_network() if isinstance(actor.head, QHead) else actor
+        report["explained_variance"] = valuer.explained_variance
+    best = material.best_actions(actor)[0]
+    actor = _as_random_as(actor, best - recording.steps.action, doubt)
+    actor = _counted(actor, recording.in_columns(1)) if actor.tree is not None else actor
+    state = settings.primed(map_actors(lambda _: actor, state))
+
+    both = (cloning.settled(actor.actions, x, actor.scaled) for x in (best, recording.steps.action))
+    for name, same in cloning.agreement(actor.actions, *both).items():
+        report[name] = float(same[material.held].mean()) if material.held.any() else None
+    with uninterrupted():
+        learner.amend(explorer)
+        learner.state = join_buffers(buffers, state)
+        learner.masked.update(recording.masked)
+        learner.updates += 1
+        agent._metrics = report
+    learner.warn_of_outliers()
+    if constant := constant_fields(actor.normalizer):
+        warnings.warn(
+            f"These readings never varied in the episodes, so the policy ignores them: "
+            f"{', '.join(constant)}. If they matter, record episodes in which they vary.",
+            TropismWarning,
+            stacklevel=3,
+        )
+    if progress:
+        print(summary(report), file=sys.stderr)
+    return dict(report)
+
+
+def summary(report: Any) -> str:
+    text = f"Imitated {report['episodes']:,} episodes, of {report['recorded_steps']:,} steps."
+    if report["agreement"] is not None:
+        parts = [f"{k[10:]} {x:.0%}" for k, x in report.items() if k.startswith("agreement/")]
+        text += f" The policy agrees on {report['agreement']:.1%} of the held-out steps"
+        text += f" ({', '.join(parts)})." if parts else "."
+    else:
+        text += " Nothing could be held out, so the agreement is unknown."
+    if "explained_variance" not in report:
+        text += " There were no rewards, so the critic is as it was."
+    return text
+
+
+def _share(name: str, value: Any) -> float:
+    if (share := read_number(name, value, 0)) is None or share >= 1:
+        raise TropismError(f"{name} must be a share from 0 to below 1, got {value!r}.")
+    return share
+
+
+def _held_out(
+    recording: Recording, recurrent: bool, share: float, random: np.random.Generator
+) -> Any:
+    """Whole episodes, since neighbouring steps are alike. Of only a few, single steps if it can."""
+    lengths = recording.lengths
+    if len(lengths) < _MANY_EPISODES and not recurrent:
+        lengths = np.ones(lengths.sum(), int)
+    count = min(math.ceil(share * len(lengths) - 1e-9), len(lengths) - 1)
+    return np.repeat(random.permutation(len(lengths)) < count, lengths)
+
+
+def _cloned(
+    actor: Actor,
+    settings: Algorithm,
+    material: Material,
+    doubt: float,
+    gradient_steps: int,
+    random: np.random.Generator,
+) -> Actor:
+    steps = material.recording.steps
+    loss = cloning.cloning_loss(actor.head, steps.action, doubt, actor.scaled)
+    examples, held_out = material.split((steps.action, steps.mask))
+    actor = actor.with_normalizer(with_statistics(actor.normalizer, examples))
+    predictor = Predictor(actor.normalizer, actor.backbone, actor.head.output)  # type: ignore[attr-defined]
+    descent = material.descent(gradient_steps)
+    fitted, _ = tree_fitting.train(
+        predictor, settings.network, loss, examples, held_out, descent, random
+    )
+    return actor.with_predictor(fitted.backbone, fitted.output)
+
+
+def _with_rewards(
+    settings: Algorithm, state: Any, actor: Actor, recording: Recording
+) -> tuple[Any, Recording]:
+    """The state with statistics of the rewards, and the recording with the rewards to learn from.
+
+    Their count ends the warm-up, which a policy that works has no use for.
+    """
+
+    def is_transform(node: Any) -> bool:
+        return isinstance(node, RewardTransform)
+
+    found = [node for node in jax.tree.leaves(state, is_transform) if is_transform(node)]
+    if not found:
+        return state, recording
+    rewards, steps = found[0], recording.steps
+    if recording.rewarded:
+        envs = len(rewards.episode_lengths)
+        rewards = _seen(rewards.regroup(1), actor, recording.in_columns(1)).regroup(envs)
+    if recording.rewarded and settings.scale_rewards:
+        steps = steps.replace(reward=np.asarray(rewards(steps.reward, steps.action)))
+    count = max(rewards.statistics.steps, getattr(settings, "warmup_steps", 0))
+    rewards = rewards.with_steps(count)
+    state = jax.tree.map(lambda x: rewards if is_transform(x) else x, state, is_leaf=is_transform)
+    return state, recording._replace(steps=steps)
+
+
+@jax.jit
+def _seen(rewards: RewardTransform, actor: Actor, rows: Trajectory) -> RewardTransform:
+    carry = actor.carries(rows)[..., : actor.backbone.carry_size]
+    return rewards.update(rows, actor.normalizer(rows.observation), carry)
+
+
+def _valued(settings: Algorithm, state: Any, valuer: Valuer) -> Any:
+    """The state with its critic fitted, and any target network as a copy of it."""
+    if isinstance(settings, off_policy.OffPolicy):
+        valuer.unit = float(off_policy.reward_unit(settings, state))
+
+    def is_critic(node: Any) -> bool:
+        return isinstance(node, Critic | QCritic)
+
+    critics = [node for node in jax.tree.leaves(state, is_critic) if is_critic(node)]
+    fitted = functools.cache(lambda: valuer.critic(critics[0]))
+    return jax.tree.map(lambda x: fitted() if is_critic(x) else x, state, is_leaf=is_critic)
+
+
+def _as_random_as(actor: Actor, error: Any, least: float) -> Actor:
+    """A Gaussian whose deviation ignores the state gets that of the recorded actions."""
+    if not isinstance(actor.head, ProductHead) or not actor.head.log_std:
+        return actor
+    log_std = {}
+    for leaf, piece in zip(actor.actions.leaves, actor.actions.slices, strict=True):
+        if leaf.name in actor.head.log_std:
+            spread = np.sqrt(np.square(error[:, piece]).mean(0))
+            log_std[leaf.name] = np.log(np.maximum(spread, max(least, 0.01)), dtype=np.float32)
+    return eqx.tree_at(lambda x: x.head.log_std, actor, log_std)
+
+
+_counted = jax.jit(Actor.visited)

@@ -1,0 +1,1 @@
+"""Accumulates, logs and plots a run's metrics."""

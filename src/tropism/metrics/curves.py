@@ -1,0 +1,145 @@
+"""Learning curves, with the seeds of one experiment as a median and a band."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+from numpy.typing import NDArray
+
+from tropism.core.settings import flattened
+from tropism.envs import env_spec
+from tropism.metrics.fonts import set_fonts
+from tropism.utils.errors import TropismError, TropismWarning, suggest
+
+_POINTS = 100
+_FOR_QUARTILES = 5
+"""From this many seeds the band is the middle half, and below it the whole range."""
+_BANDS = f"Median of the runs, and their range (from {_FOR_QUARTILES} runs, their middle half)"
+
+
+@dataclasses.dataclass(frozen=True)
+class Logged:
+    """What a run folder says."""
+
+    name: str
+    description: Mapping[str, Any]
+    rows: Sequence[Mapping[str, Any]]
+
+    @property
+    def env(self) -> str:
+        return self.description.get("env") or self.description.get("env_name", "")
+
+
+def _settings(run: Logged) -> dict[str, str]:
+    about = run.description
+    return dict(flattened({"envs": about.get("envs"), **about.get("settings", {})}))
+
+
+def _algorithm(run: Logged) -> str:
+    name = run.description.get("algorithm")
+    return str(name["custom"] if isinstance(name, Mapping) else name).upper()
+
+
+def _are_seeds(first: Logged, second: Logged) -> bool:
+    alike = _algorithm(first) == _algorithm(second) and _settings(first) == _settings(second)
+    return alike and env_spec.same(first.description, second.description)
+
+
+def _label(run: Logged, others: Sequence[Logged]) -> str:
+    """Return the run's algorithm, and whatever tells it from the others."""
+    words = [_algorithm(run)]
+    if any(other.env != run.env for other in others):
+        words.append(run.env)
+    peers = [env_spec.shown_arguments(x.description) for x in others if x.env == run.env]
+    for name, text in env_spec.shown_arguments(run.description).items():
+        if any(peer.get(name) != text for peer in peers):
+            words.append(f"{name}={text}")
+    peers = [_settings(x) for x in others if _algorithm(x) == _algorithm(run)]
+    for name, text in _settings(run).items():
+        if any(peer.get(name) != text for peer in peers):
+            words.append(f"{name}={text}")
+    return ", ".join(words)
+
+
+def experiments(runs: Sequence[Logged]) -> dict[str, list[Logged]]:
+    """Group the runs that are known to differ only in seed and budget, and label each group."""
+    groups: list[list[Logged]] = []
+    for run in runs:
+        # Each member is compared, since two environments may both equal one without a digest.
+        if group := next((x for x in groups if all(_are_seeds(run, y) for y in x)), None):
+            group.append(run)
+        else:
+            groups.append([run])
+    firsts = [group[0] for group in groups]
+    labels, labelled = [_label(run, firsts) for run in firsts], {}
+    for label, group in zip(labels, groups, strict=True):
+        if labels.count(label) > 1:  # Their environments differ in what no description shows.
+            label = f"{label}, {group[0].name}"
+        labelled[f"{label} ({len(group)} runs)" if len(group) > 1 else label] = group
+    return labelled
+
+
+def curve(run: Logged, metric: str, axis: str, edges: NDArray[Any]) -> NDArray[Any]:
+    """The metric at the edges, from its means between them. NaN beyond the run."""
+    rows = [row for row in run.rows if None not in (row.get(metric), row.get(axis))]
+    x, y = (np.array([row[name] for row in rows], float) for name in (axis, metric))
+    weight = np.array([row["episodes"] if metric in ("return", "length") else 1 for row in rows])
+    total, at, mean = (np.bincount(np.searchsorted(edges, x), weight * z) for z in (1, x, y))
+    used = total > 0
+    values = np.interp(edges, at[used] / total[used], mean[used] / total[used])
+    place = np.arange(len(edges))
+    return np.where((place >= used.argmax()) & (place < len(used)), values, np.nan)
+
+
+def draw(runs: Sequence[Logged], metric: str, axis: str) -> Figure:
+    if any(run.rows for run in runs):
+        for name in [run.name for run in runs if not run.rows]:
+            warnings.warn(f"{name} has no rows yet, and is left out.", TropismWarning, stacklevel=2)
+        runs = [run for run in runs if run.rows]
+    for run in runs:
+        if not any(None not in (row.get(metric), row.get(axis)) for row in run.rows):
+            known = {name for row in run.rows for name, x in row.items() if x is not None}
+            hint = suggest(metric, sorted(known)) if known else "It has no rows yet."
+            raise TropismError(f"{run.name} has no values of {metric!r}. {hint}")
+    end = max(row.get(axis) or 0 for run in runs for row in run.rows)
+    edges = np.linspace(0, end, _POINTS + 1)[1:]
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    axes, lines = figure.subplots(), {}
+    groups = experiments(runs)
+    for label, members in groups.items():
+        quartiles = [25, 50, 75] if len(members) >= _FOR_QUARTILES else [0, 50, 100]
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Where none ran.
+            curves = [curve(run, metric, axis, edges) for run in members]
+            low, median, high = np.nanpercentile(curves, quartiles, axis=0)
+        marker = "o" if np.isfinite(median).sum() < 3 else ""
+        (lines[label],) = axes.plot(edges, median, marker=marker)
+        axes.fill_between(edges, low, high, color=lines[label].get_color(), alpha=0.2, linewidth=0)
+    envs = {run.env for run in runs}
+    axes.set_title(envs.pop() if len(envs) == 1 else "", parse_math=False)
+    axes.set_xlabel(axis)
+    axes.set_ylabel(metric, parse_math=False)
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.grid(alpha=0.3)
+    legend = figure.legend(lines.values(), lines, loc="outside lower center", frameon=False)
+    if any(len(members) > 1 for members in groups.values()):
+        legend.set_title(_BANDS)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    return figure
+
+
+def save(figure: Figure, path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise TropismError(f"The name of the picture {path} must end in .png, .svg or .pdf.")
+    set_fonts(figure)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path, dpi=150, bbox_inches="tight")
+    except OSError as error:
+        raise TropismError(f"Cannot write {path}: {error.strerror}.") from error

@@ -1,0 +1,86 @@
+"""Which fields of an environment's `info` become metrics, and how each is counted."""
+
+import re
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+from tropism.metrics.accumulator import Tally
+from tropism.spaces.validation import numbers_in
+from tropism.utils.errors import TropismWarning
+from tropism.utils.limits import INFO_FIELDS
+
+_FLAG_NAME = re.compile(
+    r"(^|[./])((is|has)[_A-Z]\w*|(?!reward)(\w+_)?(?i:success|successful|succeeded|solved|failure"
+    r"|failed|crashed|won|reached))$"
+)
+_MOST_REMEMBERED = 10_000
+"""An environment may invent a new name at every step, so only this many left-out names are kept."""
+_MOST_NAMED = 30
+
+
+def is_flag(name: str, value: Any) -> bool:
+    """Whether a field is a Boolean, or has a name under which 0 and 1 stand for one."""
+    boolean = isinstance(value, bool) or getattr(value, "dtype", None) == "bool"
+    return boolean or _FLAG_NAME.search(name) is not None
+
+
+def warn_of_left_out(names: Collection[str]) -> None:
+    listed = ", ".join(list(names)[:_MOST_NAMED])
+    if len(names) > _MOST_NAMED:
+        listed += f" and {len(names) - _MOST_NAMED:,} more"
+    warnings.warn(
+        f"The environment's info has more than {INFO_FIELDS} numbers, so these are not reported: "
+        f"{listed}. Return fewer, or put those that need no metric into an array.",
+        TropismWarning,
+        stacklevel=1,
+    )
+
+
+class InfoCounter:
+    """Counts the numbers in `info` by step and the flags by episode, for several environments."""
+
+    def __init__(self, lanes: int) -> None:
+        self.fields: dict[str, list[bool]] = {}
+        """For each reported field, whether it first came at an episode's end, and whether it is a
+        flag. In that order they decide which field gives way when there are too many."""
+        self.left_out: dict[str, None] = {}
+        self.warned = False
+        self.flags: list[dict[str, list[float]]] = [{} for _ in range(lanes)]
+        """For each lane's episode so far, each flag's latest value and whether it was ever true."""
+
+    def add(self, lane: int, info: Any, done: bool, tally: Tally) -> None:
+        flags = self.flags[lane]
+        for name, value in numbers_in(info):
+            field = self.fields.get(name) or self._admit(name, [done, is_flag(name, value)], tally)
+            if field is None:
+                continue
+            if field[1] or isinstance(value, bool):
+                field[1], ever = True, name in flags and flags[name][1]
+                flags[name] = [float(value), bool(ever or value > 0)]
+            else:
+                tally.add_info(name, float(value))
+
+    def end_episode(self, lane: int, tally: Tally) -> None:
+        """A flag that has come before, but not in this episode, counts as false."""
+        for name, (_, flag) in self.fields.items():
+            if flag:
+                tally.add_flag(name, *self.flags[lane].get(name, (0.0, 0.0)))
+
+    def _admit(self, name: str, field: list[bool], tally: Tally) -> list[bool] | None:
+        if name in self.left_out:
+            return None
+        self.fields[name] = field
+        if len(self.fields) > INFO_FIELDS:
+            least = min(reversed(self.fields), key=self.fields.__getitem__)
+            del self.fields[least]
+            for names in (tally.info, tally.flags, *self.flags):
+                names.pop(least, None)
+            if len(self.left_out) < _MOST_REMEMBERED:
+                self.left_out[least] = None
+        return self.fields.get(name)
+
+    def warn_once(self) -> None:
+        if self.left_out and not self.warned:
+            self.warned = True
+            warn_of_left_out(self.left_out)

@@ -1,0 +1,72 @@
+"""The progress bar, on standard error."""
+
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from tropism.metrics.accumulator import Recent, Tally
+
+_LOG_INTERVAL = 15.0
+_RECENT_EPISODES = 50
+
+
+class ProgressBar:
+    """Shows steps, recent return, speed and time left. In a log file, a line now and then."""
+
+    def __init__(self, total: int, done: int, *, enabled: bool) -> None:
+        console = Console(stderr=True, quiet=not enabled, markup=False, highlight=False)
+        self._bar = Progress(
+            BarColumn(bar_width=20),
+            TextColumn("{task.description}", markup=False),
+            TimeRemainingColumn(compact=True),
+            TextColumn("left"),
+            console=console,
+            refresh_per_second=4,
+            disable=not (enabled and console.is_terminal),
+            redirect_stdout=False,  # What the user prints belongs on standard output.
+        )
+        self._task = self._bar.add_task("compiling", total=total, completed=done)
+        self._total = total
+        self._recent = Recent(_RECENT_EPISODES)
+        self._score = ""
+        self._next_line = time.monotonic() + _LOG_INTERVAL
+
+    def __enter__(self) -> Self:
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar.disable:
+            self._print_line()
+        else:
+            self._bar.stop()
+
+    def add(self, tally: Tally) -> None:
+        """Take in a stretch of training. Until an episode ends, the mean reward stands in."""
+        self._recent.add(tally)
+        if self._recent.episodes:
+            self._score = f"  return {self._recent.mean_return:.5g}"
+        elif tally.steps:
+            self._score = f"  reward per step {tally.rewards / tally.steps:.4g}"
+
+    def advance(self, steps: int) -> None:
+        self.show(int(self._bar.tasks[0].completed) + steps)
+
+    def show(self, steps: int) -> None:
+        self._bar.update(self._task, completed=min(steps, self._total))
+        speed = self._bar.tasks[0].speed
+        rate = f"  {speed:,.{0 if speed >= 10 else 2}f} steps/s" if speed else ""
+        text = f"{steps:,}/{self._total:,}{self._score}{rate}"
+        self._bar.update(self._task, description=text)
+        if self._bar.disable and time.monotonic() >= self._next_line:
+            self._print_line()
+
+    def _print_line(self) -> None:
+        task = self._bar.tasks[0]
+        if task.completed:
+            left = f"  {task.time_remaining:.0f} s left" if task.time_remaining else ""
+            self._bar.console.print(task.description + left, soft_wrap=True)
+        self._next_line = time.monotonic() + _LOG_INTERVAL

@@ -1,0 +1,428 @@
+"""Distributions over the action vector and its parts.
+
+Each covers `size` elements along the last axis; earlier axes are a batch. Sampling is a pure
+function of `noise`, uniform between 0 and 1, so that acting needs no random number generator.
+"""
+
+import abc
+import math
+import operator
+from typing import ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import betaln, digamma
+from jaxtyping import Array, Bool, Float
+
+from tropism.core.flat import consecutive
+from tropism.spaces.groups import Group, groups_of, in_action_order, most_options, take
+from tropism.spaces.space import ActionSpace
+
+MASKED_LOGIT = -1e9
+"""Finite, because minus infinity would make the gradient of the entropy NaN."""
+
+_EDGE = 1 - 1e-6
+"""Densities on -1..1 are evaluated no nearer to the ends than this."""
+
+
+def standard_normal(noise: Float[Array, "*B twice"]) -> Float[Array, "*B size"]:
+    """The Box-Muller transform, from two uniform numbers to each normal one."""
+    radius, angle = jnp.split(noise, 2, axis=-1)
+    return jnp.sqrt(-2 * jnp.log(radius)) * jnp.cos(2 * jnp.pi * angle)
+
+
+class Distribution(eqx.Module):
+    @property
+    @abc.abstractmethod
+    def size(self) -> int:
+        """The length of a sample."""
+
+    @property
+    @abc.abstractmethod
+    def noise_size(self) -> int:
+        """How many uniform numbers a sample takes."""
+
+    @abc.abstractmethod
+    def sample(self, noise: Float[Array, "*B noise"]) -> Float[Array, "*B size"]: ...
+
+    @abc.abstractmethod
+    def mode(self) -> Float[Array, "*B size"]:
+        """What a deterministic policy plays."""
+
+    @abc.abstractmethod
+    def log_prob(self, action: Float[Array, "*B size"]) -> Float[Array, "*B"]: ...
+
+    @abc.abstractmethod
+    def entropy(self) -> Float[Array, "*B"]: ...
+
+    @abc.abstractmethod
+    def kl(self, other: Self) -> Float[Array, "*B"]:
+        """KL(self || other)."""
+
+
+class Categorical(Distribution):
+    """`size` independent choices, each among the options that are legal for it."""
+
+    logits: Float[Array, "*B size options"]
+    legal: Bool[Array, "*B size options"]
+
+    @property
+    def size(self) -> int:
+        return self.logits.shape[-2]
+
+    @property
+    def noise_size(self) -> int:
+        return math.prod(self.logits.shape[-2:])
+
+    @property
+    def log_probs(self) -> Float[Array, "*B size options"]:
+        return jax.nn.log_softmax(jnp.where(self.legal, self.logits, MASKED_LOGIT))
+
+    def sample(self, noise: Array) -> Array:
+        """By Gumbel's trick."""
+        return self._best(
+            self.logits - jnp.log(-jnp.log(noise)).reshape(*noise.shape[:-1], self.size, -1)
+        )
+
+    def mode(self) -> Array:
+        return self._best(self.logits)
+
+    @property
+    def probabilities(self) -> Float[Array, "*B size options"]:
+        return jnp.exp(self.log_probs)
+
+    @property
+    def legal_counts(self) -> Array:
+        return self.legal.sum(-1)
+
+    def _best(self, scores: Array) -> Array:
+        # Not by MASKED_LOGIT, because diverged logits can fall below any finite filling.
+        return jnp.where(self.legal, scores, -jnp.inf).argmax(-1).astype(jnp.float32)
+
+    def log_prob(self, action: Array) -> Array:
+        chosen = action[..., None] == np.arange(self.logits.shape[-1], dtype=np.float32)
+        return jnp.where(chosen, self.log_probs, 0.0).sum((-2, -1))
+
+    def entropy(self) -> Array:
+        log_probs = self.log_probs
+        return -(jnp.exp(log_probs) * log_probs).sum((-2, -1))
+
+    def kl(self, other: Self) -> Array:
+        log_probs = self.log_probs
+        return (jnp.exp(log_probs) * (log_probs - other.log_probs)).sum((-2, -1))
+
+
+class Bernoulli(Distribution):
+    """Independent bits. One that is not legal is always 0."""
+
+    logits: Float[Array, "*B size"]
+
+    def __init__(self, logits: Array, legal: Array) -> None:
+        self.logits = jnp.where(legal, logits, MASKED_LOGIT)
+
+    @property
+    def size(self) -> int:
+        return self.logits.shape[-1]
+
+    @property
+    def noise_size(self) -> int:
+        return self.size
+
+    @property
+    def probabilities(self) -> Float[Array, "*B size 2"]:
+        return jax.nn.sigmoid(jnp.stack([-self.logits, self.logits], -1))
+
+    @property
+    def legal_counts(self) -> Array:
+        return 1 + (self.logits > MASKED_LOGIT)
+
+    def sample(self, noise: Array) -> Array:
+        return (noise < jax.nn.sigmoid(self.logits)).astype(jnp.float32)
+
+    def mode(self) -> Array:
+        return (self.logits > 0).astype(jnp.float32)
+
+    def log_prob(self, action: Array) -> Array:
+        """Linear in `action`, so for probabilities it is the expected log-probability."""
+        on, off = jax.nn.log_sigmoid(self.logits), jax.nn.log_sigmoid(-self.logits)
+        return (action * on + (1 - action) * off).sum(-1)
+
+    def entropy(self) -> Array:
+        return -self.log_prob(jax.nn.sigmoid(self.logits))
+
+    def kl(self, other: Self) -> Array:
+        return -self.entropy() - other.log_prob(jax.nn.sigmoid(self.logits))
+
+
+class Gaussian(Distribution):
+    """Independent normals. The environment gets a sample clipped; the learner, the sample whole."""
+
+    mean: Float[Array, "*B size"]
+    log_std: Float[Array, "*B size"]
+
+    @property
+    def size(self) -> int:
+        return self.mean.shape[-1]
+
+    @property
+    def noise_size(self) -> int:
+        return 2 * self.size
+
+    def sample(self, noise: Array) -> Array:
+        return self.mean + jnp.exp(self.log_std) * standard_normal(noise)
+
+    def mode(self) -> Array:
+        return self.mean
+
+    def log_prob(self, action: Array) -> Array:
+        z = (action - self.mean) * jnp.exp(-self.log_std)
+        return (-(z**2) / 2 - self.log_std - math.log(2 * math.pi) / 2).sum(-1)
+
+    def entropy(self) -> Array:
+        return (self.log_std + math.log(2 * math.pi * math.e) / 2).sum(-1)
+
+    def kl(self, other: Self) -> Array:
+        log_ratio = self.log_std - other.log_std
+        z = (self.mean - other.mean) * jnp.exp(-other.log_std)
+        return ((jnp.expm1(2 * log_ratio) + z**2) / 2 - log_ratio).sum(-1)
+
+
+def _log_tanh_slope(x: Array) -> Array:
+    """log(1 - tanh(x)^2), in a form that does not round to log(0)."""
+    return 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))
+
+
+class SquashedGaussian(Distribution):
+    """The tanh of a Gaussian, on -1..1."""
+
+    inner: Gaussian
+
+    @property
+    def size(self) -> int:
+        return self.inner.size
+
+    @property
+    def noise_size(self) -> int:
+        return self.inner.noise_size
+
+    def sample(self, noise: Array) -> Array:
+        return jnp.tanh(self.inner.sample(noise))
+
+    def mode(self) -> Array:
+        return jnp.tanh(self.inner.mean)
+
+    def log_prob(self, action: Array) -> Array:
+        return self._log_prob_from(jnp.arctanh(action.clip(-_EDGE, _EDGE)))
+
+    def sample_log_prob(self, noise: Array) -> Array:
+        """`log_prob(sample(noise))`, but exact, with its gradient, where the tanh saturates."""
+        return self._log_prob_from(self.inner.sample(noise))
+
+    def _log_prob_from(self, x: Array) -> Array:
+        return self.inner.log_prob(x) - _log_tanh_slope(x).sum(-1)
+
+    def entropy(self) -> Array:
+        """There is no closed form, so the expected slope is found by Gauss-Hermite quadrature."""
+        nodes, weights = np.polynomial.hermite_e.hermegauss(16)
+        x = self.inner.mean[..., None] + jnp.exp(self.inner.log_std)[..., None] * nodes
+        return self.inner.entropy() + (_log_tanh_slope(x) * weights / weights.sum()).sum((-2, -1))
+
+    def kl(self, other: Self) -> Array:
+        return self.inner.kl(other.inner)
+
+
+class Beta(Distribution):
+    """Independent Beta distributions, stretched to -1..1. Both parameters are at least 1."""
+
+    _PROPOSALS: ClassVar[int] = 4
+
+    alpha: Float[Array, "*B size"]
+    beta: Float[Array, "*B size"]
+
+    @property
+    def size(self) -> int:
+        return self.alpha.shape[-1]
+
+    @property
+    def noise_size(self) -> int:
+        return 2 * self._PROPOSALS * 3 * self.size
+
+    def sample(self, noise: Array) -> Array:
+        for_alpha, for_beta = jnp.split(noise, 2, axis=-1)
+        a, b = self._gamma(self.alpha, for_alpha), self._gamma(self.beta, for_beta)
+        return (a - b) / (a + b)
+
+    def _gamma(self, shape: Array, noise: Array) -> Array:
+        """Marsaglia and Tsang's (2000) rejection method, with a fixed number of proposals.
+
+        Each is accepted with probability above 0.95, so fewer than one draw in 100,000 is left
+        with the fallback, which lies between the mode and the mean.
+        """
+        d = shape - 1 / 3
+        sample = d
+        for part in jnp.split(noise, self._PROPOSALS, axis=-1):
+            x, u = standard_normal(part[..., self.size :]), part[..., : self.size]
+            v = jnp.maximum(1 + x / jnp.sqrt(9 * d), 1e-9) ** 3
+            accepted = jnp.log(u) < x**2 / 2 + d * (1 - v + jnp.log(v))
+            sample = jnp.where(accepted, d * v, sample)
+        return sample
+
+    def mode(self) -> Array:
+        return (self.alpha - self.beta) / jnp.maximum(self.alpha + self.beta - 2, 1e-6)
+
+    def _expected_log_prob(self, log_x: Array, log_rest: Array) -> Array:
+        kernel = (self.alpha - 1) * log_x + (self.beta - 1) * log_rest
+        return (kernel - betaln(self.alpha, self.beta) - math.log(2)).sum(-1)
+
+    def _expected_logs(self) -> tuple[Array, Array]:
+        total = digamma(self.alpha + self.beta)
+        return digamma(self.alpha) - total, digamma(self.beta) - total
+
+    def log_prob(self, action: Array) -> Array:
+        action = action.clip(-_EDGE, _EDGE)
+        return self._expected_log_prob(jnp.log((1 + action) / 2), jnp.log((1 - action) / 2))
+
+    def entropy(self) -> Array:
+        return -self._expected_log_prob(*self._expected_logs())
+
+    def kl(self, other: Self) -> Array:
+        return -self.entropy() - other._expected_log_prob(*self._expected_logs())
+
+
+class Uniform(Distribution):
+    """Numbers spread evenly over -1..1, or with `bins` over that many evenly spaced values."""
+
+    zeros: Float[Array, "*B size"]
+    bins: int | None = eqx.field(static=True)
+
+    @property
+    def size(self) -> int:
+        return self.zeros.shape[-1]
+
+    @property
+    def noise_size(self) -> int:
+        return self.size
+
+    def sample(self, noise: Array) -> Array:
+        if self.bins:
+            noise = jnp.minimum(jnp.floor(noise * self.bins) / (self.bins - 1), 1.0)
+        return 2 * noise - 1
+
+    def mode(self) -> Array:
+        return self.zeros
+
+    def log_prob(self, action: Array) -> Array:
+        return -self.entropy()
+
+    def entropy(self) -> Array:
+        return (self.zeros + math.log(self.bins or 2)).sum(-1)
+
+    def kl(self, other: Self) -> Array:
+        return self.zeros.sum(-1)
+
+
+class Certain(Distribution):
+    """One action, with no randomness."""
+
+    action: Float[Array, "*B size"]
+
+    @property
+    def size(self) -> int:
+        return self.action.shape[-1]
+
+    @property
+    def noise_size(self) -> int:
+        return 0
+
+    def sample(self, noise: Array) -> Array:
+        return self.action
+
+    def mode(self) -> Array:
+        return self.action
+
+    def log_prob(self, action: Array) -> Array:
+        return jnp.where((action == self.action).all(-1), 0.0, -jnp.inf)
+
+    def entropy(self) -> Array:
+        return jnp.zeros(self.action.shape[:-1], jnp.float32)
+
+    def kl(self, other: Self) -> Array:
+        return -other.log_prob(self.action)
+
+
+class Product(Distribution):
+    """The leaves of an action are independent. Each group of like leaves is one distribution."""
+
+    groups: tuple[Distribution, ...]
+    actions: ActionSpace = eqx.field(static=True)
+
+    @property
+    def _pairs(self) -> list[tuple[Group, Distribution]]:
+        return list(zip(groups_of(self.actions), self.groups, strict=True))
+
+    @property
+    def parts(self) -> tuple[Distribution, ...]:
+        """A distribution for each leaf. With many leaves, `groups` compiles much faster."""
+        found = {}
+        for group, whole in self._pairs:
+            pieces = consecutive(leaf.size for leaf in group.members)
+            for place, leaf, piece in zip(group.places, group.members, pieces, strict=True):
+                columns = [slice(most_options(leaf))] if isinstance(whole, Categorical) else []
+                found[place] = jax.tree.map(operator.itemgetter((..., piece, *columns)), whole)
+        return tuple(found[place] for place in range(len(found)))
+
+    @property
+    def size(self) -> int:
+        return self.actions.size
+
+    @property
+    def _noise_sizes(self) -> list[int]:
+        """Each leaf takes the noise that it would take alone, so the groups change no sample."""
+        sizes = [leaf.size * most_options(leaf) for leaf in self.actions.leaves]
+        for group, whole in self._pairs:
+            for place in () if isinstance(whole, Categorical) else group.places:
+                sizes[place] *= whole.noise_size // whole.size
+        return sizes
+
+    @property
+    def noise_size(self) -> int:
+        return sum(self._noise_sizes)
+
+    def split_noise(self, noise: Array) -> list[Array]:
+        """Return the noise from which each of the `groups` draws its share of a sample."""
+        pieces, found = consecutive(self._noise_sizes), []
+        for group, whole in self._pairs:
+            if isinstance(whole, Categorical):
+                # An option that only pads is illegal, so it may repeat another's noise.
+                options = np.arange(most_options(group.leaf))
+                tables = [
+                    index.reshape(leaf.size, -1).take(options, 1, mode="clip")
+                    for leaf, index in zip(group.members, group.indices(pieces), strict=True)
+                ]
+                found.append(take(noise, np.concatenate(tables).ravel()))
+            else:
+                found.append(group.take(noise, pieces, whole.noise_size // whole.size))
+        return found
+
+    def sample(self, noise: Array) -> Array:
+        pieces = zip(self.groups, self.split_noise(noise), strict=True)
+        return in_action_order(self.actions, [whole.sample(own) for whole, own in pieces])
+
+    def mode(self) -> Array:
+        return in_action_order(self.actions, [whole.mode() for whole in self.groups])
+
+    def log_prob(self, action: Array) -> Array:
+        slices = self.actions.slices
+        return _total([whole.log_prob(group.take(action, slices)) for group, whole in self._pairs])
+
+    def entropy(self) -> Array:
+        return _total([whole.entropy() for whole in self.groups])
+
+    def kl(self, other: Self) -> Array:
+        return _total([a.kl(b) for a, b in zip(self.groups, other.groups, strict=True)])
+
+
+def _total(terms: list[Array]) -> Array:
+    return sum(terms[1:], terms[0])

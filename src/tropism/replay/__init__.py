@@ -1,1 +1,0 @@
-"""Experience that an algorithm keeps between updates."""

@@ -1,0 +1,1 @@
+"""Converts users' observations, actions and masks to stored arrays, and back."""

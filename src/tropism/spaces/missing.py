@@ -1,0 +1,51 @@
+"""The value of the setting `Network.missing`."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+import pydantic
+
+from tropism.utils import limits
+
+
+class Missing(Mapping[str, float | None]):
+    """Codes for "no reading" by the paths of their fields. None stands for NaN alone."""
+
+    def __init__(self, codes: Mapping[str, float | None] | None = None) -> None:
+        self._codes = dict(codes or {})
+
+    def __getitem__(self, path: str) -> float | None:
+        return self._codes[path]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._codes)
+
+    def __len__(self) -> int:
+        return len(self._codes)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._codes)
+
+
+def _codes(given: Any, prefix: str = "") -> Iterator[tuple[str, float | None]]:
+    """Nested dicts, as a TOML file gives them, become dotted paths."""
+    if not isinstance(given, Mapping) or prefix.count(".") > limits.NESTING:
+        raise ValueError('should be a dict of fields and their codes, such as {"flow": -9999}')
+    for key, code in given.items():
+        if isinstance(code, Mapping):
+            yield from _codes(code, f"{prefix}{key}.")
+            continue
+        try:
+            number = math.nan if code is None else float(code)
+        except (OverflowError, TypeError, ValueError):
+            raise ValueError(f"should give one number for {prefix}{key}") from None
+        yield f"{prefix}{key}", number if math.isfinite(number) else None
+
+
+MissingCodes = Annotated[
+    Mapping[str, Any], pydantic.PlainValidator(lambda given: Missing(dict(_codes(given or {}))))
+]

@@ -1,0 +1,163 @@
+"""Checks what a host environment or a user hands over, before any state changes."""
+
+import contextlib
+import dataclasses
+import math
+import reprlib
+from collections.abc import Collection, Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+from tropism.core.types import AnyArray, HostArray
+from tropism.spaces import masks
+from tropism.spaces.leaf import LARGEST, as_numbers
+from tropism.spaces.space import Problem
+from tropism.utils.errors import TropismError
+
+_LARGEST = float(LARGEST)
+
+RESET = ("observation", "info")
+STEP = ("observation", "reward", "terminated", "truncated", "info")
+
+
+@dataclasses.dataclass(slots=True)
+class Reading:
+    """One checked observation. Its arrays may be the environment's own: copy them to keep them."""
+
+    fields: list[HostArray]
+    """In the order of the space's leaves."""
+    mask: HostArray | None
+    masked: Collection[str]
+    """The action leaves that the mask covers."""
+
+
+def read_observation(
+    problem: Problem, observation: Any, info: Any, mask: Any, required: Collection[str] | None
+) -> Reading:
+    """Check an observation and find its mask.
+
+    `required` names the action leaves that must have a mask. It is None where no action is needed:
+    the mask may then be absent, or leave nothing legal.
+    """
+    if type(info) is not dict:
+        _require_dict(info)
+    fields = problem.observations.read(observation)
+    if mask is None and (info or type(observation) is not np.ndarray):
+        mask = masks.find_mask(observation, info)
+    if mask is None and not required:
+        return Reading(fields, None, ())
+
+    if (usual := masks.usual_mask(problem.actions, mask, required or ())) is not None:
+        return Reading(fields, *usual)
+    covered = masks.split_mask(problem.actions, mask)
+    for name, flags in covered.items():
+        if not masks.is_binary(flags):
+            raise TropismError(masks.not_binary_message(name, reprlib.repr(flags.tolist())))
+    joined = masks.join_mask(problem.actions, covered)
+    if required is not None:
+        masks.require_parts(covered, required)
+        for name, dead in masks.dead_ends(problem.actions, joined).items():
+            if dead:
+                raise TropismError(masks.dead_end_message(name))
+    return Reading(fields, joined, covered.keys())
+
+
+def read_terminal(
+    problem: Problem, observation: Any, info: Any, mask: Any, before: Sequence[HostArray]
+) -> Reading:
+    """Read the observation of a step that terminated, which may be anything, such as None or NaN.
+
+    Nothing is bootstrapped from it, so it needs no mask. A field that cannot be read keeps its
+    value from `before`, the fields of the observation that the step began with.
+    """
+    try:
+        return read_observation(problem, observation, info, mask, None)
+    except TropismError:
+        _require_dict(info)
+    space, fields = problem.observations, list(before)
+    with contextlib.suppress(TropismError):
+        for i, part in enumerate(space.split(observation)):
+            with contextlib.suppress(TropismError):
+                fields[i] = space.leaves[i].read(part)
+    return Reading(fields, None, ())
+
+
+def _require_dict(info: Any) -> None:
+    if not (info is None or hasattr(info, "keys")):
+        raise TropismError(f"info must be a dict, got {reprlib.repr(info)}.")
+
+
+def require_result(result: Any, method: str, fields: tuple[str, ...]) -> tuple[Any, ...]:
+    if not isinstance(result, tuple) or len(result) != len(fields):
+        raise TropismError(f"The environment's {method} must return ({', '.join(fields)}).")
+    return result
+
+
+def read_reward(reward: Any) -> float:
+    value = reward if isinstance(reward, float) else float(single("reward", reward).item())
+    if not abs(value) <= _LARGEST:
+        raise TropismError(reward_refusal(repr(value)))
+    return value
+
+
+def reward_refusal(value: str) -> str:
+    return (
+        f"reward must be finite (no NaN or infinity) and within ±{_LARGEST:.0e}, got {value}. "
+        "Correct the reward in the environment."
+    )
+
+
+def read_flag(name: str, flag: Any) -> bool:
+    if flag is False or flag is True:
+        return flag
+    if (value := single(name, flag).item()) not in (0, 1):
+        raise TropismError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)
+
+
+def single(name: str, value: Any, xp: ModuleType = np) -> AnyArray:
+    array = as_numbers(name, value, xp)
+    if array.size != 1:
+        raise TropismError(f"{name} must be a single value, got an array of shape {array.shape}.")
+    return array.reshape(())
+
+
+def numbers_in(info: Any, prefix: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
+    """The single numbers in an `info`, and in the dicts inside it, by their dotted names.
+
+    Each is a Python bool or float, or a JAX array without axes. Anything else is passed over.
+    """
+    for key, value in info.items():
+        if isinstance(value, float | bool):
+            yield f"{prefix}{key}", value
+        elif key in masks.INFO_KEYS:
+            continue
+        elif isinstance(value, dict):
+            if depth:
+                yield from numbers_in(value, f"{prefix}{key}.", depth - 1)
+        elif (number := _one_number(value)) is not None:
+            yield f"{prefix}{key}", number
+
+
+def _one_number(value: Any) -> Any:
+    try:
+        if isinstance(value, int):
+            return float(value)
+        if hasattr(value, "dtype") and value.dtype.kind in "biuf" and value.size == 1:
+            if isinstance(value, jax.Array):
+                return value.reshape(())
+            number = np.asarray(value).item()
+            return number if isinstance(number, bool) else float(number)
+    except OverflowError:
+        return math.inf
+    except Exception:  # The value may be of any class, and it is only a metric that is at stake.
+        return None
+    return None
+
+
+def located(message: object, env: int, step: int) -> TropismError:
+    """An error that says in which environment, and at which step of its episode, it arose."""
+    return TropismError(f"In environment {env}, at step {step} of its episode: {message}")

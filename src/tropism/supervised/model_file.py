@@ -1,0 +1,114 @@
+"""A fitted model as one file. docs/fit.md describes the format."""
+
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from tropism.core.settings import custom_fields
+from tropism.core.static import Static
+from tropism.core.types import HostArray
+from tropism.nn.network import Network, SoftTree
+from tropism.spaces.space import Space, from_json
+from tropism.storage import naming, tensor_file
+from tropism.supervised.initial import shapes_of
+from tropism.supervised.inputs import Inputs
+from tropism.supervised.predictor import Predictor
+from tropism.supervised.targets import Cost, Target
+from tropism.supervised.trainer import History
+from tropism.utils.errors import TropismError
+
+
+class Parts(NamedTuple):
+    """The arguments of `Model`."""
+
+    network: Network
+    inputs: Inputs
+    targets: list[Target]
+    predictor: Predictor
+    history: History
+
+
+def save(path: Path, model: Parts) -> None:
+    arrays, targets = naming.name_arrays(model.predictor), []
+    for number, target in enumerate(model.targets):
+        cost, loss = target.cost, target.cost.kind.value
+        own = {"mean": cost.mean, "std": cost.std, "weight": cost.weight, "offset": target.offset}
+        arrays |= {f"targets/{number}/{name}": np.asarray(x) for name, x in own.items()}
+        targets.append(
+            {
+                "name": target.name,
+                "loss": None if callable(loss) else loss,
+                "shape": cost.shape,
+                "classes": None if target.classes is None else _plain(target.classes),
+                "stepwise": target.stepwise,
+            }
+        )
+    header = {
+        "kind": "model",
+        "version": metadata.version("tropism"),
+        "network": model.network.to_json(),
+        "input_space": model.inputs.space.to_json(),
+        "options": {name: _plain(x) for name, x in model.inputs.options.items()},
+        "sequences": model.inputs.sequences,
+        "targets": targets,
+        "history": model.history,
+    }
+    tensor_file.write_arrays(path, arrays, header)
+
+
+def load(path: Path, network: Network | None, loss: Any) -> Parts:
+    arrays, header = tensor_file.read_arrays(path, "model")
+    try:
+        network = _network(header["network"], network, path)
+        space = Space(from_json(header["input_space"]), "input", network.missing)
+        options = {name: _labels(x) for name, x in header["options"].items()}
+        inputs = Inputs(space, options, header["sequences"])
+        targets = [_target(i, x, arrays, loss) for i, x in enumerate(header["targets"])]
+        history = list(header["history"])
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise TropismError(f"{path} does not hold a model that Tropism saved: {error!r}") from None
+    width = sum(len(target.cost.mean) for target in targets)
+    predictor = naming.fill(shapes_of(network, space, width), arrays)
+    return Parts(network, inputs, targets, predictor, history)
+
+
+def _network(saved: dict[str, Any], given: Network | None, path: Path) -> Network:
+    """Return the saved settings, with the user's own modules from the given ones."""
+    own: dict[str, Any] = {name: getattr(given, name, None) for name in custom_fields(saved)}
+    if lacking := [name for name, module in own.items() if module is None]:
+        raise TropismError(
+            f"{path} was fitted with your own {' and '.join(lacking)}, and files hold no code. "
+            "Pass the settings again: Model.load(path, network=...)."
+        )
+    return (SoftTree if "depth" in saved else Network)(**saved | own)
+
+
+def _target(number: int, saved: dict[str, Any], arrays: dict[str, HostArray], loss: Any) -> Target:
+    """Return a target, and take its arrays out of `arrays`."""
+    mean, std, weight, offset = (
+        arrays.pop(f"targets/{number}/{name}") for name in ("mean", "std", "weight", "offset")
+    )
+    given = loss.get(saved["name"].removeprefix("target.")) if isinstance(loss, Mapping) else loss
+    kind = saved["loss"] or (given if callable(given) else _not_given)
+    cost = Cost(mean, std, weight, Static(kind), tuple(saved["shape"]))
+    classes = None if saved["classes"] is None else _labels(saved["classes"])
+    return Target(saved["name"], cost, classes, saved["stepwise"], offset)
+
+
+def _not_given(prediction: Any, target: Any) -> NoReturn:
+    raise TropismError(
+        "The model was fitted with a loss of your own, and files hold no code. To evaluate it or "
+        "fit it further, pass that again: Model.load(path, loss=...)."
+    )
+
+
+def _plain(labels: HostArray) -> dict[str, Any]:
+    dtype = "str" if labels.dtype.kind == "U" else labels.dtype.name
+    return {"dtype": dtype, "values": labels.tolist()}
+
+
+def _labels(saved: dict[str, Any]) -> HostArray:
+    return np.array(saved["values"], saved["dtype"])

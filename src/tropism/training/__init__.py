@@ -1,0 +1,1 @@
+"""Trains one run, from its start or from a checkpoint."""

@@ -1,0 +1,54 @@
+"""What a run is to do, beside its algorithm's settings. `run.json` keeps it for `resume`."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from tropism.drivers.worker_group import Crew, Staffing, open_crew
+from tropism.envs import env_spec
+from tropism.envs.factory import Compiled, open_envs
+from tropism.envs.host import HostEnvs
+from tropism.utils.credentials import redact
+from tropism.utils.parsing import read_count, read_number
+
+Envs = HostEnvs | Compiled | Crew
+
+
+@dataclasses.dataclass
+class Plan:
+    """The fields are `train`'s arguments, but `steps` is the agent's total at the end."""
+
+    env: Any
+    env_kwargs: Mapping[str, Any] | None
+    steps: int
+    eval_env: Any = None
+    eval_every: int | None = None
+    eval_episodes: int = 10
+    target_return: float | None = None
+    checkpoint_seconds: float | None = None
+    staffing: Staffing = dataclasses.field(default_factory=Staffing)
+
+    def __post_init__(self) -> None:
+        self.steps = read_count("steps", self.steps)
+        self.eval_episodes = read_count("eval_episodes", self.eval_episodes, minimum=0)
+        if self.eval_every is not None:
+            self.eval_every = read_count("eval_every", self.eval_every)
+        self.target_return = read_number("target_return", self.target_return)
+        self.checkpoint_seconds = read_number("checkpoint_seconds", self.checkpoint_seconds, 0)
+
+    def open(self, count: int | None, default: int) -> contextlib.AbstractContextManager[Envs]:
+        """The environments to train on, as from `open_envs`."""
+        if self.staffing.workers:
+            return open_crew(self.env, count, default, self.env_kwargs, self.staffing)
+        return open_envs(self.env, count, default, self.env_kwargs)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the plan as JSON data, without credentials."""
+        cluster = self.staffing.cluster
+        return {
+            **vars(self),
+            **env_spec.describe(self.env, self.env_kwargs),
+            "staffing": {**vars(self.staffing), "cluster": cluster and redact(cluster)},
+            "eval_env": self.eval_env if isinstance(self.eval_env, str | None) else {"custom": ""},
+        }

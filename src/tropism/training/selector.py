@@ -1,0 +1,177 @@
+"""Finds the policy that a run hands over, as training goes and at its end."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable
+
+from tropism.agent.agent import Agent
+from tropism.agent.checkpointer import Keeper, read_best
+from tropism.agent.learner import Learner
+from tropism.agent.saving import Progress
+from tropism.agent.selection import Selection
+from tropism.algorithms.common.off_policy import OffPolicy
+from tropism.envs.factory import Compiled
+from tropism.metrics.accumulator import ROW_STEPS, Recent, Tally
+from tropism.metrics.significance import exceeds
+from tropism.training.candidates import Candidate, Candidates
+from tropism.training.comparison import Comparison
+from tropism.training.config import Envs, Plan
+from tropism.training.diagnosis import Diagnosis
+from tropism.training.evaluator import SHARE, SPACING, Examiner
+from tropism.utils.credentials import redact
+from tropism.utils.errors import TropismError, TropismWarning
+
+_COMPILED_STRETCH = 4000
+"""A compiled program returns to Python for each candidate, so it offers fewer of them."""
+
+
+class Selector:
+    """Keeps candidates, evaluates now and then, and compares them once training has ended.
+
+    It never changes the learner, so training takes the same course with it and without.
+    """
+
+    def __init__(
+        self, agent: Agent, envs: Envs, plan: Plan, stack: contextlib.ExitStack, *, kept: bool
+    ) -> None:
+        self._agent, self._learner, self._plan = agent, agent._learner, plan
+        learner = agent._learner
+        self._fast = isinstance(envs, Compiled) and not isinstance(learner.algorithm, OffPolicy)
+        spacing = _COMPILED_STRETCH if self._fast else 0
+        self.candidates = Candidates(learner, agent.selection, spacing)
+        self.candidates.longest = agent._longest
+        self._examiner = Examiner(plan, envs, stack) if plan.eval_episodes else None
+        asked = plan.eval_env is not None or plan.eval_every is not None
+        self._reports = kept or asked
+        self._periodic = self._examiner if self._reports and Examiner.possible(plan, envs) else None
+        if self._periodic:
+            self._periodic.prepare(learner)
+            self._periodic.wait_from(learner.steps)
+        elif asked and plan.eval_episodes:
+            raise TropismError(
+                "Evaluating needs an environment of its own. Pass eval_env, or give env as an id "
+                "or a function that makes a new one."
+            )
+        self.keeper: Keeper | None = None
+        self.finished = self.had_rivals = False
+        self.findings: list[str] = []
+        self._peak: Learner | None = None
+        """The policy from before a fall, if the last one is used all the same."""
+        self._written: Candidate | None = None
+
+    @property
+    def next_step(self) -> int:
+        """The step at which it next needs the learner's state."""
+        steps = self.candidates.next_step
+        return min(steps, self._periodic.next_step) if self._periodic else steps
+
+    def add(self, tally: Tally) -> None:
+        self.candidates.add(tally)
+        self._agent._longest = self.candidates.longest
+
+    def end_row(self, recent: Recent, stop: Callable[[], bool]) -> list[float]:
+        """Do what is due with the learner's state, and return the returns of any evaluation."""
+        learner, candidates, examiner = self._learner, self.candidates, self._periodic
+        final = learner.steps >= self._plan.steps
+        changed, returns = candidates.offer(learner), []
+        if examiner and examiner.due(learner.steps, recent, final=final):
+            examiner.wait_from(learner.steps)
+            returns = self._evaluate(examiner)
+        if final:
+            fresh = self.finish(stop)
+            return returns if self._plan.eval_every or not self._reports else fresh
+        if self.keeper is not None and (changed or returns):
+            best = next(iter(candidates.proven(learner)), None)
+            if returns or best is not self._written:  # A kill would not wait for a checkpoint.
+                self._written = best
+                self.write_best(candidates.select(learner))
+        return returns
+
+    def _evaluate(self, examiner: Examiner) -> list[float]:
+        candidates, count = self.candidates, self._plan.eval_episodes
+        trained = self._learner.steps - candidates.origin
+        returns = examiner.evaluate(self._learner, trained, candidates.longest)
+        if len(returns) == count:
+            candidates.add_evaluation(self._learner, returns)
+            start = candidates.start
+            if start.evaluation is None and start.learner.updates:
+                found = examiner.evaluate(start.learner, trained, candidates.longest)
+                start.evaluation = found if len(found) == count else None
+        return returns
+
+    def finish(self, stop: Callable[[], bool]) -> list[float]:
+        """Select the agent's policy, and return the last policy's returns on fresh episodes."""
+        examiner, plan = self._examiner, self._plan
+        comparison = Comparison(self.candidates, self._learner)
+        if examiner is not None:
+            play = functools.partial(examiner.play_fresh, self.candidates.longest)
+            report = self._reports and plan.eval_every is None
+            budget = self._budget(comparison) - examiner.spent
+            try:
+                comparison.run(play, budget, plan.eval_episodes, report=report, stop=stop)
+            except Exception as error:  # Training is done, and its result must not be lost now.
+                cause = redact(repr(error), plan.env_kwargs)
+                warnings.warn(
+                    f"The comparison of the best policy with the last ended early ({cause}). The "
+                    "policy is selected by what was measured until then.",
+                    TropismWarning,
+                    stacklevel=1,
+                )
+        chosen, self._agent._selection = comparison.select()
+        same_task = plan.eval_env is None or plan.eval_env == plan.env
+        limit = examiner.time_limit if examiner and same_task else 0
+        diagnosis = Diagnosis(comparison, chosen, same_task=same_task, time_limit=limit)
+        self.findings = diagnosis.findings()
+        if chosen is comparison.last and self.candidates.peak and diagnosis.fall():
+            self._peak = self.candidates.peak.learner
+        self.finished, self.had_rivals = True, bool(comparison.rivals)
+        return comparison.returns(comparison.last)
+
+    def _budget(self, comparison: Comparison) -> float:
+        """Return the simulator steps that selecting may take in the whole run."""
+        peak, start = self.candidates.peak, self.candidates.start
+        trained = self._learner.steps - self.candidates.origin
+        if self._reports:
+            return trained * SHARE
+        if trained < ROW_STEPS:  # So that calling `train` for each rollout stays cheap.
+            return 0
+        # A step from Python costs as much as dozens of compiled ones, so it needs a reason.
+        fell = peak is not None and exceeds(peak.training, comparison.last.training, 2)
+        if self._fast and not (fell or start.learner.updates):
+            return trained / SPACING["compiled"]
+        return trained * SHARE
+
+    def selection(self) -> Selection:
+        """Return the selection made at the end, or until then one from the records."""
+        made = self._agent.selection if self.finished else None
+        return made or self.candidates.select(self._learner)
+
+    def write_best(self, selection: Selection) -> None:
+        assert self.keeper is not None
+        best = self._peak or selection.earlier or self._learner
+        at, longest = self._learner.steps, self.candidates.longest
+        self.keeper.keep_best(best, at, selection.reason, longest)
+
+    def progress(self, selection: Selection) -> Progress:
+        periodic = self._periodic
+        return {
+            **self.candidates.progress(self._learner),
+            **selection.progress(self._learner),
+            "longest_episode": self.candidates.longest,
+            "evaluations": periodic and [periodic.last_step, periodic.next_step],
+            "evaluation_steps": self._examiner.spent if self._examiner else 0,
+        }
+
+    def restore(self, progress: Progress, keeper: Keeper, *, same_task: bool) -> None:
+        learner, candidates = self._learner, self.candidates
+        if self._periodic and progress.get("evaluations"):
+            self._periodic.last_step, self._periodic.next_step = progress["evaluations"]
+        if self._examiner:
+            self._examiner.spent = progress.get("evaluation_steps", 0)
+        if "candidates" in progress:
+            candidates.restore(learner, progress)
+            if not same_task:
+                candidates.rescore(learner)
+        elif (best := read_best(keeper.run, learner)) and best[1]["at"] <= learner.steps:
+            candidates.start = Candidate(best[0])

@@ -1,0 +1,131 @@
+"""`train`: from an environment and settings to an agent."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tropism.agent.agent import Agent, require_settings
+from tropism.agent.checkpointer import Keeper
+from tropism.algorithms import Algorithm
+from tropism.core import devices
+from tropism.drivers.worker_group import Staffing
+from tropism.metrics.accumulator import Row
+from tropism.storage.runs import Run
+from tropism.training.config import Plan
+from tropism.training.loop import Training, Watch, describe_task
+from tropism.utils.errors import TropismError
+from tropism.utils.parsing import read_count
+
+
+def train(
+    env: Any,
+    algorithm: Algorithm | Agent,
+    *,
+    steps: int,
+    seed: int | None = None,
+    envs: int | None = None,
+    workers: int = 0,
+    cluster: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    callback: Callable[[Row], bool | None] | None = None,
+    progress: bool = True,
+    env_kwargs: Mapping[str, Any] | None = None,
+    max_seconds: float | None = None,
+    target_return: float | None = None,
+    eval_env: Any = None,
+    eval_every: int | None = None,
+    eval_episodes: int = 10,
+    checkpoint_seconds: float | None = None,
+    device: str | None = None,
+    overlap: bool = False,
+    step_seconds: float | None = None,
+    max_restarts: int | None = None,
+) -> Agent:
+    """Train a new agent, or an existing one further, and return it.
+
+    The agent uses the better of the run's best and last policies, as `agent.selection` says, and
+    trains on from the last. An exception or Ctrl-C carries the agent as its attribute `agent`.
+
+    Args:
+        env: A Gymnasium id (`"module:Id-v0"` too), an environment, a function that makes one, a
+            vector environment, or a compiled environment such as `"tropism/CartPole-v1"`.
+        algorithm: Settings such as `PPO()`, or an `Agent` to train for `steps` more.
+        steps: Environment steps, summed over all environments and rounded up to a whole rollout.
+        seed: For a new agent the default is 0. An existing one goes on from its own generator.
+        envs: How many environments to run. An instance fixes that; otherwise the algorithm chooses.
+        workers: Processes that share the environments out, and act in them.
+        cluster: Where the workers run: by default on this machine, or on `"ray"` or a Ray address.
+        out: A folder for metrics, checkpoints and the best policy. Without it no run is kept.
+        callback: Gets each row of metrics. If it returns True, training stops.
+        progress: Whether to show progress on standard error.
+        env_kwargs: Arguments for making the environment.
+        max_seconds: Stop after this much wall time, even if steps remain.
+        target_return: Stop once 20 or more of the latest episodes, or an evaluation, reach this
+            mean return beyond the noise.
+        eval_env: Where to evaluate during training. By default a further `env` is made for that.
+        eval_every: Steps between evaluations. By default they are made only with `out` or
+            `eval_env`, and so rarely that they add about a twentieth to the run.
+        eval_episodes: Episodes in each evaluation. With 0 none are played, and the policy is
+            selected by the returns of training.
+        checkpoint_seconds: Wall time between checkpoints. By default it is a minute, or more if
+            they would take over 1% of the time.
+        device: Such as `"cpu"`, `"gpu"` or `"gpu:0,1"`. By default a GPU is used if JAX has one,
+            except for a small policy with environments on the host.
+        overlap: Workers gather the next rollout during an update, with the policy from before it.
+        step_seconds: A worker whose step or reset takes longer is replaced. By default 600.
+        max_restarts: How many crashed simulators and lost workers to replace. By default 10, and
+            3 more for each worker.
+    """
+    evaluation = eval_env, eval_every, eval_episodes
+    staffing = Staffing(workers, cluster, overlap, step_seconds, max_restarts)
+    plan = Plan(env, env_kwargs, steps, *evaluation, target_return, checkpoint_seconds, staffing)
+    watch = Watch(callback, progress, max_seconds)
+    envs = None if envs is None else read_count("envs", envs)
+    seed = None if seed is None else read_count("seed", seed, minimum=0)
+    settings = algorithm.algorithm if isinstance(algorithm, Agent) else require_settings(algorithm)
+    run = None if out is None else Run(Path(out).expanduser())
+    description, task = {}, None
+    if run is not None:
+        run.require_unused()
+        description = plan.to_json()
+        task = describe_task(plan, description)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(devices.as_default(device))
+        opened = stack.enter_context(plan.open(envs, settings.default_envs))
+        spaces = opened.observation_space, opened.action_space
+        if isinstance(algorithm, Agent):
+            agent = algorithm
+            if agent._keeper is not None:
+                raise TropismError(
+                    f"The agent is saving your own loop in {agent._keeper.run.folder}. Call "
+                    "agent.close() first, and give train a folder of its own."
+                )
+            agent._learner.problem.require_spaces(*spaces)
+            agent._leave_own_loop()
+        else:
+            agent = Agent(settings, *spaces, seed=seed or 0, envs=opened.size, device=device)
+            agent.envs = 1
+        learner, first_step = agent._learner, agent.steps
+        learner.prefer(device)
+        learner.reseed(learner.seed if seed is None else seed)
+        learner.bind(plan.steps)
+        plan.steps += first_step
+        training = Training(agent, opened, plan, watch, stack, task=task)
+        training.start()
+        keeper = None
+        if run is not None:
+            keeper = stack.enter_context(Keeper(run, plan.checkpoint_seconds))
+            description |= {"steps": plan.steps, "envs": opened.size}
+            keeper.create(learner, description, agent._progress())
+        try:
+            training.run(keeper, first_step)
+        except Exception:
+            if keeper is not None and learner.steps == first_step:
+                keeper.discard()
+            raise
+    agent._warn_if_untrained()
+    training.warn()
+    return agent

@@ -1,0 +1,1 @@
+"""Plain Python helpers. Importing them does not import JAX."""
