@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tropism.storage.runs import Run
+from tropism.storage.runs import RunFolder
 
 CASES = {
     "DQN with priorities, host": "CartPole-v1 --algorithm dqn --set priority_exponent=0.6",
@@ -29,7 +29,7 @@ OPTIONS = "--set network.hidden=16 --eval-every 5k --eval-episodes 2 --steps 100
 
 def kill_once(arguments, folder, environment, wait):
     """Whether the kill left a checkpoint half written."""
-    run = Run(folder)
+    run = RunFolder(folder)
     before = run.checkpoints()[:1], len(run.rows())
     process = subprocess.Popen([*COMMAND, *arguments], env=environment, stderr=subprocess.DEVNULL)
     try:
@@ -53,7 +53,7 @@ def trial(case, kills, scratch, seed=0):
     for _ in range(kills):
         in_saves += kill_once(arguments, killed, environment, chance.uniform(0, 0.5))
         arguments = ["resume", killed]
-    steps = str(Run(killed).read_newest()[2]["steps"] + 3000)
+    steps = str(RunFolder(killed).read_newest()[2]["steps"] + 3000)
     for arguments in (["resume", killed], [*begin, "--out", whole]):
         finish = [*COMMAND, *arguments, "--steps", steps]
         subprocess.run(finish, env=environment, capture_output=True, check=True)
@@ -61,7 +61,7 @@ def trial(case, kills, scratch, seed=0):
 
 
 def _outcome(folder):
-    run = Run(folder)
+    run = RunFolder(folder)
     rows = [{name: x for name, x in row.items() if "second" not in name} for row in run.rows()]
     arrays = {name: np.asarray(x).tobytes() for name, x in run.read_newest()[1].items()}
     return rows, arrays

@@ -10,13 +10,13 @@ import jax
 import psutil
 
 import tropism
-from tropism.agent.checkpointer import Keeper
+from tropism.agent.checkpointer import Checkpointer
 
 USUAL = 100_000
 RUNS = [("CartPole-v1", tropism.PPO()), ("tropism/CartPole-v1", tropism.DQN())]
 
 compilations, checkpoint_seconds = [], []
-take_checkpoint = Keeper.checkpoint
+take_checkpoint = Checkpointer.checkpoint
 
 
 def timed_checkpoint(*arguments):
@@ -42,7 +42,7 @@ def measure(env, settings):
 
 
 if __name__ == "__main__":
-    Keeper.checkpoint = timed_checkpoint
+    Checkpointer.checkpoint = timed_checkpoint
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, seconds, **details: compilations.append("backend_compile" in event)
     )

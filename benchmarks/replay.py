@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from tropism.data.replay import Replay
-from tropism.data.sample import Sample
-from tropism.data.trajectory import blank_trajectory
+from tropism.data.sample import SequenceSample
+from tropism.data.trajectory import zero_trajectory
 from tropism.spaces.space import ActionSpace, Problem, Space
 
 PROBLEM = Problem(Space(spaces.Box(-1, 1, (16,))), ActionSpace(spaces.Discrete(4)), envs=4)
@@ -17,7 +17,7 @@ REPEATS = 200
 
 
 def rows(length):
-    blank = blank_trajectory(PROBLEM, (length, PROBLEM.envs), 0, np)
+    blank = zero_trajectory(PROBLEM, (length, PROBLEM.envs), 0, np)
     return blank.replace(valid=~blank.valid)
 
 
@@ -27,7 +27,7 @@ def insert(replay, i):
 
 def draw(replay, i):
     index = replay.draw(jax.random.key(i), 128)
-    sample = Sample.at(replay, index, burn_in=0, length=1, n_step=3, discount=0.99)
+    sample = SequenceSample.at(replay, index, burn_in=0, length=1, n_step=3, discount=0.99)
     seen = sample.slots.observation["observation"].sum((0, 2)) + sample.reward[0]
     return replay.reprioritize(index, 1 + seen)
 

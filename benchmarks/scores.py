@@ -18,7 +18,7 @@ from pathlib import Path
 import gymnasium as gym
 
 import tropism
-from tropism.algorithms import named
+from tropism.algorithms import algorithm_class
 from tropism.cli.config_files import read_file
 
 HERE = Path(__file__).parent
@@ -60,7 +60,7 @@ class Row:
     def plan(self):
         """The settings, the number of environments, and the most whole rollouts in the budget."""
         given = (read_file(self.file) if self.file else {}) | self.changes
-        kind = named(given.pop("algorithm", self.algorithm))
+        kind = algorithm_class(given.pop("algorithm", self.algorithm))
         envs, steps = given.pop("envs", kind.default_envs), given.pop("steps", self.budget)
         settings = kind(**given)
         rollout = envs * settings.rollout_length(envs)

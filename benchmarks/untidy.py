@@ -18,7 +18,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
 
 import tropism
-from tropism.algorithms import named
+from tropism.algorithms import algorithm_class
 
 STEPS = {"ppo": 20_000, "dqn": 20_000, "sac": 10_000}
 EPISODES = 200
@@ -123,7 +123,10 @@ def score(case, algorithm, seed, **changes):
     kind = Throttle if case.startswith("continuous") else Valve
     spoiled, judged = (partial(kind, **make()) for make in CASES[case])
     network = {"missing": {"flow": -9999}} if case.endswith("declared") else {}
-    settings, steps = named(algorithm)(network=network, **changes), STEPS.get(algorithm, 20_000)
+    settings, steps = (
+        algorithm_class(algorithm)(network=network, **changes),
+        STEPS.get(algorithm, 20_000),
+    )
     agent = tropism.train(spoiled, settings, steps=steps, seed=seed, progress=False)
     best = 16 if case.startswith("worth") else 10
     return tropism.evaluate(agent, judged, episodes=EPISODES).mean / best

@@ -19,12 +19,12 @@ from tropism.algorithms import Algorithm
 from tropism.algorithms.common.base import actor_for
 from tropism.nn.heads import ProductHead
 from tropism.nn.network import Backbone
-from tropism.spaces.leaf import Bits, Box, Choice
+from tropism.spaces.leaf import BinaryLeaf, BoxLeaf, DiscreteLeaf
 from tropism.spaces.masks import split_mask
 from tropism.spaces.space import ActionSpace, Space
 from tropism.spaces.validation import read_observation
 from tropism.storage.naming import name_arrays
-from tropism.storage.runs import Run
+from tropism.storage.runs import RunFolder
 from tropism.storage.tensor_file import read_arrays
 
 SMALL = tropism.Network(hidden=(16,))
@@ -234,9 +234,9 @@ class Tangle:
 def random_legal(actions, rng):
     """A random action vector for an `ActionSpace`, with Box parts well beyond -1..1."""
     draw = {
-        Box: lambda leaf: rng.normal(0, 3, leaf.size),
-        Choice: lambda leaf: rng.integers(leaf.counts.ravel()),
-        Bits: lambda leaf: rng.integers(2, size=leaf.size),
+        BoxLeaf: lambda leaf: rng.normal(0, 3, leaf.size),
+        DiscreteLeaf: lambda leaf: rng.integers(leaf.counts.ravel()),
+        BinaryLeaf: lambda leaf: rng.integers(2, size=leaf.size),
     }
     return np.concatenate([draw[type(leaf)](leaf) for leaf in actions.leaves], dtype=np.float32)
 
@@ -251,7 +251,7 @@ def timeless(rows):
 
 def assert_same_runs(a, b):
     """The same last checkpoint and best policy, bit for bit, and the same rows but for times."""
-    a, b = Run(a), Run(b)
+    a, b = RunFolder(a), RunFolder(b)
     assert timeless(a.rows()) == timeless(b.rows())
     assert_same_arrays(a.read_newest()[1], b.read_newest()[1])
     assert a.best.exists() == b.best.exists()
@@ -272,7 +272,7 @@ def scrambled(settings, env, spread=0.3):
     fields = dict(zip(learner.problem.observations.zeros(), zip(*seen, strict=True), strict=True))
     spread_out = {name: np.array(x, float) for name, x in fields.items()}
     for leaf in learner.problem.observations.leaves:
-        if isinstance(leaf, Box) and not leaf.wide:
+        if isinstance(leaf, BoxLeaf) and not leaf.wide:
             spread_out[leaf.name] += random.normal(size=spread_out[leaf.name].shape)
     normalizer = jax.jit(type(actor.normalizer).update)(
         actor.normalizer, spread_out, np.ones(8, bool), None
@@ -307,7 +307,7 @@ def assert_same_exported(policy, env, file, episodes=3):
                 assert np.asarray(theirs) in leaf.space
                 assert theirs.dtype == leaf.dtype
                 span = 0
-                if isinstance(leaf, Box):
+                if isinstance(leaf, BoxLeaf):
                     span = leaf.space.high.astype(float) - leaf.space.low if leaf.bounded else 2
                 assert np.all(abs(np.asarray(ours, float) - theirs) <= 1e-4 * span), leaf.name
             observation, _, *ends, info = env.step(actions.join(x[0] for x in outputs))

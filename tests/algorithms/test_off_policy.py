@@ -14,16 +14,16 @@ from tests.support import SMALL, TWO, UNIT, Scripted, arrays, assert_same_arrays
 from tropism import DQN, SAC, TD3, Network
 from tropism.agent import update
 from tropism.algorithms.common.off_policy import (
-    Lesson,
-    follow,
+    ReplayBatch,
+    add_to_replay,
     learn_from_replay,
-    remember,
+    polyak_update,
     with_rewards,
 )
 from tropism.algorithms.sac import expected_value
-from tropism.core.schedules import Timetable
-from tropism.data.sample import Sample
-from tropism.data.trajectory import blank_trajectory
+from tropism.core.schedules import ScheduleTable
+from tropism.data.sample import SequenceSample
+from tropism.data.trajectory import zero_trajectory
 from tropism.spaces.space import ActionSpace, Problem, Space
 
 BARE = Network(hidden=())
@@ -42,19 +42,19 @@ def dqn_target(settings, trained, target, next_mask):
     state = settings.replace(network=BARE, epsilon=0, replay_capacity=9).init(problem, KEY)
     masks = np.ones((3, 1, 2), bool)
     masks[settings.n_step] = next_mask
-    rows = blank_trajectory(problem, (2, 1), 0, jnp)
+    rows = zero_trajectory(problem, (2, 1), 0, jnp)
     rows = rows.replace(
         reward=rows.reward + 1, valid=~rows.valid, mask=masks[:2], next_mask=masks[1:]
     )
     shape = {"burn_in": 0, "length": 1, "n_step": settings.n_step, "discount": 0.5}
-    sample = Sample.at(state.replay.add(rows), jnp.array([0]), **shape)
+    sample = SequenceSample.at(state.replay.add(rows), jnp.array([0]), **shape)
     actor = state.networks.actor
     networks = dataclasses.replace(
         state.networks,
         actor=actor.with_parameters({**actor.parameters, "head": fixed(actor.head, trained)}),
         target={**actor.parameters, "head": fixed(actor.head, target)},
     )
-    return settings.targets(networks, Lesson(sample, jnp.ones(1), jnp.array(1))).item()
+    return settings.targets(networks, ReplayBatch(sample, jnp.ones(1), jnp.array(1))).item()
 
 
 @pytest.mark.parametrize("double", [False, True])
@@ -78,8 +78,8 @@ def test_a_dueling_head_is_centred_before_the_mask_applies():
 
 def test_hard_and_soft_target_updates():
     def after(number, **settings):
-        lesson = Lesson(None, None, jnp.array(number))
-        return follow(DQN(**settings), jnp.array(1.0), jnp.array(5.0), lesson)
+        batch = ReplayBatch(None, None, jnp.array(number))
+        return polyak_update(DQN(**settings), jnp.array(1.0), jnp.array(5.0), batch)
 
     assert after(7, target_rate=0.25) == 2
     assert [after(n, target_rate=1, target_every=3) for n in (2, 3, 4)] == [1, 5, 1]
@@ -167,20 +167,20 @@ def filled(settings, action_space, rewards, critic=False, **changes):
     """A state whose replay holds one episode that shows its step count and earns the rewards."""
     problem, t = Problem(Space(UNIT), ActionSpace(action_space), 1), np.arange(len(rewards))
     plain = {"scale_rewards": False, "normalize_observations": False, "replay_capacity": 99}
-    settings = Timetable.of(settings.replace(**plain | changes).resolve(problem)).at(0)
+    settings = ScheduleTable.of(settings.replace(**plain | changes).resolve(problem)).at(0)
     state = settings.init(problem, KEY)
-    rows = blank_trajectory(problem, (len(t), 1), state.networks.actor.carry_size, jnp)
+    rows = zero_trajectory(problem, (len(t), 1), state.networks.actor.carry_size, jnp)
     seen, later = ({"observation": jnp.float32(x).reshape(-1, 1, 1) / 10} for x in (t, t + 1))
     rows = rows.replace(observation=seen, next_observation=later, valid=~rows.valid)
     rows = rows.replace(mask=~rows.mask, next_mask=~rows.mask, reward=jnp.float32(rewards)[:, None])
     memory = state.networks.critic.carries if critic else None
-    return settings, remember(settings, state, rows, memory), rows
+    return settings, add_to_replay(settings, state, rows, memory), rows
 
 
 def lesson_at(state, index, number=1, burn_in=0, length=1):
     shape = {"burn_in": burn_in, "length": length, "n_step": 1, "discount": 0.0}
-    sample = Sample.at(state.replay, jnp.array(index), **shape)
-    return Lesson(sample, jnp.ones(len(index)), jnp.array(number))
+    sample = SequenceSample.at(state.replay, jnp.array(index), **shape)
+    return ReplayBatch(sample, jnp.ones(len(index)), jnp.array(number))
 
 
 @pytest.mark.parametrize(("huber", "loss"), [(None, (0.5 + 50) / 2), (2, (0.5 + 2 * 9) / 2)])
@@ -198,9 +198,9 @@ def test_errors_become_priorities_and_weights_undo_them():
     sizes = {"warmup_steps": 0, "update_every": 2, "gradient_steps": 1, "n_step": 1}
     settings, state, rows = filled(DQN(network=BARE, **options, **sizes), TWO, [1, 9])
 
-    def step(networks, lesson, key):
-        reward = lesson.sample.reward
-        means = {"plain": reward.mean(), "q_value": lesson.mean(reward) / lesson.weight.mean()}
+    def step(networks, batch, key):
+        reward = batch.sample.reward
+        means = {"plain": reward.mean(), "q_value": batch.mean(reward) / batch.weight.mean()}
         return networks, means, -reward
 
     state, _ = learn_from_replay(settings, state, rows, step, KEY)
@@ -230,10 +230,12 @@ def test_an_n_step_soft_target_has_the_entropy_of_every_state_on_the_way(index, 
     critic = state.networks.critic
     critic = eqx.tree_at(lambda x: x.heads, critic, (fixed(critic.heads[0], [0, 0, 0]),) * 2)
     networks = dataclasses.replace(state.networks, critic=critic, target=critic)
-    sample = Sample.at(
+    sample = SequenceSample.at(
         state.replay, jnp.array([index]), burn_in=0, length=1, n_step=3, discount=0.5
     )
-    error = jax.jit(settings._step)(networks, Lesson(sample, jnp.ones(1), jnp.array(1)), KEY)[2]
+    error = jax.jit(settings._step)(networks, ReplayBatch(sample, jnp.ones(1), jnp.array(1)), KEY)[
+        2
+    ]
     assert -error.item() == pytest.approx(2 * np.log(2) * entropies, rel=1e-5)
 
 
@@ -259,15 +261,15 @@ def test_burn_in_starts_from_the_critics_stored_carry_and_passes_no_gradient():
     memory = Network(hidden=(), recurrent="gru", recurrent_size=3)
     _, state, rows = filled(SAC(network=memory), UNIT, np.zeros(8), critic=True)
     critic, normalizer = state.networks.critic, state.networks.actor.normalizer
-    lesson = lesson_at(state, [5], burn_in=2, length=2)
-    whole = critic.backbone.from_start(normalizer, rows)
-    np.testing.assert_allclose(critic.features(lesson, normalizer)[0], whole[5:7], atol=1e-6)
+    batch = lesson_at(state, [5], burn_in=2, length=2)
+    whole = critic.backbone.unroll_episodes(normalizer, rows)
+    np.testing.assert_allclose(critic.features(batch, normalizer)[0], whole[5:7], atol=1e-6)
 
     def output(observation):
-        changed = eqx.tree_at(lambda x: x.sample.slots.observation, lesson, observation)
+        changed = eqx.tree_at(lambda x: x.sample.slots.observation, batch, observation)
         return critic.features(changed, normalizer)[0][-1].sum()
 
-    seen = lesson.sample.slots.observation
+    seen = batch.sample.slots.observation
     slope = jax.grad(output)(seen)["observation"].ravel()
     assert (slope != 0).tolist() == [False, False, True, True, False]
     assert output({"observation": seen["observation"].at[0].add(1)}) != output(seen)
@@ -378,7 +380,7 @@ def test_a_dict_changes_only_the_named_fields_of_the_default_network():
 def test_an_update_copies_nothing_as_large_as_the_replay(kind):
     settings = kind(network=SMALL, replay_capacity=10**6, priority_exponent=0.6)
     learner = tropism.Agent(settings, UNIT, TWO)._learner
-    rows = blank_trajectory(learner.problem, learner.rollout_shape, 0, np)
-    arguments = *update.parted(learner.state), learner.timetable, rows, learner.clock
-    needs = update.attempt_in_place.lower(*arguments).compile().memory_analysis()
+    rows = zero_trajectory(learner.problem, learner.rollout_shape, 0, np)
+    arguments = *update.split_state(learner.state), learner.schedule_table, rows, learner.counters
+    needs = update.try_update_in_place.lower(*arguments).compile().memory_analysis()
     assert needs.temp_size_in_bytes + needs.output_size_in_bytes - needs.alias_size_in_bytes < 10**6

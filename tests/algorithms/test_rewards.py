@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 from tropism.algorithms.common.rewards import RewardTransform, outlier_warnings
-from tropism.data.trajectory import blank_trajectory
+from tropism.data.trajectory import zero_trajectory
 from tropism.spaces.space import ActionSpace, Problem, Space
 
 STEPS, ENVS, ROLLOUT = 4000, 8, 50
@@ -29,7 +29,7 @@ class Log:
 
     def transformed(self, reward, actions=OPTIONS):
         problem = Problem(Space(spaces.Box(-9, 9, (2,))), ActionSpace(actions), ENVS)
-        rows = blank_trajectory(problem, TIME.shape, 0, np).replace(
+        rows = zero_trajectory(problem, TIME.shape, 0, np).replace(
             observation={"observation": self.seen},
             action=np.float32(self.action[..., None]),
             reward=np.float32(reward),

@@ -7,15 +7,17 @@ from gymnasium import spaces
 
 import tropism
 from tests.support import UNIT, train
-from tropism.algorithms.common.imagination import Dream
+from tropism.algorithms.common.imagination import ImaginedRollout
 from tropism.nn.distributions import Gaussian
-from tropism.nn.dynamics import surprise
+from tropism.nn.dynamics import beta_nll
 
 
 def test_imagined_returns():
     settings = tropism.ValueGradient(discount=0.5, trace_decay=0.75)
     reward, ends, values = (jnp.array(x)[:, None] for x in ([1.0, 2], [0.2, 0.5], [9.0, 4, 8]))
-    returns, reached = settings.returns(Dream({}, reward, ends, ends, jnp.array([3.0])), values)
+    returns, reached = settings.returns(
+        ImaginedRollout({}, reward, ends, ends, jnp.array([3.0])), values
+    )
     # 2 + 0.25 * 8, and then 1 + 0.4 * (0.25 * 4 + 0.75 * 4).
     np.testing.assert_allclose(returns[:, 0], [2.6, 4], 1e-6)
     np.testing.assert_allclose(reached[:, 0], [3, 1.2], 1e-6)
@@ -26,7 +28,7 @@ def test_the_models_loss_is_least_at_the_mean_and_deviation():
 
     def slope(mean, std):
         def loss(x):
-            return surprise(Gaussian(x[:1], x[1:]), happened).mean()
+            return beta_nll(Gaussian(x[:1], x[1:]), happened).mean()
 
         return jax.grad(loss)(jnp.array([mean, np.log(std - 0.01)]))
 

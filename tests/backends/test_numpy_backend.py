@@ -12,7 +12,7 @@ from tests.support import Tangle
 from tropism import PPO, Network
 from tropism.backends.numpy_backend import Program
 from tropism.backends.tracing import Unsupported, trace
-from tropism.core.flattened import Bare
+from tropism.core.flattened import Flattened
 from tropism.nn.layers import ACTIVATIONS
 from tropism.policy.host import HostActor
 from tropism.spaces.space import ActionSpace, Problem, Space
@@ -70,7 +70,7 @@ def test_the_host_actor_is_the_actor(observations, settings, translates, noisy):
     mask = np.tile(np.arange(actions.mask_size) % 3 > 0, (4, 1))
     noise = RNG.uniform(0.01, 0.99, (4, actor.noise_size)).astype("f") if noisy else None
 
-    host = HostActor(Bare.of(actor), 4, noisy=noisy, scored=True)
+    host = HostActor(Flattened.of(actor), 4, noisy=noisy, scored=True)
     assert isinstance(host._program(True).bind, functools.partial) != translates
     expected = jax.jit(type(actor).act)(actor, carry, fields, mask, noise)
     for ours, theirs in zip(host(carry, list(fields.values()), mask, noise), expected, strict=True):

@@ -10,8 +10,8 @@ import pytest
 
 import tropism
 from tests.cli.test_cli import SMALL, run  # noqa: F401
-from tropism.drivers.worker_group import Staffing
-from tropism.training.config import Plan
+from tropism.drivers.worker_group import WorkerConfig
+from tropism.training.config import RunConfig
 
 SECRET = "hunter2"
 PLANT = """
@@ -126,5 +126,5 @@ def test_the_address_of_a_cluster_loses_its_token(say, monkeypatch):
     address = f"ray://head:10001?token={SECRET}"
     for command in ["train --workers 1", "train --seeds 2", "tune"]:
         assert "token=***" in say(f"{command} CartPole-v1 {SMALL} --cluster {address}")[1]
-    plan = Plan("CartPole-v1", None, 1, staffing=Staffing(workers=1, cluster=address))
+    plan = RunConfig("CartPole-v1", None, 1, staffing=WorkerConfig(workers=1, cluster=address))
     Path("run.json").write_text(json.dumps(plan.to_json()))

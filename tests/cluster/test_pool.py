@@ -7,7 +7,14 @@ import pytest
 
 import tropism
 from tropism.cluster import pool as pools
-from tropism.cluster.remote import Engine, Home, Lost, Remote, answer, prepare_process
+from tropism.cluster.remote import (
+    Engine,
+    ProcessLost,
+    Remote,
+    WorkerContext,
+    answer,
+    prepare_process,
+)
 
 
 class Cluster(Engine):
@@ -33,10 +40,10 @@ class Process(Remote):
 
     def _exchange(self, asked):
         if self.ended or b"crash" in asked:
-            raise Lost("it ended")
+            raise ProcessLost("it ended")
         assert self.placed
         self.jobs += 1
-        return answer(Home(), asked)
+        return answer(WorkerContext(), asked)
 
     def end(self, grace=0.0):
         if self.placed and not self.ended:

@@ -4,15 +4,15 @@ import jax
 import numpy as np
 import pytest
 
-from tropism.core.robust_moments import RobustMoments
+from tropism.core.robust_moments import RobustMeanStd
 
 STEPS, STREAMS = 8192, 50
-_update = jax.jit(RobustMoments.update)
+_update = jax.jit(RobustMeanStd.update)
 
 
 def moments_of(x, batch=32):
     """Each row of `x` is a stream of its own, so one call tries many draws."""
-    moments = RobustMoments.initial(len(x))
+    moments = RobustMeanStd.initial(len(x))
     for part in np.split(np.float32(x), x.shape[1] // batch, 1):
         moments = _update(moments, part, np.ones(part.shape, bool))
     return jax.device_get(moments)
@@ -50,7 +50,7 @@ def test_data_without_outliers_has_its_ordinary_moments(kind):
 
 def test_they_are_exact_for_normal_data_and_skip_what_is_not_valid():
     x, valid = draws()[:, :32], chance(0.7)[:, :32]
-    moments = RobustMoments.initial(STREAMS)
+    moments = RobustMeanStd.initial(STREAMS)
     for rows in (valid & False, valid, valid & False, ~valid):
         moments = _update(moments, np.float32(np.where(rows, x, 7e7)), rows)
     np.testing.assert_allclose(moments.mean, x.mean(1), atol=1e-6)

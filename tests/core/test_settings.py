@@ -124,7 +124,7 @@ def test_a_mapping_is_taken_for_neither_code_nor_a_schedule():
 
 def test_floats_are_traced_and_sizes_static():
     def structure(**settings):
-        return jax.tree.structure(schedules.Timetable.of(PPO(**settings)))
+        return jax.tree.structure(schedules.ScheduleTable.of(PPO(**settings)))
 
     assert structure(learning_rate=0.5, discount=Cosine(0, 1), initial_std=2) == structure()
     assert structure(epochs=1) != structure()
@@ -145,7 +145,7 @@ def test_schedules_hold_their_last_value(schedule, values):
 def test_binding_touches_only_schedules_without_a_length():
     bound = schedules.bind(PPO(learning_rate=Linear(1, 0), clip_range=Linear(1, 0, 10)), 100)
     assert (bound.learning_rate.steps, bound.clip_range.steps) == (100, 10)
-    now = schedules.Timetable.of(bound).at(5)
+    now = schedules.ScheduleTable.of(bound).at(5)
     assert (now.learning_rate, now.clip_range) == (pytest.approx(0.95), 0.5)
 
 

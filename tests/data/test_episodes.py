@@ -7,7 +7,7 @@ import pytest
 from gymnasium import spaces
 
 from tropism import TropismError
-from tropism.data.episodes import Recording, read_episodes
+from tropism.data.episodes import EpisodeBatch, read_episodes
 from tropism.spaces.space import ActionSpace, Problem, Space
 
 PROBLEM = Problem(
@@ -105,9 +105,9 @@ def test_a_mask_or_a_reward_may_be_missing_only_if_nothing_needs_it():
 @hypothesis.given(st.lists(st.integers(1, 9), min_size=1, max_size=6), st.integers(1, 4))
 def test_columns_keep_each_episode_whole(lengths, count):
     recording = read([episode(n, rewards=100 * i + np.arange(n)) for i, n in enumerate(lengths)])
-    rows = recording.in_columns(count, 3)
+    rows = recording.to_trajectory(count, 3)
     assert rows.valid.shape[0] % 3 == 0
-    back = Recording.of(rows).steps
+    back = EpisodeBatch.of(rows).steps
     found = np.split(back.reward, np.flatnonzero(back.first)[1:])
     expected = [list(100 * i + np.arange(n)) for i, n in enumerate(lengths)]
     assert sorted(map(list, found)) == expected

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from tests.support import TWO
-from tropism.data.episode_buffer import Episodes
+from tropism.data.episode_buffer import EpisodeBuffer
 from tropism.data.replay import Replay
-from tropism.data.sample import Sample
+from tropism.data.sample import SequenceSample
 from tropism.data.sum_tree import SumTree
-from tropism.data.trajectory import blank_trajectory
+from tropism.data.trajectory import zero_trajectory
 from tropism.spaces.space import ActionSpace, Problem, Space
 
 KEY = jax.random.key(0)
@@ -38,7 +38,7 @@ def stream(lengths, endings, start=0):
 
 
 def trajectory(columns, length):
-    rows = blank_trajectory(problem(len(columns)), (length, len(columns)), 0, np)
+    rows = zero_trajectory(problem(len(columns)), (length, len(columns)), 0, np)
     for lane, steps in enumerate(columns):
         for t, step in enumerate(steps):
             rows.observation["observation"][t, lane] = rows.reward[t, lane] = step["id"]
@@ -77,7 +77,9 @@ def ids(observation):
 
 @jax.jit
 def draw_three_step(replay):
-    return Sample.at(replay, replay.draw(KEY, 400), burn_in=2, length=1, n_step=3, discount=0.5)
+    return SequenceSample.at(
+        replay, replay.draw(KEY, 400), burn_in=2, length=1, n_step=3, discount=0.5
+    )
 
 
 @given(st.integers(0, 10_000))
@@ -178,7 +180,9 @@ def test_regrouping_keeps_the_steps_but_for_one_at_each_new_seam(envs):
     old, new = (set(ids(r.slots.observation)[r.slots.live]) for r in (before, after))
     assert new <= old
     assert len(old - new) < envs
-    sample = Sample.at(after, after.draw(KEY, 200), burn_in=0, length=1, n_step=1, discount=1)
+    sample = SequenceSample.at(
+        after, after.draw(KEY, 200), burn_in=0, length=1, n_step=1, discount=1
+    )
     np.testing.assert_array_equal(ids(sample.later(sample.slots.observation)), sample.reward + 1)
 
 
@@ -192,9 +196,9 @@ def test_each_observation_is_stored_once_in_its_own_dtype():
 @given(st.integers(0, 10_000))
 def test_episodes_come_out_whole_and_once(seed):
     columns = [[*column, *stream([1], ["terminated"], 5000)] for column in random_columns(seed)]
-    episodes, released = Episodes.empty(problem(2), 0, 7), [[], []]
+    episodes, released = EpisodeBuffer.empty(problem(2), 0, 7), [[], []]
     for rollout in pieces(columns, 3, np.random.default_rng(seed)):
-        episodes, rows = jax.device_get(jax.jit(Episodes.add)(episodes, rollout))
+        episodes, rows = jax.device_get(jax.jit(EpisodeBuffer.add)(episodes, rollout))
         for lane in (0, 1):
             valid = rows.valid[:, lane]
             assert not valid.any() or rows.done[valid, lane][-1]
@@ -205,7 +209,7 @@ def test_episodes_come_out_whole_and_once(seed):
 
 
 def test_an_episode_that_outgrows_the_buffer_is_released_as_truncated():
-    episodes, steps = Episodes.empty(problem(1), 0, 4), stream([9], [None])
+    episodes, steps = EpisodeBuffer.empty(problem(1), 0, 4), stream([9], [None])
     episodes, rows = episodes.add(trajectory([steps[:3]], 3))
     assert not rows.valid.any()
     episodes, rows = episodes.add(trajectory([steps[3:6]], 3))

@@ -8,7 +8,7 @@ import tropism
 from tests.support import SMALL, Spy, arrays, assert_same_arrays, timeless, train
 from tropism import TropismError
 from tropism.envs.compiled.base import pack
-from tropism.storage.runs import Run
+from tropism.storage.runs import RunFolder
 
 
 class Counter:
@@ -167,6 +167,6 @@ def test_rows_computed_ahead_are_those_that_a_callback_sees(tmp_path):
     watched, settings = [], tropism.PPO(network=SMALL, rollout_steps=4)
     one_by_one = train(Counter(), settings, 9500, envs=2, callback=watched.append)
     ahead = train(Counter(), settings, 9500, envs=2, out=tmp_path, eval_episodes=0)
-    assert timeless(Run(tmp_path).rows()) == timeless(watched)
+    assert timeless(RunFolder(tmp_path).rows()) == timeless(watched)
     assert [row["steps"] for row in watched] == [*range(1000, 9001, 1000), 9504]
     assert_same_arrays(arrays(one_by_one), ahead)

@@ -29,7 +29,7 @@ from tests.support import (
 )
 from tropism import TropismError, TropismWarning
 from tropism.drivers import distributed
-from tropism.storage.runs import Run
+from tropism.storage.runs import RunFolder
 
 slow = pytest.mark.slow
 TINY = tropism.PPO(network=SMALL, rollout_steps=16, epochs=2)
@@ -58,7 +58,7 @@ def test_a_run_stopped_amid_a_rollout_resumes_to_the_same_bits(overlap, tmp_path
     settings = TINY.replace(network=SMALL.replace(recurrent="gru", recurrent_size=4))
     options = {"envs": 3, "workers": 2, "overlap": overlap, "eval_episodes": 2}
     train("CartPole-v1", settings, 192, out=tmp_path / "whole", **options)
-    hear, heard = distributed.SpreadDriver._hear, []
+    hear, heard = distributed.DistributedDriver._hear, []
 
     def interrupted(driver, part):
         hear(driver, part)
@@ -66,13 +66,13 @@ def test_a_run_stopped_amid_a_rollout_resumes_to_the_same_bits(overlap, tmp_path
             heard.append(signal.raise_signal(signal.SIGINT))
 
     with monkeypatch.context() as patch:
-        patch.setattr(distributed.SpreadDriver, "_hear", interrupted)
+        patch.setattr(distributed.DistributedDriver, "_hear", interrupted)
         with pytest.raises(KeyboardInterrupt):
             train("CartPole-v1", settings, 192, out=tmp_path / "parts", **options)
     assert 96 < tropism.load(tmp_path / "parts").steps < 192
     resume(tmp_path / "parts")
     assert_same_runs(tmp_path / "whole", tmp_path / "parts")
-    assert "evaluation" in Run(tmp_path / "parts").rows()[-1]
+    assert "evaluation" in RunFolder(tmp_path / "parts").rows()[-1]
 
 
 class Counting(Spy):
@@ -244,7 +244,7 @@ def test_bad_input(options, message):
 
 def test_an_address_in_a_folder_is_not_contacted(tmp_path):
     train("CartPole-v1", TINY, 128, out=tmp_path, eval_episodes=0)
-    run = Run(tmp_path)
+    run = RunFolder(tmp_path)
     run.write_description({**run.describe(), "staffing": {"workers": 2, "cluster": "head:6379"}})
     with pytest.raises(TropismError, match=r"tropism resume .* --cluster head:6379"):
         resume(tmp_path, steps=256)

@@ -16,7 +16,7 @@ import tropism
 from tests.support import SMALL, TWO, UNIT, Cue, Scripted, Spy, arrays, assert_same_arrays, train
 from tests.support import resume as resume_run
 from tropism import TropismError
-from tropism.storage.runs import Run
+from tropism.storage.runs import RunFolder
 
 BARE = tropism.Network(hidden=())
 
@@ -56,7 +56,7 @@ def test_the_time_is_put_down_to_the_part_that_took_it(monkeypatch):
 def test_tensorboard_reads_each_row_once_after_a_resume(tmp_path):
     train(informed, Spy(length=125), 3000, out=tmp_path, callback=lambda row: True)
     resume_run(tmp_path, env=informed, algorithm=Spy(length=125))
-    events, rows = EventAccumulator(str(tmp_path)).Reload(), Run(tmp_path).rows()
+    events, rows = EventAccumulator(str(tmp_path)).Reload(), RunFolder(tmp_path).rows()
     assert set(events.Tags()["scalars"]) == rows[-1].keys() - {"steps"}
     for name in ("return", "seconds", "info/t"):
         assert [event.step for event in events.Scalars(name)] == [1000, 2000, 3000]
@@ -70,7 +70,7 @@ def test_evaluations_come_at_their_interval_and_at_the_end(tmp_path):
     examiner = Scripted(pay=lambda action, t: next(scores), length=1)
     options = {"eval_env": examiner, "eval_every": 2000, "eval_episodes": 1}
     train(Scripted(), Spy(length=500), 7000, out=tmp_path, **options)
-    found = [row.get("evaluation") for row in Run(tmp_path).rows()]
+    found = [row.get("evaluation") for row in RunFolder(tmp_path).rows()]
     assert found == [None, found[1], None, found[1] + 1, None, found[1] + 2, found[1] + 3]
 
 
@@ -103,7 +103,7 @@ def test_a_target_return_stops_the_run_until_it_is_extended(tmp_path):
 def with_outputs(agent, outputs):
     """Sets the head's biases, which are all that an untrained head has."""
     learner = agent._learner
-    head = learner.bare_actor.tree().head.output
+    head = learner.flattened_actor.tree().head.output
 
     def change(x):
         return jnp.float32(outputs) if x is head.bias else 0 * x if x is head.weight else x

@@ -16,14 +16,14 @@ from tropism import TropismError, TropismWarning
 from tropism.cli.record import _how_to_train_on
 from tropism.data.episodes import read_episodes
 from tropism.spaces.space import ActionSpace, Problem, Space
-from tropism.storage.datasets import Dataset, opened
+from tropism.storage.datasets import Dataset, open_episodes
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "episodes-1"
 
 
 def steps_of(episodes, env):
     problem = Problem(Space(env.observation_space), ActionSpace(env.action_space), 1)
-    return read_episodes(problem, opened(episodes), scaled=False, masked=())
+    return read_episodes(problem, open_episodes(episodes), scaled=False, masked=())
 
 
 def assert_same_steps(a, b, env):

@@ -20,7 +20,7 @@ from tropism import PPO, TropismError, TropismWarning
 from tropism.envs.host import EnvList
 from tropism.experiments import scoring
 from tropism.storage.run_group import RunGroup
-from tropism.storage.runs import Run
+from tropism.storage.runs import RunFolder
 
 TINY = PPO(network=SMALL, rollout_steps=8, epochs=2, minibatch_size=16)
 CLOSE = {"atol": 1e-3, "rtol": 1e-3}
@@ -54,7 +54,7 @@ def test_each_vectorised_run_is_the_run_alone_and_resumes(settings, tmp_path):
         assert_same_arrays(agents[2], agents[3], **CLOSE)
 
     folder = tmp_path / "settings-0-seed-1"
-    assert Run(folder).rows() == [agents[1].metrics]
+    assert RunFolder(folder).rows() == [agents[1].metrics]
     assert_same_arrays(tropism.load(folder), agents[1])
     longer = train(Tangle(), settings, 120, seed=1, envs=3)
     assert_same_arrays(resume(folder, env=Tangle(), steps=120), longer, **CLOSE)
@@ -93,7 +93,7 @@ def test_a_run_that_collapses_hands_over_its_good_policy(env, episodes, kept, tm
     folder, fallen = tmp_path / "settings-0-seed-0", [agents[0]]
     if kept:
         fallen += [tropism.load(folder, algorithm=both[0])]
-        assert tropism.load(Run(folder).best, algorithm=both[0]).policy()([0.0]) == 1
+        assert tropism.load(RunFolder(folder).best, algorithm=both[0]).policy()([0.0]) == 1
     for agent in fallen:
         assert agent.selection.steps in PEAK
         assert (agent.steps, agent.policy()([0.0]), agent.policy(last=True)([0.0])) == (STEPS, 1, 0)
@@ -199,7 +199,7 @@ def test_a_kill_leaves_all_the_runs_or_none(tmp_path, monkeypatch):
             with pytest.raises(KeyboardInterrupt):
                 many(Tangle(), TINY, 72, seeds=3, envs=3, out=out)
         with RunGroup(out).locked():
-            return [run.folder.name for run in Run(out).inner]
+            return [run.folder.name for run in RunFolder(out).inner]
 
     assert killed_at(0) == []
     assert killed_at(2) == ["seed-0", "seed-1", "seed-2"]

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 import tropism
 from tests.support import TWO, UNIT, Cue, Scripted, Spy, resume, train
-from tropism.metrics.accumulator import Episodes, Recent, Tally
+from tropism.metrics.accumulator import EpisodeStats, EpisodeWindow, MetricsAccumulator
 from tropism.spaces.space import Space
 from tropism.storage import migrations
 
@@ -16,25 +16,25 @@ from tropism.storage import migrations
 @pytest.fixture
 def tallies(monkeypatch):
     """Every tally from which a row is made."""
-    found, row = [], Tally.row
-    monkeypatch.setattr(Tally, "row", lambda tally: found.append(tally) or row(tally))
+    found, row = [], MetricsAccumulator.row
+    monkeypatch.setattr(MetricsAccumulator, "row", lambda tally: found.append(tally) or row(tally))
     return found
 
 
 def test_recent_pools_its_stretches_as_numpy_does():
     returns = 1e9 + np.random.default_rng(0).normal(size=30) + np.repeat([0, 5, -3], 10)
-    recent = Recent(30)
+    recent = EpisodeWindow(30)
     for stretch in returns.reshape(3, 10):
-        tally = Tally()
+        tally = MetricsAccumulator()
         for length, earned in enumerate(stretch, 1):
-            tally.add_episodes(Episodes(1, earned, length, 0.0, length > 7, length))
+            tally.add_episodes(EpisodeStats(1, earned, length, 0.0, length > 7, length))
         recent.add(tally)
     expected = returns.std(ddof=1) / math.sqrt(30)
     assert recent.standard_error == pytest.approx(expected, rel=1e-5)
     assert (returns**2).mean() - returns.mean() ** 2 != pytest.approx(returns.var(), rel=0.5)
     assert (recent.terminated_share, recent.longest, recent.mean_length) == (0.3, 10, 5.5)
-    assert Recent(30, map(list, recent.stretches)).standard_error == recent.standard_error
-    assert Recent(30, [[1, 5.0, 1, 0.0, 0, 1]]).standard_error == math.inf
+    assert EpisodeWindow(30, map(list, recent.stretches)).standard_error == recent.standard_error
+    assert EpisodeWindow(30, [[1, 5.0, 1, 0.0, 0, 1]]).standard_error == math.inf
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -68,7 +68,7 @@ def test_what_format_1_did_not_count_is_not_made_up():
     progress = {"recent": [[4, 8.0, 10.0]]}
     header = {"progress": progress}
     migrations.v2_rollout.agent(header, {})
-    recent = Recent(20, progress["recent"])
+    recent = EpisodeWindow(20, progress["recent"])
     assert (recent.mean_return, recent.longest, recent.standard_error) == (2, 3, math.inf)
     assert math.isnan(recent.terminated_share)
 
@@ -122,7 +122,11 @@ def test_flags_in_your_own_loop_leave_out_an_aborted_episode():
 
 
 def test_flags_of_workers_are_pooled():
-    total, lucky, unlucky = Tally(), Tally(episodes=1), Tally(episodes=3)
+    total, lucky, unlucky = (
+        MetricsAccumulator(),
+        MetricsAccumulator(episodes=1),
+        MetricsAccumulator(episodes=3),
+    )
     lucky.add_flag("won", 1, 1)
     total.add_experience(lucky)
     total.add_experience(unlucky)

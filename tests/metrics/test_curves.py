@@ -9,7 +9,7 @@ from tropism.metrics import curves
 def logged(offset, env="Plant-v0", length=100, **settings):
     rows = [{"steps": 10 * i, "return": i + offset, "episodes": 1} for i in range(1, length + 1)]
     about = {"algorithm": "ppo", "env": env, "seed": offset, "settings": settings}
-    return curves.Logged("run", about, rows)
+    return curves.RunLog("run", about, rows)
 
 
 def test_seeds_make_a_median_and_a_band_and_settings_make_groups():
@@ -27,7 +27,7 @@ def test_seeds_make_a_median_and_a_band_and_settings_make_groups():
 def test_only_environments_that_are_known_to_be_equal_share_a_curve():
     def labels(*descriptions):
         runs = [
-            curves.Logged(f"run{i}", {"algorithm": "ppo", **x}, [])
+            curves.RunLog(f"run{i}", {"algorithm": "ppo", **x}, [])
             for i, x in enumerate(descriptions)
         ]
         return list(curves.experiments(runs))
@@ -47,7 +47,7 @@ def test_only_environments_that_are_known_to_be_equal_share_a_curve():
 
 def test_returns_are_weighted_by_their_episodes():
     rows = [{"steps": 1, "return": 0, "episodes": 3}, {"steps": 2, "return": 8, "episodes": 1}]
-    assert curves.curve(curves.Logged("", {}, rows), "return", "steps", np.array([2])) == [2]
+    assert curves.curve(curves.RunLog("", {}, rows), "return", "steps", np.array([2])) == [2]
 
 
 def test_names_stay_text_and_a_missing_metric_is_named(tmp_path):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from tropism.core.moments import Moments
+from tropism.core.moments import RunningMeanStd
 from tropism.nn.field_warnings import constant_fields, drifting_fields, outlying_fields
 from tropism.nn.normalization import Normalizer, image_axis
 from tropism.spaces.space import Space
@@ -14,7 +14,7 @@ def test_running_moments_match_numpy_in_physical_units_and_skip_padding():
     data = rng.normal([1e5, 0, 3e-7], [10, 1, 1e-8], (20, 50, 3)).astype("f")
     valid = rng.random((20, 50)) < 0.7
     valid[[0, 5]] = False
-    moments = Moments.initial((3,))
+    moments = RunningMeanStd.initial((3,))
     for x, rows in zip(data, valid, strict=True):
         moments = moments.update(np.where(rows[:, None], x, 0), rows)
     kept = data[valid].astype("f8")

@@ -15,7 +15,7 @@ from tropism.backends.tracing import trace
 from tropism.core.flat import consecutive
 from tropism.imitation.cloning import cloning_loss
 from tropism.nn.heads import ProductHead, UniformHead
-from tropism.nn.q_head import Options, QHead
+from tropism.nn.q_head import ActionBranches, QHead
 from tropism.spaces import groups
 from tropism.spaces.groups import groups_of
 from tropism.spaces.space import ActionSpace
@@ -109,7 +109,7 @@ def test_a_grouped_distribution_is_its_leaves_side_by_side(family, std):
 
 
 def test_grouped_options_keep_each_leafs_values_and_best_choice():
-    options, mask = Options(MANY, bins=3), some_mask()
+    options, mask = ActionBranches(MANY, bins=3), some_mask()
     head, outputs = QHead(1, options, True, KEY), draw(1 + options.width)
 
     def facts(x, mask):
@@ -117,7 +117,7 @@ def test_grouped_options_keep_each_leafs_values_and_best_choice():
         return options.by_name(tables), options.best(tables, mask)
 
     tables, best = computed(facts, outputs, mask)
-    pieces = consecutive(map(options.width_of, MANY.leaves))
+    pieces = consecutive(map(options.output_size, MANY.leaves))
     for place, (leaf, piece) in enumerate(zip(MANY.leaves, pieces, strict=True)):
         own, chosen = outputs[:, 1:][:, piece], best[:, MANY.slices[place]]
         if place == 3:  # Its elements have 2 and 4 options, and the first row is padded with zeros.
@@ -132,7 +132,7 @@ def test_grouped_options_keep_each_leafs_values_and_best_choice():
 
 
 def test_sac_and_cloning_give_the_same_with_and_without_groups(monkeypatch):
-    head, options = ProductHead(1, MANY, "squashed", None, KEY), Options(MANY)
+    head, options = ProductHead(1, MANY, "squashed", None, KEY), ActionBranches(MANY)
     shown = np.zeros((1, MANY.size), np.float32)
     shown[:, MANY.slices[1]] = -1, 1
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from tests.strategies import nested_spaces
 from tests.support import random_legal
 from tropism import TropismError
-from tropism.spaces.space import ActionSpace, Problem, Space, from_json
+from tropism.spaces.space import ActionSpace, Problem, Space, space_from_json
 
 
 @given(nested_spaces)
@@ -25,7 +25,7 @@ def test_every_action_is_in_its_space_with_its_dtype(space):
 
 @given(nested_spaces)
 def test_json_gives_the_space_back(space):
-    again = from_json(json.loads(json.dumps(Space(space).to_json(), allow_nan=False)))
+    again = space_from_json(json.loads(json.dumps(Space(space).to_json(), allow_nan=False)))
     assert Space(again) == Space(space)
     assert hash(Space(again)) == hash(Space(space))
     for ours, theirs in zip(Space(again).leaves, Space(space).leaves, strict=True):

@@ -10,7 +10,7 @@ import pytest
 import tropism
 from tests.samples.store import AGENTS, Tank, behaviour
 from tests.support import assert_same_arrays, resume, train
-from tropism.storage.runs import Run
+from tropism.storage.runs import RunFolder
 
 RELEASES = sorted((Path(__file__).parents[1] / "samples").glob("release-*"))
 each_release = pytest.mark.parametrize("root", RELEASES, ids=lambda path: path.name)
@@ -50,7 +50,7 @@ def test_a_run_that_was_stopped_midway_resumes(name, tmp_path):
     folder = shutil.copytree(RELEASES[0] / name, tmp_path / name)
     assert_as_stored(tropism.load(folder), RELEASES[0], name)
     assert resume(folder, env=Tank, eval_env=Tank).steps == 160
-    assert Run(folder).describe()["format"] > 1
+    assert RunFolder(folder).describe()["format"] > 1
     assert tropism.load(folder).steps == 160
 
 
@@ -58,4 +58,4 @@ def test_a_run_that_was_stopped_midway_resumes(name, tmp_path):
 def test_a_run_on_a_compiled_environment_resumes(tmp_path):
     folder = shutil.copytree(RELEASES[0] / "compiled", tmp_path / "run")
     assert resume(folder, steps=224).steps == 224
-    assert [row["steps"] for row in Run(folder).rows()] == [160, 224]
+    assert [row["steps"] for row in RunFolder(folder).rows()] == [160, 224]

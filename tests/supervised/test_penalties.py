@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tropism.nn.tree import Tree
-from tropism.supervised.penalties import Shaping, Traffic, penalty
+from tropism.supervised.penalties import Traffic, TreePenalties, penalty
 from tropism.supervised.pruning import drop_terms, prune
 
 TREE = Tree.initial(2, 1, 2, False, None, jax.random.key(0))
@@ -19,7 +19,7 @@ def test_balance_is_the_cross_entropy_with_an_even_split_and_halves_with_depth()
     def uneven(share):
         return -(math.log(share) + math.log(1 - share)) / 2
 
-    found = penalty(TREE, Traffic.initial(TREE).update(REACH), Shaping(3.0, 0.0, 1, 1), 0)
+    found = penalty(TREE, Traffic.initial(TREE).update(REACH), TreePenalties(3.0, 0.0, 1, 1), 0)
     assert found == pytest.approx(3 * (uneven(0.8) + uneven(0.5) / 2 + uneven(0.75) / 2), 1e-5)
 
 
@@ -31,7 +31,7 @@ def test_the_window_doubles_with_depth():
 
 def test_sparsity_counts_terms_whatever_their_size():
     tree = TREE.replace(weight=np.float32([[3, 0, 30], [-4, 9, 40]]))
-    found = penalty(tree, Traffic.initial(TREE).update(REACH), Shaping(0.0, 1.0, 1, 1), 0.9)
+    found = penalty(tree, Traffic.initial(TREE).update(REACH), TreePenalties(0.0, 1.0, 1, 1), 0.9)
     assert found == pytest.approx(1.4 + 1 / 2 + 1.4 / 2)
 
 

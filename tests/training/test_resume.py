@@ -28,7 +28,7 @@ from tests.support import (
     train,
 )
 from tropism import TropismError, TropismWarning
-from tropism.storage.runs import Run
+from tropism.storage.runs import RunFolder
 
 TINY = tropism.PPO(network=SMALL, rollout_steps=100, epochs=2)
 STEPS = 2400
@@ -124,7 +124,7 @@ def three_checkpoints(tmp_path):
     train(Walk, TINY, 1200, envs=3, out=tmp_path, eval_every=1000, callback=lambda row: True)
     resume(tmp_path, env=Walk, steps=STEPS, max_seconds=0)
     resume(tmp_path, env=Walk)
-    return Run(tmp_path).checkpoints()
+    return RunFolder(tmp_path).checkpoints()
 
 
 def test_a_damaged_newest_checkpoint_falls_back(whole, tmp_path, three_checkpoints):
@@ -225,7 +225,7 @@ def test_what_the_folder_cannot_name_is_asked_for(whole, tmp_path):
     with pytest.raises(TropismError, match="not a run folder"):
         resume(tmp_path / "nowhere")
     assert not list(tmp_path.iterdir())
-    assert Run(whole).describe()["steps"] == STEPS
+    assert RunFolder(whole).describe()["steps"] == STEPS
 
 
 class Prices:
@@ -280,7 +280,7 @@ def test_a_child_of_the_simulator_still_ends_on_sigterm(tmp_path):
 
 
 def test_a_trained_checkpoint_is_never_taken_for_a_leftover(whole, tmp_path):
-    kept = tmp_path / "checkpoints" / Run(whole).checkpoints()[0].name
+    kept = tmp_path / "checkpoints" / RunFolder(whole).checkpoints()[0].name
     tropism.load(whole).save(kept)
     with pytest.raises(TropismError, match="already holds a run"):
         train(Walk, TINY, 1, out=tmp_path)
@@ -313,7 +313,7 @@ def test_the_own_loop_saves_itself_and_goes_on(tmp_path):
     assert agent.steps == tropism.load(tmp_path, algorithm=Spy()).steps == 1008
     rows = Spy.take()
     assert (np.flatnonzero(rows.truncated), np.flatnonzero(rows.first)) == ([2], [3])
-    assert [row["steps"] for row in Run(tmp_path).rows()] == [1000]
+    assert [row["steps"] for row in RunFolder(tmp_path).rows()] == [1000]
     agent.close()
     assert len(os.listdir(tmp_path / "checkpoints")) == 3  # noqa: PTH208
     with pytest.raises(TropismError, match="or your own loop"):
@@ -326,7 +326,7 @@ def test_files_and_lines_of_the_users_own_stay_and_change_nothing(whole, tmp_pat
     train(Walk, TINY, STEPS, envs=3, out=tmp_path, eval_every=1000, callback=lambda row: True)
     strays = [tmp_path / "checkpoints" / f"step-{x}.safetensors" for x in (1, 2, 3, "first")]
     for stray in strays:
-        stray.write_bytes(Run(tmp_path).checkpoints()[-1].read_bytes())
+        stray.write_bytes(RunFolder(tmp_path).checkpoints()[-1].read_bytes())
     file, own = tmp_path / "metrics.jsonl", ["# new pump", '{"steps": 0, "baseline": 2}', "5"]
     lost = '{"steps": 2400, "updates": 8}\n{"ste'
     file.write_text("\n".join([*own, file.read_text() + lost]))

@@ -18,9 +18,9 @@ from tests.samples.store import Tank
 from tests.support import TWO, UNIT, Scripted, Spy, assert_same_runs, resume, train
 from tropism import TropismError, TropismWarning
 from tropism.metrics import significance
-from tropism.metrics.accumulator import Episodes
+from tropism.metrics.accumulator import EpisodeStats
 from tropism.storage.migrations import v2_selection
-from tropism.storage.runs import Run
+from tropism.storage.runs import RunFolder
 from tropism.storage.tensor_file import read_arrays, write_arrays
 
 STEPS, PEAK, FALL = 12_000, range(2000, 8000), 8000
@@ -186,7 +186,7 @@ def test_noise_does_not_select_an_earlier_policy(tmp_path):
         options = {"env_kwargs": {"noise": 20.0}, "eval_every": 1000, "out": tmp_path / str(seed)}
         assert action(run(settings=settings, steps=6000, seed=seed, **options)) == 1
         assert load(tmp_path / str(seed) / "best.safetensors").steps == 6000
-    scores = [[row["evaluation"] for row in Run(tmp_path / str(x)).rows()] for x in range(4)]
+    scores = [[row["evaluation"] for row in RunFolder(tmp_path / str(x)).rows()] for x in range(4)]
     assert any(max(x) > x[-1] for x in scores)
 
 
@@ -249,7 +249,7 @@ def test_a_best_policy_of_format_1_is_a_candidate_on_resuming(tmp_path):
     write_arrays(folder / "best.safetensors", arrays, {**header, "steps": 96, "updates": 3})
     with warnings.catch_warnings(action="ignore"):  # The versions of libraries may differ.
         resume(folder, env=Tank, steps=192)
-    assert Run(folder).read_newest()[2]["progress"]["candidates"]["start"][0]["steps"] == 96
+    assert RunFolder(folder).read_newest()[2]["progress"]["candidates"]["start"][0]["steps"] == 96
 
 
 class Alternating(Lever):
@@ -324,9 +324,9 @@ def test_bounds_and_tests_agree_with_scipy():
     chance = stats.ttest_rel(first, second, alternative="greater").pvalue
     assert significance.positive(gain, 1.01 * chance)
     assert not significance.positive(gain, 0.99 * chance)
-    low = Episodes(9, 0.0, 0, 72.0)  # Its standard error is 1.
-    assert significance.exceeds(Episodes(9, 9 * 4.1), low)
-    assert not significance.exceeds(Episodes(9, 9 * 3.9), low)
+    low = EpisodeStats(9, 0.0, 0, 72.0)  # Its standard error is 1.
+    assert significance.exceeds(EpisodeStats(9, 9 * 4.1), low)
+    assert not significance.exceeds(EpisodeStats(9, 9 * 3.9), low)
 
 
 def test_an_episode_of_12000_steps_is_played_to_its_end(tmp_path):
@@ -360,8 +360,10 @@ def test_resume_asks_for_a_credential_and_keeps_the_other_arguments(tmp_path):
     with pytest.raises(TropismError, match="withheld: api_key"):
         resume(tmp_path, **given)
     assert resume(tmp_path, env_kwargs={"api_key": "sk-OTHER"}, **given).metrics["return"] == 15
-    assert Run(tmp_path).resume_command.endswith("--env-arg api_key=...")
-    assert not any(b"sk-" + x in y for x in (b"SE", b"OT") for y in Run(tmp_path).files().values())
+    assert RunFolder(tmp_path).resume_command.endswith("--env-arg api_key=...")
+    assert not any(
+        b"sk-" + x in y for x in (b"SE", b"OT") for y in RunFolder(tmp_path).files().values()
+    )
 
 
 def test_format_1_trees_count_as_trained_and_own_loops_keep_their_checkpoints_settings():

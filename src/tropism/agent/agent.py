@@ -12,22 +12,22 @@ from typing import Any, Self
 import gymnasium
 
 from tropism.agent import saving
-from tropism.agent.checkpointer import Keeper, read_best
-from tropism.agent.collector import Collector, Share
+from tropism.agent.checkpointer import Checkpointer, read_best
+from tropism.agent.collector import Collector, EnvShard
 from tropism.agent.learner import Learner
-from tropism.agent.offline import Backlog
-from tropism.agent.saving import Progress
+from tropism.agent.offline import OfflineQueue
+from tropism.agent.saving import ResumeState
 from tropism.agent.selection import Selection, version
 from tropism.algorithms import Algorithm
 from tropism.algorithms.common.off_policy import OffPolicy
 from tropism.data.episodes import read_episodes
 from tropism.explain.conditions import Names
 from tropism.explain.rules import Explanation, Rules, rules_of
-from tropism.metrics.accumulator import ROW_STEPS, Row, Tally
+from tropism.metrics.accumulator import ROW_STEPS, MetricsAccumulator, MetricsRow
 from tropism.policy.policy import Policy
 from tropism.spaces.space import ActionSpace, Problem, Space
-from tropism.storage.datasets import opened
-from tropism.storage.runs import Run
+from tropism.storage.datasets import open_episodes
+from tropism.storage.runs import RunFolder
 from tropism.utils.errors import TropismError, TropismWarning
 from tropism.utils.parsing import read_count, read_number
 
@@ -53,8 +53,8 @@ class Agent:
         device: As for `train`.
     """
 
-    _metrics: Row
-    _keeper: Keeper | None
+    _metrics: MetricsRow
+    _checkpointer: Checkpointer | None
     _selection: Selection | None
 
     def __init__(
@@ -74,48 +74,48 @@ class Agent:
         learner = Learner(require_settings(algorithm), problem, read_count("seed", seed, minimum=0))
         learner.prefer(device)
         seconds = read_number("checkpoint_seconds", checkpoint_seconds, 0)
-        run = None if out is None else Run(Path(out).expanduser())
+        run = None if out is None else RunFolder(Path(out).expanduser())
         if run is None or not run.exists:
             learner.state = learner.initial_state()
         self._hold(learner, envs)
         if run is not None:
             with contextlib.ExitStack() as stack:
-                keeper = stack.enter_context(Keeper(run, seconds))
+                checkpointer = stack.enter_context(Checkpointer(run, seconds))
                 if run.exists:
-                    self._continue(keeper, envs, device)
+                    self._continue(checkpointer, envs, device)
                 else:
-                    keeper.create(learner, {"env": None, "steps": None, "envs": envs})
+                    checkpointer.create(learner, {"env": None, "steps": None, "envs": envs})
                 stack.pop_all()
-            self._keeper = keeper
+            self._checkpointer = checkpointer
             self._finalizer = weakref.finalize(self, _close_abandoned, vars(self), os.getpid())
 
-    def _hold(self, learner: Learner, envs: int, progress: Progress | None = None) -> Self:
+    def _hold(self, learner: Learner, envs: int, progress: ResumeState | None = None) -> Self:
         self._learner = learner
         self._selection = Selection.restore(learner, progress or {})
         self._longest: int = (progress or {}).get("longest_episode", 0)
         self._envs = envs
         self._collector: Collector | None = None
-        self._backlog = Backlog(learner)
+        self._offline_queue = OfflineQueue(learner)
         self._waiting: set[int] = set()
         self._metrics = {}
-        self._keeper = None
+        self._checkpointer = None
         return self
 
-    def _continue(self, keeper: Keeper, envs: int, device: str | None) -> None:
+    def _continue(self, checkpointer: Checkpointer, envs: int, device: str | None) -> None:
         """The simulators start afresh, so the saved episodes end as truncated."""
-        learner, progress = keeper.read(self._learner.requested)
+        learner, progress = checkpointer.read(self._learner.requested)
         learner.problem.require_spaces(self.observation_space, self.action_space)
         learner.prefer(device)
         self._hold(learner, learner.problem.envs, progress)
         collector = self._own_loop(0)
         if collector.restore(progress):
-            for lane in range(self._envs):
-                collector.cut(lane)
-        self._metrics = keeper.reopen(learner, progress)
+            for env_index in range(self._envs):
+                collector.cut(env_index)
+        self._metrics = checkpointer.reopen(learner, progress)
         settings = {**saving.describe(learner), "settings_apply": True}
-        keeper.run.write_description({**keeper.run.describe(), **settings})
+        checkpointer.run.write_description({**checkpointer.run.describe(), **settings})
         if envs != self._envs:
-            self._keeper = keeper
+            self._checkpointer = checkpointer
             self.envs = envs
 
     def __enter__(self) -> Self:
@@ -126,21 +126,21 @@ class Agent:
 
     def close(self) -> None:
         """With `out`, take a last checkpoint and let go of the folder. The agent stays usable."""
-        if self._keeper is not None:
+        if self._checkpointer is not None:
             self._finalizer.detach()
-            with self._keeper:
+            with self._checkpointer:
                 try:
                     self._checkpoint()
                 finally:
-                    self._keeper = None
+                    self._checkpointer = None
         self._learner.warn_of_outliers()
 
     def _checkpoint(self) -> None:
-        assert self._keeper is not None
+        assert self._checkpointer is not None
         progress = self._collector.progress() if self._collector else {}
-        self._keeper.checkpoint(self._learner, {**progress, **self._progress()})
+        self._checkpointer.checkpoint(self._learner, {**progress, **self._progress()})
 
-    def _progress(self) -> Progress:
+    def _progress(self) -> ResumeState:
         """Return what a file holds of the agent beside its learner. `holding` reads it."""
         selected = self.selection.progress(self._learner) if self.selection else {}
         return {**selected, "longest_episode": self._longest}
@@ -190,7 +190,7 @@ class Agent:
         return self._learner.updates
 
     @property
-    def metrics(self) -> Row:
+    def metrics(self) -> MetricsRow:
         """The latest row of metrics, as docs/metrics.md lists them. Empty before the first."""
         return dict(self._metrics)
 
@@ -256,7 +256,7 @@ class Agent:
         self._checkpoint_if_due()
 
     def _checkpoint_if_due(self) -> None:
-        if self._keeper is not None and self._keeper.due:
+        if self._checkpointer is not None and self._checkpointer.due:
             self._checkpoint()
 
     def abort_episode(self, *, env: int = 0) -> None:
@@ -273,9 +273,9 @@ class Agent:
         self._require_no_pending_action("experience")
         learner = self._learner
         needs = {"scaled": learner.algorithm.scale_actions, "masked": learner.masked}
-        recording = read_episodes(learner.problem, opened(episodes), **needs)  # type: ignore[arg-type]
+        recording = read_episodes(learner.problem, open_episodes(episodes), **needs)  # type: ignore[arg-type]
         self._end_own_loop()
-        self._backlog.add(recording)
+        self._offline_queue.add(recording)
 
     def update(self, *, gradient_steps: int | None = None) -> None:
         """Learn now from the steps observed or handed over since the last update, however few.
@@ -283,7 +283,7 @@ class Agent:
         An algorithm with a replay takes the gradient steps that they have earned, or if nothing is
         new and it has begun to learn, those of one update. `gradient_steps` sets their number.
         """
-        learner, tally = self._learner, Tally()
+        learner, accumulator = self._learner, MetricsAccumulator()
         if gradient_steps is not None:
             gradient_steps = read_count("gradient_steps", gradient_steps)
             if not isinstance(learner.algorithm, OffPolicy):
@@ -293,13 +293,13 @@ class Agent:
                 )
         idle = not self._flush() and self.updates > 0
         if isinstance(learner.algorithm, OffPolicy):
-            self._backlog.rehearse(gradient_steps, int(idle), tally)
-        elif self._backlog.waiting:
+            self._offline_queue.rehearse(gradient_steps, int(idle), accumulator)
+        elif self._offline_queue.waiting:
             self._require_no_pending_action("update")
             self._end_own_loop()
-            self._backlog.learn_waiting(tally)
-        if tally.updates:
-            self._show(tally, log=True)
+            self._offline_queue.learn_waiting(accumulator)
+        if accumulator.updates:
+            self._show(accumulator, log=True)
             self._checkpoint_if_due()
 
     def _require_no_pending_action(self, method: str) -> None:
@@ -319,17 +319,22 @@ class Agent:
 
     def _report(self, least: int) -> None:
         """Show the row of metrics so far, and end it if it covers at least these steps."""
-        if self._collector is not None and (tally := self._collector.tally).steps:
-            if tally.steps >= least:
-                self._collector.take_tally()
-            self._show(tally, log=tally.steps >= least)
+        if self._collector is not None and (accumulator := self._collector.accumulator).steps:
+            if accumulator.steps >= least:
+                self._collector.take_accumulator()
+            self._show(accumulator, log=accumulator.steps >= least)
 
-    def _show(self, tally: Tally, *, log: bool) -> None:
-        self._longest = max(self._longest, tally.longest)
-        seconds = {"seconds": self._keeper.elapsed} if self._keeper else {}
-        self._metrics = {"steps": self.steps, "updates": self.updates, **seconds, **tally.row()}
-        if log and self._keeper is not None:
-            self._keeper.log(self._metrics)
+    def _show(self, accumulator: MetricsAccumulator, *, log: bool) -> None:
+        self._longest = max(self._longest, accumulator.longest)
+        seconds = {"seconds": self._checkpointer.elapsed} if self._checkpointer else {}
+        self._metrics = {
+            "steps": self.steps,
+            "updates": self.updates,
+            **seconds,
+            **accumulator.row(),
+        }
+        if log and self._checkpointer is not None:
+            self._checkpointer.log(self._metrics)
 
     def policy(self, *, deterministic: bool = True, seed: int = 0, last: bool = False) -> Policy:
         """A frozen copy of the policy. With `deterministic=False` it samples, seeded by `seed`.
@@ -372,7 +377,7 @@ class Agent:
         if self._collector is None:
             self._learner.prepare_for_host(self._envs)
             # A simulator may wait for its step while another finishes a rollout.
-            share = Share(stale=self._envs > 1)
+            share = EnvShard(stale=self._envs > 1)
             self._collector = Collector(self._learner, self._envs, share, together=False)
         return self._collector
 
@@ -386,10 +391,10 @@ class Agent:
     def _leave_own_loop(self) -> None:
         """Episodes that wait for an update get it now, for the policy is about to move on."""
         self._end_own_loop()
-        self._backlog.learn_waiting(Tally())
+        self._offline_queue.learn_waiting(MetricsAccumulator())
 
     def _warn_if_untrained(self) -> None:
-        if self._backlog.waiting:
+        if self._offline_queue.waiting:
             message = "The agent has yet to learn from the episodes it was given. Call update."
             warnings.warn(message, TropismWarning, stacklevel=3)
         elif self.steps and not self.updates:
@@ -420,14 +425,14 @@ def load(path: str | os.PathLike[str], *, algorithm: Algorithm | None = None) ->
     settings = None if algorithm is None else require_settings(algorithm)
     path = Path(path).expanduser()
     agent = holding(*saving.read(path, settings))
-    if path.is_dir() and (best := read_best(Run(path), agent._learner)):
+    if path.is_dir() and (best := read_best(RunFolder(path), agent._learner)):
         kept, about = best
         if about["at"] > agent.steps:  # The run was killed after it had written this.
             agent._selection = Selection.of(kept, agent._learner, about["reason"])
     return agent
 
 
-def holding(learner: Learner, progress: Progress | None = None) -> Agent:
+def holding(learner: Learner, progress: ResumeState | None = None) -> Agent:
     return Agent.__new__(Agent)._hold(learner, 1, progress)
 
 
@@ -435,5 +440,9 @@ def _close_abandoned(attributes: dict[str, Any], process: int) -> None:
     """Close an agent that was dropped, or is still open at exit. A forked child leaves it alone."""
     agent = Agent.__new__(Agent)
     agent.__dict__ = attributes
-    if os.getpid() == process and agent._keeper is not None and agent._keeper.run.exists:
+    if (
+        os.getpid() == process
+        and agent._checkpointer is not None
+        and agent._checkpointer.run.exists
+    ):
         agent.close()

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 from tropism.agent import saving, selection
 from tropism.agent.learner import Learner
-from tropism.agent.saving import Progress
+from tropism.agent.saving import ResumeState
 from tropism.algorithms import Algorithm
-from tropism.metrics.accumulator import Row
+from tropism.metrics.accumulator import MetricsRow
 from tropism.storage import tensor_file
-from tropism.storage.runs import Run, versions
+from tropism.storage.runs import RunFolder, versions
 from tropism.utils.errors import TropismError
 from tropism.utils.files import writing
 
@@ -21,10 +21,10 @@ _SECONDS, _COST = 60.0, 0.01
 _FLUSH_SECONDS = 5.0
 
 
-class Keeper:
+class Checkpointer:
     """Holds the folder's lock until it is closed. Begin with `create`, or `read` and `reopen`."""
 
-    def __init__(self, run: Run, seconds: float | None) -> None:
+    def __init__(self, run: RunFolder, seconds: float | None) -> None:
         self.run = run
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(run.locked())
@@ -49,7 +49,7 @@ class Keeper:
             self._stack.close()
 
     def create(
-        self, learner: Learner, description: Mapping[str, Any], progress: Progress | None = None
+        self, learner: Learner, description: Mapping[str, Any], progress: ResumeState | None = None
     ) -> None:
         self.run.require_unused()
         self.checkpoint(learner, progress or {})
@@ -57,11 +57,11 @@ class Keeper:
         self.run.write_description({**description, "versions": versions()})
         self._start_log([])
 
-    def read(self, algorithm: Algorithm | None) -> tuple[Learner, Progress]:
+    def read(self, algorithm: Algorithm | None) -> tuple[Learner, ResumeState]:
         """The newest whole checkpoint. Nothing in the folder changes."""
         return saving.restore(*self.run.read_newest(), algorithm)
 
-    def reopen(self, learner: Learner, progress: Progress) -> Row:
+    def reopen(self, learner: Learner, progress: ResumeState) -> MetricsRow:
         """Take the folder back to the checkpoint that was read, and return its last row."""
         self._began -= progress.get("seconds", 0.0)
         with writing(self.run.folder):
@@ -70,11 +70,11 @@ class Keeper:
         self._start_log(rows)
         return rows[-1] if rows else {}
 
-    def _start_log(self, rows: list[Row]) -> None:
-        from tropism.metrics.tensorboard import Events
+    def _start_log(self, rows: list[MetricsRow]) -> None:
+        from tropism.metrics.tensorboard import TensorBoardWriter
 
         with writing(self.run.folder):
-            self._events = Events(self.run.folder, self.elapsed)
+            self._events = TensorBoardWriter(self.run.folder, self.elapsed)
             self._stack.callback(self._events.close)
             for row in rows:
                 self._events.add(row)
@@ -89,7 +89,7 @@ class Keeper:
     def due(self) -> bool:
         return time.monotonic() >= self._due
 
-    def log(self, row: Row) -> None:
+    def log(self, row: MetricsRow) -> None:
         whole, self._whole = self._whole, False
         self.run.add_row(row)
         self._rows += 1
@@ -100,7 +100,7 @@ class Keeper:
                 self._flushed = time.monotonic()
         self._whole = whole
 
-    def checkpoint(self, learner: Learner, progress: Progress) -> None:
+    def checkpoint(self, learner: Learner, progress: ResumeState) -> None:
         """Once a row could not be logged, none is taken: resuming from it would leave a gap."""
         began = time.monotonic()
         try:
@@ -113,7 +113,7 @@ class Keeper:
             frugal = max(_SECONDS, (now - began) / _COST)
             self._due = now + (frugal if self._seconds is None else self._seconds)
 
-    def keep_best(self, best: Learner, at: int, reason: str, longest: int = 0) -> None:
+    def save_best(self, best: Learner, at: int, reason: str, longest: int = 0) -> None:
         """Write the policy that is the best after `at` steps, as an agent of its own."""
         about = {"best": {"at": at, "reason": reason}, "longest_episode": longest}
         saving.save(best, self.run.best, about, replay=False)
@@ -128,7 +128,7 @@ class Keeper:
         self.run.remove()
 
 
-def read_best(run: Run, learner: Learner) -> tuple[Learner, dict[str, Any]] | None:
+def read_best(run: RunFolder, learner: Learner) -> tuple[Learner, dict[str, Any]] | None:
     """Return the run's best policy as a snapshot, with when and why it was written.
 
     It returns None if the file is missing, damaged, or was not written by this learner's run.

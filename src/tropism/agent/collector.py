@@ -7,19 +7,19 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from tropism.agent.saving import Progress
-from tropism.agent.update import Clock
-from tropism.core.flattened import Bare
+from tropism.agent.saving import ResumeState
+from tropism.agent.update import Counters
+from tropism.core.flattened import Flattened
 from tropism.core.types import HostArray
-from tropism.data.trajectory import Trajectory, blank_trajectory
-from tropism.metrics.accumulator import Episodes, Tally
+from tropism.data.trajectory import Trajectory, zero_trajectory
+from tropism.metrics.accumulator import EpisodeStats, MetricsAccumulator
 from tropism.metrics.info import InfoCounter
 from tropism.policy.host import HostActor
-from tropism.spaces.leaf import Box
+from tropism.spaces.leaf import BoxLeaf
 from tropism.spaces.space import Problem
 from tropism.spaces.validation import (
-    Reading,
-    located,
+    CheckedObservation,
+    locate_error,
     read_flag,
     read_observation,
     read_reward,
@@ -41,7 +41,7 @@ _UNMASKED_END = (
 )
 
 
-class Client(Protocol):
+class LearnerInterface(Protocol):
     """Whom a collector works for: the learner, or in a worker its stand-in."""
 
     problem: Problem
@@ -54,14 +54,14 @@ class Client(Protocol):
     @property
     def reads_next_mask(self) -> bool: ...
     @property
-    def bare_actor(self) -> Bare: ...
+    def flattened_actor(self) -> Flattened: ...
     @property
-    def clock(self) -> Clock: ...
+    def counters(self) -> Counters: ...
     def env_seed(self) -> int: ...
-    def learn(self, trajectory: Trajectory, tally: Tally) -> None: ...
+    def learn(self, trajectory: Trajectory, accumulator: MetricsAccumulator) -> None: ...
 
 
-class Share(NamedTuple):
+class EnvShard(NamedTuple):
     """Where a collector's lanes stand among all of a learner's."""
 
     first: int = 0
@@ -76,12 +76,14 @@ class Collector:
     every check. Whatever comes from an environment is copied at once.
     """
 
-    def __init__(self, learner: Client, lanes: int, share: Share, *, together: bool) -> None:
+    def __init__(
+        self, learner: LearnerInterface, lanes: int, share: EnvShard, *, together: bool
+    ) -> None:
         """With `together` all lanes act at once, and otherwise one at a time."""
         self.learner, self._first = learner, share.first
         self.length = learner.rollout_shape[0]
         self.filled = [0] * lanes
-        self.tally = Tally()
+        self.accumulator = MetricsAccumulator()
         self._lanes = np.arange(lanes)
         self._returns = [0.0] * lanes
         self._ages = [0] * lanes
@@ -91,10 +93,10 @@ class Collector:
         self._cuts = 0
         scored = share.stale
         self._act = HostActor(
-            learner.bare_actor, lanes if together else 1, noisy=True, scored=scored
+            learner.flattened_actor, lanes if together else 1, noisy=True, scored=scored
         )
         shape = self.length + _SPARE_ROWS, lanes
-        rows: Any = blank_trajectory(learner.problem, shape, self._act.carry_size, np)
+        rows: Any = zero_trajectory(learner.problem, shape, self._act.carry_size, np)
         rows.mask[:] = rows.next_mask[:] = rows.first[0] = True
         self._rows = rows if scored else rows.replace(log_prob=None)
         self._arrays, self._structure = jax.tree.flatten(self._rows)
@@ -122,39 +124,39 @@ class Collector:
         rollout, shape = self.learner.rollouts, (*self.learner.rollout_shape, self._act.noise_size)
         if rollout not in self._drawn:
             self._drawn = range(rollout, rollout + _NOISE_AT_ONCE // (math.prod(shape) + 1) + 1)
-            clock = self.learner.clock._replace(rollouts=np.array(self._drawn).astype(np.uint32))
+            clock = self.learner.counters._replace(rollouts=np.array(self._drawn).astype(np.uint32))
             self._noises = clock.noise(shape, np)[:, :, self._first :][:, :, : len(self.filled)]
         self._noise = self._noises[rollout - self._drawn.start]
 
-    def read(self, lane: int, observation: Any, info: Any, mask: Any) -> Reading:
+    def read(self, env_index: int, observation: Any, info: Any, mask: Any) -> CheckedObservation:
         """Check an observation that needs an action."""
         learner = self.learner
         try:
             return read_observation(learner.problem, observation, info, mask, learner.masked)
         except TropismError as error:
-            raise located(error, self._first + lane, self._ages[lane]) from None
+            raise locate_error(error, self._first + env_index, self._ages[env_index]) from None
 
-    def show(self, lane: int, reading: Reading) -> None:
+    def show(self, env_index: int, reading: CheckedObservation) -> None:
         """Make the reading what the lane's next action answers."""
-        row = self.filled[lane], lane
+        row = self.filled[env_index], env_index
         for i, field in enumerate(reading.fields):
             self._fields[i][row] = field
         if reading.mask is not None:  # Masks start all legal, and once given cannot be left out.
             self._rows.mask[row] = reading.mask
             self.learner.masked.update(reading.masked)
-        self._last_returns[lane] = None
+        self._last_returns[env_index] = None
 
-    def amend(self, lane: int, reading: Reading) -> None:
+    def amend(self, env_index: int, reading: CheckedObservation) -> None:
         """Give the lane's last step the mask that came only with the request for its next."""
-        if reading.mask is not None and self._ages[lane] and self.filled[lane]:
-            self._rows.next_mask[self.filled[lane] - 1, lane] = reading.mask
+        if reading.mask is not None and self._ages[env_index] and self.filled[env_index]:
+            self._rows.next_mask[self.filled[env_index] - 1, env_index] = reading.mask
 
     def act(self, lanes: slice = slice(None)) -> list[Any]:
         """Actions in the user's form for these lanes, none of which may be full."""
         rows, filled = self._rows, self.filled[lanes]
         level = filled.count(filled[0]) == len(filled)  # Then plain slices do, which are quicker.
         at: Any = (filled[0], lanes) if level else (np.array(filled), self._lanes[lanes])
-        if (actor := self.learner.bare_actor) is not self._act.actor:
+        if (actor := self.learner.flattened_actor) is not self._act.actor:
             self._act.adopt(actor)
         fields, mask = [x[at] for x in self._fields], rows.mask[at] if self.learner.masked else None
         carry, action, *score = self._act(rows.carry[at], fields, mask, self._noise[at])
@@ -168,17 +170,17 @@ class Collector:
     def to_user(self, actions: HostArray) -> list[Any]:
         return self._act.to_user(actions)
 
-    def pending_action(self, lane: int) -> Any:
+    def pending_action(self, env_index: int) -> Any:
         """What `act` last returned for a lane that has not taken the step."""
-        return self.to_user(self._rows.action[self.filled[lane], lane][None])[0]
+        return self.to_user(self._rows.action[self.filled[env_index], env_index][None])[0]
 
-    def last_action(self, lane: int) -> HostArray:
+    def last_action(self, env_index: int) -> HostArray:
         """The vector of the step just recorded."""
-        return self._rows.action[self.filled[lane] - 1, lane]
+        return self._rows.action[self.filled[env_index] - 1, env_index]
 
     def record(
         self,
-        lane: int,
+        env_index: int,
         observation: Any,
         reward: Any,
         terminated: Any,
@@ -192,8 +194,13 @@ class Collector:
 
         With `acts_next`, the observation is the one to act on next, unless it is final.
         """
-        learner, rows, tally, step = self.learner, self._rows, self.tally, self.filled[lane]
-        row = step, lane
+        learner, rows, accumulator, step = (
+            self.learner,
+            self._rows,
+            self.accumulator,
+            self.filled[env_index],
+        )
+        row = step, env_index
         try:  # This runs at every step, so the usual values are spared a call.
             reward = read_reward(reward)
             if terminated is not False or truncated is not False:
@@ -208,12 +215,12 @@ class Collector:
                 required = learner.masked if goes_on else None
                 reading = read_observation(learner.problem, observation, info, mask, required)
         except TropismError as error:
-            raise located(error, self._first + lane, self._ages[lane] + 1) from None
+            raise locate_error(error, self._first + env_index, self._ages[env_index] + 1) from None
         bootstraps = truncated and not terminated and learner.reads_next_mask
         if bootstraps and learner.masked.difference(reading.masked):
             warnings.warn(_UNMASKED_END, TropismWarning, stacklevel=1)
 
-        following = step + 1, lane
+        following = step + 1, env_index
         for i, field in enumerate(reading.fields):
             self._next_fields[i][row] = field
             if goes_on:
@@ -224,41 +231,46 @@ class Collector:
                 rows.mask[following] = reading.mask
             learner.masked.update(reading.masked)
         rows.reward[row] = reward
-        self.filled[lane] = step + 1
-        self._ages[lane] += 1
-        self._returns[lane] += reward
+        self.filled[env_index] = step + 1
+        self._ages[env_index] += 1
+        self._returns[env_index] += reward
         learner.steps += 1
-        tally.steps += 1
-        tally.rewards += reward
+        accumulator.steps += 1
+        accumulator.rewards += reward
         if info:
-            self._info.add(lane, info, done, tally)
+            self._info.add(env_index, info, done, accumulator)
         if done:
-            earned, age = self._returns[lane], self._ages[lane]
-            self._last_returns[lane] = earned
+            earned, age = self._returns[env_index], self._ages[env_index]
+            self._last_returns[env_index] = earned
             rows.terminated[row], rows.truncated[row] = terminated, truncated
-            tally.add_episodes(Episodes(1, earned, age, 0.0, terminated, age))
-            self._info.end_episode(lane, tally)
-            self._forget(lane)
+            accumulator.add_episodes(EpisodeStats(1, earned, age, 0.0, terminated, age))
+            self._info.end_episode(env_index, accumulator)
+            self._forget(env_index)
 
-    def cut(self, lane: int) -> None:
+    def cut(self, env_index: int) -> None:
         """End the lane's episode after its last recorded step, as a time limit would.
 
         The next action gets other noise, or an action that ruins the simulator would be repeated.
         """
         self._cuts += 1
-        if self.filled[lane] < self.length:
-            clock = self.learner.clock
-            entropy = [*clock.seed.tolist(), self.learner.rollouts, self._first + lane, self._cuts]
-            noise = self._noise[self.filled[lane], lane]
+        if self.filled[env_index] < self.length:
+            clock = self.learner.counters
+            entropy = [
+                *clock.seed.tolist(),
+                self.learner.rollouts,
+                self._first + env_index,
+                self._cuts,
+            ]
+            noise = self._noise[self.filled[env_index], env_index]
             noise[:] = np.random.default_rng(entropy).uniform(2.0**-24, 1 - 2.0**-24, noise.shape)
-        if self._ages[lane] and self.filled[lane]:
-            self._rows.truncated[self.filled[lane] - 1, lane] = True
-        self._forget(lane)
+        if self._ages[env_index] and self.filled[env_index]:
+            self._rows.truncated[self.filled[env_index] - 1, env_index] = True
+        self._forget(env_index)
 
-    def _forget(self, lane: int) -> None:
-        self._ages[lane], self._returns[lane] = 0, 0.0
-        self._info.flags[lane].clear()
-        row = self.filled[lane], lane
+    def _forget(self, env_index: int) -> None:
+        self._ages[env_index], self._returns[env_index] = 0, 0.0
+        self._info.flags[env_index].clear()
+        row = self.filled[env_index], env_index
         self._rows.first[row], self._rows.carry[row] = True, 0.0
 
     def flush(self) -> None:
@@ -271,16 +283,16 @@ class Collector:
             )
             with uninterrupted():
                 try:
-                    self.learner.learn(rows, self.tally)
+                    self.learner.learn(rows, self.accumulator)
                 finally:
                     self._begin_rollout()
             self._info.warn_once()
 
-    def take_tally(self) -> Tally:
-        tally, self.tally = self.tally, Tally()
-        return tally
+    def take_accumulator(self) -> MetricsAccumulator:
+        accumulator, self.accumulator = self.accumulator, MetricsAccumulator()
+        return accumulator
 
-    def progress(self) -> Progress:
+    def progress(self) -> ResumeState:
         """The unfinished rollout. Its noise follows from the learner's clock."""
         used = max(self.filled) + _SPARE_ROWS
         return {
@@ -289,12 +301,12 @@ class Collector:
             "ages": self._ages,
             "returns": self._returns,
             "last_returns": self._last_returns,
-            "tally": vars(self.tally),
+            "tally": vars(self.accumulator),
             "info": vars(self._info),
             "cuts": self._cuts,
         }
 
-    def restore(self, progress: Progress) -> bool:
+    def restore(self, progress: ResumeState) -> bool:
         """Whether the checkpoint had a rollout that fits. If not, nothing has changed."""
         rows = name_arrays(self._rows)
         saved = [progress.get(f"rollout/{name}") for name in rows]
@@ -305,20 +317,22 @@ class Collector:
             ours[: len(x)] = x  # type: ignore[arg-type]
         self.filled, self._ages = progress["filled"], progress["ages"]
         self._returns, self._last_returns = progress["returns"], progress["last_returns"]
-        self.tally = Tally.from_json(progress["tally"])
+        self.accumulator = MetricsAccumulator.from_json(progress["tally"])
         vars(self._info).update(progress["info"])
         self._cuts = progress["cuts"]
         return True
 
-    def stands_at(self, lane: int, reading: Reading, earned: float, *, ended: bool) -> bool:
+    def matches(
+        self, env_index: int, reading: CheckedObservation, earned: float, *, ended: bool
+    ) -> bool:
         """Whether a replayed episode has come to what the lane last saw, with the same return."""
-        if ended or self._last_returns[lane] is not None:
-            return ended and earned == self._last_returns[lane]
-        row, leaves = (self.filled[lane], lane), self.learner.problem.observations.leaves
+        if ended or self._last_returns[env_index] is not None:
+            return ended and earned == self._last_returns[env_index]
+        row, leaves = (self.filled[env_index], env_index), self.learner.problem.observations.leaves
         pairs = [] if reading.mask is None else [(self._rows.mask[row], reading.mask)]
         for leaf, ours, x in zip(leaves, self._fields, reading.fields, strict=True):
-            wide = isinstance(leaf, Box) and leaf.wide  # Its nearest float32 is proof enough.
+            wide = isinstance(leaf, BoxLeaf) and leaf.wide  # Its nearest float32 is proof enough.
             pairs.append((ours[row][..., 0], x[..., 0]) if wide else (ours[row], x))
-        return earned == self._returns[lane] and all(
+        return earned == self._returns[env_index] and all(
             np.array_equal(ours, x.astype(ours.dtype)) for ours, x in pairs
         )

@@ -9,7 +9,7 @@ from tropism.algorithms import Algorithm
 from tropism.algorithms.common.off_policy import OffPolicy
 from tropism.core.memory import Need, activation_bytes, bytes_of, require_room
 from tropism.data.buffers import split_buffers
-from tropism.data.trajectory import blank_trajectory
+from tropism.data.trajectory import zero_trajectory
 from tropism.spaces.space import Problem
 
 
@@ -22,7 +22,7 @@ def require_memory(
     rollout count twice, for their copies while they are updated or saved.
     """
     buffers, rest = split_buffers(shapes)
-    row = blank_trajectory(problem, (1, 1), 0, np)
+    row = zero_trajectory(problem, (1, 1), 0, np)
     rollout = algorithm.rollout_length(problem.envs) * problem.envs
     needs = [
         Need(2 * bytes_of(buffers), "the stored experience", algorithm.buffer_setting),

@@ -14,10 +14,10 @@ from tropism.agent.footprint import require_memory
 from tropism.algorithms import Algorithm
 from tropism.algorithms.common.rewards import RewardTransform, outlier_warnings
 from tropism.core import devices, schedules
-from tropism.core.flattened import Bare, Selector
+from tropism.core.flattened import Flattened, SubtreeSelector
 from tropism.core.pytrees import is_key
 from tropism.data.trajectory import Trajectory
-from tropism.metrics.accumulator import Tally
+from tropism.metrics.accumulator import MetricsAccumulator
 from tropism.nn.field_warnings import drifting_fields, outlying_fields
 from tropism.nn.normalization import Normalizer, image_axis
 from tropism.policy.actor import Actor
@@ -60,9 +60,9 @@ class Learner:
         self._last_look: Normalizer | None = None
         runtime.use_cache()
         self.devices = devices.host()
-        self._choice: devices.Choice = None
-        self._buffers, self._rest = update.parted(None)
-        self._actor: Bare | None = None
+        self._choice: devices.DeviceName = None
+        self._buffers, self._rest = update.split_state(None)
+        self._actor: Flattened | None = None
         self.reseed(self.seed)
         self._resolve()
 
@@ -72,8 +72,8 @@ class Learner:
         self.algorithm = self.requested.resolve(self.problem)
         if self.budget is not None:
             self.algorithm = schedules.bind(self.algorithm, self.budget)
-        self.timetable = schedules.Timetable.of(self.algorithm)
-        self._select_actor = Selector(self.algorithm.policy)
+        self.schedule_table = schedules.ScheduleTable.of(self.algorithm)
+        self._select_actor = SubtreeSelector(self.algorithm.policy)
 
     def amend(self, settings: Algorithm) -> None:
         """Take settings that need the same state."""
@@ -83,7 +83,7 @@ class Learner:
     @property
     def now(self) -> Algorithm:
         """The settings with each schedule at its present value."""
-        return self.timetable.at(self.steps)
+        return self.schedule_table.at(self.steps)
 
     def reseed(self, seed: int) -> None:
         self.seed = seed
@@ -91,14 +91,16 @@ class Learner:
 
     def require_memory(self, runs: int = 1) -> Any:
         """Refuse a state that cannot fit, or else return its shapes."""
-        shapes = update.start(self.timetable, self.problem, self.clock).shapes
+        shapes = update.initializer(self.schedule_table, self.problem, self.counters).shapes
         device = jax.local_devices()[0] if self._choice is None else devices.named(self._choice)[0]
         require_memory(shapes, self.algorithm, self.problem, runs, device)
         return shapes
 
     def initial_state(self) -> Any:
         self.require_memory()
-        return update.start(self.timetable, self.problem, self.clock)(self.timetable, self.clock)
+        return update.initializer(self.schedule_table, self.problem, self.counters)(
+            self.schedule_table, self.counters
+        )
 
     def bind(self, budget: int) -> None:
         if schedules.unbound(self.algorithm):
@@ -122,7 +124,7 @@ class Learner:
             raise TropismError(schedules.UNBOUND)
         self.place(compiled=False)
 
-    def prefer(self, device: devices.Choice) -> None:
+    def prefer(self, device: devices.DeviceName) -> None:
         """The user's choice holds until they make another."""
         if device is not None:
             devices.named(device)
@@ -130,7 +132,7 @@ class Learner:
 
     def place(self, *, compiled: bool) -> None:
         """Move to the devices that suit this kind of environment."""
-        weights = sum(x.size for x in self.bare_actor.leaves)
+        weights = sum(x.size for x in self.flattened_actor.leaves)
         images = any(image_axis(leaf) is not None for leaf in self.problem.observations.leaves)
         small = not (compiled or images or weights >= _WEIGHTS_FOR_A_GPU)
         envs = self.problem.envs if compiled else 1
@@ -140,16 +142,18 @@ class Learner:
 
     @property
     def state(self) -> Any:
-        return update.joined(self._buffers, self._rest)
+        return update.join_state(self._buffers, self._rest)
 
     @state.setter
     def state(self, state: Any) -> None:
         # Copied, because programs use the buffers up.
-        parts = jax.device_put(update.parted(state), devices.on_each(self.devices), may_alias=False)
+        parts = jax.device_put(
+            update.split_state(state), devices.on_each(self.devices), may_alias=False
+        )
         (self._buffers, self._rest), self._actor = parts, None
 
     @property
-    def bare_actor(self) -> Bare:
+    def flattened_actor(self) -> Flattened:
         """The same object until the state changes."""
         if self._actor is None:
             self._actor = self._select_actor(self._rest)
@@ -158,12 +162,14 @@ class Learner:
     @property
     def actor(self) -> Actor:
         """Its arrays are bound to no device."""
-        return jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), self.bare_actor).tree()
+        return jax.tree.map(
+            lambda x: x if is_key(x) else np.asarray(x), self.flattened_actor
+        ).tree()
 
-    def run(self, program: Callable[..., tuple[Bare, Bare, T]], *arguments: Any) -> T:
+    def run(self, program: Callable[..., tuple[Flattened, Flattened, T]], *arguments: Any) -> T:
         """Replace the state by `program(buffers, rest, *arguments)`, and return its third result.
 
-        The program uses the buffers up, so call this, and `account`, in an `uninterrupted` block.
+        The program uses the buffers up, so call this, and `record_updates`, in an `uninterrupted` block.
         """
         self._buffers, self._rest, result = program(self._buffers, self._rest, *arguments)
         self._actor = None
@@ -178,9 +184,9 @@ class Learner:
         return self.algorithm.reads_next_mask
 
     @property
-    def clock(self) -> update.Clock:
+    def counters(self) -> update.Counters:
         rollouts = np.uint32(self.rollouts % 2**32)
-        return update.Clock(self._key, rollouts, np.float32(self.steps))
+        return update.Counters(self._key, rollouts, np.float32(self.steps))
 
     def env_seed(self, restarts: int = 0) -> int:
         """Hashed, so that neighbouring seeds, and successive calls of `train`, share no stream."""
@@ -189,25 +195,30 @@ class Learner:
         return int(entropy.generate_state(1)[0] >> 2)
 
     def learn(
-        self, trajectory: Trajectory, tally: Tally, gradient_steps: int | None = None
+        self,
+        trajectory: Trajectory,
+        accumulator: MetricsAccumulator,
+        gradient_steps: int | None = None,
     ) -> None:
         """Update from a trajectory whose steps have been counted already."""
         began, earlier = time.perf_counter(), self._rest
-        arguments = self.timetable, trajectory, self.clock, gradient_steps
-        metrics = self.run(update.attempt_in_place, *arguments)
+        arguments = self.schedule_table, trajectory, self.counters, gradient_steps
+        metrics = self.run(update.try_update_in_place, *arguments)
         sums = metrics.structure.unflatten(np.asarray(metrics.vector).tolist())
         if not sums["applied"]:
             self._rest = earlier
-        self.account(1, sums, tally)
-        tally.times["update"] += time.perf_counter() - began
+        self.record_updates(1, sums, accumulator)
+        accumulator.times["update"] += time.perf_counter() - began
 
-    def account(self, rollouts: int, sums: dict[str, float], tally: Tally) -> None:
+    def record_updates(
+        self, rollouts: int, sums: dict[str, float], accumulator: MetricsAccumulator
+    ) -> None:
         """Count rollouts, given the sums of their updates' metrics."""
         applied = int(sums.pop("applied"))
         self.rollouts += rollouts
         updates = int(sums.pop("updates"))
         self.updates += updates
-        tally.add_updates(updates, sums)
+        accumulator.add_updates(updates, sums)
         skipped_before = self._skipped
         self._skipped = 0 if applied else skipped_before + rollouts
         advice = "The agent keeps its last good weights. Lower learning_rate."
@@ -231,7 +242,7 @@ class Learner:
 
     def warn_of_outliers(self) -> None:
         """Report outlying readings and rewards, once for each field."""
-        normalizer, earlier = self.bare_actor.tree().normalizer, self._last_look
+        normalizer, earlier = self.flattened_actor.tree().normalizer, self._last_look
         messages, self._last_look = outlying_fields(normalizer), normalizer
         if (rewards := self.rewards) is not None:
             messages |= outlier_warnings(rewards)

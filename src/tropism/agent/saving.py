@@ -13,14 +13,14 @@ from tropism.algorithms import CATALOG, Algorithm
 from tropism.core.settings import custom_fields
 from tropism.core.types import HostArray
 from tropism.data.buffers import join_buffers, map_buffers, split_buffers
-from tropism.spaces.space import ActionSpace, Problem, Space, from_json
+from tropism.spaces.space import ActionSpace, Problem, Space, space_from_json
 from tropism.storage import naming, tensor_file
-from tropism.storage.runs import Run
+from tropism.storage.runs import RunFolder
 from tropism.utils.errors import TropismError
 
 _COUNTERS = ("seed", "steps", "rollouts", "updates", "budget")
 
-Progress = dict[str, Any]
+ResumeState = dict[str, Any]
 """What a checkpoint holds beside the agent. Each value is a NumPy array, or data for JSON."""
 
 _PROGRESS = "progress/"
@@ -42,7 +42,7 @@ def describe(learner: Learner) -> dict[str, Any]:
 
 
 def contents(
-    learner: Learner, *, replay: bool, progress: Progress | None = None
+    learner: Learner, *, replay: bool, progress: ResumeState | None = None
 ) -> tuple[dict[str, HostArray], dict[str, Any]]:
     """The arrays and the header of a file."""
     header = {
@@ -65,18 +65,20 @@ def contents(
     return arrays, header
 
 
-def save(learner: Learner, path: Path, progress: Progress, *, replay: bool) -> None:
+def save(learner: Learner, path: Path, progress: ResumeState, *, replay: bool) -> None:
     tensor_file.write_arrays(path, *contents(learner, replay=replay, progress=progress))
 
 
-def read(path: Path, algorithm: Algorithm | None) -> tuple[Learner, Progress]:
-    found = Run(path).read_newest() if path.is_dir() else (path, *tensor_file.read_arrays(path))
+def read(path: Path, algorithm: Algorithm | None) -> tuple[Learner, ResumeState]:
+    found = (
+        RunFolder(path).read_newest() if path.is_dir() else (path, *tensor_file.read_arrays(path))
+    )
     return restore(*found, algorithm)
 
 
 def restore(
     path: Path, arrays: dict[str, HostArray], header: dict[str, Any], algorithm: Algorithm | None
-) -> tuple[Learner, Progress]:
+) -> tuple[Learner, ResumeState]:
     try:
         learner = _learner(header, algorithm, path)
         progress = dict(header.get("progress", {}))
@@ -118,8 +120,8 @@ def _learner(header: dict[str, Any], algorithm: Algorithm | None, path: Path) ->
         raise TropismError(f"{path} needs the algorithm {header['algorithm']}. Upgrade Tropism.")
 
     problem = Problem(
-        Space(from_json(header["observation_space"])),
-        ActionSpace(from_json(header["action_space"])),
+        Space(space_from_json(header["observation_space"])),
+        ActionSpace(space_from_json(header["action_space"])),
         header["envs"],
     )
     counters = {name: header[name] for name in _COUNTERS}

@@ -5,9 +5,9 @@ import dataclasses
 from typing import Any, Self
 
 from tropism.agent.learner import Learner
-from tropism.agent.saving import Progress
+from tropism.agent.saving import ResumeState
 from tropism.data.buffers import split_buffers
-from tropism.metrics.accumulator import Episodes
+from tropism.metrics.accumulator import EpisodeStats
 from tropism.storage import naming
 
 _COUNTERS = ("steps", "rollouts", "updates")
@@ -24,7 +24,7 @@ def version(learner: Learner) -> tuple[int, int]:
     return learner.rollouts, learner.updates
 
 
-def pack(kept: Learner, learner: Learner, progress: Progress) -> dict[str, int]:
+def pack(kept: Learner, learner: Learner, progress: ResumeState) -> dict[str, int]:
     """Add a snapshot's arrays to `progress`, unless the learner has them, and return its counts."""
     if version(kept) != version(learner):
         arrays = naming.name_arrays(split_buffers(kept.state)[1])
@@ -32,7 +32,7 @@ def pack(kept: Learner, learner: Learner, progress: Progress) -> dict[str, int]:
     return {"envs": kept.problem.envs, **{name: getattr(kept, name) for name in _COUNTERS}}
 
 
-def unpack(counts: dict[str, Any], learner: Learner, progress: Progress) -> Learner:
+def unpack(counts: dict[str, Any], learner: Learner, progress: ResumeState) -> Learner:
     """Return the snapshot that `pack` stored."""
     own = counts["rollouts"], counts["updates"]
     if own == version(learner):
@@ -63,7 +63,7 @@ class Selection:
     """The snapshot that holds the policy, or None if it is the last one."""
     made_for: tuple[int, int]
     """The `version` of the last state. The selection lapses when that learns."""
-    training: tuple[Episodes, Episodes] = (Episodes(), Episodes())
+    training: tuple[EpisodeStats, EpisodeStats] = (EpisodeStats(), EpisodeStats())
     """What this policy and the last one earned in training."""
 
     def __repr__(self) -> str:
@@ -72,23 +72,23 @@ class Selection:
         return f"The best policy, of step {self.steps:,}, is used: {self.reason}."
 
     @classmethod
-    def of(cls, kept: Learner, last: Learner, reason: str, *training: Episodes) -> Self:
+    def of(cls, kept: Learner, last: Learner, reason: str, *training: EpisodeStats) -> Self:
         earlier = None
         if version(kept) != version(last):
             earlier = snapshot(kept)
             earlier.state = split_buffers(kept.state)[1]  # Later updates have used its replay up.
-        own, final = training or (Episodes(), Episodes())
+        own, final = training or (EpisodeStats(), EpisodeStats())
         return cls(kept.steps, reason, earlier, version(last), (own, final))
 
-    def progress(self, last: Learner) -> Progress:
-        saved: Progress = {}
+    def progress(self, last: Learner) -> ResumeState:
+        saved: ResumeState = {}
         counts = pack(self.earlier or last, last, saved)
         about = {"policy": counts, "reason": self.reason, "training": self.training}
         return {**saved, "selection": about}
 
     @classmethod
-    def restore(cls, last: Learner, progress: Progress) -> Self | None:
+    def restore(cls, last: Learner, progress: ResumeState) -> Self | None:
         if (about := progress.get("selection")) is None:
             return None
-        training = (Episodes(*x) for x in about["training"])
+        training = (EpisodeStats(*x) for x in about["training"])
         return cls.of(unpack(about["policy"], last, progress), last, about["reason"], *training)

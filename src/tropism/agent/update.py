@@ -15,11 +15,11 @@ from tropism.algorithms import Algorithm
 from tropism.backends import numpy_backend
 from tropism.backends.tracing import Unsupported, trace
 from tropism.core import randomness
-from tropism.core.devices import in_32_bits
+from tropism.core.devices import in_float32
 from tropism.core.flat import Flat
-from tropism.core.flattened import Bare
+from tropism.core.flattened import Flattened
 from tropism.core.pytrees import all_finite
-from tropism.core.schedules import Timetable
+from tropism.core.schedules import ScheduleTable
 from tropism.core.types import AnyArray
 from tropism.data.buffers import join_buffers, split_buffers
 from tropism.data.trajectory import Trajectory
@@ -38,7 +38,7 @@ _NUMPY_WORK = 10**8
 """A state that takes more elements than this to compute is made on its device."""
 
 
-class Clock(NamedTuple):
+class Counters(NamedTuple):
     """Where a run stands. All its randomness follows from the first two fields."""
 
     seed: UInt32[AnyArray, "2"]
@@ -60,45 +60,47 @@ class Clock(NamedTuple):
         return drawn.reshape(*self.rollouts.shape, *shape)
 
 
-class Start(NamedTuple):
+class Initializer(NamedTuple):
     """How to make the first state, for settings of one form."""
 
     shapes: Any
     make: Callable[[list[Any]], list[Any]]
 
-    def __call__(self, timetable: Timetable, clock: Clock) -> Any:
-        leaves = self.make(jax.tree.leaves((timetable, clock)))
+    def __call__(self, schedule_table: ScheduleTable, clock: Counters) -> Any:
+        leaves = self.make(jax.tree.leaves((schedule_table, clock)))
         return jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
 
 
-def start(timetable: Timetable, problem: Problem, clock: Clock) -> Start:
-    leaves, structure = jax.tree.flatten((timetable, clock))
+def initializer(schedule_table: ScheduleTable, problem: Problem, clock: Counters) -> Initializer:
+    leaves, structure = jax.tree.flatten((schedule_table, clock))
     return _start(problem, structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))
 
 
 @functools.lru_cache(maxsize=256)
-def _start(problem: Problem, structure: Any, types: tuple[jax.ShapeDtypeStruct, ...]) -> Start:
+def _start(
+    problem: Problem, structure: Any, types: tuple[jax.ShapeDtypeStruct, ...]
+) -> Initializer:
     """In NumPy where it translates, for compiling it would take far longer than running it."""
 
     @jax.jit
     def initial(leaves: list[Any]) -> Any:
-        timetable, clock = structure.unflatten(leaves)
-        return timetable.at(0).init(problem, clock.key(INIT))
+        schedule_table, clock = structure.unflatten(leaves)
+        return schedule_table.at(0).init(problem, clock.key(INIT))
 
     shapes = initial.eval_shape(list(types))
     with contextlib.suppress(Unsupported):
         program = numpy_backend.Program(trace(initial, list(types)), 0)
         if program.size <= _NUMPY_WORK:
-            return Start(shapes, lambda leaves: program.bind([])(leaves))
-    return Start(shapes, lambda leaves: jax.tree.leaves(initial(leaves)))
+            return Initializer(shapes, lambda leaves: program.bind([])(leaves))
+    return Initializer(shapes, lambda leaves: jax.tree.leaves(initial(leaves)))
 
 
-@in_32_bits
-def attempt(
-    timetable: Timetable,
+@in_float32
+def try_update(
+    schedule_table: ScheduleTable,
     state: Any,
     trajectory: Trajectory,
-    clock: Clock,
+    clock: Counters,
     gradient_steps: Any = None,
 ) -> tuple[Any, Flat]:
     """One update and its metrics. An algorithm with a replay may be told its `gradient_steps`.
@@ -106,7 +108,7 @@ def attempt(
     One that is not finite is not `applied`: all but its buffers must be discarded. That one reports
     zeros, and so does one that takes no `gradient_steps`, as during a warm-up.
     """
-    now: Algorithm = timetable.at(clock.steps)
+    now: Algorithm = schedule_table.at(clock.steps)
     actor = now.policy(state)
     if trajectory.log_prob is None:  # If the algorithm does not read it, it is never computed.
         log_prob = actor.distribution(trajectory).log_prob(trajectory.action)
@@ -120,7 +122,7 @@ def attempt(
     for name, metric in metrics.items():
         if jnp.ndim(metric):
             raise TropismError(f"The metric {name!r} has shape {metric.shape}. Return its mean.")
-    learned = map_actors(lambda actor: actor.visited(trajectory), learned)
+    learned = map_actors(lambda actor: actor.count_visits(trajectory), learned)
     applied = all_finite(split_buffers(learned)[1]) & (bool(told) or trajectory.valid.any())
     report = Flat.of({**metrics, "learning_rate": now.learning_rate, "updates": 1.0})
     counts = applied & (metrics.get("gradient_steps", 1) > 0)
@@ -128,11 +130,11 @@ def attempt(
     return learned, Flat.of({**report.tree(), "applied": applied})
 
 
-def learn(
-    timetable: Timetable, state: Any, trajectory: Trajectory, clock: Clock
+def update_if_finite(
+    schedule_table: ScheduleTable, state: Any, trajectory: Trajectory, clock: Counters
 ) -> tuple[Any, Flat]:
     """`attempt`, with the discarding done."""
-    learned, report = attempt(timetable, state, trajectory, clock)
+    learned, report = try_update(schedule_table, state, trajectory, clock)
     buffers, learned = split_buffers(learned)
     kept = jax.lax.cond(
         report.tree()["applied"] > 0, lambda: learned, lambda: split_buffers(state)[1]
@@ -140,20 +142,20 @@ def learn(
     return join_buffers(buffers, kept), report
 
 
-def joined(buffers: Bare, rest: Bare) -> Any:
+def join_state(buffers: Flattened, rest: Flattened) -> Any:
     return join_buffers(buffers.tree(), rest.tree())
 
 
-def parted(state: Any) -> tuple[Bare, Bare]:
+def split_state(state: Any) -> tuple[Flattened, Flattened]:
     """The buffers, which a program may use up, and the rest."""
     buffers, rest = split_buffers(state)
-    return Bare.of(buffers), Bare.of(rest)
+    return Flattened.of(buffers), Flattened.of(rest)
 
 
 @functools.partial(jax.jit, donate_argnames="buffers", compiler_options=COMPILER_OPTIONS)
-def attempt_in_place(
-    buffers: Bare, rest: Bare, timetable: Timetable, *arguments: Any
-) -> tuple[Bare, Bare, Flat]:
+def try_update_in_place(
+    buffers: Flattened, rest: Flattened, schedule_table: ScheduleTable, *arguments: Any
+) -> tuple[Flattened, Flattened, Flat]:
     """On a parted state. The host can discard a result without the copy that `learn` makes."""
-    state, report = attempt(timetable, joined(buffers, rest), *arguments)
-    return *parted(state), report
+    state, report = try_update(schedule_table, join_state(buffers, rest), *arguments)
+    return *split_state(state), report

@@ -20,7 +20,7 @@ CATALOG: dict[str, type[Algorithm]] = {
 }
 
 
-def named(name: str) -> type[Algorithm]:
+def algorithm_class(name: str) -> type[Algorithm]:
     """The built-in algorithm of this name, in any case, and with any dashes or underscores."""
     if (key := re.sub(r"[-_\s]", "", name).lower()) not in CATALOG:
         raise TropismError(f"There is no algorithm {name!r}. {suggest(key, CATALOG)}")

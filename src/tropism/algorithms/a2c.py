@@ -12,7 +12,7 @@ from tropism.core.moments import standardize
 from tropism.core.schedules import Fraction
 from tropism.core.types import Metrics
 from tropism.data.trajectory import Trajectory
-from tropism.optim.optimizer import Slots
+from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
 from tropism.spaces.space import Problem
 
@@ -20,8 +20,8 @@ from tropism.spaces.space import Problem
 class A2CState(eqx.Module):
     actor: Actor
     critic: Critic
-    actor_optimizer: Slots
-    critic_optimizer: Slots
+    actor_optimizer: OptState
+    critic_optimizer: OptState
 
 
 class A2C(on_policy.OnPolicy):

@@ -11,7 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from tropism.algorithms.common import off_policy
 from tropism.algorithms.common.base import Values, actor_for, optimizer_for, require_bounds
-from tropism.algorithms.common.off_policy import Lesson, Rescaling, State
+from tropism.algorithms.common.off_policy import ReplayBatch, Rescaling, State
 from tropism.core import randomness, schedules
 from tropism.core.schedules import Exponential, Fraction, Linear, Weight, now
 from tropism.core.settings import Positive
@@ -19,11 +19,11 @@ from tropism.core.types import Metrics, Scalar
 from tropism.data.trajectory import Trajectory
 from tropism.nn.heads import UniformHead
 from tropism.nn.network import Backbone, Network
-from tropism.nn.q_head import Options, QHead
-from tropism.optim.optimizer import Slots, gradient
+from tropism.nn.q_head import ActionBranches, QHead
+from tropism.optim.optimizer import OptState, gradient
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
-from tropism.spaces.leaf import Box
+from tropism.spaces.leaf import BoxLeaf
 from tropism.spaces.space import Problem
 from tropism.utils.errors import TropismError
 
@@ -31,7 +31,7 @@ from tropism.utils.errors import TropismError
 class DQNNetworks(eqx.Module):
     actor: Actor
     target: dict[str, Any]
-    optimizer: Slots
+    optimizer: OptState
 
 
 class DQN(off_policy.OffPolicy):
@@ -63,26 +63,28 @@ class DQN(off_policy.OffPolicy):
     def resolve(self, problem: Problem) -> Self:
         require_bounds(self, problem, "DQN", "use PPO")
         for leaf in problem.actions.leaves:
-            if isinstance(leaf, Box) and self.bins is None:
+            if isinstance(leaf, BoxLeaf) and self.bins is None:
                 raise TropismError(
                     f"DQN chooses among options, but {leaf.name} is {leaf.space}. "
                     "Give it evenly spaced options with DQN(bins=11), or use SAC or PPO."
                 )
         return super().resolve(problem)
 
-    def exploring(self, amount: float) -> Self:
+    def with_exploration(self, amount: float) -> Self:
         return self.replace(epsilon=schedules.clipped(self.epsilon, high=amount))
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State[DQNNetworks]:
         backbone_key, head_key = randomness.split(key)
         backbone = Backbone(self.network, problem.observations, backbone_key)
-        head = QHead(backbone.size, Options(problem.actions, self.bins), self.dueling, head_key)
+        head = QHead(
+            backbone.size, ActionBranches(problem.actions, self.bins), self.dueling, head_key
+        )
         uniform = UniformHead(problem.actions, self.bins)
         exploration = Exploration(jnp.ones(()), None, None, uniform)
         actor = actor_for(self, problem, backbone, head, head_key, exploration)
         networks = DQNNetworks(actor, actor.parameters, optimizer_for(self).init(actor.parameters))
         state = off_policy.initial_state(self, problem, networks)
-        return off_policy.explore(self, state, random=self.epsilon)
+        return off_policy.set_exploration(self, state, random=self.epsilon)
 
     def update(
         self,
@@ -91,21 +93,21 @@ class DQN(off_policy.OffPolicy):
         key: PRNGKeyArray,
         gradient_steps: Scalar = None,
     ) -> tuple[State[DQNNetworks], Metrics]:
-        state = off_policy.remember(self, state, rows)
+        state = off_policy.add_to_replay(self, state, rows)
         state, metrics = off_policy.learn_from_replay(
             self, state, rows, self._step, key, gradient_steps
         )
-        state = off_policy.explore(self, state, random=self.epsilon)
+        state = off_policy.set_exploration(self, state, random=self.epsilon)
         return state, {**metrics, "epsilon": now(self.epsilon)}
 
-    def primed(self, state: State[DQNNetworks]) -> State[DQNNetworks]:
+    def after_pretraining(self, state: State[DQNNetworks]) -> State[DQNNetworks]:
         state = eqx.tree_at(lambda x: x.networks.target, state, state.networks.actor.parameters)
-        return off_policy.explore(self, state, random=self.epsilon)
+        return off_policy.set_exploration(self, state, random=self.epsilon)
 
     def values(self, state: State[DQNNetworks], rows: Trajectory) -> Values:
         actor = state.networks.actor
         assert isinstance(actor.head, QHead)
-        features = actor.backbone.from_start(actor.normalizer, rows)
+        features = actor.backbone.unroll_episodes(actor.normalizer, rows)
         estimate = actor.head.values(features)
         return off_policy.action_values(self, state, actor.head.options, estimate, rows)
 
@@ -114,13 +116,13 @@ class DQN(off_policy.OffPolicy):
         return dataclasses.replace(networks, actor=actor, target=target)
 
     def _step(
-        self, networks: DQNNetworks, lesson: Lesson, key: PRNGKeyArray
+        self, networks: DQNNetworks, batch: ReplayBatch, key: PRNGKeyArray
     ) -> tuple[DQNNetworks, Metrics, Array]:
-        actor, sample = networks.actor, lesson.sample
-        target = self.targets(networks, lesson)
+        actor, sample = networks.actor, batch.sample
+        target = self.targets(networks, batch)
 
         def loss(parameters: Any) -> tuple[Array, Metrics]:
-            features, _ = lesson.features(parameters["backbone"], actor.normalizer, key=key)
+            features, _ = batch.features(parameters["backbone"], actor.normalizer, key=key)
             options, (shared, tables) = (
                 parameters["head"].options,
                 parameters["head"].values(features),
@@ -128,21 +130,21 @@ class DQN(off_policy.OffPolicy):
             value = shared + options.total(tables, sample.action)
             error = value - target
             cost = error**2 / 2 if self.huber is None else optax.huber_loss(error, delta=self.huber)
-            total = lesson.mean(lesson.relevance(options, tables) * cost)
-            return total, {"q_loss": total, "q_value": lesson.mean(value), "error": error}
+            total = batch.mean(batch.relevance(options, tables) * cost)
+            return total, {"q_loss": total, "q_value": batch.mean(value), "error": error}
 
         gradients, metrics = gradient(loss, actor.parameters)
         parameters, slots, metrics["q_grad_norm"] = optimizer_for(self).step(
             actor.parameters, gradients, networks.optimizer
         )
-        followed = off_policy.follow(self, networks.target, parameters, lesson)
+        followed = off_policy.polyak_update(self, networks.target, parameters, batch)
         error = metrics.pop("error")
         return DQNNetworks(actor.with_parameters(parameters), followed, slots), metrics, error
 
-    def targets(self, networks: DQNNetworks, lesson: Lesson) -> Array:
-        normalizer, sample, target = networks.actor.normalizer, lesson.sample, networks.target
+    def targets(self, networks: DQNNetworks, batch: ReplayBatch) -> Array:
+        normalizer, sample, target = networks.actor.normalizer, batch.sample, networks.target
         chooser = networks.actor.parameters if self.double else target
-        _, seen_by_chooser = lesson.features(chooser["backbone"], normalizer)
+        _, seen_by_chooser = batch.features(chooser["backbone"], normalizer)
         best = chooser["head"](seen_by_chooser, sample.later(sample.slots.mask)).mode()
-        _, later = lesson.features(target["backbone"], normalizer)
+        _, later = batch.features(target["backbone"], normalizer)
         return sample.reward + sample.discount * target["head"].value(later, best)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.algorithms.common import on_policy
 from tropism.algorithms.common.base import optimizer_for
-from tropism.algorithms.common.critic import Batch, Critic
+from tropism.algorithms.common.critic import AdvantageBatch, Critic
 from tropism.core.moments import mean, standardize
 from tropism.core.pytrees import select
 from tropism.core.schedules import Fraction, Limit, Linear, Weight, now
@@ -17,7 +17,7 @@ from tropism.core.settings import AnyCase
 from tropism.core.types import Metrics, Scalar
 from tropism.data.trajectory import Trajectory
 from tropism.nn.distributions import Distribution
-from tropism.optim.optimizer import Slots, gradient
+from tropism.optim.optimizer import OptState, gradient
 from tropism.policy.actor import Actor
 from tropism.spaces.space import Problem
 
@@ -25,8 +25,8 @@ from tropism.spaces.space import Problem
 class PPOState(eqx.Module):
     actor: Actor
     critic: Critic
-    actor_optimizer: Slots
-    critic_optimizer: Slots
+    actor_optimizer: OptState
+    critic_optimizer: OptState
     kl_weight: Float[Array, ""]
 
 
@@ -85,7 +85,7 @@ class PPO(on_policy.OnPolicy):
     def _step(
         self,
         state: PPOState,
-        minibatch: tuple[Batch, Distribution | None],
+        minibatch: tuple[AdvantageBatch, Distribution | None],
         valid: Array,
         key: PRNGKeyArray,
     ) -> tuple[PPOState, Metrics, Array]:
@@ -118,7 +118,7 @@ class PPO(on_policy.OnPolicy):
         return state, {**metrics, **fit}, stop
 
     def _actor_loss(
-        self, actor: Actor, batch: Batch, old: Distribution | None, kl_weight: Array
+        self, actor: Actor, batch: AdvantageBatch, old: Distribution | None, kl_weight: Array
     ) -> tuple[Array, Metrics]:
         rows = batch.rows
         new = actor.distribution(rows)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.algorithms.common import off_policy
 from tropism.algorithms.common.base import Values, actor_for, optimizer_for, require_bounds
-from tropism.algorithms.common.off_policy import Lesson, Rescaling, State
+from tropism.algorithms.common.off_policy import ReplayBatch, Rescaling, State
 from tropism.algorithms.common.q_critic import QCritic, q_step, q_values
 from tropism.core import randomness
 from tropism.core.schedules import Fraction, Weight, now
@@ -20,7 +20,7 @@ from tropism.data.trajectory import Trajectory
 from tropism.nn.distributions import Bernoulli, Categorical, SquashedGaussian
 from tropism.nn.heads import ProductHead, UniformHead
 from tropism.nn.network import Backbone
-from tropism.optim.optimizer import Slots, gradient
+from tropism.optim.optimizer import OptState, gradient
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
 from tropism.spaces.space import Problem
@@ -30,8 +30,8 @@ class SACNetworks(eqx.Module):
     actor: Actor
     critic: QCritic
     target: QCritic
-    actor_optimizer: Slots
-    critic_optimizer: Slots
+    actor_optimizer: OptState
+    critic_optimizer: OptState
     log_temperature: Float[Array, "2"]
     """For the action's numbers, and for its discrete parts."""
 
@@ -73,7 +73,7 @@ class SAC(off_policy.OffPolicy):
             actor, critic, critic, start(actor.parameters), start(critic), log_temperature
         )
         state = off_policy.initial_state(self, problem, networks, critic.backbone.carry_size)
-        return off_policy.explore(self, state)
+        return off_policy.set_exploration(self, state)
 
     def update(
         self,
@@ -82,14 +82,14 @@ class SAC(off_policy.OffPolicy):
         key: PRNGKeyArray,
         gradient_steps: Scalar = None,
     ) -> tuple[State[SACNetworks], Metrics]:
-        state = off_policy.remember(self, state, rows, state.networks.critic.carries)
+        state = off_policy.add_to_replay(self, state, rows, state.networks.critic.carries)
         state, metrics = off_policy.learn_from_replay(
             self, state, rows, self._step, key, gradient_steps
         )
-        return off_policy.explore(self, state), metrics
+        return off_policy.set_exploration(self, state), metrics
 
-    def primed(self, state: State[SACNetworks]) -> State[SACNetworks]:
-        return off_policy.explore(self, state)
+    def after_pretraining(self, state: State[SACNetworks]) -> State[SACNetworks]:
+        return off_policy.set_exploration(self, state)
 
     def values(self, state: State[SACNetworks], rows: Trajectory) -> Values:
         return q_values(self, state, rows)
@@ -104,38 +104,38 @@ class SAC(off_policy.OffPolicy):
         )
 
     def _step(
-        self, networks: SACNetworks, lesson: Lesson, key: PRNGKeyArray
+        self, networks: SACNetworks, batch: ReplayBatch, key: PRNGKeyArray
     ) -> tuple[SACNetworks, Metrics, Array]:
         actor, sample, temperature = (
             networks.actor,
-            lesson.sample,
+            batch.sample,
             jnp.exp(networks.log_temperature),
         )
         normalizer, masks = actor.normalizer, sample.slots.mask
         noise_key, dropout_key = randomness.split(key)
         noise = randomness.uniform(noise_key, (2, *sample.reward.shape, actor.sample_noise_size))
 
-        policy = actor.head(lesson.features(actor.backbone, normalizer)[1], sample.later(masks))
-        features = networks.target.features(lesson, normalizer)[1]
+        policy = actor.head(batch.features(actor.backbone, normalizer)[1], sample.later(masks))
+        features = networks.target.features(batch, normalizer)[1]
         value, entropies = expected_value(networks.target, features, policy, noise[0])
         later = value + entropies @ temperature
         if self.n_step > 1:  # The states on the way earn their entropy too.
-            bonus = self._entropies_between(actor, lesson, randomness.fold(noise_key, 0))
+            bonus = self._entropies_between(actor, batch, randomness.fold(noise_key, 0))
             reward = sample.reward + sample.passed(bonus @ temperature, self.discount)
-            lesson = eqx.tree_at(lambda x: x.sample.reward, lesson, reward)
+            batch = eqx.tree_at(lambda x: x.sample.reward, batch, reward)
         critic, critic_slots, metrics, error = q_step(
-            self, networks.critic, networks.critic_optimizer, normalizer, lesson, later, dropout_key
+            self, networks.critic, networks.critic_optimizer, normalizer, batch, later, dropout_key
         )
-        features = critic.features(lesson, normalizer)[0]
+        features = critic.features(batch, normalizer)[0]
 
         def loss(parameters: Any) -> tuple[Array, Metrics]:
-            seen = lesson.features(parameters["backbone"], normalizer)[0]
+            seen = batch.features(parameters["backbone"], normalizer)[0]
             policy = parameters["head"](seen, sample.now(masks))
             value, entropies = expected_value(critic, features, policy, noise[1])
-            total = -lesson.mean(value + entropies @ temperature)
+            total = -batch.mean(value + entropies @ temperature)
             excess = entropies - self._wanted_entropies(policy)
-            excess = jnp.stack([lesson.mean(excess[..., 0]), lesson.mean(excess[..., 1])])
-            entropy = lesson.mean(entropies.sum(-1))
+            excess = jnp.stack([batch.mean(excess[..., 0]), batch.mean(excess[..., 1])])
+            entropy = batch.mean(entropies.sum(-1))
             return total, {"policy_loss": total, "entropy": entropy, "excess": excess}
 
         gradients, more = gradient(loss, actor.parameters)
@@ -146,7 +146,7 @@ class SAC(off_policy.OffPolicy):
         networks = SACNetworks(
             actor.with_parameters(parameters),
             critic,
-            off_policy.follow(self, networks.target, critic, lesson),
+            off_policy.polyak_update(self, networks.target, critic, batch),
             actor_slots,
             critic_slots,
             (networks.log_temperature - cooling).clip(-15, 5),
@@ -154,11 +154,11 @@ class SAC(off_policy.OffPolicy):
         more |= {"temperature": temperature[0], "discrete_temperature": temperature[1]}
         return networks, {**metrics, **more}, error
 
-    def _entropies_between(self, actor: Actor, lesson: Lesson, key: PRNGKeyArray) -> Array:
-        between = lesson.sample.between
-        (features,) = lesson.features(actor.backbone, actor.normalizer, picks=(between,))
+    def _entropies_between(self, actor: Actor, batch: ReplayBatch, key: PRNGKeyArray) -> Array:
+        between = batch.sample.between
+        (features,) = batch.features(actor.backbone, actor.normalizer, picks=(between,))
         noise = randomness.uniform(key, (*features.shape[:-1], actor.sample_noise_size))
-        return entropies_of(actor.head(features, between(lesson.sample.slots.mask)), noise)
+        return entropies_of(actor.head(features, between(batch.sample.slots.mask)), noise)
 
     def _wanted_entropies(self, policy: Any) -> Float[Array, "L N 2"]:
         numbers = sum(part.size for part in policy.groups if isinstance(part, SquashedGaussian))

@@ -10,10 +10,10 @@ from jaxtyping import Array, PRNGKeyArray
 
 from tropism.algorithms.common import off_policy
 from tropism.algorithms.common.base import Values, actor_for, optimizer_for, require_numbers
-from tropism.algorithms.common.off_policy import Lesson, Rescaling, State
+from tropism.algorithms.common.off_policy import ReplayBatch, Rescaling, State
 from tropism.algorithms.common.q_critic import QCritic, q_step, q_values
 from tropism.core import randomness, schedules
-from tropism.core.devices import most_of_any_run
+from tropism.core.devices import max_over_runs
 from tropism.core.schedules import Fraction, Weight, now
 from tropism.core.settings import AnyCase, Count
 from tropism.core.types import Metrics, Scalar
@@ -21,7 +21,7 @@ from tropism.data.trajectory import Trajectory
 from tropism.nn.distributions import standard_normal
 from tropism.nn.heads import TanhHead, UniformHead
 from tropism.nn.network import Backbone
-from tropism.optim.optimizer import Slots, gradient
+from tropism.optim.optimizer import OptState, gradient
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
 from tropism.spaces.space import Problem
@@ -34,8 +34,8 @@ class TD3Networks(eqx.Module):
     critic: QCritic
     actor_target: dict[str, Any]
     critic_target: QCritic
-    actor_optimizer: Slots
-    critic_optimizer: Slots
+    actor_optimizer: OptState
+    critic_optimizer: OptState
 
 
 class TD3(off_policy.OffPolicy):
@@ -69,7 +69,7 @@ class TD3(off_policy.OffPolicy):
         require_numbers(self, problem, "TD3")
         return super().resolve(problem)
 
-    def exploring(self, amount: float) -> Self:
+    def with_exploration(self, amount: float) -> Self:
         return self.replace(noise_std=schedules.clipped(self.noise_std, low=amount))
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State[TD3Networks]:
@@ -95,7 +95,7 @@ class TD3(off_policy.OffPolicy):
         key: PRNGKeyArray,
         gradient_steps: Scalar = None,
     ) -> tuple[State[TD3Networks], Metrics]:
-        state = off_policy.remember(self, state, rows, state.networks.critic.carries)
+        state = off_policy.add_to_replay(self, state, rows, state.networks.critic.carries)
         state, metrics = off_policy.learn_from_replay(
             self, state, rows, self._step, key, gradient_steps
         )
@@ -103,9 +103,9 @@ class TD3(off_policy.OffPolicy):
 
     def _explore(self, state: State[TD3Networks]) -> State[TD3Networks]:
         correlation = {"correlation": self.noise_correlation} if self.noise == "ou" else {}
-        return off_policy.explore(self, state, std=self.noise_std, **correlation)
+        return off_policy.set_exploration(self, state, std=self.noise_std, **correlation)
 
-    def primed(self, state: State[TD3Networks]) -> State[TD3Networks]:
+    def after_pretraining(self, state: State[TD3Networks]) -> State[TD3Networks]:
         fitted = state.networks.actor.parameters
         return self._explore(eqx.tree_at(lambda x: x.networks.actor_target, state, fitted))
 
@@ -118,45 +118,45 @@ class TD3(off_policy.OffPolicy):
         return dataclasses.replace(networks, critic=critic, critic_target=target)
 
     def _step(
-        self, networks: TD3Networks, lesson: Lesson, key: PRNGKeyArray
+        self, networks: TD3Networks, batch: ReplayBatch, key: PRNGKeyArray
     ) -> tuple[TD3Networks, Metrics, Array]:
         noise_key, dropout_key = randomness.split(key)
-        later, normalizer = self.later_value(networks, lesson, noise_key), networks.actor.normalizer
+        later, normalizer = self.later_value(networks, batch, noise_key), networks.actor.normalizer
         critic, slots, metrics, error = q_step(
-            self, networks.critic, networks.critic_optimizer, normalizer, lesson, later, dropout_key
+            self, networks.critic, networks.critic_optimizer, normalizer, batch, later, dropout_key
         )
         networks = dataclasses.replace(networks, critic=critic, critic_optimizer=slots)
         delay = 1 if self.ddpg else self.policy_delay
-        due = most_of_any_run(lesson.number) % delay == 0
-        lesson = dataclasses.replace(lesson, number=lesson.number // delay)
+        due = max_over_runs(batch.number) % delay == 0
+        batch = dataclasses.replace(batch, number=batch.number // delay)
         zeros = dict.fromkeys(("policy_loss", "policy_grad_norm"), jnp.zeros((), jnp.float32))
         networks, more = jax.lax.cond(
-            due, lambda: self._improve(networks, lesson), lambda: (networks, zeros)
+            due, lambda: self._improve(networks, batch), lambda: (networks, zeros)
         )
         # Metrics are averaged over all steps, of which the policy takes one in `delay`.
         return networks, {**metrics, **{name: delay * x for name, x in more.items()}}, error
 
-    def later_value(self, networks: TD3Networks, lesson: Lesson, key: PRNGKeyArray) -> Array:
+    def later_value(self, networks: TD3Networks, batch: ReplayBatch, key: PRNGKeyArray) -> Array:
         actor, critic = networks.actor_target, networks.critic_target
         normalizer = networks.actor.normalizer
-        action = actor["head"](lesson.features(actor["backbone"], normalizer)[1], None).mode()
+        action = actor["head"](batch.features(actor["backbone"], normalizer)[1], None).mode()
         if not self.ddpg:
             drawn = randomness.uniform(key, (*action.shape[:-1], 2 * action.shape[-1]))
             noise = now(self.target_noise) * standard_normal(drawn)
             action = (action + noise.clip(-_TARGET_NOISE_CLIP, _TARGET_NOISE_CLIP)).clip(-1, 1)
-        return critic(critic.features(lesson, normalizer)[1], action).min(0)
+        return critic(critic.features(batch, normalizer)[1], action).min(0)
 
-    def _improve(self, networks: TD3Networks, lesson: Lesson) -> tuple[TD3Networks, Metrics]:
+    def _improve(self, networks: TD3Networks, batch: ReplayBatch) -> tuple[TD3Networks, Metrics]:
         """A step of the policy, and of both target networks."""
         actor, critic = networks.actor, networks.critic
 
         def loss(parameters: Any) -> tuple[Array, Metrics]:
-            seen = lesson.features(parameters["backbone"], actor.normalizer)[0]
+            seen = batch.features(parameters["backbone"], actor.normalizer)[0]
             action = parameters["head"](seen, None).mode()
-            value = critic(critic.features(lesson, actor.normalizer)[0], action)[0]
-            distance = lesson.mean(((action - lesson.sample.action) ** 2).mean(-1))
-            size = jax.lax.stop_gradient(lesson.mean(jnp.abs(value + lesson.offset)))
-            total = now(self.cloning_weight) * size * distance - lesson.mean(value)
+            value = critic(critic.features(batch, actor.normalizer)[0], action)[0]
+            distance = batch.mean(((action - batch.sample.action) ** 2).mean(-1))
+            size = jax.lax.stop_gradient(batch.mean(jnp.abs(value + batch.offset)))
+            total = now(self.cloning_weight) * size * distance - batch.mean(value)
             return total, {"policy_loss": total}
 
         gradients, metrics = gradient(loss, actor.parameters)
@@ -164,6 +164,6 @@ class TD3(off_policy.OffPolicy):
             actor.parameters, gradients, networks.actor_optimizer
         )
         targets = networks.actor_target, networks.critic_target
-        targets = off_policy.follow(self, targets, (parameters, critic), lesson)
+        targets = off_policy.polyak_update(self, targets, (parameters, critic), batch)
         actor = actor.with_parameters(parameters)
         return TD3Networks(actor, critic, *targets, slots, networks.critic_optimizer), metrics

@@ -21,7 +21,7 @@ from tropism.data.minibatches import chunks
 from tropism.data.trajectory import Trajectory
 from tropism.nn.distributions import Distribution
 from tropism.optim.conjugate_gradient import conjugate_gradient
-from tropism.optim.optimizer import Slots
+from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
 from tropism.spaces.space import Problem
 
@@ -31,7 +31,7 @@ _BACKTRACKS, _SHRINK = 10, 0.8
 class TRPOState(eqx.Module):
     actor: Actor
     critic: Critic
-    critic_optimizer: Slots
+    critic_optimizer: OptState
 
 
 class TRPO(on_policy.OnPolicy):
@@ -76,7 +76,7 @@ class TRPO(on_policy.OnPolicy):
         )
         return TRPOState(actor.with_normalizer(latest), critic, slots), {**metrics, **fit}
 
-    def by_gradient(self) -> A2C:
+    def as_gradient_method(self) -> A2C:
         """At the present policy, A2C's objective has the same gradient."""
         return A2C(**{field.name: getattr(self, field.name) for field in dataclasses.fields(A2C)})
 

@@ -13,26 +13,26 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from tropism.algorithms.common import off_policy
 from tropism.algorithms.common.base import Values, actor_for, optimizer_for, require_numbers
 from tropism.algorithms.common.critic import Critic
-from tropism.algorithms.common.imagination import Dream, World, errors
-from tropism.algorithms.common.off_policy import Lesson, State
+from tropism.algorithms.common.imagination import ImaginedRollout, ModelBatch, prediction_errors
+from tropism.algorithms.common.off_policy import ReplayBatch, State
 from tropism.core import randomness
-from tropism.core.devices import most_of_any_run
-from tropism.core.moments import Moments
+from tropism.core.devices import max_over_runs
+from tropism.core.moments import RunningMeanStd
 from tropism.core.pytrees import zeros_like_result
 from tropism.core.schedules import Fraction, Weight, now
 from tropism.core.settings import Count, Whole
 from tropism.core.types import Metrics, Scalar
 from tropism.data.returns import generalized_advantages
 from tropism.data.trajectory import Trajectory
-from tropism.nn.dynamics import Dynamics, Units
+from tropism.nn.dynamics import Dynamics, OutcomeScaler
 from tropism.nn.heads import TanhHead, UniformHead
 from tropism.nn.layers import Dense
 from tropism.nn.network import Backbone, Inputs, Network
 from tropism.nn.normalization import image_axis
-from tropism.optim.optimizer import Slots, gradient
+from tropism.optim.optimizer import OptState, gradient
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
-from tropism.spaces.leaf import Box
+from tropism.spaces.leaf import BoxLeaf
 from tropism.spaces.space import Problem
 from tropism.utils.errors import TropismError
 
@@ -45,12 +45,12 @@ class ValueGradientNetworks(eqx.Module):
     critic: Critic
     target: Critic
     model: Dynamics
-    changes: dict[str, Moments]
+    changes: dict[str, RunningMeanStd]
     extremes: Float[Array, "2"]
     """The lowest and the highest transformed reward so far, or 0."""
-    actor_optimizer: Slots
-    critic_optimizer: Slots
-    model_optimizer: Slots
+    actor_optimizer: OptState
+    critic_optimizer: OptState
+    model_optimizer: OptState
 
 
 Networks = ValueGradientNetworks
@@ -118,20 +118,20 @@ class ValueGradient(off_policy.OffPolicy):
         critic = Critic.initial(self.network, problem, critic_key).regroup(0)
         critic = dataclasses.replace(critic, rewards=None)
         model = Dynamics(self.network, self.model_hidden, self.models, problem, model_key)
-        boxes = [leaf for leaf in problem.observations.leaves if isinstance(leaf, Box)]
-        changes = {leaf.name: Moments.initial(leaf.shape) for leaf in boxes}
+        boxes = [leaf for leaf in problem.observations.leaves if isinstance(leaf, BoxLeaf)]
+        changes = {leaf.name: RunningMeanStd.initial(leaf.shape) for leaf in boxes}
         slots = [optimizer_for(self).init(x) for x in (actor.parameters, critic.parameters, model)]
         extremes = jnp.zeros(2, jnp.float32)
         networks = Networks(actor, critic, critic, model, changes, extremes, *slots)
         carry_size = critic.backbone.carry_size + model.carry_size
-        return self.primed(off_policy.initial_state(self, problem, networks, carry_size))
+        return self.after_pretraining(off_policy.initial_state(self, problem, networks, carry_size))
 
-    def primed(self, state: State[Networks]) -> State[Networks]:
-        return off_policy.explore(self, state, std=self.noise_std)
+    def after_pretraining(self, state: State[Networks]) -> State[Networks]:
+        return off_policy.set_exploration(self, state, std=self.noise_std)
 
     def values(self, state: State[Networks], rows: Trajectory) -> Values:
         critic, normalizer = state.networks.critic, state.networks.actor.normalizer
-        value = critic.value(critic.backbone.from_start(normalizer, rows))
+        value = critic.value(critic.backbone.unroll_episodes(normalizer, rows))
         return self.in_raw_rewards(Values(value, {}), state.rewards)
 
     def rescale_values(self, networks: Networks, change: off_policy.Rescaling) -> Networks:
@@ -152,10 +152,10 @@ class ValueGradient(off_policy.OffPolicy):
         fresh = {}
         if gradient_steps is None:
             carry = state.critic_carry[:, : networks.model.carry_size]
-            fresh = errors(
+            fresh = prediction_errors(
                 networks.model, _units(self, state), carry, self._transformed(state, rows)
             )
-        state = off_policy.remember(self, state, rows, functools.partial(_carries, networks))
+        state = off_policy.add_to_replay(self, state, rows, functools.partial(_carries, networks))
         found = _units(self, state).changes_in(rows)
         changes = {k: x.update(found[k], rows.valid) for k, x in networks.changes.items()}
         rewards = jnp.where(rows.valid, self._transformed(state, rows).reward, 0.0)
@@ -166,26 +166,26 @@ class ValueGradient(off_policy.OffPolicy):
         state, metrics = off_policy.learn_from_replay(
             self, state, rows, step, key, gradient_steps, self.model_lead
         )
-        return self.primed(state), {**metrics, **fresh}
+        return self.after_pretraining(state), {**metrics, **fresh}
 
     def _transformed(self, state: State[Networks], rows: Trajectory) -> Trajectory:
-        return rows.replace(reward=off_policy.transformed(self, state, rows))
+        return rows.replace(reward=off_policy.transformed_rewards(self, state, rows))
 
     def _step(
-        self, units: Units, networks: Networks, lesson: Lesson, key: PRNGKeyArray
+        self, units: OutcomeScaler, networks: Networks, batch: ReplayBatch, key: PRNGKeyArray
     ) -> tuple[Networks, Metrics, Array]:
         def loss(model: Dynamics) -> tuple[Array, Metrics]:
-            misfit, error = World(model, units, lesson).misfit()
-            total = misfit + self._prior(model, units) / model.members
-            return total, {"model_loss": misfit, "error": error}
+            model_loss, error = ModelBatch(model, units, batch).model_loss()
+            total = model_loss + self._prior(model, units) / model.members
+            return total, {"model_loss": model_loss, "error": error}
 
         gradients, metrics = gradient(loss, networks.model)
         model, slots, metrics["model_grad_norm"] = optimizer_for(self).step(
             networks.model, gradients, networks.model_optimizer
         )
         networks = dataclasses.replace(networks, model=model, model_optimizer=slots)
-        number, delay = most_of_any_run(lesson.number), self.policy_delay
-        world = World(model, units, dataclasses.replace(lesson, number=lesson.number // delay))
+        number, delay = max_over_runs(batch.number), self.policy_delay
+        world = ModelBatch(model, units, dataclasses.replace(batch, number=batch.number // delay))
         improve = jax.jit(lambda: self._improve(networks, world, key))
         networks, more = jax.lax.cond(
             (number % delay == 0) & (number > self.model_lead),
@@ -196,21 +196,23 @@ class ValueGradient(off_policy.OffPolicy):
         # Metrics are averaged over all steps, of which the policy takes one in `delay`.
         return networks, {**metrics, **{name: delay * x for name, x in more.items()}}, error
 
-    def _prior(self, module: Any, units: Units) -> Scalar:
+    def _prior(self, module: Any, units: OutcomeScaler) -> Scalar:
         layers = jax.tree.leaves(module, lambda node: isinstance(node, Dense))
         size = sum((x.weight**2).sum() for x in layers if isinstance(x, Dense))
         return now(self.prior_weight) * size / jnp.maximum(units.rewards.count, 1)
 
-    def returns(self, dream: Dream, values: Float[Array, "H+1 N"]) -> tuple[Array, Array]:
+    def returns(
+        self, rollout: ImaginedRollout, values: Float[Array, "H+1 N"]
+    ) -> tuple[Array, Array]:
         """For each imagined step, its return, and the discounted chance of having come so far."""
-        no, going = jnp.zeros(dream.reward.shape, bool), now(self.discount) * (1 - dream.ends)
-        steps = dream.reward, values[:-1], values[1:], no, no, ~no
+        no, going = jnp.zeros(rollout.reward.shape, bool), now(self.discount) * (1 - rollout.ends)
+        steps = rollout.reward, values[:-1], values[1:], no, no, ~no
         returns = values[:-1] + generalized_advantages(*steps, going, self.trace_decay)
-        reached = jnp.cumprod(jnp.concatenate([dream.weight[None], going[:-1]]), 0)
+        reached = jnp.cumprod(jnp.concatenate([rollout.weight[None], going[:-1]]), 0)
         return returns, jax.lax.stop_gradient(reached)
 
     def _improve(
-        self, networks: Networks, world: World, key: PRNGKeyArray
+        self, networks: Networks, world: ModelBatch, key: PRNGKeyArray
     ) -> tuple[Networks, Metrics]:
         """A step of the policy and of the critic, on the same imagined rollouts."""
         actor, critic, target = networks.actor, networks.critic, networks.target
@@ -219,12 +221,12 @@ class ValueGradient(off_policy.OffPolicy):
 
         def policy_loss(parameters: Any) -> tuple[Array, Any]:
             trial = actor.with_parameters(parameters)
-            dream = world.dream(trial, self.horizon, now(self.noise_std), dream_key)
-            returns, weight = self.returns(dream, world.values(networks.target, dream))
-            loss = _average(_SATURATION * dream.strain - returns / unit, weight)
-            return loss + self._prior(parameters, world.units), (dream, returns, weight)
+            rollout = world.imagine(trial, self.horizon, now(self.noise_std), dream_key)
+            returns, weight = self.returns(rollout, world.values(networks.target, rollout))
+            loss = _average(_SATURATION * rollout.saturation - returns / unit, weight)
+            return loss + self._prior(parameters, world.units), (rollout, returns, weight)
 
-        gradients, (dream, returns, weight) = gradient(policy_loss, actor.parameters)
+        gradients, (rollout, returns, weight) = gradient(policy_loss, actor.parameters)
         parameters, actor_slots, norm = step(actor.parameters, gradients, networks.actor_optimizer)
         # Unbounded, a critic that is wrong far from the data would go on learning from itself.
         returns = returns.clip(*networks.extremes / jnp.maximum(1 - now(self.discount), 1e-6))
@@ -233,7 +235,7 @@ class ValueGradient(off_policy.OffPolicy):
             target = target.in_scale(critic.scale)
 
         def critic_loss(parameters: Any) -> tuple[Array, Metrics]:
-            values = world.values(critic.with_parameters(parameters), dream, dropout_key)[:-1]
+            values = world.values(critic.with_parameters(parameters), rollout, dropout_key)[:-1]
             total = _average(((values - returns) / critic.scale.std) ** 2 / 2, weight)
             return total, {"value_loss": total}
 
@@ -241,7 +243,7 @@ class ValueGradient(off_policy.OffPolicy):
         fitted, critic_slots, metrics["value_grad_norm"] = step(
             critic.parameters, gradients, networks.critic_optimizer
         )
-        followed = off_policy.follow(self, target.parameters, fitted, world.lesson)
+        followed = off_policy.polyak_update(self, target.parameters, fitted, world.batch)
         networks = dataclasses.replace(
             networks,
             actor=actor.with_parameters(parameters),
@@ -254,11 +256,11 @@ class ValueGradient(off_policy.OffPolicy):
         return networks, {**metrics, "policy_grad_norm": norm, "value": value}
 
 
-def _units(settings: ValueGradient, state: State[Networks]) -> Units:
+def _units(settings: ValueGradient, state: State[Networks]) -> OutcomeScaler:
     found = state.rewards.statistics
     mean = found.mean if settings.scale_rewards else found.mean - found.shift
-    rewards = Moments(found.steps, mean, jnp.where(found.steps > 0, found.std**2, 1.0))
-    return Units(state.networks.actor.normalizer, state.networks.changes, rewards)
+    rewards = RunningMeanStd(found.steps, mean, jnp.where(found.steps > 0, found.std**2, 1.0))
+    return OutcomeScaler(state.networks.actor.normalizer, state.networks.changes, rewards)
 
 
 def _average(x: Array, weight: Array) -> Array:

@@ -14,20 +14,20 @@ from tropism.core.pytrees import select
 from tropism.core.schedules import Weight
 from tropism.core.settings import Count
 from tropism.core.types import Metrics
-from tropism.data.episode_buffer import Episodes
+from tropism.data.episode_buffer import EpisodeBuffer
 from tropism.data.returns import generalized_advantages
 from tropism.data.trajectory import Trajectory
-from tropism.optim.optimizer import Slots
+from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
 from tropism.spaces.space import Problem
 
 
 class VPGState(eqx.Module):
     actor: Actor
-    actor_optimizer: Slots
+    actor_optimizer: OptState
     critic: Critic | None
-    critic_optimizer: Slots | None
-    episodes: Episodes
+    critic_optimizer: OptState | None
+    episodes: EpisodeBuffer
 
 
 class VPG(on_policy.OnPolicy):
@@ -52,7 +52,7 @@ class VPG(on_policy.OnPolicy):
     def init(self, problem: Problem, key: PRNGKeyArray) -> VPGState:
         actor, critic = on_policy.initial_networks(self, problem, key)
         start = optimizer_for(self).init
-        episodes = Episodes.empty(problem, actor.carry_size, self.longest_episode)
+        episodes = EpisodeBuffer.empty(problem, actor.carry_size, self.longest_episode)
         if not self.baseline:
             return VPGState(actor, start(actor.parameters), None, None, episodes)
         return VPGState(actor, start(actor.parameters), critic, start(critic.parameters), episodes)

@@ -62,7 +62,7 @@ AlgorithmName = Annotated[
     str | None, typer.Option("--algorithm", metavar="NAME", help="Default: ppo.")
 ]
 Config = Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in TOML or JSON.")]
-RunFolder = Annotated[
+OutFolder = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Default: a new folder under runs/.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
@@ -88,9 +88,9 @@ def environment_of(
     from tropism.cli.env_arguments import _parameters
     from tropism.cli.saved import saved_arguments
     from tropism.envs import env_spec
-    from tropism.storage.runs import Run
+    from tropism.storage.runs import RunFolder
 
-    near = [Run(folder) for folder in (run, run.parent, run.parent.parent)]
+    near = [RunFolder(folder) for folder in (run, run.parent, run.parent.parent)]
     inside = [True, run.name == near[1].best.name, run.parent.name == "checkpoints"]
     folders = [folder for folder, fits in zip(near, inside, strict=True) if fits and folder.exists]
     trained = folders[0].describe() if folders else {}

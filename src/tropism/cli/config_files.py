@@ -113,9 +113,9 @@ def settings_and_plan(
         plan[name] = plan[name] if flag is None else flag
     plan["steps"] = read_count("steps", plan["steps"])
 
-    from tropism.algorithms import named
+    from tropism.algorithms import algorithm_class
 
-    return named(str(plan.pop("algorithm")))(**settings), plan
+    return algorithm_class(str(plan.pop("algorithm")))(**settings), plan
 
 
 def new_run_folder(env: str) -> Path:

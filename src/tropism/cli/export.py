@@ -13,7 +13,7 @@ from tropism.cli.arguments import (
     EnvArgs,
     Names,
     OtherEnv,
-    RunFolder,
+    OutFolder,
     SavedAgent,
     count,
     environment_of,
@@ -63,7 +63,7 @@ def distill(
     envs: Annotated[int | None, count("How many environments to run. Default: 4.")] = None,
     env: OtherEnv = None,
     env_args: EnvArgs = None,
-    out: RunFolder = None,
+    out: OutFolder = None,
     as_json: AsJson = False,
 ) -> None:
     """Turn an agent into a decision tree, and save that in a run folder with its rules."""

@@ -31,13 +31,13 @@ def plot(
 ) -> None:
     """Draw learning curves. Runs that differ only in their seed make a median and a band."""
     from tropism.metrics import curves
-    from tropism.storage.runs import Run
+    from tropism.storage.runs import RunFolder
 
     if axis not in _AXES:
         raise TropismError(f"Curves cannot be drawn against {axis!r}. {suggest(axis, _AXES)}")
-    found = (run for given in runs for run in Run(given).inner or [Run(given)])
+    found = (run for given in runs for run in RunFolder(given).inner or [RunFolder(given)])
     opened = {run.folder: run for run in found}.values()
-    logged = [curves.Logged(str(run.folder), run.describe(), run.rows()) for run in opened]
+    logged = [curves.RunLog(str(run.folder), run.describe(), run.rows()) for run in opened]
     curves.save(curves.draw(logged, metric, axis), out)
     print(f"The curves are in {out}.")
 

@@ -17,7 +17,7 @@ from tropism.cli.arguments import (
     Config,
     EnvArgs,
     OtherEnv,
-    RunFolder,
+    OutFolder,
     count,
     environment_of,
     import_from_current_folder,
@@ -100,20 +100,20 @@ def imitate(
     ] = 0.3,
     seed: Annotated[str | None, count("Default: 0.")] = None,
     envs: Annotated[str | None, count("How many environments it is to train on with.")] = None,
-    out: RunFolder = None,
+    out: OutFolder = None,
     as_json: AsJson = False,
 ) -> None:
     """Make an agent that acts like a data set, and save it in a run folder."""
-    from tropism.agent.checkpointer import Keeper
+    from tropism.agent.checkpointer import Checkpointer
     from tropism.envs import env_spec
     from tropism.imitation.imitate import summary
     from tropism.storage.datasets import Dataset
-    from tropism.storage.runs import Run
+    from tropism.storage.runs import RunFolder
 
     flags = {"algorithm": algorithm, "steps": None, "seed": seed, "envs": envs}
     chosen, plan = config_files.settings_and_plan(config, changes, flags)
     dataset = Dataset.open(data)
-    run = Run(out or config_files.new_run_folder(f"{dataset.folder.resolve().name}-imitated"))
+    run = RunFolder(out or config_files.new_run_folder(f"{dataset.folder.resolve().name}-imitated"))
     run.require_unused()
     lanes = read_count("envs", plan["envs"] or chosen.default_envs)
     spaces = dataset.observation_space, dataset.action_space
@@ -122,8 +122,10 @@ def imitate(
         agent, dataset, exploration=exploration, seed=plan["seed"], progress=False
     )
     about = {name: dataset.about.get(name) for name in env_spec.KEYS}
-    with Keeper(run, None) as keeper:
-        keeper.create(agent._learner, {**about, "steps": None, "envs": lanes, "imitated": report})
+    with Checkpointer(run, None) as checkpointer:
+        checkpointer.create(
+            agent._learner, {**about, "steps": None, "envs": lanes, "imitated": report}
+        )
     where = f"The agent is in {run.folder}. {_how_to_train_on(run.folder, about)}"
     print(
         json.dumps({**report, "out": str(run.folder)}) if as_json else f"{summary(report)}\n{where}"

@@ -28,7 +28,7 @@ from tropism.cli.arguments import (
     MaxSeconds,
     MemoryShare,
     OtherEnv,
-    RunFolder,
+    OutFolder,
     SavedAgent,
     StepSeconds,
     Workers,
@@ -69,7 +69,7 @@ def train(
     checkpoint_seconds: Annotated[
         float | None, typer.Option(metavar="S", help="Between checkpoints. Default: a minute.")
     ] = None,
-    out: RunFolder = None,
+    out: OutFolder = None,
     device: Device = None,
     memory_share: MemoryShare = None,
 ) -> None:
@@ -139,9 +139,9 @@ def resume(
     """Finish a run that was stopped, or extend one that is finished."""
     if memory_share is not None:
         tropism.configure(memory_share=memory_share)
-    from tropism.algorithms import named
+    from tropism.algorithms import algorithm_class
     from tropism.storage.run_group import RunGroup
-    from tropism.storage.runs import Run
+    from tropism.storage.runs import RunFolder
     from tropism.training.resume import is_finished
 
     staffing: dict[str, Any] = {"workers": workers, "cluster": cluster}
@@ -150,12 +150,12 @@ def resume(
     if (group := RunGroup(run)).exists:
         given = steps, changes, env, env_args, eval_env, max_seconds, device
         with group.locked():
-            runs = Run(run).inner
+            runs = RunFolder(run).inner
             for each in [x for x in runs if not is_finished(x, total)] or runs:
                 resume(each.folder, *given, **staffing)
         return
-    saved, algorithm = Run(run).describe(), None
-    if (total is None or total >= (saved.get("steps") or 0)) and is_finished(Run(run), total):
+    saved, algorithm = RunFolder(run).describe(), None
+    if (total is None or total >= (saved.get("steps") or 0)) and is_finished(RunFolder(run), total):
         finished = f"The run in {run} is finished"
         if changes or env_args:
             raise tropism.TropismError(
@@ -166,7 +166,7 @@ def resume(
         print(f"{finished}, and --steps with a higher total would extend it. Next: {then}")
         return
     if changes:
-        algorithm = named(str(saved["algorithm"]))(
+        algorithm = algorithm_class(str(saved["algorithm"]))(
             **config_files.assign(saved["settings"], changes)
         )
     import_from_current_folder(env, eval_env)
@@ -189,12 +189,12 @@ def resume(
 
 @contextlib.contextmanager
 def _saying_how_to_go_on(folder: Path) -> Iterator[None]:
-    from tropism.storage.runs import Run
+    from tropism.storage.runs import RunFolder
 
     try:
         yield
     except (KeyboardInterrupt, SystemExit):
-        if (run := Run(folder)).exists or run.inner:
+        if (run := RunFolder(folder)).exists or run.inner:
             print(f"Stopped. To go on: {run.resume_command}", file=sys.stderr)
         raise
 
@@ -202,9 +202,9 @@ def _saying_how_to_go_on(folder: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def _closing(folder: Path, env: str, max_seconds: float | None) -> Iterator[list[Any]]:
     """Says what to do next. The block puts the agent into the list."""
-    from tropism.storage.runs import Run
+    from tropism.storage.runs import RunFolder
 
-    run, began, trained = Run(folder), time.monotonic(), list[Any]()
+    run, began, trained = RunFolder(folder), time.monotonic(), list[Any]()
     with _saying_how_to_go_on(folder):
         yield trained
     late = max_seconds is not None and time.monotonic() - began >= max_seconds
@@ -220,10 +220,10 @@ def _closing(folder: Path, env: str, max_seconds: float | None) -> Iterator[list
 
 def evaluate_command(run: Path, env: str) -> str:
     from tropism.envs import env_spec
-    from tropism.storage.runs import Run
+    from tropism.storage.runs import RunFolder
 
     words = ["tropism", "evaluate", str(run), *(["--env", env] if ":" in env else [])]
-    withheld = env_spec.withheld(Run(run).describe()) if Run(run).exists else []
+    withheld = env_spec.withheld(RunFolder(run).describe()) if RunFolder(run).exists else []
     return " ".join([shlex.join(words), *(f"--env-arg {name}=..." for name in withheld)])
 
 

@@ -15,7 +15,7 @@ import time
 from collections.abc import Mapping
 from typing import IO, Any
 
-from tropism.cluster.remote import SHARED_GPU, Engine, Home, Lost, Remote, answer
+from tropism.cluster.remote import SHARED_GPU, Engine, ProcessLost, Remote, WorkerContext, answer
 
 _ORPHAN_SECONDS = 30.0
 """How long a process whose parent has gone may take to close."""
@@ -82,7 +82,7 @@ class _Process(Remote):
             return _receive(self._process.stdout)
         except (EOFError, OSError, ValueError):
             self.end(grace=1.0)
-            raise Lost(f"its process ended with status {self._status}") from None
+            raise ProcessLost(f"its process ended with status {self._status}") from None
 
     def end(self, grace: float = 0.0) -> None:
         self._process.terminate()
@@ -118,7 +118,7 @@ def _serve() -> None:
     signal.signal(signal.SIGTERM, _leave)
     threading.Thread(target=_listen, args=[inward, calls], daemon=True).start()
     try:
-        with contextlib.suppress(BrokenPipeError), Home() as home:
+        with contextlib.suppress(BrokenPipeError), WorkerContext() as home:
             while True:
                 _send(outward, answer(home, calls.get()))
     finally:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, Self
 
-from tropism.cluster.remote import PLACEMENT_SECONDS, Engine, Lost, Remote, Reply, request
+from tropism.cluster.remote import PLACEMENT_SECONDS, Engine, ProcessLost, Remote, Reply, request
 from tropism.utils.errors import TropismError
 
 _ATTEMPTS = 3
@@ -64,7 +64,7 @@ class Pool:
             remote = self._acquire()
             try:
                 reply = remote.call(asked)
-            except Lost as lost:
+            except ProcessLost as lost:
                 reason = str(lost)
                 self._retire(remote)
                 continue

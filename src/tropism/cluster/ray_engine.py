@@ -8,7 +8,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from unittest import mock
 
-from tropism.cluster.remote import Engine, Home, Lost, Remote, answer, prepare_process
+from tropism.cluster.remote import (
+    Engine,
+    ProcessLost,
+    Remote,
+    WorkerContext,
+    answer,
+    prepare_process,
+)
 from tropism.utils.credentials import redact, redacting_errors
 from tropism.utils.errors import TropismError
 from tropism.utils.optional import require_extra
@@ -70,7 +77,7 @@ class TropismWorker:
 
     def __init__(self, variables: Mapping[str, str], path: list[str]) -> None:
         prepare_process(variables, path)
-        self._home = Home()
+        self._home = WorkerContext()
 
     def answer(self, asked: bytes) -> bytes:
         return answer(self._home, asked)
@@ -138,7 +145,7 @@ class _Actor(Remote):
             said = " ".join(
                 line.strip() for line in str(error).splitlines() if ": " not in line[:16]
             )
-            raise Lost(f"Ray reports: {said.rstrip('.')}") from None
+            raise ProcessLost(f"Ray reports: {said.rstrip('.')}") from None
 
     def end(self, grace: float = 0.0) -> None:
         import ray

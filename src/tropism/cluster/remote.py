@@ -31,11 +31,11 @@ PLACEMENT_SECONDS = 300.0
 """How long a cluster that runs none of Tropism's processes may take to start one."""
 
 
-class Lost(Exception):
+class ProcessLost(Exception):
     """The process has ended, or does not answer. The argument says what is known."""
 
 
-class Failed(RuntimeError):
+class RemoteError(RuntimeError):
     """The function raised something other than a `TropismError`. This holds its traceback."""
 
 
@@ -59,7 +59,7 @@ def unpack(data: bytes) -> Any:
         raise TropismError(_UNLOADABLE.format(f"{type(error).__name__}: {error}")) from error
 
 
-class Home(contextlib.ExitStack):
+class WorkerContext(contextlib.ExitStack):
     """What a process keeps between calls, and closes at its end. Each function gets it first."""
 
     def __init__(self) -> None:
@@ -89,10 +89,10 @@ def sendable(error: Exception) -> Exception:
     if isinstance(error, TropismError):
         return error
     lines = traceback.format_exception(error)
-    return Failed(f"This happened in another process:\n\n{''.join(lines)}")
+    return RemoteError(f"This happened in another process:\n\n{''.join(lines)}")
 
 
-def answer(home: Home, asked: bytes) -> bytes:
+def answer(home: WorkerContext, asked: bytes) -> bytes:
     """The other process's side of a call. Only Tropism's own warnings are passed back."""
     value, warned, show = None, list[tuple[str, type[Warning]]](), warnings.showwarning
     error: Exception | None = None
@@ -127,7 +127,7 @@ class Remote(abc.ABC):
     """One other process. One thread at a time may call it, and any thread may end it."""
 
     def call(self, asked: bytes) -> Reply:
-        """Wait for the answer to a `request`, or raise `Lost`."""
+        """Wait for the answer to a `request`, or raise `ProcessLost`."""
         return pickle.loads(self._exchange(asked))
 
     def wait_until_placed(self, seconds: float) -> bool:
@@ -139,7 +139,7 @@ class Remote(abc.ABC):
 
     @abc.abstractmethod
     def end(self, grace: float = 0.0) -> None:
-        """It has so many seconds to close its `Home`. A call in progress raises `Lost`."""
+        """It has so many seconds to close its `WorkerContext`. A call in progress raises `ProcessLost`."""
 
 
 class Engine(abc.ABC):

@@ -1,4 +1,4 @@
-"""Calls as Spark jobs of one task each. No `Home` lasts from one call to the next."""
+"""Calls as Spark jobs of one task each. No `WorkerContext` lasts from one call to the next."""
 
 import contextlib
 import functools
@@ -12,9 +12,9 @@ from typing import Any
 from tropism.cluster.remote import (
     PLACEMENT_SECONDS,
     Engine,
-    Home,
-    Lost,
+    ProcessLost,
     Remote,
+    WorkerContext,
     answer,
     prepare_process,
     request,
@@ -81,11 +81,11 @@ def _task(variables: Mapping[str, str], path: list[str], asked: Any, _: object) 
     if gpus := task.resources().get("gpu"):  # Spark assigns them, but leaves all visible.
         variables = {"CUDA_VISIBLE_DEVICES": ",".join(gpus.addresses), **variables}
     prepare_process(variables, path)
-    with Home() as home:
+    with WorkerContext() as home:
         return answer(home, asked.value)
 
 
-def _nothing(home: Home) -> None:
+def _nothing(home: WorkerContext) -> None:
     """This call only shows that an executor takes tasks."""
 
 
@@ -108,7 +108,7 @@ class _Spark(Engine):
                     f"Spark has not run a task in {PLACEMENT_SECONDS:g} seconds. See that it has "
                     "workers with the free cores and memory that an executor asks for."
                 ) from None
-            except Lost as lost:
+            except ProcessLost as lost:
                 raise TropismError(
                     f"Spark cannot run a task: {lost}. Its executors' Python needs Tropism."
                 ) from None
@@ -138,7 +138,7 @@ class _Jobs(Remote):
                     "A run is too large to come back. Raise spark.driver.maxResultSize in a "
                     f"session of your own, or lower replay_capacity. {said}"
                 ) from None
-            raise Lost(said) from None
+            raise ProcessLost(said) from None
 
     def _run(self, asked: bytes) -> bytes:
         # A task's own data may not exceed spark.rpc.message.maxSize, but a broadcast may.
@@ -150,7 +150,7 @@ class _Jobs(Remote):
         finally:
             shared.destroy()
         if answered is None:
-            raise Lost("Spark reports that its task failed, and the executor's log says why")
+            raise ProcessLost("Spark reports that its task failed, and the executor's log says why")
         return answered
 
     def end(self, grace: float = 0.0) -> None:

@@ -16,7 +16,7 @@ from tropism.utils.errors import TropismError
 T = TypeVar("T")
 Devices = tuple[Any, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
-Choice = str | None
+DeviceName = str | None
 
 _AXIS = "envs"
 _NAME = re.compile(r"(cpu|gpu|cuda|tpu)(?::(\d+(?:,\d+)*))?")
@@ -47,12 +47,12 @@ def named(device: str) -> Devices:
         raise TropismError(f"JAX has no device {device!r}, only {known}.{remedy}") from None
 
 
-def as_default(device: Choice) -> contextlib.AbstractContextManager[Any]:
+def as_default(device: DeviceName) -> contextlib.AbstractContextManager[Any]:
     """In this block, nothing lands on a device that the user did not choose."""
     return contextlib.nullcontext() if device is None else jax.default_device(named(device)[0])
 
 
-def singly(device: Choice) -> list[Choice]:
+def singly(device: DeviceName) -> list[DeviceName]:
     """A name for each of the chosen devices."""
     if device is None:
         return [None]
@@ -60,7 +60,7 @@ def singly(device: Choice) -> list[Choice]:
     return [f"{kind}:{named(kind).index(one)}" for one in named(device)]
 
 
-def choose(device: Choice, *, small: bool, envs: int, least_each: int = _ENVS_EACH) -> Devices:
+def choose(device: DeviceName, *, small: bool, envs: int, least_each: int = _ENVS_EACH) -> Devices:
     """`envs` is how many environments, or runs, could be shared out."""
     if device is None and small:
         return host()
@@ -108,13 +108,13 @@ def share_out(tree: T, axis: int | None) -> T:
     return jax.lax.with_sharding_constraint(tree, parts)
 
 
-def in_32_bits(function: Function) -> Function:
+def in_float32(function: Function) -> Function:
     """The function with JAX's 64-bit mode off, since an agent's state is in 32 bits."""
     return jax.enable_x64(False)(function)
 
 
 @custom_vmap
-def most_of_any_run(x: Array) -> Array:
+def max_over_runs(x: Array) -> Array:
     """`x`, or where runs are vectorised the largest of theirs.
 
     A branch or a loop that each run decided for itself would take both ways, and copy all it holds.
@@ -122,4 +122,4 @@ def most_of_any_run(x: Array) -> Array:
     return x
 
 
-most_of_any_run.def_vmap(lambda runs, batched, x: (x.max(0), False))
+max_over_runs.def_vmap(lambda runs, batched, x: (x.max(0), False))

@@ -22,7 +22,7 @@ def standardize(x: Float[Array, "*rows"], valid: Bool[Array, "*rows"]) -> Float[
     return (x - mean(x, valid)) / (jnp.sqrt(variance(x, valid)) + 1e-6)
 
 
-class Moments(eqx.Module):
+class RunningMeanStd(eqx.Module):
     """A running mean and variance for each element of an array."""
 
     count: Float[Array, ""]

@@ -37,7 +37,7 @@ def all_finite(tree: Any) -> Bool[Array, ""]:
     ).all()
 
 
-def over_rows(function: Callable[..., Any], shape: tuple[int, ...], *arguments: Any) -> Any:
+def batch_apply(function: Callable[..., Any], shape: tuple[int, ...], *arguments: Any) -> Any:
     """Apply a function of one batch axis to arguments whose leading axes are `shape`."""
     rows = jax.tree.map(lambda x: jax.lax.collapse(x, 0, len(shape)), arguments)
     return jax.tree.map(lambda y: y.reshape(shape + y.shape[1:]), function(*rows))

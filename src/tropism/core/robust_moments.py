@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from tropism.core.devices import most_of_any_run
+from tropism.core.devices import max_over_runs
 from tropism.core.types import Scalar
 
 CLIP = 10.0
@@ -24,7 +24,7 @@ _SHARE_MEMORY = 6000
 Vector = Float[Array, " n"]
 
 
-class RobustMoments(eqx.Module):
+class RobustMeanStd(eqx.Module):
     """The moments of `n` quantities. For data without outliers they are the ordinary ones.
 
     A far value is left out, unless far values are common and varied, as when a machine is switched
@@ -105,7 +105,7 @@ class RobustMoments(eqx.Module):
 
         gate = jnp.where(varied, jnp.stack(self.ordinary), jnp.stack([lowest, highest]))
         low, high = jax.lax.cond(
-            most_of_any_run(starting.any()),
+            max_over_runs(starting.any()),
             lambda: jnp.where(starting, first_range(), gate),
             lambda: gate,
         )

@@ -12,7 +12,7 @@ import pydantic
 from jax import Array
 from jax.typing import ArrayLike
 
-from tropism.core.flattened import Form, form_of
+from tropism.core.flattened import TreeDef, intern_treedef
 from tropism.core.settings import Positive, Settings
 from tropism.core.types import Scalar
 from tropism.utils.errors import TropismError, suggest
@@ -46,7 +46,7 @@ class Schedule(Settings, kw_only=False):
         """The value after `steps` environment steps."""
         if self.steps is None:
             raise TropismError(UNBOUND)
-        return Timetable.of(self).at(steps)
+        return ScheduleTable.of(self).at(steps)
 
     def over(self, default: Settings) -> Self:
         """A schedule is one value, so it takes nothing from a default."""
@@ -113,7 +113,7 @@ Limit = Annotated[float | Schedule, _within(math.ulp(0), math.inf, "above 0, or 
 
 
 def now(setting: float | Schedule) -> Scalar:
-    """Tells a type checker that `Timetable.at` has been applied, so the setting is a number."""
+    """Tells a type checker that `ScheduleTable.at` has been applied, so the setting is a number."""
     return setting
 
 
@@ -145,7 +145,7 @@ def bind(settings: T, budget: int) -> T:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Timetable:
+class ScheduleTable:
     """Settings as compiled code takes them: a row of numbers for each float, constant or not.
 
     So swapping a number for a schedule, or one schedule for another, compiles nothing.
@@ -153,7 +153,7 @@ class Timetable:
 
     rows: Any
     """Of kind (0 for a constant), start, end and steps."""
-    form: Form = dataclasses.field(metadata={"static": True})
+    form: TreeDef = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, settings: Any) -> Self:
@@ -163,7 +163,7 @@ class Timetable:
             return 1 + list(_SCHEDULES).index(x.name), x.start, x.end, x.steps or math.inf
 
         leaves, structure = jax.tree.flatten(settings, is_leaf=_is_schedule)
-        return cls(np.array([row(leaf) for leaf in leaves], np.float32), form_of(structure))
+        return cls(np.array([row(leaf) for leaf in leaves], np.float32), intern_treedef(structure))
 
     def at(self, steps: ArrayLike) -> Any:
         """The settings with each schedule replaced by its value after `steps` steps."""

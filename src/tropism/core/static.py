@@ -29,7 +29,7 @@ def _key(value: Any) -> Any:
     return type(value), value
 
 
-class Packed(eqx.Module):
+class Partitioned(eqx.Module):
     """A user's object as a pytree with only arrays for leaves. `unpack` gives the object back."""
 
     arrays: Any

@@ -11,5 +11,5 @@ HostArray = NDArray[Any]
 AnyArray = Any
 """A NumPy or a JAX array: the function uses only what the two share."""
 Scalar = Any
-"""A float setting inside `update`, where `Timetable.at` has replaced each schedule by its value."""
+"""A float setting inside `update`, where `ScheduleTable.at` has replaced each schedule by its value."""
 Metrics = dict[str, Array]

@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 
 from tropism.data.buffers import Buffer
-from tropism.data.trajectory import Trajectory, blank_trajectory
+from tropism.data.trajectory import Trajectory, zero_trajectory
 from tropism.spaces.space import Problem
 
 
-class Episodes(Buffer):
+class EpisodeBuffer(Buffer):
     """Holds each environment's unfinished episode back until it ends."""
 
     held: Trajectory
 
     @classmethod
     def empty(cls, problem: Problem, carry_size: int, longest: int) -> Self:
-        return cls(blank_trajectory(problem, (longest, problem.envs), carry_size, jnp))
+        return cls(zero_trajectory(problem, (longest, problem.envs), carry_size, jnp))
 
     def regroup(self, envs: int) -> Self:
         return jax.tree.map(lambda x: jnp.zeros((len(x), envs, *x.shape[2:]), x.dtype), self)

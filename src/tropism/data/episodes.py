@@ -12,8 +12,8 @@ import numpy as np
 
 from tropism.core.flat import consecutive
 from tropism.core.types import HostArray
-from tropism.data.trajectory import Trajectory, blank_trajectory
-from tropism.spaces.leaf import as_numbers
+from tropism.data.trajectory import Trajectory, zero_trajectory
+from tropism.spaces.leaf import as_numeric
 from tropism.spaces.masks import find_mask
 from tropism.spaces.space import Node, Problem, is_sequence
 from tropism.spaces.validation import read_flag, read_observation, read_reward, read_terminal
@@ -28,7 +28,7 @@ _EXTRA_ROWS = {"observations": 1, "actions": 0, "rewards": 0, "masks": 1, "infos
 _MINARI_NAMES = {"terminations": "terminated", "truncations": "truncated"}
 
 
-class Recording(NamedTuple):
+class EpisodeBatch(NamedTuple):
     """Whole episodes, end to end. The arrays have one axis of steps, and hold no padding."""
 
     steps: Any
@@ -38,7 +38,7 @@ class Recording(NamedTuple):
     rewarded: bool = True
 
     @classmethod
-    def of(cls, rows: Trajectory) -> "Recording":
+    def of(cls, rows: Trajectory) -> "EpisodeBatch":
         """From rows whose columns each start an episode. One that is unfinished is truncated."""
         real = np.asarray(rows.valid).T
         rows = rows.replace(carry=rows.carry[..., :0], log_prob=None)
@@ -46,7 +46,7 @@ class Recording(NamedTuple):
         return cls(steps.replace(truncated=np.append(steps.first[1:], True) & ~steps.terminated))
 
     @classmethod
-    def joined(cls, parts: Collection["Recording"]) -> "Recording":
+    def joined(cls, parts: Collection["EpisodeBatch"]) -> "EpisodeBatch":
         steps = jax.tree.map(lambda *xs: np.concatenate(xs), *(part.steps for part in parts))
         masked = frozenset[str]().union(*(part.masked for part in parts))
         return cls(steps, masked, all(part.rewarded for part in parts))
@@ -55,11 +55,11 @@ class Recording(NamedTuple):
     def lengths(self) -> HostArray:
         return np.diff(np.flatnonzero(self.steps.first), append=len(self.steps.first))
 
-    def episodes(self) -> list["Recording"]:
+    def episodes(self) -> list["EpisodeBatch"]:
         pieces = consecutive(self.lengths.tolist())
         return [self._replace(steps=jax.tree.map(itemgetter(i), self.steps)) for i in pieces]
 
-    def in_columns(self, count: int, rows: int = 1) -> Trajectory:
+    def to_trajectory(self, count: int, rows: int = 1) -> Trajectory:
         """Each episode goes to the shortest column. Padding makes `rows` times a power of two."""
         lengths, heights, places = self.lengths, np.zeros(count, int), []
         for length in lengths:
@@ -86,15 +86,15 @@ def read_episodes(
     scaled: bool,
     masked: Collection[str],
     needs_rewards: bool = True,
-) -> Recording:
+) -> EpisodeBatch:
     """`masked` names the action leaves that must have a mask."""
     if isinstance(episodes, Mapping) or hasattr(episodes, "terminations"):
         episodes = [episodes]
     if not isinstance(episodes, Iterable) or hasattr(episodes, "columns"):
         raise TropismError(f"Expected a list of episodes, got {reprlib.repr(episodes)}. {FORM}")
-    parts, seen = list[Recording](), set(masked)
+    parts, seen = list[EpisodeBatch](), set(masked)
     for number, episode in enumerate(episodes):
-        if isinstance(episode, Recording):  # It has been read before.
+        if isinstance(episode, EpisodeBatch):  # It has been read before.
             parts.append(episode)
             continue
         try:
@@ -106,14 +106,14 @@ def read_episodes(
             raise TropismError(f"Episode 0 has no 'rewards', though episode {number} has. {FORM}")
     if not parts:
         raise TropismError(f"There are no episodes. {FORM}")
-    return Recording.joined(parts)
+    return EpisodeBatch.joined(parts)
 
 
 def _read(
     problem: Problem, number: int, episode: dict[str, Any], scaled: bool, masked: set[str]
-) -> Recording:
+) -> EpisodeBatch:
     length, actions = len(episode["actions"]), problem.actions
-    blank = blank_trajectory(problem, (length + 1, 1), 0, np)
+    blank = zero_trajectory(problem, (length + 1, 1), 0, np)
     rows: Any = jax.tree.map(lambda x: x[:, 0], blank)
     masks, infos = (episode.get(name, [None] * (length + 1)) for name in ("masks", "infos"))
     for t, seen in enumerate(zip(episode["observations"], infos, masks, strict=True)):
@@ -139,7 +139,7 @@ def _read(
     (rows.terminated if episode["terminated"] else rows.truncated)[length - 1] = True
     now, then = (jax.tree.map(lambda x, i=i: x[i : i + length], rows) for i in (0, 1))
     steps = now.replace(next_observation=then.observation, next_mask=then.mask, log_prob=None)
-    return Recording(steps, frozenset(masked), "rewards" in episode)
+    return EpisodeBatch(steps, frozenset(masked), "rewards" in episode)
 
 
 def _listed(problem: Problem, episode: Any, needs_rewards: bool) -> dict[str, Any]:
@@ -214,7 +214,7 @@ def _by_step(name: str, values: Any, node: Node | None, by_field: bool) -> list[
 def _ends(name: str, flags: Any, length: int) -> bool:
     """From one flag, or from one for each step."""
     try:
-        found = [read_flag(name, flag) for flag in as_numbers(name, flags, np).ravel()]
+        found = [read_flag(name, flag) for flag in as_numeric(name, flags, np).ravel()]
     except TropismError as error:
         raise TropismError(f"has a bad flag: {error}") from None
     if len(found) not in (1, length):

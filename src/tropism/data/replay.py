@@ -13,12 +13,12 @@ from tropism.core import randomness
 from tropism.core.types import Scalar
 from tropism.data.buffers import Buffer
 from tropism.data.sum_tree import SumTree
-from tropism.data.trajectory import Trajectory, blank_trajectory
+from tropism.data.trajectory import Trajectory, zero_trajectory
 from tropism.spaces.space import Problem
 from tropism.utils.errors import TropismError
 
 
-class Slots(eqx.Module):
+class Transitions(eqx.Module):
     """A slot holds an observation and, if it is `live`, the step taken from it.
 
     That step led to the next slot, so each observation is stored once. A slot that is not live
@@ -48,7 +48,7 @@ class Replay(Buffer):
     `returns_to_go` and `regroup`.
     """
 
-    slots: Slots
+    slots: Transitions
     head: Int[Array, " envs"]
     """The newest slot, which is never live."""
     filled: Int[Array, " envs"]
@@ -61,7 +61,7 @@ class Replay(Buffer):
     @classmethod
     def empty(cls, problem: Problem, carry_size: int, capacity: int) -> Self:
         shape = problem.envs, -(-capacity // problem.envs)
-        slots = Slots.of(blank_trajectory(problem, shape, carry_size, jnp))
+        slots = Transitions.of(zero_trajectory(problem, shape, carry_size, jnp))
         head, filled = jnp.zeros((2, problem.envs), jnp.int32)
         priorities = SumTree.of(jnp.zeros(slots.live.size, jnp.float32))
         return cls(slots, head, filled, priorities, jnp.zeros((), jnp.float32), capacity)
@@ -81,7 +81,9 @@ class Replay(Buffer):
         no = jnp.zeros_like(valid)
         ends = rows.replace(observation=rows.next_observation, mask=rows.next_mask)
         ends = ends.replace(first=no, valid=no, terminated=no)
-        new = jax.tree.map(lambda *xs: jnp.concatenate(xs), Slots.of(rows), Slots.of(ends))
+        new = jax.tree.map(
+            lambda *xs: jnp.concatenate(xs), Transitions.of(rows), Transitions.of(ends)
+        )
 
         wanted = jnp.concatenate([valid, last])
         ring = jnp.arange(len(self.head))
@@ -112,7 +114,7 @@ class Replay(Buffer):
 
     def window(
         self, index: Int[Array, " n"], before: int, after: int
-    ) -> tuple[Slots, Bool[Array, "window n"]]:
+    ) -> tuple[Transitions, Bool[Array, "window n"]]:
         """The slots from `before` earlier to `after` later, and which of them exist.
 
         Those older than the oldest slot repeat it, and those beyond the head repeat the head.
@@ -192,7 +194,7 @@ class Replay(Buffer):
         return type(self)(slots, head, filled, priorities, jnp.zeros((), jnp.float32), capacity)
 
 
-def steps_between(now: Slots, then: Slots) -> Trajectory:
+def steps_between(now: Transitions, then: Transitions) -> Trajectory:
     return Trajectory(
         observation=now.observation,
         mask=now.mask,

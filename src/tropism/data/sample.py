@@ -10,14 +10,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from tropism.core.types import Scalar
-from tropism.data.replay import Replay, Slots, steps_between
+from tropism.data.replay import Replay, Transitions, steps_between
 from tropism.data.trajectory import Trajectory
 
 
-class Sample(eqx.Module):
+class SequenceSample(eqx.Module):
     """`N` sequences of `L` steps. The target of a step is `reward + discount * value(later)`."""
 
-    slots: Slots
+    slots: Transitions
     """The whole window: burn-in, the `L` steps, and the slots that their targets reach."""
     exists: Bool[Array, "window N"]
     reward: Float[Array, "L N"]
@@ -36,7 +36,7 @@ class Sample(eqx.Module):
         length: int,
         n_step: int,
         discount: Scalar,
-        reward_of: Callable[[Slots], Array] = lambda slots: slots.reward,
+        reward_of: Callable[[Transitions], Array] = lambda slots: slots.reward,
         one_step: Bool[Array, ""] | bool = False,
     ) -> Self:
         """A return stops early at the end of an episode, at the newest slot, and if `one_step`."""

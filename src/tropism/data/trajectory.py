@@ -48,7 +48,7 @@ class Trajectory:
         return dataclasses.replace(self, **changes)
 
 
-def blank_trajectory(
+def zero_trajectory(
     problem: Problem, shape: tuple[int, int], carry_size: int, xp: ModuleType
 ) -> Trajectory:
     """All zeros, in arrays of the module `xp`."""

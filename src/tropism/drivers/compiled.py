@@ -10,16 +10,16 @@ import numpy as np
 
 from tropism.agent import update
 from tropism.agent.learner import Learner
-from tropism.agent.saving import Progress
+from tropism.agent.saving import ResumeState
 from tropism.core import devices
 from tropism.core.pytrees import is_key
 from tropism.drivers import compiled_loop
 from tropism.drivers.compiled_loop import Sums
-from tropism.drivers.compiled_rollout import Lanes, fault_messages
+from tropism.drivers.compiled_rollout import EnvStates, fault_messages
 from tropism.envs.compiled.base import CompiledEnv, pack
-from tropism.metrics.accumulator import Episodes, Tally
+from tropism.metrics.accumulator import EpisodeStats, MetricsAccumulator
 from tropism.policy.host import DIVERGED
-from tropism.spaces.validation import located
+from tropism.spaces.validation import locate_error
 from tropism.utils.errors import Diverged
 from tropism.utils.signals import uninterrupted
 
@@ -48,7 +48,7 @@ class CompiledDriver:
         self._rows_per_call = 1
         self._sound = True
 
-    amid_row = False
+    row_in_progress = False
 
     def start(self) -> None:
         learner = self._learner
@@ -56,11 +56,11 @@ class CompiledDriver:
         self._hold(compiled_loop.start(self._env, seed, learner.actor.carry_size, *self._static))
         learner.masked = set(self._static[1])
 
-    def progress(self) -> Progress:
+    def progress(self) -> ResumeState:
         """After a fault the states are left out, for they may hold what caused it."""
         return named_lanes(self._lanes) if self._sound else {}
 
-    def restore(self, progress: Progress) -> str | None:
+    def restore(self, progress: ResumeState) -> str | None:
         self.start()
         leaves, structure = jax.tree.flatten(self._lanes)
         fresh = self.progress()
@@ -78,27 +78,29 @@ class CompiledDriver:
         self._hold(jax.tree.unflatten(structure, restored))
         return None
 
-    def _hold(self, lanes: Lanes) -> None:
+    def _hold(self, lanes: EnvStates) -> None:
         self._lanes = jax.device_put(lanes, devices.shared_out(self._learner.devices))
 
-    def finish(self) -> Iterator[Tally]:
+    def finish(self) -> Iterator[MetricsAccumulator]:
         yield from ()
 
-    def run(self, per_row: int, most: int, should_pause: Callable[[], bool]) -> Iterator[Tally]:
-        counts, tallies = (per_row, min(most, per_row * self._rows_per_call)), []
+    def run(
+        self, per_row: int, most: int, should_pause: Callable[[], bool]
+    ) -> Iterator[MetricsAccumulator]:
+        counts, accumulators = (per_row, min(most, per_row * self._rows_per_call)), []
         try:  # The state is past all the rows, so all are counted before any is reported.
             with uninterrupted():
                 rows, seconds = self._compute(*counts)
                 for row in rows:
                     self._sound = not row.fault[0]
-                    tallies += [account(self._learner, row, seconds)]
+                    accumulators += [record_updates(self._learner, row, seconds)]
         finally:
-            yield from tallies
+            yield from accumulators
 
     def _compute(self, per_row: int, most: int) -> tuple[list[Sums], float]:
         """The rows, and the seconds that each took."""
         learner, began = self._learner, time.perf_counter()
-        arguments = learner.timetable, self._env, self._lanes, learner.clock, per_row, most
+        arguments = learner.schedule_table, self._env, self._lanes, learner.counters, per_row, most
         with devices.across(learner.devices):
             self._lanes, count, sums = learner.run(_run, *arguments, *self._static)
         arrays, structure = jax.tree.flatten(sums)
@@ -112,7 +114,7 @@ def rows_per_call(seconds_each: float) -> int:
     return min(math.ceil(_CALL_SECONDS / seconds_each), compiled_loop.MOST_ROWS)
 
 
-def named_lanes(lanes: Lanes) -> Progress:
+def named_lanes(lanes: EnvStates) -> ResumeState:
     """The arrays in the order of the leaves: the flags by their names, and the rest by number."""
     numbered = {
         f"lanes/{i}": np.asarray(jax.random.key_data(x) if is_key(x) else x)
@@ -121,20 +123,28 @@ def named_lanes(lanes: Lanes) -> Progress:
     return numbered | {_EVER + name: np.asarray(lanes.ever[name]) for name in sorted(lanes.ever)}
 
 
-def account(learner: Learner, sums: Sums, seconds: float) -> Tally:
+def record_updates(learner: Learner, sums: Sums, seconds: float) -> MetricsAccumulator:
     """Count one row, and raise its fault if it has one."""
     done = sums.rollouts.item()
     steps = done * math.prod(learner.rollout_shape)
-    tally = Tally(steps, sums.rewards.item(), seconds=seconds)
-    tally.add_episodes(Episodes(*(getattr(sums, name).item() for name in Episodes._fields)))
+    accumulator = MetricsAccumulator(steps, sums.rewards.item(), seconds=seconds)
+    accumulator.add_episodes(
+        EpisodeStats(*(getattr(sums, name).item() for name in EpisodeStats._fields))
+    )
     for name, total in sums.info.items():
-        tally.add_info(name, total.item(), steps)
+        accumulator.add_info(name, total.item(), steps)
     for name, counts in sums.flags.items():
-        tally.add_flag(name, *counts.tolist())
+        accumulator.add_flag(name, *counts.tolist())
     learner.steps += steps
-    learner.account(done, sums.metrics.structure.unflatten(sums.metrics.vector.tolist()), tally)
-    code, lane, step = sums.fault.tolist()
+    learner.record_updates(
+        done, sums.metrics.structure.unflatten(sums.metrics.vector.tolist()), accumulator
+    )
+    code, env_index, step = sums.fault.tolist()
     if code:
         message, after = fault_messages(learner.problem)[code - 1]
-        raise Diverged(message) if message == DIVERGED else located(message, lane, step - 1 + after)
-    return tally
+        raise (
+            Diverged(message)
+            if message == DIVERGED
+            else locate_error(message, env_index, step - 1 + after)
+        )
+    return accumulator

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tropism.agent import update
-from tropism.agent.update import Clock
+from tropism.agent.update import Counters
 from tropism.algorithms import Algorithm
 from tropism.core import devices, randomness
 from tropism.core.flat import Flat
-from tropism.core.flattened import Bare
+from tropism.core.flattened import Flattened
 from tropism.core.pytrees import is_key
-from tropism.core.schedules import Timetable
-from tropism.core.static import Packed
-from tropism.drivers.compiled_rollout import Lanes, Simulation, by_precedence
+from tropism.core.schedules import ScheduleTable
+from tropism.core.static import Partitioned
+from tropism.drivers.compiled_rollout import CompiledRollout, EnvStates, by_precedence
 from tropism.envs.compiled.base import first_step
 from tropism.metrics.info import warn_of_left_out
 from tropism.spaces import masks
@@ -38,10 +38,10 @@ class Sums(NamedTuple):
     squared_deviations: Float[Array, ""]
     terminated: Int[Array, ""]
     longest: Int[Array, ""]
-    """The six fields from `episodes` to here are those of `reports.tally.Episodes`."""
+    """The six fields from `episodes` to here are those of `reports.accumulator.Episodes`."""
     info: dict[str, Float[Array, ""]]
     flags: dict[str, Float[Array, "2"]]
-    """As in `Tally`."""
+    """As in `MetricsAccumulator`."""
     metrics: Flat
     healthy: Int[Array, ""]
     """The rollouts whose update was applied."""
@@ -62,14 +62,14 @@ class Sums(NamedTuple):
 
 class Loop(NamedTuple):
     state: Any
-    lanes: Lanes
-    clock: Clock
+    lanes: EnvStates
+    counters: Counters
 
 
-def masked_parts(env: Packed, problem: Problem) -> dict[str, Any]:
+def masked_parts(env: Partitioned, problem: Problem) -> dict[str, Any]:
     """The action leaves that have a mask. This trial step also warns of too large an `info`."""
 
-    def parts(env: Packed) -> dict[str, Any]:
+    def parts(env: Partitioned) -> dict[str, Any]:
         results = first_step(env, problem.actions)
         if left_out := by_precedence(results[1][-1])[INFO_FIELDS:]:
             warn_of_left_out(left_out)
@@ -81,9 +81,9 @@ def masked_parts(env: Packed, problem: Problem) -> dict[str, Any]:
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def start(
-    env: Packed, seed: Array, carry_size: int, problem: Problem, masked: tuple[str, ...]
-) -> Lanes:
-    simulation = Simulation(env.unpack(), problem, masked)
+    env: Partitioned, seed: Array, carry_size: int, problem: Problem, masked: tuple[str, ...]
+) -> EnvStates:
+    simulation = CompiledRollout(env.unpack(), problem, masked)
     keys = randomness.key_of(
         randomness.bits(jax.random.key(seed, impl="threefry2x32"), (problem.envs, 2))
     )
@@ -97,28 +97,34 @@ def start(
     )
     carry = jnp.zeros((problem.envs, carry_size), jnp.float32)
     age, earned = (jnp.zeros(problem.envs, t) for t in (jnp.int32, jnp.float32))
-    return Lanes(seen, carry, age, earned, {name: jnp.zeros(problem.envs, bool) for name in flags})
+    return EnvStates(
+        seen, carry, age, earned, {name: jnp.zeros(problem.envs, bool) for name in flags}
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _iterate(
-    timetable: Timetable, env: Packed, loop: Loop, problem: Problem, masked: tuple[str, ...]
+    schedule_table: ScheduleTable,
+    env: Partitioned,
+    loop: Loop,
+    problem: Problem,
+    masked: tuple[str, ...],
 ) -> tuple[Loop, Sums]:
     """One rollout and its update. After a fault no row is valid, so nothing is learned."""
-    algorithm: Algorithm = timetable.at(0)
-    actor, clock = algorithm.policy(loop.state), loop.clock
+    algorithm: Algorithm = schedule_table.at(0)
+    actor, clock = algorithm.policy(loop.state), loop.counters
     shape = algorithm.rollout_length(problem.envs), problem.envs
     noise = devices.share_out(clock.noise((*shape, actor.noise_size), jnp), 1)
-    simulation = Simulation(env.unpack(), problem, masked)
+    simulation = CompiledRollout(env.unpack(), problem, masked)
     lanes, outcome = simulation.rollout(actor, loop.lanes, noise, clock.key(update.ENVS))
 
     sound = ~outcome.faults.any()
-    row, lane, flag = jnp.unravel_index(outcome.faults.argmax(), outcome.faults.shape)
-    fault = jnp.where(sound, 0, jnp.stack([flag + 1, lane, outcome.age[row, lane]]))
+    row, env_index, flag = jnp.unravel_index(outcome.faults.argmax(), outcome.faults.shape)
+    fault = jnp.where(sound, 0, jnp.stack([flag + 1, env_index, outcome.age[row, env_index]]))
 
     rows = outcome.row.replace(valid=outcome.row.valid & sound)
     clock = clock._replace(steps=clock.steps + rows.valid.size)
-    state, metrics = update.learn(timetable, loop.state, rows, clock)
+    state, metrics = update.update_if_finite(schedule_table, loop.state, rows, clock)
     episodes, returns = rows.done.sum(), outcome.earned.sum(where=rows.done)
     deviations = outcome.earned - returns / jnp.maximum(episodes, 1)
     sums = Sums(
@@ -143,21 +149,21 @@ def _iterate(
 
 
 def run(
-    buffers: Bare,
-    rest: Bare,
-    timetable: Timetable,
-    env: Packed,
-    lanes: Lanes,
-    clock: Clock,
+    buffers: Flattened,
+    rest: Flattened,
+    schedule_table: ScheduleTable,
+    env: Partitioned,
+    lanes: EnvStates,
+    clock: Counters,
     per_row: Array,
     most: Array,
     problem: Problem,
     masked: tuple[str, ...],
-) -> tuple[Bare, Bare, tuple[Lanes, Array, Sums]]:
+) -> tuple[Flattened, Flattened, tuple[EnvStates, Array, Sums]]:
     """The sums of each row, and how many there are. A row that goes wrong is the last."""
 
     def iterate(loop: Loop) -> tuple[Loop, Sums]:
-        return _iterate(timetable, env, loop, problem, masked)
+        return _iterate(schedule_table, env, loop, problem, masked)
 
     def body(carry: tuple[Array, Loop, Sums]) -> tuple[Array, Loop, Sums]:
         i, loop, rows = carry
@@ -169,11 +175,11 @@ def run(
     def unfinished(carry: tuple[Array, Loop, Sums]) -> Array:
         i, _, rows = carry
         wrong = rows.fault.any() | ((i % per_row == 0) & (rows.healthy.sum() < i))
-        return (i < most) & ~devices.most_of_any_run(wrong)
+        return (i < most) & ~devices.max_over_runs(wrong)
 
-    loop = Loop(update.joined(buffers, rest), lanes, clock)
+    loop = Loop(update.join_state(buffers, rest), lanes, clock)
     one = jax.eval_shape(iterate, loop)[1]
     rows = jax.tree.map(lambda x: jnp.zeros((MOST_ROWS, *x.shape), x.dtype), one)
     done, loop, rows = jax.lax.while_loop(unfinished, body, (jnp.array(0), loop, rows))
-    parts, lanes = devices.share_out(update.parted(loop.state), None), loop.lanes
+    parts, lanes = devices.share_out(update.split_state(loop.state), None), loop.lanes
     return *parts, (devices.share_out(lanes, 0), -(-done // per_row), rows)

@@ -8,23 +8,23 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from tropism.core import randomness
-from tropism.core.devices import most_of_any_run
+from tropism.core.devices import max_over_runs
 from tropism.core.pytrees import is_key, select
 from tropism.data.trajectory import Trajectory
 from tropism.envs.compiled import base
 from tropism.envs.compiled.base import CompiledEnv
 from tropism.metrics.info import is_flag
-from tropism.nn.network import reset
+from tropism.nn.network import reset_carry
 from tropism.policy.actor import Actor
 from tropism.policy.host import DIVERGED
 from tropism.spaces import masks
-from tropism.spaces.leaf import LARGEST, Choice
+from tropism.spaces.leaf import LARGEST, DiscreteLeaf
 from tropism.spaces.space import Problem
-from tropism.spaces.validation import reward_refusal, single
+from tropism.spaces.validation import as_scalar, bad_reward_message
 from tropism.utils.limits import INFO_FIELDS
 
 
-class Seen(NamedTuple):
+class EnvOutput(NamedTuple):
     """An environment's state and what it shows. Fields have a batch axis outside `vmap`."""
 
     state: Any
@@ -34,10 +34,10 @@ class Seen(NamedTuple):
     """For each field, and then the mask."""
 
 
-class Lanes(NamedTuple):
+class EnvStates(NamedTuple):
     """What lasts from one step to the next in each environment."""
 
-    seen: Seen
+    seen: EnvOutput
     carry: Float[Array, "B carry"]
     age: Int[Array, " B"]
     earned: Float[Array, " B"]
@@ -59,11 +59,11 @@ class Outcome(NamedTuple):
 
 def fault_messages(problem: Problem) -> list[tuple[str, int]]:
     """For each flag in `Outcome.faults`: what went wrong, and 1 if after the step, 0 if before."""
-    fields = [leaf.refusal("something else") for leaf in problem.observations.leaves]
+    fields = [leaf.bad_value_message("something else") for leaf in problem.observations.leaves]
     fields.append(masks.not_binary_message("action", "something else"))
-    choices = [leaf.name for leaf in problem.actions.leaves if isinstance(leaf, Choice)]
+    choices = [leaf.name for leaf in problem.actions.leaves if isinstance(leaf, DiscreteLeaf)]
     before = [*fields, *map(masks.dead_end_message, choices), DIVERGED]
-    after = [*fields, reward_refusal("something else")]
+    after = [*fields, bad_reward_message("something else")]
     return [(message, 0) for message in before] + [(message, 1) for message in after]
 
 
@@ -74,7 +74,7 @@ def by_precedence(info: dict[str, Any]) -> list[str]:
 
 def _see(
     problem: Problem, required: Collection[str], state: Any, observation: Any, mask: Any
-) -> Seen:
+) -> EnvOutput:
     space = problem.observations
     traced = [leaf.trace(x) for leaf, x in zip(space.leaves, space.split(observation), strict=True)]
     fields = {leaf.name: value for leaf, (value, _) in zip(space.leaves, traced, strict=True)}
@@ -82,10 +82,12 @@ def _see(
     masks.require_parts(parts, required)
     binary = jnp.array([masks.is_binary(flags) for flags in parts.values()], bool).all()
     bad = ~jnp.stack([*(good for _, good in traced), binary])
-    return Seen(state, fields, masks.join_mask(problem.actions, parts, jnp), bad)
+    return EnvOutput(state, fields, masks.join_mask(problem.actions, parts, jnp), bad)
 
 
-def _mended(after: Seen, before: Seen, terminated: Bool[Array, " B"], problem: Problem) -> Seen:
+def _mended(
+    after: EnvOutput, before: EnvOutput, terminated: Bool[Array, " B"], problem: Problem
+) -> EnvOutput:
     """As `read_terminal` does on the host: after a termination a bad field keeps its last value."""
     replaced = after.bad & terminated[:, None]
     names = [leaf.name for leaf in problem.observations.leaves]
@@ -96,7 +98,7 @@ def _mended(after: Seen, before: Seen, terminated: Bool[Array, " B"], problem: P
     return after._replace(observation=observation, bad=after.bad & ~replaced)
 
 
-class Simulation(NamedTuple):
+class CompiledRollout(NamedTuple):
     """A compiled environment in Tropism's terms: stored observations and action vectors."""
 
     env: CompiledEnv
@@ -104,8 +106,8 @@ class Simulation(NamedTuple):
     required: Collection[str]
     """The action leaves that must have a mask."""
 
-    def start(self, keys: PRNGKeyArray) -> Seen:
-        def one(key: PRNGKeyArray) -> Seen:
+    def start(self, keys: PRNGKeyArray) -> EnvOutput:
+        def one(key: PRNGKeyArray) -> EnvOutput:
             return _see(self.problem, self.required, *base.begin(self.env, key))
 
         return jax.vmap(one)(keys)
@@ -119,20 +121,20 @@ class Simulation(NamedTuple):
         flags = {name: x for name, x in reported.items() if is_flag(name, info[name])}
         return (
             _see(self.problem, self.required, *shown),
-            single("reward", reward, jnp).astype(jnp.float32),
-            single("terminated", terminated, jnp).astype(bool),
-            single("truncated", truncated, jnp).astype(bool),
+            as_scalar("reward", reward, jnp).astype(jnp.float32),
+            as_scalar("terminated", terminated, jnp).astype(bool),
+            as_scalar("truncated", truncated, jnp).astype(bool),
             {name: x for name, x in reported.items() if name not in flags},
             flags,
         )
 
     def rollout(
-        self, actor: Actor, lanes: Lanes, noise: Float[Array, "T B noise"], key: PRNGKeyArray
-    ) -> tuple[Lanes, Outcome]:
-        def advance(lanes: Lanes, given: tuple[Array, Array]) -> tuple[Lanes, Outcome]:
+        self, actor: Actor, lanes: EnvStates, noise: Float[Array, "T B noise"], key: PRNGKeyArray
+    ) -> tuple[EnvStates, Outcome]:
+        def advance(lanes: EnvStates, given: tuple[Array, Array]) -> tuple[EnvStates, Outcome]:
             noise, keys = given
             seen, first = lanes.seen, lanes.age == 0
-            carry = reset(lanes.carry, first)
+            carry = reset_carry(lanes.carry, first)
             next_carry, action, log_prob = actor.act(carry, seen.observation, seen.mask, noise)
             step = jax.vmap(self.step, (0, 0, 0, None))
             after, reward, terminated, truncated, info, flags = step(
@@ -165,13 +167,13 @@ class Simulation(NamedTuple):
             # Most steps end no episode, and drawing first states costs more than a step does.
             done = row.done
             restarted = jax.lax.cond(
-                most_of_any_run(done.any()),
+                max_over_runs(done.any()),
                 lambda: select(done, self.start(keys[0]), after),
                 lambda: after,
             )
             age, earned = (jnp.where(done, 0, x) for x in (outcome.age, outcome.earned))
             ever = {name: x & ~done for name, x in ever.items()}
-            return Lanes(restarted, next_carry, age, earned, ever), outcome
+            return EnvStates(restarted, next_carry, age, earned, ever), outcome
 
         shape = len(noise), 2, self.problem.envs
         keys = randomness.key_of(randomness.bits(key, (*shape, 2)))

@@ -4,22 +4,24 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tropism.agent.collector import Client, Collector, Share
-from tropism.agent.saving import Progress
-from tropism.drivers.action_log import Journal
+from tropism.agent.collector import Collector, EnvShard, LearnerInterface
+from tropism.agent.saving import ResumeState
+from tropism.drivers.action_log import ActionLog
 from tropism.envs.host import EnvList, HostEnvs, refuse_running_statistics
-from tropism.metrics.accumulator import Tally
+from tropism.metrics.accumulator import MetricsAccumulator
 
 
 class HostDriver:
     """It can pause, and be saved, after any step of any one environment."""
 
-    def __init__(self, learner: Client, envs: HostEnvs, share: Share, *, resumable: bool) -> None:
+    def __init__(
+        self, learner: LearnerInterface, envs: HostEnvs, share: EnvShard, *, resumable: bool
+    ) -> None:
         self._learner, self._envs = learner, envs
         self._collector = Collector(learner, envs.size, share, together=True)
-        self._journal = None
+        self._action_log = None
         if resumable and isinstance(envs, EnvList):
-            self._journal = Journal(envs, self._collector)
+            self._action_log = ActionLog(envs, self._collector)
         self._rollouts_left = 0
         self._turn = 0
         """How many lanes have taken the step in progress."""
@@ -33,14 +35,14 @@ class HostDriver:
     def _reset(self) -> None:
         self._envs.reset(self._learner.env_seed(), self)
 
-    def started(self, lane: int, observation: Any, info: Any, mask: Any) -> None:
-        self._collector.show(lane, self._collector.read(lane, observation, info, mask))
-        if self._journal:
-            self._journal.started(lane)
+    def started(self, env_index: int, observation: Any, info: Any, mask: Any) -> None:
+        self._collector.show(env_index, self._collector.read(env_index, observation, info, mask))
+        if self._action_log:
+            self._action_log.started(env_index)
 
     def stepped(
         self,
-        lane: int,
+        env_index: int,
         observation: Any,
         reward: Any,
         terminated: Any,
@@ -48,22 +50,24 @@ class HostDriver:
         info: Any,
         mask: Any,
     ) -> None:
-        self._collector.record(lane, observation, reward, terminated, truncated, info, mask)
-        if self._journal:
-            self._journal.stepped(lane)
-            self._turn = lane + 1
+        self._collector.record(env_index, observation, reward, terminated, truncated, info, mask)
+        if self._action_log:
+            self._action_log.stepped(env_index)
+            self._turn = env_index + 1
 
-    def cut(self, lane: int) -> None:
-        self._collector.cut(lane)
+    def cut(self, env_index: int) -> None:
+        self._collector.cut(env_index)
 
     @property
-    def amid_row(self) -> bool:
-        return self._collector.tally.steps > 0
+    def row_in_progress(self) -> bool:
+        return self._collector.accumulator.steps > 0
 
-    def run(self, per_row: int, most: int, should_pause: Callable[[], bool]) -> Iterator[Tally]:
+    def run(
+        self, per_row: int, most: int, should_pause: Callable[[], bool]
+    ) -> Iterator[MetricsAccumulator]:
         collector, clock, paused = self._collector, time.perf_counter, False
-        times = collector.tally.times
-        self._rollouts_left = self._rollouts_left if self.amid_row else per_row
+        times = collector.accumulator.times
+        self._rollouts_left = self._rollouts_left if self.row_in_progress else per_row
         self._catch_up()
         while self._rollouts_left and not paused:
             began = clock()
@@ -87,41 +91,43 @@ class HostDriver:
     def _catch_up(self) -> None:
         while self._lagging:
             assert isinstance(self._envs, EnvList)
-            lane = self._lagging[0]
-            self._envs.step_lane(lane, self._collector.pending_action(lane), self)
+            env_index = self._lagging[0]
+            self._envs.step_env(env_index, self._collector.pending_action(env_index), self)
             del self._lagging[0]
         self._turn = 0
 
-    def finish(self) -> Iterator[Tally]:
-        if self.amid_row:
+    def finish(self) -> Iterator[MetricsAccumulator]:
+        if self.row_in_progress:
             self._collector.flush()
-            tally = self._collector.take_tally()
-            tally.seconds = sum(tally.times.values())
-            yield tally
+            accumulator = self._collector.take_accumulator()
+            accumulator.seconds = sum(accumulator.times.values())
+            yield accumulator
 
-    def progress(self) -> Progress:
+    def progress(self) -> ResumeState:
         lagging = self._lagging or list(range(self._turn or self._envs.size, self._envs.size))
         return {
             **self._collector.progress(),
-            **(self._journal.progress() if self._journal else {}),
+            **(self._action_log.progress() if self._action_log else {}),
             "rollouts_left": self._rollouts_left,
             "lagging": lagging,
         }
 
-    def restore(self, progress: Progress) -> str | None:
+    def restore(self, progress: ResumeState) -> str | None:
         envs, collector = self._envs, self._collector
         if not collector.restore(progress):
             self._reset()
             return "the checkpoint holds no rollout that fits them"
         self._rollouts_left = progress.get("rollouts_left", 1)
-        if not (self._journal and isinstance(envs, EnvList)):
-            for lane in range(envs.size):
-                collector.cut(lane)
+        if not (self._action_log and isinstance(envs, EnvList)):
+            for env_index in range(envs.size):
+                collector.cut(env_index)
             self._reset()
             return "a vector environment's episodes cannot be played again"
-        lost = self._journal.replay(progress)
-        for lane in lost:
-            collector.cut(lane)
-            envs.start_again(lane, {"seed": self._learner.env_seed() + lane}, self)
-        self._lagging = [lane for lane in progress.get("lagging", ()) if lane not in lost]
+        lost = self._action_log.replay(progress)
+        for env_index in lost:
+            collector.cut(env_index)
+            envs.reset_to(env_index, {"seed": self._learner.env_seed() + env_index}, self)
+        self._lagging = [
+            env_index for env_index in progress.get("lagging", ()) if env_index not in lost
+        ]
         return next(iter(lost.values()), None)

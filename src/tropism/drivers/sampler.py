@@ -9,11 +9,11 @@ from jaxtyping import Array, PRNGKeyArray
 from tropism.agent.learner import Learner
 from tropism.algorithms import Algorithm
 from tropism.core.types import Metrics
-from tropism.data.trajectory import Trajectory, blank_trajectory
+from tropism.data.trajectory import Trajectory, zero_trajectory
 from tropism.drivers.base import driver_for
-from tropism.envs.factory import Compiled
+from tropism.envs.factory import CompiledEnvs
 from tropism.envs.host import HostEnvs
-from tropism.nn.distributions import Certain, Distribution
+from tropism.nn.distributions import Deterministic, Distribution
 from tropism.nn.heads import Head
 from tropism.nn.network import Network
 from tropism.policy.actor import Actor
@@ -24,7 +24,7 @@ class _Best(Head):
     inner: Head
 
     def __call__(self, features: Array, mask: Array) -> Distribution:
-        return Certain(self.inner(features, mask).mode())
+        return Deterministic(self.inner(features, mask).mode())
 
 
 class _Watching(Algorithm):
@@ -50,20 +50,20 @@ def deterministic(actor: Actor) -> Actor:
     return Actor(actor.normalizer, actor.backbone, _Best(actor.head), actor.actions, actor.scaled)
 
 
-class Gatherer:
+class Sampler:
     """Each call plays `length` steps of each environment, and its episodes go on in the next.
 
     The actors that it is given may differ in their weights, but not in their form.
     """
 
     def __init__(
-        self, actor: Actor, envs: HostEnvs | Compiled, masked: set[str], length: int, seed: int
+        self, actor: Actor, envs: HostEnvs | CompiledEnvs, masked: set[str], length: int, seed: int
     ) -> None:
         """It adds to `masked` the action parts that turn out to have a mask."""
         problem = Problem(actor.normalizer.space, actor.actions, envs.size)
         settings = _Watching(length=length, network=Network(missing=problem.observations.missing))
         self._learner = Learner(settings, problem, seed, masked=masked)
-        blank = blank_trajectory(problem, (length, envs.size), actor.carry_size, np)
+        blank = zero_trajectory(problem, (length, envs.size), actor.carry_size, np)
         self._blank = blank.replace(log_prob=None)
         self._learner.state, self._masked = (actor, self._blank), masked
         self._driver = driver_for(self._learner, envs, resumable=False)

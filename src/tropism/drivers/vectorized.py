@@ -10,11 +10,11 @@ import numpy as np
 
 from tropism.agent import update
 from tropism.agent.learner import Learner
-from tropism.agent.saving import Progress
+from tropism.agent.saving import ResumeState
 from tropism.core import devices
 from tropism.drivers import compiled, compiled_loop
 from tropism.envs.compiled.base import CompiledEnv, pack
-from tropism.metrics.accumulator import Tally
+from tropism.metrics.accumulator import MetricsAccumulator
 from tropism.spaces.space import Problem
 from tropism.utils.errors import Diverged, TropismError
 
@@ -30,9 +30,9 @@ def _start(env: Any, seeds: Any, carry_size: int, static: Static) -> Any:
     jax.jit, static_argnums=5, donate_argnums=0, compiler_options=update.COMPILER_OPTIONS
 )
 def _run(buffers: Any, own: Any, env: Any, per_row: Any, most: Any, static: Static) -> Any:
-    def one(buffers: Any, rest: Any, timetable: Any, lanes: Any, clock: Any) -> Any:
+    def one(buffers: Any, rest: Any, schedule_table: Any, lanes: Any, clock: Any) -> Any:
         return compiled_loop.run(
-            buffers, rest, timetable, env, lanes, clock, per_row, most, *static
+            buffers, rest, schedule_table, env, lanes, clock, per_row, most, *static
         )
 
     return jax.vmap(one)(buffers, *own)
@@ -42,11 +42,11 @@ def _stacked(trees: Sequence[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
-class Fleet:
-    """It holds the learners' states, stacked, and gives them back in `hand_over`."""
+class VectorizedDriver:
+    """It holds the learners' states, stacked, and gives them back in `sync_learners`."""
 
     def __init__(
-        self, learners: Sequence[Learner], env: CompiledEnv, device: devices.Choice
+        self, learners: Sequence[Learner], env: CompiledEnv, device: devices.DeviceName
     ) -> None:
         first, self._learners, self._env = learners[0], learners, pack(env)
         chosen = devices.choose(device, small=False, envs=len(learners), least_each=1)
@@ -56,10 +56,10 @@ class Fleet:
         for learner in learners:
             learner.masked = set(masked)
             learner._warned = first._warned  # So that one warning of an outlier speaks for all.
-        parts = _stacked([update.parted(learner.initial_state()) for learner in learners])
+        parts = _stacked([update.split_state(learner.initial_state()) for learner in learners])
         seeds = np.array([learner.env_seed() for learner in learners], np.uint32)
         lanes = _start(self._env, seeds, first.algorithm.policy(shapes).carry_size, self._static)
-        everything = *parts, _stacked([learner.timetable for learner in learners]), lanes
+        everything = *parts, _stacked([learner.schedule_table for learner in learners]), lanes
         placed = jax.device_put(everything, devices.shared_out(chosen))
         self._buffers, self._rest, self._timetables, self._lanes = placed
         self.failures: dict[int, Diverged] = {}
@@ -69,9 +69,9 @@ class Fleet:
         self.rollouts = 0
         self._rows_per_call = 1
 
-    def run(self, per_row: int, most: int) -> Iterator[tuple[int, Tally]]:
+    def run(self, per_row: int, most: int) -> Iterator[tuple[int, MetricsAccumulator]]:
         """Up to `most` rollouts of every run. It yields each row with the number of its run."""
-        began, clocks = time.perf_counter(), _stacked([x.clock for x in self._learners])
+        began, clocks = time.perf_counter(), _stacked([x.counters for x in self._learners])
         own = self._rest, self._timetables, self._lanes, clocks
         most = min(most, per_row * self._rows_per_call)
         self._buffers, self._rest, (self._lanes, counts, sums) = _run(
@@ -86,24 +86,24 @@ class Fleet:
             try:
                 for row in range(0 if number in self.failures else rows):
                     sums = jax.tree.unflatten(structure, [x[number, row] for x in arrays])
-                    yield number, compiled.account(learner, sums, seconds)
+                    yield number, compiled.record_updates(learner, sums, seconds)
             except Diverged as error:
                 self.failures[number] = error
             except TropismError as error:
                 self.fault = self.fault or TropismError(f"With seed {learner.seed}: {error}")
 
-    def hand_over_weights(self) -> None:
+    def sync_weights(self) -> None:
         """Give each learner its state without the replay, which would take long to copy."""
         rest = jax.device_get(self._rest)
         for number, learner in enumerate(self._learners):
             learner.state = jax.tree.map(lambda x, i=number: x[i], rest).tree()
 
-    def hand_over(self) -> Iterator[Progress]:
+    def sync_learners(self) -> Iterator[ResumeState]:
         """Give each learner in turn its state, and yield what `resume` needs of its lanes."""
         parts, lanes = (
             jax.device_get((self._buffers, self._rest)),
             compiled.named_lanes(self._lanes),
         )
         for number, learner in enumerate(self._learners):
-            learner.state = update.joined(*jax.tree.map(lambda x, i=number: x[i], parts))
+            learner.state = update.join_state(*jax.tree.map(lambda x, i=number: x[i], parts))
             yield {name: x[number, ...] for name, x in lanes.items()}

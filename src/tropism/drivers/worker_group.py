@@ -11,11 +11,19 @@ from typing import Any
 
 from tropism.cluster.factory import is_spark, open_engine, read_cluster
 from tropism.cluster.pool import end_all
-from tropism.cluster.remote import Engine, Failed, Lost, Remote, Reply, last_line, request
+from tropism.cluster.remote import (
+    Engine,
+    ProcessLost,
+    Remote,
+    RemoteError,
+    Reply,
+    last_line,
+    request,
+)
 from tropism.drivers import worker
 from tropism.envs import shared_state
 from tropism.envs.restartable import ONE_EACH
-from tropism.envs.source import Portable
+from tropism.envs.source import EnvSource
 from tropism.utils.credentials import redact, redacting_errors
 from tropism.utils.errors import TropismError, TropismWarning
 from tropism.utils.limits import HOST_ENVS, require_at_most
@@ -33,7 +41,7 @@ _LIGHT = {"JAX_PLATFORMS": "cpu", "OPENBLAS_NUM_THREADS": "1"}
 
 
 @dataclasses.dataclass
-class Staffing:
+class WorkerConfig:
     """The fields are `train`'s arguments."""
 
     workers: int = 0
@@ -60,7 +68,7 @@ class Staffing:
             raise TropismError(f"{given[1]} applies to workers. Add workers=N, or --workers N.")
 
 
-class Hand:
+class WorkerHandle:
     """One worker's place. A thread of its own waits for each answer, in the order of asking."""
 
     def __init__(self, number: int, lanes: range, remote: Remote) -> None:
@@ -76,10 +84,10 @@ class Hand:
         self._deadline = began + seconds
         try:
             return remote.call(asked)
-        except Lost as lost:
+        except ProcessLost as lost:
             silent = time.monotonic() - began
             why = "it did not answer" if silent >= seconds else lost
-            return Reply(None, Lost(why, silent), [])
+            return Reply(None, ProcessLost(why, silent), [])
         finally:
             self._deadline = math.inf
 
@@ -91,13 +99,13 @@ class Hand:
         self._thread.shutdown(cancel_futures=True)
 
 
-class Crew:
+class WorkerGroup:
     """It stands for the environments, which exist in the workers alone."""
 
     repeatable = True
 
     def __init__(
-        self, engine: Engine, source: Portable, size: int, staffing: Staffing, kwargs: Any
+        self, engine: Engine, source: EnvSource, size: int, staffing: WorkerConfig, kwargs: Any
     ) -> None:
         """`kwargs` are the environment's arguments, whose credentials no warning may show."""
         self._kwargs = kwargs
@@ -107,15 +115,15 @@ class Crew:
         usual = _RESTARTS + _RESTARTS_EACH * staffing.workers
         self._most = usual if staffing.max_restarts is None else staffing.max_restarts
         self._engine, self._workers, self.restarts = engine, staffing.workers, 0
-        self.hands: list[Hand] = []
+        self.hands: list[WorkerHandle] = []
 
-    def hire(self) -> None:
+    def start(self) -> None:
         # With fewer cores than workers, each claims a share that packs into whole cores.
         share = math.floor(1e4 / math.ceil(self._workers / self._engine.cores)) / 1e4
         ends = [self.size * number // self._workers for number in range(self._workers + 1)]
         for number in range(self._workers):
             remote = self._engine.start(_LIGHT, cores=share)
-            self.hands.append(Hand(number, range(ends[number], ends[number + 1]), remote))
+            self.hands.append(WorkerHandle(number, range(ends[number], ends[number + 1]), remote))
         asked = {hand: request(worker.make, *self._making(hand)) for hand in self.hands}
         spaces = self.all_of({x: x.ask(asked[x], self._start_seconds) for x in self.hands})
         self.observation_space, self.action_space = spaces[0]
@@ -133,27 +141,27 @@ class Crew:
         seconds = min(self._start_seconds + calls * self.step_seconds, _LONGEST_TIMER)
         try:
             reason: str | None = self.reply(hand.ask(request(worker.conflict), seconds)).result()
-        except Lost as lost:
+        except ProcessLost as lost:
             self.replace(hand, lost, 0)
             asked = request(worker.make, *self._making(hand))
             self.all_of({hand: hand.ask(asked, self._start_seconds)})
             return None
         return reason
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         end_all([hand.remote for hand in self.hands], _GRACE_SECONDS)
         for hand in self.hands:
             hand.close()
 
-    def _making(self, hand: Hand) -> tuple[Any, ...]:
+    def _making(self, hand: WorkerHandle) -> tuple[Any, ...]:
         return self.source, len(hand.lanes), self.step_seconds
 
-    def take_over(self, hand: Hand, beginning: tuple[Any, ...]) -> futures.Future[Reply]:
+    def take_over(self, hand: WorkerHandle, beginning: tuple[Any, ...]) -> futures.Future[Reply]:
         """The first call of a replacement."""
         asked = request(worker.take_over, self._making(hand), beginning)
         return hand.ask(asked, self._start_seconds + self.patience(hand))
 
-    def patience(self, hand: Hand) -> float:
+    def patience(self, hand: WorkerHandle) -> float:
         """Beyond a call's own time, each environment may be made anew, reset and stepped."""
         return 3 * len(hand.lanes) * self.step_seconds + _MARGIN_SECONDS
 
@@ -168,20 +176,20 @@ class Crew:
             self.wait([call])
         return call.result()
 
-    def all_of(self, calls: dict[Hand, futures.Future[Reply]]) -> list[Any]:
+    def all_of(self, calls: dict[WorkerHandle, futures.Future[Reply]]) -> list[Any]:
         """Before training has begun, when a fault is more likely a mistake than bad luck."""
         found = []
         for hand, call in calls.items():
             try:
                 found.append(self.reply(call).result())
-            except Lost as lost:
+            except ProcessLost as lost:
                 raise TropismError(
                     f"Worker {hand.number} could not start: {self._why(lost)}. Try the environment "
                     "without workers. A cluster needs free CPUs, and Tropism on each node."
                 ) from None
         return found
 
-    def _why(self, lost: Lost) -> str:
+    def _why(self, lost: ProcessLost) -> str:
         reason, seconds = lost.args
         slow = f", perhaps because a step took over step_seconds={self.step_seconds:g}"
         return f"{reason}{slow * (seconds >= self.step_seconds)}"
@@ -201,9 +209,9 @@ class Crew:
             stacklevel=1,
         )
 
-    def replace(self, hand: Hand, error: Lost | Failed, steps: int) -> None:
+    def replace(self, hand: WorkerHandle, error: ProcessLost | RemoteError, steps: int) -> None:
         """Give it a new process, whose first call must be `take_over`."""
-        if isinstance(error, Lost):
+        if isinstance(error, ProcessLost):
             self.count(f"At step {steps:,}, worker {hand.number} was lost: {self._why(error)}")
         else:
             what = f"At step {steps:,}, worker {hand.number} raised {last_line(str(error))}"
@@ -218,9 +226,9 @@ class Crew:
 
 
 @contextlib.contextmanager
-def open_crew(
-    source: Any, count: int | None, default: int, kwargs: Any, staffing: Staffing
-) -> Iterator[Crew]:
+def open_workers(
+    source: Any, count: int | None, default: int, kwargs: Any, staffing: WorkerConfig
+) -> Iterator[WorkerGroup]:
     """As `open_envs`. By default each worker gets as many environments as every other."""
     workers = staffing.workers
     size = count or math.ceil(default / workers) * workers
@@ -230,11 +238,11 @@ def open_crew(
             f"There are {size} environments in all, which cannot keep workers={workers} busy. "
             "Raise envs, or lower workers."
         )
-    portable = Portable.of(source, kwargs)
+    portable = EnvSource.of(source, kwargs)
     with redacting_errors(kwargs), open_engine(staffing.cluster) as engine:
-        crew = Crew(engine, portable, size, staffing, kwargs)
+        group = WorkerGroup(engine, portable, size, staffing, kwargs)
         try:
-            crew.hire()
-            yield crew
+            group.start()
+            yield group
         finally:
-            crew.dismiss()
+            group.close()

@@ -37,7 +37,7 @@ REGISTERED_ELSEWHERE: dict[str, Callable[[], EnvSpec]] = {}
 """By id, what loads the registrations of the process that sent this one an environment."""
 
 
-class Compiled:
+class CompiledEnvs:
     """`size` copies of a compiled environment."""
 
     def __init__(self, env: CompiledEnv, size: int) -> None:
@@ -47,9 +47,9 @@ class Compiled:
         self.action_space = env.action_space
 
 
-def on_host(envs: HostEnvs | Compiled) -> HostEnvs:
+def on_host(envs: HostEnvs | CompiledEnvs) -> HostEnvs:
     """Environments that Python steps: of a compiled kind, one."""
-    return EnvList([AsGymnasium(envs.env)]) if isinstance(envs, Compiled) else envs
+    return EnvList([AsGymnasium(envs.env)]) if isinstance(envs, CompiledEnvs) else envs
 
 
 def is_factory(source: Any) -> bool:
@@ -66,7 +66,7 @@ def takes_arguments(source: Any) -> bool:
 @contextlib.contextmanager
 def open_envs(
     source: Any, count: int | None, default: int, kwargs: Mapping[str, Any] | None
-) -> Iterator[HostEnvs | Compiled]:
+) -> Iterator[HostEnvs | CompiledEnvs]:
     """`count` environments, or `default` if that is None and the source leaves it open.
 
     Those made here are closed on exit. Those that the user made stay open.
@@ -88,7 +88,7 @@ def open_envs(
                 stack.callback(env.close)
             envs = stack.enter_context(open_vector(env))
         elif not isinstance(env, gymnasium.Env) or not _accepts(env.step, "action"):
-            yield Compiled(_compiled(env), count or default)
+            yield CompiledEnvs(_compiled(env), count or default)
             return
         elif factory is None:
             _require_gymnasium_interface(env)

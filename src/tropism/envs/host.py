@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from tropism.envs.rng_state import Origin
+from tropism.envs.rng_state import ResetState
 from tropism.envs.seeding import Seeder
 from tropism.envs.wrappers import explain_old_interface, require_no_running_statistics
 from tropism.spaces.masks import INFO_KEYS, find_mask
@@ -21,11 +21,11 @@ Env = gymnasium.Env[Any, Any]
 class Listener(Protocol):
     """Hears of each event at once, before the environment can overwrite its buffers."""
 
-    def started(self, lane: int, observation: Any, info: Any, mask: Any) -> None: ...
+    def started(self, env_index: int, observation: Any, info: Any, mask: Any) -> None: ...
 
     def stepped(
         self,
-        lane: int,
+        env_index: int,
         observation: Any,
         reward: Any,
         terminated: Any,
@@ -54,7 +54,7 @@ class HostEnvs(Protocol):
         """Start new episodes where the last step ended them. Call it between two steps."""
 
 
-def masker_of(env: Env) -> Callable[[], Any] | None:
+def mask_function(env: Env) -> Callable[[], Any] | None:
     """What asks the environment for its mask, be `action_masks` a method or a property."""
     name = "action_masks"
     if not (hasattr(type(env.unwrapped), name) or env.has_wrapper_attr(name)):
@@ -70,60 +70,62 @@ class EnvList:
         self.observation_space = envs[0].observation_space
         self.action_space = envs[0].action_space
         self.envs = envs
-        self._maskers = [masker_of(env) for env in envs]
+        self._maskers = [mask_function(env) for env in envs]
         self._ended: list[int] = []
         self._seeders = [Seeder(env) for env in envs]
-        self.repeatable = self.keep_origins = False
-        self.origins: list[Origin] = [{} for _ in envs]
-        """Of each lane's latest episode. It is whole only with `keep_origins`."""
+        self.repeatable = self.keep_reset_states = False
+        self.reset_states: list[ResetState] = [{} for _ in envs]
+        """Of each lane's latest episode. It is whole only with `keep_reset_states`."""
 
     def reset(self, seed: int, listener: Listener) -> None:
-        for lane in range(self.size):
-            self.start_again(lane, {"seed": seed + lane}, listener)
+        for env_index in range(self.size):
+            self.reset_to(env_index, {"seed": seed + env_index}, listener)
 
     def step(self, actions: Sequence[Any], listener: Listener) -> None:
-        for lane, action in enumerate(actions):
-            self.step_lane(lane, action, listener)
+        for env_index, action in enumerate(actions):
+            self.step_env(env_index, action, listener)
 
-    def step_lane(self, lane: int, action: Any, listener: Listener) -> None:
+    def step_env(self, env_index: int, action: Any, listener: Listener) -> None:
         try:
-            result = self.envs[lane].step(action)
+            result = self.envs[env_index].step(action)
         except ValueError as error:
             explain_old_interface(error)
             raise
         if type(result) is not tuple or len(result) != 5:  # The usual case spares a call.
             require_result(result, "step", STEP)
         observation, reward, terminated, truncated, info = result
-        ask = self._maskers[lane]  # It need not work once an episode has terminated.
+        ask = self._maskers[env_index]  # It need not work once an episode has terminated.
         mask = None if ask is None or terminated else find_mask(observation, info, ask)
-        listener.stepped(lane, observation, reward, terminated, truncated, info, mask)
+        listener.stepped(env_index, observation, reward, terminated, truncated, info, mask)
         if terminated or truncated:
-            self._ended.append(lane)
+            self._ended.append(env_index)
 
     def restart(self, listener: Listener) -> None:
         while self._ended:
             self._start(self._ended[0], None, listener)
 
-    def start_again(self, lane: int, origin: Origin, listener: Listener) -> None:
+    def reset_to(self, env_index: int, origin: ResetState, listener: Listener) -> None:
         """Start the episode of this origin, whatever the lane has done so far."""
-        self._start(lane, origin, listener)
+        self._start(env_index, origin, listener)
 
-    def _start(self, lane: int, origin: Origin | None, listener: Listener) -> None:
+    def _start(self, env_index: int, origin: ResetState | None, listener: Listener) -> None:
         """Without an origin, the lane's next episode starts."""
-        seeder = self._seeders[lane]
+        seeder = self._seeders[env_index]
         if origin is None:
             origin, (observation, info) = seeder.follow(
-                self.origins[lane], replayable=self.keep_origins
+                self.reset_states[env_index], replayable=self.keep_reset_states
             )
         else:
             observation, info = seeder.start(origin)
-        listener.started(lane, observation, info, find_mask(observation, info, self._maskers[lane]))
-        self.origins[lane] = origin
-        if lane in self._ended:
-            self._ended.remove(lane)
+        listener.started(
+            env_index, observation, info, find_mask(observation, info, self._maskers[env_index])
+        )
+        self.reset_states[env_index] = origin
+        if env_index in self._ended:
+            self._ended.remove(env_index)
 
 
-class Vector:
+class VectorEnvs:
     """A vector environment in any of Gymnasium's three autoreset modes."""
 
     def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
@@ -151,13 +153,13 @@ class Vector:
         dummy = self._ended.copy()  # Only in next-step mode can a lane still be ended here.
         self._start(dummy, listener)
         self._ended = np.logical_or(terminated, truncated) & ~dummy
-        for lane in np.flatnonzero(~dummy).tolist():
-            if self._mode is AutoresetMode.SAME_STEP and self._ended[lane]:
-                observation, info, mask = *self._final(infos, lane), None
+        for env_index in np.flatnonzero(~dummy).tolist():
+            if self._mode is AutoresetMode.SAME_STEP and self._ended[env_index]:
+                observation, info, mask = *self._final(infos, env_index), None
             else:
-                observation, info, mask = self._seen(lane, ask=not terminated[lane])
-            ends = terminated[lane], truncated[lane]
-            listener.stepped(lane, observation, rewards[lane], *ends, info, mask)
+                observation, info, mask = self._seen(env_index, ask=not terminated[env_index])
+            ends = terminated[env_index], truncated[env_index]
+            listener.stepped(env_index, observation, rewards[env_index], *ends, info, mask)
 
     def restart(self, listener: Listener) -> None:
         if self._mode is AutoresetMode.NEXT_STEP or not self._ended.any():
@@ -177,23 +179,27 @@ class Vector:
     def _see(self, observations: Any, infos: Any) -> None:
         self._latest = observations, infos, self._maskers()
 
-    def _seen(self, lane: int, *, ask: bool = True) -> tuple[Any, Any, Any]:
+    def _seen(self, env_index: int, *, ask: bool = True) -> tuple[Any, Any, Any]:
         observations, infos, maskers = self._latest
-        observation, info = _row(observations, lane), self._info(infos, lane)
-        return observation, info, find_mask(observation, info, maskers[lane] if ask else None)
+        observation, info = _row(observations, env_index), self._info(infos, env_index)
+        return observation, info, find_mask(observation, info, maskers[env_index] if ask else None)
 
-    def _final(self, infos: Any, lane: int) -> tuple[Any, Any]:
+    def _final(self, infos: Any, env_index: int) -> tuple[Any, Any]:
         if isinstance(infos, list):
-            return infos[lane]["final_obs"], infos[lane].get("final_info", {})
-        return infos["final_obs"][lane], self._info(infos.get("final_info", {}), lane)
+            return infos[env_index]["final_obs"], infos[env_index].get("final_info", {})
+        return infos["final_obs"][env_index], self._info(infos.get("final_info", {}), env_index)
 
-    def _info(self, infos: Any, lane: int) -> Any:
+    def _info(self, infos: Any, env_index: int) -> Any:
         """Under DictInfoToList, `infos` is a list with one dict for each lane."""
-        return infos[lane] if isinstance(infos, list) else _row(_per_lane(infos, self.size), lane)
+        return (
+            infos[env_index]
+            if isinstance(infos, list)
+            else _row(_per_lane(infos, self.size), env_index)
+        )
 
     def _start(self, lanes: Any, listener: Listener) -> None:
-        for lane in np.flatnonzero(lanes).tolist():
-            listener.started(lane, *self._seen(lane))
+        for env_index in np.flatnonzero(lanes).tolist():
+            listener.started(env_index, *self._seen(env_index))
         self._ended = np.zeros(self.size, bool)
 
 
@@ -206,25 +212,30 @@ def _vector_maskers(env: VectorEnv[Any, Any, Any]) -> Callable[[], Sequence[Any]
         fetch = (lambda: list(inner.call("action_masks"))) if has_masks else None
     if fetch is None:
         local = isinstance(inner, SyncVectorEnv)
-        singles = [masker_of(single) for single in inner.envs] if local else [None] * env.num_envs
+        singles = (
+            [mask_function(single) for single in inner.envs] if local else [None] * env.num_envs
+        )
         return lambda: singles
 
     def maskers() -> Sequence[Any]:
         batch = functools.cache(fetch)
-        return [lambda lane=lane: _row(batch(), lane) for lane in range(env.num_envs)]
+        return [
+            lambda env_index=env_index: _row(batch(), env_index)
+            for env_index in range(env.num_envs)
+        ]
 
     return maskers
 
 
-def _row(batch: Any, lane: int) -> Any:
+def _row(batch: Any, env_index: int) -> Any:
     """One lane of a batched value, without the keys that Gymnasium flags as absent for it."""
     if isinstance(batch, Mapping):
         flags = {key: batch[f"_{key}"] for key in batch if f"_{key}" in batch}
-        hidden = {f"_{key}" for key in flags} | {key for key in flags if not flags[key][lane]}
-        return {key: _row(part, lane) for key, part in batch.items() if key not in hidden}
+        hidden = {f"_{key}" for key in flags} | {key for key in flags if not flags[key][env_index]}
+        return {key: _row(part, env_index) for key, part in batch.items() if key not in hidden}
     if isinstance(batch, tuple):
-        return tuple(_row(part, lane) for part in batch)
-    return None if batch is None else batch[lane]
+        return tuple(_row(part, env_index) for part in batch)
+    return None if batch is None else batch[env_index]
 
 
 def _per_lane(infos: Mapping[str, Any], size: int) -> dict[str, Any]:
@@ -236,16 +247,16 @@ def _per_lane(infos: Mapping[str, Any], size: int) -> dict[str, Any]:
     }
 
 
-def singles_of(envs: object) -> Sequence[Env]:
+def single_envs(envs: object) -> Sequence[Env]:
     """The single environments, where they are in this process."""
     if isinstance(envs, EnvList):
         return envs.envs
-    if isinstance(envs, Vector) and isinstance(inner := envs.env.unwrapped, SyncVectorEnv):
+    if isinstance(envs, VectorEnvs) and isinstance(inner := envs.env.unwrapped, SyncVectorEnv):
         return inner.envs
     return ()
 
 
 def refuse_running_statistics(envs: object) -> None:
     """Raise for a wrapper such as NormalizeObservation, among environments of any kind."""
-    for env in [envs.env] if isinstance(envs, Vector) else singles_of(envs):
+    for env in [envs.env] if isinstance(envs, VectorEnvs) else single_envs(envs):
         require_no_running_statistics(env)

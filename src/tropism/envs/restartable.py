@@ -9,10 +9,10 @@ from typing import Any
 
 from tropism.envs import shared_state
 from tropism.envs.factory import on_host
-from tropism.envs.host import Env, EnvList, Listener, masker_of
-from tropism.envs.rng_state import Origin
+from tropism.envs.host import Env, EnvList, Listener, mask_function
+from tropism.envs.rng_state import ResetState
 from tropism.envs.seeding import Seeder
-from tropism.envs.source import Portable
+from tropism.envs.source import EnvSource
 from tropism.utils.errors import TropismError
 
 _SLACK = 0.1
@@ -23,14 +23,14 @@ _PAUSES = (0.0, 2.0, 8.0, 30.0)
 ONE_EACH = "Give each worker a single copy, by setting envs to the number of workers."
 
 
-class Tended(EnvList):
+class RestartableEnvs(EnvList):
     """An exception in a simulator does not pass: its lane rests until `restart` makes it anew.
 
     A step or a reset that takes over `seconds` ends the process, after showing where it hangs.
     """
 
     def __init__(
-        self, source: Portable, size: int, seconds: float, making_seconds: float | None = None
+        self, source: EnvSource, size: int, seconds: float, making_seconds: float | None = None
     ) -> None:
         """Making one is limited too, if it is known how long that may take."""
         self._source, self._seconds, self._set_at = source, seconds, -float("inf")
@@ -38,8 +38,8 @@ class Tended(EnvList):
         self.making_seconds, began = making_seconds, time.monotonic()
         self._made: list[Env] = []
         try:
-            for lane in range(size):
-                self._made.append(self._make(lane))
+            for env_index in range(size):
+                self._made.append(self._make(env_index))
         except Exception as error:
             self.close()
             if self._made:
@@ -56,11 +56,11 @@ class Tended(EnvList):
         """Plus its lane, the seed of an environment that is made anew."""
         self._broken: set[int] = set()
 
-    def _make(self, lane: int) -> Env:
+    def _make(self, env_index: int) -> Env:
         if self.making_seconds is not None:
             faulthandler.dump_traceback_later(self.making_seconds, exit=True, file=2)
         try:
-            opened = on_host(self._stacks[lane].enter_context(self._source.open()))
+            opened = on_host(self._stacks[env_index].enter_context(self._source.open()))
         finally:
             self.rest()
         if not isinstance(opened, EnvList) or opened.size > 1:
@@ -87,7 +87,7 @@ class Tended(EnvList):
             if self.size > 1:
                 return shared_state.conflict(self._made[0], self._made[1], self._watch)
             try:
-                other = Tended(self._source, 1, self._seconds, self.making_seconds)
+                other = RestartableEnvs(self._source, 1, self._seconds, self.making_seconds)
             except Exception as error:
                 return f"A second copy of the environment could not be made ({error!r})"
             with contextlib.closing(other):
@@ -104,43 +104,45 @@ class Tended(EnvList):
             faulthandler.dump_traceback_later((1 + _SLACK) * self._seconds, exit=True, file=2)
             self._set_at = now
 
-    def _guarded(self, lane: int, work: Callable[..., None], *arguments: Any) -> None:
+    def _guarded(self, env_index: int, work: Callable[..., None], *arguments: Any) -> None:
         self._watch()
         try:
-            work(lane, *arguments)
+            work(env_index, *arguments)
         except Exception as error:
             if isinstance(error, TropismError) or self.on_crash is None:
                 raise
-            self._broken.add(lane)
-            self._failures[lane] += 1
-            self._ended = [other for other in self._ended if other != lane]
-            self.on_crash(lane, traceback.format_exc())
+            self._broken.add(env_index)
+            self._failures[env_index] += 1
+            self._ended = [other for other in self._ended if other != env_index]
+            self.on_crash(env_index, traceback.format_exc())
 
-    def step_lane(self, lane: int, action: Any, listener: Listener) -> None:
-        if lane not in self._broken:
-            self._guarded(lane, super().step_lane, action, listener)
-            self._failures[lane] *= lane in self._broken
+    def step_env(self, env_index: int, action: Any, listener: Listener) -> None:
+        if env_index not in self._broken:
+            self._guarded(env_index, super().step_env, action, listener)
+            self._failures[env_index] *= env_index in self._broken
 
-    def _start(self, lane: int, origin: Origin | None, listener: Listener) -> None:
-        self._guarded(lane, super()._start, origin, listener)
+    def _start(self, env_index: int, origin: ResetState | None, listener: Listener) -> None:
+        self._guarded(env_index, super()._start, origin, listener)
 
     def restart(self, listener: Listener) -> None:
         if self._broken:  # A server that is down needs time, not more attempts.
             self.rest()
-            failures = min(max(self._failures[lane] for lane in self._broken), len(_PAUSES))
+            failures = min(
+                max(self._failures[env_index] for env_index in self._broken), len(_PAUSES)
+            )
             time.sleep(min(_PAUSES[failures - 1], self._seconds))
-        for lane in sorted(self._broken):
-            self._broken.remove(lane)
-            self._guarded(lane, self._renew, listener)
+        for env_index in sorted(self._broken):
+            self._broken.remove(env_index)
+            self._guarded(env_index, self._renew, listener)
         super().restart(listener)
 
-    def _renew(self, lane: int, listener: Listener) -> None:
-        self._remake(lane)
-        self.start_again(lane, {"seed": self.next_seed + lane}, listener)
+    def _renew(self, env_index: int, listener: Listener) -> None:
+        self._remake(env_index)
+        self.reset_to(env_index, {"seed": self.next_seed + env_index}, listener)
 
-    def _remake(self, lane: int) -> None:
+    def _remake(self, env_index: int) -> None:
         with contextlib.suppress(Exception):  # What has crashed may not close either.
-            self._stacks[lane].close()
-        self._made[lane] = self._make(lane)
-        self._maskers[lane] = masker_of(self._made[lane])
-        self._seeders[lane] = Seeder(self._made[lane])
+            self._stacks[env_index].close()
+        self._made[env_index] = self._make(env_index)
+        self._maskers[env_index] = mask_function(self._made[env_index])
+        self._seeders[env_index] = Seeder(self._made[env_index])

@@ -12,7 +12,7 @@ from tropism.envs.wrappers import layers
 
 Generator = np.random.Generator | np.random.RandomState | random.Random
 
-Origin = dict[str, Any]
+ResetState = dict[str, Any]
 """The `seed` of the environment's first reset. A later episode also has its number, `episode`, or
 the states of the `generators` if its reset had no seed."""
 
@@ -37,7 +37,7 @@ def generator_states(env: gymnasium.Env[Any, Any]) -> dict[str, Any]:
     return states
 
 
-def as_json(origin: Origin) -> Origin:
+def as_json(origin: ResetState) -> ResetState:
     return json.loads(json.dumps(origin, default=np.ndarray.tolist))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tropism.envs.rng_state import Origin, generator_states, set_generator_states
+from tropism.envs.rng_state import ResetState, generator_states, set_generator_states
 from tropism.envs.wrappers import Env, explain_old_interface, is_standard, layers
 from tropism.spaces.validation import RESET, require_result
 from tropism.utils.errors import TropismWarning
@@ -21,7 +21,7 @@ _TRIAL_SEEDS = 12
 _SLOW_SECONDS = 0.1
 
 
-def episode_seed(origin: Origin) -> int:
+def episode_seed(origin: ResetState) -> int:
     """Later episodes have seeds from 2**30 to 2**31, apart from first ones and evaluations."""
     if "episode" not in origin:
         return int(origin["seed"])
@@ -52,7 +52,7 @@ class Seeder:
         """What the first seeded reset showed."""
         self._seconds: list[float] = []
 
-    def start(self, origin: Origin) -> tuple[Any, ...]:
+    def start(self, origin: ResetState) -> tuple[Any, ...]:
         """Start the episode of this origin, whatever the environment has done so far."""
         if "generators" in origin:
             self._reset(origin["seed"])  # This may be what creates them.
@@ -63,7 +63,7 @@ class Seeder:
             return result
         return self._reset(episode_seed(origin))
 
-    def follow(self, origin: Origin, *, replayable: bool) -> tuple[Origin, tuple[Any, ...]]:
+    def follow(self, origin: ResetState, *, replayable: bool) -> tuple[ResetState, tuple[Any, ...]]:
         """Start the episode after that of this origin. Return its origin and what `reset` gave.
 
         The states of the generators take time to read, and are left out unless `replayable`.
@@ -77,7 +77,7 @@ class Seeder:
             return {"seed": origin["seed"], "generators": states}, self._reset(None)
         return seeded, self._reset(episode_seed(seeded))
 
-    def _try(self, origin: Origin) -> tuple[Any, ...] | None:
+    def _try(self, origin: ResetState) -> tuple[Any, ...] | None:
         """Decide whether to seed every reset. Return the start of this origin if it is the last.
 
         A seed rewinds the simulator if something moved on in the reset without one, and every

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from tropism.core.types import HostArray
-from tropism.envs.host import HostEnvs, masker_of, singles_of
+from tropism.envs.host import HostEnvs, mask_function, single_envs
 from tropism.envs.wrappers import Env, is_standard
 from tropism.spaces import masks
-from tropism.spaces.leaf import Bits, Choice
+from tropism.spaces.leaf import BinaryLeaf, DiscreteLeaf
 from tropism.spaces.space import ActionSpace
 
 MOST_CALLS, _FEWEST_CALLS, _SECONDS = 17, 3, 0.25
@@ -33,7 +33,7 @@ SHARED = (
 
 def interfere(a: HostEnvs, b: HostEnvs) -> bool:
     """Whether playing in one would disturb the episodes of the other. It resets both."""
-    ours, theirs = singles_of(a), singles_of(b)
+    ours, theirs = single_envs(a), single_envs(b)
     if not (ours and theirs):
         return getattr(a, "env", a) is getattr(b, "env", b)
     if any(x.unwrapped is y.unwrapped for x in ours for y in theirs):
@@ -109,11 +109,11 @@ class _Trial:
             found.append(next(results))
         return found
 
-    def _results(self, lane: int) -> Iterator[HostArray]:
-        env, generator = self._envs[lane], np.random.default_rng(lane)
+    def _results(self, env_index: int) -> Iterator[HostArray]:
+        env, generator = self._envs[env_index], np.random.default_rng(env_index)
         result: Any = None
         try:
-            actions, ask, ended = ActionSpace(env.action_space), masker_of(env), True
+            actions, ask, ended = ActionSpace(env.action_space), mask_function(env), True
             while True:
                 # Copies may well draw from the global generators, which is no state of theirs.
                 seed = int(generator.integers(2**30))
@@ -129,7 +129,7 @@ class _Trial:
                 yield np.concatenate([np.zeros(1), *_numbers(result[:-1])])
         except Exception as error:  # Training reports it in its place, if it comes again.
             self.error = error
-            self.refusals[lane] += result is None
+            self.refusals[env_index] += result is None
         yield from itertools.repeat(np.array([np.inf]))
 
 
@@ -146,10 +146,10 @@ def _legal_action(actions: ActionSpace, mask: Any, generator: np.random.Generato
     legal, parts = masks.join_mask(actions, masks.split_mask(actions, mask)), []
     for leaf, flags in zip(actions.leaves, actions.mask_slices, strict=True):
         scores = legal[flags] * generator.uniform(1, 2, leaf.mask_size)
-        if isinstance(leaf, Choice):
+        if isinstance(leaf, DiscreteLeaf):
             options = np.split(scores, leaf.counts.cumsum()[:-1])
             parts.append(np.array([x.argmax() for x in options]))
-        elif isinstance(leaf, Bits):
+        elif isinstance(leaf, BinaryLeaf):
             parts.append(scores > 1.5)
         else:
             parts.append(generator.uniform(-1, 1, leaf.size))
@@ -158,7 +158,7 @@ def _legal_action(actions: ActionSpace, mask: Any, generator: np.random.Generato
 
 def reset_overwrites(env: Env) -> bool:
     """Whether a reset changes the observation that the step before it returned."""
-    actions, ask = ActionSpace(env.action_space), masker_of(env)
+    actions, ask = ActionSpace(env.action_space), mask_function(env)
     generator = np.random.default_rng(0)
     observation, info = env.reset(seed=0)
     for seed in range(1, _FEWEST_CALLS + 1):

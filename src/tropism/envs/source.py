@@ -9,13 +9,13 @@ from typing import Any, Self
 import gymnasium
 
 from tropism.cluster.remote import pack, unpack
-from tropism.envs.factory import REGISTERED_ELSEWHERE, Compiled, open_envs
+from tropism.envs.factory import REGISTERED_ELSEWHERE, CompiledEnvs, open_envs
 from tropism.envs.host import HostEnvs
 from tropism.utils.errors import TropismError
 
 
 @dataclasses.dataclass(frozen=True)
-class Portable:
+class EnvSource:
     """Each `open` unpacks it anew, so an instance stands for copies of itself."""
 
     _packed: bytes
@@ -41,7 +41,7 @@ class Portable:
         return source, kwargs
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[HostEnvs | Compiled]:
+    def open(self) -> Iterator[HostEnvs | CompiledEnvs]:
         """One environment, unless the source makes a vector of them."""
         source, kwargs = self.unpacked()
         with contextlib.ExitStack() as stack:

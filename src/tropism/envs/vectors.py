@@ -11,8 +11,8 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from tropism.envs import shared_state
-from tropism.envs.host import EnvList, HostEnvs, Vector
-from tropism.envs.rng_state import Origin
+from tropism.envs.host import EnvList, HostEnvs, VectorEnvs
+from tropism.envs.rng_state import ResetState
 from tropism.envs.seeding import Seeder
 from tropism.envs.wrappers import Env
 from tropism.spaces.space import Space
@@ -26,7 +26,7 @@ def open_vector(env: VectorEnv[Any, Any, Any]) -> Iterator[HostEnvs]:
     if not isinstance(inner, SyncVectorEnv):
         if isinstance(inner, AsyncVectorEnv) and inner.autoreset_mode is AutoresetMode.SAME_STEP:
             _require_fresh_observations(inner)
-        yield Vector(env)
+        yield VectorEnvs(env)
         return
     singles, reason = inner.envs, _conflict(inner.envs)
     if type(env) is SyncVectorEnv:  # It adds only cost and dummy steps to its environments.
@@ -38,7 +38,7 @@ def open_vector(env: VectorEnv[Any, Any, Any]) -> Iterator[HostEnvs]:
         raise TropismError(f"{reason}. Give each its own state, or use an AsyncVectorEnv.")
     inner.envs = [_InsideVector(single) for single in singles]
     try:
-        yield Vector(env)
+        yield VectorEnvs(env)
     finally:
         inner.envs = singles
 
@@ -68,7 +68,7 @@ class _InsideVector(gymnasium.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self._seeder = Seeder(env)
         self._space = Space(env.observation_space)
-        self._origin: Origin | None = None
+        self._origin: ResetState | None = None
         self._observation: Any = None
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, ...]:

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from tropism.agent.agent import Agent
 from tropism.algorithms.common.rewards import RewardTransform
 from tropism.core import randomness
-from tropism.core.schedules import Timetable
+from tropism.core.schedules import ScheduleTable
 from tropism.data.buffers import split_buffers
-from tropism.data.trajectory import Trajectory, blank_trajectory
+from tropism.data.trajectory import Trajectory, zero_trajectory
 from tropism.nn.distributions import Bernoulli, Categorical, Product
 from tropism.nn.joint import Mixture
-from tropism.spaces.leaf import Box
+from tropism.spaces.leaf import BoxLeaf
 from tropism.spaces.validation import read_observation
 from tropism.utils.errors import TropismWarning
 
@@ -62,7 +62,7 @@ def appraise(
     readings = [read_observation(problem, earlier, None, None, None) for earlier in history]
     readings.append(read_observation(problem, observation, info, mask, learner.masked))
     length = 2 ** (len(readings) - 1).bit_length()  # So that few lengths are compiled.
-    rows: Any = blank_trajectory(problem, (length, 1), actor.backbone.carry_size, np)
+    rows: Any = zero_trajectory(problem, (length, 1), actor.backbone.carry_size, np)
     for t, reading in enumerate(readings):
         for field, value in zip(rows.observation.values(), reading.fields, strict=True):
             field[t, 0] = value
@@ -71,7 +71,7 @@ def appraise(
     if (rewards := learner.rewards) is not None:
         _warn_of_doubt(jax.device_get(rewards), len(readings) - 1)
     state = split_buffers(learner.state)[1]
-    found = jax.device_get(_appraise(learner.timetable, state, rows, len(readings) - 1))
+    found = jax.device_get(_appraise(learner.schedule_table, state, rows, len(readings) - 1))
     action, value, probabilities, q_values, samples = found
     leaves = {leaf.name: leaf for leaf in problem.actions.leaves}
     spreads = zip(leaves.values(), problem.actions.to_user(samples, actor.scaled), strict=True)
@@ -80,7 +80,9 @@ def appraise(
         value=None if value is None else float(value),
         probabilities={k: x.reshape(*leaves[k].shape, -1) for k, x in probabilities.items()},
         q_values={k: x.reshape(*leaves[k].shape, -1) for k, x in q_values.items()},
-        std={leaf.name: x.std(0) for leaf, x in spreads if isinstance(leaf, Box) and len(x) > 1},
+        std={
+            leaf.name: x.std(0) for leaf, x in spreads if isinstance(leaf, BoxLeaf) and len(x) > 1
+        },
     )
 
 
@@ -101,8 +103,10 @@ def _warn_of_doubt(rewards: RewardTransform, step: int) -> None:
 
 
 @jax.jit
-def _appraise(timetable: Timetable, state: Any, rows: Trajectory, t: int) -> tuple[Any, ...]:
-    algorithm = timetable.at(0)
+def _appraise(
+    schedule_table: ScheduleTable, state: Any, rows: Trajectory, t: int
+) -> tuple[Any, ...]:
+    algorithm = schedule_table.at(0)
     actor = algorithm.policy(state)
     policy = actor.distribution(rows)
     values = algorithm.values(state, rows.replace(action=policy.mode()))

@@ -18,19 +18,19 @@ from gymnasium.spaces import Discrete
 from tropism.algorithms import CATALOG
 from tropism.core.types import HostArray
 from tropism.envs import rng_state
-from tropism.envs.factory import Compiled, on_host, open_envs
-from tropism.envs.host import EnvList, HostEnvs, refuse_running_statistics, singles_of
+from tropism.envs.factory import CompiledEnvs, on_host, open_envs
+from tropism.envs.host import EnvList, HostEnvs, refuse_running_statistics, single_envs
 from tropism.evaluation import field_checks
 from tropism.evaluation.model_summary import kind_of, numbers
 from tropism.nn.field_warnings import named_elements
 from tropism.nn.network import Network
 from tropism.nn.normalization import image_axis
 from tropism.policy.random_policy import random_policy
-from tropism.spaces.leaf import Box, Leaf
+from tropism.spaces.leaf import BoxLeaf, Leaf
 from tropism.spaces.masks import find_mask
 from tropism.spaces.space import ActionSpace, Problem, Space
 from tropism.spaces.validation import (
-    located,
+    locate_error,
     read_flag,
     read_observation,
     read_reward,
@@ -40,7 +40,7 @@ from tropism.utils.credentials import redact
 from tropism.utils.errors import TropismError, TropismWarning
 from tropism.utils.parsing import read_count, read_number
 
-Opening = Callable[[int], AbstractContextManager[HostEnvs | Compiled]]
+Opening = Callable[[int], AbstractContextManager[HostEnvs | CompiledEnvs]]
 """Opens the environment anew, with this many copies if it can be copied."""
 
 _OTHER_SEED = 10**6
@@ -110,14 +110,14 @@ def _check(
         leaves = (*problem.observations.leaves, *problem.actions.leaves)
         found = Findings(["Spaces", *(f"  {x.name}: {kind_of(x)}" for x in leaves)], [], [])
         if isinstance(envs, EnvList):
-            envs.keep_origins = True
+            envs.keep_reset_states = True
         trial = _Trial(problem, envs)
         try:
             trial.play(steps, np.inf if seconds is None else seconds)
         except TropismError as error:
             found.errors.append(_with_advice_on_missing(str(error)))
         _report_values(trial, found)
-        _report_episodes(trial, found, compiled=isinstance(opened, Compiled))
+        _report_episodes(trial, found, compiled=isinstance(opened, CompiledEnvs))
         try:
             refuse_running_statistics(envs)
         except TropismError as error:
@@ -176,14 +176,14 @@ class _Trial:
                 self.seconds += time.perf_counter()
             self.rounds += 1
 
-    def started(self, lane: int, observation: Any, info: Any, mask: Any) -> None:
-        self._earned[lane], self._ages[lane] = 0.0, 0
-        self.episode = self.episode if lane else []
-        self._see(lane, observation, info, mask, None)
+    def started(self, env_index: int, observation: Any, info: Any, mask: Any) -> None:
+        self._earned[env_index], self._ages[env_index] = 0.0, 0
+        self.episode = self.episode if env_index else []
+        self._see(env_index, observation, info, mask, None)
 
     def stepped(
         self,
-        lane: int,
+        env_index: int,
         observation: Any,
         reward: Any,
         terminated: Any,
@@ -191,10 +191,10 @@ class _Trial:
         info: Any,
         mask: Any,
     ) -> None:
-        self._ages[lane] += 1
-        self._see(lane, observation, info, mask, (reward, terminated, truncated))
+        self._ages[env_index] += 1
+        self._see(env_index, observation, info, mask, (reward, terminated, truncated))
 
-    def _see(self, lane: int, observation: Any, info: Any, mask: Any, outcome: Any) -> None:
+    def _see(self, env_index: int, observation: Any, info: Any, mask: Any, outcome: Any) -> None:
         began, reward, terminated, done = time.perf_counter(), 0.0, False, False
         try:
             if outcome:
@@ -202,33 +202,35 @@ class _Trial:
                 done = read_flag("truncated", outcome[2]) or terminated
             required = None if done else self.masked
             if terminated:
-                reading = read_terminal(self.problem, observation, info, mask, self._fields[lane])
+                reading = read_terminal(
+                    self.problem, observation, info, mask, self._fields[env_index]
+                )
             else:
                 reading = read_observation(self.problem, observation, info, mask, required)
         except TropismError as error:
-            raise located(error, lane, self._ages[lane]) from None
+            raise locate_error(error, env_index, self._ages[env_index]) from None
         if reading.masked and not self.masked:
             places = {"the observation": (observation, None), "info": (None, info)}
             sources = [name for name, place in places.items() if find_mask(*place) is not None]
             self.mask_source = sources[0] if sources else "action_masks()"
         self.masked.update(reading.masked)
-        self._fields[lane] = [np.array(x) for x in reading.fields]
+        self._fields[env_index] = [np.array(x) for x in reading.fields]
         if not terminated:  # That observation is never read, and may be anything.
-            self._note_fields(lane, observation)
-        if not lane:
+            self._note_fields(env_index, observation)
+        if not env_index:
             shown = b"".join(np.asarray(x).tobytes() for x in (*reading.fields, reward, done))
             self.digests.append(hashlib.sha256(shown).digest())
         if outcome:
             self.rewards.append(reward)
-            self._earned[lane] += reward
+            self._earned[env_index] += reward
         if done:
-            self.episodes.append((self._earned[lane], self._ages[lane], terminated))
+            self.episodes.append((self._earned[env_index], self._ages[env_index], terminated))
         else:
             mask = find_mask(observation, info) if mask is None else mask
-            self._actions[lane] = self._policy(0, mask=mask)
+            self._actions[env_index] = self._policy(0, mask=mask)
         self.seconds -= time.perf_counter() - began
 
-    def _note_fields(self, lane: int, observation: Any) -> None:
+    def _note_fields(self, env_index: int, observation: Any) -> None:
         space = self.problem.observations
         for leaf, given in zip(space.leaves, space.split(observation), strict=True):
             value = np.array(given, np.float64).reshape(leaf.shape)
@@ -236,16 +238,16 @@ class _Trial:
                 value = np.where(leaf.is_missing(value), np.nan, value)
             low, high = self.ranges.get(leaf.name, (value, value))
             self.ranges[leaf.name] = np.fmin(low, value), np.fmax(high, value)
-            if isinstance(leaf, Box):
+            if isinstance(leaf, BoxLeaf):
                 self.outside[leaf.name] += bool(field_checks.outside(leaf, value).any())
                 if leaf.size <= _MOST_SAMPLED:
                     self.samples.setdefault(leaf.name, []).append(value)
             if isinstance(given, np.ndarray):
-                earlier, copied = self._kept.get((lane, leaf.name), (given, given))
+                earlier, copied = self._kept.get((env_index, leaf.name), (given, given))
                 if earlier.tobytes() != copied.tobytes():
                     self.reused.add(leaf.name)
-                self._kept[lane, leaf.name] = given, given.copy()
-                if isinstance(leaf, Box) and given.dtype != leaf.dtype:
+                self._kept[env_index, leaf.name] = given, given.copy()
+                if isinstance(leaf, BoxLeaf) and given.dtype != leaf.dtype:
                     self.retyped[leaf.name] = f"{given.dtype}, not {leaf.dtype}"
 
 
@@ -279,7 +281,7 @@ def _about_a_field(trial: _Trial, leaf: Leaf, *, complete: bool) -> Iterator[str
     constant = np.asarray(low == high)
     if complete and constant.all():
         yield f"{name} never changed."
-    if not isinstance(leaf, Box):
+    if not isinstance(leaf, BoxLeaf):
         return
     if complete and 0 < constant.sum() < constant.size and image_axis(leaf) is None:
         yield f"{named_elements(leaf, constant)} never changed."
@@ -332,16 +334,16 @@ def _repeats(trial: _Trial, envs: HostEnvs, seed: int = 0) -> bool:
     return again.digests == trial.digests[: len(again.digests)]
 
 
-def _resumes(trial: _Trial, origin: rng_state.Origin, envs: HostEnvs) -> bool:
+def _resumes(trial: _Trial, origin: rng_state.ResetState, envs: HostEnvs) -> bool:
     """Whether the last episode can be played again from its origin."""
     if not isinstance(envs, EnvList):
         return False
     again, expected = _Trial(trial.problem, envs), trial.digests[-len(trial.episode) - 1 :]
-    envs.start_again(0, origin, again)
+    envs.reset_to(0, origin, again)
     for action, digest in zip(trial.episode, expected, strict=False):
         if again.digests[-1] != digest:
             break
-        envs.step_lane(0, action, again)
+        envs.step_env(0, action, again)
     return again.digests == expected
 
 
@@ -350,7 +352,7 @@ def _has_a_fixed_generator(envs: HostEnvs, problem: Problem) -> bool:
     states = []
     for seed in (0, _OTHER_SEED):
         envs.reset(seed, _Trial(problem, envs))
-        states += [rng_state.as_json(rng_state.generator_states(x)) for x in singles_of(envs)[:1]]
+        states += [rng_state.as_json(rng_state.generator_states(x)) for x in single_envs(envs)[:1]]
     return bool(states) and any(states[1].get(name) == x for name, x in states[0].items())
 
 
@@ -359,7 +361,7 @@ def _report_seeding(trial: _Trial, opening: Opening, found: Findings) -> None:
     with opening(1) as opened:
         repeats = _repeats(trial, on_host(opened))
     with opening(1) as opened:
-        origin = trial.envs.origins[0] if isinstance(trial.envs, EnvList) else {}
+        origin = trial.envs.reset_states[0] if isinstance(trial.envs, EnvList) else {}
         resumes = _resumes(trial, rng_state.as_json(origin), on_host(opened))
     with opening(1) as opened:
         envs = on_host(opened)

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tropism.agent.agent import Agent
-from tropism.envs.factory import Compiled, on_host, open_envs
+from tropism.envs.factory import CompiledEnvs, on_host, open_envs
 from tropism.envs.host import HostEnvs
-from tropism.evaluation.runner import Table, player_of, step_limit
+from tropism.evaluation.runner import EpisodeRunner, as_policy, step_limit
 from tropism.evaluation.video import film
 from tropism.utils.errors import TropismWarning
 from tropism.utils.parsing import read_count
@@ -99,7 +99,7 @@ def evaluate(
     episodes = read_count("episodes", episodes)
     max_steps = None if max_steps is None else read_count("max_steps", max_steps)
     seed = read_count("seed", seed, minimum=0)
-    player = player_of(actor, "actor")
+    player = as_policy(actor, "actor")
 
     if video is not None:
         path = Path(video).expanduser()
@@ -121,13 +121,13 @@ def evaluate(
 
 def play(
     player: Callable[..., Any],
-    opened: HostEnvs | Compiled,
+    opened: HostEnvs | CompiledEnvs,
     episodes: int,
     seed: int,
     max_steps: int | None = None,
 ) -> Evaluation:
     limit = max_steps or step_limit(opened, getattr(player, "longest_episode", 0))
-    played = [e for _, e in Table(player, on_host(opened), limit, seed).episodes(episodes)]
+    played = [e for _, e in EpisodeRunner(player, on_host(opened), limit, seed).episodes(episodes)]
     columns = zip(*((e.total, e.length, not e.ended) for e in played), strict=True)
     returns, lengths, cut = map(np.array, columns)
     return Evaluation(returns, lengths, cut)

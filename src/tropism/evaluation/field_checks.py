@@ -5,14 +5,14 @@ import numpy as np
 from tropism.core.types import HostArray
 from tropism.nn.field_warnings import named_elements
 from tropism.nn.normalization import Normalizer
-from tropism.spaces.leaf import Box
+from tropism.spaces.leaf import BoxLeaf
 
 _FEWEST_VALUES = 4
 _FAR = 20
 """A value is taken for a code if it is this many times the others' range away from them."""
 
 
-def outside(leaf: Box, values: HostArray) -> HostArray:
+def outside(leaf: BoxLeaf, values: HostArray) -> HostArray:
     """For each element, whether it is beyond its declared bounds in the field's own dtype."""
     with np.errstate(over="ignore"):
         cast = values if leaf.whole else values.astype(leaf.dtype)
@@ -23,7 +23,7 @@ def beyond_bounds(normalizer: Normalizer) -> list[str]:
     """The names of the elements that an agent has seen outside their declared bounds."""
     found = []
     for leaf in normalizer.space.leaves:
-        if isinstance(leaf, Box) and (numbers := normalizer.statistics(leaf)) is not None:
+        if isinstance(leaf, BoxLeaf) and (numbers := normalizer.statistics(leaf)) is not None:
             moments, origin = numbers.moments, np.asarray(numbers.scaling.origin, float)
             lowest, highest = (origin + np.asarray(x) for x in (moments.lowest, moments.highest))
             low, high, _ = leaf.bounds

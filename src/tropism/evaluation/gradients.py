@@ -14,9 +14,9 @@ from tropism.agent.agent import Agent
 from tropism.agent.learner import Learner
 from tropism.data.buffers import join_buffers, split_buffers
 from tropism.data.episodes import read_episodes
-from tropism.metrics.accumulator import Tally
+from tropism.metrics.accumulator import MetricsAccumulator
 from tropism.storage import naming
-from tropism.storage.datasets import opened
+from tropism.storage.datasets import open_episodes
 from tropism.utils.errors import TropismError
 
 
@@ -62,13 +62,13 @@ def gradients(agent: Agent, episodes: Any) -> Gradients:
     """
     learner = agent._learner
     actor = learner.actor
-    given = opened(episodes)
+    given = open_episodes(episodes)
     recording = read_episodes(learner.problem, given, scaled=actor.scaled, masked=learner.masked)
-    rows = recording.in_columns(len(recording.lengths))
+    rows = recording.to_trajectory(len(recording.lengths))
     rows = rows.replace(carry=actor.carries(rows))
     twin = _twin(learner, *rows.valid.shape)
-    twin.learn(rows, tally := Tally())
-    if not tally.updates:
+    twin.learn(rows, accumulator := MetricsAccumulator())
+    if not accumulator.updates:
         raise TropismError("The losses or gradients for these episodes are not finite.")
 
     layers, noted = {}, naming.name_arrays(split_buffers(twin.state)[1])
@@ -78,12 +78,14 @@ def gradients(agent: Agent, episodes: Any) -> Gradients:
             network = owner.rpartition("/")[2].removesuffix("optimizer").rstrip("_") or "actor"
             layers[f"{network}/{path}"] = total / noted[f"{owner}/noted_count"]
     skipped = ("learning_rate", "gradient_steps")
-    return Gradients({k: x for k, x in sorted(tally.metrics.items()) if k not in skipped}, layers)
+    return Gradients(
+        {k: x for k, x in sorted(accumulator.metrics.items()) if k not in skipped}, layers
+    )
 
 
 def _twin(learner: Learner, length: int, columns: int) -> Learner:
     """A learner with the same networks, whose update takes one batch and holds them still."""
-    settings = learner.algorithm.by_gradient()
+    settings = learner.algorithm.as_gradient_method()
     changes = {
         "optimizer": _noting,
         "max_grad_norm": None,

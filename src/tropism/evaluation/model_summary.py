@@ -11,7 +11,7 @@ import numpy as np
 
 from tropism.algorithms.common.critic import Critic
 from tropism.algorithms.common.q_critic import QCritic
-from tropism.nn.custom import Custom
+from tropism.nn.custom import UserModule
 from tropism.nn.dynamics import Dynamics
 from tropism.nn.encoders import Encoder
 from tropism.nn.field_warnings import constant_fields
@@ -21,7 +21,7 @@ from tropism.nn.normalization import Normalizer
 from tropism.nn.recurrent import Cell
 from tropism.nn.tree import Tree
 from tropism.policy.actor import Actor
-from tropism.spaces.leaf import Bits, Box, Choice, Leaf
+from tropism.spaces.leaf import BinaryLeaf, BoxLeaf, DiscreteLeaf, Leaf
 from tropism.spaces.space import Space
 
 if TYPE_CHECKING:
@@ -54,8 +54,8 @@ def _names(space: Space) -> str:
     return ", ".join(names[:_SHOWN]) + f" and {len(names) - _SHOWN} more" * (len(names) > _SHOWN)
 
 
-def _torso(torso: MLP | Custom) -> Iterator[Layer]:
-    if isinstance(torso, Custom):
+def _torso(torso: MLP | UserModule) -> Iterator[Layer]:
+    if isinstance(torso, UserModule):
         yield Layer(f"your {type(torso.module.unpack()).__name__}", _count(torso))
         return
     for i, layer in enumerate(torso.layers):
@@ -65,7 +65,7 @@ def _torso(torso: MLP | Custom) -> Iterator[Layer]:
 
 
 def _backbone(backbone: Backbone) -> Iterator[Layer]:
-    if isinstance(backbone.encoder, Custom):
+    if isinstance(backbone.encoder, UserModule):
         yield from _torso(backbone.encoder)
     elif isinstance(backbone.encoder, Encoder):
         for name, image in backbone.encoder.images.items():
@@ -91,7 +91,7 @@ def _memory(cell: Cell | None) -> Iterator[Layer]:
         yield Layer(label, _count(cell))
 
 
-def _copies(count: int, torso: MLP | Custom, head: Dense | Tree) -> Iterator[Layer]:
+def _copies(count: int, torso: MLP | UserModule, head: Dense | Tree) -> Iterator[Layer]:
     for layer in [*_torso(torso), Layer(_dense(head, "head"), _count(head))]:
         yield Layer(f"{count} x " * (count > 1) + layer.label, count * layer.parameters)
 
@@ -107,7 +107,7 @@ def _layers(network: Actor | Critic | QCritic | Dynamics, observations: Space) -
     if isinstance(network, Critic):
         head = Layer(_dense(network.output, "head"), _count(network.output))
         return [*layers, head, Layer("out: value")]
-    if any(isinstance(leaf, Box) for leaf in network.actions.leaves):
+    if any(isinstance(leaf, BoxLeaf) for leaf in network.actions.leaves):
         layers.append(Layer("in: the action's numbers"))
     layers += _copies(len(network.heads), network.torsos[0], network.heads[0].output)
     return [*layers, Layer("out: Q-values")]
@@ -173,11 +173,11 @@ def numbers(x: Any) -> str:
 
 def kind_of(leaf: Leaf) -> str:
     shape = f", shape {leaf.shape}" if leaf.shape else ""
-    if isinstance(leaf, Choice):
+    if isinstance(leaf, DiscreteLeaf):
         return f"choice from {numbers(leaf.start)} to {numbers(leaf.last)}{shape}"
-    if isinstance(leaf, Bits):
+    if isinstance(leaf, BinaryLeaf):
         return f"bits{shape}"
-    assert isinstance(leaf, Box)
+    assert isinstance(leaf, BoxLeaf)
     return f"{leaf.dtype} from {numbers(leaf.space.low)} to {numbers(leaf.space.high)}{shape}"
 
 

@@ -12,13 +12,13 @@ from tropism.agent.agent import Agent
 from tropism.envs import env_spec
 from tropism.envs.factory import on_host, open_envs
 from tropism.envs.host import HostEnvs
-from tropism.evaluation.runner import Table, player_of, step_limit
+from tropism.evaluation.runner import EpisodeRunner, as_policy, step_limit
 from tropism.nn.network import Network
 from tropism.policy.policy import Policy
 from tropism.spaces.leaf import Leaf
 from tropism.spaces.space import ActionSpace, Node, Problem, Space
 from tropism.spaces.validation import (
-    Reading,
+    CheckedObservation,
     read_flag,
     read_observation,
     read_reward,
@@ -59,7 +59,7 @@ def record(
     """
     count = read_count("episodes", episodes)
     max_steps = None if max_steps is None else read_count("max_steps", max_steps)
-    seed, player = read_count("seed", seed, minimum=0), player_of(policy, "policy")
+    seed, player = read_count("seed", seed, minimum=0), as_policy(policy, "policy")
     recorded, unfinished = list[dict[str, Any]](), 0
     if missing is None and isinstance(player, Policy):
         missing = player._actor.normalizer.space.missing
@@ -71,9 +71,9 @@ def record(
         if out is not None:
             writer = Writer(Path(out).expanduser(), table.problem, about)
         try:
-            for lane, episode in table.episodes(count):
+            for env_index, episode in table.episodes(count):
                 with uninterrupted():
-                    log = table.log_of(lane)
+                    log = table.log_of(env_index)
                     if writer is not None:
                         writer.add(log)
                     recorded.append(log if episode.ended else {**log, "unfinished": True})
@@ -95,7 +95,7 @@ def record(
     return recorded
 
 
-class _Recorder(Table):
+class _Recorder(EpisodeRunner):
     """Checks every value as it comes, so that no simulator time goes on data that is refused."""
 
     def __init__(
@@ -116,18 +116,18 @@ class _Recorder(Table):
         self._number = [0] * envs.size
         self._begun = 0
 
-    def started(self, lane: int, observation: Any, info: Any, mask: Any) -> None:
-        if not self.playing[lane].ended:
-            self._logs[lane] = {
+    def started(self, env_index: int, observation: Any, info: Any, mask: Any) -> None:
+        if not self.playing[env_index].ended:
+            self._logs[env_index] = {
                 name: [] for name in ("observations", "actions", "rewards", "masks")
             }
-            self._number[lane], self._begun = self._begun, self._begun + 1
-            self._see(lane, observation, info, mask, final=False)
-        super().started(lane, observation, info, mask)
+            self._number[env_index], self._begun = self._begun, self._begun + 1
+            self._see(env_index, observation, info, mask, final=False)
+        super().started(env_index, observation, info, mask)
 
     def stepped(
         self,
-        lane: int,
+        env_index: int,
         observation: Any,
         reward: Any,
         terminated: Any,
@@ -135,20 +135,20 @@ class _Recorder(Table):
         info: Any,
         mask: Any,
     ) -> None:
-        if not self.playing[lane].ended:
-            log = self._logs[lane]
+        if not self.playing[env_index].ended:
+            log = self._logs[env_index]
             try:
                 log["terminated"] = read_flag("terminated", terminated)
                 done = log["terminated"] | read_flag("truncated", truncated)
                 log["rewards"].append(read_reward(reward))
             except TropismError as error:
-                raise self._located(error, lane, len(log["rewards"])) from None
-            self._see(lane, observation, info, mask, final=done)
-        super().stepped(lane, observation, reward, terminated, truncated, info, mask)
+                raise self._located(error, env_index, len(log["rewards"])) from None
+            self._see(env_index, observation, info, mask, final=done)
+        super().stepped(env_index, observation, reward, terminated, truncated, info, mask)
 
-    def _see(self, lane: int, observation: Any, info: Any, mask: Any, *, final: bool) -> None:
-        log, required = self._logs[lane], None if final else self._masked
-        space, before = self.problem.observations, self._fields[lane]
+    def _see(self, env_index: int, observation: Any, info: Any, mask: Any, *, final: bool) -> None:
+        log, required = self._logs[env_index], None if final else self._masked
+        space, before = self.problem.observations, self._fields[env_index]
         try:
             if final and log["terminated"]:
                 reading = read_terminal(self.problem, observation, info, mask, before)
@@ -156,29 +156,29 @@ class _Recorder(Table):
             else:
                 reading = read_observation(self.problem, observation, info, mask, required)
         except TropismError as error:
-            raise self._located(error, lane, len(log["observations"])) from None
-        self._fields[lane] = [np.array(x) for x in reading.fields]
+            raise self._located(error, env_index, len(log["observations"])) from None
+        self._fields[env_index] = [np.array(x) for x in reading.fields]
         self._masked.update(reading.masked)
         log["observations"].append(_copied(space, observation))
         legal = np.ones(self.problem.actions.mask_size, bool)
         log["masks"].append(legal if reading.mask is None else legal & reading.mask)
 
-    def decide(self, lane: int, observation: Any, info: Any, mask: Any) -> Any:
-        action, log = super().decide(lane, observation, info, mask), self._logs[lane]
-        if not self.playing[lane].ended:
+    def decide(self, env_index: int, observation: Any, info: Any, mask: Any) -> Any:
+        action, log = super().decide(env_index, observation, info, mask), self._logs[env_index]
+        if not self.playing[env_index].ended:
             actions = self.problem.actions
             try:
                 actions.require_legal(actions.to_vector(action, False), log["masks"][-1])
             except TropismError as error:
-                raise self._located(error, lane, len(log["actions"])) from None
+                raise self._located(error, env_index, len(log["actions"])) from None
             log["actions"].append(_copied(actions, action))
         return action
 
-    def _located(self, error: TropismError, lane: int, step: int) -> TropismError:
-        return TropismError(f"In episode {self._number[lane]}, at step {step}: {error}")
+    def _located(self, error: TropismError, env_index: int, step: int) -> TropismError:
+        return TropismError(f"In episode {self._number[env_index]}, at step {step}: {error}")
 
-    def log_of(self, lane: int) -> dict[str, Any]:
-        log, actions = dict(self._logs[lane]), self.problem.actions
+    def log_of(self, env_index: int) -> dict[str, Any]:
+        log, actions = dict(self._logs[env_index]), self.problem.actions
         log["actions"] = log["actions"][: len(log["rewards"])]  # One may never have been taken.
         places = zip(actions.leaves, actions.mask_slices, strict=True)
         parts = {leaf: place for leaf, place in places if leaf.name in self._masked}
@@ -186,7 +186,9 @@ class _Recorder(Table):
         return {**log, "masks": masks} if parts else log
 
 
-def _mended(space: Space, value: Any, earlier: Any, reading: Reading, before: list[Any]) -> Any:
+def _mended(
+    space: Space, value: Any, earlier: Any, reading: CheckedObservation, before: list[Any]
+) -> Any:
     """Return a terminal observation, with its earlier value for each field that was unreadable."""
     kept = [x is old for x, old in zip(reading.fields, before, strict=True)]
     if all(kept):

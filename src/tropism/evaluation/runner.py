@@ -10,22 +10,22 @@ import gymnasium
 import numpy as np
 
 from tropism.agent.agent import Agent
-from tropism.envs.factory import Compiled
-from tropism.envs.host import EnvList, HostEnvs, singles_of
+from tropism.envs.factory import CompiledEnvs
+from tropism.envs.host import EnvList, HostEnvs, single_envs
 from tropism.policy.policy import Policy
 from tropism.policy.random_policy import random_policy
 from tropism.spaces.space import MASK_KEY, ActionSpace, Problem, Space
-from tropism.spaces.validation import located, read_flag, read_reward
+from tropism.spaces.validation import locate_error, read_flag, read_reward
 from tropism.utils.errors import TropismError
 
 MAX_STEPS = 10_000
 """Episodes are cut here, unless they are known to last longer."""
 
 
-def time_limit(envs: HostEnvs | Compiled) -> int:
+def time_limit(envs: HostEnvs | CompiledEnvs) -> int:
     """Return the environment's declared time limit, or 0 if it has none."""
     holders = []
-    for env in [getattr(envs, "env", None), *singles_of(envs)]:
+    for env in [getattr(envs, "env", None), *single_envs(envs)]:
         holders += [env, getattr(env, "spec", None), getattr(env, "params", None)]
         while isinstance(env, gymnasium.Wrapper):
             holders.append(env := env.env)
@@ -34,12 +34,12 @@ def time_limit(envs: HostEnvs | Compiled) -> int:
     return max((int(x) for x in found if isinstance(x, int | np.integer)), default=0)
 
 
-def step_limit(envs: HostEnvs | Compiled, longest: int = 0) -> int:
+def step_limit(envs: HostEnvs | CompiledEnvs, longest: int = 0) -> int:
     """Return the length at which an episode is cut, given the longest one seen in training."""
     return max(MAX_STEPS, time_limit(envs), 2 * longest)
 
 
-def player_of(actor: Agent | Callable[..., Any], argument: str) -> Callable[..., Any]:
+def as_policy(actor: Agent | Callable[..., Any], argument: str) -> Callable[..., Any]:
     player = actor.policy() if isinstance(actor, Agent) else actor
     if not callable(player):
         raise TropismError(f"{argument} must be an agent, a policy or a function, got {actor!r}.")
@@ -55,7 +55,7 @@ class Episode:
     last_reward: float = 0.0
 
 
-class Table:
+class EpisodeRunner:
     """Plays episode `i` in lane `i` modulo their number, since the lanes may differ.
 
     The lanes of a vector play at once and wait for each other, so that short episodes are not
@@ -81,7 +81,7 @@ class Table:
         if isinstance(player, Policy):
             problem = Problem(Space(player.observation_space), ActionSpace(player.action_space), 1)
             problem.require_spaces(envs.observation_space, envs.action_space)
-            self._players = [player.copy(seed=self._seed + lane) for lane in range(size)]
+            self._players = [player.copy(seed=self._seed + env_index) for env_index in range(size)]
         elif size > 1 and _may_remember(player):
             self._idle = random_policy(envs.observation_space, envs.action_space)
         self._takes_info = "info" in inspect.signature(player).parameters
@@ -97,7 +97,7 @@ class Table:
                 lanes = range(number % envs.size, number % envs.size + 1)
                 self._players = [self._idle] * envs.size
                 self._players[lanes.start] = self._player
-            self.playing = [Episode(ended=lane not in lanes) for lane in range(envs.size)]
+            self.playing = [Episode(ended=env_index not in lanes) for env_index in range(envs.size)]
             envs.reset(self._seed + number - lanes.start, self)
             for _ in range(int(min(self._max_steps, (self._budget - self.steps) / envs.size))):
                 envs.restart(self)
@@ -105,17 +105,17 @@ class Table:
                 self.steps += envs.size
                 if all(episode.ended for episode in self.playing):
                     break
-            yield from ((lane, self.playing[lane]) for lane in lanes[: end - number])
+            yield from ((env_index, self.playing[env_index]) for env_index in lanes[: end - number])
             number += len(lanes)
 
-    def started(self, lane: int, observation: Any, info: Any, mask: Any) -> None:
-        if hasattr(player := self._players[lane], "reset"):
+    def started(self, env_index: int, observation: Any, info: Any, mask: Any) -> None:
+        if hasattr(player := self._players[env_index], "reset"):
             player.reset()
-        self._actions[lane] = self.decide(lane, observation, info, mask)
+        self._actions[env_index] = self.decide(env_index, observation, info, mask)
 
     def stepped(
         self,
-        lane: int,
+        env_index: int,
         observation: Any,
         reward: Any,
         terminated: Any,
@@ -123,28 +123,28 @@ class Table:
         info: Any,
         mask: Any,
     ) -> None:
-        episode = self.playing[lane]
+        episode = self.playing[env_index]
         try:
             reward = read_reward(reward)
             terminated = read_flag("terminated", terminated)
             done = terminated | read_flag("truncated", truncated)
         except TropismError as error:
-            raise located(error, lane, episode.length + 1) from None
+            raise locate_error(error, env_index, episode.length + 1) from None
         if not episode.ended:
             episode.total += reward
             episode.length += 1
             episode.ended, episode.terminated, episode.last_reward = done, terminated, reward
         if not done:
-            self._actions[lane] = self.decide(lane, observation, info, mask)
+            self._actions[env_index] = self.decide(env_index, observation, info, mask)
 
-    def decide(self, lane: int, observation: Any, info: Any, mask: Any) -> Any:
+    def decide(self, env_index: int, observation: Any, info: Any, mask: Any) -> Any:
         extra = {"info": info if mask is None else {**(info or {}), MASK_KEY: mask}}
-        player = self._players[lane]
+        player = self._players[env_index]
         informed = self._takes_info or player is self._idle
         try:
             return player(observation, **(extra if informed else {}))
         except TropismError as error:
-            raise located(error, lane, self.playing[lane].length) from None
+            raise locate_error(error, env_index, self.playing[env_index].length) from None
 
 
 def _may_remember(player: Callable[..., Any]) -> bool:

@@ -13,24 +13,30 @@ from typing import Any
 
 from tropism.agent import saving
 from tropism.agent.agent import Agent, holding
-from tropism.agent.checkpointer import Keeper
+from tropism.agent.checkpointer import Checkpointer
 from tropism.agent.learner import Learner
 from tropism.cluster.pool import Pool
-from tropism.cluster.remote import Home, sendable
-from tropism.drivers.vectorized import Fleet
+from tropism.cluster.remote import WorkerContext, sendable
+from tropism.drivers.vectorized import VectorizedDriver
 from tropism.envs import watchdog
-from tropism.envs.factory import Compiled, open_envs
+from tropism.envs.factory import CompiledEnvs, open_envs
 from tropism.envs.host import HostEnvs
-from tropism.envs.source import Portable
+from tropism.envs.source import EnvSource
 from tropism.experiments import scoring
 from tropism.metrics import significance
-from tropism.metrics.accumulator import ROW_STEPS, Episodes, Recent, Row, Tally
+from tropism.metrics.accumulator import (
+    ROW_STEPS,
+    EpisodeStats,
+    EpisodeWindow,
+    MetricsAccumulator,
+    MetricsRow,
+)
 from tropism.metrics.progress import ProgressBar
-from tropism.storage.runs import Run
-from tropism.training.config import Plan
+from tropism.storage.runs import RunFolder
+from tropism.training.config import RunConfig
 from tropism.training.loop import TARGET_EPISODES, describe_task
 from tropism.training.resume import resume
-from tropism.training.selector import Selector
+from tropism.training.selector import PolicySelector
 from tropism.training.train import train
 from tropism.utils.errors import Diverged, TropismError
 from tropism.utils.signals import deferred_signals, uninterrupted
@@ -43,17 +49,17 @@ _SAVE_SECONDS, _SAVE_COST = 60.0, 0.01
 
 
 @dataclasses.dataclass
-class Member:
+class RunState:
     agent: Agent
-    run: Run | None
+    run: RunFolder | None
     failure: str | None = None
     evaluated: scoring.Score | None = None
     findings: list[str] = dataclasses.field(default_factory=list)
     """The warnings of its training."""
 
     def __post_init__(self) -> None:
-        self.recent = Recent(TARGET_EPISODES)
-        self._unsaved: list[Row] = []
+        self.recent = EpisodeWindow(TARGET_EPISODES)
+        self._unsaved: list[MetricsRow] = []
 
     @property
     def learner(self) -> Learner:
@@ -68,7 +74,7 @@ class Member:
             return scoring.Score(significance.mean(selection.training[0]))
         return scoring.Score(self.recent.mean_return if self.recent.episodes else math.nan)
 
-    def evaluate(self, envs: HostEnvs | Compiled, episodes: int) -> None:
+    def evaluate(self, envs: HostEnvs | CompiledEnvs, episodes: int) -> None:
         """A row's `evaluation` is always that of the last policy, on whole episodes."""
         try:
             self.evaluated = scoring.score(self.agent, envs, episodes)
@@ -77,11 +83,15 @@ class Member:
         if self.agent._selected is self.learner and self.evaluated.horizon is None:
             self.agent._metrics["evaluation"] = self.evaluated.mean
 
-    def report(self, tally: Tally, seconds: float) -> None:
+    def report(self, accumulator: MetricsAccumulator, seconds: float) -> None:
         counts = {"steps": self.learner.steps, "updates": self.learner.updates, "seconds": seconds}
-        row: Row = {**counts, "steps_per_second": tally.steps / tally.seconds, **tally.row()}
+        row: MetricsRow = {
+            **counts,
+            "steps_per_second": accumulator.steps / accumulator.seconds,
+            **accumulator.row(),
+        }
         self.agent._metrics = row
-        self.recent.add(tally)
+        self.recent.add(accumulator)
         if self.run is not None:
             self._unsaved.append(row)
 
@@ -89,10 +99,12 @@ class Member:
         """Make its run folder within `folder`, so that it can be resumed before its turn."""
         if self.run is not None:
             self.learner.state = self.learner.initial_state()
-            with Keeper(Run(folder / self.run.folder.name), None) as keeper:
-                keeper.create(self.learner, {**description, "envs": self.learner.problem.envs})
+            with Checkpointer(RunFolder(folder / self.run.folder.name), None) as checkpointer:
+                checkpointer.create(
+                    self.learner, {**description, "envs": self.learner.problem.envs}
+                )
 
-    def select(self, selector: Selector, envs: Compiled, episodes: int) -> None:
+    def select(self, selector: PolicySelector, envs: CompiledEnvs, episodes: int) -> None:
         """End its training in a fleet as `train` would, and score the selected policy."""
         if self.failure is None:
             if returns := selector.finish(lambda: False):
@@ -101,34 +113,36 @@ class Member:
         if episodes:
             self.evaluate(envs, episodes)
 
-    def save(self, selector: Selector, progress: saving.Progress, seconds: float) -> None:
+    def save(self, selector: PolicySelector, progress: saving.ResumeState, seconds: float) -> None:
         """The folder is opened only for this, since there may be more runs than open files."""
         if self.run is not None:
             selection = selector.selection()
-            progress = {**progress, **selector.progress(selection), "streak": Episodes()}
-            with Keeper(self.run, None) as selector.keeper:
-                selector.keeper.reopen(self.learner, {"seconds": seconds})
+            progress = {**progress, **selector.progress(selection), "streak": EpisodeStats()}
+            with Checkpointer(self.run, None) as selector.checkpointer:
+                selector.checkpointer.reopen(self.learner, {"seconds": seconds})
                 while self._unsaved:
-                    selector.keeper.log(self._unsaved.pop(0))
+                    selector.checkpointer.log(self._unsaved.pop(0))
                 progress["recent"] = list(self.recent.stretches)
-                selector.keeper.checkpoint(self.learner, progress)
+                selector.checkpointer.checkpoint(self.learner, progress)
                 if self.learner.steps:
                     selector.write_best(selection)
 
 
-class FleetTraining:
+class VectorizedTrainLoop:
     """Trains members as one vectorised program. Their settings may differ in their floats alone."""
 
     def __init__(
-        self, members: Sequence[Member], envs: Compiled, plan: Plan, device: str | None
+        self, members: Sequence[RunState], envs: CompiledEnvs, config: RunConfig, device: str | None
     ) -> None:
-        self._members, self._envs, self._plan = members, envs, plan
+        self._members, self._envs, self._config = members, envs, config
         self._kept = members[0].run is not None
-        self._task = describe_task(plan, plan.to_json()) if self._kept else None
-        self._fleet = Fleet([x.learner for x in members], envs.env, device)
-        self._fleet.hand_over_weights()
+        self._task = describe_task(config, config.to_json()) if self._kept else None
+        self._fleet = VectorizedDriver([x.learner for x in members], envs.env, device)
+        self._fleet.sync_weights()
         unused = contextlib.ExitStack()  # A compiled environment needs no second copy to be opened.
-        self._selectors = [Selector(x.agent, envs, plan, unused, kept=False) for x in members]
+        self._selectors = [
+            PolicySelector(x.agent, envs, config, unused, kept=False) for x in members
+        ]
         self._began = time.monotonic()
 
     def run(self, bar: ProgressBar) -> None:
@@ -144,7 +158,7 @@ class FleetTraining:
         self._members[0].learner.warn_of_outliers()
 
     def _loop(self, bar: ProgressBar, signals: list[int]) -> None:
-        fleet, steps = self._fleet, self._plan.steps
+        fleet, steps = self._fleet, self._config.steps
         rollout = math.prod(self._members[0].learner.rollout_shape)
         total = math.ceil(steps / rollout)
         per_row = math.ceil(max(ROW_STEPS, 0 if self._kept else steps / _UNKEPT_ROWS) / rollout)
@@ -154,16 +168,16 @@ class FleetTraining:
             most = min(total - fleet.rollouts, stretch - fleet.rollouts % stretch)
             with uninterrupted():
                 taken = 0
-                for number, tally in fleet.run(per_row, most):
-                    self._members[number].report(tally, time.monotonic() - self._began)
-                    self._selectors[number].add(tally)
-                    bar.add(tally)
-                    taken += tally.steps
+                for number, accumulator in fleet.run(per_row, most):
+                    self._members[number].report(accumulator, time.monotonic() - self._began)
+                    self._selectors[number].add(accumulator)
+                    bar.add(accumulator)
+                    taken += accumulator.steps
             bar.advance(taken)
             if fleet.fault is not None:
                 raise fleet.fault
             if fleet.rollouts % stretch == 0:
-                fleet.hand_over_weights()
+                fleet.sync_weights()
                 for member, selector in zip(self._members, self._selectors, strict=True):
                     selector.candidates.offer(member.learner)
             if (now := time.monotonic()) >= due:
@@ -173,14 +187,14 @@ class FleetTraining:
     def _save(self, *, final: bool = False) -> None:
         fleet, seconds = self._fleet, time.monotonic() - self._began
         with uninterrupted():
-            every = list(zip(self._members, self._selectors, fleet.hand_over(), strict=True))
+            every = list(zip(self._members, self._selectors, fleet.sync_learners(), strict=True))
             for member, selector, _ in every:
                 member.agent._selection = selector.selection()
         for number, error in fleet.failures.items():
             self._members[number].failure = str(error)
         for member, selector, lanes in every:
             if final:
-                member.select(selector, self._envs, self._plan.eval_episodes)
+                member.select(selector, self._envs, self._config.eval_episodes)
             sound = lanes if fleet.fault is None else {}
             member.save(selector, {**sound, "task": self._task}, seconds)
 
@@ -198,7 +212,7 @@ class _Result:
     """What comes back of a member. After an error, it has what was learned until then."""
 
     contents: Any = None
-    metrics: Row = dataclasses.field(default_factory=dict)
+    metrics: MetricsRow = dataclasses.field(default_factory=dict)
     score: scoring.Score | None = None
     failure: str | None = None
     error: Exception | None = None
@@ -210,34 +224,34 @@ class _Job:
     """What a process needs to train one member."""
 
     member: dict[str, Any]
-    source: Portable
-    plan: Plan
+    source: EnvSource
+    config: RunConfig
     device: str | None
     step_seconds: float
     folder: Path | dict[str, bytes] | None
     """Its run folder, or where there may be no shared file system, what that holds."""
 
-    def __call__(self, home: Home) -> _Result:
+    def __call__(self, home: WorkerContext) -> _Result:
         with watchdog.limit(self.step_seconds):
             if not isinstance(self.folder, dict):
                 return self._run(self.folder)
             with tempfile.TemporaryDirectory() as folder:
-                Run(Path(folder)).put_files(self.folder)
+                RunFolder(Path(folder)).put_files(self.folder)
                 result = self._run(Path(folder))
-                result.files = Run(Path(folder)).files()
+                result.files = RunFolder(Path(folder)).files()
                 return result
 
     def _run(self, out: Path | None) -> _Result:
-        member, result = Member(holding(Learner(**self.member)), None), _Result()
+        member, result = RunState(holding(Learner(**self.member)), None), _Result()
         env, kwargs = self.source.unpacked()
         try:
             try:
                 self._train(member, env, kwargs, out)
             except Diverged as error:
                 member.agent, result.failure = take_agent(error) or member.agent, str(error)
-            if self.plan.eval_episodes:
+            if self.config.eval_episodes:
                 with open_envs(env, None, 1, kwargs) as envs:
-                    member.evaluate(envs, self.plan.eval_episodes)
+                    member.evaluate(envs, self.config.eval_episodes)
         except Exception as error:
             member.agent = take_agent(error) or member.agent
             if out is not None:
@@ -249,33 +263,35 @@ class _Job:
             result.metrics, result.score = member.agent._metrics, member.score
         return result
 
-    def _train(self, member: Member, env: Any, kwargs: dict[str, Any], out: Path | None) -> None:
+    def _train(self, member: RunState, env: Any, kwargs: dict[str, Any], out: Path | None) -> None:
         def note(row: Any) -> None:
             count = row["episodes"]
-            member.recent.add(Tally(episodes=count, returns=count * (row["return"] or 0)))
+            member.recent.add(
+                MetricsAccumulator(episodes=count, returns=count * (row["return"] or 0))
+            )
 
-        learner, plan = member.learner, self.plan
+        learner, config = member.learner, self.config
         given: dict[str, Any] = {"callback": note, "progress": False, "device": self.device}
         given |= {"env": env, "env_kwargs": kwargs}
         learner.state = learner.initial_state()
         if out is None:
-            given |= {"envs": learner.problem.envs, "eval_episodes": plan.eval_episodes}
-            train(algorithm=member.agent, steps=plan.steps, **given)
+            given |= {"envs": learner.problem.envs, "eval_episodes": config.eval_episodes}
+            train(algorithm=member.agent, steps=config.steps, **given)
         else:
             member.agent = resume(out, algorithm=learner.requested, **given)
 
 
-def in_a_pool(
-    members: Sequence[Member],
-    plan: Plan,
+def train_in_pool(
+    members: Sequence[RunState],
+    config: RunConfig,
     pool: Pool,
     places: Sequence[str | None],
     step_seconds: float,
     bar: ProgressBar,
 ) -> None:
     """They take the devices of `places` in turn. An error in one stops the others."""
-    source = Portable.of(plan.env, plan.env_kwargs)
-    plan = dataclasses.replace(plan, env=None, env_kwargs=None)
+    source = EnvSource.of(config.env, config.env_kwargs)
+    config = dataclasses.replace(config, env=None, env_kwargs=None)
     waiting = list(zip(members, itertools.cycle(places)))
     while waiting or pool.running:
         while waiting and pool.running < pool.size:
@@ -283,7 +299,7 @@ def in_a_pool(
             facts = {x: getattr(member.learner, x) for x in ("requested", "problem", "seed")}
             run = member.run
             folder = None if run is None else run.folder if pool.shares_files else run.files()
-            pool.submit(member, _Job(facts, source, plan, place, step_seconds, folder))
+            pool.submit(member, _Job(facts, source, config, place, step_seconds, folder))
         member, reply = pool.next()
         result = reply._replace(warned=[]).result()
         if result.files is not None:
@@ -298,4 +314,4 @@ def in_a_pool(
         if result.error is not None:
             raise result.error
         member.failure, member.findings = result.failure, [text for text, _ in reply.warned]
-        bar.advance(plan.steps)
+        bar.advance(config.steps)

@@ -4,9 +4,9 @@ import statistics
 from typing import NamedTuple
 
 from tropism.agent.agent import Agent
-from tropism.envs.factory import Compiled, on_host
+from tropism.envs.factory import CompiledEnvs, on_host
 from tropism.envs.host import HostEnvs
-from tropism.evaluation.runner import MAX_STEPS, Table, step_limit
+from tropism.evaluation.runner import MAX_STEPS, EpisodeRunner, step_limit
 from tropism.policy.policy import Policy
 from tropism.training import evaluator
 
@@ -22,7 +22,7 @@ class Score(NamedTuple):
     """If an episode was cut, its length. The mean is then of the returns within so many steps."""
 
 
-def score(agent: Agent, envs: HostEnvs | Compiled, episodes: int, seed: int = SEED) -> Score:
+def score(agent: Agent, envs: HostEnvs | CompiledEnvs, episodes: int, seed: int = SEED) -> Score:
     """Return the mean return of the agent's selected policy.
 
     An episode that is cut is not dropped, since that would leave only the failures of a policy
@@ -31,7 +31,7 @@ def score(agent: Agent, envs: HostEnvs | Compiled, episodes: int, seed: int = SE
     limit = max(HORIZON, step_limit(envs, agent._longest))
     policy = Policy(agent._selected.actor, agent._learner.masked, None)
     returns, cut = [], 0
-    for _, episode in Table(policy, on_host(envs), limit, seed).episodes(episodes):
+    for _, episode in EpisodeRunner(policy, on_host(envs), limit, seed).episodes(episodes):
         returns.append(episode.total)
         cut += not episode.ended
         if cut * limit >= episodes * MAX_STEPS:

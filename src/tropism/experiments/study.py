@@ -15,10 +15,10 @@ import optuna
 from optuna.trial import TrialState
 
 from tropism.cluster.pool import Pool
-from tropism.cluster.remote import Failed, Reply, last_line
+from tropism.cluster.remote import RemoteError, Reply, last_line
 from tropism.experiments import study_config
 from tropism.experiments.search_space import SearchSpace
-from tropism.experiments.trials import Course, Outcome
+from tropism.experiments.trials import Outcome, TrialRunner
 from tropism.storage import migrations
 from tropism.utils.credentials import redact
 from tropism.utils.errors import Diverged, TropismError
@@ -112,7 +112,7 @@ class Search:
 
     study: optuna.Study
     space: SearchSpace
-    course: Course
+    course: TrialRunner
     pool: Pool
     seeds: range
     """The first trial's. Each has its own, so that one unlucky seed cannot spoil them all."""
@@ -168,7 +168,7 @@ class Search:
         try:
             running.outcomes[seed] = outcome = reply.result()
             note_horizon(self.study, outcome)
-        except (Failed, TropismError) as error:
+        except (RemoteError, TropismError) as error:
             running.error = error
         if not running.waiting:
             self._judge(running)

@@ -12,22 +12,22 @@ from typing import Any
 import numpy as np
 
 from tropism.agent.agent import Agent, holding, require_settings
-from tropism.agent.checkpointer import Keeper
+from tropism.agent.checkpointer import Checkpointer
 from tropism.agent.learner import Learner
 from tropism.algorithms import Algorithm
 from tropism.cluster.factory import open_pool, read_cluster
 from tropism.core import devices
 from tropism.core.settings import flattened
 from tropism.envs import watchdog
-from tropism.envs.factory import Compiled, open_envs
+from tropism.envs.factory import CompiledEnvs, open_envs
 from tropism.experiments import scoring
-from tropism.experiments.runs import FleetTraining, Member, in_a_pool
+from tropism.experiments.runs import RunState, VectorizedTrainLoop, train_in_pool
 from tropism.metrics.progress import ProgressBar
 from tropism.metrics.statistics import Summary
 from tropism.spaces.space import ActionSpace, Problem, Space
 from tropism.storage.run_group import RunGroup
-from tropism.storage.runs import Run
-from tropism.training.config import Plan
+from tropism.storage.runs import RunFolder
+from tropism.training.config import RunConfig
 from tropism.utils.errors import TropismError, TropismWarning
 from tropism.utils.parsing import read_count
 
@@ -85,40 +85,40 @@ def train_many(
     numbers = [read_count("seed", seed, minimum=0) for seed in given]
     if not (settings and numbers) or len(set(numbers)) < len(numbers):
         raise TropismError("train_many needs at least one setting and one seed, and no seed twice.")
-    plan = Plan(env, env_kwargs, steps, eval_episodes=eval_episodes)
+    config = RunConfig(env, env_kwargs, steps, eval_episodes=eval_episodes)
     envs = None if envs is None else read_count("envs", envs)
     most = None if processes is None else read_count("processes", processes)
     cluster, limit = read_cluster(cluster), watchdog.read_seconds(step_seconds)
     folder = None if out is None else Path(out).expanduser()
-    description = {} if folder is None else plan.to_json()
+    description = {} if folder is None else config.to_json()
     here = None if cluster else device
     with devices.as_default(here), open_envs(env, envs, 1, env_kwargs) as opened:
         spaces = Space(opened.observation_space), ActionSpace(opened.action_space)
-    envs = envs if isinstance(opened, Compiled) or opened.repeatable else opened.size
+    envs = envs if isinstance(opened, CompiledEnvs) or opened.repeatable else opened.size
 
     members = []
     for place, chosen in enumerate(settings):
         for seed in numbers:
             name = f"settings-{place}-" * several + f"seed-{seed}"
-            run = None if folder is None else Run(folder / name)
+            run = None if folder is None else RunFolder(folder / name)
             learner = Learner(chosen, Problem(*spaces, envs or chosen.default_envs), seed)
             learner.prefer(here)
-            learner.bind(plan.steps)
-            members.append(Member(holding(learner), run))
+            learner.bind(config.steps)
+            members.append(RunState(holding(learner), run))
 
-    bar = ProgressBar(plan.steps * len(members), 0, enabled=progress)
+    bar = ProgressBar(config.steps * len(members), 0, enabled=progress)
     with devices.as_default(here), bar, _handing_over(members), _kept(members, folder, description):
-        if isinstance(opened, Compiled) and not cluster:
-            _vectorised(members, opened, plan, device, bar)
+        if isinstance(opened, CompiledEnvs) and not cluster:
+            _vectorised(members, opened, config, device, bar)
         else:
             with open_pool(cluster, most, device) as pool:
                 places = [device] if cluster else devices.singly(device)
-                in_a_pool(members, plan, pool, places, limit, bar)
+                train_in_pool(members, config, pool, places, limit, bar)
     return _gathered(members, _labels(settings))
 
 
 @contextlib.contextmanager
-def _handing_over(members: list[Member]) -> Iterator[None]:
+def _handing_over(members: list[RunState]) -> Iterator[None]:
     """Attach the agents to an exception, since the caller gets no other result."""
     try:
         yield
@@ -135,14 +135,14 @@ def _handing_over(members: list[Member]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _kept(
-    members: list[Member], folder: Path | None, description: dict[str, Any]
+    members: list[RunState], folder: Path | None, description: dict[str, Any]
 ) -> Iterator[None]:
     """Create the members' run folders, and be the one writer of the folder that holds them."""
     if folder is None:
         yield
         return
     runs, group = [x.run for x in members if x.run is not None], RunGroup(folder)
-    Run(folder).require_unused()
+    RunFolder(folder).require_unused()
     with group.locked():
         for run in runs:
             run.require_unused()
@@ -153,21 +153,25 @@ def _kept(
             yield
         except Exception as error:
             if any(run.trained for run in runs):
-                error.add_note(f"To finish all the runs: {Run(folder).resume_command}")
+                error.add_note(f"To finish all the runs: {RunFolder(folder).resume_command}")
             else:  # So that the corrected call can have the folder.
                 for run in runs:
-                    Keeper(run, None).discard()
+                    Checkpointer(run, None).discard()
             raise
 
 
 def _vectorised(
-    members: list[Member], opened: Compiled, plan: Plan, device: str | None, bar: ProgressBar
+    members: list[RunState],
+    opened: CompiledEnvs,
+    config: RunConfig,
+    device: str | None,
+    bar: ProgressBar,
 ) -> None:
-    fleets: dict[Any, list[Member]] = defaultdict(list)
+    fleets: dict[Any, list[RunState]] = defaultdict(list)
     for member in members:
-        fleets[member.learner.timetable.form, member.learner.problem].append(member)
+        fleets[member.learner.schedule_table.form, member.learner.problem].append(member)
     for (_, problem), fleet in fleets.items():
-        FleetTraining(fleet, Compiled(opened.env, problem.envs), plan, device).run(bar)
+        VectorizedTrainLoop(fleet, CompiledEnvs(opened.env, problem.envs), config, device).run(bar)
 
 
 def _labels(settings: list[Algorithm]) -> list[str]:
@@ -180,7 +184,7 @@ def _labels(settings: list[Algorithm]) -> list[str]:
     return labels
 
 
-def _gathered(members: list[Member], labels: list[str]) -> Agents:
+def _gathered(members: list[RunState], labels: list[str]) -> Agents:
     agents, each = Agents(x.agent for x in members), len(members) // len(labels)
     agents.summaries, messages = [], list[str]()
     for place, label in enumerate(labels):
@@ -198,7 +202,7 @@ def _gathered(members: list[Member], labels: list[str]) -> Agents:
     return agents
 
 
-def _warnings(members: list[Member], label: str) -> Iterator[str]:
+def _warnings(members: list[RunState], label: str) -> Iterator[str]:
     """Yield each failure, and each kind of finding once, with the seeds that it concerns."""
     kinds: dict[str, dict[int, str]] = defaultdict(dict)
     for member in members:

@@ -10,10 +10,10 @@ from tropism.agent import saving
 from tropism.agent.agent import holding
 from tropism.agent.learner import Learner
 from tropism.algorithms import Algorithm
-from tropism.cluster.remote import Home
+from tropism.cluster.remote import WorkerContext
 from tropism.envs import watchdog
 from tropism.envs.factory import open_envs
-from tropism.envs.source import Portable
+from tropism.envs.source import EnvSource
 from tropism.experiments import scoring
 from tropism.experiments.runs import take_agent
 from tropism.spaces.space import ActionSpace, Problem, Space
@@ -31,10 +31,10 @@ class Outcome(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Course:
+class TrialRunner:
     """What all the trainings of a study share."""
 
-    source: Portable
+    source: EnvSource
     steps: int
     envs: int | None
     device: str | None
@@ -51,13 +51,19 @@ class Course:
         learner.bind(self.steps)
         return learner
 
-    def check(self, home: Home, settings: Algorithm) -> None:
+    def check(self, home: WorkerContext, settings: Algorithm) -> None:
         """Refuse an environment, or settings, with which no trial could begin."""
         with watchdog.limit(self.step_seconds):
             self._learner(settings, 0)
 
     def run(
-        self, home: Home, settings: Algorithm, seed: int, saved: Any, until: int, *exam: int
+        self,
+        home: WorkerContext,
+        settings: Algorithm,
+        seed: int,
+        saved: Any,
+        until: int,
+        *exam: int,
     ) -> Outcome:
         """Train to `until` steps in all, and play the `exam`'s episodes, from its seed's offset."""
         with watchdog.limit(self.step_seconds):

@@ -21,14 +21,14 @@ from tropism.cluster.pool import Pool
 from tropism.cluster.remote import last_line
 from tropism.core.settings import custom_fields
 from tropism.envs import env_spec, watchdog
-from tropism.envs.source import Portable
+from tropism.envs.source import EnvSource
 from tropism.experiments import scoring, study_config, tune_report
 from tropism.experiments.search_space import SearchSpace
-from tropism.experiments.trials import Course
+from tropism.experiments.trials import TrialRunner
 from tropism.experiments.tune_report import Trial, Tuning
 from tropism.metrics.fonts import set_fonts
 from tropism.metrics.statistics import Summary
-from tropism.training.config import Plan
+from tropism.training.config import RunConfig
 from tropism.utils.credentials import redact
 from tropism.utils.errors import Diverged, TropismError, TropismWarning
 from tropism.utils.files import write_atomically
@@ -95,7 +95,7 @@ def tune(
     from tropism.experiments import study as studies
 
     search_space = SearchSpace(require_settings(algorithm), space)
-    plan, count = Plan(env, env_kwargs, steps), read_count("trials", trials)
+    plan, count = RunConfig(env, env_kwargs, steps), read_count("trials", trials)
     first, episodes = (
         read_count("seed", seed, minimum=0),
         read_count("eval_episodes", eval_episodes),
@@ -107,7 +107,7 @@ def tune(
     most = None if processes is None else read_count("processes", processes)
     folder = None if out is None else Path(out).expanduser().absolute()
     limit = watchdog.read_seconds(step_seconds)
-    course = Course(Portable.of(env, env_kwargs), plan.steps, envs, device, limit)
+    course = TrialRunner(EnvSource.of(env, env_kwargs), plan.steps, envs, device, limit)
     about = {**env_spec.describe(env, env_kwargs), "steps": plan.steps, "envs": envs}
     about |= {"seed": first, "seeds": len(seen), "eval_episodes": episodes, "prune": bool(prune)}
 
@@ -167,7 +167,7 @@ def _ranked(trials: list[Trial]) -> list[Trial]:
 
 def _tested(
     study: Any,
-    course: Course,
+    course: TrialRunner,
     pool: Pool,
     episodes: int,
     named: dict[str, Algorithm],

@@ -9,10 +9,10 @@ import numpy as np
 
 from tropism.core.robust_moments import CLIP
 from tropism.core.types import HostArray
-from tropism.nn.encoders import Features
+from tropism.nn.encoders import FlattenEncoder
 from tropism.nn.network import Backbone
-from tropism.nn.normalization import Normalizer, flagged, image_axis
-from tropism.spaces.leaf import Bits, Choice
+from tropism.nn.normalization import Normalizer, image_axis, missing_flag_fields
+from tropism.spaces.leaf import BinaryLeaf, DiscreteLeaf
 from tropism.utils.errors import TropismError, suggest
 
 Names = Mapping[str, str | Sequence[Any]] | Sequence[str] | None
@@ -21,7 +21,7 @@ _FAR = 10
 """A number whose mean is this many deviations from 0 is written as its distance from that mean."""
 
 
-def figure(x: float, scale: float | None = None) -> str:
+def format_number(x: float, scale: float | None = None) -> str:
     """To three digits of `scale`, which by default is the number itself."""
     size = abs(x if scale is None else scale)
     places = 2 - math.floor(math.log10(size)) if size else 0
@@ -54,7 +54,7 @@ class Namer:
             return ([short], words) if single else (words, labels)
         return [given + str(list(i)) * (size > 1) for i in np.ndindex(shape)], labels
 
-    def of_choice(self, leaf: Choice) -> Iterator[tuple[str, list[str]]]:
+    def of_choice(self, leaf: DiscreteLeaf) -> Iterator[tuple[str, list[str]]]:
         """Each element's name, and its options'."""
         ends = zip(leaf.start.flat, leaf.last.flat, strict=True)
         options = [range(start, last + 1) for start, last in ends]
@@ -84,7 +84,11 @@ class Variable:
 
     @property
     def center(self) -> float:
-        return float(figure(self.mean, 10 * self.std)) if abs(self.mean) > _FAR * self.std else 0.0
+        return (
+            float(format_number(self.mean, 10 * self.std))
+            if abs(self.mean) > _FAR * self.std
+            else 0.0
+        )
 
     def by_option(self, weight: HostArray) -> HostArray:
         own = weight[self.columns]
@@ -96,11 +100,11 @@ class Variable:
         (x,) = inputs[self.columns]
         verb = "is out of range and counts as" if abs(x) == CLIP else "is"
         verb = "counts as" if verb == "is" and x in self.limits else verb
-        return f"{self.name} {verb} {figure(self.mean + self.std * x, self.std)}"
+        return f"{self.name} {verb} {format_number(self.mean + self.std * x, self.std)}"
 
 
 def variables(backbone: Backbone, normalizer: Normalizer, namer: Namer) -> list[Variable]:
-    assert isinstance(backbone.encoder, Features)
+    assert isinstance(backbone.encoder, FlattenEncoder)
     found: list[Variable] = []
     names: dict[str, list[str]] = {}
 
@@ -109,7 +113,7 @@ def variables(backbone: Backbone, normalizer: Normalizer, namer: Namer) -> list[
         found.append(Variable(name, slice(start, start + width), **rest))
 
     for leaf in backbone.encoder.leaves:
-        if isinstance(leaf, Choice):
+        if isinstance(leaf, DiscreteLeaf):
             for name, options in namer.of_choice(leaf):
                 add(name, len(options), options=options)
             continue
@@ -118,11 +122,11 @@ def variables(backbone: Backbone, normalizer: Normalizer, namer: Namer) -> list[
         if (scaling := normalizer.scaling(leaf)) is not None:
             arrays = scaling.mean, scaling.scale, scaling.lower, scaling.upper
         columns = (np.broadcast_to(x, leaf.shape).ravel().tolist() for x in arrays)
-        options = ["0", "1"] if isinstance(leaf, Bits) else []
+        options = ["0", "1"] if isinstance(leaf, BinaryLeaf) else []
         names[leaf.name] = namer(leaf.name, leaf.shape)[0]
         for name, mean, std, *limits in zip(names[leaf.name], *columns, strict=True):
             add(name, 1, mean=mean, std=std, limits=tuple(limits), options=options)
-    for leaf in flagged(normalizer.space).values():
+    for leaf in missing_flag_fields(normalizer.space).values():
         for name in names[leaf.name]:
             add(name, 1, options=("present", "missing"))
     return found
@@ -155,7 +159,7 @@ def _terms(inputs: list[Variable], weight: HostArray, bias: float) -> tuple[list
 
 def _sum(terms: list[Term], unit: float, most: int | None) -> tuple[list[str], float]:
     """The terms over `unit`, a signed one to a line, and their sum where numbers are average."""
-    rounded = [(float(figure(term.coefficient / unit)), term) for term in terms]
+    rounded = [(float(format_number(term.coefficient / unit)), term) for term in terms]
     lines = [
         f"{'+' if c > 0 else '-'} {f'{abs(c):g} * ' * (abs(c) != 1)}{term.text}"
         for c, term in rounded
@@ -181,14 +185,16 @@ def question(
     lines, average = _sum(terms, lead.coefficient, most)
     limit = average - level / lead.coefficient
     if len(terms) == 1:
-        return [f"{lead.variable.name} {sign} {figure(limit + lead.variable.center, scale)}"], used
-    return [lines[0].removeprefix("+ "), *lines[1:], f"{sign} {figure(limit, scale)}"], used
+        return [
+            f"{lead.variable.name} {sign} {format_number(limit + lead.variable.center, scale)}"
+        ], used
+    return [lines[0].removeprefix("+ "), *lines[1:], f"{sign} {format_number(limit, scale)}"], used
 
 
 def formula(inputs: list[Variable], weight: HostArray, bias: float, most: int | None) -> list[str]:
     terms, level = _terms(inputs, weight, bias)
     lines, average = _sum(terms, 1.0, most)
-    return [figure(level - average, terms[0].influence if terms else None), *lines]
+    return [format_number(level - average, terms[0].influence if terms else None), *lines]
 
 
 def percent(share: float) -> str:

@@ -9,15 +9,15 @@ import numpy as np
 
 from tropism.core.flat import consecutive
 from tropism.core.types import HostArray
-from tropism.explain.conditions import Namer, Variable, figure, formula
+from tropism.explain.conditions import Namer, Variable, format_number, formula
 from tropism.nn.heads import ProductHead
 from tropism.nn.q_head import QHead
 from tropism.policy.actor import Actor
-from tropism.spaces.leaf import Bits, Box, Choice, Leaf
+from tropism.spaces.leaf import BinaryLeaf, BoxLeaf, DiscreteLeaf, Leaf
 
 
 @dataclasses.dataclass(frozen=True)
-class Ranked:
+class DiscreteOutput:
     """An output that is the option of the highest score. A column of None scores 0."""
 
     name: str
@@ -29,7 +29,7 @@ class Ranked:
 
 
 @dataclasses.dataclass(frozen=True)
-class Amount:
+class ContinuousOutput:
     """An output that is `center + radius * link(scores)`, kept within any bounds."""
 
     name: str
@@ -41,7 +41,7 @@ class Amount:
     whole: bool = False
 
 
-Output = Ranked | Amount
+Output = DiscreteOutput | ContinuousOutput
 
 
 def _beta_mode(*scores: float) -> float:
@@ -57,7 +57,7 @@ def decision(
     output: Output, inputs: list[Variable], weight: Any, bias: HostArray, most: int | None = None
 ) -> list[str]:
     """What a leaf of this weight (or None) and bias makes of one output, as lines."""
-    if isinstance(output, Amount):
+    if isinstance(output, ContinuousOutput):
         return _amount(output, inputs, weight, bias, most)
     scores = np.array([0.0 if i is None else bias[i] for i in output.columns])
     if weight is not None:
@@ -78,12 +78,12 @@ def decision(
 
 
 def _amount(
-    output: Amount, inputs: list[Variable], weight: Any, bias: HostArray, most: int | None
+    output: ContinuousOutput, inputs: list[Variable], weight: Any, bias: HostArray, most: int | None
 ) -> list[str]:
     center, radius, (low, high) = output.center, output.radius, output.bounds
     if weight is None:
         value = np.clip(center + radius * _LINKS[output.link](*bias[output.columns]), low, high)
-        return [f"{output.name} = {round(value) if output.whole else figure(value, radius)}"]
+        return [f"{output.name} = {round(value) if output.whole else format_number(value, radius)}"]
     if output.link:
         scores = [" ".join(formula(inputs, weight[:, i], bias[i], most)) for i in output.columns]
         lines = [f"{center:g} + {radius:g} * {output.link}({', '.join(scores)})"]
@@ -100,31 +100,31 @@ def action_outputs(actor: Actor, masked: Any, namer: Namer) -> list[Output]:
     head, leaves = actor.head, actor.actions.leaves
     widths, first = [leaf.size for leaf in leaves], 0
     if isinstance(head, QHead):
-        widths, first = list(map(head.options.width_of, leaves)), 1
+        widths, first = list(map(head.options.output_size, leaves)), 1
     elif isinstance(head, ProductHead):
-        widths = list(map(head.width_of, leaves))
+        widths = list(map(head.output_size, leaves))
     family = getattr(head, "family", "squashed")
     link = {"gaussian": "", "squashed": "tanh", "beta": "beta_mode"}[family]
     found: list[Output] = []
     for leaf, piece in zip(leaves, consecutive(widths), strict=True):
         columns = range(first + piece.start, first + piece.stop)
-        if isinstance(leaf, Box) and not isinstance(head, QHead):
+        if isinstance(leaf, BoxLeaf) and not isinstance(head, QHead):
             found += _amounts(leaf, columns, link, actor.scaled, namer)
             continue
         elements = list(_options(leaf, len(columns) // leaf.size, namer))
         sizes = (len(options) for _, options in elements)
         tables: Any = [columns[i] for i in consecutive(sizes)]
-        if len(columns) == leaf.size and isinstance(leaf, Bits):
+        if len(columns) == leaf.size and isinstance(leaf, BinaryLeaf):
             tables = [(None, column) for column in columns]
         pairs = zip(elements, tables, strict=True)
-        found += [Ranked(*element, table, leaf.name in masked) for element, table in pairs]
+        found += [DiscreteOutput(*element, table, leaf.name in masked) for element, table in pairs]
     return found
 
 
 def _options(leaf: Leaf, count: int, namer: Namer) -> Iterator[tuple[str, list[str]]]:
-    if isinstance(leaf, Choice):
+    if isinstance(leaf, DiscreteLeaf):
         yield from namer.of_choice(leaf)
-    elif isinstance(leaf, Bits):
+    elif isinstance(leaf, BinaryLeaf):
         yield from ((name, ["0", "1"]) for name in namer(leaf.name, leaf.shape)[0])
     else:
         bins = np.multiply.outer(np.linspace(-1, 1, count), np.ones(leaf.shape))
@@ -133,10 +133,12 @@ def _options(leaf: Leaf, count: int, namer: Namer) -> Iterator[tuple[str, list[s
             yield name, [f"{value:g}" for value in row]
 
 
-def _amounts(leaf: Box, columns: range, link: str, scaled: bool, namer: Namer) -> Iterator[Amount]:
+def _amounts(
+    leaf: BoxLeaf, columns: range, link: str, scaled: bool, namer: Namer
+) -> Iterator[ContinuousOutput]:
     center, radius = leaf.scaling if scaled else (np.zeros(leaf.size), np.ones(leaf.size))
     numbers = (np.ravel(x).tolist() for x in (center, radius, leaf.space.low, leaf.space.high))
     rows = zip(namer(leaf.name, leaf.shape)[0], *numbers, strict=True)
     for i, (name, center, radius, low, high) in enumerate(rows):
         own = columns[i :: leaf.size][: 2 if link == "beta_mode" else 1]
-        yield Amount(name, own, center, radius, link, (low, high), leaf.whole)
+        yield ContinuousOutput(name, own, center, radius, link, (low, high), leaf.whole)

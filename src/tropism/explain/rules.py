@@ -14,7 +14,7 @@ import numpy as np
 from tropism.core.types import HostArray
 from tropism.explain import conditions
 from tropism.explain.conditions import Variable, percent
-from tropism.explain.decisions import Output, Ranked, action_outputs, decision
+from tropism.explain.decisions import DiscreteOutput, Output, action_outputs, decision
 from tropism.nn.tree import LEAF_GAIN, Tree, children, past_pruned
 from tropism.policy.actor import Actor
 from tropism.policy.policy import Policy
@@ -57,7 +57,7 @@ class Rules:
     ) -> None:
         self._tree: Any = jax.device_get(tree)
         self._inputs, self._outputs, self._decide = inputs, outputs, decide
-        self._masked = any(isinstance(x, Ranked) and x.masked for x in outputs)
+        self._masked = any(isinstance(x, DiscreteOutput) and x.masked for x in outputs)
         self._weight = (self._tree.weight * self._tree.terms).astype(float)
         self._gates, visits = len(tree.bias), self._tree.visits
         self._share = np.append(np.zeros(self._gates), visits / max(visits.sum(), 1))

@@ -13,7 +13,7 @@ from tropism.nn.distributions import Categorical, Distribution
 from tropism.nn.heads import Head, ProductHead, TanhHead
 from tropism.nn.q_head import QHead
 from tropism.spaces.groups import Group, groups_of
-from tropism.spaces.leaf import Bits, Box, Choice
+from tropism.spaces.leaf import BinaryLeaf, BoxLeaf, DiscreteLeaf
 from tropism.spaces.space import ActionSpace
 from tropism.supervised.predictor import Loss, Terms
 from tropism.utils.errors import TropismError
@@ -45,17 +45,19 @@ def settled(actions: ActionSpace, action: Any, scaled: bool) -> Any:
     pieces = zip(actions.leaves, actions.to_user(action, scaled), actions.slices, strict=True)
     parts = [
         leaf.to_scaled(x).reshape(*action.shape[:-1], -1)
-        if isinstance(leaf, Box)
+        if isinstance(leaf, BoxLeaf)
         else action[..., i]
         for leaf, x, i in pieces
     ]
     return np.concatenate(parts, -1, dtype=np.float32)
 
 
-def cloning_loss(head: Head, shown: HostArray, doubt: float = 0.0, scaled: bool = True) -> Loss:
-    """`doubt` is how much randomness a stochastic policy is to keep about the `shown` actions."""
+def cloning_loss(
+    head: Head, shown: HostArray, exploration: float = 0.0, scaled: bool = True
+) -> Loss:
+    """`exploration` is how much randomness a stochastic policy is to keep about the `shown` actions."""
     if isinstance(head, ProductHead):
-        return Cloning(head, np.float32(doubt), _habits(head, shown), np.bool_(scaled))
+        return Cloning(head, np.float32(exploration), _habits(head, shown), np.bool_(scaled))
     if isinstance(head, TanhHead):
         return _Nearness()
     if isinstance(head, QHead):
@@ -68,14 +70,14 @@ def _habits(head: ProductHead, shown: HostArray) -> HostArray:
     outputs = []
     for leaf, piece in zip(head.actions.leaves, head.actions.slices, strict=True):
         taken = shown.reshape(-1, shown.shape[-1])[:, piece]
-        if isinstance(leaf, Choice):
+        if isinstance(leaf, DiscreteLeaf):
             for column, count in zip(taken.T, leaf.counts.flat, strict=True):
                 share = np.bincount(column.astype(int), minlength=count) / len(column)
                 outputs.append(np.log(share + 1 / count))
-        elif isinstance(leaf, Bits):
+        elif isinstance(leaf, BinaryLeaf):
             outputs.append(np.log((0.5 + taken.mean(0)) / (1.5 - taken.mean(0))))
         else:
-            outputs.append(np.zeros(head.width_of(leaf)))
+            outputs.append(np.zeros(head.output_size(leaf)))
     return np.concatenate(outputs, dtype=np.float32)
 
 
@@ -92,7 +94,7 @@ class Cloning(Loss):
     """
 
     head: ProductHead
-    doubt: Scalar
+    exploration: Scalar
     """The share of a choice's target that goes to its `habits`. For a number whose spread the
     network sets, the least that spread should be."""
     habits: Scalar
@@ -109,7 +111,7 @@ class Cloning(Loss):
         parts = zip(groups_of(actions), *(x.groups for x in policies), strict=True)
         for group, part, unmasked, habit in parts:
             wanted, best = group.take(action, actions.slices), part.mode()
-            if isinstance(group.leaf, Box):
+            if isinstance(group.leaf, BoxLeaf):
                 low, high = self._bounds(group)
                 beyond = ((wanted <= low) & (best < low)) | ((wanted >= high) & (best > high))
                 cost = _cost(jnp.where(beyond, 0.0, best - wanted))
@@ -117,13 +119,13 @@ class Cloning(Loss):
             else:
                 masked, anyway = part.log_prob(wanted), unmasked.log_prob(wanted)
                 fit = masked + _UNMASKED * (anyway - masked)
-                loss += self.doubt * habit.kl(part) - (1 - self.doubt) * fit
+                loss += self.exploration * habit.kl(part) - (1 - self.exploration) * fit
                 miss += (best != wanted).sum(-1)
         return {"loss": loss, "miss": miss}
 
     def _bounds(self, group: Group) -> tuple[Array, Array]:
         """Return the ends of the group's numbers in the action vector, a little inside."""
-        boxes = [leaf for leaf in group.members if isinstance(leaf, Box)]
+        boxes = [leaf for leaf in group.members if isinstance(leaf, BoxLeaf)]
         ends = [np.stack(leaf.bounds[:2]) for leaf in boxes]
         scaled = [leaf.to_scaled(x) for leaf, x in zip(boxes, ends, strict=True)]
         joined = (np.hstack([x.reshape(2, -1) for x in each]) for each in (scaled, ends))
@@ -133,7 +135,7 @@ class Cloning(Loss):
     def _spread(self, part: Distribution, wanted: Array) -> Scalar:
         if self.head.log_std:
             return 0.0
-        gap = jnp.maximum(self.doubt, 0.01)
+        gap = jnp.maximum(self.exploration, 0.01)
         beside = ((wanted + side).clip(-_INSIDE, _INSIDE) for side in (-gap, gap))
         return -_SPREAD * sum(map(part.log_prob, beside)) / 2
 

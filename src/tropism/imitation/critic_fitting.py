@@ -14,9 +14,9 @@ from jaxtyping import Array
 
 from tropism.algorithms.common.critic import Critic
 from tropism.algorithms.common.q_critic import QCritic
-from tropism.core.moments import Moments
+from tropism.core.moments import RunningMeanStd
 from tropism.core.types import HostArray, Scalar
-from tropism.data.episodes import Recording
+from tropism.data.episodes import EpisodeBatch
 from tropism.data.returns import generalized_advantages
 from tropism.imitation.cloning import Ranking
 from tropism.nn.heads import UniformHead
@@ -24,9 +24,9 @@ from tropism.nn.normalization import Normalizer
 from tropism.nn.q_head import QHead
 from tropism.nn.tree import Tree
 from tropism.policy.actor import Actor
-from tropism.spaces.leaf import Box
+from tropism.spaces.leaf import BoxLeaf
 from tropism.supervised.predictor import Examples, Loss, Predictor, Terms
-from tropism.supervised.trainer import Descent, descend, epochs_for, in_blocks
+from tropism.supervised.trainer import FitConfig, epochs_for, fit_predictor, in_blocks
 
 _BATCH, _FEWEST_SEQUENCES, _RATE, _MOST_EPOCHS = 256, 4, 3e-3, 1000
 _PASSES = 3
@@ -36,10 +36,10 @@ policy's."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Material:
+class ImitationData:
     """A recording as examples: whole episodes for a network with a memory, else single steps."""
 
-    recording: Recording
+    recording: EpisodeBatch
     recurrent: bool
     held: HostArray
     """For each step, whether it is held out."""
@@ -58,11 +58,11 @@ class Material:
         held = self.held[steps.first] if self.recurrent else self.held
         return examples.take(~held), examples.take(held) if held.any() else None
 
-    def descent(self, gradient_steps: int) -> Descent:
+    def descent(self, gradient_steps: int) -> FitConfig:
         steps, kept = self.recording.steps, ~self.held
         count = int((kept & steps.first if self.recurrent else kept).sum())
         size = min(max(round(_BATCH * count / kept.sum()), _FEWEST_SEQUENCES), count)
-        return Descent(min(epochs_for(gradient_steps, count, size), _MOST_EPOCHS), size, _RATE)
+        return FitConfig(min(epochs_for(gradient_steps, count, size), _MOST_EPOCHS), size, _RATE)
 
     @property
     def _ends(self) -> HostArray:
@@ -117,7 +117,7 @@ def _biased(layer: Any, amount: Scalar) -> Any:
 class _Valuing(Loss):
     """Half the squared error in standard deviations of the returns, and any term of its own."""
 
-    scale: Moments
+    scale: RunningMeanStd
 
     @abc.abstractmethod
     def value(self, outputs: Any, action: Array) -> Array:
@@ -168,7 +168,7 @@ class _OfActions(_Valuing):
 
     def more(self, outputs: Any, step: _Step) -> Scalar:
         leaves = self.uniform.actions.leaves
-        numbers = np.repeat([isinstance(x, Box) for x in leaves], [x.size for x in leaves])
+        numbers = np.repeat([isinstance(x, BoxLeaf) for x in leaves], [x.size for x in leaves])
         drawn = self.uniform(step.best, step.mask).sample(step.noise[..., 1:])
         other = jnp.where(numbers, step.best + step.noise[..., :1] * (drawn - step.best), drawn)
         distance = jnp.where(numbers, (other - step.best) ** 2, other != step.best).sum(-1)
@@ -206,10 +206,10 @@ def _returns_to_go(steps: Any, later: Array, discount: Scalar) -> Array:
 
 
 @dataclasses.dataclass
-class Valuer:
+class CriticFitter:
     """Regression on returns-to-go. One pass's values complete the next's truncated returns."""
 
-    material: Material
+    data: ImitationData
     actor: Actor
     discount: float
     gradient_steps: int
@@ -243,36 +243,36 @@ class Valuer:
         )
         return actor.with_predictor(predictor.backbone, predictor.output)
 
-    def _fit(self, predictor: Predictor, loss_for: Any) -> tuple[Predictor, Moments]:
-        material, steps = self.material, self.material.recording.steps
-        best = material.best_actions(self.actor)
+    def _fit(self, predictor: Predictor, loss_for: Any) -> tuple[Predictor, RunningMeanStd]:
+        data, steps = self.data, self.data.recording.steps
+        best = data.best_actions(self.actor)
         fading = 1 - self.discount * (1 - steps.terminated.mean())
         later = steps.truncated * np.float32(steps.reward.mean() / max(fading, 1e-3))
         passes = _PASSES if steps.truncated.any() else 1
-        descent = material.descent(-(-self.gradient_steps // passes))
+        descent = data.descent(-(-self.gradient_steps // passes))
         noise_shape = len(later), 1 + UniformHead(self.actor.actions).noise_size
         bare = steps.replace(observation={}, next_observation={})
-        actions = material.joined(steps.action, best[1])
+        actions = data.joined(steps.action, best[1])
 
         def valued(predictor: Predictor, loss: _Valuing) -> tuple[HostArray, HostArray]:
             valuing = functools.partial(_values, predictor, loss)
-            return material.at_every_observation(valuing, actions)
+            return data.at_every_observation(valuing, actions)
 
         for _ in range(passes):
             returns = np.asarray(_returns_to_go(bare, later, self.discount))
             # Returns that hardly vary must not make small errors seem large.
             variance = max(returns.var(dtype=float), np.square(steps.reward, dtype=float).mean())
             numbers = returns.size, returns.mean(dtype=float), variance or 1.0
-            loss = loss_for(Moments(*map(jnp.float32, numbers)))
+            loss = loss_for(RunningMeanStd(*map(jnp.float32, numbers)))
             noise = self.random.random(noise_shape, np.float32) + np.float32(2.0**-26)
-            examples = material.split(_Step(returns, steps.action, steps.mask, best[0], noise))
+            examples = data.split(_Step(returns, steps.action, steps.mask, best[0], noise))
             gap = returns.mean() - valued(predictor, loss)[0].mean()
             output = loss.raised(predictor.output, gap, steps.action[0])
             predictor = predictor.with_parameters({"output": output})
-            predictor, _ = descend(predictor, loss, *examples, descent, self.random)
+            predictor, _ = fit_predictor(predictor, loss, *examples, descent, self.random)
             values, finals = valued(predictor, loss)
             later[steps.truncated] = finals[steps.truncated[steps.done]]
-        if (held := material.held).any() and returns[held].var() > 0:
+        if (held := data.held).any() and returns[held].var() > 0:
             missed = np.square(values - returns)[held].mean() / returns[held].var()
             self.explained_variance = float(1 - missed)
         return predictor, loss.scale

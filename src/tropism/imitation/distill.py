@@ -16,28 +16,28 @@ import numpy as np
 from jaxtyping import Array
 
 from tropism.agent.agent import Agent, holding
-from tropism.agent.checkpointer import Keeper
+from tropism.agent.checkpointer import Checkpointer
 from tropism.agent.learner import Learner
 from tropism.algorithms.ppo import PPO
 from tropism.core.schedules import Linear
-from tropism.data.episodes import Recording
+from tropism.data.episodes import EpisodeBatch
 from tropism.data.trajectory import Trajectory
-from tropism.drivers.sampler import Gatherer, deterministic
-from tropism.envs.factory import Compiled, open_envs
+from tropism.drivers.sampler import Sampler, deterministic
+from tropism.envs.factory import CompiledEnvs, open_envs
 from tropism.envs.host import HostEnvs
 from tropism.evaluation.evaluate import play
 from tropism.evaluation.runner import step_limit
 from tropism.imitation import cloning
-from tropism.imitation.critic_fitting import Material, Valuer
+from tropism.imitation.critic_fitting import CriticFitter, ImitationData
 from tropism.nn.heads import ProductHead
 from tropism.nn.network import SoftTree
 from tropism.policy.actor import Actor
 from tropism.policy.policy import Policy
-from tropism.storage.runs import Run
+from tropism.storage.runs import RunFolder
 from tropism.supervised import tree_fitting
 from tropism.supervised.predictor import Examples, Predictor
-from tropism.supervised.trainer import Descent, epochs_for, with_statistics
-from tropism.training.config import Plan
+from tropism.supervised.trainer import FitConfig, epochs_for, with_statistics
+from tropism.training.config import RunConfig
 from tropism.utils.errors import TropismError, TropismWarning
 from tropism.utils.parsing import read_count
 
@@ -103,10 +103,10 @@ def distill(
     )
     steps, episodes = read_count("steps", steps), read_count("episodes", episodes)
     seed, envs = read_count("seed", seed, minimum=0), envs and read_count("envs", envs)
-    run = None if out is None else Run(Path(out).expanduser())
+    run = None if out is None else RunFolder(Path(out).expanduser())
     if run is not None:
         run.require_unused()
-        about = {**Plan(env, env_kwargs, 1).to_json(), "steps": None}
+        about = {**RunConfig(env, env_kwargs, 1).to_json(), "steps": None}
     agent._warn_if_untrained()
 
     def say(text: str) -> None:
@@ -114,11 +114,11 @@ def distill(
             print(text, file=sys.stderr, flush=True)
 
     with contextlib.ExitStack() as stack:
-        keeper = None if run is None else stack.enter_context(_reserved(run))
+        checkpointer = None if run is None else stack.enter_context(_reserved(run))
         opened = stack.enter_context(open_envs(env, envs, _ENVS, env_kwargs))
         teacher, limit = agent._selected, step_limit(opened, agent._longest)
         teacher.problem.require_spaces(opened.observation_space, opened.action_space)
-        lessons = _Lessons(
+        lessons = _Dagger(
             teacher, shape, opened, math.ceil(steps / (_ROUNDS + 1) / opened.size), seed
         )
         for number in range(_ROUNDS):
@@ -134,9 +134,9 @@ def distill(
                 report[f"{prefix}unfinished"] = result.unfinished
         tree = holding(student, {"longest_episode": agent._longest})
         tree._metrics = {name: None if math.isnan(x) else x for name, x in report.items()}
-        if keeper is not None:
+        if checkpointer is not None:
             about |= {"envs": opened.size, "distilled": tree.metrics}
-            keeper.create(student, about, tree._progress())
+            checkpointer.create(student, about, tree._progress())
     say(summary(tree))
     if "memory" in report:
         warnings.warn(_about_memory(report), TropismWarning, stacklevel=2)
@@ -144,15 +144,15 @@ def distill(
 
 
 @contextlib.contextmanager
-def _reserved(run: Run) -> Iterator[Keeper]:
+def _reserved(run: RunFolder) -> Iterator[Checkpointer]:
     """Take the folder before the work, and leave none behind if the work fails."""
-    with Keeper(run, None) as keeper:
+    with Checkpointer(run, None) as checkpointer:
         run.require_unused()
         try:
-            yield keeper
+            yield checkpointer
         except BaseException:
             if not run.exists:
-                keeper.discard()
+                checkpointer.discard()
             raise
 
 
@@ -184,15 +184,20 @@ def _about_memory(report: dict[str, float]) -> str:
     )
 
 
-class _Lessons:
+class _Dagger:
     """Each round plays, has the teacher label what was seen, and fits the tree to all so far."""
 
     def __init__(
-        self, teacher: Learner, shape: SoftTree, envs: HostEnvs | Compiled, length: int, seed: int
+        self,
+        teacher: Learner,
+        shape: SoftTree,
+        envs: HostEnvs | CompiledEnvs,
+        length: int,
+        seed: int,
     ) -> None:
         shape = shape.replace(missing=teacher.problem.observations.missing)
         self._teacher, self._shape, self._envs, self._length = teacher.actor, shape, envs, length
-        self._discount = float(teacher.timetable.at(teacher.steps).discount)
+        self._discount = float(teacher.schedule_table.at(teacher.steps).discount)
         settings = PPO(network=shape, discount=round(self._discount, 6), **_FINE_TUNING)  # type: ignore[arg-type]
         problem = dataclasses.replace(teacher.problem, envs=envs.size)
         self._student = Learner(settings, problem, seed, masked=set(teacher.masked))
@@ -204,9 +209,7 @@ class _Lessons:
 
     def _restart(self, actor: Actor) -> None:
         seed, envs = int(self._random.integers(2**31)), self._envs
-        self._gather = Gatherer(
-            deterministic(actor), envs, self._student.masked, self._length, seed
-        )
+        self._gather = Sampler(deterministic(actor), envs, self._student.masked, self._length, seed)
         self._memory = np.zeros((envs.size, self._teacher.backbone.carry_size), np.float32)
 
     def _play(self, actor: Actor) -> tuple[Trajectory, Any]:
@@ -264,10 +267,10 @@ class _Lessons:
             warnings.warn(_UNFINISHED, TropismWarning, stacklevel=3)
         assert actor.tree is not None
         actor = _counted(actor.with_output(actor.tree.replace(visits=0 * actor.tree.visits)), rows)
-        recording = Recording.of(rows)
-        material = Material(recording, False, np.zeros_like(recording.steps.valid))
-        valuer = Valuer(material, actor, self._discount, _CRITIC_STEPS, self._random)
-        critic = valuer.critic(student.state.critic)
+        recording = EpisodeBatch.of(rows)
+        data = ImitationData(recording, False, np.zeros_like(recording.steps.valid))
+        critic_fitter = CriticFitter(data, actor, self._discount, _CRITIC_STEPS, self._random)
+        critic = critic_fitter.critic(student.state.critic)
         student.state = eqx.tree_at(lambda x: (x.actor, x.critic), student.state, (actor, critic))
         student.updates += 1  # As after `imitate`, it is no longer an untrained agent.
         if teacher.backbone.carry_size:
@@ -283,8 +286,8 @@ def _single_rows(rows: Trajectory, targets: Any) -> Examples:
     return Examples(*jax.tree.map(lambda x: x[rows.valid][:, None], fields))
 
 
-def _descent(steps: int, examples: int) -> Descent:
-    return Descent(min(epochs_for(steps, examples, _BATCH), 300), _BATCH, _RATE)
+def _descent(steps: int, examples: int) -> FitConfig:
+    return FitConfig(min(epochs_for(steps, examples, _BATCH), 300), _BATCH, _RATE)
 
 
 @jax.jit
@@ -295,4 +298,4 @@ def _best(teacher: Actor, carry: Array, rows: Trajectory) -> tuple[Array, Array]
     return carries[-1], teacher.head(features, rows.mask).mode()
 
 
-_counted = jax.jit(Actor.visited)
+_counted = jax.jit(Actor.count_visits)

@@ -17,19 +17,19 @@ from tropism.algorithms.common import off_policy
 from tropism.algorithms.common.critic import Critic
 from tropism.algorithms.common.q_critic import QCritic
 from tropism.algorithms.common.rewards import RewardTransform
-from tropism.core.devices import in_32_bits
+from tropism.core.devices import in_float32
 from tropism.core.schedules import now
 from tropism.data.buffers import join_buffers, split_buffers
-from tropism.data.episodes import Recording, read_episodes
+from tropism.data.episodes import EpisodeBatch, read_episodes
 from tropism.data.trajectory import Trajectory
 from tropism.imitation import cloning
-from tropism.imitation.critic_fitting import Material, Valuer
-from tropism.metrics.accumulator import Row
+from tropism.imitation.critic_fitting import CriticFitter, ImitationData
+from tropism.metrics.accumulator import MetricsRow
 from tropism.nn.field_warnings import constant_fields
 from tropism.nn.heads import ProductHead
 from tropism.nn.q_head import QHead
 from tropism.policy.actor import Actor, map_actors
-from tropism.storage.datasets import opened
+from tropism.storage.datasets import open_episodes
 from tropism.supervised import tree_fitting
 from tropism.supervised.predictor import Predictor
 from tropism.supervised.trainer import with_statistics
@@ -41,7 +41,7 @@ _STEPS, _CRITIC_STEPS = 3000, 1500
 _MANY_EPISODES = 10
 
 
-@in_32_bits
+@in_float32
 def imitate(
     agent: Agent,
     episodes: Any,
@@ -51,7 +51,7 @@ def imitate(
     gradient_steps: int | None = None,
     seed: int = 0,
     progress: bool = True,
-) -> Row:
+) -> MetricsRow:
     """Train the agent, in place, to act as the episodes do, and its critic on their returns.
 
     It returns the agent's new `metrics`. The `agreement` is the share of the held-out steps at
@@ -74,39 +74,43 @@ def imitate(
             f"imitate needs an Agent, got {agent!r}. Make one with "
             "tropism.Agent(tropism.PPO(), env.observation_space, env.action_space)."
         )
-    doubt, share = _share("exploration", exploration), _share("validation", validation)
+    exploration, share = _share("exploration", exploration), _share("validation", validation)
     random = np.random.default_rng(read_count("seed", seed, minimum=0))
     wanted = None if gradient_steps is None else read_count("gradient_steps", gradient_steps)
     agent._require_no_pending_action("imitate")
     learner = agent._learner
     needs: Any = {"scaled": learner.actor.scaled, "masked": learner.masked}
-    recording = read_episodes(learner.problem, opened(episodes), **needs, needs_rewards=False)
+    recording = read_episodes(
+        learner.problem, open_episodes(episodes), **needs, needs_rewards=False
+    )
     agent._leave_own_loop()
 
-    explorer = learner.requested.exploring(doubt)
+    explorer = learner.requested.with_exploration(exploration)
     settings, actor = dataclasses.replace(learner, requested=explorer).now, learner.actor
     recurrent = actor.backbone.carry_size > 0
-    material = Material(recording, recurrent, _held_out(recording, recurrent, share, random))
-    steps = wanted or max(_STEPS, len(material.held) // 25)
-    actor = _cloned(actor, settings, material, doubt, steps, random)
+    data = ImitationData(recording, recurrent, _held_out(recording, recurrent, share, random))
+    steps = wanted or max(_STEPS, len(data.held) // 25)
+    actor = _cloned(actor, settings, data, exploration, steps, random)
     buffers, state = split_buffers(learner.state)
-    report: Row = {"episodes": len(recording.lengths), "recorded_steps": len(material.held)}
+    report: MetricsRow = {"episodes": len(recording.lengths), "recorded_steps": len(data.held)}
     state, transformed = _with_rewards(settings, state, actor, recording)
     if recording.rewarded:
         critic_steps = math.ceil(steps * _CRITIC_STEPS / _STEPS)
-        material = dataclasses.replace(material, recording=transformed)
-        valuer = Valuer(material, actor, float(now(settings.discount)), critic_steps, random)
-        state = _valued(settings, state, valuer)
-        actor = valuer.q_network() if isinstance(actor.head, QHead) else actor
-        report["explained_variance"] = valuer.explained_variance
-    best = material.best_actions(actor)[0]
-    actor = _as_random_as(actor, best - recording.steps.action, doubt)
-    actor = _counted(actor, recording.in_columns(1)) if actor.tree is not None else actor
-    state = settings.primed(map_actors(lambda _: actor, state))
+        data = dataclasses.replace(data, recording=transformed)
+        critic_fitter = CriticFitter(
+            data, actor, float(now(settings.discount)), critic_steps, random
+        )
+        state = _valued(settings, state, critic_fitter)
+        actor = critic_fitter.q_network() if isinstance(actor.head, QHead) else actor
+        report["explained_variance"] = critic_fitter.explained_variance
+    best = data.best_actions(actor)[0]
+    actor = _as_random_as(actor, best - recording.steps.action, exploration)
+    actor = _counted(actor, recording.to_trajectory(1)) if actor.tree is not None else actor
+    state = settings.after_pretraining(map_actors(lambda _: actor, state))
 
     both = (cloning.settled(actor.actions, x, actor.scaled) for x in (best, recording.steps.action))
     for name, same in cloning.agreement(actor.actions, *both).items():
-        report[name] = float(same[material.held].mean()) if material.held.any() else None
+        report[name] = float(same[data.held].mean()) if data.held.any() else None
     with uninterrupted():
         learner.amend(explorer)
         learner.state = join_buffers(buffers, state)
@@ -146,7 +150,7 @@ def _share(name: str, value: Any) -> float:
 
 
 def _held_out(
-    recording: Recording, recurrent: bool, share: float, random: np.random.Generator
+    recording: EpisodeBatch, recurrent: bool, share: float, random: np.random.Generator
 ) -> Any:
     """Whole episodes, since neighbouring steps are alike. Of only a few, single steps if it can."""
     lengths = recording.lengths
@@ -159,17 +163,17 @@ def _held_out(
 def _cloned(
     actor: Actor,
     settings: Algorithm,
-    material: Material,
-    doubt: float,
+    data: ImitationData,
+    exploration: float,
     gradient_steps: int,
     random: np.random.Generator,
 ) -> Actor:
-    steps = material.recording.steps
-    loss = cloning.cloning_loss(actor.head, steps.action, doubt, actor.scaled)
-    examples, held_out = material.split((steps.action, steps.mask))
+    steps = data.recording.steps
+    loss = cloning.cloning_loss(actor.head, steps.action, exploration, actor.scaled)
+    examples, held_out = data.split((steps.action, steps.mask))
     actor = actor.with_normalizer(with_statistics(actor.normalizer, examples))
     predictor = Predictor(actor.normalizer, actor.backbone, actor.head.output)  # type: ignore[attr-defined]
-    descent = material.descent(gradient_steps)
+    descent = data.descent(gradient_steps)
     fitted, _ = tree_fitting.train(
         predictor, settings.network, loss, examples, held_out, descent, random
     )
@@ -177,8 +181,8 @@ def _cloned(
 
 
 def _with_rewards(
-    settings: Algorithm, state: Any, actor: Actor, recording: Recording
-) -> tuple[Any, Recording]:
+    settings: Algorithm, state: Any, actor: Actor, recording: EpisodeBatch
+) -> tuple[Any, EpisodeBatch]:
     """The state with statistics of the rewards, and the recording with the rewards to learn from.
 
     Their count ends the warm-up, which a policy that works has no use for.
@@ -193,7 +197,7 @@ def _with_rewards(
     rewards, steps = found[0], recording.steps
     if recording.rewarded:
         envs = len(rewards.episode_lengths)
-        rewards = _seen(rewards.regroup(1), actor, recording.in_columns(1)).regroup(envs)
+        rewards = _seen(rewards.regroup(1), actor, recording.to_trajectory(1)).regroup(envs)
     if recording.rewarded and settings.scale_rewards:
         steps = steps.replace(reward=np.asarray(rewards(steps.reward, steps.action)))
     count = max(rewards.statistics.steps, getattr(settings, "warmup_steps", 0))
@@ -208,16 +212,16 @@ def _seen(rewards: RewardTransform, actor: Actor, rows: Trajectory) -> RewardTra
     return rewards.update(rows, actor.normalizer(rows.observation), carry)
 
 
-def _valued(settings: Algorithm, state: Any, valuer: Valuer) -> Any:
+def _valued(settings: Algorithm, state: Any, critic_fitter: CriticFitter) -> Any:
     """The state with its critic fitted, and any target network as a copy of it."""
     if isinstance(settings, off_policy.OffPolicy):
-        valuer.unit = float(off_policy.reward_unit(settings, state))
+        critic_fitter.unit = float(off_policy.reward_unit(settings, state))
 
     def is_critic(node: Any) -> bool:
         return isinstance(node, Critic | QCritic)
 
     critics = [node for node in jax.tree.leaves(state, is_critic) if is_critic(node)]
-    fitted = functools.cache(lambda: valuer.critic(critics[0]))
+    fitted = functools.cache(lambda: critic_fitter.critic(critics[0]))
     return jax.tree.map(lambda x: fitted() if is_critic(x) else x, state, is_leaf=is_critic)
 
 
@@ -233,4 +237,4 @@ def _as_random_as(actor: Actor, error: Any, least: float) -> Actor:
     return eqx.tree_at(lambda x: x.head.log_std, actor, log_std)
 
 
-_counted = jax.jit(Actor.visited)
+_counted = jax.jit(Actor.count_visits)

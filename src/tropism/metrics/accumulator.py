@@ -7,13 +7,13 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
-Row = dict[str, float | None]
+MetricsRow = dict[str, float | None]
 
 ROW_STEPS = 1000
 """A row of metrics covers whole rollouts, and at least this many steps."""
 
 
-class Episodes(NamedTuple):
+class EpisodeStats(NamedTuple):
     """Sums over whole episodes. One that is not known, as from an older checkpoint, is NaN."""
 
     episodes: int = 0
@@ -25,13 +25,13 @@ class Episodes(NamedTuple):
     """The number that terminated. The others were truncated."""
     longest: int = 0
 
-    def merged(self, other: "Episodes") -> "Episodes":
+    def merged(self, other: "EpisodeStats") -> "EpisodeStats":
         """Pool two sets of episodes without squaring a return (Chan, Golub and LeVeque 1979)."""
         count, between = self.episodes + other.episodes, 0.0
         if self.episodes and other.episodes:
             gap = other.returns / other.episodes - self.returns / self.episodes
             between = gap * gap * self.episodes * other.episodes / count
-        return Episodes(
+        return EpisodeStats(
             count,
             self.returns + other.returns,
             self.lengths + other.lengths,
@@ -42,7 +42,7 @@ class Episodes(NamedTuple):
 
 
 @dataclasses.dataclass
-class Tally:
+class MetricsAccumulator:
     """Rewards and returns are raw, in the user's unit."""
 
     steps: int = 0
@@ -53,7 +53,7 @@ class Tally:
     squared_deviations: float = 0.0
     terminated: float = 0
     longest: int = 0
-    """The six fields from `episodes` to here are those of `Episodes`."""
+    """The six fields from `episodes` to here are those of `EpisodeStats`."""
     seconds: float = 0.0
     updates: int = 0
     """Those that were applied."""
@@ -68,8 +68,8 @@ class Tally:
     """Of simulators and workers, where there are workers."""
 
     @property
-    def ended(self) -> Episodes:
-        return Episodes(
+    def ended(self) -> EpisodeStats:
+        return EpisodeStats(
             self.episodes,
             self.returns,
             self.lengths,
@@ -78,7 +78,7 @@ class Tally:
             self.longest,
         )
 
-    def add_episodes(self, more: Episodes) -> None:
+    def add_episodes(self, more: EpisodeStats) -> None:
         (
             self.episodes,
             self.returns,
@@ -113,7 +113,7 @@ class Tally:
         sums[0] += at_end
         sums[1] += ever
 
-    def row(self) -> Row:
+    def row(self) -> MetricsRow:
         """Means over the stretch. One of nothing, or one that is not finite, is None."""
         return {
             **{f"seconds_{name}": seconds for name, seconds in sorted(self.times.items())},
@@ -146,22 +146,22 @@ def _mean(total: float, count: float) -> float | None:
     return total / count if count and math.isfinite(total) else None
 
 
-class Recent:
+class EpisodeWindow:
     """The latest stretches, as few as hold `episodes` episodes between them."""
 
     def __init__(self, episodes: int, earlier: Any = ()) -> None:
         self._wanted = episodes
-        self.stretches = deque(Episodes(*stretch) for stretch in earlier)
+        self.stretches = deque(EpisodeStats(*stretch) for stretch in earlier)
 
-    def add(self, tally: Tally) -> None:
-        if tally.episodes:
-            self.stretches.append(tally.ended)
+    def add(self, accumulator: MetricsAccumulator) -> None:
+        if accumulator.episodes:
+            self.stretches.append(accumulator.ended)
             while self.episodes - self.stretches[0].episodes >= self._wanted:
                 self.stretches.popleft()
 
     @property
-    def _pooled(self) -> Episodes:
-        return functools.reduce(Episodes.merged, self.stretches, Episodes())
+    def _pooled(self) -> EpisodeStats:
+        return functools.reduce(EpisodeStats.merged, self.stretches, EpisodeStats())
 
     @property
     def episodes(self) -> int:

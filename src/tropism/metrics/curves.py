@@ -23,7 +23,7 @@ _BANDS = f"Median of the runs, and their range (from {_FOR_QUARTILES} runs, thei
 
 
 @dataclasses.dataclass(frozen=True)
-class Logged:
+class RunLog:
     """What a run folder says."""
 
     name: str
@@ -35,22 +35,22 @@ class Logged:
         return self.description.get("env") or self.description.get("env_name", "")
 
 
-def _settings(run: Logged) -> dict[str, str]:
+def _settings(run: RunLog) -> dict[str, str]:
     about = run.description
     return dict(flattened({"envs": about.get("envs"), **about.get("settings", {})}))
 
 
-def _algorithm(run: Logged) -> str:
+def _algorithm(run: RunLog) -> str:
     name = run.description.get("algorithm")
     return str(name["custom"] if isinstance(name, Mapping) else name).upper()
 
 
-def _are_seeds(first: Logged, second: Logged) -> bool:
+def _are_seeds(first: RunLog, second: RunLog) -> bool:
     alike = _algorithm(first) == _algorithm(second) and _settings(first) == _settings(second)
     return alike and env_spec.same(first.description, second.description)
 
 
-def _label(run: Logged, others: Sequence[Logged]) -> str:
+def _label(run: RunLog, others: Sequence[RunLog]) -> str:
     """Return the run's algorithm, and whatever tells it from the others."""
     words = [_algorithm(run)]
     if any(other.env != run.env for other in others):
@@ -66,9 +66,9 @@ def _label(run: Logged, others: Sequence[Logged]) -> str:
     return ", ".join(words)
 
 
-def experiments(runs: Sequence[Logged]) -> dict[str, list[Logged]]:
+def experiments(runs: Sequence[RunLog]) -> dict[str, list[RunLog]]:
     """Group the runs that are known to differ only in seed and budget, and label each group."""
-    groups: list[list[Logged]] = []
+    groups: list[list[RunLog]] = []
     for run in runs:
         # Each member is compared, since two environments may both equal one without a digest.
         if group := next((x for x in groups if all(_are_seeds(run, y) for y in x)), None):
@@ -84,7 +84,7 @@ def experiments(runs: Sequence[Logged]) -> dict[str, list[Logged]]:
     return labelled
 
 
-def curve(run: Logged, metric: str, axis: str, edges: NDArray[Any]) -> NDArray[Any]:
+def curve(run: RunLog, metric: str, axis: str, edges: NDArray[Any]) -> NDArray[Any]:
     """The metric at the edges, from its means between them. NaN beyond the run."""
     rows = [row for row in run.rows if None not in (row.get(metric), row.get(axis))]
     x, y = (np.array([row[name] for row in rows], float) for name in (axis, metric))
@@ -96,7 +96,7 @@ def curve(run: Logged, metric: str, axis: str, edges: NDArray[Any]) -> NDArray[A
     return np.where((place >= used.argmax()) & (place < len(used)), values, np.nan)
 
 
-def draw(runs: Sequence[Logged], metric: str, axis: str) -> Figure:
+def draw(runs: Sequence[RunLog], metric: str, axis: str) -> Figure:
     if any(run.rows for run in runs):
         for name in [run.name for run in runs if not run.rows]:
             warnings.warn(f"{name} has no rows yet, and is left out.", TropismWarning, stacklevel=2)

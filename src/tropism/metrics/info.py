@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
-from tropism.metrics.accumulator import Tally
-from tropism.spaces.validation import numbers_in
+from tropism.metrics.accumulator import MetricsAccumulator
+from tropism.spaces.validation import info_scalars
 from tropism.utils.errors import TropismWarning
 from tropism.utils.limits import INFO_FIELDS
 
@@ -49,32 +49,36 @@ class InfoCounter:
         self.flags: list[dict[str, list[float]]] = [{} for _ in range(lanes)]
         """For each lane's episode so far, each flag's latest value and whether it was ever true."""
 
-    def add(self, lane: int, info: Any, done: bool, tally: Tally) -> None:
-        flags = self.flags[lane]
-        for name, value in numbers_in(info):
-            field = self.fields.get(name) or self._admit(name, [done, is_flag(name, value)], tally)
+    def add(self, env_index: int, info: Any, done: bool, accumulator: MetricsAccumulator) -> None:
+        flags = self.flags[env_index]
+        for name, value in info_scalars(info):
+            field = self.fields.get(name) or self._admit(
+                name, [done, is_flag(name, value)], accumulator
+            )
             if field is None:
                 continue
             if field[1] or isinstance(value, bool):
                 field[1], ever = True, name in flags and flags[name][1]
                 flags[name] = [float(value), bool(ever or value > 0)]
             else:
-                tally.add_info(name, float(value))
+                accumulator.add_info(name, float(value))
 
-    def end_episode(self, lane: int, tally: Tally) -> None:
+    def end_episode(self, env_index: int, accumulator: MetricsAccumulator) -> None:
         """A flag that has come before, but not in this episode, counts as false."""
         for name, (_, flag) in self.fields.items():
             if flag:
-                tally.add_flag(name, *self.flags[lane].get(name, (0.0, 0.0)))
+                accumulator.add_flag(name, *self.flags[env_index].get(name, (0.0, 0.0)))
 
-    def _admit(self, name: str, field: list[bool], tally: Tally) -> list[bool] | None:
+    def _admit(
+        self, name: str, field: list[bool], accumulator: MetricsAccumulator
+    ) -> list[bool] | None:
         if name in self.left_out:
             return None
         self.fields[name] = field
         if len(self.fields) > INFO_FIELDS:
             least = min(reversed(self.fields), key=self.fields.__getitem__)
             del self.fields[least]
-            for names in (tally.info, tally.flags, *self.flags):
+            for names in (accumulator.info, accumulator.flags, *self.flags):
                 names.pop(least, None)
             if len(self.left_out) < _MOST_REMEMBERED:
                 self.left_out[least] = None

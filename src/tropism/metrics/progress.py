@@ -6,7 +6,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from tropism.metrics.accumulator import Recent, Tally
+from tropism.metrics.accumulator import EpisodeWindow, MetricsAccumulator
 
 _LOG_INTERVAL = 15.0
 _RECENT_EPISODES = 50
@@ -29,7 +29,7 @@ class ProgressBar:
         )
         self._task = self._bar.add_task("compiling", total=total, completed=done)
         self._total = total
-        self._recent = Recent(_RECENT_EPISODES)
+        self._recent = EpisodeWindow(_RECENT_EPISODES)
         self._score = ""
         self._next_line = time.monotonic() + _LOG_INTERVAL
 
@@ -44,13 +44,13 @@ class ProgressBar:
         else:
             self._bar.stop()
 
-    def add(self, tally: Tally) -> None:
+    def add(self, accumulator: MetricsAccumulator) -> None:
         """Take in a stretch of training. Until an episode ends, the mean reward stands in."""
-        self._recent.add(tally)
+        self._recent.add(accumulator)
         if self._recent.episodes:
             self._score = f"  return {self._recent.mean_return:.5g}"
-        elif tally.steps:
-            self._score = f"  reward per step {tally.rewards / tally.steps:.4g}"
+        elif accumulator.steps:
+            self._score = f"  reward per step {accumulator.rewards / accumulator.steps:.4g}"
 
     def advance(self, steps: int) -> None:
         self.show(int(self._bar.tasks[0].completed) + steps)

@@ -6,54 +6,54 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tropism.metrics.accumulator import Episodes
+from tropism.metrics.accumulator import EpisodeStats
 
 STANDARD_ERRORS = 4.0
 """Two stretches of training differ if their means are this far apart. It is high because the
 stretch in question is the highest or the lowest of up to a few hundred."""
 
 
-def pooled(stretches: Iterable[Episodes]) -> Episodes:
-    return functools.reduce(Episodes.merged, stretches, Episodes())
+def pooled(stretches: Iterable[EpisodeStats]) -> EpisodeStats:
+    return functools.reduce(EpisodeStats.merged, stretches, EpisodeStats())
 
 
-def summarize(returns: Iterable[float]) -> Episodes:
-    return pooled(Episodes(1, x) for x in returns)
+def summarize(returns: Iterable[float]) -> EpisodeStats:
+    return pooled(EpisodeStats(1, x) for x in returns)
 
 
-def mean(sample: Episodes) -> float:
+def mean(sample: EpisodeStats) -> float:
     return sample.returns / sample.episodes if sample.episodes else math.nan
 
 
-def mean_length(sample: Episodes) -> float:
+def mean_length(sample: EpisodeStats) -> float:
     return sample.lengths / sample.episodes if sample.episodes else math.nan
 
 
-def deviation(sample: Episodes) -> float:
+def deviation(sample: EpisodeStats) -> float:
     """Return the standard deviation of one return, which is infinite if it is not known."""
     if sample.episodes < 2 or math.isnan(sample.squared_deviations):
         return math.inf
     return math.sqrt(sample.squared_deviations / (sample.episodes - 1))
 
 
-def standard_error(sample: Episodes) -> float:
+def standard_error(sample: EpisodeStats) -> float:
     return deviation(sample) / math.sqrt(max(sample.episodes, 1))
 
 
-def with_variance(sample: Episodes, least: float) -> Episodes:
+def with_variance(sample: EpisodeStats, least: float) -> EpisodeStats:
     """Return the sample with a variance of at least this."""
     squares = max(sample.squared_deviations, (sample.episodes - 1) * least)
     return sample._replace(squared_deviations=squares)
 
 
-def exceeds(first: Episodes, second: Episodes, errors: float = STANDARD_ERRORS) -> bool:
+def exceeds(first: EpisodeStats, second: EpisodeStats, errors: float = STANDARD_ERRORS) -> bool:
     """Return whether the first mean is the higher by more than so many standard errors."""
     noise = errors * math.hypot(standard_error(first), standard_error(second))
     rounding = 1e-5 * abs(mean(first))  # Compiled environments sum in float32.
     return mean(first) - mean(second) > noise + rounding
 
 
-def lower_bound(sample: Episodes, risk: float) -> float:
+def lower_bound(sample: EpisodeStats, risk: float) -> float:
     """Return Student's one-sided bound on the true mean, which is wrong with this probability."""
     from scipy.special import stdtrit
 
@@ -62,12 +62,12 @@ def lower_bound(sample: Episodes, risk: float) -> float:
     return mean(sample) + float(stdtrit(sample.episodes - 1, risk)) * standard_error(sample)
 
 
-def gains(first: Sequence[float], second: Sequence[float]) -> Episodes:
+def gains(first: Sequence[float], second: Sequence[float]) -> EpisodeStats:
     """Return by how much the first policy beat the second, on the episodes that both played."""
     count = min(len(first), len(second))
     return summarize(np.subtract(first[:count], second[:count]).tolist())
 
 
-def positive(gain: Episodes, risk: float) -> bool:
+def positive(gain: EpisodeStats, risk: float) -> bool:
     """Return whether a mean gain is above 0 beyond the noise. Two episodes may agree by chance."""
     return gain.episodes >= 3 and mean(gain) > 0 and lower_bound(gain, risk) > 0

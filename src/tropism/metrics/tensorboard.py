@@ -6,12 +6,12 @@ from pathlib import Path
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import RecordWriter
 
-from tropism.metrics.accumulator import Row
+from tropism.metrics.accumulator import MetricsRow
 
 PATTERN = "events.out.tfevents.*.tropism"
 
 
-class Events:
+class TensorBoardWriter:
     """Starts a file in the place of earlier ones, so that a resumed run shows no step twice.
 
     It uses tensorboardX's records and not its writer, whose thread would hide a full disk.
@@ -28,7 +28,7 @@ class Events:
         # This tells a TensorBoard that is already open to forget the earlier file.
         self._write(Event(wall_time=self._origin, session_log=SessionLog(status=SessionLog.START)))
 
-    def add(self, row: Row) -> None:
+    def add(self, row: MetricsRow) -> None:
         event = Event(wall_time=self._origin + (row.get("seconds") or 0), step=row["steps"])
         for name, value in row.items():
             if value is not None and name != "steps":

@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from tropism.core.static import Packed
-from tropism.nn.encoders import flags
+from tropism.core.static import Partitioned
+from tropism.nn.encoders import missing_flags
 from tropism.spaces.space import Space
 from tropism.utils.errors import TropismError
 
 
-class Custom(eqx.Module):
+class UserModule(eqx.Module):
     """Calls the module in inference mode, unless there is a key for its dropout."""
 
-    module: Packed
+    module: Partitioned
     space: Space | None = eqx.field(static=True)
     """For an encoder, which gets its inputs nested as the user's observations are."""
 
@@ -35,13 +35,13 @@ class Custom(eqx.Module):
                     f"A function that builds a module is called with ({first}, key=key): {error}."
                 ) from None
             source = source(given, key=key)
-        self.module = Packed(source)
+        self.module = Partitioned(source)
 
     def __call__(self, x: Any, key: PRNGKeyArray | None = None) -> Array:
         """For a batch of rows, which the module sees one at a time."""
         module, missing = self.module.unpack(), []
         if self.space:
-            missing = flags(self.space, x)
+            missing = missing_flags(self.space, x)
             x = self.space.join(x[leaf.name] for leaf in self.space.leaves)
         keyed = "key" in inspect.signature(module).parameters
         keys = (

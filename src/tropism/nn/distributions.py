@@ -323,7 +323,7 @@ class Uniform(Distribution):
         return self.zeros.sum(-1)
 
 
-class Certain(Distribution):
+class Deterministic(Distribution):
     """One action, with no randomness."""
 
     action: Float[Array, "*B size"]

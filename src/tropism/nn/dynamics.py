@@ -12,15 +12,15 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from tropism.core import randomness
 from tropism.core.flat import consecutive
-from tropism.core.moments import Moments
+from tropism.core.moments import RunningMeanStd
 from tropism.data.trajectory import Trajectory
 from tropism.nn.distributions import Distribution, Gaussian, Product
 from tropism.nn.heads import ProductHead
 from tropism.nn.layers import MLP
 from tropism.nn.network import Inputs, Network
-from tropism.nn.normalization import Normalizer, flagged
+from tropism.nn.normalization import Normalizer, missing_flag_fields
 from tropism.nn.recurrent import CELLS, Cell
-from tropism.spaces.leaf import Box, Choice, Leaf
+from tropism.spaces.leaf import BoxLeaf, DiscreteLeaf, Leaf
 from tropism.spaces.space import ActionSpace, Problem
 
 _LEAST_STD = 0.01
@@ -41,7 +41,7 @@ class Dynamics(eqx.Module):
     """From a normalised observation and an action, each member's distribution of the outcome.
 
     Its parts are the observation's fields, the reward and termination. For numbers it is a Gaussian
-    over their change, in `Units`. The members share one memory, which sees the actions too.
+    over their change, in `OutcomeScaler`. The members share one memory, which sees the actions too.
     """
 
     memory: Cell | None
@@ -59,8 +59,8 @@ class Dynamics(eqx.Module):
     ) -> None:
         space, (memory_key, *keys) = problem.observations, randomness.split(key, 1 + members)
         size = problem.actions.size
-        size += sum(x.mask_size if isinstance(x, Choice) else x.size for x in space.leaves)
-        size += sum(leaf.size for leaf in flagged(space).values())
+        size += sum(x.mask_size if isinstance(x, DiscreteLeaf) else x.size for x in space.leaves)
+        size += sum(leaf.size for leaf in missing_flag_fields(space).values())
         self.memory = None
         if network.recurrent:
             self.memory = CELLS[network.recurrent](size, network.recurrent_size, memory_key)
@@ -113,18 +113,18 @@ class Dynamics(eqx.Module):
         return carry, self.heads.given(outputs, jnp.ones(self.heads.actions.mask_size, bool))
 
 
-class Units(eqx.Module):
+class OutcomeScaler(eqx.Module):
     """Converts between steps and a model's outcomes, whose numbers are of about unit size."""
 
     normalizer: Normalizer
-    changes: dict[str, Moments]
+    changes: dict[str, RunningMeanStd]
     """The statistics of each number's change in one step."""
-    rewards: Moments
+    rewards: RunningMeanStd
 
     def changes_in(self, rows: Trajectory) -> dict[str, Array]:
         """In the user's units, but between inputs, so that an outlier's change is bounded."""
         now, then = self.normalizer(rows.observation), self.normalizer(rows.next_observation)
-        boxes = [leaf for leaf in self.normalizer.space.leaves if isinstance(leaf, Box)]
+        boxes = [leaf for leaf in self.normalizer.space.leaves if isinstance(leaf, BoxLeaf)]
         return {x.name: (then[x.name] - now[x.name]) * self._scale(x) for x in boxes}
 
     def _scale(self, leaf: Leaf) -> Any:
@@ -140,7 +140,7 @@ class Units(eqx.Module):
         shape, changes = (*rows.valid.shape, -1), self.changes_in(rows)
         fields = [
             changes[leaf.name].reshape(shape) / self._typical(leaf)
-            if isinstance(leaf, Box)
+            if isinstance(leaf, BoxLeaf)
             else rows.next_observation[leaf.name].reshape(shape).astype(jnp.float32)
             for leaf in self.normalizer.space.leaves
         ]
@@ -154,10 +154,10 @@ class Units(eqx.Module):
         """
         *fields, reward, end = outcome.parts
         pieces = consecutive(part.noise_size for part in fields)
-        later = {name: 0 * inputs[name] for name in flagged(self.normalizer.space)}
+        later = {name: 0 * inputs[name] for name in missing_flag_fields(self.normalizer.space)}
         for leaf, part, piece in zip(self.normalizer.space.leaves, fields, pieces, strict=True):
             now, drawn = inputs[leaf.name], part.sample(noise[..., piece])
-            if isinstance(leaf, Box):
+            if isinstance(leaf, BoxLeaf):
                 x = now + (drawn * self._typical(leaf)).reshape(now.shape) / self._scale(leaf)
                 if (scaling := self.normalizer.scaling(leaf)) is not None:
                     x = x.clip(scaling.lower, scaling.upper)
@@ -171,7 +171,7 @@ class Units(eqx.Module):
 
 def _as_inputs(leaf: Leaf, part: Any, drawn: Array) -> tuple[Array, Array]:
     """A discrete field's probabilities, and a draw from them, as a network's inputs."""
-    if not isinstance(leaf, Choice):
+    if not isinstance(leaf, DiscreteLeaf):
         return part.probabilities[..., 1], drawn
     options = np.arange(leaf.counts.max())
     exists = np.flatnonzero(options < leaf.counts.reshape(-1, 1))
@@ -179,7 +179,7 @@ def _as_inputs(leaf: Leaf, part: Any, drawn: Array) -> tuple[Array, Array]:
     return soft.reshape(len(soft), -1)[:, exists], hard.reshape(len(hard), -1)[:, exists]
 
 
-def surprise(part: Distribution, happened: Array) -> Array:
+def beta_nll(part: Distribution, happened: Array) -> Array:
     """The negative log-likelihood, but with each number's weighted by its own predicted deviation.
 
     The plain one stops fitting a mean where it has once been wrong (Seitzer et al. 2022).

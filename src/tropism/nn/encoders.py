@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.core import randomness
 from tropism.nn.layers import Dense, product, random_weights
-from tropism.nn.normalization import as_image, flagged, image_axis
-from tropism.spaces.leaf import Box, Choice, Leaf
+from tropism.nn.normalization import as_image, image_axis, missing_flag_fields
+from tropism.spaces.leaf import BoxLeaf, DiscreteLeaf, Leaf
 from tropism.spaces.space import MASK_KEY, Space
 
 
@@ -85,9 +85,11 @@ class ImageEncoder(eqx.Module):
         return jax.nn.relu(self.output(x.reshape(len(x), -1)))
 
 
-def flags(space: Space, inputs: dict[str, Array]) -> list[Float[Array, "B size"]]:
+def missing_flags(space: Space, inputs: dict[str, Array]) -> list[Float[Array, "B size"]]:
     """The flags of missing readings, which follow the output of every encoder."""
-    return [inputs[name].reshape(-1, leaf.size) for name, leaf in flagged(space).items()]
+    return [
+        inputs[name].reshape(-1, leaf.size) for name, leaf in missing_flag_fields(space).items()
+    ]
 
 
 class Encoder(eqx.Module):
@@ -103,20 +105,20 @@ class Encoder(eqx.Module):
                 as_image(leaf, jnp.zeros((1, *leaf.shape))).shape[1:], randomness.fold(key, i)
             )
             for i, leaf in enumerate(space.leaves)
-            if isinstance(leaf, Box) and image_axis(leaf) is not None
+            if isinstance(leaf, BoxLeaf) and image_axis(leaf) is not None
         }
 
     def __call__(self, inputs: dict[str, Array], key: PRNGKeyArray | None = None) -> Array:
         parts = []
         for leaf in self.space.leaves:
             x = inputs[leaf.name]
-            if isinstance(leaf, Box) and leaf.name in self.images:
+            if isinstance(leaf, BoxLeaf) and leaf.name in self.images:
                 x = self.images[leaf.name](as_image(leaf, x))
             parts.append(x.reshape(len(x), -1))
-        return jnp.concatenate([*parts, *flags(self.space, inputs)], 1)
+        return jnp.concatenate([*parts, *missing_flags(self.space, inputs)], 1)
 
 
-class Features(eqx.Module):
+class FlattenEncoder(eqx.Module):
     """For a tree: the fields side by side as they are, so that each input has a name.
 
     An action mask among them is left out. It applies at the leaves, and would crowd the rules.
@@ -132,11 +134,11 @@ class Features(eqx.Module):
     @property
     def widths(self) -> list[int]:
         """How many inputs each element makes: one, or for a choice one for each option."""
-        each = (x.counts.flat if isinstance(x, Choice) else [1] * x.size for x in self.leaves)
-        flag_count = sum(leaf.size for leaf in flagged(self.space).values())
+        each = (x.counts.flat if isinstance(x, DiscreteLeaf) else [1] * x.size for x in self.leaves)
+        flag_count = sum(leaf.size for leaf in missing_flag_fields(self.space).values())
         return [int(width) for widths in each for width in widths] + [1] * flag_count
 
     def __call__(self, inputs: dict[str, Array], key: PRNGKeyArray | None = None) -> Array:
         fields = (inputs[leaf.name] for leaf in self.leaves)
         parts = [x.reshape(len(x), -1) for x in fields]
-        return jnp.concatenate([*parts, *flags(self.space, inputs)], 1)
+        return jnp.concatenate([*parts, *missing_flags(self.space, inputs)], 1)

@@ -18,7 +18,7 @@ from tropism.nn.joint import Mixture
 from tropism.nn.layers import Dense
 from tropism.nn.tree import Tree
 from tropism.spaces.groups import Group, groups_of, most_options
-from tropism.spaces.leaf import Box, Choice, Leaf
+from tropism.spaces.leaf import BoxLeaf, DiscreteLeaf, Leaf
 from tropism.spaces.space import ActionSpace
 
 Family = Literal["gaussian", "squashed", "beta"]
@@ -33,7 +33,7 @@ class Head(eqx.Module):
     ) -> Distribution: ...
 
 
-def option_table(leaf: Choice, x: Array, fill: float | bool) -> Array:
+def option_table(leaf: DiscreteLeaf, x: Array, fill: float | bool) -> Array:
     """`[..., options]` as `[..., elements, most options]`, with short rows filled out."""
     counts = leaf.counts.ravel()
     widest = counts.max()
@@ -45,7 +45,7 @@ def option_table(leaf: Choice, x: Array, fill: float | bool) -> Array:
 
 
 def _discrete(leaf: Leaf, logits: Array, legal: Array) -> Distribution:
-    if isinstance(leaf, Choice):
+    if isinstance(leaf, DiscreteLeaf):
         tables = option_table(leaf, logits, 0.0), option_table(leaf, legal, False)
         return distributions.Categorical(*tables)
     return distributions.Bernoulli(logits, legal)
@@ -65,7 +65,7 @@ class UniformHead(Head):
         def joined(group: Group) -> Distribution:
             leaf = group.leaf
             zeros = jnp.zeros((*mask.shape[:-1], leaf.mask_size or leaf.size), jnp.float32)
-            if isinstance(leaf, Box):
+            if isinstance(leaf, BoxLeaf):
                 return distributions.Uniform(zeros, self.bins)
             return _discrete(leaf, zeros, group.take(mask, self.actions.mask_slices))
 
@@ -81,7 +81,7 @@ class TanhHead(Head):
         self.output = Dense(inputs, actions.size, gain=0.0, key=key)
 
     def __call__(self, features: Array, mask: Array) -> Distribution:
-        return distributions.Certain(jnp.tanh(self.output(features)))
+        return distributions.Deterministic(jnp.tanh(self.output(features)))
 
 
 class ProductHead(Head):
@@ -115,11 +115,11 @@ class ProductHead(Head):
         self.log_std = {
             leaf.name: jnp.full(leaf.size, jnp.log(std), jnp.float32)
             for leaf in actions.leaves
-            if isinstance(leaf, Box) and family != "beta" and std is not None
+            if isinstance(leaf, BoxLeaf) and family != "beta" and std is not None
         }
-        self.output = Dense(inputs, sum(map(self.width_of, actions.leaves)), gain=0.0, key=key)
+        self.output = Dense(inputs, sum(map(self.output_size, actions.leaves)), gain=0.0, key=key)
 
-    def width_of(self, leaf: Leaf) -> int:
+    def output_size(self, leaf: Leaf) -> int:
         return leaf.mask_size or leaf.size * (1 if leaf.name in self.log_std else 2)
 
     def __call__(self, features: Array, mask: Array) -> Distribution:
@@ -138,8 +138,8 @@ class ProductHead(Head):
         return distributions.Product(groups, self.actions)
 
     def _joined(self, group: Group, outputs: Array, mask: Array) -> Distribution:
-        pieces = consecutive(map(self.width_of, self.actions.leaves))
-        if not isinstance(group.leaf, Box):
+        pieces = consecutive(map(self.output_size, self.actions.leaves))
+        if not isinstance(group.leaf, BoxLeaf):
             legal = group.take(mask, self.actions.mask_slices)
             return _discrete(group.leaf, group.take(outputs, pieces), legal)
         x = group.take(outputs, pieces, blocks=1 if self.log_std else 2)

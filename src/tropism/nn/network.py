@@ -10,11 +10,11 @@ import pydantic
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from tropism.core import randomness
-from tropism.core.pytrees import over_rows
+from tropism.core.pytrees import batch_apply
 from tropism.core.settings import AnyCase, Count, Settings, one_of
 from tropism.data.trajectory import Trajectory
-from tropism.nn.custom import Custom
-from tropism.nn.encoders import Encoder, Features
+from tropism.nn.custom import UserModule
+from tropism.nn.encoders import Encoder, FlattenEncoder
 from tropism.nn.layers import ACTIVATIONS, MLP, Dense
 from tropism.nn.normalization import Normalizer
 from tropism.nn.recurrent import CELLS, Cell
@@ -109,14 +109,16 @@ def last_layer(settings: Network, dense: Dense, key: PRNGKeyArray) -> Dense | Tr
     return Tree.initial(inputs, outputs, *shape, key)
 
 
-def reset(carry: Float[Array, "*B carry"], first: Bool[Array, "*B"]) -> Float[Array, "*B carry"]:
+def reset_carry(
+    carry: Float[Array, "*B carry"], first: Bool[Array, "*B"]
+) -> Float[Array, "*B carry"]:
     """The rule that acting and training share: an episode's first step starts from zeros."""
     return jnp.where(first[..., None], 0.0, carry)
 
 
-def build_torso(settings: Network, inputs: int, key: PRNGKeyArray) -> tuple[MLP | Custom, int]:
+def build_torso(settings: Network, inputs: int, key: PRNGKeyArray) -> tuple[MLP | UserModule, int]:
     """A torso, and the size of its output."""
-    torso: MLP | Custom
+    torso: MLP | UserModule
     if settings.torso is None:
         torso = MLP(
             (inputs, *settings.hidden),
@@ -126,7 +128,7 @@ def build_torso(settings: Network, inputs: int, key: PRNGKeyArray) -> tuple[MLP 
             key=key,
         )
     else:
-        torso = Custom(settings.torso, inputs, key)
+        torso = UserModule(settings.torso, inputs, key)
     return torso, jax.eval_shape(torso.__call__, jnp.zeros((1, inputs), jnp.float32)).size
 
 
@@ -137,19 +139,19 @@ class Backbone(eqx.Module):
     to what the network can see, and is no bottleneck for what it sees already.
     """
 
-    encoder: Encoder | Features | Custom
+    encoder: Encoder | FlattenEncoder | UserModule
     memory: Cell | None
-    torso: MLP | Custom
+    torso: MLP | UserModule
     size: int = eqx.field(static=True)
 
     def __init__(self, settings: Network, space: Space, key: PRNGKeyArray) -> None:
         encoder_key, memory_key, torso_key = randomness.split(key, 3)
         if isinstance(settings, SoftTree):  # The tree itself is the last layer.
-            self.encoder, settings = Features(space), Network(hidden=())
+            self.encoder, settings = FlattenEncoder(space), Network(hidden=())
         elif settings.encoder is None:
             self.encoder = Encoder(space, encoder_key)
         else:
-            self.encoder = Custom(settings.encoder, space, encoder_key)
+            self.encoder = UserModule(settings.encoder, space, encoder_key)
         example = jax.eval_shape(Normalizer.initial(space, enabled=False).__call__, space.zeros(1))
         size = jax.eval_shape(self.encoder.__call__, example).size
 
@@ -172,7 +174,7 @@ class Backbone(eqx.Module):
             x = jnp.concatenate([x, recalled], -1)
         return carry, self.torso(x)
 
-    def from_start(self, normalizer: Normalizer, rows: Trajectory) -> Float[Array, "T B size"]:
+    def unroll_episodes(self, normalizer: Normalizer, rows: Trajectory) -> Float[Array, "T B size"]:
         """The features of rows whose columns each start an episode."""
         carry = jnp.zeros((rows.valid.shape[1], self.carry_size), jnp.float32)
         return self.unroll(carry, normalizer(rows.observation), rows.first, rows.valid)[1]
@@ -192,9 +194,9 @@ class Backbone(eqx.Module):
         """
         rows = first.shape
         encoder_key, torso_key = (None, None) if key is None else randomness.split(key)
-        x = over_rows(lambda inputs: self.encoder(inputs, encoder_key), rows, inputs)
+        x = batch_apply(lambda inputs: self.encoder(inputs, encoder_key), rows, inputs)
         carries = jnp.zeros((*rows, 0), jnp.float32)
         if self.memory is not None:
             carries, recalled = self.memory.unroll(carry, x, first, valid)
             x = jnp.concatenate([x, recalled], -1)
-        return carries, over_rows(lambda x: self.torso(x, torso_key), rows, x)
+        return carries, batch_apply(lambda x: self.torso(x, torso_key), rows, x)

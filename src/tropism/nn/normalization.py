@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from tropism.core.devices import most_of_any_run
+from tropism.core.devices import max_over_runs
 from tropism.core.flat import Flat, consecutive
-from tropism.core.moments import Moments
+from tropism.core.moments import RunningMeanStd
 from tropism.core.pytrees import select
-from tropism.core.robust_moments import CLIP, RobustMoments, quartiles
+from tropism.core.robust_moments import CLIP, RobustMeanStd, quartiles
 from tropism.core.types import AnyArray, HostArray, Scalar
-from tropism.spaces.leaf import ABSENT, Box, Choice, Leaf
+from tropism.spaces.leaf import ABSENT, BoxLeaf, DiscreteLeaf, Leaf
 from tropism.spaces.space import Space
 
 _NARROW = 0.01
@@ -27,7 +27,7 @@ _NARROW_CLIP = 4.0
 _SMALLEST_SIDE = 7
 
 
-def _holds_pixels(leaf: Box) -> bool:
+def _holds_pixels(leaf: BoxLeaf) -> bool:
     """Whether its elements are alike, unlike those of a table of different quantities."""
     low, high = leaf.space.low, leaf.space.high
     return leaf.dtype.itemsize == 1 or (not low.any() and np.unique(high).tolist() in ([1], [255]))
@@ -39,14 +39,14 @@ def image_axis(leaf: Leaf) -> int | None:
     An image has two neighbouring axes of at least 7, and of several such pairs the squarest counts.
     At rank 2 it must also hold pixels.
     """
-    if not isinstance(leaf, Box) or len(leaf.shape) < (2 if _holds_pixels(leaf) else 3):
+    if not isinstance(leaf, BoxLeaf) or len(leaf.shape) < (2 if _holds_pixels(leaf) else 3):
         return None
     pairs = np.array([leaf.shape[:-1], leaf.shape[1:]])
     squareness = (pairs.min(0) >= _SMALLEST_SIDE) * pairs.min(0) / pairs.max(0)
     return int(squareness.argmax()) if squareness.any() else None
 
 
-def _pixels_first(leaf: Box, x: Array) -> Array:
+def _pixels_first(leaf: BoxLeaf, x: Array) -> Array:
     """`[..., *shape]` as `[..., height, width, *channels]`. Other leaves stay as they are."""
     if (axis := image_axis(leaf)) is None:
         return x
@@ -54,25 +54,25 @@ def _pixels_first(leaf: Box, x: Array) -> Array:
     return jnp.moveaxis(x, (start + axis, start + axis + 1), (start, start + 1))
 
 
-def as_image(leaf: Box, x: Array) -> Array:
+def as_image(leaf: BoxLeaf, x: Array) -> Array:
     """A batch of images as `[batch, height, width, channels]`."""
     x = _pixels_first(leaf, x)
     return x.reshape(*x.shape[:3], -1)
 
 
-def _is_pixels(leaf: Box) -> bool:
+def _is_pixels(leaf: BoxLeaf) -> bool:
     return image_axis(leaf) is not None and _holds_pixels(leaf) and leaf.missing is None
 
 
-def _channels(leaf: Box) -> tuple[int, ...]:
+def _channels(leaf: BoxLeaf) -> tuple[int, ...]:
     """The shape of an image's statistics, which its pixels share."""
     axis = image_axis(leaf) or 0
     return (*leaf.shape[:axis], 1, 1, *leaf.shape[axis + 2 :])
 
 
-def flagged(space: Space) -> dict[str, Box]:
+def missing_flag_fields(space: Space) -> dict[str, BoxLeaf]:
     """The fields of numbers that may be missing, by the name of their flags among the inputs."""
-    boxes = [x for x in space.leaves if isinstance(x, Box) and x.missing is not None]
+    boxes = [x for x in space.leaves if isinstance(x, BoxLeaf) and x.missing is not None]
     return {f"{leaf.name} is missing": leaf for leaf in boxes}
 
 
@@ -95,10 +95,10 @@ class Scaling(NamedTuple):
         return jnp.minimum(jnp.maximum((x - self.center) / self.scale, self.lower), self.upper)
 
 
-class Numbers(NamedTuple):
+class FieldStatistics(NamedTuple):
     """The statistics of all numbers but pixels, end to end. The moments are about the origin."""
 
-    moments: RobustMoments
+    moments: RobustMeanStd
     scaling: Scaling
 
 
@@ -106,7 +106,7 @@ class _Layout:
     """Where each field of a space has its statistics, and what its declaration says of them."""
 
     def __init__(self, space: Space) -> None:
-        boxes = [leaf for leaf in space.leaves if isinstance(leaf, Box)]
+        boxes = [leaf for leaf in space.leaves if isinstance(leaf, BoxLeaf)]
         self.pixels = [leaf for leaf in boxes if _is_pixels(leaf)]
         self.fields = [leaf for leaf in boxes if not _is_pixels(leaf)]
         sizes = [leaf.size for leaf in self.fields]
@@ -119,13 +119,13 @@ class _Layout:
 _layout = functools.lru_cache(maxsize=256)(_Layout)
 
 
-def _span(leaf: Box) -> HostArray:
+def _span(leaf: BoxLeaf) -> HostArray:
     """The middle of each element's bounds, and their width, which is 0 if it lacks one."""
     low, high, limit = leaf.bounds
     return np.where((low > -limit) & (high < limit), [(low + high) / 2, high - low], 0.0)
 
 
-def _scaling(moments: RobustMoments, origin: Array, layout: _Layout) -> Scaling:
+def _scaling(moments: RobustMeanStd, origin: Array, layout: _Layout) -> Scaling:
     """A number that has barely varied is held to the range in which the network has seen it."""
     size = abs(origin + moments.mean)
     narrow = moments.highest - moments.lowest <= _NARROW * jnp.maximum(size, layout.width)
@@ -141,15 +141,15 @@ def _scaling(moments: RobustMoments, origin: Array, layout: _Layout) -> Scaling:
 
 
 def _with_origin(
-    origin: Array, moments: RobustMoments, x: Array, inexact: Array
-) -> tuple[Array, RobustMoments]:
+    origin: Array, moments: RobustMeanStd, x: Array, inexact: Array
+) -> tuple[Array, RobustMeanStd]:
     """A number's origin is among the middle ones of its first readings that float32 cannot hold.
 
     So a code such as -9999, which it does hold, never becomes the origin.
     """
     first = (origin == 0) & (inexact.sum(1) >= min(3, x.shape[1]))
     change = jax.lax.cond(
-        most_of_any_run(first.any()),
+        max_over_runs(first.any()),
         lambda: jnp.where(first, quartiles(x, inexact, inexact.sum(1))[0], 0.0),
         lambda: 0 * origin,
     )
@@ -172,8 +172,8 @@ class Normalizer(eqx.Module):
     """
 
     numbers: Flat | None
-    """`Numbers`, as one vector, so that the cost of an update does not grow with the fields."""
-    pixels: dict[str, Moments]
+    """`FieldStatistics`, as one vector, so that the cost of an update does not grow with the fields."""
+    pixels: dict[str, RunningMeanStd]
     """For each channel of an image. Pixels are bounded, and so have no outliers."""
     space: Space = eqx.field(static=True)
     by_bounds: bool = eqx.field(static=True)
@@ -183,12 +183,12 @@ class Normalizer(eqx.Module):
         layout, blank = _layout(space), cls(None, {}, space, enabled == "bounds")
         if not enabled:
             return blank
-        pixels = {leaf.name: Moments.initial(_channels(leaf)) for leaf in layout.pixels}
+        pixels = {leaf.name: RunningMeanStd.initial(_channels(leaf)) for leaf in layout.pixels}
         size = len(layout.wide)
         scaling = Scaling(*(jnp.full(size, x, jnp.float32) for x in (0, 0, 1, -CLIP, CLIP)))
-        return blank._holding(Numbers(RobustMoments.initial(size), scaling), pixels)
+        return blank._holding(FieldStatistics(RobustMeanStd.initial(size), scaling), pixels)
 
-    def _holding(self, numbers: Numbers, pixels: dict[str, Moments]) -> Self:
+    def _holding(self, numbers: FieldStatistics, pixels: dict[str, RunningMeanStd]) -> Self:
         layout = _layout(self.space)
         if self.by_bounds:  # Bounds that are far wider than the data would flatten it.
             moments = numbers.moments
@@ -200,7 +200,7 @@ class Normalizer(eqx.Module):
         vector = Flat.of(numbers) if layout.fields else None
         return dataclasses.replace(self, numbers=vector, pixels=pixels)
 
-    def statistics(self, leaf: Leaf) -> Numbers | None:
+    def statistics(self, leaf: Leaf) -> FieldStatistics | None:
         """A field's own, in its shape. Pixels have none, nor has what is not standardised."""
         place = _layout(self.space).places.get(leaf.name)
         if self.numbers is None or place is None:
@@ -209,7 +209,7 @@ class Normalizer(eqx.Module):
 
     def scaling(self, leaf: Leaf) -> Scaling | None:
         """How a field is standardised, in arrays that broadcast to its shape, if it is."""
-        if isinstance(leaf, Box) and (moments := self.pixels.get(leaf.name)) is not None:
+        if isinstance(leaf, BoxLeaf) and (moments := self.pixels.get(leaf.name)) is not None:
             scaling = Scaling(0.0, moments.mean, moments.std, -CLIP, CLIP)
             middle, width = _span(leaf).reshape(2, -1).max(1).astype(np.float32)
             return _from_bounds(scaling, middle, width) if self.by_bounds else scaling
@@ -223,21 +223,21 @@ class Normalizer(eqx.Module):
     def __call__(self, observation: dict[str, Array]) -> dict[str, Array]:
         """Float inputs by leaf name, for stored observations with any batch axes."""
         inputs = {x.name: self._input(x, observation[x.name]) for x in self.space.leaves}
-        for name, leaf in flagged(self.space).items():
+        for name, leaf in missing_flag_fields(self.space).items():
             absent = leaf.parts(observation[leaf.name])[0] == ABSENT
             inputs[leaf.name] = jnp.where(absent, 0.0, inputs[leaf.name])
             inputs[name] = absent.astype(jnp.float32)
         return inputs
 
     def _input(self, leaf: Leaf, x: Array) -> Array:
-        if isinstance(leaf, Choice):
+        if isinstance(leaf, DiscreteLeaf):
             counts = leaf.counts.ravel()
             x = x.reshape(*x.shape[: x.ndim - len(leaf.shape)], leaf.size)
             options = np.concatenate([np.arange(count, dtype=np.int32) for count in counts])
             if leaf.size > 1:
                 x = x[..., np.repeat(np.arange(leaf.size), counts)]
             return (x == options).astype(jnp.float32)
-        if not isinstance(leaf, Box):
+        if not isinstance(leaf, BoxLeaf):
             return x.astype(jnp.float32)
         x, remainder = leaf.parts(x)
         if (scaling := self.scaling(leaf)) is not None:
@@ -269,9 +269,9 @@ class Normalizer(eqx.Module):
             x = x - origin[:, None] + remainder
         moments = moments.update(x, present, keep)
         scaling = select(moments.seen > 0, _scaling(moments, origin, layout), scaling)
-        return self._holding(Numbers(moments, scaling), pixels)
+        return self._holding(FieldStatistics(moments, scaling), pixels)
 
-    def or_else(self, other: Self) -> Self:
+    def or_if_empty(self, other: Self) -> Self:
         """These statistics if they have seen any data, and otherwise the other's."""
         counts = [moments.count for moments in self.pixels.values()]
         if self.numbers is not None:

@@ -127,7 +127,7 @@ class Tree(eqx.Module):
             return _product(chosen, self.leaves(x))
         return (chosen[..., None] * self.leaves(x)).sum(-2)
 
-    def visited(self, x: Float[Array, "T B inputs"], valid: Bool[Array, "T B"]) -> Self:
+    def count_visits(self, x: Float[Array, "T B inputs"], valid: Bool[Array, "T B"]) -> Self:
         """With these rows counted. Older counts are halved now and then."""
         earlier = self.visits >> (self.visits.sum() > _RECENT_VISITS)
         counts = (self.reached(x) * valid[..., None]).sum((0, 1))

@@ -17,7 +17,7 @@ from tropism.optim.sign import add_sign, power_sign
 Parameters = TypeVar("Parameters")
 Notes = TypeVar("Notes")
 Factory = Callable[[Any], optax.GradientTransformation]
-Slots = dict[str, Any]
+OptState = dict[str, Any]
 """An optimiser's state: each slot is an array, or a tree shaped like the parameters."""
 
 OPTIMIZERS: dict[str, Factory] = {
@@ -50,13 +50,13 @@ class Optimizer:
     learning_rate: Scalar
     max_grad_norm: Scalar | None
 
-    def init(self, parameters: Any) -> Slots:
+    def init(self, parameters: Any) -> OptState:
         trainable = self._view(parameters)
         return _to_slots(self._transformation.init(trainable), trainable)[0]
 
     def step(
-        self, parameters: Parameters, gradients: Parameters, slots: Slots
-    ) -> tuple[Parameters, Slots, Float[Array, ""]]:
+        self, parameters: Parameters, gradients: Parameters, slots: OptState
+    ) -> tuple[Parameters, OptState, Float[Array, ""]]:
         """The new parameters and slots, and the norm of the gradients before clipping."""
         trainable, slope = self._view(parameters), self._view(gradients)
         norm = jnp.sqrt(sum(jnp.vdot(g, g) for g in jax.tree.leaves(slope)))
@@ -81,13 +81,13 @@ class Optimizer:
         return factory(self.learning_rate)
 
 
-def _to_slots(state: optax.OptState, parameters: Any) -> tuple[Slots, Any]:
+def _to_slots(state: optax.OptState, parameters: Any) -> tuple[OptState, Any]:
     """Optax's nested state as named slots, and the structure that puts them back."""
     shape: Any = jax.tree.structure(parameters)
     leaves, structure = jax.tree.flatten_with_path(
         state, is_leaf=lambda node: shape == jax.tree.structure(node)
     )
-    slots: Slots = {}
+    slots: OptState = {}
     for path, value in leaves:
         field = jax.tree_util.keystr(path[-1:], simple=True)
         name = _SLOT_NAMES.get(field, field)

@@ -109,12 +109,12 @@ class Actor(eqx.Module):
     def with_predictor(self, backbone: Backbone, output: Dense | Tree) -> Self:
         return eqx.tree_at(lambda actor: actor.backbone, self.with_output(output), backbone)
 
-    def visited(self, rows: Trajectory) -> Self:
+    def count_visits(self, rows: Trajectory) -> Self:
         """If it is a tree, it counts the leaves that the rows lead to."""
         if self.tree is None:
             return self
-        features = self.backbone.from_start(self.normalizer, rows)
-        return self.with_output(self.tree.visited(features, rows.valid))
+        features = self.backbone.unroll_episodes(self.normalizer, rows)
+        return self.with_output(self.tree.count_visits(features, rows.valid))
 
     @property
     def parameters(self) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from jaxtyping import Array
 
 from tropism.backends import numpy_backend
 from tropism.backends.tracing import Unsupported, trace
-from tropism.core.flattened import Bare, Form
+from tropism.core.flattened import Flattened, TreeDef
 from tropism.core.types import HostArray
-from tropism.spaces.leaf import Box, all_true
+from tropism.spaces.leaf import BoxLeaf, all_true
 from tropism.utils.errors import Diverged
 
 DIVERGED = (
@@ -33,7 +33,7 @@ class _Program:
 
     def __init__(
         self,
-        form: Form,
+        form: TreeDef,
         types: tuple[Any, ...],
         batch: int,
         noisy: bool,
@@ -79,17 +79,17 @@ class HostActor:
     The log-probability takes as long as all the rest, so it comes only if `scored`.
     """
 
-    def __init__(self, actor: Bare, batch: int, *, noisy: bool, scored: bool = False) -> None:
+    def __init__(self, actor: Flattened, batch: int, *, noisy: bool, scored: bool = False) -> None:
         types = tuple((weight.shape, weight.dtype) for weight in actor.leaves)
         self._program = functools.partial(_program, actor.form, types, batch, noisy, scored)
         self._programs: dict[bool, _Program] = {}
         self._no_mask, shapes = np.zeros((batch, 0), bool), actor.tree()
         self.carry_size, self.noise_size = shapes.carry_size, shapes.noise_size
         self._actions, self._scaled = shapes.actions, shapes.scaled
-        self._numbers = any(isinstance(leaf, Box) for leaf in self._actions.leaves)
+        self._numbers = any(isinstance(leaf, BoxLeaf) for leaf in self._actions.leaves)
         self.adopt(actor)
 
-    def adopt(self, actor: Bare) -> None:
+    def adopt(self, actor: Flattened) -> None:
         """Act with other weights of the same form."""
         self.actor = actor
         self._bound: dict[bool, Bound] = {}

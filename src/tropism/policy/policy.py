@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from tropism.core.flattened import Bare
+from tropism.core.flattened import Flattened
 from tropism.policy.actor import Actor
 from tropism.policy.host import HostActor
 from tropism.spaces.space import Problem
@@ -30,7 +30,7 @@ class Policy:
 
     def __init__(self, actor: Actor, masked: Collection[str], seed: int | None) -> None:
         self._actor, self._seed = actor, seed
-        self._act = HostActor(Bare.of(actor), 1, noisy=seed is not None)
+        self._act = HostActor(Flattened.of(actor), 1, noisy=seed is not None)
         self._problem = Problem(actor.normalizer.space, actor.actions, envs=1)
         self._masked = sorted(masked)
         self._random = None if seed is None else np.random.default_rng(seed)

@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tropism.core.types import AnyArray, HostArray
-from tropism.spaces.leaf import Bits, Box, Choice, Leaf
+from tropism.spaces.leaf import BinaryLeaf, BoxLeaf, DiscreteLeaf, Leaf
 from tropism.spaces.space import ActionSpace
 
 _FEW = 8
@@ -56,7 +56,7 @@ def take(x: AnyArray, index: HostArray) -> AnyArray:
 
 def most_options(leaf: Leaf) -> int:
     """Return the options of a choice's widest element, or 1 for another kind of leaf."""
-    return int(leaf.counts.max()) if isinstance(leaf, Choice) else 1
+    return int(leaf.counts.max()) if isinstance(leaf, DiscreteLeaf) else 1
 
 
 @functools.lru_cache(maxsize=256)
@@ -67,7 +67,7 @@ def groups_of(actions: ActionSpace) -> tuple[Group, ...]:
         return tuple(_group(leaves, [place]) for place in range(len(leaves)))
     boxes, bits, choices = (
         [place for place, leaf in enumerate(leaves) if isinstance(leaf, kind)]
-        for kind in (Box, Bits, Choice)
+        for kind in (BoxLeaf, BinaryLeaf, DiscreteLeaf)
     )
     found = [sorted(places) for places in (boxes, bits, *_by_width(leaves, choices)) if places]
     return tuple(_group(leaves, places) for places in sorted(found))
@@ -100,11 +100,11 @@ def _group(leaves: Sequence[Leaf], places: list[int]) -> Group:
     leaf, size = members[0], sum(member.size for member in members)
     if len(members) == 1:
         return Group(leaf, members, tuple(places))
-    if isinstance(leaf, Box):
-        leaf = Box(leaf.name, spaces.Box(-1, 1, (size,)))
-    elif isinstance(leaf, Bits):
-        leaf = Bits(leaf.name, spaces.MultiBinary(size))
+    if isinstance(leaf, BoxLeaf):
+        leaf = BoxLeaf(leaf.name, spaces.Box(-1, 1, (size,)))
+    elif isinstance(leaf, BinaryLeaf):
+        leaf = BinaryLeaf(leaf.name, spaces.MultiBinary(size))
     else:
-        counts = [member.counts.ravel() for member in members if isinstance(member, Choice)]
-        leaf = Choice(leaf.name, spaces.MultiDiscrete(np.concatenate(counts)))
+        counts = [member.counts.ravel() for member in members if isinstance(member, DiscreteLeaf)]
+        leaf = DiscreteLeaf(leaf.name, spaces.MultiDiscrete(np.concatenate(counts)))
     return Group(leaf, members, tuple(places))

@@ -28,12 +28,12 @@ def all_true(flags: HostArray) -> bool:
     return np.count_nonzero(flags) == flags.size
 
 
-def plainly_binary(array: HostArray) -> bool:
+def is_binary_bytes(array: HostArray) -> bool:
     """A quick test for zeros and ones, which only arrays of one byte to a number can pass."""
     return array.dtype.char in "?bB" and not array.tobytes().strip(b"\0\1")
 
 
-def as_numbers(name: str, value: Any, xp: ModuleType = np) -> AnyArray:
+def as_numeric(name: str, value: Any, xp: ModuleType = np) -> AnyArray:
     """`value` as a numeric array of the module `xp`, not necessarily a copy."""
     try:
         array = xp.asarray(value)
@@ -73,7 +73,7 @@ class Leaf:
         """A user's value, checked, for copying into an array of the dtype `storage`."""
         array = self._shaped(value, np)
         if not all_true(self.accepts(array)):
-            raise TropismError(self.refusal(reprlib.repr(array.tolist())))
+            raise TropismError(self.bad_value_message(reprlib.repr(array.tolist())))
         return self.stored(array)
 
     def trace(self, value: Any) -> tuple[Array, Array]:
@@ -81,7 +81,7 @@ class Leaf:
         array = self._shaped(value, jnp)
         return self.stored(array).astype(self.storage), jnp.all(self.accepts(array))
 
-    def refusal(self, value: str) -> str:
+    def bad_value_message(self, value: str) -> str:
         """The message for a value that `accepts` rejects."""
         return (
             f"{self.name} must be {self.requirement}, got {value}. "
@@ -91,7 +91,7 @@ class Leaf:
     def _shaped(self, value: Any, xp: ModuleType) -> AnyArray:
         if value is None and self.missing is not None:
             value = np.full(self.shape, np.nan)
-        array = as_numbers(self.name, value, xp)
+        array = as_numeric(self.name, value, xp)
         if array.shape == self.shape:
             return array
         if array.shape == () and self.size == 1:
@@ -149,7 +149,7 @@ def _compact(array: HostArray) -> Any:
     return np.where(np.isinf(array), array.astype(str).astype(object), array).tolist()
 
 
-class Box(Leaf):
+class BoxLeaf(Leaf):
     """Numbers. Those of up to two bytes are stored as they are, and wider ones as float32."""
 
     space: gymnasium.spaces.Box
@@ -181,8 +181,8 @@ class Box(Leaf):
             return self.stored(value) if self.wide else value
         return super().read(value)
 
-    def refusal(self, value: str) -> str:
-        message = super().refusal(value)
+    def bad_value_message(self, value: str) -> str:
+        message = super().bad_value_message(value)
         if self.name.startswith("action") or self.missing is not None or self.whole:
             return message
         field = self.name.partition(".")[2] or self.name
@@ -258,10 +258,10 @@ class Box(Leaf):
 
     def to_json(self) -> dict[str, Any]:
         bounds = {"low": _compact(self.space.low), "high": _compact(self.space.high)}
-        return {"type": "Box", "shape": list(self.shape), "dtype": self.dtype.name, **bounds}
+        return {"type": "BoxLeaf", "shape": list(self.shape), "dtype": self.dtype.name, **bounds}
 
 
-class WideBox(Box):
+class WideBoxLeaf(BoxLeaf):
     """Observed numbers that float32 might blur, such as a Unix time.
 
     Each is stored as two float32 along a last axis: the nearest one, and the remainder.
@@ -304,7 +304,7 @@ class WideBox(Box):
         return stored[..., 0], stored[..., 1]
 
 
-class Choice(Leaf):
+class DiscreteLeaf(Leaf):
     """`Discrete` or `MultiDiscrete`: for each element, one of `counts` options, stored from 0.
 
     A missing reading is stored as -1, which is none of the options.
@@ -359,7 +359,7 @@ class Choice(Leaf):
         return {"type": kind, "dtype": self.dtype.name, **options}
 
 
-class Bits(Leaf):
+class BinaryLeaf(Leaf):
     """`MultiBinary`: zeros and ones."""
 
     storage = np.dtype(np.bool_)
@@ -371,7 +371,7 @@ class Bits(Leaf):
 
     def read(self, value: Any) -> HostArray:
         usual = type(value) is np.ndarray and value.shape == self.shape
-        return value if usual and plainly_binary(value) else super().read(value)
+        return value if usual and is_binary_bytes(value) else super().read(value)
 
     def accepts(self, array: AnyArray) -> AnyArray:
         return array == array.astype(bool)

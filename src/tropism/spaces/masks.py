@@ -10,7 +10,7 @@ import numpy as np
 from tropism.core.flat import consecutive
 from tropism.core.types import AnyArray, HostArray
 from tropism.spaces.groups import groups_of
-from tropism.spaces.leaf import Bits, Choice, Leaf, as_numbers, plainly_binary
+from tropism.spaces.leaf import BinaryLeaf, DiscreteLeaf, Leaf, as_numeric, is_binary_bytes
 from tropism.spaces.space import MASK_KEY, ActionSpace, Node, is_sequence
 from tropism.utils.errors import TropismError, suggest
 
@@ -63,10 +63,10 @@ def usual_mask(
     named = type(mask) is dict and isinstance(tree, dict)
     for key, flags in mask.items() if named else [(None, mask)]:
         leaf = tree.get(key) if named else tree  # type: ignore[union-attr]
-        if not (type(leaf) is Choice and leaf.size == 1 and type(flags) is np.ndarray):
+        if not (type(leaf) is DiscreteLeaf and leaf.size == 1 and type(flags) is np.ndarray):
             return None
         data = flags.tobytes()
-        if flags.shape != (leaf.mask_size,) or not plainly_binary(flags) or 1 not in data:
+        if flags.shape != (leaf.mask_size,) or not is_binary_bytes(flags) or 1 not in data:
             return None
         joined[actions.mask_slices[actions.leaves.index(leaf)]] = data
         covered.append(leaf.name)
@@ -88,7 +88,7 @@ def dead_ends(actions: ActionSpace, mask: AnyArray) -> dict[str, AnyArray]:
     """For each choice leaf, where the `[..., mask_size]` mask leaves some element no option."""
     found = {}
     for group in groups_of(actions):
-        if not isinstance(group.leaf, Choice):
+        if not isinstance(group.leaf, DiscreteLeaf):
             continue
         flags = group.take(mask, actions.mask_slices)
         if group.leaf.size == 1:
@@ -139,8 +139,8 @@ def _split(node: Node, mask: Any, name: str, xp: ModuleType) -> Iterator[tuple[s
 
 def _flags(leaf: Leaf, mask: Any, xp: ModuleType) -> AnyArray:
     label = f"The action mask for {leaf.name}"
-    if isinstance(leaf, Choice):
-        rows = [as_numbers(label, row, xp) for row in _rows(mask)]
+    if isinstance(leaf, DiscreteLeaf):
+        rows = [as_numeric(label, row, xp) for row in _rows(mask)]
         shapes = [row.shape for row in rows]
         if shapes == [(leaf.mask_size,)]:
             return rows[0]
@@ -150,8 +150,8 @@ def _flags(leaf: Leaf, mask: Any, xp: ModuleType) -> AnyArray:
             f"{label} needs one flag for each of its {leaf.counts.tolist()} options, "
             f"got shape {' and '.join(map(str, shapes))}."
         )
-    if isinstance(leaf, Bits):
-        flags = as_numbers(label, mask, xp)
+    if isinstance(leaf, BinaryLeaf):
+        flags = as_numeric(label, mask, xp)
         if flags.shape in (leaf.shape, (leaf.size,)):
             return flags.reshape(-1)
         raise TropismError(

@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 from tropism.core.flat import consecutive
 from tropism.core.types import AnyArray, HostArray
-from tropism.spaces.leaf import Bits, Box, Choice, Leaf, WideBox
+from tropism.spaces.leaf import BinaryLeaf, BoxLeaf, DiscreteLeaf, Leaf, WideBoxLeaf
 from tropism.utils import limits
 from tropism.utils.errors import TropismError, suggest
 
@@ -82,14 +82,14 @@ class Space:
                 f"{name} has the empty shape {space.shape}. Leave it out of the space."
             )
         if isinstance(space, spaces.Box):
-            wide = WideBox.suits(space) and not isinstance(self, ActionSpace)
-            return (WideBox if wide else Box)(name, space, self._code(name))
+            wide = WideBoxLeaf.suits(space) and not isinstance(self, ActionSpace)
+            return (WideBoxLeaf if wide else BoxLeaf)(name, space, self._code(name))
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            return Choice(name, space, self._code(name))
+            return DiscreteLeaf(name, space, self._code(name))
         if isinstance(space, spaces.MultiBinary):
             if name in self.missing or name.partition(".")[2] in self.missing:
                 raise TropismError(f"{name} is MultiBinary, and cannot be missing. Make it a Box.")
-            return Bits(name, space)
+            return BinaryLeaf(name, space)
         raise TropismError(
             f"{name} is a {type(space).__name__} space, which Tropism cannot use. Express it with "
             "Gymnasium's Box, Discrete, MultiDiscrete and MultiBinary, nested in Dict and Tuple."
@@ -166,10 +166,10 @@ class ActionSpace(Space):
         """Refuse an action vector that its mask forbids."""
         for leaf, part, flags in zip(self.leaves, self.slices, self.mask_slices, strict=True):
             chosen = action[part].astype(int)
-            if isinstance(leaf, Choice):
+            if isinstance(leaf, DiscreteLeaf):
                 legal = mask[flags][leaf.counts.cumsum() - leaf.counts.ravel() + chosen]
             else:
-                legal = mask[flags] | (chosen == 0) if isinstance(leaf, Bits) else np.True_
+                legal = mask[flags] | (chosen == 0) if isinstance(leaf, BinaryLeaf) else np.True_
             if not legal.all():
                 raise TropismError(f"{leaf.name} takes an option that its mask forbids.")
 
@@ -210,10 +210,10 @@ class Problem:
 
 def _essence(leaf: Leaf) -> tuple[Any, ...]:
     """What a policy relies on in a leaf. It does not rely on the bounds of observed numbers."""
-    if isinstance(leaf, Box) and leaf.name.startswith("observation"):
+    if isinstance(leaf, BoxLeaf) and leaf.name.startswith("observation"):
         return leaf.name, leaf.shape, leaf.dtype.name if leaf.dtype.itemsize <= 2 else None
     described = leaf.to_json()
-    if isinstance(leaf, Choice):
+    if isinstance(leaf, DiscreteLeaf):
         del described["dtype"]
     return leaf.name, described
 
@@ -327,14 +327,14 @@ def _numbers_in_json(data: Mapping[str, Any]) -> int:
     return sum(map(_numbers_in_json, children)) + math.prod(map(int, data.get("shape", [0])))
 
 
-def from_json(data: Mapping[str, Any]) -> gymnasium.Space[Any]:
+def space_from_json(data: Mapping[str, Any]) -> gymnasium.Space[Any]:
     """The Gymnasium space that `Space.to_json` described."""
     _require_few_numbers("the saved space", _numbers_in_json(data))  # Before it is allocated.
     match data["type"]:
         case "Dict":
-            return spaces.Dict([(key, from_json(child)) for key, child in data["items"]])
+            return spaces.Dict([(key, space_from_json(child)) for key, child in data["items"]])
         case "Tuple":
-            return spaces.Tuple([from_json(child) for child in data["items"]])
+            return spaces.Tuple([space_from_json(child) for child in data["items"]])
         case "Box":
             low, high = (
                 np.broadcast_to(np.array(data[end], object).astype(data["dtype"]), data["shape"])

@@ -13,7 +13,7 @@ import numpy as np
 
 from tropism.core.types import AnyArray, HostArray
 from tropism.spaces import masks
-from tropism.spaces.leaf import LARGEST, as_numbers
+from tropism.spaces.leaf import LARGEST, as_numeric
 from tropism.spaces.space import Problem
 from tropism.utils.errors import TropismError
 
@@ -24,7 +24,7 @@ STEP = ("observation", "reward", "terminated", "truncated", "info")
 
 
 @dataclasses.dataclass(slots=True)
-class Reading:
+class CheckedObservation:
     """One checked observation. Its arrays may be the environment's own: copy them to keep them."""
 
     fields: list[HostArray]
@@ -36,7 +36,7 @@ class Reading:
 
 def read_observation(
     problem: Problem, observation: Any, info: Any, mask: Any, required: Collection[str] | None
-) -> Reading:
+) -> CheckedObservation:
     """Check an observation and find its mask.
 
     `required` names the action leaves that must have a mask. It is None where no action is needed:
@@ -48,10 +48,10 @@ def read_observation(
     if mask is None and (info or type(observation) is not np.ndarray):
         mask = masks.find_mask(observation, info)
     if mask is None and not required:
-        return Reading(fields, None, ())
+        return CheckedObservation(fields, None, ())
 
     if (usual := masks.usual_mask(problem.actions, mask, required or ())) is not None:
-        return Reading(fields, *usual)
+        return CheckedObservation(fields, *usual)
     covered = masks.split_mask(problem.actions, mask)
     for name, flags in covered.items():
         if not masks.is_binary(flags):
@@ -62,12 +62,12 @@ def read_observation(
         for name, dead in masks.dead_ends(problem.actions, joined).items():
             if dead:
                 raise TropismError(masks.dead_end_message(name))
-    return Reading(fields, joined, covered.keys())
+    return CheckedObservation(fields, joined, covered.keys())
 
 
 def read_terminal(
     problem: Problem, observation: Any, info: Any, mask: Any, before: Sequence[HostArray]
-) -> Reading:
+) -> CheckedObservation:
     """Read the observation of a step that terminated, which may be anything, such as None or NaN.
 
     Nothing is bootstrapped from it, so it needs no mask. A field that cannot be read keeps its
@@ -82,7 +82,7 @@ def read_terminal(
         for i, part in enumerate(space.split(observation)):
             with contextlib.suppress(TropismError):
                 fields[i] = space.leaves[i].read(part)
-    return Reading(fields, None, ())
+    return CheckedObservation(fields, None, ())
 
 
 def _require_dict(info: Any) -> None:
@@ -97,13 +97,13 @@ def require_result(result: Any, method: str, fields: tuple[str, ...]) -> tuple[A
 
 
 def read_reward(reward: Any) -> float:
-    value = reward if isinstance(reward, float) else float(single("reward", reward).item())
+    value = reward if isinstance(reward, float) else float(as_scalar("reward", reward).item())
     if not abs(value) <= _LARGEST:
-        raise TropismError(reward_refusal(repr(value)))
+        raise TropismError(bad_reward_message(repr(value)))
     return value
 
 
-def reward_refusal(value: str) -> str:
+def bad_reward_message(value: str) -> str:
     return (
         f"reward must be finite (no NaN or infinity) and within ±{_LARGEST:.0e}, got {value}. "
         "Correct the reward in the environment."
@@ -113,19 +113,19 @@ def reward_refusal(value: str) -> str:
 def read_flag(name: str, flag: Any) -> bool:
     if flag is False or flag is True:
         return flag
-    if (value := single(name, flag).item()) not in (0, 1):
+    if (value := as_scalar(name, flag).item()) not in (0, 1):
         raise TropismError(f"{name} must be True or False, got {value!r}.")
     return bool(value)
 
 
-def single(name: str, value: Any, xp: ModuleType = np) -> AnyArray:
-    array = as_numbers(name, value, xp)
+def as_scalar(name: str, value: Any, xp: ModuleType = np) -> AnyArray:
+    array = as_numeric(name, value, xp)
     if array.size != 1:
         raise TropismError(f"{name} must be a single value, got an array of shape {array.shape}.")
     return array.reshape(())
 
 
-def numbers_in(info: Any, prefix: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
+def info_scalars(info: Any, prefix: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
     """The single numbers in an `info`, and in the dicts inside it, by their dotted names.
 
     Each is a Python bool or float, or a JAX array without axes. Anything else is passed over.
@@ -137,7 +137,7 @@ def numbers_in(info: Any, prefix: str = "", depth: int = 3) -> Iterator[tuple[st
             continue
         elif isinstance(value, dict):
             if depth:
-                yield from numbers_in(value, f"{prefix}{key}.", depth - 1)
+                yield from info_scalars(value, f"{prefix}{key}.", depth - 1)
         elif (number := _one_number(value)) is not None:
             yield f"{prefix}{key}", number
 
@@ -158,6 +158,6 @@ def _one_number(value: Any) -> Any:
     return None
 
 
-def located(message: object, env: int, step: int) -> TropismError:
+def locate_error(message: object, env: int, step: int) -> TropismError:
     """An error that says in which environment, and at which step of its episode, it arose."""
     return TropismError(f"In environment {env}, at step {step} of its episode: {message}")

@@ -80,7 +80,7 @@ class Dataset:
             raise TropismError(f"Minari cannot read {self.folder}: {error!r}") from None
 
 
-def opened(episodes: Any) -> Any:
+def open_episodes(episodes: Any) -> Any:
     """The episodes themselves, or those of the data set that they name."""
     return Dataset.open(episodes) if isinstance(episodes, str | os.PathLike) else episodes
 

@@ -5,13 +5,13 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from tropism.storage.runs import Run
+from tropism.storage.runs import RunFolder
 from tropism.utils.files import writing
 
 
 class RunGroup:
     def __init__(self, folder: Path) -> None:
-        self._run = Run(folder)
+        self._run = RunFolder(folder)
         self._folder = self._run.folder
         self._creating, self._created = self._folder / ".creating", self._folder / ".created"
 

@@ -24,7 +24,7 @@ _ROW = b'{"steps": '
 """Every row of metrics begins so."""
 
 
-class Run:
+class RunFolder:
     def __init__(self, folder: Path) -> None:
         self._given = folder
         self.folder = folder = folder.absolute()  # An environment may change the working folder.
@@ -77,10 +77,12 @@ class Run:
         return any(path != self._checkpoint(0) for path in self.checkpoints())
 
     @property
-    def inner(self) -> list["Run"]:
+    def inner(self) -> list["RunFolder"]:
         """If it is no run itself, the runs in it."""
         return (
-            [] if self.exists else [Run(x.parent) for x in sorted(self._given.glob("*/run.json"))]
+            []
+            if self.exists
+            else [RunFolder(x.parent) for x in sorted(self._given.glob("*/run.json"))]
         )
 
     @property

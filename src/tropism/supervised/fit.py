@@ -17,7 +17,7 @@ from tropism.supervised.inputs import Inputs, named_arrays
 from tropism.supervised.model import Model
 from tropism.supervised.predictor import Predictor
 from tropism.supervised.targets import Target
-from tropism.supervised.trainer import Descent, epochs_for, with_statistics
+from tropism.supervised.trainer import FitConfig, epochs_for, with_statistics
 from tropism.utils.errors import TropismError, TropismWarning, suggest
 from tropism.utils.parsing import read_count, read_number
 from tropism.utils.runtime import use_cache
@@ -105,7 +105,7 @@ def fit(
     usual = min(max(epochs_for(_STEPS, count, batch_size), _FEWEST_EPOCHS), _MOST_EPOCHS)
     epochs = usual if epochs is None else read_count("epochs", epochs)
     waits = epochs / 3 if patience is None else read_count("patience", patience)
-    descent = Descent(epochs, batch_size, rate or 0.0, optimizer, waits)
+    descent = FitConfig(epochs, batch_size, rate or 0.0, optimizer, waits)
     trained = tree_fitting.train(
         predictor, model.network, model._loss, examples, held_out, descent, random
     )

@@ -14,14 +14,14 @@ from jaxtyping import Array
 from tropism.core.types import HostArray
 from tropism.explain import conditions
 from tropism.explain.conditions import Namer
-from tropism.explain.decisions import Amount, Output, Ranked
+from tropism.explain.decisions import ContinuousOutput, DiscreteOutput, Output
 from tropism.explain.rules import Decide, Rules, require_tree
 from tropism.nn.network import Network
 from tropism.nn.tree import Tree
 from tropism.supervised import model_file
 from tropism.supervised.inputs import Inputs, named_arrays, padded, require_names
 from tropism.supervised.predictor import Examples, Predictor
-from tropism.supervised.targets import CROSS_ENTROPY, Costs, Target
+from tropism.supervised.targets import CROSS_ENTROPY, Target, WeightedLoss
 from tropism.supervised.trainer import History, in_blocks, measure
 from tropism.utils.errors import TropismError
 from tropism.utils.runtime import use_cache
@@ -45,7 +45,7 @@ class Model:
     ) -> None:
         self.network, self.history = network, history
         self._inputs, self._targets, self._predictor = inputs, targets, predictor
-        self._loss = Costs(tuple(target.cost for target in targets))
+        self._loss = WeightedLoss(tuple(target.cost for target in targets))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, which holds no code, for `Model.load`."""
@@ -159,7 +159,9 @@ class Model:
 
 
 @functools.partial(jax.jit, static_argnames="mixture")
-def _predictions(predictor: Predictor, loss: Costs, block: Examples, mixture: bool) -> list[Array]:
+def _predictions(
+    predictor: Predictor, loss: WeightedLoss, block: Examples, mixture: bool
+) -> list[Array]:
     output, features = predictor.output, predictor.features(block)
     if mixture and isinstance(output, Tree):
         weights, outputs = output.levels(features)[-1], output.leaves(features)
@@ -184,9 +186,13 @@ def target_outputs(target: Target, first: int, namer: Namer) -> list[Output]:
         rows = zip(
             namer(target.name, cost.shape)[0], cost.mean.tolist(), cost.std.tolist(), strict=True
         )
-        return [Amount(name, [first + i], mean, std) for i, (name, mean, std) in enumerate(rows)]
+        return [
+            ContinuousOutput(name, [first + i], mean, std)
+            for i, (name, mean, std) in enumerate(rows)
+        ]
     names, labels = namer(target.name, cost.shape[:-1], target.classes.tolist())
     columns = first + np.arange(len(cost.mean)).reshape(len(names), -1)
     return [
-        Ranked(n, labels, c, certainty=True) for n, c in zip(names, columns.tolist(), strict=True)
+        DiscreteOutput(n, labels, c, certainty=True)
+        for n, c in zip(names, columns.tolist(), strict=True)
     ]

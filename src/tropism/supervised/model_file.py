@@ -11,12 +11,12 @@ from tropism.core.settings import custom_fields
 from tropism.core.static import Static
 from tropism.core.types import HostArray
 from tropism.nn.network import Network, SoftTree
-from tropism.spaces.space import Space, from_json
+from tropism.spaces.space import Space, space_from_json
 from tropism.storage import naming, tensor_file
 from tropism.supervised.initial import shapes_of
 from tropism.supervised.inputs import Inputs
 from tropism.supervised.predictor import Predictor
-from tropism.supervised.targets import Cost, Target
+from tropism.supervised.targets import OutputLoss, Target
 from tropism.supervised.trainer import History
 from tropism.utils.errors import TropismError
 
@@ -63,7 +63,7 @@ def load(path: Path, network: Network | None, loss: Any) -> Parts:
     arrays, header = tensor_file.read_arrays(path, "model")
     try:
         network = _network(header["network"], network, path)
-        space = Space(from_json(header["input_space"]), "input", network.missing)
+        space = Space(space_from_json(header["input_space"]), "input", network.missing)
         options = {name: _labels(x) for name, x in header["options"].items()}
         inputs = Inputs(space, options, header["sequences"])
         targets = [_target(i, x, arrays, loss) for i, x in enumerate(header["targets"])]
@@ -93,7 +93,7 @@ def _target(number: int, saved: dict[str, Any], arrays: dict[str, HostArray], lo
     )
     given = loss.get(saved["name"].removeprefix("target.")) if isinstance(loss, Mapping) else loss
     kind = saved["loss"] or (given if callable(given) else _not_given)
-    cost = Cost(mean, std, weight, Static(kind), tuple(saved["shape"]))
+    cost = OutputLoss(mean, std, weight, Static(kind), tuple(saved["shape"]))
     classes = None if saved["classes"] is None else _labels(saved["classes"])
     return Target(saved["name"], cost, classes, saved["stepwise"], offset)
 

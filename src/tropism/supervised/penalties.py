@@ -13,7 +13,7 @@ _BALANCED, _FADE = 0.5, 4
 """Balance ends at this share of training, after fading for the inverse of the second."""
 
 
-class Shaping(NamedTuple):
+class TreePenalties(NamedTuple):
     """The weights of the two penalties, and the gates' beta at the start and at the end."""
 
     balance: Scalar
@@ -53,7 +53,7 @@ class Traffic(NamedTuple):
         )
 
 
-def penalty(tree: Tree, traffic: Traffic, shaping: Shaping, done: Scalar) -> Float[Array, ""]:
+def penalty(tree: Tree, traffic: Traffic, shaping: TreePenalties, done: Scalar) -> Float[Array, ""]:
     """The sum over the gates that are not pruned of
 
         -balance 2^-depth (log a + log(1 - a)) / 2  +  sparsity 2^-depth |w|_1 / |w|_2

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from tropism.core.types import HostArray
-from tropism.nn.encoders import Features
+from tropism.nn.encoders import FlattenEncoder
 from tropism.nn.tree import Tree, children, past_pruned
 from tropism.supervised.predictor import Examples, Loss, Predictor, by_leaf
 from tropism.supervised.trainer import in_blocks, totals
@@ -90,7 +90,7 @@ def simplified(predictor: Predictor, examples: Examples, tolerance: float) -> Pr
 
     Whole fields go first, and then single options of the choices that are left.
     """
-    assert isinstance(predictor.backbone.encoder, Features)
+    assert isinstance(predictor.backbone.encoder, FlattenEncoder)
     tree, widths = tree_of(predictor), predictor.backbone.encoder.widths
     sample = examples.take(slice(None, None, 1 + examples.valid.size * sum(widths) // _SAMPLE))
     blocks = in_blocks(functools.partial(_features, predictor), sample)

@@ -40,7 +40,7 @@ _LARGE_MEAN = 1e3
 _CLASSES = "labels as whole numbers or text, or probabilities that add up to 1 along its last axis"
 
 
-class Cost(eqx.Module):
+class OutputLoss(eqx.Module):
     """One output's loss. The network predicts a number as `mean + std * output`."""
 
     mean: Float[AnyArray, " width"]
@@ -80,10 +80,10 @@ class Cost(eqx.Module):
         return {"loss": loss, "miss": loss, kind: raw}
 
 
-class Costs(Loss):
+class WeightedLoss(Loss):
     """The weighted sum of the outputs' losses. A target is values, and each row's weight."""
 
-    costs: tuple[Cost, ...]
+    costs: tuple[OutputLoss, ...]
 
     def split(self, outputs: Array) -> list[Array]:
         return [outputs[..., i] for i in consecutive(len(cost.mean) for cost in self.costs)]
@@ -105,7 +105,7 @@ class Target:
     """How one of the user's target arrays is read."""
 
     name: str
-    cost: Cost
+    cost: OutputLoss
     classes: HostArray | None
     stepwise: bool
     """It has a value for each step, and not one for the last."""
@@ -139,7 +139,9 @@ class Target:
         large = (std > 0) & (abs(mean) > _LARGE_MEAN * std) & (not callable(loss))
         mean, offset = np.where(large, 0.0, mean), np.where(large, mean, 0.0)
         std = np.maximum(std, 1e-6 * abs(mean) + 1e-12)
-        cost = Cost(np.float32(mean), np.float32(std), np.float32(weight), Static(loss), shape)
+        cost = OutputLoss(
+            np.float32(mean), np.float32(std), np.float32(weight), Static(loss), shape
+        )
         if callable(loss):  # It is in the user's units, and so counts against that of the mean.
             unit = abs(float(cost(jnp.zeros(len(mean)), jnp.float32(flat))["loss"].mean()))
             cost = dataclasses.replace(cost, weight=np.float32(weight / (unit or 1.0)))

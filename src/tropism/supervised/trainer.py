@@ -16,12 +16,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from tropism.core import randomness
-from tropism.core.devices import in_32_bits
+from tropism.core.devices import in_float32
 from tropism.core.static import Static
 from tropism.nn.normalization import Normalizer
 from tropism.nn.tree import Tree
-from tropism.optim.optimizer import Factory, Optimizer, Slots, gradient
-from tropism.supervised.penalties import Shaping, Traffic, penalty
+from tropism.optim.optimizer import Factory, Optimizer, OptState, gradient
+from tropism.supervised.penalties import Traffic, TreePenalties, penalty
 from tropism.supervised.predictor import Examples, Loss, Predictor
 from tropism.utils.errors import TropismError
 
@@ -35,7 +35,7 @@ History = list[dict[str, float]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Descent:
+class FitConfig:
     """How to train. `fit` documents the fields."""
 
     epochs: int
@@ -52,19 +52,19 @@ def epochs_for(steps: int, examples: int, batch_size: int) -> int:
 
 class _State(NamedTuple):
     predictor: Predictor
-    slots: Slots
+    slots: OptState
     traffic: Traffic | None
 
 
-@in_32_bits
-def descend(
+@in_float32
+def fit_predictor(
     predictor: Predictor,
     loss: Loss,
     examples: Examples,
     held_out: Examples | None,
-    descent: Descent,
+    descent: FitConfig,
     random: np.random.Generator,
-    shaping: Shaping | None = None,
+    shaping: TreePenalties | None = None,
 ) -> tuple[Predictor, History]:
     """The predictor after the last epoch, or after the best on the held-out examples."""
     count, optimizer = len(examples.valid), Static(descent.optimizer)
@@ -118,7 +118,7 @@ def _steps(
     key: Array,
     done: Float[Array, " block"],
     first_rate: Array,
-    shaping: Shaping | None,
+    shaping: TreePenalties | None,
     optimizer: Static,
 ) -> tuple[_State, Array]:
     """`done` is the share of all training that lies before each step."""
@@ -186,7 +186,7 @@ def _sums(predictor: Predictor, loss: Loss, block: Examples) -> dict[str, Array]
     return {name: jnp.where(block.valid, term, 0.0).sum() for name, term in terms.items()}
 
 
-@in_32_bits
+@in_float32
 def with_statistics(normalizer: Normalizer, examples: Examples) -> Normalizer:
     """The normaliser after it has seen the examples.
 

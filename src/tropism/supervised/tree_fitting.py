@@ -7,10 +7,10 @@ import numpy as np
 
 from tropism.nn.network import SoftTree
 from tropism.nn.tree import BETA, GATE_NORM
-from tropism.supervised.penalties import Shaping
+from tropism.supervised.penalties import TreePenalties
 from tropism.supervised.predictor import Examples, Loss, Predictor
 from tropism.supervised.pruning import pruned, simplified, tree_of
-from tropism.supervised.trainer import Descent, History, descend
+from tropism.supervised.trainer import FitConfig, History, fit_predictor
 
 _HARDENING = 5.0
 """Beta grows by this factor."""
@@ -24,12 +24,12 @@ def train(
     loss: Loss,
     examples: Examples,
     held_out: Examples | None,
-    descent: Descent,
+    descent: FitConfig,
     random: np.random.Generator,
 ) -> tuple[Predictor, History]:
     """`descend`, with all the stages if the settings are a tree's."""
     if not isinstance(settings, SoftTree):
-        return descend(predictor, loss, examples, held_out, descent, random)
+        return fit_predictor(predictor, loss, examples, held_out, descent, random)
     predictor, history = harden(predictor, settings, loss, examples, held_out, descent, random)
     predictor, more = finish(predictor, settings, loss, examples, held_out, descent, random)
     return predictor, history + more
@@ -41,7 +41,7 @@ def harden(
     loss: Loss,
     examples: Examples,
     held_out: Examples | None,
-    descent: Descent,
+    descent: FitConfig,
     random: np.random.Generator,
 ) -> tuple[Predictor, History]:
     """Every gate starts soft, where it stands, however sharp it has been or if it was pruned."""
@@ -50,9 +50,9 @@ def harden(
     scale = np.float32(GATE_NORM) / np.maximum(np.linalg.norm(weight, axis=0), np.float32(1e-9))
     whole = {"terms": np.ones_like(tree.terms), "forced": np.zeros_like(tree.forced)}
     tree = tree.replace(weight=weight * scale, bias=tree.bias * scale, **whole)
-    shaping = Shaping(settings.balance, settings.sparsity, BETA, BETA * _HARDENING)
+    shaping = TreePenalties(settings.balance, settings.sparsity, BETA, BETA * _HARDENING)
     predictor = predictor.with_parameters({"output": tree})
-    return descend(predictor, loss, examples, held_out, descent, random, shaping)
+    return fit_predictor(predictor, loss, examples, held_out, descent, random, shaping)
 
 
 def finish(
@@ -61,14 +61,16 @@ def finish(
     loss: Loss,
     examples: Examples,
     held_out: Examples | None,
-    descent: Descent,
+    descent: FitConfig,
     random: np.random.Generator,
 ) -> tuple[Predictor, History]:
     """Prune, drop terms, fit for a quarter as long without penalties, and prune again."""
     predictor = pruned(predictor, loss, examples, settings.max_leaves)
     predictor = simplified(predictor, examples, _CHANGED_ANSWERS + min(settings.sparsity / 4, 0.05))
     epochs, rate = math.ceil(descent.epochs / 4), descent.learning_rate / 2
-    shaping = Shaping(0.0, 0.0, BETA * _HARDENING / 2, BETA * _HARDENING * 2)
+    shaping = TreePenalties(0.0, 0.0, BETA * _HARDENING / 2, BETA * _HARDENING * 2)
     descent = dataclasses.replace(descent, epochs=epochs, learning_rate=rate)
-    predictor, history = descend(predictor, loss, examples, held_out, descent, random, shaping)
+    predictor, history = fit_predictor(
+        predictor, loss, examples, held_out, descent, random, shaping
+    )
     return pruned(predictor, loss, examples, settings.max_leaves), history

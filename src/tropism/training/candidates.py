@@ -7,9 +7,9 @@ from typing import Any
 import jax
 
 from tropism.agent.learner import Learner
-from tropism.agent.saving import Progress
+from tropism.agent.saving import ResumeState
 from tropism.agent.selection import Selection, pack, snapshot, unpack, version
-from tropism.metrics.accumulator import Episodes, Tally
+from tropism.metrics.accumulator import EpisodeStats, MetricsAccumulator
 from tropism.metrics.significance import (
     exceeds,
     gains,
@@ -36,7 +36,7 @@ _PLAIN = ("origin", "next_step", "from_scratch", "longest", "open_steps", "evalu
 class Candidate:
     learner: Learner
     """A snapshot."""
-    training: Episodes = dataclasses.field(default_factory=Episodes)
+    training: EpisodeStats = dataclasses.field(default_factory=EpisodeStats)
     """The episodes of the stretch of training that began with it."""
     evaluation: list[float] | None = None
     """Its returns on the episodes that every evaluation plays."""
@@ -62,7 +62,7 @@ class Candidates:
     def begin(self, learner: Learner, selection: Selection | None) -> None:
         """Forget all scores, and start from the selected policy."""
         self.start = Candidate(snapshot((selection and selection.earlier) or learner))
-        self._before = selection.training if selection else (Episodes(), Episodes())
+        self._before = selection.training if selection else (EpisodeStats(), EpisodeStats())
         self.opening = Candidate(snapshot(learner))
         """The policy with which the open stretch began."""
         self.peak: Candidate | None = None
@@ -71,13 +71,13 @@ class Candidates:
         """The policy with the highest evaluation."""
         self.evaluated: tuple[int, list[float]] = (0, [])
         """The step and the returns of the latest evaluation."""
-        self.stretches: list[Episodes] = []
+        self.stretches: list[EpisodeStats] = []
         self.next_step, self.open_steps, self.from_scratch = learner.steps + 1, 0, False
 
-    def add(self, tally: Tally) -> None:
-        self.opening.training = self.opening.training.merged(tally.ended)
-        self.open_steps += tally.steps
-        self.longest = max(self.longest, tally.longest)
+    def add(self, accumulator: MetricsAccumulator) -> None:
+        self.opening.training = self.opening.training.merged(accumulator.ended)
+        self.open_steps += accumulator.steps
+        self.longest = max(self.longest, accumulator.longest)
 
     def offer(self, learner: Learner) -> bool:
         """End the open stretch if that is due, and return whether it was."""
@@ -102,13 +102,13 @@ class Candidates:
             self.top = Candidate(snapshot(learner), evaluation=returns)
 
     @property
-    def final(self) -> Episodes:
+    def final(self) -> EpisodeStats:
         """The latest episodes of training. There are none if episodes have ceased to end."""
         latest = self.opening.training
         if latest.episodes >= _STRETCH_EPISODES or not self.stretches:
             return latest
         latest = self.stretches[-1].merged(latest)
-        return latest if self.open_steps <= 2 * latest.lengths + self._spacing else Episodes()
+        return latest if self.open_steps <= 2 * latest.lengths + self._spacing else EpisodeStats()
 
     def rivals(self, learner: Learner) -> list[Candidate]:
         """Return the candidates other than the last policy, the most promising first."""
@@ -150,7 +150,7 @@ class Candidates:
         found.sort(key=lambda x: -x[0])
         return {x: reason for _, x, reason in found if version(x.learner) != version(learner)}
 
-    def _carried(self) -> Episodes:
+    def _carried(self) -> EpisodeStats:
         """Return what the starting policy earned earlier, if training goes on as it left off.
 
         The environment may be another one, in which the earlier returns mean nothing.
@@ -159,7 +159,7 @@ class Candidates:
         first = self.stretches[0] if self.stretches else self.opening.training
         if abs(mean(first) - mean(ending)) < (mean(earned) - mean(ending)) / 2:
             return earned
-        return Episodes()
+        return EpisodeStats()
 
     def select(self, learner: Learner) -> Selection:
         """Select a policy by the records alone."""
@@ -173,8 +173,8 @@ class Candidates:
         self.begin(learner, None)
         self.start = Candidate(kept.learner)
 
-    def progress(self, learner: Learner) -> Progress:
-        saved: Progress = {}
+    def progress(self, learner: Learner) -> ResumeState:
+        saved: ResumeState = {}
         about: dict[str, Any] = {name: getattr(self, name) for name in _PLAIN}
         for name in _SLOTS:
             if (x := getattr(self, name)) is not None:
@@ -182,16 +182,16 @@ class Candidates:
         about |= {"stretches": self.stretches, "before": self._before}
         return {**saved, "candidates": about}
 
-    def restore(self, learner: Learner, progress: Progress) -> None:
+    def restore(self, learner: Learner, progress: ResumeState) -> None:
         about = progress["candidates"]
         for name in _PLAIN:
             setattr(self, name, about[name])
         for name in about.keys() & _SLOTS:
             counts, training, evaluation = about[name]
             kept = unpack(counts, learner, progress)
-            setattr(self, name, Candidate(kept, Episodes(*training), evaluation))
-        self.stretches = [Episodes(*x) for x in about["stretches"]]
-        self._before = Episodes(*about["before"][0]), Episodes(*about["before"][1])
+            setattr(self, name, Candidate(kept, EpisodeStats(*training), evaluation))
+        self.stretches = [EpisodeStats(*x) for x in about["stretches"]]
+        self._before = EpisodeStats(*about["before"][0]), EpisodeStats(*about["before"][1])
 
 
 def _merit(candidate: Candidate) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from tropism.agent.learner import Learner
 from tropism.agent.selection import Selection, version
 from tropism.evaluation.runner import Episode
-from tropism.metrics.accumulator import Episodes
+from tropism.metrics.accumulator import EpisodeStats
 from tropism.metrics.significance import (
     exceeds,
     gains,
@@ -50,7 +50,7 @@ class Comparison:
     def returns(self, candidate: Candidate) -> list[float]:
         return [episode.total for episode in self.played[candidate]]
 
-    def _gain(self, rival: Candidate) -> Episodes:
+    def _gain(self, rival: Candidate) -> EpisodeStats:
         return with_variance(gains(self.returns(rival), self.returns(self.last)), self._variance)
 
     def _is_favoured(self, rival: Candidate) -> bool:

@@ -5,18 +5,18 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from tropism.drivers.worker_group import Crew, Staffing, open_crew
+from tropism.drivers.worker_group import WorkerConfig, WorkerGroup, open_workers
 from tropism.envs import env_spec
-from tropism.envs.factory import Compiled, open_envs
+from tropism.envs.factory import CompiledEnvs, open_envs
 from tropism.envs.host import HostEnvs
 from tropism.utils.credentials import redact
 from tropism.utils.parsing import read_count, read_number
 
-Envs = HostEnvs | Compiled | Crew
+Envs = HostEnvs | CompiledEnvs | WorkerGroup
 
 
 @dataclasses.dataclass
-class Plan:
+class RunConfig:
     """The fields are `train`'s arguments, but `steps` is the agent's total at the end."""
 
     env: Any
@@ -27,7 +27,7 @@ class Plan:
     eval_episodes: int = 10
     target_return: float | None = None
     checkpoint_seconds: float | None = None
-    staffing: Staffing = dataclasses.field(default_factory=Staffing)
+    staffing: WorkerConfig = dataclasses.field(default_factory=WorkerConfig)
 
     def __post_init__(self) -> None:
         self.steps = read_count("steps", self.steps)
@@ -40,7 +40,7 @@ class Plan:
     def open(self, count: int | None, default: int) -> contextlib.AbstractContextManager[Envs]:
         """The environments to train on, as from `open_envs`."""
         if self.staffing.workers:
-            return open_crew(self.env, count, default, self.env_kwargs, self.staffing)
+            return open_workers(self.env, count, default, self.env_kwargs, self.staffing)
         return open_envs(self.env, count, default, self.env_kwargs)
 
     def to_json(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import math
 
 from tropism.evaluation.runner import Episode
-from tropism.metrics.accumulator import Episodes
+from tropism.metrics.accumulator import EpisodeStats
 from tropism.metrics.significance import (
     STANDARD_ERRORS,
     deviation,
@@ -54,7 +54,7 @@ class Diagnosis:
             "achieved nothing. Train for longer, or with a lower learning_rate."
         ]
 
-    def _scale(self, high: Episodes) -> float:
+    def _scale(self, high: EpisodeStats) -> float:
         """Return the size beside which a loss from this return is large or small."""
         if self._candidates.from_scratch and not self._flat:
             return mean(high) - mean(self._stretches[0])
@@ -153,7 +153,7 @@ class Diagnosis:
 
         Where ending soon is the goal, the reward per step stays the same or improves.
         """
-        early, rest = Episodes(), list(self._stretches)
+        early, rest = EpisodeStats(), list(self._stretches)
         while rest and early.episodes < _FEWEST_EPISODES:
             early = early.merged(rest.pop(0))
         rate = early.returns / early.lengths

@@ -6,17 +6,17 @@ import warnings
 from typing import NamedTuple
 
 from tropism.agent.learner import Learner
-from tropism.cluster.remote import Failed, Home, Lost, last_line
-from tropism.drivers.worker_group import Crew
+from tropism.cluster.remote import ProcessLost, RemoteError, WorkerContext, last_line
+from tropism.drivers.worker_group import WorkerGroup
 from tropism.envs import shared_state
-from tropism.envs.factory import Compiled, on_host, open_envs
-from tropism.envs.host import HostEnvs, Vector, refuse_running_statistics
-from tropism.envs.restartable import Tended
-from tropism.envs.source import Portable
-from tropism.evaluation.runner import MAX_STEPS, Episode, Table, step_limit, time_limit
-from tropism.metrics.accumulator import Recent
+from tropism.envs.factory import CompiledEnvs, on_host, open_envs
+from tropism.envs.host import HostEnvs, VectorEnvs, refuse_running_statistics
+from tropism.envs.restartable import RestartableEnvs
+from tropism.envs.source import EnvSource
+from tropism.evaluation.runner import MAX_STEPS, Episode, EpisodeRunner, step_limit, time_limit
+from tropism.metrics.accumulator import EpisodeWindow
 from tropism.policy.policy import Policy
-from tropism.training.config import Envs, Plan
+from tropism.training.config import Envs, RunConfig
 from tropism.utils.credentials import redact
 from tropism.utils.errors import TropismError, TropismWarning
 
@@ -53,8 +53,8 @@ class _Played(NamedTuple):
 def _play(request: _Request, envs: HostEnvs, declared: int) -> _Played:
     """Play until the request is met, or an episode is cut."""
     limit = max(step_limit(envs, request.longest), declared)
-    table, played = Table(request.policy, envs, limit, request.seed, request.budget), []
-    count = request.episodes or (envs.size if isinstance(envs, Vector) else 1)
+    table, played = EpisodeRunner(request.policy, envs, limit, request.seed, request.budget), []
+    count = request.episodes or (envs.size if isinstance(envs, VectorEnvs) else 1)
     for _, episode in table.episodes(count, request.first):
         played.append(episode)
         if not episode.ended:
@@ -63,7 +63,7 @@ def _play(request: _Request, envs: HostEnvs, declared: int) -> _Played:
 
 
 def _examine(
-    home: Home, source: Portable, seconds: float, request: _Request, finished: bool
+    home: WorkerContext, source: EnvSource, seconds: float, request: _Request, finished: bool
 ) -> _Played:
     """Runs in a worker. If that has one simulator, the process may not allow a second."""
     if "examined" not in home.kept:
@@ -71,7 +71,7 @@ def _examine(
         if finished and own.size == 1:
             own.on_crash, home.kept["examined"] = None, own
         else:
-            made = Tended(source, 1, seconds, own.making_seconds)
+            made = RestartableEnvs(source, 1, seconds, own.making_seconds)
             home.kept["examined"] = home.enter_context(contextlib.closing(made))
     envs = home.kept["examined"]
     try:
@@ -85,18 +85,20 @@ def _examine(
 
 
 def _interfere(first: Envs, second: Envs) -> bool:
-    if isinstance(first, Compiled | Crew) or isinstance(second, Compiled | Crew):
+    if isinstance(first, CompiledEnvs | WorkerGroup) or isinstance(
+        second, CompiledEnvs | WorkerGroup
+    ):
         return False
     return shared_state.interfere(first, second)
 
 
-class Examiner:
+class Evaluator:
     """When it evaluates depends on the steps alone, so a resumed run evaluates at the same ones."""
 
-    def __init__(self, plan: Plan, trained_on: Envs, stack: contextlib.ExitStack) -> None:
-        self._plan, self._stack = plan, stack
-        self._spacing = SPACING["compiled" if isinstance(trained_on, Compiled) else "host"]
-        self._spacing *= max(plan.staffing.workers, 1)
+    def __init__(self, config: RunConfig, trained_on: Envs, stack: contextlib.ExitStack) -> None:
+        self._config, self._stack = config, stack
+        self._spacing = SPACING["compiled" if isinstance(trained_on, CompiledEnvs) else "host"]
+        self._spacing *= max(config.staffing.workers, 1)
         self._trained_on = trained_on
         self._envs: Envs | None = None
         self._stepped: tuple[HostEnvs, int] | None = None
@@ -108,18 +110,18 @@ class Examiner:
         self._failed = self._warned_of_cut = False
         self._separate = True
         """Whether episodes can be played while those of training are under way."""
-        if plan.eval_env is not None:
-            kwargs = plan.env_kwargs if plan.eval_env == plan.env else None
-            self._envs = stack.enter_context(open_envs(plan.eval_env, None, 1, kwargs))
+        if config.eval_env is not None:
+            kwargs = config.env_kwargs if config.eval_env == config.env else None
+            self._envs = stack.enter_context(open_envs(config.eval_env, None, 1, kwargs))
             refuse_running_statistics(self._envs)
-        elif isinstance(trained_on, Compiled):
+        elif isinstance(trained_on, CompiledEnvs):
             self._envs = trained_on
 
     @staticmethod
-    def possible(plan: Plan, trained_on: Envs) -> bool:
+    def possible(config: RunConfig, trained_on: Envs) -> bool:
         """An environment that the user holds is in mid-episode, and cannot be used."""
-        again = isinstance(trained_on, Compiled) or trained_on.repeatable
-        return plan.eval_episodes > 0 and (plan.eval_env is not None or again)
+        again = isinstance(trained_on, CompiledEnvs) or trained_on.repeatable
+        return config.eval_episodes > 0 and (config.eval_env is not None or again)
 
     def prepare(self, learner: Learner) -> None:
         """Find out where to evaluate. This may reset environments, so call it before training."""
@@ -131,28 +133,28 @@ class Examiner:
                     "cut its episodes."
                 )
             learner.problem.require_spaces(envs.observation_space, envs.action_space)
-        elif isinstance(trained_on, Crew):
+        elif isinstance(trained_on, WorkerGroup):
             self._separate = trained_on.can_evaluate()
         elif trained_on.size == 1:  # With more, it is known that copies can run side by side.
             self._envs = self._open_another(warn=True)
             self._separate = self._envs is not trained_on and not _interfere(trained_on, self._envs)
 
     def wait_from(self, steps: int) -> None:
-        every = self._plan.eval_every
+        every = self._config.eval_every
         self.last_step = steps
         self.next_step = (steps // every + 1) * every if every else steps + _FEWEST_STEPS
 
-    def due(self, steps: int, recent: Recent, *, final: bool) -> bool:
+    def due(self, steps: int, recent: EpisodeWindow, *, final: bool) -> bool:
         """Return whether to evaluate now. Without `eval_every`, the comparison ends the run."""
-        plan = self._plan
-        if plan.eval_every is not None:
+        config = self._config
+        if config.eval_every is not None:
             return final or steps >= self.next_step
         if final or steps < self.next_step:
             return False
         if not recent.episodes:  # They may never end.
             self.next_step = steps + _FEWEST_STEPS
             return False
-        cost = plan.eval_episodes * recent.mean_length
+        cost = config.eval_episodes * recent.mean_length
         self.next_step = self.last_step + round(self._spacing * cost)
         return steps >= self.next_step
 
@@ -161,10 +163,10 @@ class Examiner:
 
         There are fewer than `eval_episodes` if the steps ran out, and none if an episode was cut.
         """
-        unasked = self._plan.eval_every is None
+        unasked = self._config.eval_every is None
         budget = trained * _SHARE_BEFORE_THE_END - self.spent if unasked else math.inf
-        request = _Request(_policy(learner), SEED, 0, self._plan.eval_episodes, longest, budget)
-        if self._envs is None and not isinstance(self._trained_on, Crew):
+        request = _Request(_policy(learner), SEED, 0, self._config.eval_episodes, longest, budget)
+        if self._envs is None and not isinstance(self._trained_on, WorkerGroup):
             self._envs = self._open_another(warn=True)
             self._separate = self._envs is not self._trained_on
         if not self._separate:
@@ -190,7 +192,7 @@ class Examiner:
     ) -> tuple[list[Episode], int]:
         """Play for the comparison. Training has ended, so its environments are free to be used."""
         trained_on = self._trained_on
-        if self._envs is None and not isinstance(trained_on, Crew):
+        if self._envs is None and not isinstance(trained_on, WorkerGroup):
             # Where training had one simulator, there may be no second to be had.
             several = trained_on.size > 1 and getattr(trained_on, "repeatable", False)
             self._envs = self._open_another(warn=False) if several else trained_on
@@ -200,7 +202,7 @@ class Examiner:
         return episodes, steps
 
     def _serve(self, request: _Request, *, finished: bool) -> tuple[list[Episode], int]:
-        if self._envs is None or isinstance(self._envs, Crew):
+        if self._envs is None or isinstance(self._envs, WorkerGroup):
             played = self._in_a_worker(request, finished)
         else:
             self._stepped = self._stepped or (on_host(self._envs), time_limit(self._envs))
@@ -210,30 +212,32 @@ class Examiner:
 
     def _in_a_worker(self, request: _Request, finished: bool) -> _Played:
         """The simulator may crash, or be installed on the workers' machines alone."""
-        crew = self._trained_on
-        assert isinstance(crew, Crew)
+        workers = self._trained_on
+        assert isinstance(workers, WorkerGroup)
         steps = (request.episodes or 1) * (request.longest or MAX_STEPS)
         try:
-            played = crew.borrow(steps, _examine, crew.source, crew.step_seconds, request, finished)
-        except (Failed, Lost) as error:
+            played = workers.borrow(
+                steps, _examine, workers.source, workers.step_seconds, request, finished
+            )
+        except (RemoteError, ProcessLost) as error:
             self._separate = not self._failed
             message = f"An evaluation failed, and is left out: {last_line(str(error.args[0]))}."
             if self._failed and not finished:
                 message += " No more are made."
             self._failed = True
-            warnings.warn(redact(message, self._plan.env_kwargs), TropismWarning, stacklevel=1)
+            warnings.warn(redact(message, self._config.env_kwargs), TropismWarning, stacklevel=1)
             return _Played([], 0, self.time_limit)
         self._failed = False
         return played
 
     def _open_another(self, *, warn: bool) -> Envs:
         """A simulator may allow only so many instances, which is no reason to end the run."""
-        plan = self._plan
+        config = self._config
         try:
-            return self._stack.enter_context(open_envs(plan.env, None, 1, plan.env_kwargs))
+            return self._stack.enter_context(open_envs(config.env, None, 1, config.env_kwargs))
         except Exception as error:
             if warn:
-                cause = redact(repr(error), plan.env_kwargs)
+                cause = redact(repr(error), config.env_kwargs)
                 warnings.warn(
                     f"No further environment could be made for evaluating ({cause}). Training "
                     "goes on without evaluations, and the policy is selected at its end.",

@@ -13,15 +13,21 @@ from typing import Any
 import numpy as np
 
 from tropism.agent.agent import Agent
-from tropism.agent.checkpointer import Keeper
-from tropism.agent.saving import Progress
+from tropism.agent.checkpointer import Checkpointer
+from tropism.agent.saving import ResumeState
 from tropism.drivers.base import driver_for
 from tropism.envs import env_spec
-from tropism.metrics.accumulator import ROW_STEPS, Episodes, Recent, Row, Tally
+from tropism.metrics.accumulator import (
+    ROW_STEPS,
+    EpisodeStats,
+    EpisodeWindow,
+    MetricsAccumulator,
+    MetricsRow,
+)
 from tropism.metrics.progress import ProgressBar
 from tropism.metrics.significance import lower_bound, mean, pooled, summarize
-from tropism.training.config import Envs, Plan
-from tropism.training.selector import Selector
+from tropism.training.config import Envs, RunConfig
+from tropism.training.selector import PolicySelector
 from tropism.utils.errors import TropismError, TropismWarning
 from tropism.utils.parsing import read_number
 from tropism.utils.signals import deferred_signals
@@ -36,10 +42,10 @@ _TICK = 0.2
 
 
 @dataclasses.dataclass
-class Watch:
+class LoopOptions:
     """The arguments that belong to one call, and not to the run."""
 
-    callback: Callable[[Row], bool | None] | None
+    callback: Callable[[MetricsRow], bool | None] | None
     progress: bool
     max_seconds: float | None
 
@@ -50,34 +56,39 @@ class Watch:
         self.deadline = time.monotonic() + (math.inf if seconds is None else seconds)
 
 
-def describe_task(plan: Plan, description: Mapping[str, Any]) -> list[Any]:
+def describe_task(config: RunConfig, description: Mapping[str, Any]) -> list[Any]:
     """Return what a run's scores depend on. Call it before any environment is stepped."""
-    evaluated = None if plan.eval_env is None else env_spec.describe(plan.eval_env, None)
+    evaluated = None if config.eval_env is None else env_spec.describe(config.eval_env, None)
     return [description["env_digest"], description["env_kwargs"], evaluated]
 
 
-class Training:
+class TrainLoop:
     """Begin with `start` or `restore`, then `run`."""
 
     def __init__(
         self,
         agent: Agent,
         envs: Envs,
-        plan: Plan,
-        watch: Watch,
+        config: RunConfig,
+        options: LoopOptions,
         stack: contextlib.ExitStack,
         *,
         task: list[Any] | None,
     ) -> None:
         """A run with a folder gives its `task`, from `describe_task`."""
         kept, self._task = task is not None, task
-        self._agent, self._learner, self._plan, self._watch = agent, agent._learner, plan, watch
+        self._agent, self._learner, self._config, self._options = (
+            agent,
+            agent._learner,
+            config,
+            options,
+        )
         self._driver = driver_for(self._learner, envs, resumable=kept)
-        self._recent = Recent(TARGET_EPISODES)
-        self._streak = Episodes()
+        self._recent = EpisodeWindow(TARGET_EPISODES)
+        self._streak = EpisodeStats()
         """The latest episodes, as far back as their mean has stayed at the target."""
-        self._selector = Selector(agent, envs, plan, stack, kept=kept)
-        self._keeper: Keeper | None = None
+        self._selector = PolicySelector(agent, envs, config, stack, kept=kept)
+        self._checkpointer: Checkpointer | None = None
         self._signals: list[int] = []
         self._began = self._next_tick = time.monotonic()
         self._reached = self._stopped = False
@@ -85,15 +96,15 @@ class Training:
     def start(self) -> None:
         self._driver.start()
 
-    def restore(self, progress: Progress, keeper: Keeper) -> None:
+    def restore(self, progress: ResumeState, checkpointer: Checkpointer) -> None:
         same_task = progress.get("task") == self._task
-        self._selector.restore(progress, keeper, same_task=same_task)
+        self._selector.restore(progress, checkpointer, same_task=same_task)
         if "recent" not in progress and "filled" not in progress:  # No episode had begun.
             self._driver.start()
             return
-        self._recent = Recent(TARGET_EPISODES, progress.get("recent", ()))
+        self._recent = EpisodeWindow(TARGET_EPISODES, progress.get("recent", ()))
         if same_task:
-            self._streak = Episodes(*progress.get("streak", ()))
+            self._streak = EpisodeStats(*progress.get("streak", ()))
         if reason := self._driver.restore(progress):
             warnings.warn(
                 f"Some environments cannot be put back where they were, because {reason}. Their "
@@ -104,7 +115,7 @@ class Training:
             )
 
     def _checkpoint(self) -> None:
-        if self._keeper is not None:
+        if self._checkpointer is not None:
             selection = self._selector.selection()
             progress = {
                 **self._driver.progress(),
@@ -114,13 +125,13 @@ class Training:
                 "streak": self._streak,
                 "reached_target": self._reached,
             }
-            self._keeper.checkpoint(self._learner, progress)
+            self._checkpointer.checkpoint(self._learner, progress)
             if self._learner.steps > self._first_step:
                 self._selector.write_best(selection)
 
-    def run(self, keeper: Keeper | None, first_step: int) -> None:
+    def run(self, checkpointer: Checkpointer | None, first_step: int) -> None:
         """With a keeper, a checkpoint is taken however training ends."""
-        self._keeper = self._selector.keeper = keeper
+        self._checkpointer = self._selector.checkpointer = checkpointer
         self._first_step = first_step
         try:
             self._run()
@@ -128,15 +139,17 @@ class Training:
             if self._learner.steps > first_step:
                 self._hand_over(error)
             raise
-        if self._watch.progress and self._selector.had_rivals:
+        if self._options.progress and self._selector.had_rivals:
             print(self._agent.selection, file=sys.stderr)
 
     def _run(self) -> None:
         with contextlib.ExitStack() as stack:
-            if self._keeper is not None:
+            if self._checkpointer is not None:
                 self._signals = stack.enter_context(deferred_signals())
-            total, taken = (x - self._first_step for x in (self._plan.steps, self._learner.steps))
-            self._bar = stack.enter_context(ProgressBar(total, taken, enabled=self._watch.progress))
+            total, taken = (x - self._first_step for x in (self._config.steps, self._learner.steps))
+            self._bar = stack.enter_context(
+                ProgressBar(total, taken, enabled=self._options.progress)
+            )
             try:
                 self._loop()
                 if not (self._selector.finished or self._signals):
@@ -147,15 +160,15 @@ class Training:
             self._checkpoint()
 
     def _keep_after(self, error: BaseException) -> None:
-        learner, keeper = self._learner, self._keeper
+        learner, checkpointer = self._learner, self._checkpointer
         try:
             self._checkpoint()
         except TropismError as failure:
             error.add_note(f"No checkpoint could be taken either. {failure}")
             return
-        if keeper and isinstance(error, Exception) and learner.steps > self._first_step:
-            done = learner.steps >= self._plan.steps and not self._driver.amid_row
-            then = "It is finished." if done else f"To go on: {keeper.run.resume_command}"
+        if checkpointer and isinstance(error, Exception) and learner.steps > self._first_step:
+            done = learner.steps >= self._config.steps and not self._driver.row_in_progress
+            then = "It is finished." if done else f"To go on: {checkpointer.run.resume_command}"
             error.add_note(f"The run is kept. {then}")
 
     def _hand_over(self, error: BaseException) -> None:
@@ -164,7 +177,7 @@ class Training:
         taken = not isinstance(getattr(error, "agent", self._agent), Agent)
         name = "tropism_agent" if taken else "agent"
         vars(error)[name] = self._agent
-        if self._keeper is None:
+        if self._checkpointer is None:
             error.add_note(
                 f"The agent is kept, after {self._learner.steps:,} steps. Catch this exception as "
                 f"error and take error.{name}, or at a prompt take sys.last_value.{name}."
@@ -180,19 +193,19 @@ class Training:
         return bool(self._signals)
 
     def _must_stop(self) -> bool:
-        return bool(self._signals) or time.monotonic() >= self._watch.deadline
+        return bool(self._signals) or time.monotonic() >= self._options.deadline
 
     def _should_pause(self) -> bool:
         if time.monotonic() >= self._next_tick:
             self._bar.show(self._learner.steps - self._first_step)
             self._next_tick = time.monotonic() + _TICK
-        return self._must_stop() or (self._keeper is not None and self._keeper.due)
+        return self._must_stop() or (self._checkpointer is not None and self._checkpointer.due)
 
     def _loop(self) -> None:
-        learner, driver, plan = self._learner, self._driver, self._plan
+        learner, driver, config = self._learner, self._driver, self._config
         rollout = math.prod(learner.rollout_shape)
-        watched = self._watch.callback is not None or plan.target_return is not None
-        while (left := plan.steps - learner.steps) > 0 or driver.amid_row:
+        watched = self._options.callback is not None or config.target_return is not None
+        while (left := config.steps - learner.steps) > 0 or driver.row_in_progress:
             per_row = math.ceil(min(left, ROW_STEPS) / rollout)
             # A driver may run ahead of the rows, but not past one that needs its own agent.
             rows = 1 if watched else math.inf
@@ -204,37 +217,39 @@ class Training:
             if self._stopped or self._reached:
                 return
             if self._must_stop():
-                if self._keeper is None:  # Otherwise the unfinished rollout waits for `resume`.
+                if (
+                    self._checkpointer is None
+                ):  # Otherwise the unfinished rollout waits for `resume`.
                     self._report(driver.finish())
                 return
-            if self._keeper is not None and self._keeper.due:
+            if self._checkpointer is not None and self._checkpointer.due:
                 self._checkpoint()
 
-    def _report(self, tallies: Iterable[Tally]) -> None:
-        learner, finished = self._learner, list[Tally]()
+    def _report(self, accumulators: Iterable[MetricsAccumulator]) -> None:
+        learner, finished = self._learner, list[MetricsAccumulator]()
         try:
-            finished.extend(tallies)
+            finished.extend(accumulators)
         finally:  # Rows that came before an error are reported too.
             later = Counter[str]()
-            for tally in finished:
-                later.update(steps=tally.steps, updates=tally.updates)
-            for tally in finished:
-                later.subtract({"steps": tally.steps, "updates": tally.updates})
+            for accumulator in finished:
+                later.update(steps=accumulator.steps, updates=accumulator.updates)
+            for accumulator in finished:
+                later.subtract({"steps": accumulator.steps, "updates": accumulator.updates})
                 counts = {name: getattr(learner, name) - later[name] for name in later}
-                self._report_row(tally, counts)
+                self._report_row(accumulator, counts)
 
-    def _report_row(self, tally: Tally, counts: dict[str, int]) -> None:
-        learner, keeper, plan = self._learner, self._keeper, self._plan
-        self._recent.add(tally)
-        self._selector.add(tally)
-        self._bar.add(tally)
-        row: Row = {
+    def _report_row(self, accumulator: MetricsAccumulator, counts: dict[str, int]) -> None:
+        learner, checkpointer, config = self._learner, self._checkpointer, self._config
+        self._recent.add(accumulator)
+        self._selector.add(accumulator)
+        self._bar.add(accumulator)
+        row: MetricsRow = {
             **counts,
-            "seconds": keeper.elapsed if keeper else time.monotonic() - self._began,
-            "steps_per_second": tally.steps / max(tally.seconds, 1e-9),
-            **tally.row(),
+            "seconds": checkpointer.elapsed if checkpointer else time.monotonic() - self._began,
+            "steps_per_second": accumulator.steps / max(accumulator.seconds, 1e-9),
+            **accumulator.row(),
         }
-        evaluation = Episodes()
+        evaluation = EpisodeStats()
         try:
             if counts["steps"] == learner.steps:
                 self._bar.show(learner.steps - self._first_step)
@@ -243,23 +258,25 @@ class Training:
                     row["evaluation"] = mean(evaluation)
         finally:
             self._agent._metrics = row
-            if keeper is not None:
-                keeper.log(row)
-        if plan.target_return is not None:
-            self._reached = self._meets(plan.target_return, tally, evaluation)
-        if self._watch.callback is not None:
-            answer: object = self._watch.callback(dict(row))
+            if checkpointer is not None:
+                checkpointer.log(row)
+        if config.target_return is not None:
+            self._reached = self._meets(config.target_return, accumulator, evaluation)
+        if self._options.callback is not None:
+            answer: object = self._options.callback(dict(row))
             # Not merely truthy: a callback may end in `file.write`, which returns a count.
             self._stopped = answer is True or answer is np.True_
 
-    def _meets(self, target: float, tally: Tally, evaluation: Episodes) -> bool:
+    def _meets(
+        self, target: float, accumulator: MetricsAccumulator, evaluation: EpisodeStats
+    ) -> bool:
         """Return whether the return is at the target beyond the noise.
 
         A streak gathers episodes, so a return just above the target gets there in the end.
         """
-        self._streak = self._streak.merged(tally.ended)
+        self._streak = self._streak.merged(accumulator.ended)
         if not mean(self._streak) >= target:
-            self._streak = Episodes()
+            self._streak = EpisodeStats()
         training = [self._streak, pooled(self._recent.stretches)]
         samples = [evaluation, *(x for x in training if x.episodes >= TARGET_EPISODES)]
         return any(mean(x) >= target and lower_bound(x, _TARGET_RISK) >= target for x in samples)

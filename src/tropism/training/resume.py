@@ -12,18 +12,18 @@ from typing import Any
 
 from tropism.agent import saving
 from tropism.agent.agent import Agent, holding, require_settings
-from tropism.agent.checkpointer import Keeper
+from tropism.agent.checkpointer import Checkpointer
 from tropism.agent.learner import Learner
 from tropism.algorithms import CATALOG, Algorithm
 from tropism.core import devices
 from tropism.core.settings import custom_fields
-from tropism.drivers.worker_group import Staffing
+from tropism.drivers.worker_group import WorkerConfig
 from tropism.envs import env_spec
 from tropism.envs.factory import takes_arguments
-from tropism.metrics.accumulator import Row
-from tropism.storage.runs import Run, versions
-from tropism.training.config import Plan
-from tropism.training.loop import Training, Watch, describe_task
+from tropism.metrics.accumulator import MetricsRow
+from tropism.storage.runs import RunFolder, versions
+from tropism.training.config import RunConfig
+from tropism.training.loop import LoopOptions, TrainLoop, describe_task
 from tropism.utils.credentials import MASK
 from tropism.utils.errors import TropismError, TropismWarning
 from tropism.utils.parsing import read_count
@@ -37,7 +37,7 @@ def resume(
     steps: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     eval_env: Any = None,
-    callback: Callable[[Row], bool | None] | None = None,
+    callback: Callable[[MetricsRow], bool | None] | None = None,
     progress: bool = True,
     max_seconds: float | None = None,
     device: str | None = None,
@@ -68,12 +68,15 @@ def resume(
         step_seconds: In the place of the run's own.
         max_restarts: Likewise. Each call counts its restarts from 0.
     """
-    run, watch = Run(Path(folder).expanduser()), Watch(callback, progress, max_seconds)
+    run, options = (
+        RunFolder(Path(folder).expanduser()),
+        LoopOptions(callback, progress, max_seconds),
+    )
     steps = None if steps is None else read_count("steps", steps)
     run.describe()  # Before the lock, which would create the folder.
     with contextlib.ExitStack() as stack:
         stack.enter_context(devices.as_default(device))
-        keeper = stack.enter_context(Keeper(run, None))
+        checkpointer = stack.enter_context(Checkpointer(run, None))
         saved = run.describe()
         if saved.get("steps") is None and steps is None:
             raise TropismError(
@@ -82,49 +85,56 @@ def resume(
             )
         learner, reached = _read(run, saved, algorithm)
         learner.prefer(device)
-        agent, known = holding(learner, reached), {field.name for field in dataclasses.fields(Plan)}
+        agent, known = (
+            holding(learner, reached),
+            {field.name for field in dataclasses.fields(RunConfig)},
+        )
         given = {name: saved[name] for name in known & saved.keys() - {"staffing"}}
-        plan = Plan(**{"env": None, "env_kwargs": {}, **given, "steps": steps or saved["steps"]})
+        config = RunConfig(
+            **{"env": None, "env_kwargs": {}, **given, "steps": steps or saved["steps"]}
+        )
         if reached.get("reached_target") and steps is not None:
-            plan.target_return = None
+            config.target_return = None
         if steps is not None and steps <= learner.steps - math.prod(learner.rollout_shape):
             raise TropismError(
                 f"steps is the run's new total, and {run.folder} has taken {learner.steps:,} "
-                f"already. For {plan.steps:,} more, give {learner.steps + plan.steps}."
+                f"already. For {config.steps:,} more, give {learner.steps + config.steps}."
             )
         if _is_finished(saved, learner.steps, reached, steps):
             _warn_of_unused(run, saved, learner if algorithm else None, env_kwargs)
             agent._metrics = next(reversed(run.rows()), {})
             return agent
 
-        plan.env = _named_again(run, "env", saved, env)
-        plan.env_kwargs = _arguments_again(saved, plan.env, env_kwargs)
-        if eval_env is not None or plan.eval_env is not None:
-            plan.eval_env = _named_again(run, "eval_env", saved, eval_env)
+        config.env = _named_again(run, "env", saved, env)
+        config.env_kwargs = _arguments_again(saved, config.env, env_kwargs)
+        if eval_env is not None or config.eval_env is not None:
+            config.eval_env = _named_again(run, "eval_env", saved, eval_env)
         changes: dict[str, Any] = {"workers": workers, "cluster": cluster}
         changes |= {"step_seconds": step_seconds, "max_restarts": max_restarts}
-        plan.staffing = _staffed_again(run, saved.get("staffing", {}), changes)
-        learner.bind(plan.steps - learner.steps)
-        keeper.pace(plan.checkpoint_seconds)
-        description = plan.to_json()
-        task = describe_task(plan, description)
+        config.staffing = _staffed_again(run, saved.get("staffing", {}), changes)
+        learner.bind(config.steps - learner.steps)
+        checkpointer.pace(config.checkpoint_seconds)
+        description = config.to_json()
+        task = describe_task(config, description)
         envs = stack.enter_context(
-            plan.open(learner.problem.envs if plan.staffing.workers else None, learner.problem.envs)
+            config.open(
+                learner.problem.envs if config.staffing.workers else None, learner.problem.envs
+            )
         )
         learner.problem.require_spaces(envs.observation_space, envs.action_space)
-        training = Training(agent, envs, plan, watch, stack, task=task)
-        training.restore(reached, keeper)
-        agent._metrics = keeper.reopen(learner, reached)
-        _describe_again(run, saved, plan, {**description, **saving.describe(learner)})
-        training.run(keeper, first_step=0)
+        training = TrainLoop(agent, envs, config, options, stack, task=task)
+        training.restore(reached, checkpointer)
+        agent._metrics = checkpointer.reopen(learner, reached)
+        _describe_again(run, saved, config, {**description, **saving.describe(learner)})
+        training.run(checkpointer, first_step=0)
     agent._warn_if_untrained()
     training.warn()
     return agent
 
 
 def _read(
-    run: Run, saved: dict[str, Any], algorithm: Algorithm | None
-) -> tuple[Learner, saving.Progress]:
+    run: RunFolder, saved: dict[str, Any], algorithm: Algorithm | None
+) -> tuple[Learner, saving.ResumeState]:
     """Read the newest checkpoint, with the given settings, or else those of `run.json`.
 
     Those differ from the checkpoint's if the user edited them, or an earlier `resume` changed them.
@@ -155,14 +165,14 @@ def _overlay(own: dict[str, Any], changed: dict[str, Any]) -> dict[str, Any]:
     return {**own, **changed, **network}
 
 
-def is_finished(run: Run, steps: int | None) -> bool:
+def is_finished(run: RunFolder, steps: int | None) -> bool:
     """Return whether `resume`, given these `steps`, would only load the run."""
     saved, header = run.describe(), run.read_newest()[2]
     return _is_finished(saved, header["steps"], header.get("progress", {}), steps)
 
 
 def _is_finished(
-    saved: dict[str, Any], taken: int, progress: saving.Progress, steps: int | None
+    saved: dict[str, Any], taken: int, progress: saving.ResumeState, steps: int | None
 ) -> bool:
     if steps is None and progress.get("reached_target") and saved.get("target_return") is not None:
         return True
@@ -171,7 +181,7 @@ def _is_finished(
 
 
 def _warn_of_unused(
-    run: Run, saved: dict[str, Any], given: Learner | None, kwargs: Mapping[str, Any] | None
+    run: RunFolder, saved: dict[str, Any], given: Learner | None, kwargs: Mapping[str, Any] | None
 ) -> None:
     """A finished run is only loaded, so settings and arguments that differ change nothing."""
     changed = []
@@ -204,10 +214,12 @@ def _arguments_again(
     return env_spec.arguments(saved, given)
 
 
-def _describe_again(run: Run, saved: dict[str, Any], plan: Plan, now: dict[str, Any]) -> None:
+def _describe_again(
+    run: RunFolder, saved: dict[str, Any], config: RunConfig, now: dict[str, Any]
+) -> None:
     """An object in the place of a named environment leaves the name."""
-    kept = [] if isinstance(plan.env, str) else ["env", "env_name"]
-    if plan.env_kwargs is None:
+    kept = [] if isinstance(config.env, str) else ["env", "env_name"]
+    if config.env_kwargs is None:
         kept.append("env_kwargs")
     now |= {name: saved[name] for name in kept if name in saved}
     run.write_description({**saved, **now, "settings_apply": True, "versions": versions()})
@@ -217,10 +229,10 @@ def _describe_again(run: Run, saved: dict[str, Any], plan: Plan, now: dict[str, 
         warnings.warn(message, TropismWarning, stacklevel=3)
 
 
-def _staffed_again(run: Run, saved: dict[str, Any], changes: dict[str, Any]) -> Staffing:
+def _staffed_again(run: RunFolder, saved: dict[str, Any], changes: dict[str, Any]) -> WorkerConfig:
     given = {name: x for name, x in changes.items() if x is not None}
     if read_count("workers", given.get("workers", 1), minimum=0) == 0:
-        return Staffing(**given)
+        return WorkerConfig(**given)
     if MASK in str(saved.get("cluster")) and "cluster" not in given:
         raise TropismError(
             f"The run used the cluster {saved['cluster']}, whose credential was withheld. Give its "
@@ -231,11 +243,11 @@ def _staffed_again(run: Run, saved: dict[str, Any], changes: dict[str, Any]) -> 
             "The run used a cluster, and no address that a file names is contacted. If you trust "
             f"it, pass cluster={saved['cluster']!r}, or run: {run.resume_command}"
         )
-    known = {field.name for field in dataclasses.fields(Staffing)}
-    return Staffing(**{name: saved[name] for name in known & saved.keys()} | given)
+    known = {field.name for field in dataclasses.fields(WorkerConfig)}
+    return WorkerConfig(**{name: saved[name] for name in known & saved.keys()} | given)
 
 
-def _named_again(run: Run, argument: str, description: dict[str, Any], given: Any) -> Any:
+def _named_again(run: RunFolder, argument: str, description: dict[str, Any], given: Any) -> Any:
     """What the caller gave, or else the saved id if opening it imports nothing."""
     if given is not None:
         return given

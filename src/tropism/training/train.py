@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from tropism.agent.agent import Agent, require_settings
-from tropism.agent.checkpointer import Keeper
+from tropism.agent.checkpointer import Checkpointer
 from tropism.algorithms import Algorithm
 from tropism.core import devices
-from tropism.drivers.worker_group import Staffing
-from tropism.metrics.accumulator import Row
-from tropism.storage.runs import Run
-from tropism.training.config import Plan
-from tropism.training.loop import Training, Watch, describe_task
+from tropism.drivers.worker_group import WorkerConfig
+from tropism.metrics.accumulator import MetricsRow
+from tropism.storage.runs import RunFolder
+from tropism.training.config import RunConfig
+from tropism.training.loop import LoopOptions, TrainLoop, describe_task
 from tropism.utils.errors import TropismError
 from tropism.utils.parsing import read_count
 
@@ -29,7 +29,7 @@ def train(
     workers: int = 0,
     cluster: str | None = None,
     out: str | os.PathLike[str] | None = None,
-    callback: Callable[[Row], bool | None] | None = None,
+    callback: Callable[[MetricsRow], bool | None] | None = None,
     progress: bool = True,
     env_kwargs: Mapping[str, Any] | None = None,
     max_seconds: float | None = None,
@@ -79,28 +79,30 @@ def train(
             3 more for each worker.
     """
     evaluation = eval_env, eval_every, eval_episodes
-    staffing = Staffing(workers, cluster, overlap, step_seconds, max_restarts)
-    plan = Plan(env, env_kwargs, steps, *evaluation, target_return, checkpoint_seconds, staffing)
-    watch = Watch(callback, progress, max_seconds)
+    staffing = WorkerConfig(workers, cluster, overlap, step_seconds, max_restarts)
+    config = RunConfig(
+        env, env_kwargs, steps, *evaluation, target_return, checkpoint_seconds, staffing
+    )
+    options = LoopOptions(callback, progress, max_seconds)
     envs = None if envs is None else read_count("envs", envs)
     seed = None if seed is None else read_count("seed", seed, minimum=0)
     settings = algorithm.algorithm if isinstance(algorithm, Agent) else require_settings(algorithm)
-    run = None if out is None else Run(Path(out).expanduser())
+    run = None if out is None else RunFolder(Path(out).expanduser())
     description, task = {}, None
     if run is not None:
         run.require_unused()
-        description = plan.to_json()
-        task = describe_task(plan, description)
+        description = config.to_json()
+        task = describe_task(config, description)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(devices.as_default(device))
-        opened = stack.enter_context(plan.open(envs, settings.default_envs))
+        opened = stack.enter_context(config.open(envs, settings.default_envs))
         spaces = opened.observation_space, opened.action_space
         if isinstance(algorithm, Agent):
             agent = algorithm
-            if agent._keeper is not None:
+            if agent._checkpointer is not None:
                 raise TropismError(
-                    f"The agent is saving your own loop in {agent._keeper.run.folder}. Call "
+                    f"The agent is saving your own loop in {agent._checkpointer.run.folder}. Call "
                     "agent.close() first, and give train a folder of its own."
                 )
             agent._learner.problem.require_spaces(*spaces)
@@ -111,20 +113,20 @@ def train(
         learner, first_step = agent._learner, agent.steps
         learner.prefer(device)
         learner.reseed(learner.seed if seed is None else seed)
-        learner.bind(plan.steps)
-        plan.steps += first_step
-        training = Training(agent, opened, plan, watch, stack, task=task)
+        learner.bind(config.steps)
+        config.steps += first_step
+        training = TrainLoop(agent, opened, config, options, stack, task=task)
         training.start()
-        keeper = None
+        checkpointer = None
         if run is not None:
-            keeper = stack.enter_context(Keeper(run, plan.checkpoint_seconds))
-            description |= {"steps": plan.steps, "envs": opened.size}
-            keeper.create(learner, description, agent._progress())
+            checkpointer = stack.enter_context(Checkpointer(run, config.checkpoint_seconds))
+            description |= {"steps": config.steps, "envs": opened.size}
+            checkpointer.create(learner, description, agent._progress())
         try:
-            training.run(keeper, first_step)
+            training.run(checkpointer, first_step)
         except Exception:
-            if keeper is not None and learner.steps == first_step:
-                keeper.discard()
+            if checkpointer is not None and learner.steps == first_step:
+                checkpointer.discard()
             raise
     agent._warn_if_untrained()
     training.warn()

@@ -22,7 +22,7 @@ from tropism.nn.normalization import Normalizer
 from tropism.optim.optimizer import OPTIMIZERS, Optimizer
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
-from tropism.spaces.leaf import Box
+from tropism.spaces.leaf import BoxLeaf
 from tropism.spaces.space import Problem
 from tropism.utils.errors import TropismError
 
@@ -109,11 +109,11 @@ class Algorithm(Settings, abc.ABC):
         """The state for another number of environments, all of which start new episodes."""
         return map_buffers(lambda buffer: buffer.regroup(envs), state)
 
-    def exploring(self, amount: float) -> Self:
+    def with_exploration(self, amount: float) -> Self:
         """These settings, with any exploration of their own fitted to that of `imitate`."""
         return self
 
-    def primed(self, state: Any) -> Any:
+    def after_pretraining(self, state: Any) -> Any:
         """For `imitate`: once the actor and the critics are fitted, what follows from them."""
         return state
 
@@ -129,7 +129,7 @@ class Algorithm(Settings, abc.ABC):
         options = {name: x + lacking[..., None, None] for name, x in values.options.items()}
         return Values(values.value + lacking, options)
 
-    def by_gradient(self) -> "Algorithm":
+    def as_gradient_method(self) -> "Algorithm":
         """For `gradients`: settings that give every network's gradient to the optimiser."""
         return self
 
@@ -157,7 +157,7 @@ def actor_for(
 def require_numbers(settings: Algorithm, problem: Problem, who: str) -> None:
     """Refuse an action that is not all bounded numbers."""
     for leaf in problem.actions.leaves:
-        if not isinstance(leaf, Box):
+        if not isinstance(leaf, BoxLeaf):
             raise TropismError(
                 f"{who} needs continuous actions, but {leaf.name} is {leaf.space}. Use SAC or PPO."
             )
@@ -167,10 +167,10 @@ def require_numbers(settings: Algorithm, problem: Problem, who: str) -> None:
 def require_bounds(settings: Algorithm, problem: Problem, who: str, remedy: str) -> None:
     """Refuse continuous actions that -1..1 cannot be stretched over."""
     for leaf in problem.actions.leaves:
-        if isinstance(leaf, Box) and not leaf.bounded:
+        if isinstance(leaf, BoxLeaf) and not leaf.bounded:
             raise TropismError(
                 f"{who} needs bounds on both sides of every number, but {leaf.name} is "
                 f"{leaf.space}. Give it bounds, or {remedy}."
             )
-        if isinstance(leaf, Box) and not settings.scale_actions:
+        if isinstance(leaf, BoxLeaf) and not settings.scale_actions:
             raise TropismError(f"{who} acts within -1..1. Keep scale_actions on, or {remedy}.")

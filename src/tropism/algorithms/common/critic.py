@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.algorithms.common.rewards import RewardTransform
-from tropism.core.moments import Moments, mean, variance
-from tropism.core.pytrees import over_rows, select
+from tropism.core.moments import RunningMeanStd, mean, variance
+from tropism.core.pytrees import batch_apply, select
 from tropism.core.types import Scalar
 from tropism.data.returns import generalized_advantages
 from tropism.data.trajectory import Trajectory
@@ -23,7 +23,7 @@ _SCALE_MEMORY = 0.9
 """The weight that the scale of the returns keeps over 1024 steps."""
 
 
-class Batch(eqx.Module):
+class AdvantageBatch(eqx.Module):
     """A trajectory with the critic's view of it. Values are in the critic's standardised units."""
 
     rows: Trajectory
@@ -51,7 +51,7 @@ class Critic(eqx.Module):
 
     backbone: Backbone
     output: Dense
-    scale: Moments
+    scale: RunningMeanStd
     carry: Float[Array, "envs carry"]
     rewards: RewardTransform | None
     """For `assess`. An algorithm with a replay transforms its rewards as it draws them."""
@@ -62,7 +62,7 @@ class Critic(eqx.Module):
         carry = jnp.zeros((problem.envs, backbone.carry_size), jnp.float32)
         output = Dense(backbone.size, 1, gain=0.0, key=key)
         rewards = RewardTransform.initial(problem, backbone.carry_size)
-        return cls(backbone, output, Moments.initial(), carry, rewards)
+        return cls(backbone, output, RunningMeanStd.initial(), carry, rewards)
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -88,12 +88,12 @@ class Critic(eqx.Module):
         trace_decay: Scalar,
         *,
         rescale: bool,
-    ) -> tuple[Self, Batch]:
+    ) -> tuple[Self, AdvantageBatch]:
         """Estimate advantages and targets. The critic comes back with a new carry and scale."""
         inputs, next_inputs = normalizer(rows.observation), normalizer(rows.next_observation)
         after, features = self.backbone.unroll(self.carry, inputs, rows.first, rows.valid)
         # From the carry that is not yet reset, so that a truncated step sees its own episode.
-        _, next_features = over_rows(self.backbone.__call__, rows.valid.shape, after, next_inputs)
+        _, next_features = batch_apply(self.backbone.__call__, rows.valid.shape, after, next_inputs)
         before = jnp.concatenate([self.carry[None], after[:-1]])
         critic, reward = self, rows.reward
         if rescale:
@@ -110,7 +110,7 @@ class Critic(eqx.Module):
 
         critic = critic.rescaled(target, rows.valid) if rescale else critic
         scale = critic.scale
-        batch = Batch(
+        batch = AdvantageBatch(
             rows, before, scale.standardize(value), scale.standardize(target), advantage / scale.std
         )
         return dataclasses.replace(critic, carry=after[-1]), batch
@@ -135,7 +135,7 @@ class Critic(eqx.Module):
             self.scale.update(target, valid, _SCALE_MEMORY ** (valid.sum() / 1024))
         )
 
-    def in_scale(self, new: Moments) -> Self:
+    def in_scale(self, new: RunningMeanStd) -> Self:
         """With the same predictions."""
         old = self.scale
         weight = self.output.weight * old.std / new.std
@@ -145,7 +145,7 @@ class Critic(eqx.Module):
         return dataclasses.replace(self, output=select(old.count > 0, kept, self.output), scale=new)
 
     def loss(
-        self, normalizer: Normalizer, batch: Batch, clip: Scalar | None, key: PRNGKeyArray
+        self, normalizer: Normalizer, batch: AdvantageBatch, clip: Scalar | None, key: PRNGKeyArray
     ) -> Float[Array, ""]:
         """Half the squared error. Moving further than `clip` from the old value gains nothing."""
         rows = batch.rows

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.algorithms.common.critic import Critic
-from tropism.algorithms.common.off_policy import Lesson
+from tropism.algorithms.common.off_policy import ReplayBatch
 from tropism.core import randomness
 from tropism.core.moments import mean
 from tropism.core.types import Metrics, Scalar
 from tropism.data.trajectory import Trajectory
 from tropism.nn.distributions import Gaussian, standard_normal
-from tropism.nn.dynamics import Dynamics, Units, surprise
-from tropism.nn.network import Inputs, reset
+from tropism.nn.dynamics import Dynamics, OutcomeScaler, beta_nll
+from tropism.nn.network import Inputs, reset_carry
 from tropism.policy.actor import Actor
 
 
-class Dream(NamedTuple):
+class ImaginedRollout(NamedTuple):
     """`H` imagined steps from each of `N` replayed ones."""
 
     inputs: Inputs
@@ -27,60 +27,62 @@ class Dream(NamedTuple):
     reward: Float[Array, "H N"]
     ends: Float[Array, "H N"]
     """The chance of termination."""
-    strain: Float[Array, "H N"]
+    saturation: Float[Array, "H N"]
     """The mean square of what went into the policy's tanh."""
     weight: Float[Array, " N"]
     """How much each rollout counts."""
 
 
-class World(eqx.Module):
+class ModelBatch(eqx.Module):
     """A model, and the steps that one gradient step starts from."""
 
     model: Dynamics
-    units: Units
-    lesson: Lesson
+    units: OutcomeScaler
+    batch: ReplayBatch
 
-    def misfit(self) -> tuple[Array, Float[Array, "L N"]]:
+    def model_loss(self) -> tuple[Array, Float[Array, "L N"]]:
         """The model's loss on the steps, and each one's root mean squared error."""
-        rows, units = self.lesson.sample.rows, self.units
+        rows, units = self.batch.sample.rows, self.units
         inputs, happened = _flat((units.normalizer(rows.observation), units.outcome(rows)))
         parts = self.model(self._carries(), inputs, _flat(rows.action), dealt=False)[1].parts
-        loss = jnp.stack(list(map(surprise, parts, happened))).sum(0).mean(0)
+        loss = jnp.stack(list(map(beta_nll, parts, happened))).sum(0).mean(0)
         error = jnp.sqrt(_missed(parts[:-1], happened))
-        return self.lesson.mean(loss.reshape(rows.valid.shape)), error.reshape(rows.valid.shape)
+        return self.batch.mean(loss.reshape(rows.valid.shape)), error.reshape(rows.valid.shape)
 
-    def dream(self, actor: Actor, horizon: int, noise_std: Scalar, key: PRNGKeyArray) -> Dream:
+    def imagine(
+        self, actor: Actor, horizon: int, noise_std: Scalar, key: PRNGKeyArray
+    ) -> ImaginedRollout:
         """Each rollout stays with one member. All of it can be differentiated by the actor."""
-        model, units, lesson = self.model, self.units, self.lesson
-        rows = lesson.sample.rows
-        remembered = _flat(lesson.carries(actor.backbone, units.normalizer))
-        seen, weight = _flat((units.normalizer(rows.observation), rows.valid * lesson.weight))
+        model, units, batch = self.model, self.units, self.batch
+        rows = batch.sample.rows
+        remembered = _flat(batch.carries(actor.backbone, units.normalizer))
+        seen, weight = _flat((units.normalizer(rows.observation), rows.valid * batch.weight))
         start, weight = self._dealt(((remembered, self._carries(), seen), weight))
 
         def advance(state: Any, key: PRNGKeyArray) -> tuple[Any, Any]:
             (memory, carry, inputs), (action_key, outcome_key) = state, randomness.split(key)
             memory, features = actor.backbone(memory, inputs)
-            wish = actor.head.output(features)  # type: ignore[attr-defined]
-            drawn = randomness.uniform(action_key, (len(wish), 2 * wish.shape[1]))
-            action = jnp.tanh(wish) + noise_std * standard_normal(drawn)
+            pre_tanh = actor.head.output(features)  # type: ignore[attr-defined]
+            drawn = randomness.uniform(action_key, (len(pre_tanh), 2 * pre_tanh.shape[1]))
+            action = jnp.tanh(pre_tanh) + noise_std * standard_normal(drawn)
             action += jax.lax.stop_gradient(action.clip(-1, 1) - action)
             carry, outcome = model(carry, inputs, action, dealt=True)
-            drawn = randomness.uniform(outcome_key, (len(wish), outcome.noise_size))
+            drawn = randomness.uniform(outcome_key, (len(pre_tanh), outcome.noise_size))
             inputs, reward, ends = units.follow(inputs, outcome, drawn)
-            return (memory, carry, inputs), (inputs, reward, ends, (wish**2).mean(-1))
+            return (memory, carry, inputs), (inputs, reward, ends, (pre_tanh**2).mean(-1))
 
         keys = jax.vmap(randomness.fold, (None, 0))(key, jnp.arange(horizon))
-        later, reward, ends, strain = jax.lax.scan(advance, start, keys)[1]
+        later, reward, ends, saturation = jax.lax.scan(advance, start, keys)[1]
         inputs = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), start[2], later)
-        return Dream(inputs, reward, ends, strain, weight)
+        return ImaginedRollout(inputs, reward, ends, saturation, weight)
 
     def values(
-        self, critic: Critic, dream: Dream, key: PRNGKeyArray | None = None
+        self, critic: Critic, rollout: ImaginedRollout, key: PRNGKeyArray | None = None
     ) -> Float[Array, "H+1 N"]:
-        stored = self.lesson.carries(critic.backbone, self.units.normalizer, critic=True)
+        stored = self.batch.carries(critic.backbone, self.units.normalizer, critic=True)
         carry = self._dealt(_flat(stored))
-        valid = jnp.ones((len(dream.reward) + 1, len(carry)), bool)
-        return critic.value(critic.backbone.unroll(carry, dream.inputs, ~valid, valid, key)[1])
+        valid = jnp.ones((len(rollout.reward) + 1, len(carry)), bool)
+        return critic.value(critic.backbone.unroll(carry, rollout.inputs, ~valid, valid, key)[1])
 
     def _carries(self) -> Array:
         """The model's, before each step. They are as large as the critic's, which come last."""
@@ -90,8 +92,8 @@ class World(eqx.Module):
             inputs = self.units.normalizer(slots.observation)
             return model.carries(carry, inputs, slots.action, slots.first, exists)
 
-        stored = self.lesson.sample.slots.carry[0]
-        return _flat(self.lesson.recall(stored[:, stored.shape[1] - 2 * size :][:, :size], unroll))
+        stored = self.batch.sample.slots.carry[0]
+        return _flat(self.batch.recall(stored[:, stored.shape[1] - 2 * size :][:, :size], unroll))
 
     def _dealt(self, tree: Any) -> Any:
         """With the first rows repeated, until every member can take as many."""
@@ -103,11 +105,13 @@ class World(eqx.Module):
         return jax.tree.map(evened, tree)
 
 
-def errors(model: Dynamics, units: Units, carry: Array, rows: Trajectory) -> Metrics:
+def prediction_errors(
+    model: Dynamics, units: OutcomeScaler, carry: Array, rows: Trajectory
+) -> Metrics:
     """Of the members' mean prediction, on rows that go on from the model's `carry`."""
     inputs = units.normalizer(rows.observation)
     after = model.carries(carry, inputs, rows.action, rows.first, rows.valid)
-    before = reset(jnp.concatenate([carry[None], after[:-1]]), rows.first)
+    before = reset_carry(jnp.concatenate([carry[None], after[:-1]]), rows.first)
     *fields, reward, _ = model(*_flat((before, inputs, rows.action)), dealt=False)[1].parts
     happened, valid = _flat((units.outcome(rows), rows.valid))
     return {

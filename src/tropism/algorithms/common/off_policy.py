@@ -15,19 +15,19 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from tropism.algorithms.common.base import Algorithm, Values
 from tropism.algorithms.common.rewards import RewardTransform
 from tropism.core import randomness
-from tropism.core.devices import most_of_any_run
+from tropism.core.devices import max_over_runs
 from tropism.core.flat import Flat
 from tropism.core.moments import mean
 from tropism.core.pytrees import zeros_like_result
 from tropism.core.schedules import Exponential, Fraction, Limit, Weight, now
 from tropism.core.settings import Count, Whole
 from tropism.core.types import Metrics, Scalar
-from tropism.data.replay import Replay, Slots
-from tropism.data.sample import Sample
+from tropism.data.replay import Replay, Transitions
+from tropism.data.sample import SequenceSample
 from tropism.data.trajectory import Trajectory
-from tropism.nn.network import Backbone, Inputs, Network, reset
+from tropism.nn.network import Backbone, Inputs, Network, reset_carry
 from tropism.nn.normalization import Normalizer
-from tropism.nn.q_head import Options, QHead, Tables
+from tropism.nn.q_head import ActionBranches, BranchValues, QHead
 from tropism.nn.tree import LEAF_GAIN, Tree
 from tropism.policy.actor import Actor
 from tropism.spaces.space import Problem
@@ -144,7 +144,7 @@ Memory = Callable[[Array, Inputs, Trajectory], Float[Array, "T B carry"]]
 """From a carry, normalised observations and their rows, the carry after each row."""
 
 
-def remember(
+def add_to_replay(
     settings: OffPolicy, state: State[Any], rows: Trajectory, critic: Memory | None = None
 ) -> State[Any]:
     """Take the rows into the statistics and the replay, and advance the critic's memory."""
@@ -202,12 +202,14 @@ def rescale_heads(tree: Networks, change: Rescaling) -> Networks:
     return jax.tree.map(rescale, tree, is_leaf=lambda node: isinstance(node, QHead))
 
 
-def transformed(settings: OffPolicy, state: State[Any], steps: Trajectory | Slots) -> Array:
+def transformed_rewards(
+    settings: OffPolicy, state: State[Any], steps: Trajectory | Transitions
+) -> Array:
     """The rewards to learn from, still in the user's unit."""
     return state.rewards(steps.reward, steps.action) if settings.scale_rewards else steps.reward
 
 
-def explore(settings: OffPolicy, state: State[Any], **amounts: Scalar) -> State[Any]:
+def set_exploration(settings: OffPolicy, state: State[Any], **amounts: Scalar) -> State[Any]:
     """Set the fields of the actor's exploration. During warm-up every action is random."""
     warming = state.rewards.statistics.steps < settings.warmup_steps
     amounts["random"] = jnp.where(warming, 1.0, amounts.get("random", 0.0))
@@ -225,8 +227,8 @@ def reward_unit(settings: OffPolicy, state: State[Any]) -> Scalar:
 def action_values(
     settings: OffPolicy,
     state: State[Any],
-    options: Options,
-    estimate: tuple[Array, Tables],
+    options: ActionBranches,
+    estimate: tuple[Array, BranchValues],
     rows: Trajectory,
 ) -> Values:
     """From `QHead.values`, for the rows' actions."""
@@ -241,10 +243,10 @@ def action_values(
     return settings.in_raw_rewards(values, state.rewards)
 
 
-class Lesson(eqx.Module):
+class ReplayBatch(eqx.Module):
     """What one gradient step works on."""
 
-    sample: Sample
+    sample: SequenceSample
     """With its rewards scaled."""
     weight: Float[Array, " N"]
     """Undoes the bias of prioritised replay."""
@@ -258,7 +260,7 @@ class Lesson(eqx.Module):
     def mean(self, x: Float[Array, "L N"]) -> Float[Array, ""]:
         return mean(self.weight * x, self.sample.valid)
 
-    def relevance(self, options: Options, tables: Tables) -> Float[Array, "L N"]:
+    def relevance(self, options: ActionBranches, tables: BranchValues) -> Float[Array, "L N"]:
         """A weight for each step's error, which is small for an action that is far from the best.
 
         So the size and the noise of a penalty that the policy shuns do not hide the ordinary
@@ -269,7 +271,7 @@ class Lesson(eqx.Module):
         return 1 / (1 + (self.sensitivity * regret) ** 2)
 
     def recall(
-        self, stored: Float[Array, "N carry"], unroll: Callable[[Array, Slots, Array], Array]
+        self, stored: Float[Array, "N carry"], unroll: Callable[[Array, Transitions, Array], Array]
     ) -> Float[Array, "L N carry"]:
         """The carry before each step. `unroll(carry, slots, exists)` gives those after slots."""
         sample, burn_in = self.sample, self.sample.burn_in
@@ -278,10 +280,12 @@ class Lesson(eqx.Module):
             earlier = jax.tree.map(lambda x: x[:burn_in], window)
             stored = jax.lax.stop_gradient(unroll(stored, *earlier)[-1])
         after = unroll(stored, *sample.now(window))
-        return reset(jnp.concatenate([stored[None], after[:-1]]), sample.now(sample.slots.first))
+        return reset_carry(
+            jnp.concatenate([stored[None], after[:-1]]), sample.now(sample.slots.first)
+        )
 
     def carries(self, backbone: Backbone, normalizer: Normalizer, *, critic: bool = False) -> Array:
-        def unroll(carry: Array, slots: Slots, exists: Array) -> Array:
+        def unroll(carry: Array, slots: Transitions, exists: Array) -> Array:
             return backbone.unroll(carry, normalizer(slots.observation), slots.first, exists)[0]
 
         return self.recall(self._stored(backbone, critic), unroll)
@@ -323,7 +327,9 @@ class Lesson(eqx.Module):
         return [pick(features) for pick in picks]
 
 
-Step = Callable[[Networks, Lesson, PRNGKeyArray], tuple[Networks, Metrics, Float[Array, "L N"]]]
+Step = Callable[
+    [Networks, ReplayBatch, PRNGKeyArray], tuple[Networks, Metrics, Float[Array, "L N"]]
+]
 """A gradient step. It returns the new networks, metrics, and each step's TD error."""
 
 
@@ -348,7 +354,7 @@ def learn_from_replay(
     one_step = state.rewards.dominated & settings.scale_rewards
     sensitivity = jnp.where(one_step, unit / (1.5 * state.rewards.usual_size), 0.0)
     sensitivity = jnp.minimum(sensitivity, _MOST_SENSITIVITY)
-    reward_of = functools.partial(transformed, settings, state)
+    reward_of = functools.partial(transformed_rewards, settings, state)
 
     @jax.jit  # So that finding the shapes of the metrics does not trace it a second time.
     def advance(networks: Networks, replay: Replay, i: Array) -> tuple[Networks, Replay, Flat]:
@@ -356,12 +362,16 @@ def learn_from_replay(
         index = replay.draw(draw_key, -(-settings.batch_size // length))
         shape: dict[str, Any] = {"burn_in": burn_in, "length": length, "n_step": settings.n_step}
         shape["one_step"] = one_step
-        sample = Sample.at(replay, index, discount=settings.discount, reward_of=reward_of, **shape)
+        sample = SequenceSample.at(
+            replay, index, discount=settings.discount, reward_of=reward_of, **shape
+        )
         priority = replay.priorities[index]
         weight = (priority.min() / priority) ** now(settings.importance_exponent)
         scaled = dataclasses.replace(sample, reward=sample.reward / unit)
-        lesson = Lesson(scaled, weight, state.gradient_steps + i + 1, sensitivity, lacking / unit)
-        networks, metrics, errors = step(networks, lesson, step_key)
+        batch = ReplayBatch(
+            scaled, weight, state.gradient_steps + i + 1, sensitivity, lacking / unit
+        )
+        networks, metrics, errors = step(networks, batch, step_key)
         if settings.priority_exponent is not None:
             # Unless the write depends on the read above, XLA copies all priorities to be safe.
             size = jnp.where(sample.valid & (weight > 0), jnp.abs(errors) + 1e-3, jnp.nan)
@@ -386,7 +396,7 @@ def learn_from_replay(
     earned = jnp.ceil(rows.valid.sum() * (settings.gradient_steps / settings.update_every) - 1e-3)
     earned = warm * earned if told is None else told
     earned += lead and lead * ((state.gradient_steps == 0) & (earned > 0))
-    count = most_of_any_run(jnp.asarray(earned, jnp.int32))
+    count = max_over_runs(jnp.asarray(earned, jnp.int32))
     sums = zeros_like_result(advance, state.networks, state.replay, count)[2]
     networks, replay, sums = jax.lax.fori_loop(0, count, body, (state.networks, state.replay, sums))
     period = settings.target_every * (2**30 // settings.target_every)  # Against overflow.
@@ -395,9 +405,11 @@ def learn_from_replay(
     return state, {**sums.tree(), "gradient_steps": count}
 
 
-def follow(settings: OffPolicy, target: Networks, trained: Networks, lesson: Lesson) -> Networks:
+def polyak_update(
+    settings: OffPolicy, target: Networks, trained: Networks, batch: ReplayBatch
+) -> Networks:
     """The target network after this gradient step."""
-    rate = jnp.where(lesson.number % settings.target_every == 0, now(settings.target_rate), 0.0)
+    rate = jnp.where(batch.number % settings.target_every == 0, now(settings.target_rate), 0.0)
     return jax.tree.map(
         lambda old, new: old + rate * (new - old) if eqx.is_inexact_array(old) else new,
         target,

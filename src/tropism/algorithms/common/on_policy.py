@@ -16,7 +16,7 @@ from tropism.algorithms.common.base import (
     optimizer_for,
     require_bounds,
 )
-from tropism.algorithms.common.critic import Batch, Critic
+from tropism.algorithms.common.critic import AdvantageBatch, Critic
 from tropism.core import randomness
 from tropism.core.moments import mean
 from tropism.core.schedules import Weight, now
@@ -27,7 +27,7 @@ from tropism.data.trajectory import Trajectory
 from tropism.nn.heads import Family, ProductHead
 from tropism.nn.network import Backbone
 from tropism.nn.normalization import Normalizer
-from tropism.optim.optimizer import Slots, gradient
+from tropism.optim.optimizer import OptState, gradient
 from tropism.policy.actor import Actor
 from tropism.spaces.space import Problem
 
@@ -74,7 +74,7 @@ class OnPolicy(Algorithm):
     def values(self, state: Any, rows: Trajectory) -> Values:
         if (critic := state.critic) is None:
             return super().values(state, rows)
-        value = critic.value(critic.backbone.from_start(state.actor.normalizer, rows))
+        value = critic.value(critic.backbone.unroll_episodes(state.actor.normalizer, rows))
         return self.in_raw_rewards(Values(value, {}), critic.rewards)
 
     def regroup(self, state: Any, envs: int) -> Any:
@@ -99,7 +99,7 @@ def frozen_actor(settings: OnPolicy, actor: Actor, rows: Trajectory) -> tuple[Ac
     The statistics that acted are also those that learn. Before the first update there are none.
     """
     latest = actor.normalizer.update(rows.observation, rows.valid, settings.normalizer_half_life)
-    actor = actor.with_normalizer(actor.normalizer.or_else(latest))
+    actor = actor.with_normalizer(actor.normalizer.or_if_empty(latest))
     return actor, latest
 
 
@@ -112,12 +112,12 @@ def log_ratio(log_prob: Array, rows: Trajectory) -> Array:
 def critic_step(
     settings: OnPolicy,
     critic: Critic,
-    slots: Slots,
+    slots: OptState,
     normalizer: Normalizer,
-    batch: Batch,
+    batch: AdvantageBatch,
     key: PRNGKeyArray,
     clip: Scalar | None = None,
-) -> tuple[Critic, Slots, Metrics]:
+) -> tuple[Critic, OptState, Metrics]:
     def loss(parameters: Any) -> Array:
         return critic.with_parameters(parameters).loss(normalizer, batch, clip, key)
 
@@ -138,14 +138,16 @@ def over_minibatches(
 def fit_critic(
     settings: OnPolicy,
     critic: Critic,
-    slots: Slots,
+    slots: OptState,
     normalizer: Normalizer,
-    batch: Batch,
+    batch: AdvantageBatch,
     key: PRNGKeyArray,
-) -> tuple[Critic, Slots, Metrics]:
+) -> tuple[Critic, OptState, Metrics]:
     """Epochs of regression on the batch's targets."""
 
-    def step(state: Any, part: Batch, valid: Array, key: PRNGKeyArray) -> tuple[Any, Metrics, Any]:
+    def step(
+        state: Any, part: AdvantageBatch, valid: Array, key: PRNGKeyArray
+    ) -> tuple[Any, Metrics, Any]:
         critic, slots = state
         critic, slots, metrics = critic_step(
             settings, critic, slots, normalizer, part.only(valid), key
@@ -159,8 +161,8 @@ def fit_critic(
 
 
 def policy_gradient_step(
-    settings: OnPolicy, actor: Actor, slots: Slots, rows: Trajectory, advantage: Array
-) -> tuple[Actor, Slots, Metrics]:
+    settings: OnPolicy, actor: Actor, slots: OptState, rows: Trajectory, advantage: Array
+) -> tuple[Actor, OptState, Metrics]:
     """One step along the mean of `advantage * gradient(log_prob)`, plus the entropy's gradient.
 
     A row that an earlier policy played is weighted by its importance ratio, cut off at 2.

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.algorithms.common.base import Values, optimizer_for
-from tropism.algorithms.common.off_policy import Lesson, OffPolicy, State, action_values
+from tropism.algorithms.common.off_policy import OffPolicy, ReplayBatch, State, action_values
 from tropism.core import randomness
-from tropism.core.pytrees import over_rows
+from tropism.core.pytrees import batch_apply
 from tropism.core.types import Metrics
 from tropism.data.trajectory import Trajectory
-from tropism.nn.custom import Custom
+from tropism.nn.custom import UserModule
 from tropism.nn.layers import MLP
 from tropism.nn.network import Backbone, Inputs, Network, build_torso
 from tropism.nn.normalization import Normalizer
-from tropism.nn.q_head import Options, QHead, Tables
-from tropism.optim.optimizer import Slots, gradient
-from tropism.spaces.leaf import Box
+from tropism.nn.q_head import ActionBranches, BranchValues, QHead
+from tropism.optim.optimizer import OptState, gradient
+from tropism.spaces.leaf import BoxLeaf
 from tropism.spaces.space import ActionSpace, Problem
 
 
@@ -31,7 +31,7 @@ class QCritic(eqx.Module):
     """
 
     backbone: Backbone
-    torsos: tuple[MLP | Custom, ...]
+    torsos: tuple[MLP | UserModule, ...]
     heads: tuple[QHead, ...]
     actions: ActionSpace = eqx.field(static=True)
 
@@ -40,30 +40,30 @@ class QCritic(eqx.Module):
         bare = network.replace(hidden=(), torso=None)
         self.backbone = Backbone(bare, problem.observations, keys[0])
         self.actions = problem.actions
-        numbers = sum(leaf.size for leaf in self.actions.leaves if isinstance(leaf, Box))
+        numbers = sum(leaf.size for leaf in self.actions.leaves if isinstance(leaf, BoxLeaf))
         built = [build_torso(network, self.backbone.size + numbers, k) for k in keys[1::2]]
         self.torsos = tuple(torso for torso, _ in built)
-        options = Options(self.actions)
+        options = ActionBranches(self.actions)
         self.heads = tuple(QHead(built[0][1], options, True, k) for k in keys[2::2])
 
     def carries(self, carry: Array, inputs: Inputs, rows: Trajectory) -> Array:
         return self.backbone.unroll(carry, inputs, rows.first, rows.valid)[0]
 
     def features(
-        self, lesson: Lesson, normalizer: Normalizer, key: PRNGKeyArray | None = None
+        self, batch: ReplayBatch, normalizer: Normalizer, key: PRNGKeyArray | None = None
     ) -> list[Array]:
-        return lesson.features(self.backbone, normalizer, critic=True, key=key)
+        return batch.features(self.backbone, normalizer, critic=True, key=key)
 
     def branches(
         self, features: Array, action: Array, key: PRNGKeyArray | None = None
-    ) -> list[tuple[Float[Array, "L N"], Tables]]:
+    ) -> list[tuple[Float[Array, "L N"], BranchValues]]:
         """For each estimate, `QHead.values` given the numbers of the action."""
         parts = zip(self.actions.leaves, self.actions.slices, strict=True)
-        numbers = [action[..., piece] for leaf, piece in parts if isinstance(leaf, Box)]
+        numbers = [action[..., piece] for leaf, piece in parts if isinstance(leaf, BoxLeaf)]
         x = jnp.concatenate([features, *numbers], -1)
         keys = [None] * len(self.heads) if key is None else randomness.split(key, len(self.heads))
         return [
-            head.values(over_rows(lambda x, t=torso, k=key: t(x, k), x.shape[:-1], x))
+            head.values(batch_apply(lambda x, t=torso, k=key: t(x, k), x.shape[:-1], x))
             for torso, head, key in zip(self.torsos, self.heads, keys, strict=True)
         ]
 
@@ -78,7 +78,7 @@ class QCritic(eqx.Module):
 def q_values(settings: OffPolicy, state: State[Any], rows: Trajectory) -> Values:
     """The mean of the estimates, for a state whose networks have a `QCritic` as `critic`."""
     critic = state.networks.critic
-    features = critic.backbone.from_start(state.networks.actor.normalizer, rows)
+    features = critic.backbone.unroll_episodes(state.networks.actor.normalizer, rows)
     mean = jax.tree.map(lambda *x: sum(x) / len(x), *critic.branches(features, rows.action))
     return action_values(settings, state, critic.heads[0].options, mean, rows)
 
@@ -86,24 +86,24 @@ def q_values(settings: OffPolicy, state: State[Any], rows: Trajectory) -> Values
 def q_step(
     settings: OffPolicy,
     critic: QCritic,
-    slots: Slots,
+    slots: OptState,
     normalizer: Normalizer,
-    lesson: Lesson,
+    batch: ReplayBatch,
     later_value: Float[Array, "L N"],
     key: PRNGKeyArray,
-) -> tuple[QCritic, Slots, Metrics, Float[Array, "L N"]]:
+) -> tuple[QCritic, OptState, Metrics, Float[Array, "L N"]]:
     """One step of every estimate towards the same target. Also returns the mean TD errors."""
-    sample, keys = lesson.sample, randomness.split(key)
+    sample, keys = batch.sample, randomness.split(key)
     target = sample.reward + sample.discount * later_value
 
     def loss(critic: Any) -> tuple[Array, Metrics]:
-        features, options = critic.features(lesson, normalizer, keys[0])[0], critic.heads[0].options
+        features, options = critic.features(batch, normalizer, keys[0])[0], critic.heads[0].options
         estimates = critic.branches(features, sample.action, keys[1])
         values = jnp.stack([x + options.total(tables, sample.action) for x, tables in estimates])
-        relevance = lesson.relevance(options, estimates[0][1])
-        total = lesson.mean(relevance * ((values - target) ** 2).mean(0) / 2)
+        relevance = batch.relevance(options, estimates[0][1])
+        total = batch.mean(relevance * ((values - target) ** 2).mean(0) / 2)
         value = values.mean(0)
-        return total, {"q_loss": total, "q_value": lesson.mean(value), "error": value - target}
+        return total, {"q_loss": total, "q_value": batch.mean(value), "error": value - target}
 
     gradients, metrics = gradient(loss, critic)
     critic, slots, metrics["q_grad_norm"] = optimizer_for(settings).step(critic, gradients, slots)

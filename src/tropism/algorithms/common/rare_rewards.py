@@ -26,7 +26,7 @@ from jaxtyping import Array, Bool, Float
 from tropism.core.types import HostArray
 from tropism.data.trajectory import Trajectory
 from tropism.nn.normalization import image_axis
-from tropism.spaces.leaf import Box, Choice
+from tropism.spaces.leaf import BoxLeaf, DiscreteLeaf
 from tropism.spaces.space import ActionSpace, Problem
 
 _EVIDENCE = 4.5
@@ -67,13 +67,15 @@ class _Options(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def _options(actions: ActionSpace) -> _Options:
     each = [
-        x.counts.ravel() if isinstance(x, Choice) else [_BINS if isinstance(x, Box) else 2] * x.size
+        x.counts.ravel()
+        if isinstance(x, DiscreteLeaf)
+        else [_BINS if isinstance(x, BoxLeaf) else 2] * x.size
         for x in actions.leaves
     ]
     counts = np.concatenate(each)
     element = np.repeat(np.arange(len(counts)), counts)
     value = np.arange(len(element)) - (counts.cumsum() - counts)[element]
-    continuous = np.concatenate([[isinstance(x, Box)] * x.size for x in actions.leaves])
+    continuous = np.concatenate([[isinstance(x, BoxLeaf)] * x.size for x in actions.leaves])
     return _Options(element.astype(np.int32), value.astype(np.float32), continuous)
 
 

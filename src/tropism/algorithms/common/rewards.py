@@ -10,9 +10,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from tropism.algorithms.common import rare_rewards
 from tropism.algorithms.common.rare_rewards import RareRewards
-from tropism.core.devices import most_of_any_run
+from tropism.core.devices import max_over_runs
 from tropism.core.flat import Flat
-from tropism.core.robust_moments import RobustMoments
+from tropism.core.robust_moments import RobustMeanStd
 from tropism.core.types import Scalar
 from tropism.data.trajectory import Trajectory
 from tropism.nn.normalization import Normalizer
@@ -97,7 +97,7 @@ class Statistics(NamedTuple):
     steps: Number
     taken: Float[Array, " options"]
     """How many of them took each option of the action."""
-    ordinary: RobustMoments
+    ordinary: RobustMeanStd
     low: Number
     high: Number
     """The ordinary range."""
@@ -148,7 +148,7 @@ class RewardTransform(eqx.Module):
         effect = Effect(pair, zero, by_option, zero, zero, zero + 1, zero, pair)
         tail = Tail(Outliers(pair, pair, pair, pair, pair, pair, table), effect)
         body = Statistics(
-            zero, by_option, RobustMoments.initial(1), zero - LARGEST, zero + LARGEST, *[zero] * 6
+            zero, by_option, RobustMeanStd.initial(1), zero - LARGEST, zero + LARGEST, *[zero] * 6
         )
         return cls(Flat.of(body), Flat.of(tail), jnp.zeros(problem.envs, jnp.int32))
 
@@ -255,7 +255,7 @@ class RewardTransform(eqx.Module):
             return Flat.of(_tail(self.tail.tree(), body.tree(), rows, jnp.concatenate(parts, -1)))
 
         needed = _has_outliers(found).any() | (self.tail.tree().outliers.events.max() > 0)
-        tail = jax.lax.cond(most_of_any_run(needed), with_outliers, lambda: self.tail)
+        tail = jax.lax.cond(max_over_runs(needed), with_outliers, lambda: self.tail)
         found, effect = body.tree(), tail.tree().effect
         shift = jnp.where(found.fixed_length, -found.center, effect.common)
         found = found._replace(
@@ -283,7 +283,7 @@ def outlier_warnings(rewards: RewardTransform) -> dict[str, str]:
     return {"unexplained penalties": message}
 
 
-def _beside_a_constant(moments: RobustMoments, rows: Trajectory) -> RobustMoments:
+def _beside_a_constant(moments: RobustMeanStd, rows: Trajectory) -> RobustMeanStd:
     """A constant has no deviation to judge a penalty by, so its size stands in for one."""
     usual = jnp.where(rows.valid, rows.reward, -LARGEST).max()
     excess = (rows.valid * ((rows.reward == usual) - 0.8)).sum()

@@ -12,7 +12,7 @@ import numpy as np
 import tropism
 from tropism.compat.tensorforce.specs import Flat, Interface
 from tropism.compat.tensorforce.translation.settings import Translation
-from tropism.data.episodes import Recording, read_episodes
+from tropism.data.episodes import EpisodeBatch, read_episodes
 from tropism.spaces.space import ActionSpace, Problem, Space
 from tropism.utils.errors import TropismError, TropismWarning
 
@@ -129,7 +129,7 @@ class Episodic(Learning):
 
     def __init__(self, interface: Interface, native: Any, seed: int, plan: Translation) -> None:
         super().__init__(interface, native, seed)
-        self._batch = collections.deque[Recording](maxlen=plan.batch_episodes)
+        self._batch = collections.deque[EpisodeBatch](maxlen=plan.batch_episodes)
         """Each is checked once, though it may be in many batches."""
         self._problem = Problem(
             Space(native.observation_space), ActionSpace(native.action_space), 1

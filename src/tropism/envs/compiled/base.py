@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from tropism.core.pytrees import is_key
-from tropism.core.static import Packed
+from tropism.core.static import Partitioned
 from tropism.envs.compiled import constants
 from tropism.spaces.masks import find_mask
 from tropism.spaces.space import MASK_KEY, ActionSpace
-from tropism.spaces.validation import RESET, STEP, numbers_in, require_result
+from tropism.spaces.validation import RESET, STEP, info_scalars, require_result
 
 
 @runtime_checkable
@@ -51,7 +51,7 @@ def advance(env: CompiledEnv, state: Any, action: Any, key: PRNGKeyArray) -> tup
     result = require_result(env.step(state, action, key), "step", ("state", *STEP))
     after, observation, *outcome, info = result
     mask = _mask(env, after, observation, info)
-    return after, observation, mask, *outcome, dict(numbers_in(info or {}))
+    return after, observation, mask, *outcome, dict(info_scalars(info or {}))
 
 
 def cast_action(actions: ActionSpace, parts: list[Array]) -> Any:
@@ -65,7 +65,7 @@ def _mask(env: CompiledEnv, state: Any, observation: Any, info: Any) -> Any:
     return find_mask(observation, info, ask and functools.partial(ask, state))
 
 
-def first_step(env: Packed, actions: ActionSpace) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+def first_step(env: Partitioned, actions: ActionSpace) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The results of `begin`, and of `advance` from there. This runs all of its code."""
     unpacked, key = env.unpack(), jax.random.key(0)
     begun = begin(unpacked, key)
@@ -73,7 +73,7 @@ def first_step(env: Packed, actions: ActionSpace) -> tuple[tuple[Any, ...], tupl
     return begun, advance(unpacked, begun[0], action, key)
 
 
-def pack(env: CompiledEnv) -> Packed:
+def pack(env: CompiledEnv) -> Partitioned:
     """The environment as an argument of compiled programs, identified by what it computes.
 
     So an equal environment compiles nothing, and one with another constant, however deep inside it,
@@ -83,8 +83,8 @@ def pack(env: CompiledEnv) -> Packed:
     digest = hashlib.sha256()
     actions = ActionSpace(env.action_space)  # Before tracing: its bounds may be computed in JAX.
     # A new function each time, or JAX would answer from its cache.
-    _digest(jax.make_jaxpr(lambda env: first_step(env, actions))(Packed(env)), digest)
-    return Packed(env, digest.hexdigest())
+    _digest(jax.make_jaxpr(lambda env: first_step(env, actions))(Partitioned(env)), digest)
+    return Partitioned(env, digest.hexdigest())
 
 
 def _digest(closed: Any, digest: Any) -> None:
@@ -104,13 +104,13 @@ def _digest(closed: Any, digest: Any) -> None:
 
 
 @jax.jit
-def _reset(env: Packed, seed: Array) -> tuple[Any, ...]:
+def _reset(env: Partitioned, seed: Array) -> tuple[Any, ...]:
     key, reset_key = jax.random.split(jax.random.PRNGKey(seed))
     return key, *begin(env.unpack(), reset_key)
 
 
 @jax.jit
-def _step(env: Packed, state: Any, action: Any, key: PRNGKeyArray) -> tuple[Any, ...]:
+def _step(env: Partitioned, state: Any, action: Any, key: PRNGKeyArray) -> tuple[Any, ...]:
     key, step_key = jax.random.split(key)
     return key, *advance(env.unpack(), state, action, step_key)[:-1]
 

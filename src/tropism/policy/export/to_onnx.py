@@ -18,12 +18,12 @@ from tropism.backends.onnx_builder import Builder, Value
 from tropism.backends.onnx_ops import translate
 from tropism.backends.tracing import Unsupported
 from tropism.core.flat import consecutive
-from tropism.core.flattened import Bare
+from tropism.core.flattened import Flattened
 from tropism.core.types import HostArray
 from tropism.policy.actor import Actor
 from tropism.policy.host import HostActor
 from tropism.spaces import masks
-from tropism.spaces.leaf import Box, Choice, Leaf
+from tropism.spaces.leaf import BoxLeaf, DiscreteLeaf, Leaf
 from tropism.spaces.space import MASK_KEY, ActionSpace
 from tropism.utils.errors import TropismError
 from tropism.utils.files import write_atomically
@@ -42,7 +42,7 @@ def export(
     if path.is_dir() or path.suffix.lower() == ".safetensors":
         raise TropismError(f"{path} is no name for an ONNX file. Give one such as policy.onnx.")
     if valid is None:
-        valid = bool(masked) or any(isinstance(leaf, Box) for leaf in actor.actions.leaves)
+        valid = bool(masked) or any(isinstance(leaf, BoxLeaf) for leaf in actor.actions.leaves)
     interface = _Interface(actor, masked, noisy, valid)
     try:
         data = interface.model()
@@ -145,7 +145,7 @@ class _Interface:
         return leaf.trace(x)[0], jnp.all(accepted)
 
     def _in_user_units(self, leaf: Leaf, x: Any) -> Any:
-        x = x.astype(float if isinstance(leaf, Box) else int)
+        x = x.astype(float if isinstance(leaf, BoxLeaf) else int)
         return leaf.to_user(x, self.actor.scaled).astype(leaf.dtype)
 
     def draw(self, random: np.random.Generator) -> tuple[dict[str, HostArray], HostArray]:
@@ -164,9 +164,9 @@ class _Interface:
 
     def _field(self, leaf: Leaf, random: np.random.Generator) -> HostArray:
         shape = _EPISODES, *leaf.shape
-        if isinstance(leaf, Choice):
+        if isinstance(leaf, DiscreteLeaf):
             return (leaf.start + random.integers(leaf.counts, size=shape)).astype(leaf.dtype)
-        if not isinstance(leaf, Box):
+        if not isinstance(leaf, BoxLeaf):
             return (random.random(shape) < 0.7).astype(leaf.dtype)
         x, scaling = random.normal(size=shape), self._scalings[leaf.name]
         if scaling is not None:
@@ -199,7 +199,7 @@ def _require_same(interface: _Interface, data: bytes) -> None:
         session = onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"])
     except Exception as error:  # Its errors share no narrower base.
         raise TropismError(f"ONNX Runtime cannot run this policy: {error}") from None
-    policy = HostActor(Bare.of(interface.actor), _EPISODES, noisy=interface.noise_size > 0)
+    policy = HostActor(Flattened.of(interface.actor), _EPISODES, noisy=interface.noise_size > 0)
     ours = np.zeros((_EPISODES, policy.carry_size), np.float32)
     theirs = {"carry": ours[:, : interface.carry_size]} if interface.carry_size else {}
     random, wrong = np.random.default_rng(0), dict.fromkeys(actions.leaves, 0)
@@ -227,7 +227,7 @@ def _require_same(interface: _Interface, data: bytes) -> None:
 
 def _tolerance(leaf: Leaf, expected: HostArray) -> Any:
     """An unbounded number has its own size for a range. A number may also be rounded otherwise."""
-    if not isinstance(leaf, Box):
+    if not isinstance(leaf, BoxLeaf):
         return 0
     span = leaf.space.high.astype(float) - leaf.space.low if leaf.bounded else 2 + abs(expected)
     rounding = 0 if leaf.whole else np.finfo(leaf.dtype).eps * abs(expected)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from tropism.core.types import HostArray
-from tropism.spaces.leaf import Box
-from tropism.spaces.space import Space, from_json
+from tropism.spaces.leaf import BoxLeaf
+from tropism.spaces.space import Space, space_from_json
 
 
 def agent(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
@@ -21,7 +21,7 @@ def agent(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
     for stretch in progress.get("recent", ()):
         stretch.extend(_unrecorded(stretch[0], stretch[2]).values())
     if count := sum(name.startswith("progress/lanes/") for name in arrays):
-        _widen_lanes(Space(from_json(header["observation_space"])), count, arrays)
+        _widen_lanes(Space(space_from_json(header["observation_space"])), count, arrays)
 
 
 def _widen_lanes(space: Space, count: int, arrays: dict[str, HostArray]) -> None:
@@ -31,7 +31,7 @@ def _widen_lanes(space: Space, count: int, arrays: dict[str, HostArray]) -> None
     """
     leaves = sorted(space.leaves, key=lambda leaf: leaf.name)
     for number, leaf in enumerate(leaves, count - 5 - len(leaves)):
-        if isinstance(leaf, Box) and leaf.wide:
+        if isinstance(leaf, BoxLeaf) and leaf.wide:
             name = f"progress/lanes/{number}"
             arrays[name] = np.stack([arrays[name], np.zeros_like(arrays[name])], -1)
 

@@ -12,11 +12,11 @@ import numpy as np
 
 from tropism.algorithms.common.rewards import RewardTransform
 from tropism.core.flat import Flat
-from tropism.core.robust_moments import RobustMoments
+from tropism.core.robust_moments import RobustMeanStd
 from tropism.core.types import HostArray
-from tropism.nn.normalization import Normalizer, Numbers, Scaling
-from tropism.spaces.leaf import Box
-from tropism.spaces.space import ActionSpace, Problem, Space, from_json
+from tropism.nn.normalization import FieldStatistics, Normalizer, Scaling
+from tropism.spaces.leaf import BoxLeaf
+from tropism.spaces.space import ActionSpace, Problem, Space, space_from_json
 from tropism.storage.naming import name_arrays
 
 Arrays = dict[str, HostArray]
@@ -28,8 +28,8 @@ _REACH = 3.0
 
 def agent(header: dict[str, Any], arrays: Arrays) -> None:
     problem = Problem(
-        Space(from_json(header["observation_space"])),
-        ActionSpace(from_json(header["action_space"])),
+        Space(space_from_json(header["observation_space"])),
+        ActionSpace(space_from_json(header["action_space"])),
         header["envs"],
     )
     header["settings"]["network"]["missing"] = {}
@@ -43,7 +43,7 @@ def agent(header: dict[str, Any], arrays: Arrays) -> None:
 
 def _widen_observations(space: Space, arrays: Arrays) -> None:
     """Stored observations of a wide field gain a remainder, which is 0."""
-    wide = {leaf.name for leaf in space.leaves if isinstance(leaf, Box) and leaf.wide}
+    wide = {leaf.name for leaf in space.leaves if isinstance(leaf, BoxLeaf) and leaf.wide}
     for name, array in arrays.items():
         found = re.search(r"(?:^|/)(?:next_)?observation/(.*)", name, re.DOTALL)
         if found and found[1] in wide:
@@ -52,7 +52,7 @@ def _widen_observations(space: Space, arrays: Arrays) -> None:
 
 def _normalizer(space: Space, prefix: str, arrays: Arrays) -> None:
     blank, fields = Normalizer.initial(space, enabled=True), []
-    for leaf in [leaf for leaf in space.leaves if isinstance(leaf, Box)]:
+    for leaf in [leaf for leaf in space.leaves if isinstance(leaf, BoxLeaf)]:
         old = {x: arrays.pop(f"{prefix}statistics/{leaf.name}/{x}") for x in _MOMENTS}
         if leaf.name in blank.pixels:
             arrays.update({f"{prefix}pixels/{leaf.name}/{x}": old[x] for x in _MOMENTS})
@@ -62,7 +62,7 @@ def _normalizer(space: Space, prefix: str, arrays: Arrays) -> None:
         origin = mean * leaf.wide
         scaling = Scaling(origin, mean - origin, scale, 0 * mean - _CLIP, 0 * mean + _CLIP)
         bounds = (end.ravel() - origin for end in leaf.bounds[:2])
-        fields.append(Numbers(_robust(count, mean - origin, variance, *bounds), scaling))
+        fields.append(FieldStatistics(_robust(count, mean - origin, variance, *bounds), scaling))
     for name in name_arrays(fields[0]) if fields else ():
         parts = [name_arrays(field)[name] for field in fields]
         arrays[f"{prefix}numbers/{name}"] = np.concatenate(parts, dtype=np.float32)
@@ -73,11 +73,11 @@ _MOMENTS = ("count", "mean", "variance")
 
 def _robust(
     count: Any, mean: Any, variance: Any, low: Any = -np.inf, high: Any = np.inf
-) -> RobustMoments:
+) -> RobustMeanStd:
     reach, zero = _REACH * np.sqrt(variance), 0 * mean
     ends = np.clip(low, mean - reach, mean), np.clip(high, mean, mean + reach)
     varied = (count > 0) & (variance > 0)
-    return RobustMoments(count, count, mean, variance, *ends, *ends, zero, zero, zero, varied)
+    return RobustMeanStd(count, count, mean, variance, *ends, *ends, zero, zero, zero, varied)
 
 
 def _rewards(problem: Problem, network: dict[str, Any], arrays: Arrays) -> None:

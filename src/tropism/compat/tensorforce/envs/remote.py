@@ -4,23 +4,25 @@ import functools
 from typing import Any
 
 from tropism.cluster.local import Local
-from tropism.cluster.remote import Home, Lost, request
+from tropism.cluster.remote import ProcessLost, WorkerContext, request
 from tropism.compat.tensorforce.environment import Environment
 from tropism.utils.errors import TropismError
 
 _GRACE_SECONDS = 5.0
 
 
-def _create(home: Home, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+def _create(home: WorkerContext, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     home.kept["environment"] = environment = Environment.create(*arguments, **keywords)
     home.callback(environment.close)
 
 
-def _use(home: Home, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def _use(
+    home: WorkerContext, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> Any:
     return getattr(home.kept["environment"], name)(*arguments, **keywords)
 
 
-def _look(home: Home, name: str) -> tuple[bool, Any]:
+def _look(home: WorkerContext, name: str) -> tuple[bool, Any]:
     """Whether the attribute is a method, and otherwise its value."""
     found = getattr(home.kept["environment"], name, AttributeError)
     return (True, None) if callable(found) and found is not AttributeError else (False, found)
@@ -41,7 +43,7 @@ class InAProcess(Environment):
     def _call(self, asked: bytes) -> Any:
         try:
             return self._remote.call(asked).result()
-        except Lost as lost:
+        except ProcessLost as lost:
             raise TropismError(
                 f"An environment was lost: {lost}. tropism.train(..., workers=N) replaces those."
             ) from None
