@@ -19,7 +19,8 @@ from tropism.algorithms import Algorithm
 from tropism.algorithms.common.base import actor_for
 from tropism.nn.heads import ProductHead
 from tropism.nn.network import Backbone
-from tropism.spaces.leaf import BinaryLeaf, BoxLeaf, DiscreteLeaf
+from tropism.spaces.box import BoxLeaf
+from tropism.spaces.discrete import BinaryLeaf, DiscreteLeaf
 from tropism.spaces.masks import split_mask
 from tropism.spaces.space import ActionSpace, Space
 from tropism.spaces.validation import read_observation

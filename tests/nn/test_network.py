@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 from tropism import Network
-from tropism.nn.encoders import Convolution
+from tropism.nn.convolution import Convolution
 from tropism.nn.layers import MLP, product
 from tropism.nn.network import Backbone
 from tropism.nn.recurrent import GRU, LSTM

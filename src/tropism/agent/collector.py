@@ -15,7 +15,6 @@ from tropism.data.trajectory import Trajectory, zero_trajectory
 from tropism.metrics.accumulator import EpisodeStats, MetricsAccumulator
 from tropism.metrics.info import InfoCounter
 from tropism.policy.host import HostActor
-from tropism.spaces.leaf import BoxLeaf
 from tropism.spaces.space import Problem
 from tropism.spaces.validation import (
     CheckedObservation,
@@ -331,7 +330,7 @@ class Collector:
         row, leaves = (self.filled[env_index], env_index), self.learner.problem.observations.leaves
         pairs = [] if reading.mask is None else [(self._rows.mask[row], reading.mask)]
         for leaf, ours, x in zip(leaves, self._fields, reading.fields, strict=True):
-            wide = isinstance(leaf, BoxLeaf) and leaf.wide  # Its nearest float32 is proof enough.
+            wide = leaf.stored_shape != leaf.shape  # Its nearest float32 is proof enough.
             pairs.append((ours[row][..., 0], x[..., 0]) if wide else (ours[row], x))
         return earned == self._returns[env_index] and all(
             np.array_equal(ours, x.astype(ours.dtype)) for ours, x in pairs

@@ -19,7 +19,7 @@ from tropism.core.pytrees import is_key
 from tropism.data.trajectory import Trajectory
 from tropism.metrics.accumulator import MetricsAccumulator
 from tropism.nn.field_warnings import drifting_fields, outlying_fields
-from tropism.nn.normalization import Normalizer, image_axis
+from tropism.nn.normalization import Normalizer
 from tropism.policy.actor import Actor
 from tropism.spaces.space import Problem
 from tropism.utils import runtime
@@ -133,7 +133,7 @@ class Learner:
     def place(self, *, compiled: bool) -> None:
         """Move to the devices that suit this kind of environment."""
         weights = sum(x.size for x in self.flattened_actor.leaves)
-        images = any(image_axis(leaf) is not None for leaf in self.problem.observations.leaves)
+        images = any(leaf.image_axis is not None for leaf in self.problem.observations.leaves)
         small = not (compiled or images or weights >= _WEIGHTS_FOR_A_GPU)
         envs = self.problem.envs if compiled else 1
         chosen = devices.choose(self._choice, small=small, envs=envs)

@@ -23,7 +23,6 @@ from tropism.nn.q_head import ActionBranches, QHead
 from tropism.optim.optimizer import OptState, gradient
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
-from tropism.spaces.leaf import BoxLeaf
 from tropism.spaces.space import Problem
 from tropism.utils.errors import TropismError
 
@@ -63,7 +62,7 @@ class DQN(off_policy.OffPolicy):
     def resolve(self, problem: Problem) -> Self:
         require_bounds(self, problem, "DQN", "use PPO")
         for leaf in problem.actions.leaves:
-            if isinstance(leaf, BoxLeaf) and self.bins is None:
+            if leaf.continuous and self.bins is None:
                 raise TropismError(
                     f"DQN chooses among options, but {leaf.name} is {leaf.space}. "
                     "Give it evenly spaced options with DQN(bins=11), or use SAC or PPO."

@@ -17,7 +17,6 @@ from tropism.core.schedules import Fraction, Weight, now
 from tropism.core.settings import Positive
 from tropism.core.types import Metrics, Scalar
 from tropism.data.trajectory import Trajectory
-from tropism.nn.distributions import Bernoulli, Categorical, SquashedGaussian
 from tropism.nn.heads import ProductHead, UniformHead
 from tropism.nn.network import Backbone
 from tropism.optim.optimizer import OptState, gradient
@@ -161,10 +160,10 @@ class SAC(off_policy.OffPolicy):
         return entropies_of(actor.head(features, between(batch.sample.slots.mask)), noise)
 
     def _wanted_entropies(self, policy: Any) -> Float[Array, "L N 2"]:
-        numbers = sum(part.size for part in policy.groups if isinstance(part, SquashedGaussian))
+        numbers = sum(part.size for part in policy.groups if not part.discrete)
         most = jnp.zeros(policy.mode().shape[:-1], jnp.float32)
         for part in policy.groups:
-            if not isinstance(part, SquashedGaussian):
+            if part.discrete:
                 most += jnp.log(jnp.maximum(part.legal_counts, 1)).sum(-1)
         discrete = now(self.target_entropy_share) * most
         return jnp.stack([jnp.full_like(most, self.target_entropy * numbers), discrete], -1)
@@ -174,7 +173,7 @@ def entropies_of(policy: Any, noise: Array) -> Float[Array, "L N 2"]:
     """The entropy of the numbers, estimated from a sample, and that of the discrete parts."""
     entropies = [jnp.zeros(noise.shape[:-1], jnp.float32)] * 2
     for part, own in zip(policy.groups, policy.split_noise(noise), strict=True):
-        if isinstance(part, Categorical | Bernoulli):
+        if part.discrete:
             entropies[1] += part.entropy()
         else:
             entropies[0] -= part.sample_log_prob(own)
@@ -185,7 +184,7 @@ def expected_value(
     critic: QCritic, features: Array, policy: Any, noise: Array
 ) -> tuple[Float[Array, "L N"], Float[Array, "L N 2"]]:
     """The lower of the critics' expectations under the policy, and the two kinds of entropy."""
-    chances = [x.probabilities for x in policy.groups if isinstance(x, Categorical | Bernoulli)]
+    chances = [x.probabilities for x in policy.groups if x.discrete]
     estimates = [
         shared + sum((p * table).sum((-2, -1)) for p, table in zip(chances, tables, strict=True))
         for shared, tables in critic.branches(features, policy.sample(noise))

@@ -28,11 +28,9 @@ from tropism.nn.dynamics import Dynamics, OutcomeScaler
 from tropism.nn.heads import TanhHead, UniformHead
 from tropism.nn.layers import Dense
 from tropism.nn.network import Backbone, Inputs, Network
-from tropism.nn.normalization import image_axis
 from tropism.optim.optimizer import OptState, gradient
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
-from tropism.spaces.leaf import BoxLeaf
 from tropism.spaces.space import Problem
 from tropism.utils.errors import TropismError
 
@@ -100,7 +98,7 @@ class ValueGradient(off_policy.OffPolicy):
     def resolve(self, problem: Problem) -> Self:
         require_numbers(self, problem, "ValueGradient")
         for leaf in problem.observations.leaves:
-            if image_axis(leaf) is not None:
+            if leaf.image_axis is not None:
                 raise TropismError(
                     f"ValueGradient predicts every observed number, but {leaf.name} is an image of "
                     f"shape {leaf.shape}. Use SAC or PPO."
@@ -118,7 +116,7 @@ class ValueGradient(off_policy.OffPolicy):
         critic = Critic.initial(self.network, problem, critic_key).regroup(0)
         critic = dataclasses.replace(critic, rewards=None)
         model = Dynamics(self.network, self.model_hidden, self.models, problem, model_key)
-        boxes = [leaf for leaf in problem.observations.leaves if isinstance(leaf, BoxLeaf)]
+        boxes = problem.observations.boxes.values()
         changes = {leaf.name: RunningMeanStd.initial(leaf.shape) for leaf in boxes}
         slots = [optimizer_for(self).init(x) for x in (actor.parameters, critic.parameters, model)]
         extremes = jnp.zeros(2, jnp.float32)

@@ -57,7 +57,7 @@ def inspect(
     lines += ["", "Spaces"]
     for leaf in (*problem.observations.leaves, *problem.actions.leaves):
         lines += [
-            f"  {leaf.name}: {model_summary.kind_of(leaf)}"
+            f"  {leaf.name}: {model_summary.describe_leaf(leaf)}"
             + ", masked" * (leaf.name in learner.masked)
         ]
     networks = model_summary.networks(learner.state, problem.observations)

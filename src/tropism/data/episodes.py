@@ -13,9 +13,9 @@ import numpy as np
 from tropism.core.flat import consecutive
 from tropism.core.types import HostArray
 from tropism.data.trajectory import Trajectory, zero_trajectory
-from tropism.spaces.leaf import as_numeric
-from tropism.spaces.masks import find_mask
-from tropism.spaces.space import Node, Problem, is_sequence
+from tropism.spaces.leaf import as_numeric, is_sequence
+from tropism.spaces.masks import find_mask, require_legal
+from tropism.spaces.space import Node, Problem
 from tropism.spaces.validation import read_flag, read_observation, read_reward, read_terminal
 from tropism.utils.errors import TropismError
 
@@ -131,7 +131,7 @@ def _read(
             if t < length:
                 rows.action[t] = actions.to_vector(episode["actions"][t], scaled)
                 if masked:
-                    actions.require_legal(rows.action[t], rows.mask[t])
+                    require_legal(actions, rows.action[t], rows.mask[t])
                 rows.reward[t] = read_reward(episode["rewards"][t]) if "rewards" in episode else 0
         except TropismError as error:
             raise TropismError(f"In episode {number}, at step {t}: {error}") from None

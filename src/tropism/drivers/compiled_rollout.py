@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from tropism.core import randomness
@@ -18,7 +19,7 @@ from tropism.nn.network import reset_carry
 from tropism.policy.actor import Actor
 from tropism.policy.host import DIVERGED
 from tropism.spaces import masks
-from tropism.spaces.leaf import LARGEST, DiscreteLeaf
+from tropism.spaces.leaf import LARGEST
 from tropism.spaces.space import Problem
 from tropism.spaces.validation import as_scalar, bad_reward_message
 from tropism.utils.limits import INFO_FIELDS
@@ -61,7 +62,7 @@ def fault_messages(problem: Problem) -> list[tuple[str, int]]:
     """For each flag in `Outcome.faults`: what went wrong, and 1 if after the step, 0 if before."""
     fields = [leaf.bad_value_message("something else") for leaf in problem.observations.leaves]
     fields.append(masks.not_binary_message("action", "something else"))
-    choices = [leaf.name for leaf in problem.actions.leaves if isinstance(leaf, DiscreteLeaf)]
+    choices = masks.dead_ends(problem.actions, np.ones(problem.actions.mask_size, bool))
     before = [*fields, *map(masks.dead_end_message, choices), DIVERGED]
     after = [*fields, bad_reward_message("something else")]
     return [(message, 0) for message in before] + [(message, 1) for message in after]

@@ -23,7 +23,7 @@ from tropism.spaces.space import Problem
 class _Best(Head):
     inner: Head
 
-    def __call__(self, features: Array, mask: Array) -> Distribution:
+    def given(self, features: Array, mask: Array) -> Distribution:
         return Deterministic(self.inner(features, mask).mode())
 
 

@@ -17,7 +17,6 @@ from tropism.core.types import HostArray
 from tropism.envs.host import HostEnvs, mask_function, single_envs
 from tropism.envs.wrappers import Env, is_standard
 from tropism.spaces import masks
-from tropism.spaces.leaf import BinaryLeaf, DiscreteLeaf
 from tropism.spaces.space import ActionSpace
 
 MOST_CALLS, _FEWEST_CALLS, _SECONDS = 17, 3, 0.25
@@ -124,7 +123,7 @@ class _Trial:
                     result, ended = env.reset(seed=seed), False
                 else:
                     mask = masks.find_mask(result[0], result[-1], ask)
-                    result = env.step(_legal_action(actions, mask, generator))
+                    result = env.step(masks.random_action(actions, mask, generator))
                     ended = bool(result[2] or result[3])
                 yield np.concatenate([np.zeros(1), *_numbers(result[:-1])])
         except Exception as error:  # Training reports it in its place, if it comes again.
@@ -142,20 +141,6 @@ def _numbers(value: Any) -> Iterator[HostArray]:
             yield np.array(value, np.float64).ravel()
 
 
-def _legal_action(actions: ActionSpace, mask: Any, generator: np.random.Generator) -> Any:
-    legal, parts = masks.join_mask(actions, masks.split_mask(actions, mask)), []
-    for leaf, flags in zip(actions.leaves, actions.mask_slices, strict=True):
-        scores = legal[flags] * generator.uniform(1, 2, leaf.mask_size)
-        if isinstance(leaf, DiscreteLeaf):
-            options = np.split(scores, leaf.counts.cumsum()[:-1])
-            parts.append(np.array([x.argmax() for x in options]))
-        elif isinstance(leaf, BinaryLeaf):
-            parts.append(scores > 1.5)
-        else:
-            parts.append(generator.uniform(-1, 1, leaf.size))
-    return actions.write(np.concatenate(parts, dtype=np.float32)[None], scaled=True)[0]
-
-
 def reset_overwrites(env: Env) -> bool:
     """Whether a reset changes the observation that the step before it returned."""
     actions, ask = ActionSpace(env.action_space), mask_function(env)
@@ -163,7 +148,9 @@ def reset_overwrites(env: Env) -> bool:
     observation, info = env.reset(seed=0)
     for seed in range(1, _FEWEST_CALLS + 1):
         for _ in range(seed):
-            action = _legal_action(actions, masks.find_mask(observation, info, ask), generator)
+            action = masks.random_action(
+                actions, masks.find_mask(observation, info, ask), generator
+            )
             observation, _, terminated, truncated, info = env.step(action)
             if terminated or truncated:
                 break

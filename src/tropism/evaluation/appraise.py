@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,9 +15,6 @@ from tropism.core import randomness
 from tropism.core.schedules import ScheduleTable
 from tropism.data.buffers import split_buffers
 from tropism.data.trajectory import Trajectory, zero_trajectory
-from tropism.nn.distributions import Bernoulli, Categorical, Product
-from tropism.nn.joint import Mixture
-from tropism.spaces.leaf import BoxLeaf
 from tropism.spaces.validation import read_observation
 from tropism.utils.errors import TropismWarning
 
@@ -80,9 +76,7 @@ def appraise(
         value=None if value is None else float(value),
         probabilities={k: x.reshape(*leaves[k].shape, -1) for k, x in probabilities.items()},
         q_values={k: x.reshape(*leaves[k].shape, -1) for k, x in q_values.items()},
-        std={
-            leaf.name: x.std(0) for leaf, x in spreads if isinstance(leaf, BoxLeaf) and len(x) > 1
-        },
+        std={leaf.name: x.std(0) for leaf, x in spreads if leaf.continuous and len(x) > 1},
     )
 
 
@@ -111,19 +105,10 @@ def _appraise(
     policy = actor.distribution(rows)
     values = algorithm.values(state, rows.replace(action=policy.mode()))
     policy, values = jax.tree.map(lambda x: x[t, 0], (policy, values))
-    weights, product = jnp.ones(()), policy
-    if isinstance(policy, Mixture):
-        weights, product = policy.weights, policy.leaves
-    parts = product.parts if isinstance(product, Product) else ()
-    probabilities = {
-        leaf.name: jnp.tensordot(weights, part.probabilities, weights.ndim, precision="highest")
-        for leaf, part in zip(actor.actions.leaves, parts, strict=False)
-        if isinstance(part, Categorical | Bernoulli)
-    }
     samples = policy.mode()[None]
     if policy.noise_size:
         noise = randomness.uniform(
             jax.random.key(0, impl="threefry2x32"), (_SAMPLES, policy.noise_size)
         )
         samples = jax.vmap(policy.sample)(noise)
-    return policy.mode(), values.value, probabilities, values.options, samples
+    return policy.mode(), values.value, policy.probabilities_by_leaf(), values.options, samples

@@ -21,14 +21,13 @@ from tropism.envs import rng_state
 from tropism.envs.factory import CompiledEnvs, on_host, open_envs
 from tropism.envs.host import EnvList, HostEnvs, refuse_running_statistics, single_envs
 from tropism.evaluation import field_checks
-from tropism.evaluation.model_summary import kind_of, numbers
+from tropism.evaluation.model_summary import describe_leaf
 from tropism.nn.field_warnings import named_elements
 from tropism.nn.network import Network
-from tropism.nn.normalization import image_axis
 from tropism.policy.random_policy import random_policy
-from tropism.spaces.leaf import BoxLeaf, Leaf
+from tropism.spaces.leaf import Leaf, format_numbers
 from tropism.spaces.masks import find_mask
-from tropism.spaces.space import ActionSpace, Problem, Space
+from tropism.spaces.space import Problem
 from tropism.spaces.validation import (
     locate_error,
     read_flag,
@@ -103,12 +102,11 @@ def _check(
     with opening(1) as opened:
         envs = on_host(opened)
         try:
-            space = Space(envs.observation_space, missing=missing)
-            problem = Problem(space, ActionSpace(envs.action_space), 1)
+            problem = Problem.of(envs, missing=missing)
         except TropismError as error:
             return Findings([], [], [str(error)])
         leaves = (*problem.observations.leaves, *problem.actions.leaves)
-        found = Findings(["Spaces", *(f"  {x.name}: {kind_of(x)}" for x in leaves)], [], [])
+        found = Findings(["Spaces", *(f"  {x.name}: {describe_leaf(x)}" for x in leaves)], [], [])
         if isinstance(envs, EnvList):
             envs.keep_reset_states = True
         trial = _Trial(problem, envs)
@@ -238,8 +236,8 @@ class _Trial:
                 value = np.where(leaf.is_missing(value), np.nan, value)
             low, high = self.ranges.get(leaf.name, (value, value))
             self.ranges[leaf.name] = np.fmin(low, value), np.fmax(high, value)
-            if isinstance(leaf, BoxLeaf):
-                self.outside[leaf.name] += bool(field_checks.outside(leaf, value).any())
+            if box := space.boxes.get(leaf.name):
+                self.outside[leaf.name] += bool(field_checks.outside(box, value).any())
                 if leaf.size <= _MOST_SAMPLED:
                     self.samples.setdefault(leaf.name, []).append(value)
             if isinstance(given, np.ndarray):
@@ -247,7 +245,7 @@ class _Trial:
                 if earlier.tobytes() != copied.tobytes():
                     self.reused.add(leaf.name)
                 self._kept[env_index, leaf.name] = given, given.copy()
-                if isinstance(leaf, BoxLeaf) and given.dtype != leaf.dtype:
+                if box and given.dtype != leaf.dtype:
                     self.retyped[leaf.name] = f"{given.dtype}, not {leaf.dtype}"
 
 
@@ -259,7 +257,7 @@ def _report_values(trial: _Trial, found: Findings) -> None:
     if trial.rewards:
         ranges["reward"] = np.min(trial.rewards), np.max(trial.rewards)
     for name, (low, high) in ranges.items():
-        notes = [f"from {numbers(low)} to {numbers(high)}"]
+        notes = [f"from {format_numbers(low)} to {format_numbers(high)}"]
         if name in trial.retyped:
             notes.append(f"given as {trial.retyped[name]}, and converted")
         if name in trial.reused:
@@ -281,13 +279,13 @@ def _about_a_field(trial: _Trial, leaf: Leaf, *, complete: bool) -> Iterator[str
     constant = np.asarray(low == high)
     if complete and constant.all():
         yield f"{name} never changed."
-    if not isinstance(leaf, BoxLeaf):
+    if not (box := trial.problem.observations.boxes.get(name)):
         return
-    if complete and 0 < constant.sum() < constant.size and image_axis(leaf) is None:
+    if complete and 0 < constant.sum() < constant.size and leaf.image_axis is None:
         yield f"{named_elements(leaf, constant)} never changed."
     if trial.outside[name]:
         beyond = named_elements(
-            leaf, field_checks.outside(leaf, low) | field_checks.outside(leaf, high)
+            leaf, field_checks.outside(box, low) | field_checks.outside(box, high)
         )
         yield f"{beyond} left the declared bounds {trial.outside[name]:,} times. That is accepted."
     for code, places in field_checks.codes(np.array(trial.samples.get(name, [0]))).items():

@@ -5,7 +5,7 @@ import numpy as np
 from tropism.core.types import HostArray
 from tropism.nn.field_warnings import named_elements
 from tropism.nn.normalization import Normalizer
-from tropism.spaces.leaf import BoxLeaf
+from tropism.spaces.box import BoxLeaf
 
 _FEWEST_VALUES = 4
 _FAR = 20
@@ -22,8 +22,8 @@ def outside(leaf: BoxLeaf, values: HostArray) -> HostArray:
 def beyond_bounds(normalizer: Normalizer) -> list[str]:
     """The names of the elements that an agent has seen outside their declared bounds."""
     found = []
-    for leaf in normalizer.space.leaves:
-        if isinstance(leaf, BoxLeaf) and (numbers := normalizer.statistics(leaf)) is not None:
+    for leaf in normalizer.space.boxes.values():
+        if (numbers := normalizer.statistics(leaf)) is not None:
             moments, origin = numbers.moments, np.asarray(numbers.scaling.origin, float)
             lowest, highest = (origin + np.asarray(x) for x in (moments.lowest, moments.highest))
             low, high, _ = leaf.bounds

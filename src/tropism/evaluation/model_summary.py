@@ -11,6 +11,7 @@ import numpy as np
 
 from tropism.algorithms.common.critic import Critic
 from tropism.algorithms.common.q_critic import QCritic
+from tropism.nn.convolution import ImageEncoder
 from tropism.nn.custom import UserModule
 from tropism.nn.dynamics import Dynamics
 from tropism.nn.encoders import Encoder
@@ -21,7 +22,7 @@ from tropism.nn.normalization import Normalizer
 from tropism.nn.recurrent import Cell
 from tropism.nn.tree import Tree
 from tropism.policy.actor import Actor
-from tropism.spaces.leaf import BinaryLeaf, BoxLeaf, DiscreteLeaf, Leaf
+from tropism.spaces.leaf import Leaf, format_numbers
 from tropism.spaces.space import Space
 
 if TYPE_CHECKING:
@@ -69,6 +70,9 @@ def _backbone(backbone: Backbone) -> Iterator[Layer]:
         yield from _torso(backbone.encoder)
     elif isinstance(backbone.encoder, Encoder):
         for name, image in backbone.encoder.images.items():
+            if not isinstance(image, ImageEncoder):
+                yield Layer(f"{name}: {type(image).__name__}", _count(image))
+                continue
             for layer in image.layers:
                 size, _, inputs, outputs = layer.weight.shape
                 shape = f"{size}x{size}, stride {layer.stride}, {inputs} -> {outputs}"
@@ -101,13 +105,12 @@ def _layers(network: Actor | Critic | QCritic | Dynamics, observations: Space) -
         return _model(network, observations)
     layers = [Layer(f"in: {_names(observations)}"), *_backbone(network.backbone)]
     if isinstance(network, Actor):
-        output = getattr(network.head, "output", None)
-        head = Layer(_dense(output, "head") if output else "head", _count(network.head))
+        head = Layer(_dense(network.head.output, "head"), _count(network.head))
         return [*layers, head, Layer(f"out: {_names(network.actions)}")]
     if isinstance(network, Critic):
         head = Layer(_dense(network.output, "head"), _count(network.output))
         return [*layers, head, Layer("out: value")]
-    if any(isinstance(leaf, BoxLeaf) for leaf in network.actions.leaves):
+    if any(leaf.continuous for leaf in network.actions.leaves):
         layers.append(Layer("in: the action's numbers"))
     layers += _copies(len(network.heads), network.torsos[0], network.heads[0].output)
     return [*layers, Layer("out: Q-values")]
@@ -161,26 +164,6 @@ def draw(found: dict[str, list[Layer]]) -> "Figure":
     return figure
 
 
-def numbers(x: Any) -> str:
-    """A few numbers in full, one for all if they are equal, or else their range."""
-    flat = np.ravel(x)
-    if flat.min() == flat.max():
-        return f"{flat[0]:.6g}"
-    if flat.size > _SHOWN:
-        return f"[{flat.min():.6g} ... {flat.max():.6g}]"
-    return f"[{', '.join(f'{value:.6g}' for value in flat)}]"
-
-
-def kind_of(leaf: Leaf) -> str:
-    shape = f", shape {leaf.shape}" if leaf.shape else ""
-    if isinstance(leaf, DiscreteLeaf):
-        return f"choice from {numbers(leaf.start)} to {numbers(leaf.last)}{shape}"
-    if isinstance(leaf, BinaryLeaf):
-        return f"bits{shape}"
-    assert isinstance(leaf, BoxLeaf)
-    return f"{leaf.dtype} from {numbers(leaf.space.low)} to {numbers(leaf.space.high)}{shape}"
-
-
 def statistics(normalizer: Normalizer) -> list[str]:
     """A line for each field that has been seen, and one that names the constant elements."""
     lines = []
@@ -188,8 +171,12 @@ def statistics(normalizer: Normalizer) -> list[str]:
         found, scaling = normalizer.statistics(leaf), normalizer.scaling(leaf)
         moments = normalizer.pixels.get(leaf.name) if found is None else found.moments
         if scaling is not None and moments is not None and np.any(moments.count > 0):
-            mean, std = numbers(scaling.mean), numbers(moments.std)
+            mean, std = format_numbers(scaling.mean), format_numbers(moments.std)
             lines.append(f"  {leaf.name}: mean {mean}, standard deviation {std}")
     if constant := constant_fields(normalizer):
         lines.append(f"  Never varied, and so ignored: {', '.join(constant)}")
     return lines
+
+
+def describe_leaf(leaf: Leaf) -> str:
+    return f"{leaf.describe()}, shape {leaf.shape}" if leaf.shape else leaf.describe()

@@ -16,7 +16,8 @@ from tropism.evaluation.runner import EpisodeRunner, as_policy, step_limit
 from tropism.nn.network import Network
 from tropism.policy.policy import Policy
 from tropism.spaces.leaf import Leaf
-from tropism.spaces.space import ActionSpace, Node, Problem, Space
+from tropism.spaces.masks import require_legal, to_user_mask
+from tropism.spaces.space import Problem, Space
 from tropism.spaces.validation import (
     CheckedObservation,
     read_flag,
@@ -107,8 +108,7 @@ class _Recorder(EpisodeRunner):
         missing: Mapping[str, float | None],
     ) -> None:
         super().__init__(player, envs, max_steps, seed)
-        observations = Space(envs.observation_space, missing=missing)
-        self.problem = Problem(observations, ActionSpace(envs.action_space), 1)
+        self.problem = Problem.of(envs, missing=missing)
         self._masked: set[str] = set()
         self._logs: list[dict[str, Any]] = [{} for _ in range(envs.size)]
         self._fields: list[list[Any]] = [[] for _ in range(envs.size)]
@@ -168,7 +168,7 @@ class _Recorder(EpisodeRunner):
         if not self.playing[env_index].ended:
             actions = self.problem.actions
             try:
-                actions.require_legal(actions.to_vector(action, False), log["masks"][-1])
+                require_legal(actions, actions.to_vector(action, False), log["masks"][-1])
             except TropismError as error:
                 raise self._located(error, env_index, len(log["actions"])) from None
             log["actions"].append(_copied(actions, action))
@@ -180,10 +180,8 @@ class _Recorder(EpisodeRunner):
     def log_of(self, env_index: int) -> dict[str, Any]:
         log, actions = dict(self._logs[env_index]), self.problem.actions
         log["actions"] = log["actions"][: len(log["rewards"])]  # One may never have been taken.
-        places = zip(actions.leaves, actions.mask_slices, strict=True)
-        parts = {leaf: place for leaf, place in places if leaf.name in self._masked}
-        masks = [_nested(actions.tree, parts, flags) for flags in log.pop("masks")]
-        return {**log, "masks": masks} if parts else log
+        masks = [to_user_mask(actions, flags, self._masked) for flags in log.pop("masks")]
+        return {**log, "masks": masks} if self._masked else log
 
 
 def _mended(
@@ -208,14 +206,3 @@ def _member(leaf: Leaf, value: Any) -> Any:
     if leaf.missing is not None and leaf.is_missing(numbers := np.array(value, float)).any():
         return np.resize(numbers, leaf.shape)
     return np.array(value, leaf.dtype).reshape(leaf.shape)
-
-
-def _nested(node: Node, parts: Mapping[Leaf, slice], flags: Any) -> Any:
-    """A mask in the action's structure, with only these parts."""
-    if isinstance(node, Leaf):
-        return flags[parts[node]].astype(np.int8) if node in parts else None
-    if isinstance(node, tuple):
-        found = tuple(_nested(child, parts, flags) for child in node)
-        return None if all(x is None for x in found) else found
-    named = {key: _nested(child, parts, flags) for key, child in node.items()}
-    return {key: x for key, x in named.items() if x is not None} or None

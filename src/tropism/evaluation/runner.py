@@ -14,7 +14,7 @@ from tropism.envs.factory import CompiledEnvs
 from tropism.envs.host import EnvList, HostEnvs, single_envs
 from tropism.policy.policy import Policy
 from tropism.policy.random_policy import random_policy
-from tropism.spaces.space import MASK_KEY, ActionSpace, Problem, Space
+from tropism.spaces.space import MASK_KEY, Problem
 from tropism.spaces.validation import locate_error, read_flag, read_reward
 from tropism.utils.errors import TropismError
 
@@ -79,7 +79,7 @@ class EpisodeRunner:
         self._seed = int(np.random.SeedSequence(seed, spawn_key=(0, 0)).generate_state(1)[0] >> 2)
         self._players, self._idle = [player] * size, None
         if isinstance(player, Policy):
-            problem = Problem(Space(player.observation_space), ActionSpace(player.action_space), 1)
+            problem = Problem.of(player)
             problem.require_spaces(envs.observation_space, envs.action_space)
             self._players = [player.copy(seed=self._seed + env_index) for env_index in range(size)]
         elif size > 1 and _may_remember(player):

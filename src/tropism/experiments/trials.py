@@ -16,7 +16,7 @@ from tropism.envs.factory import open_envs
 from tropism.envs.source import EnvSource
 from tropism.experiments import scoring
 from tropism.experiments.runs import take_agent
-from tropism.spaces.space import ActionSpace, Problem, Space
+from tropism.spaces.space import Problem
 from tropism.training.train import train
 from tropism.utils.errors import TropismWarning
 
@@ -43,9 +43,7 @@ class TrialRunner:
     def _learner(self, settings: Algorithm, seed: int) -> Learner:
         env, kwargs = self.source.unpacked()
         with open_envs(env, self.envs, settings.default_envs, kwargs) as envs:
-            problem = Problem(
-                Space(envs.observation_space), ActionSpace(envs.action_space), envs.size
-            )
+            problem = Problem.of(envs, envs.size)
         learner = Learner(settings, problem, seed)
         learner.prefer(self.device)
         learner.bind(self.steps)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tropism.core.robust_moments import CLIP
 from tropism.core.types import HostArray
 from tropism.nn.encoders import FlattenEncoder
+from tropism.nn.leaf_networks import network_for
 from tropism.nn.network import Backbone
-from tropism.nn.normalization import Normalizer, image_axis, missing_flag_fields
-from tropism.spaces.leaf import BinaryLeaf, DiscreteLeaf
+from tropism.nn.normalization import Normalizer, is_out_of_range, missing_flag_fields
+from tropism.spaces.leaf import Leaf
 from tropism.utils.errors import TropismError, suggest
 
 Names = Mapping[str, str | Sequence[Any]] | Sequence[str] | None
@@ -54,12 +54,12 @@ class Namer:
             return ([short], words) if single else (words, labels)
         return [given + str(list(i)) * (size > 1) for i in np.ndindex(shape)], labels
 
-    def of_choice(self, leaf: DiscreteLeaf) -> Iterator[tuple[str, list[str]]]:
-        """Each element's name, and its options'."""
-        ends = zip(leaf.start.flat, leaf.last.flat, strict=True)
-        options = [range(start, last + 1) for start, last in ends]
-        names, labels = self(leaf.name, leaf.shape, options[0])
-        shared = leaf.size == 1 or leaf.name in self._options
+    def of_leaf(self, leaf: Leaf) -> Iterator[tuple[str, list[str]]]:
+        """Yield the name of each element, with the names of its options."""
+        options = leaf.option_values()
+        chooses = leaf.mask_size > leaf.size or leaf.single_choice  # A bit's 0 and 1 get no names.
+        names, labels = self(leaf.name, leaf.shape, options[0] if chooses else ())
+        shared = leaf.single_choice or leaf.name in self._options
         for name, own in zip(names, options, strict=True):
             yield name, labels if shared else list(map(str, own))
 
@@ -98,7 +98,7 @@ class Variable:
         if self.options:
             return f"{self.name} is {self.options[int(self.by_option(inputs).argmax())]}"
         (x,) = inputs[self.columns]
-        verb = "is out of range and counts as" if abs(x) == CLIP else "is"
+        verb = "is out of range and counts as" if is_out_of_range(x) else "is"
         verb = "counts as" if verb == "is" and x in self.limits else verb
         return f"{self.name} {verb} {format_number(self.mean + self.std * x, self.std)}"
 
@@ -113,19 +113,13 @@ def variables(backbone: Backbone, normalizer: Normalizer, namer: Namer) -> list[
         found.append(Variable(name, slice(start, start + width), **rest))
 
     for leaf in backbone.encoder.leaves:
-        if isinstance(leaf, DiscreteLeaf):
-            for name, options in namer.of_choice(leaf):
-                add(name, len(options), options=options)
-            continue
-        pixels = leaf.dtype == np.uint8 and image_axis(leaf) is not None
-        arrays: Any = 0.0, 255.0 if pixels else 1.0, -math.inf, math.inf
-        if (scaling := normalizer.scaling(leaf)) is not None:
-            arrays = scaling.mean, scaling.scale, scaling.lower, scaling.upper
+        scaling, elements = normalizer.input_scaling(leaf), list(namer.of_leaf(leaf))
+        arrays = scaling.mean, scaling.scale, scaling.lower, scaling.upper
         columns = (np.broadcast_to(x, leaf.shape).ravel().tolist() for x in arrays)
-        options = ["0", "1"] if isinstance(leaf, BinaryLeaf) else []
-        names[leaf.name] = namer(leaf.name, leaf.shape)[0]
-        for name, mean, std, *limits in zip(names[leaf.name], *columns, strict=True):
-            add(name, 1, mean=mean, std=std, limits=tuple(limits), options=options)
+        names[leaf.name] = [name for name, _ in elements]
+        rows = zip(elements, network_for(leaf).input_sizes, *columns, strict=True)
+        for (name, options), width, mean, std, *limits in rows:
+            add(name, width, mean=mean, std=std, limits=tuple(limits), options=options)
     for leaf in missing_flag_fields(normalizer.space).values():
         for name in names[leaf.name]:
             add(name, 1, options=("present", "missing"))

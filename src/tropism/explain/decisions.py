@@ -10,10 +10,8 @@ import numpy as np
 from tropism.core.flat import consecutive
 from tropism.core.types import HostArray
 from tropism.explain.conditions import Namer, Variable, format_number, formula
-from tropism.nn.heads import ProductHead
-from tropism.nn.q_head import QHead
 from tropism.policy.actor import Actor
-from tropism.spaces.leaf import BinaryLeaf, BoxLeaf, DiscreteLeaf, Leaf
+from tropism.spaces.box import BoxLeaf
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,40 +95,29 @@ def _amount(
 
 def action_outputs(actor: Actor, masked: Any, namer: Namer) -> list[Output]:
     """Where each element of the action lies among the outputs of the head's last layer."""
-    head, leaves = actor.head, actor.actions.leaves
-    widths, first = [leaf.size for leaf in leaves], 0
-    if isinstance(head, QHead):
-        widths, first = list(map(head.options.output_size, leaves)), 1
-    elif isinstance(head, ProductHead):
-        widths = list(map(head.output_size, leaves))
-    family = getattr(head, "family", "squashed")
-    link = {"gaussian": "", "squashed": "tanh", "beta": "beta_mode"}[family]
+    head: Any = actor.head
     found: list[Output] = []
-    for leaf, piece in zip(leaves, consecutive(widths), strict=True):
-        columns = range(first + piece.start, first + piece.stop)
-        if isinstance(leaf, BoxLeaf) and not isinstance(head, QHead):
-            found += _amounts(leaf, columns, link, actor.scaled, namer)
+    for leaf, piece in zip(actor.actions.leaves, head.output_slices, strict=True):
+        columns, box = range(piece.start, piece.stop), actor.actions.boxes.get(leaf.name)
+        if box and not head.outputs_q_values:
+            link = {"gaussian": "", "squashed": "tanh", "beta": "beta_mode"}[head.family]
+            found += _amounts(box, columns, link, actor.scaled, namer)
             continue
-        elements = list(_options(leaf, len(columns) // leaf.size, namer))
-        sizes = (len(options) for _, options in elements)
+        elements = list(_bins(box, len(columns) // box.size, namer) if box else namer.of_leaf(leaf))
+        sizes = [len(options) for _, options in elements]
         tables: Any = [columns[i] for i in consecutive(sizes)]
-        if len(columns) == leaf.size and isinstance(leaf, BinaryLeaf):
+        if len(columns) < sum(sizes):  # A Bernoulli distribution has one logit for two options.
             tables = [(None, column) for column in columns]
         pairs = zip(elements, tables, strict=True)
         found += [DiscreteOutput(*element, table, leaf.name in masked) for element, table in pairs]
     return found
 
 
-def _options(leaf: Leaf, count: int, namer: Namer) -> Iterator[tuple[str, list[str]]]:
-    if isinstance(leaf, DiscreteLeaf):
-        yield from namer.of_choice(leaf)
-    elif isinstance(leaf, BinaryLeaf):
-        yield from ((name, ["0", "1"]) for name in namer(leaf.name, leaf.shape)[0])
-    else:
-        bins = np.multiply.outer(np.linspace(-1, 1, count), np.ones(leaf.shape))
-        values = leaf.to_user(bins, True).reshape(count, -1).T
-        for name, row in zip(namer(leaf.name, leaf.shape)[0], values, strict=True):
-            yield name, [f"{value:g}" for value in row]
+def _bins(leaf: BoxLeaf, count: int, namer: Namer) -> Iterator[tuple[str, list[str]]]:
+    bins = np.multiply.outer(np.linspace(-1, 1, count), np.ones(leaf.shape))
+    values = leaf.to_user(bins, True).reshape(count, -1).T
+    for name, row in zip(namer(leaf.name, leaf.shape)[0], values, strict=True):
+        yield name, [f"{value:g}" for value in row]
 
 
 def _amounts(

@@ -10,13 +10,13 @@ from jaxtyping import Array
 
 from tropism.core.types import HostArray, Scalar
 from tropism.nn.distributions import Categorical, Distribution
-from tropism.nn.heads import Head, ProductHead, TanhHead
+from tropism.nn.heads import Head, ProductHead
+from tropism.nn.leaf_networks import network_for
 from tropism.nn.q_head import QHead
+from tropism.policy.actor import Actor
 from tropism.spaces.groups import Group, groups_of
-from tropism.spaces.leaf import BinaryLeaf, BoxLeaf, DiscreteLeaf
 from tropism.spaces.space import ActionSpace
 from tropism.supervised.predictor import Loss, Terms
-from tropism.utils.errors import TropismError
 
 CLOSE = 0.1
 """Two numbers agree if they are this near on the scale of -1..1: a twentieth of their range."""
@@ -42,43 +42,35 @@ def agreement(actions: ActionSpace, a: Any, b: Any) -> dict[str, Any]:
 
 def settled(actions: ActionSpace, action: Any, scaled: bool) -> Any:
     """Action vectors as the environment gets them, clipped and rounded, on the scale of -1..1."""
-    pieces = zip(actions.leaves, actions.to_user(action, scaled), actions.slices, strict=True)
-    parts = [
-        leaf.to_scaled(x).reshape(*action.shape[:-1], -1)
-        if isinstance(leaf, BoxLeaf)
-        else action[..., i]
-        for leaf, x, i in pieces
-    ]
+    parts = [action[..., piece] for piece in actions.slices]
+    for i, (leaf, x) in enumerate(
+        zip(actions.leaves, actions.to_user(action, scaled), strict=True)
+    ):
+        if box := actions.boxes.get(leaf.name):
+            parts[i] = box.to_scaled(x).reshape(parts[i].shape)
     return np.concatenate(parts, -1, dtype=np.float32)
 
 
 def cloning_loss(
-    head: Head, shown: HostArray, exploration: float = 0.0, scaled: bool = True
+    head: Any, shown: HostArray, exploration: float = 0.0, scaled: bool = True
 ) -> Loss:
     """`exploration` is how much randomness a stochastic policy is to keep about the `shown` actions."""
-    if isinstance(head, ProductHead):
-        return Cloning(head, np.float32(exploration), _habits(head, shown), np.bool_(scaled))
-    if isinstance(head, TanhHead):
-        return _Nearness()
-    if isinstance(head, QHead):
+    if head.outputs_q_values:
         return Ranking(head)
-    raise TropismError(f"A policy with a {type(head).__name__} cannot be fitted to actions.")
+    if head.stochastic:
+        return Cloning(head, np.float32(exploration), _habits(head, shown), np.bool_(scaled))
+    return _Nearness(head)
 
 
-def _habits(head: ProductHead, shown: HostArray) -> HostArray:
-    """Outputs that choose half the time as the actions do overall, and otherwise at random."""
-    outputs = []
-    for leaf, piece in zip(head.actions.leaves, head.actions.slices, strict=True):
-        taken = shown.reshape(-1, shown.shape[-1])[:, piece]
-        if isinstance(leaf, DiscreteLeaf):
-            for column, count in zip(taken.T, leaf.counts.flat, strict=True):
-                share = np.bincount(column.astype(int), minlength=count) / len(column)
-                outputs.append(np.log(share + 1 / count))
-        elif isinstance(leaf, BinaryLeaf):
-            outputs.append(np.log((0.5 + taken.mean(0)) / (1.5 - taken.mean(0))))
-        else:
-            outputs.append(np.zeros(head.output_size(leaf)))
-    return np.concatenate(outputs, dtype=np.float32)
+def _habits(head: Any, shown: HostArray) -> HostArray:
+    """Return outputs that choose half the time as the actions do overall, and else at random."""
+    outputs, actions = np.zeros(head.output_slices[-1].stop, np.float32), head.actions
+    for leaf, piece, columns in zip(
+        actions.leaves, actions.slices, head.output_slices, strict=True
+    ):
+        prior = network_for(leaf).prior_outputs(shown.reshape(-1, actions.size)[:, piece])
+        outputs[columns] = 0 if prior is None else prior
+    return outputs
 
 
 def _cost(error: Array) -> Array:
@@ -111,7 +103,7 @@ class Cloning(Loss):
         parts = zip(groups_of(actions), *(x.groups for x in policies), strict=True)
         for group, part, unmasked, habit in parts:
             wanted, best = group.take(action, actions.slices), part.mode()
-            if isinstance(group.leaf, BoxLeaf):
+            if group.leaf.continuous:
                 low, high = self._bounds(group)
                 beyond = ((wanted <= low) & (best < low)) | ((wanted >= high) & (best > high))
                 cost = _cost(jnp.where(beyond, 0.0, best - wanted))
@@ -125,7 +117,7 @@ class Cloning(Loss):
 
     def _bounds(self, group: Group) -> tuple[Array, Array]:
         """Return the ends of the group's numbers in the action vector, a little inside."""
-        boxes = [leaf for leaf in group.members if isinstance(leaf, BoxLeaf)]
+        boxes = [self.head.actions.boxes[leaf.name] for leaf in group.members]
         ends = [np.stack(leaf.bounds[:2]) for leaf in boxes]
         scaled = [leaf.to_scaled(x) for leaf, x in zip(boxes, ends, strict=True)]
         joined = (np.hstack([x.reshape(2, -1) for x in each]) for each in (scaled, ends))
@@ -141,8 +133,10 @@ class Cloning(Loss):
 
 
 class _Nearness(Loss):
+    head: Head
+
     def __call__(self, outputs: Array, targets: Shown) -> Terms:
-        cost = _cost(jnp.tanh(outputs) - targets[0])
+        cost = _cost(self.head.given(outputs, jnp.ones(0, bool)).mode() - targets[0])
         return {"loss": cost, "miss": cost}
 
 
@@ -158,3 +152,6 @@ class Ranking(Loss):
         parts = map(Categorical, tables, options.legal(mask))
         loss = -options.total([part.log_probs for part in parts], action)
         return {"loss": loss, "miss": 1 - jnp.exp(-jax.lax.stop_gradient(loss))}
+
+
+count_visits = jax.jit(Actor.count_visits)

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import operator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -24,7 +24,6 @@ from tropism.nn.normalization import Normalizer
 from tropism.nn.q_head import QHead
 from tropism.nn.tree import Tree
 from tropism.policy.actor import Actor
-from tropism.spaces.leaf import BoxLeaf
 from tropism.supervised.predictor import Examples, Loss, Predictor, Terms
 from tropism.supervised.trainer import FitConfig, epochs_for, fit_predictor, in_blocks
 
@@ -167,8 +166,7 @@ class _OfActions(_Valuing):
         return eqx.tree_at(layers, output, replace_fn=lambda x: _biased(x, amount / self.unit))
 
     def more(self, outputs: Any, step: _Step) -> Scalar:
-        leaves = self.uniform.actions.leaves
-        numbers = np.repeat([isinstance(x, BoxLeaf) for x in leaves], [x.size for x in leaves])
+        numbers = self.uniform.actions.continuous
         drawn = self.uniform(step.best, step.mask).sample(step.noise[..., 1:])
         other = jnp.where(numbers, step.best + step.noise[..., :1] * (drawn - step.best), drawn)
         distance = jnp.where(numbers, (other - step.best) ** 2, other != step.best).sum(-1)
@@ -182,7 +180,7 @@ class _OfOptions(_Valuing):
     head: QHead
 
     def value(self, outputs: Array, action: Array) -> Array:
-        shared, tables = self.head.given(outputs)
+        shared, tables = self.head.values_given(outputs)
         return self.unit * (shared + self.head.options.total(tables, action))[None]
 
     def raised(self, output: Any, amount: float, action: Array) -> Any:
@@ -235,8 +233,7 @@ class CriticFitter:
 
     def q_network(self) -> Actor:
         """For an actor that is its own critic."""
-        actor, head, unit = self.actor, self.actor.head, np.float32(self.unit)
-        assert isinstance(head, QHead)
+        actor, head, unit = self.actor, cast(QHead, self.actor.head), np.float32(self.unit)
         predictor, _ = self._fit(
             Predictor(actor.normalizer, actor.backbone, head.output),
             lambda scale: _OfOptions(scale, unit, head),

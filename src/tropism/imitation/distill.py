@@ -29,7 +29,6 @@ from tropism.evaluation.evaluate import play
 from tropism.evaluation.runner import step_limit
 from tropism.imitation import cloning
 from tropism.imitation.critic_fitting import CriticFitter, ImitationData
-from tropism.nn.heads import ProductHead
 from tropism.nn.network import SoftTree
 from tropism.policy.actor import Actor
 from tropism.policy.policy import Policy
@@ -242,7 +241,6 @@ class _Dagger:
         examples = jax.tree.map(lambda *xs: np.concatenate(xs), *self._seen)
         if len(self._seen) <= 2:  # The first tree's own steps show where the teacher never goes.
             actor = actor.with_normalizer(with_statistics(actor.normalizer, self._seen[-1]))
-        assert isinstance(actor.head, ProductHead)
         predictor = Predictor(actor.normalizer, actor.backbone, actor.head.output)
         loss = cloning.cloning_loss(actor.head, labels)
         descent = _descent(_LAST_STEPS if last else _STEPS, len(examples.valid))
@@ -266,7 +264,9 @@ class _Dagger:
         if ended.any() and not self.ended:
             warnings.warn(_UNFINISHED, TropismWarning, stacklevel=3)
         assert actor.tree is not None
-        actor = _counted(actor.with_output(actor.tree.replace(visits=0 * actor.tree.visits)), rows)
+        actor = cloning.count_visits(
+            actor.with_output(actor.tree.replace(visits=0 * actor.tree.visits)), rows
+        )
         recording = EpisodeBatch.of(rows)
         data = ImitationData(recording, False, np.zeros_like(recording.steps.valid))
         critic_fitter = CriticFitter(data, actor, self._discount, _CRITIC_STEPS, self._random)
@@ -296,6 +296,3 @@ def _best(teacher: Actor, carry: Array, rows: Trajectory) -> tuple[Array, Array]
     inputs = teacher.normalizer(rows.observation)
     carries, features = teacher.backbone.unroll(carry, inputs, rows.first, rows.valid)
     return carries[-1], teacher.head(features, rows.mask).mode()
-
-
-_counted = jax.jit(Actor.count_visits)

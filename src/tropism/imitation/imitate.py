@@ -7,7 +7,6 @@ import sys
 import warnings
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 
@@ -26,8 +25,6 @@ from tropism.imitation import cloning
 from tropism.imitation.critic_fitting import CriticFitter, ImitationData
 from tropism.metrics.accumulator import MetricsRow
 from tropism.nn.field_warnings import constant_fields
-from tropism.nn.heads import ProductHead
-from tropism.nn.q_head import QHead
 from tropism.policy.actor import Actor, map_actors
 from tropism.storage.datasets import open_episodes
 from tropism.supervised import tree_fitting
@@ -101,11 +98,15 @@ def imitate(
             data, actor, float(now(settings.discount)), critic_steps, random
         )
         state = _valued(settings, state, critic_fitter)
-        actor = critic_fitter.q_network() if isinstance(actor.head, QHead) else actor
+        actor = critic_fitter.q_network() if actor.head.outputs_q_values else actor
         report["explained_variance"] = critic_fitter.explained_variance
     best = data.best_actions(actor)[0]
-    actor = _as_random_as(actor, best - recording.steps.action, exploration)
-    actor = _counted(actor, recording.to_trajectory(1)) if actor.tree is not None else actor
+    error = np.sqrt(np.square(best - recording.steps.action).mean(0))
+    head = actor.head.with_std(np.maximum(error, max(exploration, 0.01)))
+    actor = actor.with_parameters({**actor.parameters, "head": head})
+    actor = (
+        cloning.count_visits(actor, recording.to_trajectory(1)) if actor.tree is not None else actor
+    )
     state = settings.after_pretraining(map_actors(lambda _: actor, state))
 
     both = (cloning.settled(actor.actions, x, actor.scaled) for x in (best, recording.steps.action))
@@ -172,7 +173,7 @@ def _cloned(
     loss = cloning.cloning_loss(actor.head, steps.action, exploration, actor.scaled)
     examples, held_out = data.split((steps.action, steps.mask))
     actor = actor.with_normalizer(with_statistics(actor.normalizer, examples))
-    predictor = Predictor(actor.normalizer, actor.backbone, actor.head.output)  # type: ignore[attr-defined]
+    predictor = Predictor(actor.normalizer, actor.backbone, actor.head.output)
     descent = data.descent(gradient_steps)
     fitted, _ = tree_fitting.train(
         predictor, settings.network, loss, examples, held_out, descent, random
@@ -223,18 +224,3 @@ def _valued(settings: Algorithm, state: Any, critic_fitter: CriticFitter) -> Any
     critics = [node for node in jax.tree.leaves(state, is_critic) if is_critic(node)]
     fitted = functools.cache(lambda: critic_fitter.critic(critics[0]))
     return jax.tree.map(lambda x: fitted() if is_critic(x) else x, state, is_leaf=is_critic)
-
-
-def _as_random_as(actor: Actor, error: Any, least: float) -> Actor:
-    """A Gaussian whose deviation ignores the state gets that of the recorded actions."""
-    if not isinstance(actor.head, ProductHead) or not actor.head.log_std:
-        return actor
-    log_std = {}
-    for leaf, piece in zip(actor.actions.leaves, actor.actions.slices, strict=True):
-        if leaf.name in actor.head.log_std:
-            spread = np.sqrt(np.square(error[:, piece]).mean(0))
-            log_std[leaf.name] = np.log(np.maximum(spread, max(least, 0.01)), dtype=np.float32)
-    return eqx.tree_at(lambda x: x.head.log_std, actor, log_std)
-
-
-_counted = jax.jit(Actor.count_visits)

@@ -6,7 +6,6 @@ function of `noise`, uniform between 0 and 1, so that acting needs no random num
 
 import abc
 import math
-import operator
 from typing import ClassVar, Self
 
 import equinox as eqx
@@ -15,10 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import betaln, digamma
 from jaxtyping import Array, Bool, Float
-
-from tropism.core.flat import consecutive
-from tropism.spaces.groups import Group, groups_of, in_action_order, most_options, take
-from tropism.spaces.space import ActionSpace
 
 MASKED_LOGIT = -1e9
 """Finite, because minus infinity would make the gradient of the entropy NaN."""
@@ -34,6 +29,9 @@ def standard_normal(noise: Float[Array, "*B twice"]) -> Float[Array, "*B size"]:
 
 
 class Distribution(eqx.Module):
+    discrete: ClassVar[bool] = False
+    """Whether it has `probabilities` and `legal_counts` for each element's options."""
+
     @property
     @abc.abstractmethod
     def size(self) -> int:
@@ -61,9 +59,15 @@ class Distribution(eqx.Module):
     def kl(self, other: Self) -> Float[Array, "*B"]:
         """KL(self || other)."""
 
+    def probabilities_by_leaf(self) -> dict[str, Float[Array, "*B size options"]]:
+        """Return the probabilities of the options of each discrete leaf of the action."""
+        return {}
+
 
 class Categorical(Distribution):
     """`size` independent choices, each among the options that are legal for it."""
+
+    discrete: ClassVar[bool] = True
 
     logits: Float[Array, "*B size options"]
     legal: Bool[Array, "*B size options"]
@@ -116,6 +120,8 @@ class Categorical(Distribution):
 
 class Bernoulli(Distribution):
     """Independent bits. One that is not legal is always 0."""
+
+    discrete: ClassVar[bool] = True
 
     logits: Float[Array, "*B size"]
 
@@ -350,79 +356,3 @@ class Deterministic(Distribution):
 
     def kl(self, other: Self) -> Array:
         return -other.log_prob(self.action)
-
-
-class Product(Distribution):
-    """The leaves of an action are independent. Each group of like leaves is one distribution."""
-
-    groups: tuple[Distribution, ...]
-    actions: ActionSpace = eqx.field(static=True)
-
-    @property
-    def _pairs(self) -> list[tuple[Group, Distribution]]:
-        return list(zip(groups_of(self.actions), self.groups, strict=True))
-
-    @property
-    def parts(self) -> tuple[Distribution, ...]:
-        """A distribution for each leaf. With many leaves, `groups` compiles much faster."""
-        found = {}
-        for group, whole in self._pairs:
-            pieces = consecutive(leaf.size for leaf in group.members)
-            for place, leaf, piece in zip(group.places, group.members, pieces, strict=True):
-                columns = [slice(most_options(leaf))] if isinstance(whole, Categorical) else []
-                found[place] = jax.tree.map(operator.itemgetter((..., piece, *columns)), whole)
-        return tuple(found[place] for place in range(len(found)))
-
-    @property
-    def size(self) -> int:
-        return self.actions.size
-
-    @property
-    def _noise_sizes(self) -> list[int]:
-        """Each leaf takes the noise that it would take alone, so the groups change no sample."""
-        sizes = [leaf.size * most_options(leaf) for leaf in self.actions.leaves]
-        for group, whole in self._pairs:
-            for place in () if isinstance(whole, Categorical) else group.places:
-                sizes[place] *= whole.noise_size // whole.size
-        return sizes
-
-    @property
-    def noise_size(self) -> int:
-        return sum(self._noise_sizes)
-
-    def split_noise(self, noise: Array) -> list[Array]:
-        """Return the noise from which each of the `groups` draws its share of a sample."""
-        pieces, found = consecutive(self._noise_sizes), []
-        for group, whole in self._pairs:
-            if isinstance(whole, Categorical):
-                # An option that only pads is illegal, so it may repeat another's noise.
-                options = np.arange(most_options(group.leaf))
-                tables = [
-                    index.reshape(leaf.size, -1).take(options, 1, mode="clip")
-                    for leaf, index in zip(group.members, group.indices(pieces), strict=True)
-                ]
-                found.append(take(noise, np.concatenate(tables).ravel()))
-            else:
-                found.append(group.take(noise, pieces, whole.noise_size // whole.size))
-        return found
-
-    def sample(self, noise: Array) -> Array:
-        pieces = zip(self.groups, self.split_noise(noise), strict=True)
-        return in_action_order(self.actions, [whole.sample(own) for whole, own in pieces])
-
-    def mode(self) -> Array:
-        return in_action_order(self.actions, [whole.mode() for whole in self.groups])
-
-    def log_prob(self, action: Array) -> Array:
-        slices = self.actions.slices
-        return _total([whole.log_prob(group.take(action, slices)) for group, whole in self._pairs])
-
-    def entropy(self) -> Array:
-        return _total([whole.entropy() for whole in self.groups])
-
-    def kl(self, other: Self) -> Array:
-        return _total([a.kl(b) for a, b in zip(self.groups, other.groups, strict=True)])
-
-
-def _total(terms: list[Array]) -> Array:
-    return sum(terms[1:], terms[0])

@@ -14,13 +14,14 @@ from tropism.core import randomness
 from tropism.core.flat import consecutive
 from tropism.core.moments import RunningMeanStd
 from tropism.data.trajectory import Trajectory
-from tropism.nn.distributions import Distribution, Gaussian, Product
 from tropism.nn.heads import ProductHead
+from tropism.nn.joint import Product
 from tropism.nn.layers import MLP
+from tropism.nn.leaf_networks import network_for
 from tropism.nn.network import Inputs, Network
 from tropism.nn.normalization import Normalizer, missing_flag_fields
 from tropism.nn.recurrent import CELLS, Cell
-from tropism.spaces.leaf import BoxLeaf, DiscreteLeaf, Leaf
+from tropism.spaces.leaf import Leaf
 from tropism.spaces.space import ActionSpace, Problem
 
 _LEAST_STD = 0.01
@@ -59,7 +60,7 @@ class Dynamics(eqx.Module):
     ) -> None:
         space, (memory_key, *keys) = problem.observations, randomness.split(key, 1 + members)
         size = problem.actions.size
-        size += sum(x.mask_size if isinstance(x, DiscreteLeaf) else x.size for x in space.leaves)
+        size += sum(sum(network_for(leaf).input_sizes) for leaf in space.leaves)
         size += sum(leaf.size for leaf in missing_flag_fields(space).values())
         self.memory = None
         if network.recurrent:
@@ -124,12 +125,8 @@ class OutcomeScaler(eqx.Module):
     def changes_in(self, rows: Trajectory) -> dict[str, Array]:
         """In the user's units, but between inputs, so that an outlier's change is bounded."""
         now, then = self.normalizer(rows.observation), self.normalizer(rows.next_observation)
-        boxes = [leaf for leaf in self.normalizer.space.leaves if isinstance(leaf, BoxLeaf)]
-        return {x.name: (then[x.name] - now[x.name]) * self._scale(x) for x in boxes}
-
-    def _scale(self, leaf: Leaf) -> Any:
-        scaling = self.normalizer.scaling(leaf)
-        return 1.0 if scaling is None else scaling.scale
+        boxes, scaling = self.normalizer.space.boxes.items(), self.normalizer.input_scaling
+        return {name: (then[name] - now[name]) * scaling(leaf).scale for name, leaf in boxes}
 
     def _typical(self, leaf: Leaf) -> Array:
         moments = self.changes[leaf.name]
@@ -140,7 +137,7 @@ class OutcomeScaler(eqx.Module):
         shape, changes = (*rows.valid.shape, -1), self.changes_in(rows)
         fields = [
             changes[leaf.name].reshape(shape) / self._typical(leaf)
-            if isinstance(leaf, BoxLeaf)
+            if leaf.name in changes
             else rows.next_observation[leaf.name].reshape(shape).astype(jnp.float32)
             for leaf in self.normalizer.space.leaves
         ]
@@ -157,34 +154,24 @@ class OutcomeScaler(eqx.Module):
         later = {name: 0 * inputs[name] for name in missing_flag_fields(self.normalizer.space)}
         for leaf, part, piece in zip(self.normalizer.space.leaves, fields, pieces, strict=True):
             now, drawn = inputs[leaf.name], part.sample(noise[..., piece])
-            if isinstance(leaf, BoxLeaf):
-                x = now + (drawn * self._typical(leaf)).reshape(now.shape) / self._scale(leaf)
-                if (scaling := self.normalizer.scaling(leaf)) is not None:
-                    x = x.clip(scaling.lower, scaling.upper)
+            if leaf.name in self.changes:
+                scaling = self.normalizer.input_scaling(leaf)
+                x = now + (drawn * self._typical(leaf)).reshape(now.shape) / scaling.scale
+                x = x.clip(scaling.lower, scaling.upper)
             else:
-                soft, hard = _as_inputs(leaf, part, drawn)
+                soft, hard = network_for(leaf).relaxed_input(part, drawn)
                 x = (soft + jax.lax.stop_gradient(hard - soft)).reshape(now.shape)
             later[leaf.name] = x
         earned = self.rewards.mean + self.rewards.std * reward.mode()[..., 0]
         return later, earned, end.probabilities[..., 0, 1]  # type: ignore[attr-defined]
 
 
-def _as_inputs(leaf: Leaf, part: Any, drawn: Array) -> tuple[Array, Array]:
-    """A discrete field's probabilities, and a draw from them, as a network's inputs."""
-    if not isinstance(leaf, DiscreteLeaf):
-        return part.probabilities[..., 1], drawn
-    options = np.arange(leaf.counts.max())
-    exists = np.flatnonzero(options < leaf.counts.reshape(-1, 1))
-    soft, hard = part.probabilities, (drawn[..., None] == options).astype(jnp.float32)
-    return soft.reshape(len(soft), -1)[:, exists], hard.reshape(len(hard), -1)[:, exists]
-
-
-def beta_nll(part: Distribution, happened: Array) -> Array:
+def beta_nll(part: Any, happened: Array) -> Array:
     """The negative log-likelihood, but with each number's weighted by its own predicted deviation.
 
     The plain one stops fitting a mean where it has once been wrong (Seitzer et al. 2022).
     """
-    if not isinstance(part, Gaussian):
+    if part.discrete:
         return -part.log_prob(happened)
     log_std = jnp.logaddexp(part.log_std, math.log(_LEAST_STD))
     plain = ((happened - part.mean) * jnp.exp(-log_std)) ** 2 / 2 + log_std

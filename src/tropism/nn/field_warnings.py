@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from tropism.core.types import HostArray
-from tropism.nn.normalization import FieldStatistics, Normalizer, image_axis
+from tropism.nn.normalization import FieldStatistics, Normalizer
 from tropism.spaces.leaf import Leaf
 
 _WILD, _COMMON = 100, 0.01
@@ -68,7 +68,7 @@ def constant_fields(normalizer: Normalizer) -> list[str]:
 
 def _statistics(normalizer: Normalizer) -> list[tuple[Leaf, FieldStatistics]]:
     normalizer = jax.device_get(normalizer)
-    leaves = [leaf for leaf in normalizer.space.leaves if image_axis(leaf) is None]
+    leaves = [leaf for leaf in normalizer.space.leaves if leaf.image_axis is None]
     return [(leaf, x) for leaf in leaves if (x := normalizer.statistics(leaf)) is not None]
 
 

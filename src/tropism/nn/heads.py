@@ -1,58 +1,54 @@
-"""From a network's features to a distribution over the whole action."""
+"""Policy heads, which turn a network's features into a distribution over the action vector."""
 
 import abc
-import math
-from typing import Literal
+from typing import Any, ClassVar, Literal, Self, cast
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from tropism.core.flat import consecutive
-from tropism.core.types import Scalar
-from tropism.nn import distributions
-from tropism.nn.distributions import Distribution
-from tropism.nn.joint import Mixture
+from tropism.core.types import AnyArray, Scalar
+from tropism.nn.distributions import Deterministic, Distribution
+from tropism.nn.joint import Mixture, Product
 from tropism.nn.layers import Dense
+from tropism.nn.leaf_networks import network_for
 from tropism.nn.tree import Tree
 from tropism.spaces.groups import Group, groups_of, most_options
-from tropism.spaces.leaf import BoxLeaf, DiscreteLeaf, Leaf
+from tropism.spaces.leaf import Leaf
 from tropism.spaces.space import ActionSpace
 
 Family = Literal["gaussian", "squashed", "beta"]
 
 
 class Head(eqx.Module):
-    """Anything that supplies a distribution over the action vector, for any batch axes."""
+    """Maps features and an action mask, with any batch axes, to a distribution over actions."""
+
+    output = cast(Any, None)
+    """The last layer: a `Dense` or a `Tree`, or None if the head has no parameters."""
+    stochastic: ClassVar[bool] = False
+    outputs_q_values: ClassVar[bool] = False
+
+    def __call__(self, features: Float[Array, "*B size"], mask: Array) -> Distribution:
+        return self.given(self.output(features) if self.output else features, mask)
 
     @abc.abstractmethod
-    def __call__(
-        self, features: Float[Array, "*B size"], mask: Bool[Array, "*B options"]
-    ) -> Distribution: ...
+    def given(self, outputs: Array, mask: Bool[Array, "*B options"]) -> Distribution:
+        """Return the distribution for these outputs of the last layer."""
 
+    @property
+    def output_slices(self) -> tuple[slice, ...]:
+        """The outputs that belong to each leaf of the action."""
+        raise NotImplementedError
 
-def option_table(leaf: DiscreteLeaf, x: Array, fill: float | bool) -> Array:
-    """`[..., options]` as `[..., elements, most options]`, with short rows filled out."""
-    counts = leaf.counts.ravel()
-    widest = counts.max()
-    if (counts == widest).all():
-        return x.reshape(*x.shape[:-1], leaf.size, widest)
-    exists = np.arange(widest) < counts[:, None]
-    index = (counts.cumsum() - counts)[:, None] + np.arange(widest)
-    return jnp.where(exists, x[..., np.where(exists, index, 0)], fill)
-
-
-def _discrete(leaf: Leaf, logits: Array, legal: Array) -> Distribution:
-    if isinstance(leaf, DiscreteLeaf):
-        tables = option_table(leaf, logits, 0.0), option_table(leaf, legal, False)
-        return distributions.Categorical(*tables)
-    return distributions.Bernoulli(logits, legal)
+    def with_std(self, std: Float[AnyArray, " action"]) -> Self:
+        """Set the standard deviations that are parameters of the head, if it has any."""
+        return self
 
 
 class UniformHead(Head):
-    """Every legal action alike, whatever the features."""
+    """Gives all legal actions the same probability, whatever the features."""
 
     actions: ActionSpace = eqx.field(static=True)
     bins: int | None = eqx.field(static=True, default=None)
@@ -61,37 +57,39 @@ class UniformHead(Head):
     def noise_size(self) -> int:
         return sum(leaf.size * most_options(leaf) for leaf in self.actions.leaves)
 
-    def __call__(self, features: Array, mask: Array) -> Distribution:
-        def joined(group: Group) -> Distribution:
-            leaf = group.leaf
-            zeros = jnp.zeros((*mask.shape[:-1], leaf.mask_size or leaf.size), jnp.float32)
-            if isinstance(leaf, BoxLeaf):
-                return distributions.Uniform(zeros, self.bins)
-            return _discrete(leaf, zeros, group.take(mask, self.actions.mask_slices))
+    def given(self, outputs: Array, mask: Array) -> Distribution:
+        def uniform(group: Group) -> Distribution:
+            return network_for(group.leaf).uniform(group.mask(self.actions, mask), self.bins)
 
-        return distributions.Product(tuple(map(joined, groups_of(self.actions))), self.actions)
+        return Product(tuple(map(uniform, groups_of(self.actions))), self.actions)
 
 
 class TanhHead(Head):
-    """One action, all of whose parts are bounded numbers."""
+    """Outputs one deterministic action, all of whose parts are continuous and bounded."""
 
     output: Dense | Tree
+    actions: ActionSpace = eqx.field(static=True)
+    family: ClassVar[Family] = "squashed"
 
     def __init__(self, inputs: int, actions: ActionSpace, key: PRNGKeyArray) -> None:
-        self.output = Dense(inputs, actions.size, gain=0.0, key=key)
+        self.output, self.actions = Dense(inputs, actions.size, gain=0.0, key=key), actions
 
-    def __call__(self, features: Array, mask: Array) -> Distribution:
-        return distributions.Deterministic(jnp.tanh(self.output(features)))
+    @property
+    def output_slices(self) -> tuple[slice, ...]:
+        return self.actions.slices
+
+    def given(self, outputs: Array, mask: Array) -> Distribution:
+        return Deterministic(jnp.tanh(outputs))
 
 
 class ProductHead(Head):
-    """One dense layer that parameterises an independent distribution for each leaf.
+    """Parameterises an independent distribution for each leaf with one dense layer.
 
     The layer starts at zero. The first policy therefore ignores its observations, and its rollout
-    can warm the normaliser up and still be exactly on-policy.
+    can initialise the normaliser and still be exactly on-policy.
 
-    A Gaussian's deviation starts at `std` and ignores the state. With None it is an output.
-    With `mixes`, a tree in the layer's place gives a mixture over its leaves.
+    A Gaussian's standard deviation is a parameter that starts at `std`, or an output if `std` is
+    None. With `mixes`, a tree in place of the layer gives a mixture over its leaves.
     """
 
     output: Dense | Tree
@@ -99,6 +97,7 @@ class ProductHead(Head):
     actions: ActionSpace = eqx.field(static=True)
     family: Family = eqx.field(static=True)
     mixes: bool = eqx.field(static=True)
+    stochastic: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -109,18 +108,21 @@ class ProductHead(Head):
         key: PRNGKeyArray,
         mixes: bool = True,
     ) -> None:
-        self.actions = actions
-        self.mixes = mixes
-        self.family = family
+        self.actions, self.family, self.mixes = actions, family, mixes
         self.log_std = {
             leaf.name: jnp.full(leaf.size, jnp.log(std), jnp.float32)
             for leaf in actions.leaves
-            if isinstance(leaf, BoxLeaf) and family != "beta" and std is not None
+            if leaf.continuous and family != "beta" and std is not None
         }
-        self.output = Dense(inputs, sum(map(self.output_size, actions.leaves)), gain=0.0, key=key)
+        self.output = Dense(inputs, self.output_slices[-1].stop, gain=0.0, key=key)
 
-    def output_size(self, leaf: Leaf) -> int:
-        return leaf.mask_size or leaf.size * (1 if leaf.name in self.log_std else 2)
+    def _parameter_count(self, leaf: Leaf) -> int:
+        return 2 if leaf.continuous and not self.log_std else 1
+
+    @property
+    def output_slices(self) -> tuple[slice, ...]:
+        leaves = self.actions.leaves
+        return consecutive(network_for(x).output_size * self._parameter_count(x) for x in leaves)
 
     def __call__(self, features: Array, mask: Array) -> Distribution:
         if not (isinstance(tree := self.output, Tree) and self.mixes):
@@ -132,26 +134,17 @@ class ProductHead(Head):
         )
         return Mixture(weights, tree.reached(features), self.given(outputs, mask))
 
-    def given(self, outputs: Array, mask: Array) -> distributions.Product:
-        """The distribution for these outputs of the last layer."""
-        groups = tuple(self._joined(group, outputs, mask) for group in groups_of(self.actions))
-        return distributions.Product(groups, self.actions)
+    def given(self, outputs: Array, mask: Array) -> Product:
+        pieces, found = self.output_slices, []
+        for group in groups_of(self.actions):
+            legal, log_std = group.mask(self.actions, mask), None
+            x = group.take(outputs, pieces, self._parameter_count(group.leaf))
+            if group.leaf.name in self.log_std:
+                log_std = jnp.concatenate([self.log_std[leaf.name] for leaf in group.members])
+            found.append(network_for(group.leaf).distribution(x, legal, self.family, log_std))
+        return Product(tuple(found), self.actions)
 
-    def _joined(self, group: Group, outputs: Array, mask: Array) -> Distribution:
-        pieces = consecutive(map(self.output_size, self.actions.leaves))
-        if not isinstance(group.leaf, BoxLeaf):
-            legal = group.take(mask, self.actions.mask_slices)
-            return _discrete(group.leaf, group.take(outputs, pieces), legal)
-        x = group.take(outputs, pieces, blocks=1 if self.log_std else 2)
-        if self.family == "beta":
-            # Starts as Beta(2, 2), and grows fast enough to become as narrow as a Gaussian can.
-            alpha, beta = jnp.split(1 + jax.nn.softplus(x + math.log(math.e - 1)) ** 2, 2, -1)
-            return distributions.Beta(alpha, beta)
-        if self.log_std:
-            log_std = jnp.concatenate([self.log_std[leaf.name] for leaf in group.members])
-            log_std = jnp.broadcast_to(log_std.clip(-20.0, 20.0), x.shape)
-        else:
-            x, log_std = jnp.split(x, 2, -1)
-            log_std = log_std.clip(-10.0, 2.0)
-        gaussian = distributions.Gaussian(x, log_std)
-        return distributions.SquashedGaussian(gaussian) if self.family == "squashed" else gaussian
+    def with_std(self, std: AnyArray) -> Self:
+        parts = zip(self.actions.leaves, self.actions.slices, strict=True)
+        log_std = {x.name: np.log(std[i], dtype="f") for x, i in parts if x.name in self.log_std}
+        return eqx.tree_at(lambda head: head.log_std, self, log_std) if log_std else self

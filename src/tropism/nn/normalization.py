@@ -16,7 +16,10 @@ from tropism.core.moments import RunningMeanStd
 from tropism.core.pytrees import select
 from tropism.core.robust_moments import CLIP, RobustMeanStd, quartiles
 from tropism.core.types import AnyArray, HostArray, Scalar
-from tropism.spaces.leaf import ABSENT, BoxLeaf, DiscreteLeaf, Leaf
+from tropism.nn.convolution import pixels_first
+from tropism.nn.leaf_networks import network_for
+from tropism.spaces.box import ABSENT, BoxLeaf
+from tropism.spaces.leaf import Leaf
 from tropism.spaces.space import Space
 
 _NARROW = 0.01
@@ -24,55 +27,20 @@ _NARROW = 0.01
 _NARROW_CLIP = 4.0
 """The largest input that a number gives which has barely varied, or has had only two values."""
 
-_SMALLEST_SIDE = 7
-
-
-def _holds_pixels(leaf: BoxLeaf) -> bool:
-    """Whether its elements are alike, unlike those of a table of different quantities."""
-    low, high = leaf.space.low, leaf.space.high
-    return leaf.dtype.itemsize == 1 or (not low.any() and np.unique(high).tolist() in ([1], [255]))
-
-
-def image_axis(leaf: Leaf) -> int | None:
-    """If the leaf is an image, the axis of its height. Its width is next; other axes are channels.
-
-    An image has two neighbouring axes of at least 7, and of several such pairs the squarest counts.
-    At rank 2 it must also hold pixels.
-    """
-    if not isinstance(leaf, BoxLeaf) or len(leaf.shape) < (2 if _holds_pixels(leaf) else 3):
-        return None
-    pairs = np.array([leaf.shape[:-1], leaf.shape[1:]])
-    squareness = (pairs.min(0) >= _SMALLEST_SIDE) * pairs.min(0) / pairs.max(0)
-    return int(squareness.argmax()) if squareness.any() else None
-
-
-def _pixels_first(leaf: BoxLeaf, x: Array) -> Array:
-    """`[..., *shape]` as `[..., height, width, *channels]`. Other leaves stay as they are."""
-    if (axis := image_axis(leaf)) is None:
-        return x
-    start = -len(leaf.shape)
-    return jnp.moveaxis(x, (start + axis, start + axis + 1), (start, start + 1))
-
-
-def as_image(leaf: BoxLeaf, x: Array) -> Array:
-    """A batch of images as `[batch, height, width, channels]`."""
-    x = _pixels_first(leaf, x)
-    return x.reshape(*x.shape[:3], -1)
-
 
 def _is_pixels(leaf: BoxLeaf) -> bool:
-    return image_axis(leaf) is not None and _holds_pixels(leaf) and leaf.missing is None
+    return leaf.image_axis is not None and leaf.has_pixel_values and leaf.missing is None
 
 
 def _channels(leaf: BoxLeaf) -> tuple[int, ...]:
     """The shape of an image's statistics, which its pixels share."""
-    axis = image_axis(leaf) or 0
+    axis = leaf.image_axis or 0
     return (*leaf.shape[:axis], 1, 1, *leaf.shape[axis + 2 :])
 
 
 def missing_flag_fields(space: Space) -> dict[str, BoxLeaf]:
     """The fields of numbers that may be missing, by the name of their flags among the inputs."""
-    boxes = [x for x in space.leaves if isinstance(x, BoxLeaf) and x.missing is not None]
+    boxes = [leaf for leaf in space.boxes.values() if leaf.missing is not None]
     return {f"{leaf.name} is missing": leaf for leaf in boxes}
 
 
@@ -95,6 +63,11 @@ class Scaling(NamedTuple):
         return jnp.minimum(jnp.maximum((x - self.center) / self.scale, self.lower), self.upper)
 
 
+def is_out_of_range(x: float) -> bool:
+    """Return whether a standardised input was clipped as an outlier."""
+    return abs(x) == CLIP
+
+
 class FieldStatistics(NamedTuple):
     """The statistics of all numbers but pixels, end to end. The moments are about the origin."""
 
@@ -106,7 +79,7 @@ class _Layout:
     """Where each field of a space has its statistics, and what its declaration says of them."""
 
     def __init__(self, space: Space) -> None:
-        boxes = [leaf for leaf in space.leaves if isinstance(leaf, BoxLeaf)]
+        boxes = space.boxes.values()
         self.pixels = [leaf for leaf in boxes if _is_pixels(leaf)]
         self.fields = [leaf for leaf in boxes if not _is_pixels(leaf)]
         sizes = [leaf.size for leaf in self.fields]
@@ -209,9 +182,11 @@ class Normalizer(eqx.Module):
 
     def scaling(self, leaf: Leaf) -> Scaling | None:
         """How a field is standardised, in arrays that broadcast to its shape, if it is."""
-        if isinstance(leaf, BoxLeaf) and (moments := self.pixels.get(leaf.name)) is not None:
+        if (moments := self.pixels.get(leaf.name)) is not None:
             scaling = Scaling(0.0, moments.mean, moments.std, -CLIP, CLIP)
-            middle, width = _span(leaf).reshape(2, -1).max(1).astype(np.float32)
+            middle, width = (
+                _span(self.space.boxes[leaf.name]).reshape(2, -1).max(1).astype(np.float32)
+            )
             return _from_bounds(scaling, middle, width) if self.by_bounds else scaling
         place = _layout(self.space).places.get(leaf.name)
         if self.numbers is None or place is None:
@@ -220,29 +195,21 @@ class Normalizer(eqx.Module):
         rows = self.numbers.vector.reshape(len(self.numbers.shapes), -1)[-len(Scaling._fields) :]
         return Scaling(*(rows[i, place].reshape(leaf.shape) for i in range(len(rows))))
 
+    def input_scaling(self, leaf: Leaf) -> Scaling:
+        """Return the map from a field's values to its inputs, even if it is not standardised."""
+        return self.scaling(leaf) or Scaling(0, 0, network_for(leaf).fixed_scale, -np.inf, np.inf)
+
     def __call__(self, observation: dict[str, Array]) -> dict[str, Array]:
         """Float inputs by leaf name, for stored observations with any batch axes."""
-        inputs = {x.name: self._input(x, observation[x.name]) for x in self.space.leaves}
+        inputs = {
+            leaf.name: network_for(leaf).to_input(observation[leaf.name], self.scaling(leaf))
+            for leaf in self.space.leaves
+        }
         for name, leaf in missing_flag_fields(self.space).items():
             absent = leaf.parts(observation[leaf.name])[0] == ABSENT
             inputs[leaf.name] = jnp.where(absent, 0.0, inputs[leaf.name])
             inputs[name] = absent.astype(jnp.float32)
         return inputs
-
-    def _input(self, leaf: Leaf, x: Array) -> Array:
-        if isinstance(leaf, DiscreteLeaf):
-            counts = leaf.counts.ravel()
-            x = x.reshape(*x.shape[: x.ndim - len(leaf.shape)], leaf.size)
-            options = np.concatenate([np.arange(count, dtype=np.int32) for count in counts])
-            if leaf.size > 1:
-                x = x[..., np.repeat(np.arange(leaf.size), counts)]
-            return (x == options).astype(jnp.float32)
-        if not isinstance(leaf, BoxLeaf):
-            return x.astype(jnp.float32)
-        x, remainder = leaf.parts(x)
-        if (scaling := self.scaling(leaf)) is not None:
-            return scaling(x, remainder)
-        return x / 255 if leaf.dtype == np.uint8 and image_axis(leaf) is not None else x
 
     def update(
         self, observation: dict[str, Array], valid: Bool[Array, "*rows"], half_life: Scalar | None
@@ -251,7 +218,8 @@ class Normalizer(eqx.Module):
         keep = 1.0 if half_life is None else 0.5 ** (valid.sum() / half_life)
         layout, pixels = _layout(self.space), {}
         for leaf in layout.pixels if self.pixels else ():
-            x = _pixels_first(leaf, observation[leaf.name].astype(jnp.float32))
+            x = observation[leaf.name].astype(jnp.float32)
+            x = pixels_first(x, len(leaf.shape), leaf.image_axis)
             pixels[leaf.name] = self.pixels[leaf.name].update(x, valid, keep)
         if self.numbers is None:
             return dataclasses.replace(self, pixels=pixels)

@@ -1,6 +1,7 @@
 """Values for the options of an action's discrete parts, and a head that plays the best."""
 
 import dataclasses
+from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -9,11 +10,12 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from tropism.core.flat import consecutive
 from tropism.nn.distributions import Deterministic, Distribution
-from tropism.nn.heads import Head, option_table
+from tropism.nn.heads import Head
 from tropism.nn.layers import Dense
+from tropism.nn.leaf_networks import network_for, option_table
 from tropism.nn.tree import Tree
-from tropism.spaces.groups import Group, groups_of, in_action_order, most_options
-from tropism.spaces.leaf import BinaryLeaf, BoxLeaf, DiscreteLeaf, Leaf
+from tropism.spaces.groups import Group, groups_of, in_action_order
+from tropism.spaces.leaf import Leaf
 from tropism.spaces.space import ActionSpace
 
 BranchValues = list[Array]
@@ -32,41 +34,35 @@ class ActionBranches:
 
     @property
     def _groups(self) -> list[Group]:
-        return [group for group in groups_of(self.actions) if self.output_size(group.leaf)]
+        return [group for group in groups_of(self.actions) if self._columns(group.leaf)]
 
     def _columns(self, leaf: Leaf) -> int:
-        return (
-            most_options(leaf)
-            if isinstance(leaf, DiscreteLeaf)
-            else self.output_size(leaf) // leaf.size
-        )
+        return int(leaf.option_counts(self.bins).max())
 
-    def output_size(self, leaf: Leaf) -> int:
-        if isinstance(leaf, BoxLeaf):
-            return leaf.size * (self.bins or 0)
-        return leaf.mask_size * (2 if isinstance(leaf, BinaryLeaf) else 1)
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        """The values that belong to each leaf of the action."""
+        return consecutive(int(leaf.option_counts(self.bins).sum()) for leaf in self.actions.leaves)
 
     @property
     def width(self) -> int:
-        return sum(map(self.output_size, self.actions.leaves))
+        return self.slices[-1].stop
 
     def tables(self, x: Float[Array, "*B width"]) -> BranchValues:
-        def of(leaf: Leaf, own: Array) -> Array:
-            if isinstance(leaf, DiscreteLeaf):
-                return option_table(leaf, own, 0.0)
-            return own.reshape(*x.shape[:-1], leaf.size, -1)
-
-        pieces = consecutive(map(self.output_size, self.actions.leaves))
-        return [of(group.leaf, group.take(x, pieces)) for group in self._groups]
+        """Arrange a vector of all options' values by group, element and option."""
+        pieces = self.slices
+        return [
+            option_table(group.leaf.option_counts(self.bins), group.take(x, pieces), 0.0)
+            for group in self._groups
+        ]
 
     def by_name(self, tables: BranchValues) -> dict[str, Array]:
         """Return each leaf's own table."""
-        found = {}
-        for group, table in zip(self._groups, tables, strict=True):
-            pieces = consecutive(leaf.size for leaf in group.members)
-            for leaf, piece in zip(group.members, pieces, strict=True):
-                found[leaf.name] = table[..., piece, : self._columns(leaf)]
-        return found
+        return {
+            leaf.name: table[..., piece, : self._columns(leaf)]
+            for group, table in zip(self._groups, tables, strict=True)
+            for leaf, piece in group.pieces
+        }
 
     def centered(self, tables: BranchValues) -> BranchValues:
         """Subtract from each branch its mean over the columns of its leaf's own table."""
@@ -77,36 +73,25 @@ class ActionBranches:
         return found
 
     def legal(self, mask: Bool[Array, "*B options"]) -> BranchValues:
-        def of(leaf: Leaf, flags: Array) -> Array:
-            if isinstance(leaf, DiscreteLeaf):
-                return option_table(leaf, flags, False)
-            if isinstance(leaf, BinaryLeaf):
-                return flags[..., None] | np.array([True, False])
-            return np.ones((leaf.size, self.bins or 0), bool)  # type: ignore[return-value]
-
         return [
-            of(group.leaf, group.take(mask, self.actions.mask_slices)) for group in self._groups
+            network_for(group.leaf).legal_options(group.mask(self.actions, mask), self.bins)
+            for group in self._groups
         ]
 
     def best(self, values: BranchValues, mask: Array) -> Float[Array, "*B action"]:
-        """The legal action of the highest value. Every part must have options."""
+        """Return the legal action of the highest value. Every leaf must have options."""
         parts = []
         for group, table, legal in zip(self._groups, values, self.legal(mask), strict=True):
             index = jnp.where(legal, table, -jnp.inf).argmax(-1).astype(jnp.float32)
-            parts.append(
-                index * (2 / (table.shape[-1] - 1)) - 1
-                if isinstance(group.leaf, BoxLeaf)
-                else index
-            )
+            parts.append(network_for(group.leaf).option_to_action(index, table.shape[-1]))
         return in_action_order(self.actions, parts)
 
     def chosen(self, values: BranchValues, action: Array) -> list[Float[Array, "*B elements"]]:
-        """The values of the action's options."""
+        """Return the values of the options that the action takes."""
         found = []
         for group, table in zip(self._groups, values, strict=True):
-            index, count = group.take(action, self.actions.slices), table.shape[-1]
-            if isinstance(group.leaf, BoxLeaf):
-                index = ((index.clip(-1, 1) + 1) * (count - 1) / 2).round()
+            part, count = group.take(action, self.actions.slices), table.shape[-1]
+            index = network_for(group.leaf).action_to_option(part, count)
             found.append(jnp.where(index[..., None] == np.arange(count), table, 0.0).sum(-1))
         return found
 
@@ -134,6 +119,7 @@ class QHead(Head):
     output: Dense | Tree
     options: ActionBranches = eqx.field(static=True)
     dueling: bool = eqx.field(static=True)
+    outputs_q_values: ClassVar[bool] = True
 
     def __init__(
         self, inputs: int, options: ActionBranches, dueling: bool, key: PRNGKeyArray
@@ -142,16 +128,18 @@ class QHead(Head):
         self.options = options
         self.dueling = dueling
 
-    def __call__(self, features: Array, mask: Array) -> Distribution:
-        return Deterministic(
-            self.options.best(self.options.tables(self.output(features)[..., 1:]), mask)
-        )
+    def given(self, outputs: Array, mask: Array) -> Distribution:
+        return Deterministic(self.options.best(self.options.tables(outputs[..., 1:]), mask))
+
+    @property
+    def output_slices(self) -> tuple[slice, ...]:
+        return tuple(slice(1 + piece.start, 1 + piece.stop) for piece in self.options.slices)
 
     def values(self, features: Array) -> tuple[Float[Array, "*B"], BranchValues]:
         """What all actions share, and what each option adds."""
-        return self.given(self.output(features))
+        return self.values_given(self.output(features))
 
-    def given(self, x: Array) -> tuple[Float[Array, "*B"], BranchValues]:
+    def values_given(self, x: Array) -> tuple[Float[Array, "*B"], BranchValues]:
         """The same, from the outputs of the last layer."""
         tables = self.options.tables(x[..., 1:])
         if not self.dueling:

@@ -100,8 +100,7 @@ class Actor(eqx.Module):
 
     @property
     def tree(self) -> Tree | None:
-        output = getattr(self.head, "output", None)
-        return output if isinstance(output, Tree) else None
+        return self.head.output if isinstance(self.head.output, Tree) else None
 
     def with_output(self, output: Dense | Tree) -> Self:
         return eqx.tree_at(lambda actor: actor.head.output, self, output)

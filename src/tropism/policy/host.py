@@ -14,7 +14,7 @@ from tropism.backends import numpy_backend
 from tropism.backends.tracing import Unsupported, trace
 from tropism.core.flattened import Flattened, TreeDef
 from tropism.core.types import HostArray
-from tropism.spaces.leaf import BoxLeaf, all_true
+from tropism.spaces.leaf import all_true
 from tropism.utils.errors import Diverged
 
 DIVERGED = (
@@ -86,7 +86,7 @@ class HostActor:
         self._no_mask, shapes = np.zeros((batch, 0), bool), actor.tree()
         self.carry_size, self.noise_size = shapes.carry_size, shapes.noise_size
         self._actions, self._scaled = shapes.actions, shapes.scaled
-        self._numbers = any(isinstance(leaf, BoxLeaf) for leaf in self._actions.leaves)
+        self._numbers = any(leaf.continuous for leaf in self._actions.leaves)
         self.adopt(actor)
 
     def adopt(self, actor: Flattened) -> None:

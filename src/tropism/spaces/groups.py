@@ -6,14 +6,14 @@ were computed by itself. A group is computed as the one leaf that has all its me
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from gymnasium import spaces
 
+from tropism.core.flat import consecutive
 from tropism.core.types import AnyArray, HostArray
-from tropism.spaces.leaf import BinaryLeaf, BoxLeaf, DiscreteLeaf, Leaf
+from tropism.spaces.leaf import Leaf
 from tropism.spaces.space import ActionSpace
 
 _FEW = 8
@@ -29,6 +29,15 @@ class Group:
     leaf: Leaf
     members: tuple[Leaf, ...]
     places: tuple[int, ...]
+
+    @property
+    def pieces(self) -> Iterator[tuple[Leaf, slice]]:
+        """Each member, with the slice of its elements among the group's."""
+        return zip(self.members, consecutive(leaf.size for leaf in self.members), strict=True)
+
+    def mask(self, actions: ActionSpace, mask: AnyArray) -> AnyArray:
+        """Return the group's flags from the mask of the whole action."""
+        return self.take(mask, actions.mask_slices)
 
     def take(self, x: AnyArray, pieces: Sequence[slice], blocks: int = 1) -> AnyArray:
         """Return the group's share of a last axis that has one of the `pieces` for each leaf.
@@ -55,8 +64,8 @@ def take(x: AnyArray, index: HostArray) -> AnyArray:
 
 
 def most_options(leaf: Leaf) -> int:
-    """Return the options of a choice's widest element, or 1 for another kind of leaf."""
-    return int(leaf.counts.max()) if isinstance(leaf, DiscreteLeaf) else 1
+    """Return the most mask flags that one element of the leaf has, or 1 if it has none."""
+    return int(leaf.option_counts().max()) if leaf.mask_size > leaf.size else 1
 
 
 @functools.lru_cache(maxsize=256)
@@ -65,11 +74,10 @@ def groups_of(actions: ActionSpace) -> tuple[Group, ...]:
     leaves = actions.leaves
     if len(leaves) <= _FEW:
         return tuple(_group(leaves, [place]) for place in range(len(leaves)))
-    boxes, bits, choices = (
-        [place for place, leaf in enumerate(leaves) if isinstance(leaf, kind)]
-        for kind in (BoxLeaf, BinaryLeaf, DiscreteLeaf)
-    )
-    found = [sorted(places) for places in (boxes, bits, *_by_width(leaves, choices)) if places]
+    by_kind: dict[type, list[int]] = {}
+    for place, leaf in enumerate(leaves):
+        by_kind.setdefault(type(leaf), []).append(place)
+    found = [sorted(part) for places in by_kind.values() for part in _by_width(leaves, places)]
     return tuple(_group(leaves, places) for places in sorted(found))
 
 
@@ -81,11 +89,11 @@ def in_action_order(actions: ActionSpace, by_group: Sequence[AnyArray]) -> AnyAr
     return take(jnp.concatenate(by_group, -1), np.argsort(order))
 
 
-def _by_width(leaves: Sequence[Leaf], choices: list[int]) -> list[list[int]]:
-    """Divide the places of the choices into lists of similar width, from the widest down."""
+def _by_width(leaves: Sequence[Leaf], places: list[int]) -> list[list[int]]:
+    """Divide the places into lists of similar width, from the widest down."""
     found: list[list[int]] = []
     widest = spare = 0
-    for place in sorted(choices, key=lambda place: -most_options(leaves[place])):
+    for place in sorted(places, key=lambda place: -most_options(leaves[place])):
         size, width = leaves[place].size, most_options(leaves[place])
         if not found or spare + size * (_PADDING * width - widest) < 0:
             found.append([])
@@ -97,14 +105,5 @@ def _by_width(leaves: Sequence[Leaf], choices: list[int]) -> list[list[int]]:
 
 def _group(leaves: Sequence[Leaf], places: list[int]) -> Group:
     members = tuple(leaves[place] for place in places)
-    leaf, size = members[0], sum(member.size for member in members)
-    if len(members) == 1:
-        return Group(leaf, members, tuple(places))
-    if isinstance(leaf, BoxLeaf):
-        leaf = BoxLeaf(leaf.name, spaces.Box(-1, 1, (size,)))
-    elif isinstance(leaf, BinaryLeaf):
-        leaf = BinaryLeaf(leaf.name, spaces.MultiBinary(size))
-    else:
-        counts = [member.counts.ravel() for member in members if isinstance(member, DiscreteLeaf)]
-        leaf = DiscreteLeaf(leaf.name, spaces.MultiDiscrete(np.concatenate(counts)))
+    leaf = members[0].merged(members) if len(members) > 1 else members[0]
     return Group(leaf, members, tuple(places))

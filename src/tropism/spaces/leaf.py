@@ -1,10 +1,10 @@
-"""The three kinds of leaf in a space, and how each checks and converts one value."""
+"""The base class of leaves, which check, store and convert one array of a space."""
 
 import math
 import reprlib
-from functools import cached_property
+from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import gymnasium
 import jax.numpy as jnp
@@ -16,11 +16,6 @@ from tropism.utils.errors import TropismError
 
 LARGEST = np.float32(1e18)
 """The largest magnitude accepted in a value. Variances of such numbers still fit a float32."""
-
-ABSENT = np.float32(2e38)
-"""What is stored in the place of a missing reading."""
-
-_WIDE_SIZE = 2**14
 
 
 def all_true(flags: HostArray) -> bool:
@@ -48,18 +43,35 @@ def as_numeric(name: str, value: Any, xp: ModuleType = np) -> AnyArray:
 
 
 class Leaf:
-    """One array in an observation or an action.
+    """One array of an observation or an action.
 
-    A value has two forms: the user's, and the stored one, in the dtype `storage` and the shape
-    `stored_shape`. The class is abstract, but no `abc.ABC`, whose `isinstance` is too slow for the
-    per-step path.
+    A value has two forms: the user's, and the stored one, which has the dtype `storage` and the
+    shape `stored_shape`. A new kind of space needs a subclass in `space.LEAF_TYPES`, and a class
+    in `nn/leaf_networks.py`. This is no `abc.ABC`, whose `isinstance` is too slow for every step.
     """
 
     storage: np.dtype[Any]
-    mask_size: int
     requirement: str
+    """What an error says that a value must be."""
+    mask_size = 0
+    continuous = False
+    """Whether an action holds real numbers for this leaf, and not the indices of options."""
+    single_choice = False
+    """Whether the leaf is one choice among `mask_size` options, whose mask has a fast path."""
+    image_axis: int | None = None
+    """For an image, the axis of its height. The width follows, and other axes are channels."""
     missing: float | None = None
-    """The code for "no reading", if one was declared. NaN and infinity then mean the same."""
+    """The declared code for "no reading", if any. NaN and infinity then mean the same."""
+
+    @classmethod
+    def create(cls, name: str, space: Any, missing: float | None, observed: bool) -> "Leaf":
+        """Make the leaf for a space. A kind that cannot be missing ignores `missing`."""
+        return cls(name, space)
+
+    @staticmethod
+    def count(space: Any) -> int:
+        """Return how many numbers a network needs for the space, without allocating any."""
+        return math.prod(space.shape)
 
     def __init__(self, name: str, space: gymnasium.Space[Any]) -> None:
         self.name = name
@@ -110,7 +122,7 @@ class Leaf:
         coarsest = np.float16 if array.dtype == np.float16 else np.float32
         with np.errstate(over="ignore"):  # The code matches however it was rounded on its way.
             rounded = array.astype(coarsest)
-            return (rounded == coarsest(self.missing)) | ~_module(array).isfinite(rounded)
+            return (rounded == coarsest(self.missing)) | ~array_module(array).isfinite(rounded)
 
     def accepts(self, array: AnyArray) -> AnyArray:
         """For each element of a user's value, whether it can be used."""
@@ -130,254 +142,78 @@ class Leaf:
         return self.read(value)
 
     def to_json(self) -> dict[str, Any]:
+        """Describe the space. The entry `type` is the name of its Gymnasium class."""
+        raise NotImplementedError
+
+    @staticmethod
+    def space_from_json(data: Mapping[str, Any]) -> gymnasium.Space[Any]:
+        raise NotImplementedError
+
+    def signature(self) -> Any:
+        """Return what another leaf must have in common with this one for a policy to fit both."""
+        return self.to_json()
+
+    def describe(self) -> str:
+        """Describe the values in a few words, for `check` and `inspect`."""
+        raise NotImplementedError
+
+    def random_values(self, random: np.random.Generator, count: int, scaling: Any) -> HostArray:
+        """Draw plausible observations in the user's form, near the mean of `scaling` if given."""
+        raise NotImplementedError
+
+    def option_values(self) -> list[Sequence[int]]:
+        """Return the user's value of each option, for each element."""
+        return [()] * self.size
+
+    def option_counts(self, bins: int | None = None) -> HostArray:
+        """Return each element's number of options. A continuous element has `bins`."""
+        return np.full(self.size, bins or 0)
+
+    def read_mask(self, label: str, mask: Any, xp: ModuleType) -> AnyArray:
+        """Check the shape of a user's mask, and return it as `mask_size` flags."""
+        kind = type(self.space).__name__
+        raise TropismError(
+            f"{label} cannot apply to a {kind}. Leave that part out, or give None for it."
+        )
+
+    def dead_ends(self, mask: AnyArray) -> AnyArray | None:
+        """Flag each element that the mask leaves no option. Return None if that cannot happen."""
+        return None
+
+    def is_legal(self, action: HostArray, mask: HostArray) -> bool:
+        return True
+
+    def random_action(self, mask: HostArray, random: np.random.Generator) -> HostArray:
+        """Draw this leaf's part of a legal, scaled action vector."""
+        raise NotImplementedError
+
+    def tolerance(self, action: HostArray, share: float) -> Any:
+        """Return by how much an action may differ, given the share of its range that is allowed."""
+        return 0
+
+    def merged(self, members: Sequence[Self]) -> "Leaf":
+        """Return one action leaf with the elements of all the members, which include this one."""
         raise NotImplementedError
 
 
-def _module(array: AnyArray) -> ModuleType:
+def array_module(array: AnyArray) -> ModuleType:
     return np if isinstance(array, np.ndarray | np.generic) else jnp
 
 
-def _whole_between(array: AnyArray, low: Any, high: Any) -> AnyArray:
+def is_integer_between(array: AnyArray, low: Any, high: Any) -> AnyArray:
     inside = (array >= low) & (array <= high)
     return inside & (array == array.round()) if array.dtype.kind == "f" else inside
 
 
-def _compact(array: HostArray) -> Any:
-    """An array for JSON, which has no infinity: one number if all are equal, else nested lists."""
-    if (array == array.flat[0]).all():
-        array = np.asarray(array.flat[0])
-    return np.where(np.isinf(array), array.astype(str).astype(object), array).tolist()
+def format_numbers(x: Any) -> str:
+    """Format an array as one number if all are equal, in full if short, or else as its range."""
+    flat = np.ravel(x)
+    if flat.min() == flat.max():
+        return f"{flat[0]:.6g}"
+    if flat.size > 12:
+        return f"[{flat.min():.6g} ... {flat.max():.6g}]"
+    return f"[{', '.join(f'{value:.6g}' for value in flat)}]"
 
 
-class BoxLeaf(Leaf):
-    """Numbers. Those of up to two bytes are stored as they are, and wider ones as float32."""
-
-    space: gymnasium.spaces.Box
-    mask_size = 0
-    wide = False
-
-    def __init__(
-        self, name: str, space: gymnasium.spaces.Box, missing: float | None = None
-    ) -> None:
-        super().__init__(name, space)
-        self.missing = missing
-        compact = self.dtype.itemsize <= 2 and missing is None
-        self.storage = self.dtype if compact else np.dtype(np.float32)
-        self.whole = self.dtype.kind != "f"
-        short = self.storage == np.float32 and len(self.shape) == 1 and self.size <= 32
-        self._short = self.shape if short and missing is None else None
-        self._largest_norm = float(LARGEST)
-        if self.storage.kind == "f":
-            self._largest = min(LARGEST, np.float32(np.finfo(self.storage).max))
-            self.requirement = f"finite (no NaN or infinity) and within ±{self._largest:.0e}"
-        else:
-            info = np.iinfo(self.storage.name) if self.storage.kind != "b" else None
-            self._range = np.array([info.min, info.max] if info else [0, 1], np.int32)
-            self.requirement = "whole numbers from {} to {}".format(*self._range)
-
-    def read(self, value: Any) -> HostArray:
-        usual = type(value) is np.ndarray and value.shape == self._short and value.dtype.kind == "f"
-        if usual and math.hypot(*value.tolist()) <= self._largest_norm:  # Quicker than NumPy.
-            return self.stored(value) if self.wide else value
-        return super().read(value)
-
-    def bad_value_message(self, value: str) -> str:
-        message = super().bad_value_message(value)
-        if self.name.startswith("action") or self.missing is not None or self.whole:
-            return message
-        field = self.name.partition(".")[2] or self.name
-        return f'{message} If NaN means "no reading", use Network(missing={{{field!r}: None}}).'
-
-    def stored(self, array: AnyArray) -> AnyArray:
-        if self.missing is None:
-            return array
-        return _module(array).where(self.is_missing(array), ABSENT, array)
-
-    def parts(self, stored: Array) -> tuple[Array, Array | None]:
-        """Stored values as float32, and what that rounding left out, if it was kept."""
-        return stored.astype(jnp.float32), None
-
-    def accepts(self, array: AnyArray) -> AnyArray:
-        if self.missing is not None:
-            return (abs(array) <= self._largest) | self.is_missing(array)
-        if self.storage.kind == "f":
-            return abs(array) <= self._largest
-        if array.dtype == self.storage:
-            return np.True_
-        return _whole_between(array, *self._range)
-
-    @cached_property
-    def bounds(self) -> tuple[HostArray, HostArray, float]:
-        """Low and high as float64, cut to a magnitude that stands for no bound; that magnitude."""
-        if not self.whole:
-            limit = float(min(LARGEST, np.float32(np.finfo(self.storage).max)))
-        elif self.dtype.itemsize == 8:
-            limit = float(LARGEST)
-        else:
-            limit = 2.0**31 - 128  # The largest float32 that fits an int32.
-        low, high = (np.asarray(end, np.float64) for end in (self.space.low, self.space.high))
-        return low.clip(-limit, limit), high.clip(-limit, limit), limit
-
-    @property
-    def bounded(self) -> bool:
-        """Whether every element has both bounds."""
-        low, high, limit = self.bounds
-        return bool(np.all((low > -limit) & (high < limit)))
-
-    @cached_property
-    def scaling(self) -> tuple[HostArray, HostArray]:
-        """The centre and radius that take -1..1 to the bounds, or to beside a single bound."""
-        low, high, limit = self.bounds
-        below, above = low > -limit, high < limit
-        center = np.select([below & above, below, above], [(low + high) / 2, low + 1, high - 1])
-        margin = 0.5 * self.whole  # Rounding then gives each whole number an equal share.
-        return center, np.where(below & above, (high - low) / 2 + margin, 1.0)
-
-    def to_user(self, action: AnyArray, scaled: bool) -> AnyArray:
-        if scaled:
-            center, radius = self.scaling
-            action = action * radius + center
-        low, high, _ = self.bounds
-        xp = _module(action)  # NumPy's own clip is slow.
-        return xp.minimum(xp.maximum(action.round() if self.whole else action, low), high)
-
-    def from_user(self, value: Any, scaled: bool) -> HostArray:
-        array = self.read(value).astype(np.float64)
-        low, high, _ = self.bounds
-        slack = 1e-6 * np.maximum(abs(low), abs(high)) * self.bounded  # For rounding.
-        if not all_true((array >= low - slack) & (array <= high + slack)):
-            raise TropismError(
-                f"{self.name} is {reprlib.repr(array.tolist())}, outside {self.space}."
-            )
-        return self.to_scaled(array) if scaled else array
-
-    def to_scaled(self, array: AnyArray) -> AnyArray:
-        """From the user's units to -1..1."""
-        center, radius = self.scaling
-        return (array - center) / np.where(radius > 0, radius, 1.0)
-
-    def to_json(self) -> dict[str, Any]:
-        bounds = {"low": _compact(self.space.low), "high": _compact(self.space.high)}
-        return {"type": "BoxLeaf", "shape": list(self.shape), "dtype": self.dtype.name, **bounds}
-
-
-class WideBoxLeaf(BoxLeaf):
-    """Observed numbers that float32 might blur, such as a Unix time.
-
-    Each is stored as two float32 along a last axis: the nearest one, and the remainder.
-    """
-
-    wide = True
-
-    def __init__(
-        self, name: str, space: gymnasium.spaces.Box, missing: float | None = None
-    ) -> None:
-        super().__init__(name, space, missing)
-        self.stored_shape = (*self.shape, 2)
-
-    @staticmethod
-    def suits(space: gymnasium.spaces.Box) -> bool:
-        """Whether the space is no large image, and admits values that need over 24 bits."""
-        dtype = np.dtype(space.dtype)
-        if dtype.itemsize <= 2 or dtype == np.float32 or space.low.size > _WIDE_SIZE:
-            return False
-        largest = max(-float(space.low.min()), float(space.high.max()))
-        return largest > (256 if dtype.kind == "f" else 2**24)
-
-    def stored(self, array: AnyArray) -> AnyArray:
-        if self.missing is not None:
-            absent, xp = self.is_missing(array), _module(array)
-            pairs = self._split(xp.where(absent, 0, array))
-            return xp.where(absent[..., None], np.array([ABSENT, 0], np.float32), pairs)
-        return self._split(array)
-
-    @staticmethod
-    def _split(array: AnyArray) -> AnyArray:
-        nearest = array.astype(np.float32)
-        if _module(array) is jnp:
-            return jnp.stack([nearest, (array - nearest.astype(array.dtype)).astype("f")], -1)
-        pairs = np.empty((*array.shape, 2), np.float32)
-        pairs[..., 0], pairs[..., 1] = nearest, np.subtract(array, nearest, dtype=float)
-        return pairs
-
-    def parts(self, stored: Array) -> tuple[Array, Array | None]:
-        return stored[..., 0], stored[..., 1]
-
-
-class DiscreteLeaf(Leaf):
-    """`Discrete` or `MultiDiscrete`: for each element, one of `counts` options, stored from 0.
-
-    A missing reading is stored as -1, which is none of the options.
-    """
-
-    storage = np.dtype(np.int32)
-
-    def __init__(
-        self,
-        name: str,
-        # Quoted, because these classes are generic only in later versions of Gymnasium.
-        space: "gymnasium.spaces.Discrete[Any] | gymnasium.spaces.MultiDiscrete[Any]",
-        missing: float | None = None,
-    ) -> None:
-        super().__init__(name, space)
-        self.missing = missing
-        counts = space.n if isinstance(space, gymnasium.spaces.Discrete) else space.nvec
-        self.counts: HostArray = np.asarray(counts, np.int64)
-        self.start: HostArray = np.asarray(space.start, np.int64)
-        self.last = self.start + self.counts - 1
-        self.mask_size = int(self.counts.sum())
-        self.requirement = f"whole and from {self.start.tolist()} to {self.last.tolist()}"
-        single = not self.shape and missing is None
-        self._options = range(int(self.start), int(self.last) + 1) if single else range(0)
-
-    def read(self, value: Any) -> HostArray:
-        if isinstance(value, int | np.integer) and int(value) in self._options:  # The usual case.
-            return np.asarray(int(value) - self._options.start)
-        return super().read(value)
-
-    def accepts(self, array: AnyArray) -> AnyArray:
-        known = _whole_between(array, self.start, self.last)
-        return known if self.missing is None else known | self.is_missing(array)
-
-    def stored(self, array: AnyArray) -> AnyArray:
-        if self.missing is None:
-            return array - self.start
-        return _module(array).where(self.is_missing(array), -1, array - self.start)
-
-    def to_user(self, action: AnyArray, scaled: bool) -> AnyArray:
-        return action + self.start
-
-    def write(self, actions: HostArray, scaled: bool) -> list[Any]:
-        if self.shape:
-            return super().write(actions, scaled)
-        number, start = self.dtype.type, self._options.start  # Gymnasium wants NumPy's scalars.
-        return [number(int(index) + start) for (index,) in actions.tolist()]
-
-    def to_json(self) -> dict[str, Any]:
-        kind = "Discrete" if isinstance(self.space, gymnasium.spaces.Discrete) else "MultiDiscrete"
-        options = {"n": self.counts.tolist(), "start": self.start.tolist()}
-        return {"type": kind, "dtype": self.dtype.name, **options}
-
-
-class BinaryLeaf(Leaf):
-    """`MultiBinary`: zeros and ones."""
-
-    storage = np.dtype(np.bool_)
-    requirement = "zeros and ones"
-
-    def __init__(self, name: str, space: gymnasium.spaces.MultiBinary) -> None:
-        super().__init__(name, space)
-        self.mask_size = self.size
-
-    def read(self, value: Any) -> HostArray:
-        usual = type(value) is np.ndarray and value.shape == self.shape
-        return value if usual and is_binary_bytes(value) else super().read(value)
-
-    def accepts(self, array: AnyArray) -> AnyArray:
-        return array == array.astype(bool)
-
-    def to_user(self, action: AnyArray, scaled: bool) -> AnyArray:
-        return action
-
-    def to_json(self) -> dict[str, Any]:
-        return {"type": "MultiBinary", "shape": list(self.shape)}
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0

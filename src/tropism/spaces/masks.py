@@ -1,5 +1,6 @@
 """Action masks, from the forms that environments give them in to one flag per option."""
 
+import functools
 import reprlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import ModuleType
@@ -7,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tropism.core.flat import consecutive
 from tropism.core.types import AnyArray, HostArray
 from tropism.spaces.groups import groups_of
-from tropism.spaces.leaf import BinaryLeaf, DiscreteLeaf, Leaf, as_numeric, is_binary_bytes
-from tropism.spaces.space import MASK_KEY, ActionSpace, Node, is_sequence
+from tropism.spaces.leaf import Leaf, is_binary_bytes, is_sequence
+from tropism.spaces.space import MASK_KEY, ActionSpace, Node
 from tropism.utils.errors import TropismError, suggest
 
 INFO_KEYS = (MASK_KEY, "action_masks")
@@ -62,8 +62,8 @@ def usual_mask(
     tree, joined, covered = actions.tree, bytearray(b"\1" * actions.mask_size), []
     named = type(mask) is dict and isinstance(tree, dict)
     for key, flags in mask.items() if named else [(None, mask)]:
-        leaf = tree.get(key) if named else tree  # type: ignore[union-attr]
-        if not (type(leaf) is DiscreteLeaf and leaf.size == 1 and type(flags) is np.ndarray):
+        leaf: Any = tree.get(key) if named else tree  # type: ignore[union-attr]
+        if not (getattr(leaf, "single_choice", False) and type(flags) is np.ndarray):
             return None
         data = flags.tobytes()
         if flags.shape != (leaf.mask_size,) or not is_binary_bytes(flags) or 1 not in data:
@@ -85,22 +85,55 @@ def require_parts(parts: Collection[str], required: Collection[str]) -> None:
 
 
 def dead_ends(actions: ActionSpace, mask: AnyArray) -> dict[str, AnyArray]:
-    """For each choice leaf, where the `[..., mask_size]` mask leaves some element no option."""
-    found = {}
+    """Flag the masks that leave a leaf no legal action, for each leaf to which that can happen."""
+    found: dict[str, AnyArray] = {}
     for group in groups_of(actions):
-        if not isinstance(group.leaf, DiscreteLeaf):
-            continue
-        flags = group.take(mask, actions.mask_slices)
-        if group.leaf.size == 1:
-            found[group.leaf.name] = ~flags.any(-1)
-            continue
-        counts, legal = group.leaf.counts.ravel(), flags.cumsum(-1)
-        ends = counts.cumsum()
-        dead = legal[..., ends - 1] == legal[..., ends - counts] - flags[..., ends - counts]
-        pieces = consecutive(leaf.size for leaf in group.members)
-        for leaf, piece in zip(group.members, pieces, strict=True):
-            found[leaf.name] = dead[..., piece].any(-1)
+        if (dead := group.leaf.dead_ends(group.mask(actions, mask))) is not None:
+            found |= {leaf.name: dead[..., piece].any(-1) for leaf, piece in group.pieces}
     return {leaf.name: found[leaf.name] for leaf in actions.leaves if leaf.name in found}
+
+
+def without_dead_ends(actions: ActionSpace, mask: Any, xp: ModuleType) -> tuple[Any, Any]:
+    """Allow all options of a leaf that has none. Also return whether the mask is unchanged."""
+    dead = dead_ends(actions, mask)
+    if not dead:
+        return mask, True
+    parts = _by_leaf(actions, mask)
+    flags = [x | dead.get(leaf.name, False) for leaf, x in parts if leaf.mask_size]
+    return xp.concatenate(flags), ~functools.reduce(xp.logical_or, dead.values())
+
+
+def require_legal(actions: ActionSpace, action: HostArray, mask: HostArray) -> None:
+    """Raise an error if the mask forbids the action vector."""
+    for (leaf, flags), piece in zip(_by_leaf(actions, mask), actions.slices, strict=True):
+        if not leaf.is_legal(action[piece], flags):
+            raise TropismError(f"{leaf.name} takes an option that its mask forbids.")
+
+
+def random_action(actions: ActionSpace, mask: Any, random: np.random.Generator) -> Any:
+    """Draw an action that the user's mask allows, in the user's form."""
+    masks = _by_leaf(actions, join_mask(actions, split_mask(actions, mask)))
+    parts = [leaf.random_action(flags, random) for leaf, flags in masks]
+    return actions.write(np.concatenate(parts, dtype=np.float32)[None], scaled=True)[0]
+
+
+def to_user_mask(actions: ActionSpace, mask: HostArray, masked: Collection[str]) -> Any:
+    """Nest a mask vector as the action is, leaving out the leaves that are not in `masked`."""
+    parts = {leaf: x.astype(np.int8) for leaf, x in _by_leaf(actions, mask) if leaf.name in masked}
+
+    def nest(node: Node) -> Any:
+        if isinstance(node, Leaf):
+            return parts.get(node)
+        if isinstance(node, tuple):
+            found = tuple(map(nest, node))
+            return None if all(x is None for x in found) else found
+        return {key: x for key, child in node.items() if (x := nest(child)) is not None} or None
+
+    return nest(actions.tree)
+
+
+def _by_leaf(actions: ActionSpace, mask: AnyArray) -> Iterator[tuple[Leaf, AnyArray]]:
+    return zip(actions.leaves, (mask[piece] for piece in actions.mask_slices), strict=True)
 
 
 def dead_end_message(name: str) -> str:
@@ -114,7 +147,7 @@ def _split(node: Node, mask: Any, name: str, xp: ModuleType) -> Iterator[tuple[s
     if mask is None:
         return
     if isinstance(node, Leaf):
-        yield name, _flags(node, mask, xp)
+        yield name, node.read_mask(f"The action mask for {name}", mask, xp)
     elif isinstance(node, dict):
         if not isinstance(mask, Mapping):
             raise TropismError(
@@ -135,35 +168,3 @@ def _split(node: Node, mask: Any, name: str, xp: ModuleType) -> Iterator[tuple[s
             )
         for i, child in enumerate(node):
             yield from _split(child, mask[i], f"{name}.{i}", xp)
-
-
-def _flags(leaf: Leaf, mask: Any, xp: ModuleType) -> AnyArray:
-    label = f"The action mask for {leaf.name}"
-    if isinstance(leaf, DiscreteLeaf):
-        rows = [as_numeric(label, row, xp) for row in _rows(mask)]
-        shapes = [row.shape for row in rows]
-        if shapes == [(leaf.mask_size,)]:
-            return rows[0]
-        if shapes == [(count,) for count in leaf.counts.flat]:
-            return xp.concatenate(rows)
-        raise TropismError(
-            f"{label} needs one flag for each of its {leaf.counts.tolist()} options, "
-            f"got shape {' and '.join(map(str, shapes))}."
-        )
-    if isinstance(leaf, BinaryLeaf):
-        flags = as_numeric(label, mask, xp)
-        if flags.shape in (leaf.shape, (leaf.size,)):
-            return flags.reshape(-1)
-        raise TropismError(
-            f"{label} says which bits may be 1, so it needs shape {leaf.shape}, got {flags.shape}."
-        )
-    raise TropismError(f"{label} cannot apply to a Box. Leave that part out, or give None for it.")
-
-
-def _rows(mask: Any) -> Iterator[Any]:
-    """The innermost sequences of a nested one."""
-    if is_sequence(mask) and len(mask) and is_sequence(mask[0]):
-        for row in mask:
-            yield from _rows(row)
-    else:
-        yield mask

@@ -6,7 +6,7 @@ import json
 import math
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import gymnasium
 import numpy as np
@@ -14,13 +14,26 @@ from gymnasium import spaces
 
 from tropism.core.flat import consecutive
 from tropism.core.types import AnyArray, HostArray
-from tropism.spaces.leaf import BinaryLeaf, BoxLeaf, DiscreteLeaf, Leaf, WideBoxLeaf
+from tropism.spaces.box import BoxLeaf
+from tropism.spaces.discrete import BinaryLeaf, DiscreteLeaf
+from tropism.spaces.leaf import Leaf, is_sequence
 from tropism.utils import limits
 from tropism.utils.errors import TropismError, suggest
 
 MASK_KEY = "action_mask"
 
 Node: TypeAlias = Leaf | dict[Any, "Node"] | tuple["Node", ...]
+
+LEAF_TYPES: dict[type, type[Leaf]] = {
+    spaces.Box: BoxLeaf,
+    spaces.Discrete: DiscreteLeaf,
+    spaces.MultiDiscrete: DiscreteLeaf,
+    spaces.MultiBinary: BinaryLeaf,
+}
+
+
+def _leaf_type(space: gymnasium.Space[Any]) -> type[Leaf] | None:
+    return next((LEAF_TYPES[base] for base in type(space).__mro__ if base in LEAF_TYPES), None)
 
 
 class Space:
@@ -45,6 +58,8 @@ class Space:
         self.tree = self._build(space, name)
         self.nested = not isinstance(self.tree, Leaf)
         self.leaves = tuple(leaves_of(self.tree))
+        self.boxes = {leaf.name: leaf for leaf in self.leaves if isinstance(leaf, BoxLeaf)}
+        """The leaves that have bounds and, in an observation, running statistics."""
         names = [leaf.name for leaf in self.leaves]
         if not names:
             raise TropismError(f"The {name} space is empty. Give it at least one field.")
@@ -81,19 +96,18 @@ class Space:
             raise TropismError(
                 f"{name} has the empty shape {space.shape}. Leave it out of the space."
             )
-        if isinstance(space, spaces.Box):
-            wide = WideBoxLeaf.suits(space) and not isinstance(self, ActionSpace)
-            return (WideBoxLeaf if wide else BoxLeaf)(name, space, self._code(name))
-        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            return DiscreteLeaf(name, space, self._code(name))
-        if isinstance(space, spaces.MultiBinary):
-            if name in self.missing or name.partition(".")[2] in self.missing:
-                raise TropismError(f"{name} is MultiBinary, and cannot be missing. Make it a Box.")
-            return BinaryLeaf(name, space)
-        raise TropismError(
-            f"{name} is a {type(space).__name__} space, which Tropism cannot use. Express it with "
-            "Gymnasium's Box, Discrete, MultiDiscrete and MultiBinary, nested in Dict and Tuple."
-        )
+        if (kind := _leaf_type(space)) is None:
+            *others, last = (x.__name__ for x in LEAF_TYPES)
+            raise TropismError(
+                f"{name} is a {type(space).__name__} space, which Tropism cannot use. Express it "
+                f"with Gymnasium's {', '.join(others)} and {last}, nested in Dict and Tuple."
+            )
+        leaf = kind.create(name, space, self._code(name), not isinstance(self, ActionSpace))
+        if leaf.missing is None and self.missing.keys() & {name, name.partition(".")[2]}:
+            raise TropismError(
+                f"{name} is {type(space).__name__}, and cannot be missing. Make it a Box."
+            )
+        return leaf
 
     def with_missing(self, missing: Mapping[str, float | None]) -> "Space":
         """The same space with these codes for missing readings."""
@@ -146,6 +160,8 @@ class ActionSpace(Space):
         super().__init__(space, "action")
         self.size = sum(leaf.size for leaf in self.leaves)
         self.mask_size = sum(leaf.mask_size for leaf in self.leaves)
+        self.continuous = np.concatenate([[leaf.continuous] * leaf.size for leaf in self.leaves])
+        """For each element of the vector, whether it is a real number."""
         self.slices = consecutive(leaf.size for leaf in self.leaves)
         self.mask_slices = consecutive(leaf.mask_size for leaf in self.leaves)
 
@@ -161,17 +177,6 @@ class ActionSpace(Space):
         """A user's action, checked."""
         parts = zip(self.leaves, self.split(action), strict=True)
         return np.concatenate([leaf.from_user(x, scaled).ravel() for leaf, x in parts], dtype="f")
-
-    def require_legal(self, action: HostArray, mask: HostArray) -> None:
-        """Refuse an action vector that its mask forbids."""
-        for leaf, part, flags in zip(self.leaves, self.slices, self.mask_slices, strict=True):
-            chosen = action[part].astype(int)
-            if isinstance(leaf, DiscreteLeaf):
-                legal = mask[flags][leaf.counts.cumsum() - leaf.counts.ravel() + chosen]
-            else:
-                legal = mask[flags] | (chosen == 0) if isinstance(leaf, BinaryLeaf) else np.True_
-            if not legal.all():
-                raise TropismError(f"{leaf.name} takes an option that its mask forbids.")
 
     def write(self, actions: HostArray, scaled: bool) -> list[Any]:
         """`[batch, size]` vectors as members of the Gymnasium space, in memory of their own."""
@@ -190,6 +195,12 @@ class Problem:
     actions: ActionSpace
     envs: int
 
+    @classmethod
+    def of(cls, env: Any, envs: int = 1, missing: Mapping[str, Any] | None = None) -> Self:
+        """Make the problem for any object with an `observation_space` and an `action_space`."""
+        observations = Space(env.observation_space, missing=missing)
+        return cls(observations, ActionSpace(env.action_space), envs)
+
     def require_spaces(
         self, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]
     ) -> None:
@@ -200,22 +211,12 @@ class Problem:
         )
         for ours, theirs in pairs:
             for a, b in itertools.zip_longest(ours.leaves, theirs.leaves):
-                if a is None or b is None or _essence(a) != _essence(b):
+                if a is None or b is None or (a.name, a.signature()) != (b.name, b.signature()):
                     has, needs = (f"{x.name} as {x.space}" if x else "nothing" for x in (b, a))
                     raise TropismError(
                         f"The environment has {has} where the agent has {needs}. "
                         "Use an environment with the agent's spaces, or train a new agent."
                     )
-
-
-def _essence(leaf: Leaf) -> tuple[Any, ...]:
-    """What a policy relies on in a leaf. It does not rely on the bounds of observed numbers."""
-    if isinstance(leaf, BoxLeaf) and leaf.name.startswith("observation"):
-        return leaf.name, leaf.shape, leaf.dtype.name if leaf.dtype.itemsize <= 2 else None
-    described = leaf.to_json()
-    if isinstance(leaf, DiscreteLeaf):
-        del described["dtype"]
-    return leaf.name, described
 
 
 def leaves_of(node: Node) -> Iterator[Leaf]:
@@ -240,11 +241,8 @@ def _require_within_limits(space: gymnasium.Space[Any], name: str) -> None:
         if isinstance(part, spaces.Dict | spaces.Tuple):
             inner = part.values() if isinstance(part, spaces.Dict) else part.spaces
             pending += [(child, depth + 1) for child in inner]
-        elif isinstance(part, spaces.MultiDiscrete):
-            numbers += part.nvec.size * int(part.nvec.max(initial=0))
-        else:
-            is_choice = isinstance(part, spaces.Discrete)
-            numbers += int(part.n) if is_choice else math.prod(getattr(part, "shape", None) or ())  # type: ignore[attr-defined]
+        elif kind := _leaf_type(part):
+            numbers += kind.count(part)
         _require_few_numbers(name, numbers)
 
 
@@ -291,10 +289,6 @@ def _split(node: Node, value: Any, name: str) -> Iterator[Any]:
             yield from _split(child, part, f"{name}.{i}")
 
 
-def is_sequence(value: Any) -> bool:
-    return isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0
-
-
 def _check_keys(node: dict[Any, Node], value: Any, name: str) -> None:
     if not isinstance(value, Mapping):
         raise TropismError(f"{name} must be a dict of {list(node)}, got {reprlib.repr(value)}.")
@@ -330,24 +324,11 @@ def _numbers_in_json(data: Mapping[str, Any]) -> int:
 def space_from_json(data: Mapping[str, Any]) -> gymnasium.Space[Any]:
     """The Gymnasium space that `Space.to_json` described."""
     _require_few_numbers("the saved space", _numbers_in_json(data))  # Before it is allocated.
-    match data["type"]:
-        case "Dict":
-            return spaces.Dict([(key, space_from_json(child)) for key, child in data["items"]])
-        case "Tuple":
-            return spaces.Tuple([space_from_json(child) for child in data["items"]])
-        case "Box":
-            low, high = (
-                np.broadcast_to(np.array(data[end], object).astype(data["dtype"]), data["shape"])
-                for end in ("low", "high")
-            )
-            return spaces.Box(low.copy(), high.copy(), dtype=data["dtype"])
-        case "Discrete":
-            # Only later versions of Gymnasium take a dtype here.
-            dtype = {} if data["dtype"] == "int64" else {"dtype": data["dtype"]}
-            return spaces.Discrete(data["n"], start=data["start"], **dtype)
-        case "MultiDiscrete":
-            return spaces.MultiDiscrete(data["n"], dtype=data["dtype"], start=data["start"])
-        case "MultiBinary":
-            shape = data["shape"]
-            return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+    if data["type"] == "Dict":
+        return spaces.Dict([(key, space_from_json(child)) for key, child in data["items"]])
+    if data["type"] == "Tuple":
+        return spaces.Tuple([space_from_json(child) for child in data["items"]])
+    for space_type, kind in LEAF_TYPES.items():
+        if space_type.__name__ == data["type"]:
+            return kind.space_from_json(data)
     raise ValueError(f"unknown type of space {data['type']!r}")

@@ -13,7 +13,8 @@ import numpy as np
 from gymnasium import spaces
 
 from tropism.core.types import HostArray
-from tropism.spaces.leaf import LARGEST, WideBoxLeaf
+from tropism.spaces.box import needs_two_floats
+from tropism.spaces.leaf import LARGEST
 from tropism.spaces.space import Space
 from tropism.utils.errors import TropismError, TropismWarning, suggest
 
@@ -171,7 +172,7 @@ def _box(name: str, rows: HostArray) -> spaces.Box:
         return spaces.Box(0, 255, shape, np.uint8)
     exact = spaces.Box(-np.inf, np.inf, shape, np.float64)
     if rows.dtype.itemsize >= 4 and (abs(rows) > _LARGE).any():
-        if rows.dtype != np.float32 and WideBoxLeaf.suits(exact):
+        if rows.dtype != np.float32 and needs_two_floats(exact):
             return exact
         known = np.ma.masked_invalid(rows.astype(float))
         if np.any((known.ptp(0) > 0) & (known.std(0) < 1e-6 * abs(known.mean(0)))):

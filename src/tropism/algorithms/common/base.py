@@ -22,7 +22,6 @@ from tropism.nn.normalization import Normalizer
 from tropism.optim.optimizer import OPTIMIZERS, Optimizer
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
-from tropism.spaces.leaf import BoxLeaf
 from tropism.spaces.space import Problem
 from tropism.utils.errors import TropismError
 
@@ -157,7 +156,7 @@ def actor_for(
 def require_numbers(settings: Algorithm, problem: Problem, who: str) -> None:
     """Refuse an action that is not all bounded numbers."""
     for leaf in problem.actions.leaves:
-        if not isinstance(leaf, BoxLeaf):
+        if not leaf.continuous:
             raise TropismError(
                 f"{who} needs continuous actions, but {leaf.name} is {leaf.space}. Use SAC or PPO."
             )
@@ -166,11 +165,11 @@ def require_numbers(settings: Algorithm, problem: Problem, who: str) -> None:
 
 def require_bounds(settings: Algorithm, problem: Problem, who: str, remedy: str) -> None:
     """Refuse continuous actions that -1..1 cannot be stretched over."""
-    for leaf in problem.actions.leaves:
-        if isinstance(leaf, BoxLeaf) and not leaf.bounded:
+    for leaf in problem.actions.boxes.values():
+        if not leaf.bounded:
             raise TropismError(
                 f"{who} needs bounds on both sides of every number, but {leaf.name} is "
                 f"{leaf.space}. Give it bounds, or {remedy}."
             )
-        if isinstance(leaf, BoxLeaf) and not settings.scale_actions:
+        if not settings.scale_actions:
             raise TropismError(f"{who} acts within -1..1. Keep scale_actions on, or {remedy}.")

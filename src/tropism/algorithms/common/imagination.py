@@ -13,7 +13,7 @@ from tropism.core import randomness
 from tropism.core.moments import mean
 from tropism.core.types import Metrics, Scalar
 from tropism.data.trajectory import Trajectory
-from tropism.nn.distributions import Gaussian, standard_normal
+from tropism.nn.distributions import standard_normal
 from tropism.nn.dynamics import Dynamics, OutcomeScaler, beta_nll
 from tropism.nn.network import Inputs, reset_carry
 from tropism.policy.actor import Actor
@@ -62,7 +62,7 @@ class ModelBatch(eqx.Module):
         def advance(state: Any, key: PRNGKeyArray) -> tuple[Any, Any]:
             (memory, carry, inputs), (action_key, outcome_key) = state, randomness.split(key)
             memory, features = actor.backbone(memory, inputs)
-            pre_tanh = actor.head.output(features)  # type: ignore[attr-defined]
+            pre_tanh = actor.head.output(features)
             drawn = randomness.uniform(action_key, (len(pre_tanh), 2 * pre_tanh.shape[1]))
             action = jnp.tanh(pre_tanh) + noise_std * standard_normal(drawn)
             action += jax.lax.stop_gradient(action.clip(-1, 1) - action)
@@ -127,7 +127,7 @@ def _flat(tree: Any) -> Any:
 def _missed(parts: Any, happened: list[Array]) -> Array:
     """For each row, the mean squared error of the members' mean. A wrong choice counts as 1."""
     found = [
-        (part.mean.mean(0) - x) ** 2 if isinstance(part, Gaussian) else (part.mode() != x).mean(0)
+        (part.mode() != x).mean(0) if part.discrete else (part.mean.mean(0) - x) ** 2
         for part, x in zip(parts, happened, strict=False)
     ]
     return jnp.concatenate(found, -1).mean(-1)

@@ -19,7 +19,6 @@ from tropism.nn.network import Backbone, Inputs, Network, build_torso
 from tropism.nn.normalization import Normalizer
 from tropism.nn.q_head import ActionBranches, BranchValues, QHead
 from tropism.optim.optimizer import OptState, gradient
-from tropism.spaces.leaf import BoxLeaf
 from tropism.spaces.space import ActionSpace, Problem
 
 
@@ -40,7 +39,7 @@ class QCritic(eqx.Module):
         bare = network.replace(hidden=(), torso=None)
         self.backbone = Backbone(bare, problem.observations, keys[0])
         self.actions = problem.actions
-        numbers = sum(leaf.size for leaf in self.actions.leaves if isinstance(leaf, BoxLeaf))
+        numbers = int(self.actions.continuous.sum())
         built = [build_torso(network, self.backbone.size + numbers, k) for k in keys[1::2]]
         self.torsos = tuple(torso for torso, _ in built)
         options = ActionBranches(self.actions)
@@ -59,7 +58,7 @@ class QCritic(eqx.Module):
     ) -> list[tuple[Float[Array, "L N"], BranchValues]]:
         """For each estimate, `QHead.values` given the numbers of the action."""
         parts = zip(self.actions.leaves, self.actions.slices, strict=True)
-        numbers = [action[..., piece] for leaf, piece in parts if isinstance(leaf, BoxLeaf)]
+        numbers = [action[..., piece] for leaf, piece in parts if leaf.continuous]
         x = jnp.concatenate([features, *numbers], -1)
         keys = [None] * len(self.heads) if key is None else randomness.split(key, len(self.heads))
         return [

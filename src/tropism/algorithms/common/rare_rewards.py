@@ -25,8 +25,6 @@ from jaxtyping import Array, Bool, Float
 
 from tropism.core.types import HostArray
 from tropism.data.trajectory import Trajectory
-from tropism.nn.normalization import image_axis
-from tropism.spaces.leaf import BoxLeaf, DiscreteLeaf
 from tropism.spaces.space import ActionSpace, Problem
 
 _EVIDENCE = 4.5
@@ -66,17 +64,10 @@ class _Options(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _options(actions: ActionSpace) -> _Options:
-    each = [
-        x.counts.ravel()
-        if isinstance(x, DiscreteLeaf)
-        else [_BINS if isinstance(x, BoxLeaf) else 2] * x.size
-        for x in actions.leaves
-    ]
-    counts = np.concatenate(each)
+    counts = np.concatenate([leaf.option_counts(_BINS) for leaf in actions.leaves])
     element = np.repeat(np.arange(len(counts)), counts)
     value = np.arange(len(element)) - (counts.cumsum() - counts)[element]
-    continuous = np.concatenate([[isinstance(x, BoxLeaf)] * x.size for x in actions.leaves])
-    return _Options(element.astype(np.int32), value.astype(np.float32), continuous)
+    return _Options(element.astype(np.int32), value.astype(np.float32), actions.continuous)
 
 
 def option_count(actions: ActionSpace) -> int:
@@ -123,7 +114,7 @@ class RareRewards(eqx.Module):
         rows = 1 + len(options.element)
         columns = 2 + (1 + _LAGS) * len(options.element) + _CHECKERS
         columns += _FEATURES_PER_INPUT * (input_size + int(options.continuous.sum()))
-        images = any(image_axis(leaf) is not None for leaf in problem.observations.leaves)
+        images = any(leaf.image_axis is not None for leaf in problem.observations.leaves)
         if images or rows * columns > _MOST_CELLS:
             rows = columns = 0
         shapes = (rows, columns), (2, 2, rows, columns), (2, 2, rows)

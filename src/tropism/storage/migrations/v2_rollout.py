@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from tropism.core.types import HostArray
-from tropism.spaces.leaf import BoxLeaf
 from tropism.spaces.space import Space, space_from_json
 
 
@@ -31,7 +30,7 @@ def _widen_lanes(space: Space, count: int, arrays: dict[str, HostArray]) -> None
     """
     leaves = sorted(space.leaves, key=lambda leaf: leaf.name)
     for number, leaf in enumerate(leaves, count - 5 - len(leaves)):
-        if isinstance(leaf, BoxLeaf) and leaf.wide:
+        if leaf.name in space.boxes and space.boxes[leaf.name].wide:
             name = f"progress/lanes/{number}"
             arrays[name] = np.stack([arrays[name], np.zeros_like(arrays[name])], -1)
 

@@ -15,7 +15,6 @@ from tropism.core.flat import Flat
 from tropism.core.robust_moments import RobustMeanStd
 from tropism.core.types import HostArray
 from tropism.nn.normalization import FieldStatistics, Normalizer, Scaling
-from tropism.spaces.leaf import BoxLeaf
 from tropism.spaces.space import ActionSpace, Problem, Space, space_from_json
 from tropism.storage.naming import name_arrays
 
@@ -43,7 +42,7 @@ def agent(header: dict[str, Any], arrays: Arrays) -> None:
 
 def _widen_observations(space: Space, arrays: Arrays) -> None:
     """Stored observations of a wide field gain a remainder, which is 0."""
-    wide = {leaf.name for leaf in space.leaves if isinstance(leaf, BoxLeaf) and leaf.wide}
+    wide = {name for name, leaf in space.boxes.items() if leaf.wide}
     for name, array in arrays.items():
         found = re.search(r"(?:^|/)(?:next_)?observation/(.*)", name, re.DOTALL)
         if found and found[1] in wide:
@@ -52,7 +51,7 @@ def _widen_observations(space: Space, arrays: Arrays) -> None:
 
 def _normalizer(space: Space, prefix: str, arrays: Arrays) -> None:
     blank, fields = Normalizer.initial(space, enabled=True), []
-    for leaf in [leaf for leaf in space.leaves if isinstance(leaf, BoxLeaf)]:
+    for leaf in space.boxes.values():
         old = {x: arrays.pop(f"{prefix}statistics/{leaf.name}/{x}") for x in _MOMENTS}
         if leaf.name in blank.pixels:
             arrays.update({f"{prefix}pixels/{leaf.name}/{x}": old[x] for x in _MOMENTS})

@@ -12,7 +12,6 @@ from tropism.compat.tensorforce.arguments import Arguments, approximated, refusa
 from tropism.compat.tensorforce.specs import Interface
 from tropism.compat.tensorforce.translation.networks import network
 from tropism.compat.tensorforce.translation.parameters import Units, parameter
-from tropism.nn.normalization import image_axis
 from tropism.spaces.space import Space
 from tropism.utils.errors import TropismError
 from tropism.utils.parsing import read_count
@@ -95,7 +94,7 @@ class Translator:
             **{"activation": "tanh", "layer_norm": False, **shape.fields}
         )
         leaves = Space(self._interface.states.space).leaves
-        if shape.flattens and any(image_axis(leaf) is not None for leaf in leaves):
+        if shape.flattens and any(leaf.image_axis is not None for leaf in leaves):
             how = "a state that is shaped like an image gets convolutions before these layers"
             approximated("network", f"{how}, unless you specify and pass it flat")
         if shape.horizon is not None:
