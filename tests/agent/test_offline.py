@@ -43,7 +43,7 @@ def test_ppo_learns_from_its_own_recorded_episodes():
         agent.experience(tropism.record(policy, Cue(), episodes=128, seed=seed))
         agent.update()
     assert (agent.updates, Cue().score(agent)) == (4, 1)
-    with pytest.raises(TropismError, match="no replay"):
+    with pytest.raises(TropismError, match="takes no gradient_steps"):
         agent.update(gradient_steps=5)
 
 

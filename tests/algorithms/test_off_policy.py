@@ -14,12 +14,12 @@ from tests.support import SMALL, TWO, UNIT, Scripted, arrays, assert_same_arrays
 from tropism import DQN, SAC, TD3, Network
 from tropism.agent import update
 from tropism.algorithms.common.off_policy import (
-    ReplayBatch,
     add_to_replay,
     learn_from_replay,
     polyak_update,
     with_rewards,
 )
+from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.algorithms.sac import expected_value
 from tropism.core.schedules import ScheduleTable
 from tropism.data.sample import SequenceSample

@@ -19,7 +19,6 @@ from tropism.agent.offline import OfflineQueue
 from tropism.agent.saving import ResumeState
 from tropism.agent.selection import Selection, version
 from tropism.algorithms import Algorithm
-from tropism.algorithms.common.off_policy import OffPolicy
 from tropism.data.episodes import read_episodes
 from tropism.explain.conditions import Names
 from tropism.explain.rules import Explanation, Rules, rules_of
@@ -286,13 +285,13 @@ class Agent:
         learner, accumulator = self._learner, MetricsAccumulator()
         if gradient_steps is not None:
             gradient_steps = read_count("gradient_steps", gradient_steps)
-            if not isinstance(learner.algorithm, OffPolicy):
+            if not learner.algorithm.uses_replay:
                 raise TropismError(
-                    f"{type(learner.algorithm).__name__} has no replay, and learns from each "
-                    "episode once. Leave gradient_steps out, and set its epochs."
+                    f"{type(learner.algorithm).__name__} takes no gradient_steps, because its "
+                    "settings, such as epochs, fix how much an update learns. Leave it out."
                 )
         idle = not self._flush() and self.updates > 0
-        if isinstance(learner.algorithm, OffPolicy):
+        if learner.algorithm.uses_replay:
             self._offline_queue.rehearse(gradient_steps, int(idle), accumulator)
         elif self._offline_queue.waiting:
             self._require_no_pending_action("update")

@@ -1,12 +1,10 @@
 """What an agent needs of a device's memory."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from tropism.algorithms import Algorithm
-from tropism.algorithms.common.off_policy import OffPolicy
 from tropism.core.memory import Need, activation_bytes, bytes_of, require_room
 from tropism.data.buffers import split_buffers
 from tropism.data.trajectory import zero_trajectory
@@ -29,19 +27,12 @@ def require_memory(
         Need(2 * bytes_of(rest), "the networks", "network.hidden or network.recurrent_size"),
     ]
     step = 2 * bytes_of(row)
-    if isinstance(algorithm, OffPolicy):
-        slots = _batch_slots(algorithm) * bytes_of((row.observation, row.mask, row.action))
-        batch = slots + algorithm.batch_size * activation_bytes(rest)
+    if algorithm.uses_replay:
+        slots, steps = algorithm.batch_slots()
+        batch = slots * bytes_of((row.observation, row.mask, row.action))
+        batch += steps * activation_bytes(rest)
         needs.append(Need(batch, "a batch from the replay", "batch_size"))
     else:  # The whole rollout passes through a network.
         step += activation_bytes(rest)
     needs.append(Need(rollout * step, "a rollout", "envs, rollout_steps or update_every"))
     require_room(needs, device, runs)
-
-
-def _batch_slots(settings: OffPolicy) -> int:
-    """Return how many slots of the replay one gradient step reads."""
-    if not settings.network.recurrent:
-        return 2 * settings.batch_size
-    window = settings.burn_in + settings.sequence_length + settings.n_step
-    return math.ceil(settings.batch_size / settings.sequence_length) * window

@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from tropism.agent.learner import Learner
-from tropism.algorithms.common.off_policy import OffPolicy
-from tropism.algorithms.common.on_policy import OnPolicy
 from tropism.core import schedules
 from tropism.data.episodes import EpisodeBatch
 from tropism.data.trajectory import Trajectory, zero_trajectory
@@ -34,16 +32,16 @@ class OfflineQueue:
         learner = self._learner
         if schedules.unbound(learner.algorithm):
             raise TropismError(schedules.UNBOUND)
-        if not isinstance(learner.algorithm, OffPolicy):
+        if not learner.algorithm.uses_replay:
             self.waiting.append(recording)
             learner.steps += len(recording.steps.reward)
         else:
             rows = self._laid_out(recording)
             slots = learner.problem.envs * ((rows.valid.sum(0) + rows.first.sum(0)).max() + 1)
             slots += self._slots
-            if slots > learner.algorithm.replay_capacity:
+            if slots > (capacity := learner.state.replay.capacity):
                 raise TropismError(
-                    f"replay_capacity={learner.algorithm.replay_capacity} cannot hold the "
+                    f"replay_capacity={capacity} cannot hold the "
                     f"episodes since the last update. Raise it to at least {slots}, or give fewer."
                 )
             self._slots = slots
@@ -57,7 +55,7 @@ class OfflineQueue:
             rows = self._laid_out(EpisodeBatch.joined(self.waiting))
             self.waiting = []
             self._learner.steps -= int(rows.valid.sum())  # Each batch counts its own again.
-            whole = isinstance(self._learner.algorithm, OnPolicy)
+            whole = self._learner.algorithm.on_policy
             for batch in [rows] if whole else self._rollouts(rows):
                 self._feed(batch, accumulator, None)
 
@@ -65,9 +63,7 @@ class OfflineQueue:
         self, gradient_steps: int | None, least: int, accumulator: MetricsAccumulator
     ) -> None:
         """Learn from the replay. By default, as much as the new episodes have earned."""
-        learner, settings = self._learner, self._learner.algorithm
-        assert isinstance(settings, OffPolicy)
-        assert settings.gradient_steps is not None
+        learner, settings = self._learner, cast(Any, self._learner.algorithm)
         if not learner.state.replay.filled.any():
             if gradient_steps:
                 raise TropismError("The replay is empty. Give it episodes with agent.experience.")

@@ -8,7 +8,7 @@ from jaxtyping import PRNGKeyArray
 from tropism.algorithms.common import on_policy
 from tropism.algorithms.common.base import optimizer_for
 from tropism.algorithms.common.critic import Critic
-from tropism.core.moments import standardize
+from tropism.algorithms.common.on_policy import estimate_advantages
 from tropism.core.schedules import Fraction
 from tropism.core.types import Metrics
 from tropism.data.trajectory import Trajectory
@@ -33,6 +33,7 @@ class A2C(on_policy.OnPolicy):
         gae_lambda: * From 0, which trusts the critic, to 1, which gives the paper's n-step returns.
     """
 
+    search_space: ClassVar = {"rollout_steps": [5, 8, 16, 32]}
     default_rollout: ClassVar[tuple[int, int]] = (128, 8)
 
     epochs: on_policy.Epochs = 2
@@ -46,15 +47,12 @@ class A2C(on_policy.OnPolicy):
     def update(
         self, state: A2CState, rows: Trajectory, key: PRNGKeyArray
     ) -> tuple[A2CState, Metrics]:
-        actor, latest = on_policy.frozen_actor(self, state.actor, rows)
-        critic, batch = state.critic.assess(
-            actor.normalizer, rows, self.discount, self.gae_lambda, rescale=self.scale_rewards
-        )
+        actor, latest, critic, batch = estimate_advantages(self, state, rows, self.gae_lambda)
         critic, critic_slots, fit = on_policy.fit_critic(
             self, critic, state.critic_optimizer, actor.normalizer, batch, key
         )
         actor, actor_slots, metrics = on_policy.policy_gradient_step(
-            self, actor, state.actor_optimizer, rows, standardize(batch.advantage, rows.valid)
+            self, actor, state.actor_optimizer, rows, batch.advantage
         )
         state = A2CState(actor.with_normalizer(latest), critic, actor_slots, critic_slots)
         return state, {**metrics, **fit}

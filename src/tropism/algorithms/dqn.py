@@ -11,16 +11,17 @@ from jaxtyping import Array, PRNGKeyArray
 
 from tropism.algorithms.common import off_policy
 from tropism.algorithms.common.base import Values, actor_for, optimizer_for, require_bounds
-from tropism.algorithms.common.off_policy import ReplayBatch, Rescaling, State
+from tropism.algorithms.common.off_policy import Rescaling, State
+from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.core import randomness, schedules
-from tropism.core.schedules import Exponential, Fraction, Linear, Weight, now
+from tropism.core.schedules import Exponential, Fraction, Linear, Weight
 from tropism.core.settings import Positive
 from tropism.core.types import Metrics, Scalar
 from tropism.data.trajectory import Trajectory
 from tropism.nn.heads import UniformHead
 from tropism.nn.network import Backbone, Network
 from tropism.nn.q_head import ActionBranches, QHead
-from tropism.optim.optimizer import OptState, gradient
+from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
 from tropism.spaces.space import Problem
@@ -48,6 +49,7 @@ class DQN(off_policy.OffPolicy):
         bins: Cut each bounded number of the action into this many evenly spaced values.
     """
 
+    search_space: ClassVar = {"gradient_steps": [4, 8, 16, 32]}
     default_replay_ratio: ClassVar[float] = 0.25
 
     learning_rate: Weight = Exponential(1e-3, 1e-4, steps=100_000)
@@ -82,30 +84,24 @@ class DQN(off_policy.OffPolicy):
         exploration = Exploration(jnp.ones(()), None, None, uniform)
         actor = actor_for(self, problem, backbone, head, head_key, exploration)
         networks = DQNNetworks(actor, actor.parameters, optimizer_for(self).init(actor.parameters))
-        state = off_policy.initial_state(self, problem, networks)
-        return off_policy.set_exploration(self, state, random=self.epsilon)
+        return off_policy.initial_state(self, problem, networks)
 
-    def update(
-        self,
-        state: State[DQNNetworks],
-        rows: Trajectory,
-        key: PRNGKeyArray,
-        gradient_steps: Scalar = None,
-    ) -> tuple[State[DQNNetworks], Metrics]:
-        state = off_policy.add_to_replay(self, state, rows)
-        state, metrics = off_policy.learn_from_replay(
-            self, state, rows, self._step, key, gradient_steps
-        )
-        state = off_policy.set_exploration(self, state, random=self.epsilon)
-        return state, {**metrics, "epsilon": now(self.epsilon)}
+    def carry_sizes(self, networks: DQNNetworks) -> dict[str, int]:
+        return {"actor": networks.actor.backbone.carry_size}
+
+    def exploration_amounts(self) -> dict[str, Scalar]:
+        return {"random": self.epsilon}
+
+    def update(self, *arguments: Any, **keywords: Any) -> tuple[Any, Metrics]:
+        state, metrics = super().update(*arguments, **keywords)
+        return state, {**metrics, "epsilon": self.epsilon}
 
     def after_pretraining(self, state: State[DQNNetworks]) -> State[DQNNetworks]:
-        state = eqx.tree_at(lambda x: x.networks.target, state, state.networks.actor.parameters)
-        return off_policy.set_exploration(self, state, random=self.epsilon)
+        fitted = state.networks.actor.parameters
+        return self.set_exploration(eqx.tree_at(lambda x: x.networks.target, state, fitted))
 
     def values(self, state: State[DQNNetworks], rows: Trajectory) -> Values:
-        actor = state.networks.actor
-        assert isinstance(actor.head, QHead)
+        actor: Any = state.networks.actor
         features = actor.backbone.unroll_episodes(actor.normalizer, rows)
         estimate = actor.head.values(features)
         return off_policy.action_values(self, state, actor.head.options, estimate, rows)
@@ -114,7 +110,7 @@ class DQN(off_policy.OffPolicy):
         actor, target = off_policy.rescale_heads((networks.actor, networks.target), change)
         return dataclasses.replace(networks, actor=actor, target=target)
 
-    def _step(
+    def gradient_step(
         self, networks: DQNNetworks, batch: ReplayBatch, key: PRNGKeyArray
     ) -> tuple[DQNNetworks, Metrics, Array]:
         actor, sample = networks.actor, batch.sample
@@ -122,23 +118,20 @@ class DQN(off_policy.OffPolicy):
 
         def loss(parameters: Any) -> tuple[Array, Metrics]:
             features, _ = batch.features(parameters["backbone"], actor.normalizer, key=key)
-            options, (shared, tables) = (
-                parameters["head"].options,
-                parameters["head"].values(features),
-            )
+            options = parameters["head"].options
+            shared, tables = parameters["head"].values(features)
             value = shared + options.total(tables, sample.action)
             error = value - target
             cost = error**2 / 2 if self.huber is None else optax.huber_loss(error, delta=self.huber)
             total = batch.mean(batch.relevance(options, tables) * cost)
             return total, {"q_loss": total, "q_value": batch.mean(value), "error": error}
 
-        gradients, metrics = gradient(loss, actor.parameters)
-        parameters, slots, metrics["q_grad_norm"] = optimizer_for(self).step(
-            actor.parameters, gradients, networks.optimizer
+        parameters, slots, metrics = optimizer_for(self).minimize(
+            loss, actor.parameters, networks.optimizer, "q"
         )
-        followed = off_policy.polyak_update(self, networks.target, parameters, batch)
-        error = metrics.pop("error")
-        return DQNNetworks(actor.with_parameters(parameters), followed, slots), metrics, error
+        target_parameters = off_policy.polyak_update(self, networks.target, parameters, batch)
+        networks = DQNNetworks(actor.with_parameters(parameters), target_parameters, slots)
+        return networks, metrics, metrics.pop("error")
 
     def targets(self, networks: DQNNetworks, batch: ReplayBatch) -> Array:
         normalizer, sample, target = networks.actor.normalizer, batch.sample, networks.target

@@ -1,7 +1,7 @@
 """Proximal policy optimisation."""
 
 import dataclasses
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -10,14 +10,15 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from tropism.algorithms.common import on_policy
 from tropism.algorithms.common.base import optimizer_for
 from tropism.algorithms.common.critic import AdvantageBatch, Critic
-from tropism.core.moments import mean, standardize
+from tropism.algorithms.common.on_policy import estimate_advantages
+from tropism.core.moments import mean
 from tropism.core.pytrees import select
-from tropism.core.schedules import Fraction, Limit, Linear, Weight, now
+from tropism.core.schedules import Fraction, Limit, Linear, Weight
 from tropism.core.settings import AnyCase
 from tropism.core.types import Metrics, Scalar
 from tropism.data.trajectory import Trajectory
 from tropism.nn.distributions import Distribution
-from tropism.optim.optimizer import OptState, gradient
+from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
 from tropism.spaces.space import Problem
 
@@ -47,6 +48,12 @@ class PPO(on_policy.OnPolicy):
         value_clip: * Clip the critic's change per update, in standard deviations of the return.
     """
 
+    search_space: ClassVar = {
+        "gae_lambda": (0.5, 0.99),
+        "clip_range": (0.1, 0.4),
+        "epochs": (3, 20),
+    }
+
     learning_rate: Weight = Linear(1e-3, 3e-4, steps=200_000)
     gae_lambda: Fraction = 0.9
     objective: Annotated[Literal["clip", "kl"], AnyCase] = "clip"
@@ -64,11 +71,7 @@ class PPO(on_policy.OnPolicy):
     def update(
         self, state: PPOState, rows: Trajectory, key: PRNGKeyArray
     ) -> tuple[PPOState, Metrics]:
-        actor, latest = on_policy.frozen_actor(self, state.actor, rows)
-        critic, batch = state.critic.assess(
-            actor.normalizer, rows, self.discount, self.gae_lambda, rescale=self.scale_rewards
-        )
-        batch = dataclasses.replace(batch, advantage=standardize(batch.advantage, rows.valid))
+        actor, latest, critic, batch = estimate_advantages(self, state, rows, self.gae_lambda)
         old = actor.distribution(rows) if self.objective == "kl" else None
         state = dataclasses.replace(state, actor=actor, critic=critic)
         state, metrics = on_policy.over_minibatches(
@@ -94,13 +97,12 @@ class PPO(on_policy.OnPolicy):
         def actor_loss(parameters: Any) -> tuple[Array, Metrics]:
             return self._actor_loss(actor.with_parameters(parameters), batch, old, state.kl_weight)
 
-        gradients, metrics = gradient(actor_loss, actor.parameters)
-        parameters, actor_slots, metrics["policy_grad_norm"] = optimizer_for(self).step(
-            actor.parameters, gradients, state.actor_optimizer
+        parameters, actor_slots, metrics = optimizer_for(self).minimize(
+            actor_loss, actor.parameters, state.actor_optimizer, "policy"
         )
         stop = jnp.array(False)
         if self.max_kl is not None:
-            stop = metrics["approx_kl"] > now(self.max_kl)
+            stop = metrics["approx_kl"] > self.max_kl
             before = actor.parameters, state.actor_optimizer
             parameters, actor_slots = select(stop, before, (parameters, actor_slots))
 
@@ -132,10 +134,10 @@ class PPO(on_policy.OnPolicy):
             "policy_loss": -gain,
             "entropy": new.entropy(),
             "approx_kl": jnp.expm1(log_ratio) - log_ratio,
-            "clip_fraction": jnp.abs(ratio - 1) > now(self.clip_range),
+            "clip_fraction": jnp.abs(ratio - 1) > self.clip_range,
         }
         metrics = {name: mean(term, rows.valid) for name, term in terms.items()}
-        return metrics["policy_loss"] - now(self.entropy_weight) * metrics["entropy"], metrics
+        return metrics["policy_loss"] - self.entropy_weight * metrics["entropy"], metrics
 
 
 def clipped_objective(ratio: Array, advantage: Array, clip_range: Scalar) -> Array:

@@ -2,24 +2,31 @@
 
 import dataclasses
 import functools
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.algorithms.common import off_policy
-from tropism.algorithms.common.base import Values, actor_for, optimizer_for, require_bounds
-from tropism.algorithms.common.off_policy import ReplayBatch, Rescaling, State
+from tropism.algorithms.common.base import (
+    Algorithm,
+    Values,
+    actor_for,
+    optimizer_for,
+    require_bounds,
+)
+from tropism.algorithms.common.off_policy import Rescaling, State
 from tropism.algorithms.common.q_critic import QCritic, q_step, q_values
+from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.core import randomness
-from tropism.core.schedules import Fraction, Weight, now
+from tropism.core.schedules import Fraction, Weight
 from tropism.core.settings import Positive
-from tropism.core.types import Metrics, Scalar
+from tropism.core.types import Metrics
 from tropism.data.trajectory import Trajectory
 from tropism.nn.heads import ProductHead, UniformHead
 from tropism.nn.network import Backbone
-from tropism.optim.optimizer import OptState, gradient
+from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
 from tropism.spaces.space import Problem
@@ -50,6 +57,8 @@ class SAC(off_policy.OffPolicy):
         target_entropy_share: * For discrete parts, as a share of the most that the mask allows.
     """
 
+    search_space: ClassVar = {"initial_temperature": (0.02, 1.0)}
+
     initial_temperature: Positive = 0.2
     temperature_rate: Weight = 2e-3
     target_entropy: float = -1.0
@@ -71,24 +80,10 @@ class SAC(off_policy.OffPolicy):
         networks = SACNetworks(
             actor, critic, critic, start(actor.parameters), start(critic), log_temperature
         )
-        state = off_policy.initial_state(self, problem, networks, critic.backbone.carry_size)
-        return off_policy.set_exploration(self, state)
+        return off_policy.initial_state(self, problem, networks)
 
-    def update(
-        self,
-        state: State[SACNetworks],
-        rows: Trajectory,
-        key: PRNGKeyArray,
-        gradient_steps: Scalar = None,
-    ) -> tuple[State[SACNetworks], Metrics]:
-        state = off_policy.add_to_replay(self, state, rows, state.networks.critic.carries)
-        state, metrics = off_policy.learn_from_replay(
-            self, state, rows, self._step, key, gradient_steps
-        )
-        return off_policy.set_exploration(self, state), metrics
-
-    def after_pretraining(self, state: State[SACNetworks]) -> State[SACNetworks]:
-        return off_policy.set_exploration(self, state)
+    def for_gradients(self, steps: int, envs: int) -> Algorithm:
+        return super().for_gradients(steps, envs).replace(temperature_rate=0.0)
 
     def values(self, state: State[SACNetworks], rows: Trajectory) -> Values:
         return q_values(self, state, rows)
@@ -96,20 +91,16 @@ class SAC(off_policy.OffPolicy):
     def rescale_values(self, networks: SACNetworks, change: Rescaling) -> SACNetworks:
         critic, target = off_policy.rescale_heads((networks.critic, networks.target), change)
         # A temperature that is held fixed is meant in scaled rewards.
-        moved = jnp.where(now(self.temperature_rate) > 0, jnp.log(change.factor), 0.0)
+        moved = jnp.where(self.temperature_rate > 0, jnp.log(change.factor), 0.0)
         temperature = networks.log_temperature + moved
         return dataclasses.replace(
             networks, critic=critic, target=target, log_temperature=temperature
         )
 
-    def _step(
+    def gradient_step(
         self, networks: SACNetworks, batch: ReplayBatch, key: PRNGKeyArray
     ) -> tuple[SACNetworks, Metrics, Array]:
-        actor, sample, temperature = (
-            networks.actor,
-            batch.sample,
-            jnp.exp(networks.log_temperature),
-        )
+        actor, sample, temperature = networks.actor, batch.sample, jnp.exp(networks.log_temperature)
         normalizer, masks = actor.normalizer, sample.slots.mask
         noise_key, dropout_key = randomness.split(key)
         noise = randomness.uniform(noise_key, (2, *sample.reward.shape, actor.sample_noise_size))
@@ -137,11 +128,10 @@ class SAC(off_policy.OffPolicy):
             entropy = batch.mean(entropies.sum(-1))
             return total, {"policy_loss": total, "entropy": entropy, "excess": excess}
 
-        gradients, more = gradient(loss, actor.parameters)
-        parameters, actor_slots, more["policy_grad_norm"] = optimizer_for(self).step(
-            actor.parameters, gradients, networks.actor_optimizer
+        parameters, actor_slots, more = optimizer_for(self).minimize(
+            loss, actor.parameters, networks.actor_optimizer, "policy"
         )
-        cooling = now(self.temperature_rate) * more.pop("excess").clip(-1, 1)
+        cooling = self.temperature_rate * more.pop("excess").clip(-1, 1)
         networks = SACNetworks(
             actor.with_parameters(parameters),
             critic,
@@ -165,7 +155,7 @@ class SAC(off_policy.OffPolicy):
         for part in policy.groups:
             if part.discrete:
                 most += jnp.log(jnp.maximum(part.legal_counts, 1)).sum(-1)
-        discrete = now(self.target_entropy_share) * most
+        discrete = self.target_entropy_share * most
         return jnp.stack([jnp.full_like(most, self.target_entropy * numbers), discrete], -1)
 
 

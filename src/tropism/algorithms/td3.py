@@ -1,7 +1,7 @@
 """Twin delayed deep deterministic policy gradient."""
 
 import dataclasses
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import equinox as eqx
 import jax
@@ -9,19 +9,26 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from tropism.algorithms.common import off_policy
-from tropism.algorithms.common.base import Values, actor_for, optimizer_for, require_numbers
-from tropism.algorithms.common.off_policy import ReplayBatch, Rescaling, State
+from tropism.algorithms.common.base import (
+    Algorithm,
+    Values,
+    actor_for,
+    optimizer_for,
+    require_numbers,
+)
+from tropism.algorithms.common.off_policy import Rescaling, State
 from tropism.algorithms.common.q_critic import QCritic, q_step, q_values
+from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.core import randomness, schedules
 from tropism.core.devices import max_over_runs
-from tropism.core.schedules import Fraction, Weight, now
+from tropism.core.schedules import Fraction, Weight
 from tropism.core.settings import AnyCase, Count
 from tropism.core.types import Metrics, Scalar
 from tropism.data.trajectory import Trajectory
 from tropism.nn.distributions import standard_normal
 from tropism.nn.heads import TanhHead, UniformHead
 from tropism.nn.network import Backbone
-from tropism.optim.optimizer import OptState, gradient
+from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
 from tropism.spaces.space import Problem
@@ -57,6 +64,8 @@ class TD3(off_policy.OffPolicy):
             and Gu 2021, whose choice is 0.4).
     """
 
+    search_space: ClassVar = {"noise_std": (0.05, 0.5)}
+
     ddpg: bool = False
     policy_delay: Count = 2
     target_noise: Weight = 0.2
@@ -85,29 +94,18 @@ class TD3(off_policy.OffPolicy):
         networks = TD3Networks(
             actor, critic, actor.parameters, critic, start(actor.parameters), start(critic)
         )
-        state = off_policy.initial_state(self, problem, networks, critic.backbone.carry_size)
-        return self._explore(state)
+        return off_policy.initial_state(self, problem, networks)
 
-    def update(
-        self,
-        state: State[TD3Networks],
-        rows: Trajectory,
-        key: PRNGKeyArray,
-        gradient_steps: Scalar = None,
-    ) -> tuple[State[TD3Networks], Metrics]:
-        state = off_policy.add_to_replay(self, state, rows, state.networks.critic.carries)
-        state, metrics = off_policy.learn_from_replay(
-            self, state, rows, self._step, key, gradient_steps
-        )
-        return self._explore(state), metrics
-
-    def _explore(self, state: State[TD3Networks]) -> State[TD3Networks]:
+    def exploration_amounts(self) -> dict[str, Scalar]:
         correlation = {"correlation": self.noise_correlation} if self.noise == "ou" else {}
-        return off_policy.set_exploration(self, state, std=self.noise_std, **correlation)
+        return {"std": self.noise_std, **correlation}
+
+    def for_gradients(self, steps: int, envs: int) -> Algorithm:
+        return super().for_gradients(steps, envs).replace(policy_delay=1)
 
     def after_pretraining(self, state: State[TD3Networks]) -> State[TD3Networks]:
         fitted = state.networks.actor.parameters
-        return self._explore(eqx.tree_at(lambda x: x.networks.actor_target, state, fitted))
+        return self.set_exploration(eqx.tree_at(lambda x: x.networks.actor_target, state, fitted))
 
     def values(self, state: State[TD3Networks], rows: Trajectory) -> Values:
         return q_values(self, state, rows)
@@ -117,7 +115,7 @@ class TD3(off_policy.OffPolicy):
         critic, target = off_policy.rescale_heads(critics, change)
         return dataclasses.replace(networks, critic=critic, critic_target=target)
 
-    def _step(
+    def gradient_step(
         self, networks: TD3Networks, batch: ReplayBatch, key: PRNGKeyArray
     ) -> tuple[TD3Networks, Metrics, Array]:
         noise_key, dropout_key = randomness.split(key)
@@ -142,7 +140,7 @@ class TD3(off_policy.OffPolicy):
         action = actor["head"](batch.features(actor["backbone"], normalizer)[1], None).mode()
         if not self.ddpg:
             drawn = randomness.uniform(key, (*action.shape[:-1], 2 * action.shape[-1]))
-            noise = now(self.target_noise) * standard_normal(drawn)
+            noise = self.target_noise * standard_normal(drawn)
             action = (action + noise.clip(-_TARGET_NOISE_CLIP, _TARGET_NOISE_CLIP)).clip(-1, 1)
         return critic(critic.features(batch, normalizer)[1], action).min(0)
 
@@ -156,12 +154,11 @@ class TD3(off_policy.OffPolicy):
             value = critic(critic.features(batch, actor.normalizer)[0], action)[0]
             distance = batch.mean(((action - batch.sample.action) ** 2).mean(-1))
             size = jax.lax.stop_gradient(batch.mean(jnp.abs(value + batch.offset)))
-            total = now(self.cloning_weight) * size * distance - batch.mean(value)
+            total = self.cloning_weight * size * distance - batch.mean(value)
             return total, {"policy_loss": total}
 
-        gradients, metrics = gradient(loss, actor.parameters)
-        parameters, slots, metrics["policy_grad_norm"] = optimizer_for(self).step(
-            actor.parameters, gradients, networks.actor_optimizer
+        parameters, slots, metrics = optimizer_for(self).minimize(
+            loss, actor.parameters, networks.actor_optimizer, "policy"
         )
         targets = networks.actor_target, networks.critic_target
         targets = off_policy.polyak_update(self, targets, (parameters, critic), batch)

@@ -1,7 +1,7 @@
 """Trust region policy optimisation."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -10,11 +10,12 @@ from jaxtyping import Array, PRNGKeyArray
 
 from tropism.algorithms.a2c import A2C
 from tropism.algorithms.common import on_policy
-from tropism.algorithms.common.base import optimizer_for
+from tropism.algorithms.common.base import Algorithm, optimizer_for
 from tropism.algorithms.common.critic import Critic
+from tropism.algorithms.common.on_policy import estimate_advantages
 from tropism.core.flat import Flat
-from tropism.core.moments import mean, standardize
-from tropism.core.schedules import Fraction, Weight, now
+from tropism.core.moments import mean
+from tropism.core.schedules import Fraction, Weight
 from tropism.core.settings import Count
 from tropism.core.types import Metrics
 from tropism.data.minibatches import chunks
@@ -51,6 +52,8 @@ class TRPO(on_policy.OnPolicy):
         solver_steps: The most iterations of conjugate gradient.
     """
 
+    search_space: ClassVar = {"gae_lambda": (0.5, 0.99), "max_kl": (3e-3, 0.05)}
+
     gae_lambda: Fraction = 0.9
     max_kl: Weight = 0.01
     damping: Weight = 0.1
@@ -63,22 +66,20 @@ class TRPO(on_policy.OnPolicy):
     def update(
         self, state: TRPOState, rows: Trajectory, key: PRNGKeyArray
     ) -> tuple[TRPOState, Metrics]:
-        actor, latest = on_policy.frozen_actor(self, state.actor, rows)
-        critic, batch = state.critic.assess(
-            actor.normalizer, rows, self.discount, self.gae_lambda, rescale=self.scale_rewards
-        )
+        actor, latest, critic, batch = estimate_advantages(self, state, rows, self.gae_lambda)
         critic, slots, fit = on_policy.fit_critic(
             self, critic, state.critic_optimizer, actor.normalizer, batch, key
         )
-        data = rows, standardize(batch.advantage, rows.valid)
+        data = rows, batch.advantage
         actor, metrics = self._improve(
             actor, *chunks(data, min(self.chunk_length, len(rows.valid)))
         )
         return TRPOState(actor.with_normalizer(latest), critic, slots), {**metrics, **fit}
 
-    def as_gradient_method(self) -> A2C:
-        """At the present policy, A2C's objective has the same gradient."""
-        return A2C(**{field.name: getattr(self, field.name) for field in dataclasses.fields(A2C)})
+    def for_gradients(self, steps: int, envs: int) -> Algorithm:
+        """Return A2C's settings, whose objective has the same gradient at the present policy."""
+        shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(A2C)}
+        return A2C(**shared).for_gradients(steps, envs)
 
     def _improve(self, actor: Actor, rows: Trajectory, advantage: Array) -> tuple[Actor, Metrics]:
         weights = eqx.filter(actor.parameters, eqx.is_inexact_array)
@@ -97,7 +98,7 @@ class TRPO(on_policy.OnPolicy):
         def judge(new: Distribution) -> tuple[Array, Array]:
             """The objective and the divergence."""
             ratio = jnp.exp(on_policy.log_ratio(new.log_prob(rows.action), rows))
-            gain = ratio * advantage + now(self.entropy_weight) * new.entropy()
+            gain = ratio * advantage + self.entropy_weight * new.entropy()
             return mean(gain, rows.valid), mean(old.kl(new), rows.valid)
 
         # F = J'HJ, with J the network's Jacobian and H the divergence's Hessian in its outputs.
@@ -114,11 +115,11 @@ class TRPO(on_policy.OnPolicy):
             fisher, slope, damping=self.damping, iterations=self.solver_steps
         )
         # The solver makes direction.slope equal to direction.(F + damping).direction.
-        longest = direction * jnp.sqrt(2 * now(self.max_kl) / (direction @ slope + 1e-12))
+        longest = direction * jnp.sqrt(2 * self.max_kl / (direction @ slope + 1e-12))
 
         def attempt(search: Any) -> Any:
             after, kl = judge(moved(longest * _SHRINK ** search[0]).distribution(rows))
-            return search[0] + 1, (after > before) & (kl <= now(self.max_kl)), kl
+            return search[0] + 1, (after > before) & (kl <= self.max_kl), kl
 
         tries, found, kl = jax.lax.while_loop(
             lambda search: (search[0] < _BACKTRACKS) & ~search[1],

@@ -1,7 +1,6 @@
 """Value gradients through a learned model."""
 
 import dataclasses
-import functools
 from typing import Annotated, Any, ClassVar, Self
 
 import equinox as eqx
@@ -11,15 +10,22 @@ import pydantic
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.algorithms.common import off_policy
-from tropism.algorithms.common.base import Values, actor_for, optimizer_for, require_numbers
+from tropism.algorithms.common.base import (
+    Algorithm,
+    Values,
+    actor_for,
+    optimizer_for,
+    require_numbers,
+)
 from tropism.algorithms.common.critic import Critic
 from tropism.algorithms.common.imagination import ImaginedRollout, ModelBatch, prediction_errors
-from tropism.algorithms.common.off_policy import ReplayBatch, State
+from tropism.algorithms.common.off_policy import State
+from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.core import randomness
 from tropism.core.devices import max_over_runs
 from tropism.core.moments import RunningMeanStd
 from tropism.core.pytrees import zeros_like_result
-from tropism.core.schedules import Fraction, Weight, now
+from tropism.core.schedules import Fraction, Weight
 from tropism.core.settings import Count, Whole
 from tropism.core.types import Metrics, Scalar
 from tropism.data.returns import generalized_advantages
@@ -28,7 +34,7 @@ from tropism.nn.dynamics import Dynamics, OutcomeScaler
 from tropism.nn.heads import TanhHead, UniformHead
 from tropism.nn.layers import Dense
 from tropism.nn.network import Backbone, Inputs, Network
-from tropism.optim.optimizer import OptState, gradient
+from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
 from tropism.spaces.space import Problem
@@ -77,9 +83,15 @@ class ValueGradient(off_policy.OffPolicy):
         noise_std: * The noise on actions, real and imagined, where 1 is half their range.
     """
 
-    default_envs: ClassVar[int] = 1
+    search_space: ClassVar = {
+        "n_step": None,
+        "target_rate": None,
+        "horizon": (3, 20),
+        "noise_std": (0.1, 0.5),
+    }
+    default_envs: ClassVar = 1
     default_replay_ratio: ClassVar[float] = 8.0
-    reads_next_mask: ClassVar[bool] = False
+    reads_next_mask: ClassVar = False
 
     learning_rate: Weight = 2e-3
     network: Network = Network(activation="silu")
@@ -121,11 +133,24 @@ class ValueGradient(off_policy.OffPolicy):
         slots = [optimizer_for(self).init(x) for x in (actor.parameters, critic.parameters, model)]
         extremes = jnp.zeros(2, jnp.float32)
         networks = Networks(actor, critic, critic, model, changes, extremes, *slots)
-        carry_size = critic.backbone.carry_size + model.carry_size
-        return self.after_pretraining(off_policy.initial_state(self, problem, networks, carry_size))
+        return off_policy.initial_state(self, problem, networks)
 
-    def after_pretraining(self, state: State[Networks]) -> State[Networks]:
-        return off_policy.set_exploration(self, state, std=self.noise_std)
+    def carry_sizes(self, networks: Networks) -> dict[str, int]:
+        sizes = super().carry_sizes(networks)
+        return {"actor": sizes["actor"], "model": networks.model.carry_size} | sizes
+
+    def critic_carries(
+        self, networks: Any, carry: Array, inputs: Inputs, rows: Trajectory
+    ) -> Array:
+        own, other = jnp.split(carry, [networks.model.carry_size], -1)
+        own = networks.model.carries(own, inputs, rows.action, rows.first, rows.valid)
+        return jnp.concatenate([own, super().critic_carries(networks, other, inputs, rows)], -1)
+
+    def exploration_amounts(self) -> dict[str, Scalar]:
+        return {"std": self.noise_std}
+
+    def for_gradients(self, steps: int, envs: int) -> Algorithm:
+        return super().for_gradients(steps, envs).replace(policy_delay=1, model_lead=0)
 
     def values(self, state: State[Networks], rows: Trajectory) -> Values:
         critic, normalizer = state.networks.critic, state.networks.actor.normalizer
@@ -140,12 +165,8 @@ class ValueGradient(off_policy.OffPolicy):
         return dataclasses.replace(networks, critic=critic, target=target)
 
     def update(
-        self,
-        state: State[Networks],
-        rows: Trajectory,
-        key: PRNGKeyArray,
-        gradient_steps: Scalar = None,
-    ) -> tuple[State[Networks], Metrics]:
+        self, state: Any, rows: Trajectory, key: PRNGKeyArray, /, gradient_steps: Scalar = None
+    ) -> tuple[Any, Metrics]:
         networks = state.networks
         fresh = {}
         if gradient_steps is None:
@@ -153,33 +174,31 @@ class ValueGradient(off_policy.OffPolicy):
             fresh = prediction_errors(
                 networks.model, _units(self, state), carry, self._transformed(state, rows)
             )
-        state = off_policy.add_to_replay(self, state, rows, functools.partial(_carries, networks))
+        state = off_policy.add_to_replay(self, state, rows)
         found = _units(self, state).changes_in(rows)
         changes = {k: x.update(found[k], rows.valid) for k, x in networks.changes.items()}
         rewards = jnp.where(rows.valid, self._transformed(state, rows).reward, 0.0)
         rewards = jnp.append(rewards, networks.extremes)
         seen = changes, jnp.stack([rewards.min(), rewards.max()])
         state = eqx.tree_at(lambda x: (x.networks.changes, x.networks.extremes), state, seen)
-        step = functools.partial(self._step, _units(self, state))
         state, metrics = off_policy.learn_from_replay(
-            self, state, rows, step, key, gradient_steps, self.model_lead
+            self, state, rows, key, gradient_steps, self.model_lead, units=_units(self, state)
         )
-        return self.after_pretraining(state), {**metrics, **fresh}
+        return self.set_exploration(state), {**metrics, **fresh}
 
     def _transformed(self, state: State[Networks], rows: Trajectory) -> Trajectory:
         return rows.replace(reward=off_policy.transformed_rewards(self, state, rows))
 
-    def _step(
-        self, units: OutcomeScaler, networks: Networks, batch: ReplayBatch, key: PRNGKeyArray
+    def gradient_step(
+        self, networks: Networks, batch: ReplayBatch, key: PRNGKeyArray, units: Any = None
     ) -> tuple[Networks, Metrics, Array]:
         def loss(model: Dynamics) -> tuple[Array, Metrics]:
             model_loss, error = ModelBatch(model, units, batch).model_loss()
             total = model_loss + self._prior(model, units) / model.members
             return total, {"model_loss": model_loss, "error": error}
 
-        gradients, metrics = gradient(loss, networks.model)
-        model, slots, metrics["model_grad_norm"] = optimizer_for(self).step(
-            networks.model, gradients, networks.model_optimizer
+        model, slots, metrics = optimizer_for(self).minimize(
+            loss, networks.model, networks.model_optimizer, "model"
         )
         networks = dataclasses.replace(networks, model=model, model_optimizer=slots)
         number, delay = max_over_runs(batch.number), self.policy_delay
@@ -197,13 +216,13 @@ class ValueGradient(off_policy.OffPolicy):
     def _prior(self, module: Any, units: OutcomeScaler) -> Scalar:
         layers = jax.tree.leaves(module, lambda node: isinstance(node, Dense))
         size = sum((x.weight**2).sum() for x in layers if isinstance(x, Dense))
-        return now(self.prior_weight) * size / jnp.maximum(units.rewards.count, 1)
+        return self.prior_weight * size / jnp.maximum(units.rewards.count, 1)
 
     def returns(
         self, rollout: ImaginedRollout, values: Float[Array, "H+1 N"]
     ) -> tuple[Array, Array]:
         """For each imagined step, its return, and the discounted chance of having come so far."""
-        no, going = jnp.zeros(rollout.reward.shape, bool), now(self.discount) * (1 - rollout.ends)
+        no, going = jnp.zeros(rollout.reward.shape, bool), self.discount * (1 - rollout.ends)
         steps = rollout.reward, values[:-1], values[1:], no, no, ~no
         returns = values[:-1] + generalized_advantages(*steps, going, self.trace_decay)
         reached = jnp.cumprod(jnp.concatenate([rollout.weight[None], going[:-1]]), 0)
@@ -214,20 +233,22 @@ class ValueGradient(off_policy.OffPolicy):
     ) -> tuple[Networks, Metrics]:
         """A step of the policy and of the critic, on the same imagined rollouts."""
         actor, critic, target = networks.actor, networks.critic, networks.target
-        (dream_key, dropout_key), step = randomness.split(key), optimizer_for(self).step
+        dream_key, dropout_key = randomness.split(key)
         unit = world.units.rewards.std if self.scale_rewards else 1.0
 
         def policy_loss(parameters: Any) -> tuple[Array, Any]:
             trial = actor.with_parameters(parameters)
-            rollout = world.imagine(trial, self.horizon, now(self.noise_std), dream_key)
+            rollout = world.imagine(trial, self.horizon, self.noise_std, dream_key)
             returns, weight = self.returns(rollout, world.values(networks.target, rollout))
             loss = _average(_SATURATION * rollout.saturation - returns / unit, weight)
-            return loss + self._prior(parameters, world.units), (rollout, returns, weight)
+            return loss + self._prior(parameters, world.units), {"seen": (rollout, returns, weight)}
 
-        gradients, (rollout, returns, weight) = gradient(policy_loss, actor.parameters)
-        parameters, actor_slots, norm = step(actor.parameters, gradients, networks.actor_optimizer)
+        parameters, actor_slots, more = optimizer_for(self).minimize(
+            policy_loss, actor.parameters, networks.actor_optimizer, "policy"
+        )
+        rollout, returns, weight = more.pop("seen")
         # Unbounded, a critic that is wrong far from the data would go on learning from itself.
-        returns = returns.clip(*networks.extremes / jnp.maximum(1 - now(self.discount), 1e-6))
+        returns = returns.clip(*networks.extremes / jnp.maximum(1 - self.discount, 1e-6))
         if self.scale_rewards:
             critic = critic.rescaled(returns, weight > 0.01)
             target = target.in_scale(critic.scale)
@@ -237,9 +258,8 @@ class ValueGradient(off_policy.OffPolicy):
             total = _average(((values - returns) / critic.scale.std) ** 2 / 2, weight)
             return total, {"value_loss": total}
 
-        gradients, metrics = gradient(critic_loss, critic.parameters)
-        fitted, critic_slots, metrics["value_grad_norm"] = step(
-            critic.parameters, gradients, networks.critic_optimizer
+        fitted, critic_slots, metrics = optimizer_for(self).minimize(
+            critic_loss, critic.parameters, networks.critic_optimizer, "value"
         )
         followed = off_policy.polyak_update(self, target.parameters, fitted, world.batch)
         networks = dataclasses.replace(
@@ -251,7 +271,7 @@ class ValueGradient(off_policy.OffPolicy):
             critic_optimizer=critic_slots,
         )
         value = _average(returns[0], weight[0])
-        return networks, {**metrics, "policy_grad_norm": norm, "value": value}
+        return networks, {**metrics, **more, "value": value}
 
 
 def _units(settings: ValueGradient, state: State[Networks]) -> OutcomeScaler:
@@ -263,14 +283,3 @@ def _units(settings: ValueGradient, state: State[Networks]) -> OutcomeScaler:
 
 def _average(x: Array, weight: Array) -> Array:
     return (weight * x).sum() / jnp.maximum(weight.sum(), 1e-6)
-
-
-def _carries(networks: Networks, carry: Array, inputs: Inputs, rows: Trajectory) -> Array:
-    """The model's, and then the critic's."""
-    model, backbone, flags = networks.model, networks.critic.backbone, (rows.first, rows.valid)
-    own, other = jnp.split(carry, [model.carry_size], -1)
-    after = (
-        model.carries(own, inputs, rows.action, *flags),
-        backbone.unroll(other, inputs, *flags)[0],
-    )
-    return jnp.concatenate(after, -1)

@@ -42,7 +42,8 @@ class VPG(on_policy.OnPolicy):
         longest_episode: An episode that has waited for this many steps counts as truncated.
     """
 
-    buffer_setting: ClassVar[str] = "longest_episode"
+    search_space: ClassVar = {"learning_rate": (5e-4, 2e-2)}
+    buffer_setting: ClassVar = "longest_episode"
 
     learning_rate: Weight = 5e-3
     epochs: on_policy.Epochs = 4

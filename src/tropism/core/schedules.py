@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from jax.typing import ArrayLike
 
 from tropism.core.flattened import TreeDef, intern_treedef
 from tropism.core.settings import Positive, Settings
-from tropism.core.types import Scalar
 from tropism.utils.errors import TropismError, suggest
 from tropism.utils.literals import read_value
 from tropism.utils.parsing import read_count
@@ -106,15 +105,16 @@ def _within(low: float, high: float, wording: str) -> pydantic.PlainValidator:
     return pydantic.PlainValidator(validate)
 
 
-Fraction = Annotated[float | Schedule, _within(0, 1, "between 0 and 1")]
-Weight = Annotated[float | Schedule, _within(0, math.inf, "0 or more")]
-
-Limit = Annotated[float | Schedule, _within(math.ulp(0), math.inf, "above 0, or None for no limit")]
-
-
-def now(setting: float | Schedule) -> Scalar:
-    """Tells a type checker that `ScheduleTable.at` has been applied, so the setting is a number."""
-    return setting
+if TYPE_CHECKING:  # In `init` and `update` these settings are numbers, and elsewhere may not be.
+    Fraction = Any
+    Weight = Any
+    Limit = Any
+else:
+    Fraction = Annotated[float | Schedule, _within(0, 1, "between 0 and 1")]
+    Weight = Annotated[float | Schedule, _within(0, math.inf, "0 or more")]
+    Limit = Annotated[
+        float | Schedule, _within(math.ulp(0), math.inf, "above 0, or None for no limit")
+    ]
 
 
 def clipped(setting: float | Schedule, low: float = 0.0, high: float = math.inf) -> Any:

@@ -85,23 +85,8 @@ def gradients(agent: Agent, episodes: Any) -> Gradients:
 
 def _twin(learner: Learner, length: int, columns: int) -> Learner:
     """A learner with the same networks, whose update takes one batch and holds them still."""
-    settings = learner.algorithm.as_gradient_method()
-    changes = {
-        "optimizer": _noting,
-        "max_grad_norm": None,
-        "epochs": 1,
-        "minibatch_size": 2 * length * columns,
-        "warmup_steps": 0,
-        "update_every": 1,
-        "gradient_steps": 1,
-        "replay_capacity": columns * (2 * length + 3),
-        "priority_exponent": None,
-        "target_rate": 0.0,
-        "temperature_rate": 0.0,
-        "policy_delay": 1,
-        "model_lead": 0,
-    }
-    settings = settings.replace(**{k: x for k, x in changes.items() if hasattr(settings, k)})
+    settings = learner.algorithm.for_gradients(length, columns)
+    settings = settings.replace(optimizer=_noting, max_grad_norm=None)
     problem = dataclasses.replace(learner.problem, envs=columns)
     twin = dataclasses.replace(learner, requested=settings, problem=problem)
     buffers, fresh = split_buffers(twin.initial_state())

@@ -7,38 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tropism.algorithms import Algorithm
-from tropism.algorithms.a2c import A2C
-from tropism.algorithms.common.off_policy import OffPolicy
-from tropism.algorithms.common.on_policy import OnPolicy
-from tropism.algorithms.dqn import DQN
-from tropism.algorithms.ppo import PPO
-from tropism.algorithms.sac import SAC
-from tropism.algorithms.td3 import TD3
-from tropism.algorithms.trpo import TRPO
-from tropism.algorithms.value_gradient import ValueGradient
-from tropism.algorithms.vpg import VPG
 from tropism.core.settings import Settings
 from tropism.utils.errors import TropismError
-
-_BUILT_IN: dict[type, dict[str, Any]] = {
-    Algorithm: {"learning_rate": (1e-4, 5e-3), "discount": [0.9, 0.95, 0.98, 0.99, 0.995]},
-    OnPolicy: {"entropy_weight": (1e-4, 0.05)},
-    PPO: {"gae_lambda": (0.5, 0.99), "clip_range": (0.1, 0.4), "epochs": (3, 20)},
-    TRPO: {"gae_lambda": (0.5, 0.99), "max_kl": (3e-3, 0.05)},
-    A2C: {"rollout_steps": [5, 8, 16, 32]},
-    VPG: {"learning_rate": (5e-4, 2e-2)},
-    OffPolicy: {"batch_size": [64, 128, 256], "target_rate": (2e-3, 0.1), "n_step": [1, 3, 5]},
-    DQN: {"gradient_steps": [4, 8, 16, 32]},
-    SAC: {"initial_temperature": (0.02, 1.0)},
-    TD3: {"noise_std": (0.05, 0.5)},
-    ValueGradient: {
-        "n_step": None,
-        "target_rate": None,
-        "horizon": (3, 20),
-        "noise_std": (0.1, 0.5),
-    },
-}
-"""An algorithm has those of all its classes, but for what a nearer one changes or sets to None."""
 
 _FORM = (
     "Give a list of choices, a range as (low, high), or {'low': ..., 'high': ..., 'log': ...}. "
@@ -82,7 +52,7 @@ class SearchSpace:
 
     def __init__(self, base: Algorithm, given: Mapping[str, Any] | None) -> None:
         if given is None:
-            merged = [_BUILT_IN.get(kind, {}) for kind in reversed(type(base).__mro__)]
+            merged = [vars(kind).get("search_space", {}) for kind in reversed(type(base).__mro__)]
             given = {name: x for part in merged for name, x in part.items()}
             own = _changed(base)
             given = {name: x for name, x in given.items() if x is not None and name not in own}

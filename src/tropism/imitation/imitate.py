@@ -12,12 +12,10 @@ import numpy as np
 
 from tropism.agent.agent import Agent
 from tropism.algorithms import Algorithm
-from tropism.algorithms.common import off_policy
 from tropism.algorithms.common.critic import Critic
 from tropism.algorithms.common.q_critic import QCritic
 from tropism.algorithms.common.rewards import RewardTransform
 from tropism.core.devices import in_float32
-from tropism.core.schedules import now
 from tropism.data.buffers import join_buffers, split_buffers
 from tropism.data.episodes import EpisodeBatch, read_episodes
 from tropism.data.trajectory import Trajectory
@@ -94,9 +92,7 @@ def imitate(
     if recording.rewarded:
         critic_steps = math.ceil(steps * _CRITIC_STEPS / _STEPS)
         data = dataclasses.replace(data, recording=transformed)
-        critic_fitter = CriticFitter(
-            data, actor, float(now(settings.discount)), critic_steps, random
-        )
+        critic_fitter = CriticFitter(data, actor, float(settings.discount), critic_steps, random)
         state = _valued(settings, state, critic_fitter)
         actor = critic_fitter.q_network() if actor.head.outputs_q_values else actor
         report["explained_variance"] = critic_fitter.explained_variance
@@ -201,8 +197,7 @@ def _with_rewards(
         rewards = _seen(rewards.regroup(1), actor, recording.to_trajectory(1)).regroup(envs)
     if recording.rewarded and settings.scale_rewards:
         steps = steps.replace(reward=np.asarray(rewards(steps.reward, steps.action)))
-    count = max(rewards.statistics.steps, getattr(settings, "warmup_steps", 0))
-    rewards = rewards.with_steps(count)
+    rewards = settings.end_warmup(rewards)
     state = jax.tree.map(lambda x: rewards if is_transform(x) else x, state, is_leaf=is_transform)
     return state, recording._replace(steps=steps)
 
@@ -215,8 +210,7 @@ def _seen(rewards: RewardTransform, actor: Actor, rows: Trajectory) -> RewardTra
 
 def _valued(settings: Algorithm, state: Any, critic_fitter: CriticFitter) -> Any:
     """The state with its critic fitted, and any target network as a copy of it."""
-    if isinstance(settings, off_policy.OffPolicy):
-        critic_fitter.unit = float(off_policy.reward_unit(settings, state))
+    critic_fitter.unit = float(settings.reward_unit(state))
 
     def is_critic(node: Any) -> bool:
         return isinstance(node, Critic | QCritic)

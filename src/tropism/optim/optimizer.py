@@ -15,7 +15,6 @@ from tropism.core.types import Scalar
 from tropism.optim.sign import add_sign, power_sign
 
 Parameters = TypeVar("Parameters")
-Notes = TypeVar("Notes")
 Factory = Callable[[Any], optax.GradientTransformation]
 OptState = dict[str, Any]
 """An optimiser's state: each slot is an array, or a tree shaped like the parameters."""
@@ -32,14 +31,6 @@ OPTIMIZERS: dict[str, Factory] = {
 
 _SLOT_NAMES = {"count": "steps", "mu": "mean", "nu": "square", "sum_of_squares": "total_square"}
 """Ours for Optax's. Saved files use ours, so a rename in Optax changes only this table."""
-
-
-def gradient(
-    loss: Callable[[Parameters], tuple[Array, Notes]], parameters: Parameters
-) -> tuple[Parameters, Notes]:
-    """The gradient of a function that returns a loss and metrics, and those metrics."""
-    (_, metrics), gradients = eqx.filter_value_and_grad(loss, has_aux=True)(parameters)
-    return gradients, metrics
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +60,17 @@ class Optimizer:
         if isinstance(updates, Flat):
             updates = updates.tree()
         return eqx.apply_updates(parameters, updates), _to_slots(state, trainable)[0], norm
+
+    def minimize(
+        self, loss: Callable[[Any], tuple[Array, Any]], parameters: Any, state: OptState, name: str
+    ) -> tuple[Any, OptState, dict[str, Any]]:
+        """Take one gradient step on a function that returns a loss and a dict of metrics.
+
+        The metrics come back with the norm of the gradient, as `{name}_grad_norm`.
+        """
+        (_, metrics), gradients = eqx.filter_value_and_grad(loss, has_aux=True)(parameters)
+        parameters, state, norm = self.step(parameters, gradients, state)
+        return parameters, state, {**metrics, f"{name}_grad_norm": norm}
 
     def _view(self, tree: Any) -> Any:
         """The named optimisers treat every number alike. A user's may need to see the layers."""

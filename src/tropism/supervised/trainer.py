@@ -20,7 +20,7 @@ from tropism.core.devices import in_float32
 from tropism.core.static import Static
 from tropism.nn.normalization import Normalizer
 from tropism.nn.tree import Tree
-from tropism.optim.optimizer import Factory, Optimizer, OptState, gradient
+from tropism.optim.optimizer import Factory, Optimizer, OptState
 from tropism.supervised.penalties import Traffic, TreePenalties, penalty
 from tropism.supervised.predictor import Examples, Loss, Predictor
 from tropism.utils.errors import TropismError
@@ -134,19 +134,16 @@ def _steps(
                 loss, batches.take(i), dropout
             )
             if shaping is None or traffic is None:
-                return value, (value, traffic)
+                return value, {"loss": value, "traffic": traffic}
             averaged = traffic.update(reach)
-            return value + penalty(parameters["output"], averaged, shaping, done[i]), (
-                value,
-                averaged,
-            )
+            penalized = value + penalty(parameters["output"], averaged, shaping, done[i])
+            return penalized, {"loss": value, "traffic": averaged}
 
-        gradients, noted = gradient(objective, predictor.parameters)
-        value, averaged = noted
         rate = first_rate * (_LAST_RATE + (1 - _LAST_RATE) * (1 + jnp.cos(np.pi * done[i])) / 2)
         stepper = Optimizer(optimizer.value, rate, _MAX_GRAD_NORM)
-        parameters, slots, _ = stepper.step(predictor.parameters, gradients, slots)
-        return _State(predictor.with_parameters(parameters), slots, averaged), total + value
+        parameters, slots, found = stepper.minimize(objective, predictor.parameters, slots, "fit")
+        state = _State(predictor.with_parameters(parameters), slots, found["traffic"])
+        return state, total + found["loss"]
 
     return jax.lax.fori_loop(0, count, step, (state, jnp.zeros((), jnp.float32)))
 

@@ -10,7 +10,6 @@ from tropism.agent.checkpointer import Checkpointer, read_best
 from tropism.agent.learner import Learner
 from tropism.agent.saving import ResumeState
 from tropism.agent.selection import Selection
-from tropism.algorithms.common.off_policy import OffPolicy
 from tropism.envs.factory import CompiledEnvs
 from tropism.metrics.accumulator import ROW_STEPS, EpisodeWindow, MetricsAccumulator
 from tropism.metrics.significance import exceeds
@@ -43,7 +42,7 @@ class PolicySelector:
     ) -> None:
         self._agent, self._learner, self._config = agent, agent._learner, config
         learner = agent._learner
-        self._fast = isinstance(envs, CompiledEnvs) and not isinstance(learner.algorithm, OffPolicy)
+        self._fast = isinstance(envs, CompiledEnvs) and not learner.algorithm.uses_replay
         spacing = _COMPILED_STRETCH if self._fast else 0
         self.candidates = Candidates(learner, agent.selection, spacing)
         self.candidates.longest = agent._longest

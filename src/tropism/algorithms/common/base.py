@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from tropism.algorithms.common.rewards import RewardTransform
 from tropism.core.schedules import Fraction, Limit, Weight
 from tropism.core.settings import Positive, Settings, one_of
-from tropism.core.types import Metrics
+from tropism.core.types import Metrics, Scalar
 from tropism.data.buffers import map_buffers
 from tropism.data.trajectory import Trajectory
 from tropism.nn.heads import Head
@@ -74,6 +74,15 @@ class Algorithm(Settings, abc.ABC):
     """The setting to name when its stored experience does not fit in memory."""
     reads_next_mask: ClassVar[bool] = False
     """Whether its targets depend on which actions are legal after a step."""
+    uses_replay: ClassVar[bool] = False
+    """Whether it learns from `state.replay`, for as many `gradient_steps` as `update` is given."""
+    on_policy: ClassVar[bool] = False
+    """Whether recorded episodes must reach it in one update, before the policy changes."""
+    search_space: ClassVar[dict[str, Any]] = {
+        "learning_rate": (1e-4, 5e-3),
+        "discount": [0.9, 0.95, 0.98, 0.99, 0.995],
+    }
+    """What `tune` varies by default. A subclass adds to this, and removes an entry with None."""
 
     learning_rate: Weight = 1e-3
     discount: Fraction = 0.99
@@ -128,9 +137,23 @@ class Algorithm(Settings, abc.ABC):
         options = {name: x + lacking[..., None, None] for name, x in values.options.items()}
         return Values(values.value + lacking, options)
 
-    def as_gradient_method(self) -> "Algorithm":
-        """For `gradients`: settings that give every network's gradient to the optimiser."""
-        return self
+    def reward_unit(self, state: Any) -> Scalar:
+        """Return the reward that the Q-values count as 1."""
+        return 1.0
+
+    def end_warmup(self, rewards: RewardTransform) -> RewardTransform:
+        """Return the statistics with enough steps counted that no warm-up remains."""
+        return rewards
+
+    def batch_slots(self) -> tuple[int, int]:
+        """Return the replay slots that a gradient step reads, and the steps that it learns from."""
+        return 0, 0
+
+    def for_gradients(self, steps: int, envs: int) -> "Algorithm":
+        """Return settings whose update passes one batch of this shape to the optimiser once."""
+        if not hasattr(self, "replay_capacity"):
+            return self
+        return self.replace(replay_capacity=envs * (2 * steps + 3))
 
 
 def optimizer_for(settings: Algorithm) -> Optimizer:

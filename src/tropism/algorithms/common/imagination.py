@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.algorithms.common.critic import Critic
-from tropism.algorithms.common.off_policy import ReplayBatch
+from tropism.algorithms.common.replay_batch import Pick, ReplayBatch
 from tropism.core import randomness
 from tropism.core.moments import mean
 from tropism.core.types import Metrics, Scalar
@@ -55,7 +55,7 @@ class ModelBatch(eqx.Module):
         """Each rollout stays with one member. All of it can be differentiated by the actor."""
         model, units, batch = self.model, self.units, self.batch
         rows = batch.sample.rows
-        remembered = _flat(batch.carries(actor.backbone, units.normalizer))
+        remembered = _flat(batch.backbone_carries("actor", actor.backbone, units.normalizer))
         seen, weight = _flat((units.normalizer(rows.observation), rows.valid * batch.weight))
         start, weight = self._dealt(((remembered, self._carries(), seen), weight))
 
@@ -79,21 +79,20 @@ class ModelBatch(eqx.Module):
     def values(
         self, critic: Critic, rollout: ImaginedRollout, key: PRNGKeyArray | None = None
     ) -> Float[Array, "H+1 N"]:
-        stored = self.batch.carries(critic.backbone, self.units.normalizer, critic=True)
+        stored = self.batch.backbone_carries("critic", critic.backbone, self.units.normalizer)
         carry = self._dealt(_flat(stored))
         valid = jnp.ones((len(rollout.reward) + 1, len(carry)), bool)
         return critic.value(critic.backbone.unroll(carry, rollout.inputs, ~valid, valid, key)[1])
 
     def _carries(self) -> Array:
-        """The model's, before each step. They are as large as the critic's, which come last."""
-        model, size = self.model, self.model.carry_size
+        """Return the model's carry before each step."""
 
-        def unroll(carry: Array, slots: Any, exists: Array) -> Array:
+        def unroll(carry: Array, pick: Pick) -> Array:
+            slots, exists = pick((self.batch.sample.slots, self.batch.sample.exists))
             inputs = self.units.normalizer(slots.observation)
-            return model.carries(carry, inputs, slots.action, slots.first, exists)
+            return self.model.carries(carry, inputs, slots.action, slots.first, exists)
 
-        stored = self.batch.sample.slots.carry[0]
-        return _flat(self.batch.recall(stored[:, stored.shape[1] - 2 * size :][:, :size], unroll))
+        return _flat(self.batch.carries("model", unroll))
 
     def _dealt(self, tree: Any) -> Any:
         """With the first rows repeated, until every member can take as many."""

@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import equinox as eqx
@@ -13,20 +12,19 @@ import pydantic
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from tropism.algorithms.common.base import Algorithm, Values
+from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.algorithms.common.rewards import RewardTransform
 from tropism.core import randomness
 from tropism.core.devices import max_over_runs
-from tropism.core.flat import Flat
-from tropism.core.moments import mean
+from tropism.core.flat import Flat, consecutive
 from tropism.core.pytrees import zeros_like_result
-from tropism.core.schedules import Exponential, Fraction, Limit, Weight, now
+from tropism.core.schedules import Exponential, Fraction, Limit, Weight
 from tropism.core.settings import Count, Whole
 from tropism.core.types import Metrics, Scalar
 from tropism.data.replay import Replay, Transitions
 from tropism.data.sample import SequenceSample
 from tropism.data.trajectory import Trajectory
-from tropism.nn.network import Backbone, Inputs, Network, reset_carry
-from tropism.nn.normalization import Normalizer
+from tropism.nn.network import Inputs, Network
 from tropism.nn.q_head import ActionBranches, BranchValues, QHead
 from tropism.nn.tree import LEAF_GAIN, Tree
 from tropism.policy.actor import Actor
@@ -58,8 +56,14 @@ class OffPolicy(Algorithm):
         burn_in: With a memory, the steps before a sequence that only refresh its stored carry.
     """
 
-    default_envs: ClassVar[int] = 4
-    reads_next_mask: ClassVar[bool] = True
+    search_space: ClassVar = {
+        "batch_size": [64, 128, 256],
+        "target_rate": (2e-3, 0.1),
+        "n_step": [1, 3, 5],
+    }
+    uses_replay: ClassVar = True
+    default_envs: ClassVar = 4
+    reads_next_mask: ClassVar = True
     default_replay_ratio: ClassVar[float] = 1.0
     """Gradient steps per environment step. With a memory it is a quarter of this."""
 
@@ -93,11 +97,68 @@ class OffPolicy(Algorithm):
     def rollout_length(self, envs: int) -> int:
         return -(-self.update_every // envs)
 
-    @abc.abstractmethod
     def update(
         self, state: Any, rows: Trajectory, key: PRNGKeyArray, /, gradient_steps: Scalar = None
     ) -> tuple[Any, Metrics]:
-        """With `gradient_steps` it takes that many, whatever the rows and the warm-up."""
+        """Store the rows, and take the gradient steps that they earn, or else `gradient_steps`."""
+        state = add_to_replay(self, state, rows)
+        state, metrics = learn_from_replay(self, state, rows, key, gradient_steps)
+        return self.set_exploration(state), metrics
+
+    @abc.abstractmethod
+    def gradient_step(
+        self, networks: Any, batch: ReplayBatch, key: PRNGKeyArray
+    ) -> tuple[Any, Metrics, Float[Array, "L N"]]:
+        """Return the new networks, the metrics, and the error by which to prioritise each step."""
+
+    @abc.abstractmethod
+    def rescale_values(self, networks: Any, change: "Rescaling") -> Any:
+        """Return networks that predict the same raw values after the reward scale has changed."""
+
+    def carry_sizes(self, networks: Any) -> dict[str, int]:
+        """Return the sizes of the carries that a slot stores, in order, starting with the actor."""
+        return {name: getattr(networks, name).backbone.carry_size for name in ("actor", "critic")}
+
+    def critic_carries(
+        self, networks: Any, carry: Array, inputs: Inputs, rows: Trajectory
+    ) -> Array:
+        """Advance the carries that follow the actor's, and return them after each step."""
+        return networks.critic.backbone.unroll(carry, inputs, rows.first, rows.valid)[0]
+
+    def exploration_amounts(self) -> dict[str, Scalar]:
+        """Return the present values of the fields of the actor's `Exploration`."""
+        return {}
+
+    def set_exploration(self, state: "State[Any]") -> "State[Any]":
+        """Write `exploration_amounts` into the actor. During the warm-up every action is random."""
+        amounts, warming = (
+            self.exploration_amounts(),
+            state.rewards.statistics.steps < self.warmup_steps,
+        )
+        amounts["random"] = jnp.where(warming, 1.0, amounts.get("random", 0.0))
+        values = {name: jnp.asarray(amount, jnp.float32) for name, amount in amounts.items()}
+        exploration = dataclasses.replace(state.networks.actor.exploration, **values)
+        return eqx.tree_at(lambda state: state.networks.actor.exploration, state, exploration)
+
+    def after_pretraining(self, state: Any) -> Any:
+        return self.set_exploration(state)
+
+    def reward_unit(self, state: "State[Any]") -> Scalar:
+        size = jnp.hypot(state.rewards.statistics.mean, state.rewards.statistics.std)
+        return jnp.where(size > 0, size, 1.0) if self.scale_rewards else 1.0
+
+    def end_warmup(self, rewards: RewardTransform) -> RewardTransform:
+        return rewards.with_steps(max(rewards.statistics.steps, self.warmup_steps))
+
+    def batch_slots(self) -> tuple[int, int]:
+        if not self.network.recurrent:
+            return 2 * self.batch_size, self.batch_size
+        window = self.burn_in + self.sequence_length + self.n_step
+        return -(-self.batch_size // self.sequence_length) * window, self.batch_size
+
+    def for_gradients(self, steps: int, envs: int) -> Algorithm:
+        once = self.replace(warmup_steps=0, update_every=1, gradient_steps=1, target_rate=0.0)
+        return Algorithm.for_gradients(once.replace(priority_exponent=None), steps, envs)
 
     def policy(self, state: "State[Any]") -> Actor:
         return state.networks.actor
@@ -106,10 +167,6 @@ class OffPolicy(Algorithm):
         carry = jnp.zeros((envs, state.critic_carry.shape[1]), jnp.float32)
         state = super().regroup(state, envs)
         return dataclasses.replace(state, critic_carry=carry, rewards=state.rewards.regroup(envs))
-
-    @abc.abstractmethod
-    def rescale_values(self, networks: Any, change: "Rescaling") -> Any:
-        """The networks with the same values in the user's unit, after the rewards' has changed."""
 
 
 class Rescaling(NamedTuple):
@@ -130,23 +187,15 @@ class State(eqx.Module, Generic[Networks]):
     gradient_steps: Int[Array, ""]
 
 
-def initial_state(
-    settings: OffPolicy, problem: Problem, networks: Any, critic_carry_size: int = 0
-) -> State[Any]:
-    carry_size = networks.actor.backbone.carry_size
-    replay = Replay.empty(problem, carry_size + critic_carry_size, settings.replay_capacity)
-    rewards = RewardTransform.initial(problem, carry_size)
-    carry = jnp.zeros((problem.envs, critic_carry_size), jnp.float32)
-    return State(networks, replay, carry, rewards, jnp.zeros((), jnp.int32))
+def initial_state(settings: OffPolicy, problem: Problem, networks: Any) -> State[Any]:
+    actor_size, *others = settings.carry_sizes(networks).values()
+    replay = Replay.empty(problem, actor_size + sum(others), settings.replay_capacity)
+    rewards = RewardTransform.initial(problem, actor_size)
+    carry = jnp.zeros((problem.envs, sum(others)), jnp.float32)
+    return settings.set_exploration(State(networks, replay, carry, rewards, jnp.zeros((), "int32")))
 
 
-Memory = Callable[[Array, Inputs, Trajectory], Float[Array, "T B carry"]]
-"""From a carry, normalised observations and their rows, the carry after each row."""
-
-
-def add_to_replay(
-    settings: OffPolicy, state: State[Any], rows: Trajectory, critic: Memory | None = None
-) -> State[Any]:
+def add_to_replay(settings: OffPolicy, state: State[Any], rows: Trajectory) -> State[Any]:
     """Take the rows into the statistics and the replay, and advance the critic's memory."""
     actor, critic_carry = state.networks.actor, state.critic_carry
     statistics = actor.normalizer.update(
@@ -154,8 +203,8 @@ def add_to_replay(
     )
     carry, inputs = rows.carry[..., : actor.backbone.carry_size], statistics(rows.observation)
     state = with_rewards(settings, state, state.rewards.update(rows, inputs, carry))
-    if critic is not None and critic_carry.size:
-        after = critic(critic_carry, inputs, rows)
+    if critic_carry.size:
+        after = settings.critic_carries(state.networks, critic_carry, inputs, rows)
         carry = jnp.concatenate([carry, jnp.concatenate([critic_carry[None], after[:-1]])], -1)
         critic_carry = after[-1]
     actor = state.networks.actor.with_normalizer(statistics)
@@ -173,9 +222,9 @@ def with_rewards(settings: OffPolicy, state: State[Any], rewards: RewardTransfor
     changed = dataclasses.replace(state, rewards=rewards)
     if not settings.scale_rewards:
         return changed
-    earlier, unit = state.rewards.statistics, reward_unit(settings, changed)
+    earlier, unit = state.rewards.statistics, settings.reward_unit(changed)
     learned = (state.gradient_steps > 0) & ((earlier.mean != 0) | (earlier.std > 0))
-    factor = jnp.where(learned, reward_unit(settings, state) / unit, 1.0)
+    factor = jnp.where(learned, settings.reward_unit(state) / unit, 1.0)
     shift = jnp.where(learned, rewards.value_change(state.rewards, settings.discount) / unit, 0.0)
     networks = settings.rescale_values(state.networks, Rescaling(factor, shift, unit))
     return dataclasses.replace(changed, networks=networks)
@@ -209,21 +258,6 @@ def transformed_rewards(
     return state.rewards(steps.reward, steps.action) if settings.scale_rewards else steps.reward
 
 
-def set_exploration(settings: OffPolicy, state: State[Any], **amounts: Scalar) -> State[Any]:
-    """Set the fields of the actor's exploration. During warm-up every action is random."""
-    warming = state.rewards.statistics.steps < settings.warmup_steps
-    amounts["random"] = jnp.where(warming, 1.0, amounts.get("random", 0.0))
-    values = {name: jnp.asarray(amount, jnp.float32) for name, amount in amounts.items()}
-    exploration = dataclasses.replace(state.networks.actor.exploration, **values)
-    return eqx.tree_at(lambda state: state.networks.actor.exploration, state, exploration)
-
-
-def reward_unit(settings: OffPolicy, state: State[Any]) -> Scalar:
-    """The reward that the networks count as 1."""
-    size = jnp.hypot(state.rewards.statistics.mean, state.rewards.statistics.std)
-    return jnp.where(size > 0, size, 1.0) if settings.scale_rewards else 1.0
-
-
 def action_values(
     settings: OffPolicy,
     state: State[Any],
@@ -232,7 +266,7 @@ def action_values(
     rows: Trajectory,
 ) -> Values:
     """From `QHead.values`, for the rows' actions."""
-    (shared, tables), unit = estimate, reward_unit(settings, state)
+    (shared, tables), unit = estimate, settings.reward_unit(state)
     value = shared + options.total(tables, rows.action)
     parts = zip(tables, options.chosen(tables, rows.action), options.legal(rows.mask), strict=True)
     changed = [
@@ -243,117 +277,29 @@ def action_values(
     return settings.in_raw_rewards(values, state.rewards)
 
 
-class ReplayBatch(eqx.Module):
-    """What one gradient step works on."""
-
-    sample: SequenceSample
-    """With its rewards scaled."""
-    weight: Float[Array, " N"]
-    """Undoes the bias of prioritised replay."""
-    number: Int[Array, ""]
-    """How many gradient steps there have been, with this one."""
-    sensitivity: Scalar = 0.0
-    """If large penalties dominate the rewards, about 1 over the size of the others, else 0."""
-    offset: Scalar = 0.0
-    """What a typical scaled value lacks, if a constant was subtracted from the rewards."""
-
-    def mean(self, x: Float[Array, "L N"]) -> Float[Array, ""]:
-        return mean(self.weight * x, self.sample.valid)
-
-    def relevance(self, options: ActionBranches, tables: BranchValues) -> Float[Array, "L N"]:
-        """A weight for each step's error, which is small for an action that is far from the best.
-
-        So the size and the noise of a penalty that the policy shuns do not hide the ordinary
-        rewards. The weight does not depend on the step's outcome, and so biases no value.
-        """
-        sample, tables = self.sample, jax.lax.stop_gradient(tables)
-        regret = options.regret(tables, sample.action, sample.now(sample.slots.mask))
-        return 1 / (1 + (self.sensitivity * regret) ** 2)
-
-    def recall(
-        self, stored: Float[Array, "N carry"], unroll: Callable[[Array, Transitions, Array], Array]
-    ) -> Float[Array, "L N carry"]:
-        """The carry before each step. `unroll(carry, slots, exists)` gives those after slots."""
-        sample, burn_in = self.sample, self.sample.burn_in
-        window = sample.slots, sample.exists
-        if burn_in and stored.size:
-            earlier = jax.tree.map(lambda x: x[:burn_in], window)
-            stored = jax.lax.stop_gradient(unroll(stored, *earlier)[-1])
-        after = unroll(stored, *sample.now(window))
-        return reset_carry(
-            jnp.concatenate([stored[None], after[:-1]]), sample.now(sample.slots.first)
-        )
-
-    def carries(self, backbone: Backbone, normalizer: Normalizer, *, critic: bool = False) -> Array:
-        def unroll(carry: Array, slots: Transitions, exists: Array) -> Array:
-            return backbone.unroll(carry, normalizer(slots.observation), slots.first, exists)[0]
-
-        return self.recall(self._stored(backbone, critic), unroll)
-
-    def _stored(self, backbone: Backbone, critic: bool) -> Array:
-        stored, size = self.sample.slots.carry[0], backbone.carry_size
-        return stored[:, stored.shape[1] - size :] if critic else stored[:, :size]
-
-    def features(
-        self,
-        backbone: Backbone,
-        normalizer: Normalizer,
-        *,
-        critic: bool = False,
-        key: PRNGKeyArray | None = None,
-        picks: tuple[Callable[[Any], Any], ...] = (),
-    ) -> list[Array]:
-        """At each step, and at the slot that it bootstraps from, or else where `picks` say.
-
-        A key turns dropout on.
-        """
-        sample, slots, size = self.sample, self.sample.slots, backbone.carry_size
-        picks = picks or (sample.now, sample.later)
-        carry = self._stored(backbone, critic)
-
-        def unroll(carry: Array, pick: Callable[[Any], Any]) -> tuple[Array, Array]:
-            observation, first, exists = pick((slots.observation, slots.first, sample.exists))
-            return backbone.unroll(carry, normalizer(observation), first, exists, key)
-
-        def rows(part: slice) -> Callable[[Any], Any]:
-            return lambda window: jax.tree.map(lambda x: x[part], window)
-
-        if not size:  # Then only the slots that are used need computing.
-            return [unroll(carry, pick)[1] for pick in picks]
-        if sample.burn_in:
-            carry = jax.lax.stop_gradient(unroll(carry, rows(slice(sample.burn_in)))[0][-1])
-        _, features = unroll(carry, rows(slice(sample.burn_in, None)))
-        features = jnp.pad(features, [(sample.burn_in, 0), (0, 0), (0, 0)])
-        return [pick(features) for pick in picks]
-
-
-Step = Callable[
-    [Networks, ReplayBatch, PRNGKeyArray], tuple[Networks, Metrics, Float[Array, "L N"]]
-]
-"""A gradient step. It returns the new networks, metrics, and each step's TD error."""
-
-
 def learn_from_replay(
     settings: OffPolicy,
     state: State[Networks],
     rows: Trajectory,
-    step: Step[Networks],
     key: Array,
     told: Scalar = None,
     lead: int = 0,
+    **context: Any,
 ) -> tuple[State[Networks], Metrics]:
     """Take the gradient steps that it is told, or that the rows earn once the replay is warm.
 
-    The first time that it takes any, it takes `lead` more.
+    The first time that it takes any, it takes `lead` more. `context` goes to `gradient_step`.
     """
     recurrent = settings.network.recurrent
     length, burn_in = (settings.sequence_length, settings.burn_in) if recurrent else (1, 0)
-    unit = reward_unit(settings, state)
+    unit = settings.reward_unit(state)
     lacking = state.rewards.offset_value(settings.discount) if settings.scale_rewards else 0.0
     # Large penalties that later, exploring actions incur would swamp an n-step return.
     one_step = state.rewards.dominated & settings.scale_rewards
     sensitivity = jnp.where(one_step, unit / (1.5 * state.rewards.usual_size), 0.0)
     sensitivity = jnp.minimum(sensitivity, _MOST_SENSITIVITY)
+    sizes = settings.carry_sizes(state.networks)
+    carry_slices = dict(zip(sizes, consecutive(sizes.values()), strict=True))
     reward_of = functools.partial(transformed_rewards, settings, state)
 
     @jax.jit  # So that finding the shapes of the metrics does not trace it a second time.
@@ -366,18 +312,18 @@ def learn_from_replay(
             replay, index, discount=settings.discount, reward_of=reward_of, **shape
         )
         priority = replay.priorities[index]
-        weight = (priority.min() / priority) ** now(settings.importance_exponent)
+        weight = (priority.min() / priority) ** settings.importance_exponent
         scaled = dataclasses.replace(sample, reward=sample.reward / unit)
-        batch = ReplayBatch(
-            scaled, weight, state.gradient_steps + i + 1, sensitivity, lacking / unit
-        )
-        networks, metrics, errors = step(networks, batch, step_key)
+        carries = {name: sample.slots.carry[0][:, at] for name, at in carry_slices.items()}
+        number = state.gradient_steps + i + 1
+        batch = ReplayBatch(scaled, carries, weight, number, sensitivity, lacking / unit)
+        networks, metrics, errors = settings.gradient_step(networks, batch, step_key, **context)
         if settings.priority_exponent is not None:
             # Unless the write depends on the read above, XLA copies all priorities to be safe.
             size = jnp.where(sample.valid & (weight > 0), jnp.abs(errors) + 1e-3, jnp.nan)
             ring, place = jnp.divmod(index, replay.length)
             slots = ring * replay.length + (place + jnp.arange(length)[:, None]) % replay.length
-            changed = size ** now(settings.priority_exponent)
+            changed = size**settings.priority_exponent
             replay = replay.reprioritize(slots.ravel(), changed.ravel())
         if "q_value" in metrics:
             metrics["q_value"] = unit * metrics["q_value"] + lacking
@@ -409,7 +355,7 @@ def polyak_update(
     settings: OffPolicy, target: Networks, trained: Networks, batch: ReplayBatch
 ) -> Networks:
     """The target network after this gradient step."""
-    rate = jnp.where(batch.number % settings.target_every == 0, now(settings.target_rate), 0.0)
+    rate = jnp.where(batch.number % settings.target_every == 0, settings.target_rate, 0.0)
     return jax.tree.map(
         lambda old, new: old + rate * (new - old) if eqx.is_inexact_array(old) else new,
         target,

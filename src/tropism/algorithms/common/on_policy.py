@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Annotated, Any, ClassVar, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pydantic
@@ -18,8 +17,8 @@ from tropism.algorithms.common.base import (
 )
 from tropism.algorithms.common.critic import AdvantageBatch, Critic
 from tropism.core import randomness
-from tropism.core.moments import mean
-from tropism.core.schedules import Weight, now
+from tropism.core.moments import mean, standardize
+from tropism.core.schedules import Weight
 from tropism.core.settings import AnyCase, Count, Positive
 from tropism.core.types import Metrics, Scalar
 from tropism.data.minibatches import run_epochs
@@ -27,7 +26,7 @@ from tropism.data.trajectory import Trajectory
 from tropism.nn.heads import Family, ProductHead
 from tropism.nn.network import Backbone
 from tropism.nn.normalization import Normalizer
-from tropism.optim.optimizer import OptState, gradient
+from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
 from tropism.spaces.space import Problem
 
@@ -47,6 +46,8 @@ class OnPolicy(Algorithm):
         initial_std: A Gaussian's first standard deviation, where 1 is half the action's range.
     """
 
+    search_space: ClassVar = {"entropy_weight": (1e-4, 0.05)}
+    on_policy: ClassVar = True
     default_rollout: ClassVar[tuple[int, int]] = (1024, 32)
     """The steps per update in all, and the fewest from each environment."""
 
@@ -77,6 +78,9 @@ class OnPolicy(Algorithm):
         value = critic.value(critic.backbone.unroll_episodes(state.actor.normalizer, rows))
         return self.in_raw_rewards(Values(value, {}), critic.rewards)
 
+    def for_gradients(self, steps: int, envs: int) -> Algorithm:
+        return super().for_gradients(steps, envs).replace(epochs=1, minibatch_size=2 * steps * envs)
+
     def regroup(self, state: Any, envs: int) -> Any:
         critic = None if state.critic is None else state.critic.regroup(envs)
         return dataclasses.replace(super().regroup(state, envs), critic=critic)
@@ -103,6 +107,18 @@ def frozen_actor(settings: OnPolicy, actor: Actor, rows: Trajectory) -> tuple[Ac
     return actor, latest
 
 
+def estimate_advantages(
+    settings: OnPolicy, state: Any, rows: Trajectory, gae_lambda: Scalar
+) -> tuple[Actor, Normalizer, Critic, AdvantageBatch]:
+    """Begin an update with `frozen_actor` and `Critic.assess`, and standardise the advantages."""
+    actor, latest = frozen_actor(settings, state.actor, rows)
+    critic, batch = state.critic.assess(
+        actor.normalizer, rows, settings.discount, gae_lambda, rescale=settings.scale_rewards
+    )
+    advantage = standardize(batch.advantage, rows.valid)
+    return actor, latest, critic, dataclasses.replace(batch, advantage=advantage)
+
+
 def log_ratio(log_prob: Array, rows: Trajectory) -> Array:
     """Capped, so that one action that has become far more likely cannot overflow a loss."""
     assert rows.log_prob is not None
@@ -118,12 +134,14 @@ def critic_step(
     key: PRNGKeyArray,
     clip: Scalar | None = None,
 ) -> tuple[Critic, OptState, Metrics]:
-    def loss(parameters: Any) -> Array:
-        return critic.with_parameters(parameters).loss(normalizer, batch, clip, key)
+    def loss(parameters: Any) -> tuple[Array, Metrics]:
+        total = critic.with_parameters(parameters).loss(normalizer, batch, clip, key)
+        return total, {"value_loss": total}
 
-    value, gradients = eqx.filter_value_and_grad(loss)(critic.parameters)
-    parameters, slots, norm = optimizer_for(settings).step(critic.parameters, gradients, slots)
-    return critic.with_parameters(parameters), slots, {"value_loss": value, "value_grad_norm": norm}
+    parameters, slots, metrics = optimizer_for(settings).minimize(
+        loss, critic.parameters, slots, "value"
+    )
+    return critic.with_parameters(parameters), slots, metrics
 
 
 def over_minibatches(
@@ -175,8 +193,9 @@ def policy_gradient_step(
         gain = mean(weight * advantage * log_prob, rows.valid)
         entropy = mean(policy.entropy(), rows.valid)
         metrics = {"policy_loss": -gain, "entropy": entropy}
-        return -gain - now(settings.entropy_weight) * entropy, metrics
+        return -gain - settings.entropy_weight * entropy, metrics
 
-    gradients, metrics = gradient(loss, actor.parameters)
-    parameters, slots, norm = optimizer_for(settings).step(actor.parameters, gradients, slots)
-    return actor.with_parameters(parameters), slots, {**metrics, "policy_grad_norm": norm}
+    parameters, slots, metrics = optimizer_for(settings).minimize(
+        loss, actor.parameters, slots, "policy"
+    )
+    return actor.with_parameters(parameters), slots, metrics

@@ -8,17 +8,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.algorithms.common.base import Values, optimizer_for
-from tropism.algorithms.common.off_policy import OffPolicy, ReplayBatch, State, action_values
+from tropism.algorithms.common.off_policy import OffPolicy, State, action_values
+from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.core import randomness
 from tropism.core.pytrees import batch_apply
 from tropism.core.types import Metrics
 from tropism.data.trajectory import Trajectory
 from tropism.nn.custom import UserModule
 from tropism.nn.layers import MLP
-from tropism.nn.network import Backbone, Inputs, Network, build_torso
+from tropism.nn.network import Backbone, Network, build_torso
 from tropism.nn.normalization import Normalizer
 from tropism.nn.q_head import ActionBranches, BranchValues, QHead
-from tropism.optim.optimizer import OptState, gradient
+from tropism.optim.optimizer import OptState
 from tropism.spaces.space import ActionSpace, Problem
 
 
@@ -45,13 +46,10 @@ class QCritic(eqx.Module):
         options = ActionBranches(self.actions)
         self.heads = tuple(QHead(built[0][1], options, True, k) for k in keys[2::2])
 
-    def carries(self, carry: Array, inputs: Inputs, rows: Trajectory) -> Array:
-        return self.backbone.unroll(carry, inputs, rows.first, rows.valid)[0]
-
     def features(
         self, batch: ReplayBatch, normalizer: Normalizer, key: PRNGKeyArray | None = None
     ) -> list[Array]:
-        return batch.features(self.backbone, normalizer, critic=True, key=key)
+        return batch.features(self.backbone, normalizer, "critic", key)
 
     def branches(
         self, features: Array, action: Array, key: PRNGKeyArray | None = None
@@ -104,7 +102,5 @@ def q_step(
         value = values.mean(0)
         return total, {"q_loss": total, "q_value": batch.mean(value), "error": value - target}
 
-    gradients, metrics = gradient(loss, critic)
-    critic, slots, metrics["q_grad_norm"] = optimizer_for(settings).step(critic, gradients, slots)
-    error = metrics.pop("error")
-    return critic, slots, metrics, error
+    critic, slots, metrics = optimizer_for(settings).minimize(loss, critic, slots, "q")
+    return critic, slots, metrics, metrics.pop("error")

@@ -1,0 +1,96 @@
+"""The batch that one off-policy gradient step learns from."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from tropism.core.moments import mean
+from tropism.core.types import Scalar
+from tropism.data.sample import SequenceSample
+from tropism.nn.network import Backbone, reset_carry
+from tropism.nn.normalization import Normalizer
+from tropism.nn.q_head import ActionBranches, BranchValues
+
+Pick = Callable[[Any], Any]
+"""Selects some slots from arrays that span a sample's whole window."""
+
+
+class ReplayBatch(eqx.Module):
+    """Sequences drawn from the replay, with scaled rewards and importance weights."""
+
+    sample: SequenceSample
+    stored_carries: dict[str, Float[Array, "N carry"]]
+    """Each network's carry at the start of the window, by the names in `carry_sizes`."""
+    weight: Float[Array, " N"]
+    """The importance weights, which undo the bias of prioritised replay."""
+    number: Int[Array, ""]
+    """The count of gradient steps, including this one."""
+    sensitivity: Scalar = 0.0
+    """About 1 over the size of ordinary rewards if large penalties dominate them, and else 0."""
+    offset: Scalar = 0.0
+    """What a typical scaled value lacks, if a constant was subtracted from the rewards."""
+
+    def mean(self, x: Float[Array, "L N"]) -> Float[Array, ""]:
+        return mean(self.weight * x, self.sample.valid)
+
+    def relevance(self, branches: ActionBranches, values: BranchValues) -> Float[Array, "L N"]:
+        """Return a weight for each step's error, which is small for an action far from the best.
+
+        The size and the noise of a penalty that the policy avoids then do not hide the ordinary
+        rewards. The weight does not depend on the step's outcome, and so biases no value.
+        """
+        sample, values = self.sample, jax.lax.stop_gradient(values)
+        regret = branches.regret(values, sample.action, sample.now(sample.slots.mask))
+        return 1 / (1 + (self.sensitivity * regret) ** 2)
+
+    def carries(self, name: str, unroll: Callable[[Array, Pick], Array]) -> Array:
+        """Return a network's carry before each step, given an `unroll` for those after slots."""
+        sample, start = self.sample, self._burn_in(name, unroll)
+        before = jnp.concatenate([start[None], unroll(start, sample.now)[:-1]])
+        return reset_carry(before, sample.now(sample.slots.first))
+
+    def backbone_carries(self, name: str, backbone: Backbone, normalizer: Normalizer) -> Array:
+        return self.carries(name, lambda *args: self._unroll(backbone, normalizer, None, *args)[0])
+
+    def features(
+        self,
+        backbone: Backbone,
+        normalizer: Normalizer,
+        name: str = "actor",
+        key: PRNGKeyArray | None = None,
+        picks: tuple[Pick, ...] = (),
+    ) -> list[Array]:
+        """Return the features at each step and at the slot it bootstraps from, or at `picks`.
+
+        A key turns dropout on.
+        """
+        sample, picks = self.sample, picks or (self.sample.now, self.sample.later)
+        unroll = functools.partial(self._unroll, backbone, normalizer, key)
+        carry = self._burn_in(name, lambda *args: unroll(*args)[0])
+        if not backbone.carry_size:  # Then only the slots that are used need computing.
+            return [unroll(carry, pick)[1] for pick in picks]
+        _, features = unroll(carry, _slots(slice(sample.burn_in, None)))
+        features = jnp.pad(features, [(sample.burn_in, 0), (0, 0), (0, 0)])
+        return [pick(features) for pick in picks]
+
+    def _unroll(
+        self, backbone: Backbone, normalizer: Normalizer, key: Any, carry: Array, pick: Pick
+    ) -> tuple[Array, Array]:
+        slots = self.sample.slots
+        observation, first, exists = pick((slots.observation, slots.first, self.sample.exists))
+        return backbone.unroll(carry, normalizer(observation), first, exists, key)
+
+    def _burn_in(self, name: str, unroll: Callable[[Array, Pick], Array]) -> Array:
+        carry, steps = self.stored_carries[name], self.sample.burn_in
+        if not (steps and carry.size):
+            return carry
+        return jax.lax.stop_gradient(unroll(carry, _slots(slice(steps)))[-1])
+
+
+def _slots(part: slice) -> Pick:
+    return lambda window: jax.tree.map(lambda x: x[part], window)
