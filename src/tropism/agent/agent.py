@@ -25,6 +25,7 @@ from tropism.explain.rules import Explanation, Rules, rules_of
 from tropism.metrics.accumulator import ROW_STEPS, MetricsAccumulator, MetricsRow
 from tropism.policy.policy import Policy
 from tropism.spaces.space import ActionSpace, Problem, Space
+from tropism.spaces.validation import TimeStep
 from tropism.storage.datasets import open_episodes
 from tropism.storage.runs import RunFolder
 from tropism.utils.errors import TropismError, TropismWarning
@@ -216,7 +217,7 @@ class Agent:
                 f"act was called twice for environment {env}. Call observe after each step, or "
                 "abort_episode if the step failed."
             )
-        reading = collector.read(env, observation, info, mask)
+        reading = collector.read(env, TimeStep(observation, info, mask))
         collector.amend(env, reading)
         if collector.filled[env] == collector.length:  # It has outrun the other simulators.
             self._flush()
@@ -246,9 +247,8 @@ class Agent:
                 f"observe was called for environment {env} with no action pending. Call act before "
                 "each step. After a simulator fault, call abort_episode, reset, and act again."
             )
-        collector.record(
-            env, observation, reward, terminated, truncated, info, mask, acts_next=False
-        )
+        step = TimeStep(observation, info, mask, reward, terminated, truncated)
+        collector.record(env, step, acts_next=False)
         self._waiting.remove(env)
         if min(collector.filled) == collector.length:
             self._flush()

@@ -18,11 +18,8 @@ from tropism.policy.host import HostActor
 from tropism.spaces.space import Problem
 from tropism.spaces.validation import (
     CheckedObservation,
+    TimeStep,
     locate_error,
-    read_flag,
-    read_observation,
-    read_reward,
-    read_terminal,
 )
 from tropism.storage.naming import name_arrays
 from tropism.utils.errors import TropismError, TropismWarning
@@ -127,11 +124,11 @@ class Collector:
             self._noises = clock.noise(shape, np)[:, :, self._first :][:, :, : len(self.filled)]
         self._noise = self._noises[rollout - self._drawn.start]
 
-    def read(self, env_index: int, observation: Any, info: Any, mask: Any) -> CheckedObservation:
+    def read(self, env_index: int, step: TimeStep) -> CheckedObservation:
         """Check an observation that needs an action."""
         learner = self.learner
         try:
-            return read_observation(learner.problem, observation, info, mask, learner.masked)
+            return step.read(learner.problem, learner.masked, ())
         except TropismError as error:
             raise locate_error(error, self._first + env_index, self._ages[env_index]) from None
 
@@ -177,49 +174,25 @@ class Collector:
         """The vector of the step just recorded."""
         return self._rows.action[self.filled[env_index] - 1, env_index]
 
-    def record(
-        self,
-        env_index: int,
-        observation: Any,
-        reward: Any,
-        terminated: Any,
-        truncated: Any,
-        info: Any,
-        mask: Any,
-        *,
-        acts_next: bool = True,
-    ) -> None:
+    def record(self, env_index: int, step: TimeStep, *, acts_next: bool = True) -> None:
         """Complete the lane's step.
 
         With `acts_next`, the observation is the one to act on next, unless it is final.
         """
-        learner, rows, accumulator, step = (
-            self.learner,
-            self._rows,
-            self.accumulator,
-            self.filled[env_index],
-        )
-        row = step, env_index
-        try:  # This runs at every step, so the usual values are spared a call.
-            reward = read_reward(reward)
-            if terminated is not False or truncated is not False:
-                terminated = read_flag("terminated", terminated)
-                truncated = read_flag("truncated", truncated)
-            done = terminated or truncated
-            goes_on = acts_next and not done
-            if terminated:
-                before = [field[row] for field in self._fields]
-                reading = read_terminal(learner.problem, observation, info, mask, before)
-            else:
-                required = learner.masked if goes_on else None
-                reading = read_observation(learner.problem, observation, info, mask, required)
+        learner, rows, accumulator = self.learner, self._rows, self.accumulator
+        row = self.filled[env_index], env_index
+        try:
+            done = step.check()
+            before = [field[row] for field in self._fields] if done else ()
+            reading = step.read(learner.problem, learner.masked if acts_next else None, before)
         except TropismError as error:
             raise locate_error(error, self._first + env_index, self._ages[env_index] + 1) from None
-        bootstraps = truncated and not terminated and learner.reads_next_mask
+        reward, goes_on = step.reward, acts_next and not done
+        bootstraps = done and not step.terminated and learner.reads_next_mask
         if bootstraps and learner.masked.difference(reading.masked):
             warnings.warn(_UNMASKED_END, TropismWarning, stacklevel=1)
 
-        following = step + 1, env_index
+        following = row[0] + 1, env_index
         for i, field in enumerate(reading.fields):
             self._next_fields[i][row] = field
             if goes_on:
@@ -230,19 +203,19 @@ class Collector:
                 rows.mask[following] = reading.mask
             learner.masked.update(reading.masked)
         rows.reward[row] = reward
-        self.filled[env_index] = step + 1
+        self.filled[env_index] += 1
         self._ages[env_index] += 1
         self._returns[env_index] += reward
         learner.steps += 1
         accumulator.steps += 1
         accumulator.rewards += reward
-        if info:
-            self._info.add(env_index, info, done, accumulator)
+        if step.info:
+            self._info.add(env_index, step.info, done, accumulator)
         if done:
             earned, age = self._returns[env_index], self._ages[env_index]
             self._last_returns[env_index] = earned
-            rows.terminated[row], rows.truncated[row] = terminated, truncated
-            accumulator.add_episodes(EpisodeStats(1, earned, age, 0.0, terminated, age))
+            rows.terminated[row], rows.truncated[row] = step.terminated, step.truncated
+            accumulator.add_episodes(EpisodeStats(1, earned, age, 0.0, step.terminated, age))
             self._info.end_episode(env_index, accumulator)
             self._forget(env_index)
 

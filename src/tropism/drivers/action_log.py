@@ -1,7 +1,6 @@
 """Brings host environments back to a checkpoint, by playing their episodes again."""
 
 import time
-from typing import Any
 
 import numpy as np
 
@@ -13,10 +12,7 @@ from tropism.envs.host import EnvList
 from tropism.spaces.space import Problem
 from tropism.spaces.validation import (
     CheckedObservation,
-    read_flag,
-    read_observation,
-    read_reward,
-    read_terminal,
+    TimeStep,
 )
 
 LONGEST_EPISODE = 20_000
@@ -95,24 +91,9 @@ class _Witness:
         self.reading: CheckedObservation | None = None
         self.earned, self.ended = 0.0, False
 
-    def started(self, env_index: int, observation: Any, info: Any, mask: Any) -> None:
-        self.reading = read_observation(self._problem, observation, info, mask, None)
+    def stepped(self, env_index: int, step: TimeStep) -> None:
+        self.ended = step.check()
+        self.earned += step.reward
+        self.reading = step.read(self._problem, None, self.reading.fields if self.reading else ())
 
-    def stepped(
-        self,
-        env_index: int,
-        observation: Any,
-        reward: Any,
-        terminated: Any,
-        truncated: Any,
-        info: Any,
-        mask: Any,
-    ) -> None:
-        if terminated:
-            assert self.reading is not None
-            before = self.reading.fields
-            self.reading = read_terminal(self._problem, observation, info, mask, before)
-        else:
-            self.started(env_index, observation, info, mask)
-        self.earned += read_reward(reward)
-        self.ended = read_flag("terminated", terminated) | read_flag("truncated", truncated)
+    started = stepped

@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from tropism.agent.collector import Collector, EnvShard, LearnerInterface
 from tropism.agent.saving import ResumeState
 from tropism.drivers.action_log import ActionLog
 from tropism.envs.host import EnvList, HostEnvs, refuse_running_statistics
 from tropism.metrics.accumulator import MetricsAccumulator
+from tropism.spaces.validation import TimeStep
 
 
 class HostDriver:
@@ -35,22 +35,13 @@ class HostDriver:
     def _reset(self) -> None:
         self._envs.reset(self._learner.env_seed(), self)
 
-    def started(self, env_index: int, observation: Any, info: Any, mask: Any) -> None:
-        self._collector.show(env_index, self._collector.read(env_index, observation, info, mask))
+    def started(self, env_index: int, step: TimeStep) -> None:
+        self._collector.show(env_index, self._collector.read(env_index, step))
         if self._action_log:
             self._action_log.started(env_index)
 
-    def stepped(
-        self,
-        env_index: int,
-        observation: Any,
-        reward: Any,
-        terminated: Any,
-        truncated: Any,
-        info: Any,
-        mask: Any,
-    ) -> None:
-        self._collector.record(env_index, observation, reward, terminated, truncated, info, mask)
+    def stepped(self, env_index: int, step: TimeStep) -> None:
+        self._collector.record(env_index, step)
         if self._action_log:
             self._action_log.stepped(env_index)
             self._turn = env_index + 1

@@ -13,7 +13,7 @@ from tropism.envs.rng_state import ResetState
 from tropism.envs.seeding import Seeder
 from tropism.envs.wrappers import explain_old_interface, require_no_running_statistics
 from tropism.spaces.masks import INFO_KEYS, find_mask
-from tropism.spaces.validation import STEP, require_result
+from tropism.spaces.validation import STEP, TimeStep, require_result
 
 Env = gymnasium.Env[Any, Any]
 
@@ -21,18 +21,9 @@ Env = gymnasium.Env[Any, Any]
 class Listener(Protocol):
     """Hears of each event at once, before the environment can overwrite its buffers."""
 
-    def started(self, env_index: int, observation: Any, info: Any, mask: Any) -> None: ...
+    def started(self, env_index: int, step: TimeStep) -> None: ...
 
-    def stepped(
-        self,
-        env_index: int,
-        observation: Any,
-        reward: Any,
-        terminated: Any,
-        truncated: Any,
-        info: Any,
-        mask: Any,
-    ) -> None: ...
+    def stepped(self, env_index: int, step: TimeStep) -> None: ...
 
 
 class HostEnvs(Protocol):
@@ -96,7 +87,9 @@ class EnvList:
         observation, reward, terminated, truncated, info = result
         ask = self._maskers[env_index]  # It need not work once an episode has terminated.
         mask = None if ask is None or terminated else find_mask(observation, info, ask)
-        listener.stepped(env_index, observation, reward, terminated, truncated, info, mask)
+        listener.stepped(
+            env_index, TimeStep(observation, info, mask, reward, terminated, truncated)
+        )
         if terminated or truncated:
             self._ended.append(env_index)
 
@@ -117,9 +110,8 @@ class EnvList:
             )
         else:
             observation, info = seeder.start(origin)
-        listener.started(
-            env_index, observation, info, find_mask(observation, info, self._maskers[env_index])
-        )
+        mask = find_mask(observation, info, self._maskers[env_index])
+        listener.started(env_index, TimeStep(observation, info, mask))
         self.reset_states[env_index] = origin
         if env_index in self._ended:
             self._ended.remove(env_index)
@@ -155,11 +147,11 @@ class VectorEnvs:
         self._ended = np.logical_or(terminated, truncated) & ~dummy
         for env_index in np.flatnonzero(~dummy).tolist():
             if self._mode is AutoresetMode.SAME_STEP and self._ended[env_index]:
-                observation, info, mask = *self._final(infos, env_index), None
+                seen = *self._final(infos, env_index), None
             else:
-                observation, info, mask = self._seen(env_index, ask=not terminated[env_index])
+                seen = self._seen(env_index, ask=not terminated[env_index])
             ends = terminated[env_index], truncated[env_index]
-            listener.stepped(env_index, observation, rewards[env_index], *ends, info, mask)
+            listener.stepped(env_index, TimeStep(*seen, rewards[env_index], *ends))
 
     def restart(self, listener: Listener) -> None:
         if self._mode is AutoresetMode.NEXT_STEP or not self._ended.any():
@@ -199,7 +191,7 @@ class VectorEnvs:
 
     def _start(self, lanes: Any, listener: Listener) -> None:
         for env_index in np.flatnonzero(lanes).tolist():
-            listener.started(env_index, *self._seen(env_index))
+            listener.started(env_index, TimeStep(*self._seen(env_index)))
         self._ended = np.zeros(self.size, bool)
 
 

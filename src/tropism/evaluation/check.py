@@ -29,11 +29,8 @@ from tropism.spaces.leaf import Leaf, format_numbers
 from tropism.spaces.masks import find_mask
 from tropism.spaces.space import Problem
 from tropism.spaces.validation import (
+    TimeStep,
     locate_error,
-    read_flag,
-    read_observation,
-    read_reward,
-    read_terminal,
 )
 from tropism.utils.credentials import redact
 from tropism.utils.errors import TropismError, TropismWarning
@@ -174,37 +171,20 @@ class _Trial:
                 self.seconds += time.perf_counter()
             self.rounds += 1
 
-    def started(self, env_index: int, observation: Any, info: Any, mask: Any) -> None:
+    def started(self, env_index: int, step: TimeStep) -> None:
         self._earned[env_index], self._ages[env_index] = 0.0, 0
         self.episode = self.episode if env_index else []
-        self._see(env_index, observation, info, mask, None)
+        self._see(env_index, step)
 
-    def stepped(
-        self,
-        env_index: int,
-        observation: Any,
-        reward: Any,
-        terminated: Any,
-        truncated: Any,
-        info: Any,
-        mask: Any,
-    ) -> None:
+    def stepped(self, env_index: int, step: TimeStep) -> None:
         self._ages[env_index] += 1
-        self._see(env_index, observation, info, mask, (reward, terminated, truncated))
+        self._see(env_index, step)
 
-    def _see(self, env_index: int, observation: Any, info: Any, mask: Any, outcome: Any) -> None:
-        began, reward, terminated, done = time.perf_counter(), 0.0, False, False
+    def _see(self, env_index: int, step: TimeStep) -> None:
+        began, observation, info = time.perf_counter(), step.observation, step.info
         try:
-            if outcome:
-                reward, terminated = read_reward(outcome[0]), read_flag("terminated", outcome[1])
-                done = read_flag("truncated", outcome[2]) or terminated
-            required = None if done else self.masked
-            if terminated:
-                reading = read_terminal(
-                    self.problem, observation, info, mask, self._fields[env_index]
-                )
-            else:
-                reading = read_observation(self.problem, observation, info, mask, required)
+            done = step.check()
+            reading = step.read(self.problem, self.masked, self._fields[env_index])
         except TropismError as error:
             raise locate_error(error, env_index, self._ages[env_index]) from None
         if reading.masked and not self.masked:
@@ -213,18 +193,18 @@ class _Trial:
             self.mask_source = sources[0] if sources else "action_masks()"
         self.masked.update(reading.masked)
         self._fields[env_index] = [np.array(x) for x in reading.fields]
-        if not terminated:  # That observation is never read, and may be anything.
+        if not step.terminated:  # That observation is never read, and may be anything.
             self._note_fields(env_index, observation)
         if not env_index:
-            shown = b"".join(np.asarray(x).tobytes() for x in (*reading.fields, reward, done))
+            shown = b"".join(np.asarray(x).tobytes() for x in (*reading.fields, step.reward, done))
             self.digests.append(hashlib.sha256(shown).digest())
-        if outcome:
-            self.rewards.append(reward)
-            self._earned[env_index] += reward
+        if self._ages[env_index]:
+            self.rewards.append(step.reward)
+            self._earned[env_index] += step.reward
         if done:
-            self.episodes.append((self._earned[env_index], self._ages[env_index], terminated))
+            self.episodes.append((self._earned[env_index], self._ages[env_index], step.terminated))
         else:
-            mask = find_mask(observation, info) if mask is None else mask
+            mask = find_mask(observation, info) if step.mask is None else step.mask
             self._actions[env_index] = self._policy(0, mask=mask)
         self.seconds -= time.perf_counter() - began
 

@@ -14,16 +14,13 @@ from tropism.envs.factory import on_host, open_envs
 from tropism.envs.host import HostEnvs
 from tropism.evaluation.runner import EpisodeRunner, as_policy, step_limit
 from tropism.nn.network import Network
-from tropism.policy.policy import Policy
+from tropism.policy.policy import Policy, missing_codes
 from tropism.spaces.leaf import Leaf
 from tropism.spaces.masks import require_legal, to_user_mask
 from tropism.spaces.space import Problem, Space
 from tropism.spaces.validation import (
     CheckedObservation,
-    read_flag,
-    read_observation,
-    read_reward,
-    read_terminal,
+    TimeStep,
 )
 from tropism.storage.datasets import Writer
 from tropism.utils.errors import TropismError, TropismWarning
@@ -63,7 +60,7 @@ def record(
     seed, player = read_count("seed", seed, minimum=0), as_policy(policy, "policy")
     recorded, unfinished = list[dict[str, Any]](), 0
     if missing is None and isinstance(player, Policy):
-        missing = player._actor.normalizer.space.missing
+        missing = missing_codes(player)
     codes = Network(missing=missing or {}).missing
     about = {} if out is None else env_spec.describe(env, env_kwargs)
     with open_envs(env, None, 1, env_kwargs) as opened:
@@ -116,45 +113,30 @@ class _Recorder(EpisodeRunner):
         self._number = [0] * envs.size
         self._begun = 0
 
-    def started(self, env_index: int, observation: Any, info: Any, mask: Any) -> None:
+    def started(self, env_index: int, step: TimeStep) -> None:
         if not self.playing[env_index].ended:
             self._logs[env_index] = {
                 name: [] for name in ("observations", "actions", "rewards", "masks")
             }
             self._number[env_index], self._begun = self._begun, self._begun + 1
-            self._see(env_index, observation, info, mask, final=False)
-        super().started(env_index, observation, info, mask)
+            self._see(env_index, step)
+        super().started(env_index, step)
 
-    def stepped(
-        self,
-        env_index: int,
-        observation: Any,
-        reward: Any,
-        terminated: Any,
-        truncated: Any,
-        info: Any,
-        mask: Any,
-    ) -> None:
+    def stepped(self, env_index: int, step: TimeStep) -> None:
         if not self.playing[env_index].ended:
-            log = self._logs[env_index]
-            try:
-                log["terminated"] = read_flag("terminated", terminated)
-                done = log["terminated"] | read_flag("truncated", truncated)
-                log["rewards"].append(read_reward(reward))
-            except TropismError as error:
-                raise self._located(error, env_index, len(log["rewards"])) from None
-            self._see(env_index, observation, info, mask, final=done)
-        super().stepped(env_index, observation, reward, terminated, truncated, info, mask)
+            self._see(env_index, step)
+            self._logs[env_index]["rewards"].append(step.reward)
+            self._logs[env_index]["terminated"] = step.terminated
+        super().stepped(env_index, step)
 
-    def _see(self, env_index: int, observation: Any, info: Any, mask: Any, *, final: bool) -> None:
-        log, required = self._logs[env_index], None if final else self._masked
+    def _see(self, env_index: int, step: TimeStep) -> None:
+        log, observation = self._logs[env_index], step.observation
         space, before = self.problem.observations, self._fields[env_index]
         try:
-            if final and log["terminated"]:
-                reading = read_terminal(self.problem, observation, info, mask, before)
+            step.check()
+            reading = step.read(self.problem, self._masked, before)
+            if step.terminated:
                 observation = _mended(space, observation, log["observations"][-1], reading, before)
-            else:
-                reading = read_observation(self.problem, observation, info, mask, required)
         except TropismError as error:
             raise self._located(error, env_index, len(log["observations"])) from None
         self._fields[env_index] = [np.array(x) for x in reading.fields]
@@ -163,8 +145,8 @@ class _Recorder(EpisodeRunner):
         legal = np.ones(self.problem.actions.mask_size, bool)
         log["masks"].append(legal if reading.mask is None else legal & reading.mask)
 
-    def decide(self, env_index: int, observation: Any, info: Any, mask: Any) -> Any:
-        action, log = super().decide(env_index, observation, info, mask), self._logs[env_index]
+    def decide(self, env_index: int, step: TimeStep) -> Any:
+        action, log = super().decide(env_index, step), self._logs[env_index]
         if not self.playing[env_index].ended:
             actions = self.problem.actions
             try:

@@ -15,7 +15,7 @@ from tropism.envs.host import EnvList, HostEnvs, single_envs
 from tropism.policy.policy import Policy
 from tropism.policy.random_policy import random_policy
 from tropism.spaces.space import MASK_KEY, Problem
-from tropism.spaces.validation import locate_error, read_flag, read_reward
+from tropism.spaces.validation import TimeStep, locate_error
 from tropism.utils.errors import TropismError
 
 MAX_STEPS = 10_000
@@ -108,41 +108,31 @@ class EpisodeRunner:
             yield from ((env_index, self.playing[env_index]) for env_index in lanes[: end - number])
             number += len(lanes)
 
-    def started(self, env_index: int, observation: Any, info: Any, mask: Any) -> None:
+    def started(self, env_index: int, step: TimeStep) -> None:
         if hasattr(player := self._players[env_index], "reset"):
             player.reset()
-        self._actions[env_index] = self.decide(env_index, observation, info, mask)
+        self._actions[env_index] = self.decide(env_index, step)
 
-    def stepped(
-        self,
-        env_index: int,
-        observation: Any,
-        reward: Any,
-        terminated: Any,
-        truncated: Any,
-        info: Any,
-        mask: Any,
-    ) -> None:
+    def stepped(self, env_index: int, step: TimeStep) -> None:
         episode = self.playing[env_index]
         try:
-            reward = read_reward(reward)
-            terminated = read_flag("terminated", terminated)
-            done = terminated | read_flag("truncated", truncated)
+            done = step.check()
         except TropismError as error:
             raise locate_error(error, env_index, episode.length + 1) from None
         if not episode.ended:
-            episode.total += reward
+            episode.total += step.reward
             episode.length += 1
-            episode.ended, episode.terminated, episode.last_reward = done, terminated, reward
+            episode.ended, episode.terminated = done, step.terminated
+            episode.last_reward = step.reward
         if not done:
-            self._actions[env_index] = self.decide(env_index, observation, info, mask)
+            self._actions[env_index] = self.decide(env_index, step)
 
-    def decide(self, env_index: int, observation: Any, info: Any, mask: Any) -> Any:
-        extra = {"info": info if mask is None else {**(info or {}), MASK_KEY: mask}}
+    def decide(self, env_index: int, step: TimeStep) -> Any:
+        info = step.info if step.mask is None else {**(step.info or {}), MASK_KEY: step.mask}
         player = self._players[env_index]
         informed = self._takes_info or player is self._idle
         try:
-            return player(observation, **(extra if informed else {}))
+            return player(step.observation, info=info) if informed else player(step.observation)
         except TropismError as error:
             raise locate_error(error, env_index, self.playing[env_index].length) from None
 

@@ -106,3 +106,8 @@ class Policy:
             noise = self._random.random((1, self._act.noise_size), np.float32) + 2.0**-26
         self._carry, action = self._act(self._carry, self._fields, legal, noise)
         return self._act.to_user(action)[0]
+
+
+def missing_codes(policy: Policy) -> dict[str, float | None]:
+    """Return the `Network.missing` with which the policy was trained."""
+    return policy._problem.observations.missing

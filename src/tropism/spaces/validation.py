@@ -34,6 +34,38 @@ class CheckedObservation:
     """The action leaves that the mask covers."""
 
 
+@dataclasses.dataclass(slots=True)
+class TimeStep:
+    """What one reset or step of an environment returned. A reset leaves the last three out."""
+
+    observation: Any
+    info: Any
+    mask: Any
+    """A mask that was given apart from `observation` and `info`, or None."""
+    reward: Any = 0.0
+    terminated: Any = False
+    truncated: Any = False
+
+    def check(self) -> bool:
+        """Convert the reward and the flags to a float and bools, and return whether either is set."""
+        if type(self.reward) is not float or not abs(self.reward) <= _LARGEST:
+            self.reward = read_reward(self.reward)
+        if self.terminated is False and self.truncated is False:  # The usual case saves two calls.
+            return False
+        self.terminated = read_flag("terminated", self.terminated)
+        self.truncated = read_flag("truncated", self.truncated)
+        return self.terminated or self.truncated
+
+    def read(
+        self, problem: Problem, required: Collection[str] | None, before: Sequence[HostArray]
+    ) -> CheckedObservation:
+        """Check the observation, after `check`, with `read_terminal` or `read_observation`."""
+        if self.terminated:
+            return read_terminal(problem, self.observation, self.info, self.mask, before)
+        required = None if self.truncated else required
+        return read_observation(problem, self.observation, self.info, self.mask, required)
+
+
 def read_observation(
     problem: Problem, observation: Any, info: Any, mask: Any, required: Collection[str] | None
 ) -> CheckedObservation:
