@@ -1,4 +1,7 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 import hypothesis
 import jax
@@ -6,7 +9,9 @@ import pytest
 
 from tests.support import Spy
 
-os.environ["TROPISM_CACHE"] = "off"
+if "TROPISM_CACHE" not in os.environ:  # All processes of one run share their compiled programs.
+    os.environ["TROPISM_CACHE"] = tempfile.mkdtemp(prefix="tropism-tests-")
+    atexit.register(shutil.rmtree, os.environ["TROPISM_CACHE"], ignore_errors=True)
 if jax.__version_info__ < (0, 11):  # The older code generator takes half as long. 0.12 has none.
     # Unoptimised, it can give NaN if xla_cpu_parallel_codegen_split_count is lowered as well.
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"

@@ -38,7 +38,7 @@ def train(env, algorithm, steps, **options):
 
 
 def arrays(agent):
-    return name_arrays(agent._learner.state)
+    return name_arrays(agent._core.learner.state)
 
 
 def assert_same_arrays(a, b, **tolerance):
@@ -263,7 +263,7 @@ def assert_same_runs(a, b):
 def scrambled(settings, env, spread=0.3):
     """A policy with random weights, and with the statistics and masks of a few episodes."""
     agent = tropism.Agent(settings, env.observation_space, env.action_space)
-    learner, random, seen = agent._learner, np.random.default_rng(0), []
+    learner, random, seen = agent._core.learner, np.random.default_rng(0), []
     for seed in range(8):
         observation, info = env.reset(seed=seed)
         reading = read_observation(learner.problem, observation, info, None, None)

@@ -18,7 +18,7 @@ def test_an_agent_acts_within_its_space_and_the_same_after_loading(tmp_path_fact
     agent, path = tropism.Agent(SETTINGS, seen, actions), tmp_path_factory.mktemp("any") / "agent"
     agent.save(path)
     loaded = tropism.load(path)
-    loaded._learner.problem.require_spaces(seen, actions)
+    loaded._core.learner.problem.require_spaces(seen, actions)
     assert_same_arrays(agent, loaded)
     for seed in range(3):
         # Made as actions are, since Gymnasium cannot sample the widest bounds.
@@ -26,6 +26,6 @@ def test_an_agent_acts_within_its_space_and_the_same_after_loading(tmp_path_fact
         played = [a.policy(deterministic=False, seed=seed)(observation) for a in (agent, loaded)]
         assert played[0] in actions
         assert data_equivalence(*played, exact=True)
-        vector = agent._learner.problem.actions.to_vector(played[0], scaled=True)
-        (again,) = agent._learner.problem.actions.write(vector[None], scaled=True)
+        vector = agent._core.learner.problem.actions.to_vector(played[0], scaled=True)
+        (again,) = agent._core.learner.problem.actions.write(vector[None], scaled=True)
         assert again in actions

@@ -92,7 +92,7 @@ def test_simulators_of_different_speeds_lose_no_step():
         played[i].append(agent.act([times[i]], env=i))
     agent.update()
     jax.effects_barrier()
-    seen, actor = Spy.seen, agent._learner.actor
+    seen, actor = Spy.seen, agent._core.learner.actor
     for i in range(3):
         Spy.seen = seen
         rows = Spy.take(i)

@@ -159,7 +159,7 @@ def test_a_mask_that_only_act_was_given_reaches_the_target_of_an_aborted_episode
     agent.act([0.0], mask=[1, 0])
     agent.abort_episode()
     agent.update()
-    masks = agent._learner.state.replay.recent(1).next_mask
+    masks = agent._core.learner.state.replay.recent(1).next_mask
     assert masks.ravel().tolist() == [True, False]
 
 
@@ -343,10 +343,10 @@ def test_a_replay_survives_other_numbers_of_environments_and_other_capacities(tm
     settings = DQN(network=BARE, warmup_steps=999, replay_capacity=200)
     with pytest.warns(tropism.TropismWarning, match="learned nothing"):
         agent = train(Scripted, settings, 99, envs=3)
-    agent._learner.updates = 1
+    agent._core.learner.updates = 1
 
     def held(agent):
-        return int(agent._learner.state.replay.slots.live.sum())
+        return int(agent._core.learner.state.replay.slots.live.sum())
 
     agent.envs = 99
     with pytest.raises(tropism.TropismError, match="replay_capacity=200 cannot hold"):
@@ -379,7 +379,7 @@ def test_a_dict_changes_only_the_named_fields_of_the_default_network():
 @pytest.mark.parametrize("kind", [tropism.DQN, pytest.param(tropism.SAC, marks=pytest.mark.slow)])
 def test_an_update_copies_nothing_as_large_as_the_replay(kind):
     settings = kind(network=SMALL, replay_capacity=10**6, priority_exponent=0.6)
-    learner = tropism.Agent(settings, UNIT, TWO)._learner
+    learner = tropism.Agent(settings, UNIT, TWO)._core.learner
     rows = zero_trajectory(learner.problem, learner.rollout_shape, 0, np)
     arguments = *update.split_state(learner.state), learner.schedule_table, rows, learner.counters
     needs = update.try_update_in_place.lower(*arguments).compile().memory_analysis()

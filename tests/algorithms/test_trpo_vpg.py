@@ -8,7 +8,7 @@ from tropism import TRPO, VPG
 def test_trpo_steps_to_just_within_the_bound():
     """From an even choice, the divergence of the new policy is known from its probabilities."""
     agent = train(Cue(), TRPO(network=SMALL, max_kl=0.02, damping=1e-3), 1)
-    actor, cues = agent._learner.actor, {"observation": np.array([[-1.0, 7], [1, 7]], "f")}
+    actor, cues = agent._core.learner.actor, {"observation": np.array([[-1.0, 7], [1, 7]], "f")}
     _, actions, log_p = actor.act(np.zeros((2, 0)), cues, np.ones((2, 2), bool), None)
     p = np.exp(log_p)
     kl = np.mean(-np.log(2) - (np.log(p) + np.log(1 - p)) / 2)

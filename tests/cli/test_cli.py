@@ -250,9 +250,9 @@ def test_evaluate_applies_and_shows_the_runs_arguments_but_no_credential(run):
 def test_commands_say_which_policy_they_use(run):
     settings = tropism.PPO(rollout_steps=16, network={"hidden": 8})
     agent = tropism.train("CartPole-v1", settings, steps=32, envs=2, progress=False)
-    earlier = selection.snapshot(agent._learner)
+    earlier = selection.snapshot(agent._core.learner)
     tropism.train("CartPole-v1", agent, steps=32, envs=2, progress=False)
-    agent._selection = selection.Selection.of(earlier, agent._learner, "it is so")
+    agent._core.selection = selection.Selection.of(earlier, agent._core.learner, "it is so")
     agent.save("a.safetensors")
     command = "tropism evaluate a.safetensors --env CartPole-v1 --episodes 1 --json"
     _, output = run(command)

@@ -14,7 +14,7 @@ import pytest
 
 import tropism
 from tests.support import SMALL, Faulty, Tangle, assert_same_arrays, assert_same_runs, resume, train
-from tropism.cluster import ray_engine
+from tropism.cluster import ray_engine, spark_engine
 from tropism.cluster.factory import open_pool
 from tropism.envs.compiled.base import AsGymnasium
 
@@ -152,13 +152,15 @@ def a_pool_fits_the_free_resources_of_ray():
     try:
         assert results("ray", [variables] * 5, size=5) == (2, [[None, "false"]] * 5)
         assert results("ray", [variables] * 3, device="gpu") == (1, [["0", "false"]] * 3)
-        with mock.patch.object(on_ray, "_free_places", return_value=3):  # Another took the rest.
+        with mock.patch.object(
+            ray_engine, "_free_places", return_value=3
+        ):  # Another took the rest.
             assert results("ray", [variables] * 3, device="gpu") == (3, [["0", "false"]] * 3)
 
         ray.get(ray.util.placement_group([{"CPU": 2}]).ready())
         while ray.available_resources().get("CPU"):
             time.sleep(0.1)
-        with mock.patch.object(on_ray, "_RELEASE_SECONDS", 0):
+        with mock.patch.object(ray_engine, "_RELEASE_SECONDS", 0):
             with pytest.raises(tropism.TropismError, match="2 CPUs, and none is free"):
                 results("ray", [variables])
             with pytest.raises(tropism.TropismError, match="2 CPUs, and none is free"):
@@ -195,7 +197,10 @@ def a_spark_cluster_of_the_users_own():
         with pytest.raises(tropism.TropismError, match="too large to come back"):
             results("spark", [lambda home: large])
 
-        with ThreadPoolExecutor(1) as thread, mock.patch.object(on_spark, "PLACEMENT_SECONDS", 1):
+        with (
+            ThreadPoolExecutor(1) as thread,
+            mock.patch.object(spark_engine, "PLACEMENT_SECONDS", 1),
+        ):
             busy = context.parallelize([0], 1).map(lambda x: tries.unlink() or time.sleep(8))
             own = thread.submit(busy.collect)
             while tries.exists():

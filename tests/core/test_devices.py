@@ -44,7 +44,7 @@ recurrent = SETTINGS.replace(network=network, chunk_length=4)
 for settings in recurrent, tropism.DQN(network=SMALL, bins=3, warmup_steps=32):
     one = train(Tangle(), settings, 128, envs=4, device="cpu:1")
     two = train(Tangle(), settings, 128, envs=4, device="cpu:0,1")
-    assert [len(jax.tree.leaves(x._learner.state)[0].devices()) for x in (one, two)] == [1, 2]
+    assert [len(jax.tree.leaves(x._core.learner.state)[0].devices()) for x in (one, two)] == [1, 2]
     assert_same_arrays(one, two, atol=1e-4, rtol=1e-4)
 two.save(file := {str(tmp_path / "two")!r})
 a, b = (tropism.evaluate(x, Tangle(), episodes=1).mean for x in (two, tropism.load(file)))
@@ -80,7 +80,9 @@ def test_a_gpu_is_used_for_a_compiled_environment_and_not_for_a_small_host_one()
     if jax.default_backend() == "cpu":
         with pytest.raises(tropism.TropismError, match=r"\.\[cuda\]"):
             train(Cue(), SETTINGS, 64, device="gpu")
-    used = [train(env, SETTINGS, 64)._learner.devices[0].platform for env in (Cue(), "CartPole-v1")]
+    used = [
+        train(env, SETTINGS, 64)._core.learner.devices[0].platform for env in (Cue(), "CartPole-v1")
+    ]
     assert used == [jax.default_backend(), "cpu"]
 
 

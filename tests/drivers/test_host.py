@@ -12,6 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 import tropism
 from tests.support import UNIT, Scripted, Spy, arrays, assert_same_arrays, train
 from tropism import TropismError
+from tropism.envs import shared_state
 
 MASKS = np.array([[1, 0, 0], [0, 1, 1], [0, 0, 1], [1, 1, 0]], np.int8)
 
@@ -61,7 +62,9 @@ def test_every_autoreset_mode_and_mask_source_gives_the_same_transitions(
     source, mode, wrapped, monkeypatch
 ):
     """A wrapper makes Tropism go through the vector environment's own stepping."""
-    monkeypatch.setattr(sharing, "conflict", lambda a, b: None)  # Its steps would be counted too.
+    monkeypatch.setattr(
+        shared_state, "conflict", lambda a, b: None
+    )  # Its steps would be counted too.
     lengths = (3, 1)
     vector = SyncVectorEnv([lambda n=n: Counter(source, n) for n in lengths], autoreset_mode=mode)
     env = VectorWrapper(vector) if wrapped else vector

@@ -28,7 +28,7 @@ from tests.support import (
     train,
 )
 from tropism import TropismError, TropismWarning
-from tropism.drivers import distributed
+from tropism.drivers import distributed, worker_group
 from tropism.storage.runs import RunFolder
 
 slow = pytest.mark.slow
@@ -54,7 +54,7 @@ def test_the_rows_are_those_of_a_run_without_workers():
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.long
 def test_a_run_stopped_amid_a_rollout_resumes_to_the_same_bits(overlap, tmp_path, monkeypatch):
-    monkeypatch.setattr(spread, "_SLICE_SECONDS", 0.0)
+    monkeypatch.setattr(distributed, "_SLICE_SECONDS", 0.0)
     settings = TINY.replace(network=SMALL.replace(recurrent="gru", recurrent_size=4))
     options = {"envs": 3, "workers": 2, "overlap": overlap, "eval_episodes": 2}
     train("CartPole-v1", settings, 192, out=tmp_path / "whole", **options)
@@ -109,8 +109,8 @@ def test_overlap_is_exactly_one_update_stale(overlap, versions):
 def test_after_a_fault_the_episode_is_cut_and_training_goes_on(
     fault, message, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(crew, "_MARGIN_SECONDS", 2.0)
-    monkeypatch.setattr(spread, "_SLICE_SECONDS", 0.0)
+    monkeypatch.setattr(worker_group, "_MARGIN_SECONDS", 2.0)
+    monkeypatch.setattr(distributed, "_SLICE_SECONDS", 0.0)
     env = Faulty(fault, tmp_path / "once", at=3)
     with pytest.warns(TropismWarning, match=message):
         agent = train(env, Spy(length=8), 32, envs=2, workers=2, step_seconds=1)
@@ -170,7 +170,7 @@ def test_a_bad_value_is_an_error_that_counts_environments_over_all_workers():
             return super().reset(seed=seed)
 
     first = tropism.Agent(TINY, Scripted().observation_space, Scripted().action_space)
-    first = first._learner.env_seed()
+    first = first._core.learner.env_seed()
     with pytest.raises(TropismError, match=r"environment 1\b.*reward must be finite"):
         train(lambda: Second(length=99), TINY, 64, envs=2, workers=2)
 

@@ -113,7 +113,7 @@ def test_sharing_is_found_though_the_seed_is_ignored():
 
 
 def test_a_slow_simulator_is_tried_for_eight_steps(monkeypatch):
-    monkeypatch.setattr(sharing, "_SECONDS", 0)
+    monkeypatch.setattr(shared_state, "_SECONDS", 0)
     a, b = Scripted(), Scripted()
     assert shared_state.conflict(a, b) is None
     assert len(a.actions + b.actions) == 8

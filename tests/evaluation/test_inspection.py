@@ -102,7 +102,7 @@ def test_a_target_return_stops_the_run_until_it_is_extended(tmp_path):
 
 def with_outputs(agent, outputs):
     """Sets the head's biases, which are all that an untrained head has."""
-    learner = agent._learner
+    learner = agent._core.learner
     head = learner.flattened_actor.tree().head.output
 
     def change(x):

@@ -148,6 +148,6 @@ def test_a_tree_reads_missing_readings_as_its_teacher_does(monkeypatch):
     teacher = tropism.Agent(settings, env.observation_space, env.action_space)
     tree = tropism.distill(teacher, env, depth=1, steps=300, episodes=2, progress=False)
     assert tree.algorithm.network.missing == {"observation": -9999}
-    actor = tree._learner.actor
+    actor = tree._core.learner.actor
     assert actor.normalizer.statistics(actor.normalizer.space.leaves[0]).moments.lowest == 0.5
     assert tree.explain([np.nan]).action == tree.policy()([-9999])

@@ -28,6 +28,8 @@ from tests.support import (
     train,
 )
 from tropism import TropismError, TropismWarning
+from tropism.drivers import action_log
+from tropism.envs import shared_state
 from tropism.storage.runs import RunFolder
 
 TINY = tropism.PPO(network=SMALL, rollout_steps=100, epochs=2)
@@ -62,7 +64,7 @@ class Walk(gym.Env):
 
 @pytest.fixture(autouse=True)
 def _no_fault(monkeypatch):
-    monkeypatch.setattr(sharing, "conflict", lambda *arguments: None)  # It would take calls.
+    monkeypatch.setattr(shared_state, "conflict", lambda *arguments: None)  # It would take calls.
     Walk.calls, Walk.fault_at = 0, None
 
 
@@ -179,7 +181,7 @@ class Drifting(Scripted):
     ],
 )
 def test_episodes_that_cannot_be_replayed_end_as_truncated(env, reason, tmp_path, monkeypatch):
-    monkeypatch.setattr(journal, "LONGEST_EPISODE", 0 if reason == "too long" else 99)
+    monkeypatch.setattr(action_log, "LONGEST_EPISODE", 0 if reason == "too long" else 99)
     with pytest.warns(TropismWarning, match="learned nothing"):
         train(env, Spy(), 16, envs=2, out=tmp_path, max_seconds=0)
     with pytest.warns(TropismWarning, match=reason) as caught:

@@ -1,9 +1,7 @@
 """The agent as users hold it, and their own act and observe loop."""
 
 import contextlib
-import math
 import os
-import warnings
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,22 +11,21 @@ import gymnasium
 
 from tropism.agent import saving
 from tropism.agent.checkpointer import Checkpointer, read_best
-from tropism.agent.collector import Collector, EnvShard
+from tropism.agent.core import AgentCore
 from tropism.agent.learner import Learner
-from tropism.agent.offline import OfflineQueue
 from tropism.agent.saving import ResumeState
-from tropism.agent.selection import Selection, version
+from tropism.agent.selection import Selection
 from tropism.algorithms import Algorithm
 from tropism.data.episodes import read_episodes
 from tropism.explain.conditions import Names
 from tropism.explain.rules import Explanation, Rules, rules_of
-from tropism.metrics.accumulator import ROW_STEPS, MetricsAccumulator, MetricsRow
+from tropism.metrics.accumulator import MetricsAccumulator, MetricsRow
 from tropism.policy.policy import Policy
 from tropism.spaces.space import ActionSpace, Problem, Space
 from tropism.spaces.validation import TimeStep
 from tropism.storage.datasets import open_episodes
 from tropism.storage.runs import RunFolder
-from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.errors import TropismError
 from tropism.utils.parsing import read_count, read_number
 
 Info = Mapping[str, Any] | None
@@ -53,10 +50,6 @@ class Agent:
         device: As for `train`.
     """
 
-    _metrics: MetricsRow
-    _checkpointer: Checkpointer | None
-    _selection: Selection | None
-
     def __init__(
         self,
         algorithm: Algorithm,
@@ -77,46 +70,20 @@ class Agent:
         run = None if out is None else RunFolder(Path(out).expanduser())
         if run is None or not run.exists:
             learner.state = learner.initial_state()
-        self._hold(learner, envs)
+        self._core = AgentCore(learner)
+        self._core.envs = envs
         if run is not None:
             with contextlib.ExitStack() as stack:
                 checkpointer = stack.enter_context(Checkpointer(run, seconds))
                 if run.exists:
-                    self._continue(checkpointer, envs, device)
+                    self._core = AgentCore.reopen(checkpointer, learner, device)
                 else:
                     checkpointer.create(learner, {"env": None, "steps": None, "envs": envs})
+                self._core.checkpointer = checkpointer
+                if envs != self.envs:
+                    self.envs = envs
                 stack.pop_all()
-            self._checkpointer = checkpointer
-            self._finalizer = weakref.finalize(self, _close_abandoned, vars(self), os.getpid())
-
-    def _hold(self, learner: Learner, envs: int, progress: ResumeState | None = None) -> Self:
-        self._learner = learner
-        self._selection = Selection.restore(learner, progress or {})
-        self._longest: int = (progress or {}).get("longest_episode", 0)
-        self._envs = envs
-        self._collector: Collector | None = None
-        self._offline_queue = OfflineQueue(learner)
-        self._waiting: set[int] = set()
-        self._metrics = {}
-        self._checkpointer = None
-        return self
-
-    def _continue(self, checkpointer: Checkpointer, envs: int, device: str | None) -> None:
-        """The simulators start afresh, so the saved episodes end as truncated."""
-        learner, progress = checkpointer.read(self._learner.requested)
-        learner.problem.require_spaces(self.observation_space, self.action_space)
-        learner.prefer(device)
-        self._hold(learner, learner.problem.envs, progress)
-        collector = self._own_loop(0)
-        if collector.restore(progress):
-            for env_index in range(self._envs):
-                collector.cut(env_index)
-        self._metrics = checkpointer.reopen(learner, progress)
-        settings = {**saving.describe(learner), "settings_apply": True}
-        checkpointer.run.write_description({**checkpointer.run.describe(), **settings})
-        if envs != self._envs:
-            self._checkpointer = checkpointer
-            self.envs = envs
+            weakref.finalize(self, self._core.close_if_abandoned)
 
     def __enter__(self) -> Self:
         return self
@@ -126,29 +93,12 @@ class Agent:
 
     def close(self) -> None:
         """With `out`, take a last checkpoint and let go of the folder. The agent stays usable."""
-        if self._checkpointer is not None:
-            self._finalizer.detach()
-            with self._checkpointer:
-                try:
-                    self._checkpoint()
-                finally:
-                    self._checkpointer = None
-        self._learner.warn_of_outliers()
-
-    def _checkpoint(self) -> None:
-        assert self._checkpointer is not None
-        progress = self._collector.progress() if self._collector else {}
-        self._checkpointer.checkpoint(self._learner, {**progress, **self._progress()})
-
-    def _progress(self) -> ResumeState:
-        """Return what a file holds of the agent beside its learner. `holding` reads it."""
-        selected = self.selection.progress(self._learner) if self.selection else {}
-        return {**selected, "longest_episode": self._longest}
+        self._core.close()
 
     def __repr__(self) -> str:
         text = f"{type(self.algorithm).__name__} after {self.steps:,} steps"
-        if self._selected is not self._learner:
-            text += f", with the best policy, of step {self._selected.steps:,}"
+        if self._core.selected is not self._core.learner:
+            text += f", with the best policy, of step {self._core.selected.steps:,}"
         return f"<Agent: {text}>"
 
     @property
@@ -157,53 +107,46 @@ class Agent:
 
         It is None if no run has selected one, or if the agent has learned since.
         """
-        if self._selection is not None and self._selection.made_for != version(self._learner):
-            self._selection = None
-        return self._selection
-
-    @property
-    def _selected(self) -> Learner:
-        """The state whose policy the agent uses. It is for reading, and may have no replay."""
-        return (self.selection and self.selection.earlier) or self._learner
+        return self._core.selection
 
     @property
     def algorithm(self) -> Algorithm:
         """The settings in use, with defaults resolved and schedules bound."""
-        return self._learner.algorithm
+        return self._core.learner.algorithm
 
     @property
     def observation_space(self) -> gymnasium.Space[Any]:
-        return self._learner.problem.observations.gymnasium
+        return self._core.learner.problem.observations.gymnasium
 
     @property
     def action_space(self) -> gymnasium.Space[Any]:
-        return self._learner.problem.actions.gymnasium
+        return self._core.learner.problem.actions.gymnasium
 
     @property
     def steps(self) -> int:
         """Environment steps so far, summed over all environments."""
-        return self._learner.steps
+        return self._core.learner.steps
 
     @property
     def updates(self) -> int:
         """Updates applied so far."""
-        return self._learner.updates
+        return self._core.learner.updates
 
     @property
     def metrics(self) -> MetricsRow:
         """The latest row of metrics, as docs/metrics.md lists them. Empty before the first."""
-        return dict(self._metrics)
+        return dict(self._core.metrics)
 
     @property
     def envs(self) -> int:
         """The number of simulators in your own loop. Setting it cuts their episodes."""
-        return self._envs
+        return self._core.envs
 
     @envs.setter
     def envs(self, envs: int) -> None:
         envs = read_count("envs", envs)
-        self._leave_own_loop()
-        self._envs = envs
+        self._core.leave_own_loop()
+        self._core.envs = envs
 
     def act(self, observation: Any, info: Info = None, *, mask: Any = None, env: int = 0) -> Any:
         """An exploring action for simulator `env`. Follow it with `observe`.
@@ -211,8 +154,8 @@ class Agent:
         The action mask is `mask`, or else `observation["action_mask"]`, or else
         `info["action_mask"]`.
         """
-        collector = self._own_loop(env)
-        if env in self._waiting:
+        collector = self._core.collector_for(env)
+        if env in self._core.pending:
             raise TropismError(
                 f"act was called twice for environment {env}. Call observe after each step, or "
                 "abort_episode if the step failed."
@@ -220,10 +163,10 @@ class Agent:
         reading = collector.read(env, TimeStep(observation, info, mask))
         collector.amend(env, reading)
         if collector.filled[env] == collector.length:  # It has outrun the other simulators.
-            self._flush()
+            self._core.flush()
         collector.show(env, reading)
         (action,) = collector.act(slice(env, env + 1))
-        self._waiting.add(env)
+        self._core.pending.add(env)
         return action
 
     def observe(
@@ -241,27 +184,23 @@ class Agent:
 
         If it raises for a bad value, nothing has changed: call it again, or `abort_episode`.
         """
-        collector = self._own_loop(env)
-        if env not in self._waiting:
+        collector = self._core.collector_for(env)
+        if env not in self._core.pending:
             raise TropismError(
                 f"observe was called for environment {env} with no action pending. Call act before "
                 "each step. After a simulator fault, call abort_episode, reset, and act again."
             )
         step = TimeStep(observation, info, mask, reward, terminated, truncated)
         collector.record(env, step, acts_next=False)
-        self._waiting.remove(env)
+        self._core.pending.remove(env)
         if min(collector.filled) == collector.length:
-            self._flush()
-        self._checkpoint_if_due()
-
-    def _checkpoint_if_due(self) -> None:
-        if self._checkpointer is not None and self._checkpointer.due:
-            self._checkpoint()
+            self._core.flush()
+        self._core.checkpoint_if_due()
 
     def abort_episode(self, *, env: int = 0) -> None:
         """Drop the pending action, if any, and cut the episode as a time limit would."""
-        self._own_loop(env).cut(env)
-        self._waiting.discard(env)
+        self._core.collector_for(env).cut(env)
+        self._core.pending.discard(env)
 
     def experience(self, episodes: Any) -> None:
         """Hand over episodes that the agent did not act, for `update` to learn from.
@@ -269,12 +208,12 @@ class Agent:
         They are as for `imitate`, with rewards, and count as the agent's steps. An algorithm with a
         replay stores them there. Episodes in your own loop are cut, as a time limit would cut them.
         """
-        self._require_no_pending_action("experience")
-        learner = self._learner
+        self._core.require_no_pending_action("experience")
+        learner = self._core.learner
         needs = {"scaled": learner.algorithm.scale_actions, "masked": learner.masked}
         recording = read_episodes(learner.problem, open_episodes(episodes), **needs)  # type: ignore[arg-type]
-        self._end_own_loop()
-        self._offline_queue.add(recording)
+        self._core.end_own_loop()
+        self._core.offline_queue.add(recording)
 
     def update(self, *, gradient_steps: int | None = None) -> None:
         """Learn now from the steps observed or handed over since the last update, however few.
@@ -282,7 +221,7 @@ class Agent:
         An algorithm with a replay takes the gradient steps that they have earned, or if nothing is
         new and it has begun to learn, those of one update. `gradient_steps` sets their number.
         """
-        learner, accumulator = self._learner, MetricsAccumulator()
+        learner, accumulator = self._core.learner, MetricsAccumulator()
         if gradient_steps is not None:
             gradient_steps = read_count("gradient_steps", gradient_steps)
             if not learner.algorithm.uses_replay:
@@ -290,61 +229,27 @@ class Agent:
                     f"{type(learner.algorithm).__name__} takes no gradient_steps, because its "
                     "settings, such as epochs, fix how much an update learns. Leave it out."
                 )
-        idle = not self._flush() and self.updates > 0
+        idle = not self._core.flush() and self.updates > 0
         if learner.algorithm.uses_replay:
-            self._offline_queue.rehearse(gradient_steps, int(idle), accumulator)
-        elif self._offline_queue.waiting:
-            self._require_no_pending_action("update")
-            self._end_own_loop()
-            self._offline_queue.learn_waiting(accumulator)
+            self._core.offline_queue.rehearse(gradient_steps, int(idle), accumulator)
+        elif self._core.offline_queue.waiting:
+            self._core.require_no_pending_action("update")
+            self._core.end_own_loop()
+            self._core.offline_queue.learn_waiting(accumulator)
         if accumulator.updates:
-            self._show(accumulator, log=True)
-            self._checkpoint_if_due()
-
-    def _require_no_pending_action(self, method: str) -> None:
-        if self._waiting:
-            raise TropismError(
-                f"{method} was called with an action pending for environment {min(self._waiting)}. "
-                "Call observe first, or abort_episode."
-            )
-
-    def _flush(self) -> bool:
-        """Learn from the steps of the user's own loop, and say whether there were any."""
-        if self._collector is None or not any(self._collector.filled):
-            return False
-        self._collector.flush()
-        self._report(ROW_STEPS)
-        return True
-
-    def _report(self, least: int) -> None:
-        """Show the row of metrics so far, and end it if it covers at least these steps."""
-        if self._collector is not None and (accumulator := self._collector.accumulator).steps:
-            if accumulator.steps >= least:
-                self._collector.take_accumulator()
-            self._show(accumulator, log=accumulator.steps >= least)
-
-    def _show(self, accumulator: MetricsAccumulator, *, log: bool) -> None:
-        self._longest = max(self._longest, accumulator.longest)
-        seconds = {"seconds": self._checkpointer.elapsed} if self._checkpointer else {}
-        self._metrics = {
-            "steps": self.steps,
-            "updates": self.updates,
-            **seconds,
-            **accumulator.row(),
-        }
-        if log and self._checkpointer is not None:
-            self._checkpointer.log(self._metrics)
+            self._core.publish(accumulator, log=True)
+            self._core.checkpoint_if_due()
 
     def policy(self, *, deterministic: bool = True, seed: int = 0, last: bool = False) -> Policy:
         """A frozen copy of the policy. With `deterministic=False` it samples, seeded by `seed`.
 
         It is the policy that `selection` names. `last=True` gives the one that training ended with.
         """
-        self._warn_if_untrained()
+        self._core.warn_if_untrained()
         noise_seed = None if deterministic else read_count("seed", seed, minimum=0)
-        learner = self._learner if last else self._selected
-        policy = Policy(learner.actor, self._learner.masked, noise_seed)
-        vars(policy)["longest_episode"] = self._longest  # `evaluate` lets episodes last as long.
+        learner = self._core.learner if last else self._core.selected
+        policy = learner.policy(noise_seed)
+        policy.longest_episode = self._core.longest_episode
         return policy
 
     def rules(self, names: Names = None) -> Rules:
@@ -353,7 +258,7 @@ class Agent:
         `names` lists the elements of a flat observation. Or it maps the names of fields and of
         action parts to a new name, or to a list for their elements, or for a choice's options.
         """
-        return rules_of(self._selected.actor, self._learner.masked, names)
+        return rules_of(self._core.selected.actor, self._core.learner.masked, names)
 
     def explain(self, observation: Any, info: Info = None, *, mask: Any = None) -> Explanation:
         """If the policy is a tree, the path behind its action. `Rules.explain` has your names."""
@@ -364,47 +269,10 @@ class Agent:
 
         With `replay`, the file also holds the experience that the algorithm has kept.
         """
-        self._warn_if_untrained()
-        saving.save(self._learner, Path(path).expanduser(), self._progress(), replay=replay)
-
-    def _own_loop(self, env: int) -> Collector:
-        if not hasattr(env, "__index__") or not 0 <= env < self._envs:
-            raise TropismError(
-                f"env must be from 0 to {self._envs - 1}, got {env!r}. "
-                "For more simulators, make the Agent with envs=N, or set agent.envs."
-            )
-        if self._collector is None:
-            self._learner.prepare_for_host(self._envs)
-            # A simulator may wait for its step while another finishes a rollout.
-            share = EnvShard(stale=self._envs > 1)
-            self._collector = Collector(self._learner, self._envs, share, together=False)
-        return self._collector
-
-    def _end_own_loop(self) -> None:
-        """Learn from what the user's loop has gathered, and end its episodes."""
-        self._flush()
-        self._report(1)
-        self._collector = None
-        self._waiting.clear()
-
-    def _leave_own_loop(self) -> None:
-        """Episodes that wait for an update get it now, for the policy is about to move on."""
-        self._end_own_loop()
-        self._offline_queue.learn_waiting(MetricsAccumulator())
-
-    def _warn_if_untrained(self) -> None:
-        if self._offline_queue.waiting:
-            message = "The agent has yet to learn from the episodes it was given. Call update."
-            warnings.warn(message, TropismWarning, stacklevel=3)
-        elif self.steps and not self.updates:
-            rollout = math.prod(self._learner.rollout_shape)
-            warnings.warn(
-                f"The agent has learned nothing yet: it has taken {self.steps} steps, and updates "
-                f"after every {rollout}, once any warm-up is over. VPG also waits for whole "
-                "episodes. Take more steps, or after experience call update.",
-                TropismWarning,
-                stacklevel=3,
-            )
+        self._core.warn_if_untrained()
+        saving.save(
+            self._core.learner, Path(path).expanduser(), self._core.resume_state(), replay=replay
+        )
 
 
 def require_settings(algorithm: Any) -> Algorithm:
@@ -423,25 +291,21 @@ def load(path: str | os.PathLike[str], *, algorithm: Algorithm | None = None) ->
     """
     settings = None if algorithm is None else require_settings(algorithm)
     path = Path(path).expanduser()
-    agent = holding(*saving.read(path, settings))
-    if path.is_dir() and (best := read_best(RunFolder(path), agent._learner)):
+    agent = agent_from(*saving.read(path, settings))
+    if path.is_dir() and (best := read_best(RunFolder(path), agent._core.learner)):
         kept, about = best
         if about["at"] > agent.steps:  # The run was killed after it had written this.
-            agent._selection = Selection.of(kept, agent._learner, about["reason"])
+            agent._core.selection = Selection.of(kept, agent._core.learner, about["reason"])
     return agent
 
 
-def holding(learner: Learner, progress: ResumeState | None = None) -> Agent:
-    return Agent.__new__(Agent)._hold(learner, 1, progress)
+def core_of(agent: Agent) -> AgentCore:
+    """Return the agent's inside, which the rest of Tropism uses and users do not."""
+    return agent._core
 
 
-def _close_abandoned(attributes: dict[str, Any], process: int) -> None:
-    """Close an agent that was dropped, or is still open at exit. A forked child leaves it alone."""
+def agent_from(learner: Learner, progress: ResumeState | None = None) -> Agent:
+    """Wrap an existing learner as an agent."""
     agent = Agent.__new__(Agent)
-    agent.__dict__ = attributes
-    if (
-        os.getpid() == process
-        and agent._checkpointer is not None
-        and agent._checkpointer.run.exists
-    ):
-        agent.close()
+    agent._core = AgentCore(learner, progress)
+    return agent

@@ -21,6 +21,7 @@ from tropism.metrics.accumulator import MetricsAccumulator
 from tropism.nn.field_warnings import drifting_fields, outlying_fields
 from tropism.nn.normalization import Normalizer
 from tropism.policy.actor import Actor
+from tropism.policy.policy import Policy
 from tropism.spaces.space import Problem
 from tropism.utils import runtime
 from tropism.utils.errors import Diverged, TropismError, TropismWarning
@@ -165,6 +166,10 @@ class Learner:
         return jax.tree.map(
             lambda x: x if is_key(x) else np.asarray(x), self.flattened_actor
         ).tree()
+
+    def policy(self, seed: int | None = None) -> Policy:
+        """Return a frozen copy of the policy, which samples if it has a seed."""
+        return Policy(self.actor, self.masked, seed)
 
     def run(self, program: Callable[..., tuple[Flattened, Flattened, T]], *arguments: Any) -> T:
         """Replace the state by `program(buffers, rest, *arguments)`, and return its third result.

@@ -49,10 +49,12 @@ def inspect(
     ] = None,
 ) -> None:
     """Show an agent's spaces, layers, parameter counts, statistics and settings."""
+    from tropism.agent.agent import core_of
     from tropism.evaluation import field_checks, model_summary
 
     agent = load_agent(run)
-    learner, problem = agent._selected, agent._selected.problem
+    learner = core_of(agent).selected
+    problem = learner.problem
     lines = [f"{type(agent.algorithm).__name__}: {agent.steps:,} steps, {agent.updates:,} updates"]
     lines += ["", "Spaces"]
     for leaf in (*problem.observations.leaves, *problem.actions.leaves):

@@ -104,6 +104,7 @@ def imitate(
     as_json: AsJson = False,
 ) -> None:
     """Make an agent that acts like a data set, and save it in a run folder."""
+    from tropism.agent.agent import core_of
     from tropism.agent.checkpointer import Checkpointer
     from tropism.envs import env_spec
     from tropism.imitation.imitate import summary
@@ -124,7 +125,7 @@ def imitate(
     about = {name: dataset.about.get(name) for name in env_spec.KEYS}
     with Checkpointer(run, None) as checkpointer:
         checkpointer.create(
-            agent._learner, {**about, "steps": None, "envs": lanes, "imitated": report}
+            core_of(agent).learner, {**about, "steps": None, "envs": lanes, "imitated": report}
         )
     where = f"The agent is in {run.folder}. {_how_to_train_on(run.folder, about)}"
     print(

@@ -21,9 +21,11 @@ Last = Annotated[
 
 def load_agent(path: Path, *, last: bool = False) -> "Agent":
     """Load an agent, and say on standard error which policy of its run is used."""
+    from tropism.agent.agent import core_of
+
     agent = tropism.load(path)
     if last:
-        agent._selection = None
+        core_of(agent).selection = None
     if agent.selection is not None:
         print(agent.selection, file=sys.stderr)
     elif path.is_dir():

@@ -246,6 +246,8 @@ def evaluate(
     ] = None,
 ) -> None:
     """Measure a trained agent's return."""
+    from tropism.agent.agent import core_of
+
     agent = load_agent(run, last=last)
     env, kwargs = environment_of(run, env, env_args, ["tropism", "evaluate", str(run)])
     number = read_count("seed", seed, minimum=0)
@@ -264,6 +266,6 @@ def evaluate(
         "returns": result.returns.tolist(),
         "lengths": result.lengths.tolist(),
         "unfinished": result.unfinished,
-        "policy_steps": agent._selected.steps,
+        "policy_steps": core_of(agent).selected.steps,
     }
     print(json.dumps(summary) if as_json else result)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from tropism.agent.agent import Agent
+from tropism.agent.agent import Agent, core_of
 from tropism.algorithms.common.rewards import RewardTransform
 from tropism.core import randomness
 from tropism.core.schedules import ScheduleTable
@@ -53,7 +53,7 @@ def appraise(
     earlier observations of the episode. Their number also tells how many steps are left, which
     matters to the value if episodes have a fixed length and rewards have a large constant.
     """
-    learner = agent._selected
+    learner = core_of(agent).selected
     problem, actor = learner.problem, learner.actor
     readings = [read_observation(problem, earlier, None, None, None) for earlier in history]
     readings.append(read_observation(problem, observation, info, mask, learner.masked))

@@ -10,7 +10,7 @@ import optax
 from jaxtyping import Array
 from numpy.typing import NDArray
 
-from tropism.agent.agent import Agent
+from tropism.agent.agent import Agent, core_of
 from tropism.agent.learner import Learner
 from tropism.data.buffers import join_buffers, split_buffers
 from tropism.data.episodes import read_episodes
@@ -60,7 +60,7 @@ def gradients(agent: Agent, episodes: Any) -> Gradients:
     The episodes are as for `imitate`. An algorithm with a replay averages over random draws from
     them.
     """
-    learner = agent._learner
+    learner = core_of(agent).learner
     actor = learner.actor
     given = open_episodes(episodes)
     recording = read_episodes(learner.problem, given, scaled=actor.scaled, masked=learner.masked)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tropism.agent import saving
-from tropism.agent.agent import Agent, holding
+from tropism.agent.agent import Agent, agent_from, core_of
 from tropism.agent.checkpointer import Checkpointer
 from tropism.agent.learner import Learner
 from tropism.cluster.pool import Pool
@@ -63,7 +63,7 @@ class RunState:
 
     @property
     def learner(self) -> Learner:
-        return self.agent._learner
+        return core_of(self.agent).learner
 
     @property
     def score(self) -> scoring.Score:
@@ -80,8 +80,8 @@ class RunState:
             self.evaluated = scoring.score(self.agent, envs, episodes)
         except Diverged:
             return
-        if self.agent._selected is self.learner and self.evaluated.horizon is None:
-            self.agent._metrics["evaluation"] = self.evaluated.mean
+        if core_of(self.agent).selected is self.learner and self.evaluated.horizon is None:
+            core_of(self.agent).metrics["evaluation"] = self.evaluated.mean
 
     def report(self, accumulator: MetricsAccumulator, seconds: float) -> None:
         counts = {"steps": self.learner.steps, "updates": self.learner.updates, "seconds": seconds}
@@ -90,7 +90,7 @@ class RunState:
             "steps_per_second": accumulator.steps / accumulator.seconds,
             **accumulator.row(),
         }
-        self.agent._metrics = row
+        core_of(self.agent).metrics = row
         self.recent.add(accumulator)
         if self.run is not None:
             self._unsaved.append(row)
@@ -108,7 +108,7 @@ class RunState:
         """End its training in a fleet as `train` would, and score the selected policy."""
         if self.failure is None:
             if returns := selector.finish(lambda: False):
-                self.agent._metrics["evaluation"] = statistics.fmean(returns)
+                core_of(self.agent).metrics["evaluation"] = statistics.fmean(returns)
             self.findings = selector.findings
         if episodes:
             self.evaluate(envs, episodes)
@@ -141,7 +141,7 @@ class VectorizedTrainLoop:
         self._fleet.sync_weights()
         unused = contextlib.ExitStack()  # A compiled environment needs no second copy to be opened.
         self._selectors = [
-            PolicySelector(x.agent, envs, config, unused, kept=False) for x in members
+            PolicySelector(core_of(x.agent), envs, config, unused, kept=False) for x in members
         ]
         self._began = time.monotonic()
 
@@ -189,7 +189,7 @@ class VectorizedTrainLoop:
         with uninterrupted():
             every = list(zip(self._members, self._selectors, fleet.sync_learners(), strict=True))
             for member, selector, _ in every:
-                member.agent._selection = selector.selection()
+                core_of(member.agent).selection = selector.selection()
         for number, error in fleet.failures.items():
             self._members[number].failure = str(error)
         for member, selector, lanes in every:
@@ -242,7 +242,7 @@ class _Job:
                 return result
 
     def _run(self, out: Path | None) -> _Result:
-        member, result = RunState(holding(Learner(**self.member)), None), _Result()
+        member, result = RunState(agent_from(Learner(**self.member)), None), _Result()
         env, kwargs = self.source.unpacked()
         try:
             try:
@@ -258,9 +258,9 @@ class _Job:
                 error.__notes__ = []  # They name this run's folder, which may be a temporary one.
             result.error = sendable(error)
         if result.error is None or member.learner.steps:
-            progress = member.agent._progress()
+            progress = core_of(member.agent).resume_state()
             result.contents = saving.contents(member.learner, replay=True, progress=progress)
-            result.metrics, result.score = member.agent._metrics, member.score
+            result.metrics, result.score = core_of(member.agent).metrics, member.score
         return result
 
     def _train(self, member: RunState, env: Any, kwargs: dict[str, Any], out: Path | None) -> None:
@@ -307,10 +307,10 @@ def train_in_pool(
                 member.run.put_files(result.files)
         if result.contents is not None:
             arrays, header = result.contents
-            member.agent = holding(
+            member.agent = agent_from(
                 *saving.restore(Path(), arrays, header, member.learner.requested)
             )
-            member.agent._metrics, member.evaluated = result.metrics, result.score
+            core_of(member.agent).metrics, member.evaluated = result.metrics, result.score
         if result.error is not None:
             raise result.error
         member.failure, member.findings = result.failure, [text for text, _ in reply.warned]

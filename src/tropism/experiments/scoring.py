@@ -3,11 +3,10 @@
 import statistics
 from typing import NamedTuple
 
-from tropism.agent.agent import Agent
+from tropism.agent.agent import Agent, core_of
 from tropism.envs.factory import CompiledEnvs, on_host
 from tropism.envs.host import HostEnvs
 from tropism.evaluation.runner import MAX_STEPS, EpisodeRunner, step_limit
-from tropism.policy.policy import Policy
 from tropism.training import evaluator
 
 HORIZON = 5 * MAX_STEPS
@@ -28,8 +27,8 @@ def score(agent: Agent, envs: HostEnvs | CompiledEnvs, episodes: int, seed: int 
     An episode that is cut is not dropped, since that would leave only the failures of a policy
     whose task is to last. Playing ends early once the cut ones have taken `MAX_STEPS` an episode.
     """
-    limit = max(HORIZON, step_limit(envs, agent._longest))
-    policy = Policy(agent._selected.actor, agent._learner.masked, None)
+    limit = max(HORIZON, step_limit(envs, core_of(agent).longest_episode))
+    policy = core_of(agent).selected.policy()
     returns, cut = [], 0
     for _, episode in EpisodeRunner(policy, on_host(envs), limit, seed).episodes(episodes):
         returns.append(episode.total)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tropism.agent.agent import Agent, holding, require_settings
+from tropism.agent.agent import Agent, agent_from, core_of, require_settings
 from tropism.agent.checkpointer import Checkpointer
 from tropism.agent.learner import Learner
 from tropism.algorithms import Algorithm
@@ -104,7 +104,7 @@ def train_many(
             learner = Learner(chosen, Problem(*spaces, envs or chosen.default_envs), seed)
             learner.prefer(here)
             learner.bind(config.steps)
-            members.append(RunState(holding(learner), run))
+            members.append(RunState(agent_from(learner), run))
 
     bar = ProgressBar(config.steps * len(members), 0, enabled=progress)
     with devices.as_default(here), bar, _handing_over(members), _kept(members, folder, description):
@@ -198,7 +198,7 @@ def _gathered(members: list[RunState], labels: list[str]) -> Agents:
     for message in messages:
         warnings.warn(message, TropismWarning, stacklevel=3)
     if not any(x.findings for x in members):  # Or else its own process has said so.
-        agents[0]._warn_if_untrained()
+        core_of(agents[0]).warn_if_untrained()
     return agents
 
 

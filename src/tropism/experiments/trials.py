@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tropism.agent import saving
-from tropism.agent.agent import holding
+from tropism.agent.agent import agent_from, core_of
 from tropism.agent.learner import Learner
 from tropism.algorithms import Algorithm
 from tropism.cluster.remote import WorkerContext
@@ -73,14 +73,17 @@ class TrialRunner:
 
     def _run(self, settings: Algorithm, seed: int, saved: Any, until: int, *exam: int) -> Outcome:
         if saved is None:
-            agent = holding(learner := self._learner(settings, seed))
+            agent = agent_from(learner := self._learner(settings, seed))
             learner.state = learner.initial_state()
         else:
             arrays, header = saved
-            agent = holding(*saving.restore(Path(), arrays, header, settings))
+            agent = agent_from(*saving.restore(Path(), arrays, header, settings))
         env, kwargs = self.source.unpacked()
         if (left := until - agent.steps) > 0:
-            given: dict[str, Any] = {"envs": agent._learner.problem.envs, "device": self.device}
+            given: dict[str, Any] = {
+                "envs": core_of(agent).learner.problem.envs,
+                "device": self.device,
+            }
             if until < self.steps:  # Candidates are played against each other only at the end.
                 given["eval_episodes"] = 0
             with warnings.catch_warnings(action="ignore", category=TropismWarning):
@@ -90,5 +93,7 @@ class TrialRunner:
             score = scoring.score(agent, envs, episodes, scoring.SEED + offset)
         saved = None
         if until < self.steps and math.isfinite(score.mean):
-            saved = saving.contents(agent._learner, replay=True, progress=agent._progress())
+            saved = saving.contents(
+                core_of(agent).learner, replay=True, progress=core_of(agent).resume_state()
+            )
         return Outcome(*score, agent.steps, saved)

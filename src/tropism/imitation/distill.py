@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from tropism.agent.agent import Agent, holding
+from tropism.agent.agent import Agent, agent_from, core_of
 from tropism.agent.checkpointer import Checkpointer
 from tropism.agent.learner import Learner
 from tropism.algorithms.ppo import PPO
@@ -31,7 +31,6 @@ from tropism.imitation import cloning
 from tropism.imitation.critic_fitting import CriticFitter, ImitationData
 from tropism.nn.network import SoftTree
 from tropism.policy.actor import Actor
-from tropism.policy.policy import Policy
 from tropism.storage.runs import RunFolder
 from tropism.supervised import tree_fitting
 from tropism.supervised.predictor import Examples, Predictor
@@ -106,7 +105,7 @@ def distill(
     if run is not None:
         run.require_unused()
         about = {**RunConfig(env, env_kwargs, 1).to_json(), "steps": None}
-    agent._warn_if_untrained()
+    core_of(agent).warn_if_untrained()
 
     def say(text: str) -> None:
         if progress:
@@ -115,7 +114,7 @@ def distill(
     with contextlib.ExitStack() as stack:
         checkpointer = None if run is None else stack.enter_context(_reserved(run))
         opened = stack.enter_context(open_envs(env, envs, _ENVS, env_kwargs))
-        teacher, limit = agent._selected, step_limit(opened, agent._longest)
+        teacher, limit = core_of(agent).selected, step_limit(opened, core_of(agent).longest_episode)
         teacher.problem.require_spaces(opened.observation_space, opened.action_space)
         lessons = _Dagger(
             teacher, shape, opened, math.ceil(steps / (_ROUNDS + 1) / opened.size), seed
@@ -126,16 +125,15 @@ def distill(
                 say(f"Round {number + 1} of {_ROUNDS}: agreement {share:.1%}")
         student, report = lessons.graduate(limit)
         for prefix, learner in [("", student), ("teacher_", teacher)]:
-            policy = Policy(learner.actor, student.masked, None)
-            result = play(policy, opened, episodes, seed, limit)
+            result = play(learner.policy(), opened, episodes, seed, limit)
             report |= {f"{prefix}return": result.mean, f"{prefix}stderr": result.stderr}
             if result.unfinished:
                 report[f"{prefix}unfinished"] = result.unfinished
-        tree = holding(student, {"longest_episode": agent._longest})
-        tree._metrics = {name: None if math.isnan(x) else x for name, x in report.items()}
+        tree = agent_from(student, {"longest_episode": core_of(agent).longest_episode})
+        core_of(tree).metrics = {name: None if math.isnan(x) else x for name, x in report.items()}
         if checkpointer is not None:
             about |= {"envs": opened.size, "distilled": tree.metrics}
-            checkpointer.create(student, about, tree._progress())
+            checkpointer.create(student, about, core_of(tree).resume_state())
     say(summary(tree))
     if "memory" in report:
         warnings.warn(_about_memory(report), TropismWarning, stacklevel=2)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tropism.agent.agent import Agent
+from tropism.agent.agent import Agent, core_of
 from tropism.algorithms import Algorithm
 from tropism.algorithms.common.critic import Critic
 from tropism.algorithms.common.q_critic import QCritic
@@ -72,13 +72,13 @@ def imitate(
     exploration, share = _share("exploration", exploration), _share("validation", validation)
     random = np.random.default_rng(read_count("seed", seed, minimum=0))
     wanted = None if gradient_steps is None else read_count("gradient_steps", gradient_steps)
-    agent._require_no_pending_action("imitate")
-    learner = agent._learner
+    core_of(agent).require_no_pending_action("imitate")
+    learner = core_of(agent).learner
     needs: Any = {"scaled": learner.actor.scaled, "masked": learner.masked}
     recording = read_episodes(
         learner.problem, open_episodes(episodes), **needs, needs_rewards=False
     )
-    agent._leave_own_loop()
+    core_of(agent).leave_own_loop()
 
     explorer = learner.requested.with_exploration(exploration)
     settings, actor = dataclasses.replace(learner, requested=explorer).now, learner.actor
@@ -113,7 +113,7 @@ def imitate(
         learner.state = join_buffers(buffers, state)
         learner.masked.update(recording.masked)
         learner.updates += 1
-        agent._metrics = report
+        core_of(agent).metrics = report
     learner.warn_of_outliers()
     if constant := constant_fields(actor.normalizer):
         warnings.warn(

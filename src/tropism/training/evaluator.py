@@ -165,7 +165,7 @@ class Evaluator:
         """
         unasked = self._config.eval_every is None
         budget = trained * _SHARE_BEFORE_THE_END - self.spent if unasked else math.inf
-        request = _Request(_policy(learner), SEED, 0, self._config.eval_episodes, longest, budget)
+        request = _Request(learner.policy(), SEED, 0, self._config.eval_episodes, longest, budget)
         if self._envs is None and not isinstance(self._trained_on, WorkerGroup):
             self._envs = self._open_another(warn=True)
             self._separate = self._envs is not self._trained_on
@@ -196,7 +196,7 @@ class Evaluator:
             # Where training had one simulator, there may be no second to be had.
             several = trained_on.size > 1 and getattr(trained_on, "repeatable", False)
             self._envs = self._open_another(warn=False) if several else trained_on
-        request = _Request(_policy(learner), _FRESH_SEED, first, None, longest, budget)
+        request = _Request(learner.policy(), _FRESH_SEED, first, None, longest, budget)
         episodes, steps = self._serve(request, finished=True)
         self.spent += steps
         return episodes, steps
@@ -245,7 +245,3 @@ class Evaluator:
                     stacklevel=1,
                 )
             return self._trained_on
-
-
-def _policy(learner: Learner) -> Policy:
-    return Policy(learner.actor, learner.masked, None)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tropism.agent.agent import Agent
+from tropism.agent.agent import Agent, core_of
 from tropism.agent.checkpointer import Checkpointer
 from tropism.agent.saving import ResumeState
 from tropism.drivers.base import driver_for
@@ -77,17 +77,13 @@ class TrainLoop:
     ) -> None:
         """A run with a folder gives its `task`, from `describe_task`."""
         kept, self._task = task is not None, task
-        self._agent, self._learner, self._config, self._options = (
-            agent,
-            agent._learner,
-            config,
-            options,
-        )
+        self._agent, self._core, self._config = agent, core_of(agent), config
+        self._learner, self._options = self._core.learner, options
         self._driver = driver_for(self._learner, envs, resumable=kept)
         self._recent = EpisodeWindow(TARGET_EPISODES)
         self._streak = EpisodeStats()
         """The latest episodes, as far back as their mean has stayed at the target."""
-        self._selector = PolicySelector(agent, envs, config, stack, kept=kept)
+        self._selector = PolicySelector(self._core, envs, config, stack, kept=kept)
         self._checkpointer: Checkpointer | None = None
         self._signals: list[int] = []
         self._began = self._next_tick = time.monotonic()
@@ -173,7 +169,7 @@ class TrainLoop:
 
     def _hand_over(self, error: BaseException) -> None:
         """Attach the agent to the exception, since the caller gets no other result."""
-        self._agent._selection = self._selector.selection()
+        self._core.selection = self._selector.selection()
         taken = not isinstance(getattr(error, "agent", self._agent), Agent)
         name = "tropism_agent" if taken else "agent"
         vars(error)[name] = self._agent
@@ -257,7 +253,7 @@ class TrainLoop:
                 if evaluation.episodes:
                     row["evaluation"] = mean(evaluation)
         finally:
-            self._agent._metrics = row
+            self._core.metrics = row
             if checkpointer is not None:
                 checkpointer.log(row)
         if config.target_return is not None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tropism.agent import saving
-from tropism.agent.agent import Agent, holding, require_settings
+from tropism.agent.agent import Agent, agent_from, core_of, require_settings
 from tropism.agent.checkpointer import Checkpointer
 from tropism.agent.learner import Learner
 from tropism.algorithms import CATALOG, Algorithm
@@ -86,7 +86,7 @@ def resume(
         learner, reached = _read(run, saved, algorithm)
         learner.prefer(device)
         agent, known = (
-            holding(learner, reached),
+            agent_from(learner, reached),
             {field.name for field in dataclasses.fields(RunConfig)},
         )
         given = {name: saved[name] for name in known & saved.keys() - {"staffing"}}
@@ -102,7 +102,7 @@ def resume(
             )
         if _is_finished(saved, learner.steps, reached, steps):
             _warn_of_unused(run, saved, learner if algorithm else None, env_kwargs)
-            agent._metrics = next(reversed(run.rows()), {})
+            core_of(agent).metrics = next(reversed(run.rows()), {})
             return agent
 
         config.env = _named_again(run, "env", saved, env)
@@ -124,10 +124,10 @@ def resume(
         learner.problem.require_spaces(envs.observation_space, envs.action_space)
         training = TrainLoop(agent, envs, config, options, stack, task=task)
         training.restore(reached, checkpointer)
-        agent._metrics = checkpointer.reopen(learner, reached)
+        core_of(agent).metrics = checkpointer.reopen(learner, reached)
         _describe_again(run, saved, config, {**description, **saving.describe(learner)})
         training.run(checkpointer, first_step=0)
-    agent._warn_if_untrained()
+    core_of(agent).warn_if_untrained()
     training.warn()
     return agent
 

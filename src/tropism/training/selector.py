@@ -5,8 +5,8 @@ import functools
 import warnings
 from collections.abc import Callable
 
-from tropism.agent.agent import Agent
 from tropism.agent.checkpointer import Checkpointer, read_best
+from tropism.agent.core import AgentCore
 from tropism.agent.learner import Learner
 from tropism.agent.saving import ResumeState
 from tropism.agent.selection import Selection
@@ -33,19 +33,19 @@ class PolicySelector:
 
     def __init__(
         self,
-        agent: Agent,
+        core: AgentCore,
         envs: Envs,
         config: RunConfig,
         stack: contextlib.ExitStack,
         *,
         kept: bool,
     ) -> None:
-        self._agent, self._learner, self._config = agent, agent._learner, config
-        learner = agent._learner
+        self._core, self._learner, self._config = core, core.learner, config
+        learner = core.learner
         self._fast = isinstance(envs, CompiledEnvs) and not learner.algorithm.uses_replay
         spacing = _COMPILED_STRETCH if self._fast else 0
-        self.candidates = Candidates(learner, agent.selection, spacing)
-        self.candidates.longest = agent._longest
+        self.candidates = Candidates(learner, core.selection, spacing)
+        self.candidates.longest = core.longest_episode
         self._evaluator = Evaluator(config, envs, stack) if config.eval_episodes else None
         asked = config.eval_env is not None or config.eval_every is not None
         self._reports = kept or asked
@@ -75,7 +75,7 @@ class PolicySelector:
 
     def add(self, accumulator: MetricsAccumulator) -> None:
         self.candidates.add(accumulator)
-        self._agent._longest = self.candidates.longest
+        self._core.longest_episode = self.candidates.longest
 
     def end_row(self, recent: EpisodeWindow, stop: Callable[[], bool]) -> list[float]:
         """Do what is due with the learner's state, and return the returns of any evaluation."""
@@ -125,7 +125,7 @@ class PolicySelector:
                     TropismWarning,
                     stacklevel=1,
                 )
-        chosen, self._agent._selection = comparison.select()
+        chosen, self._core.selection = comparison.select()
         same_task = config.eval_env is None or config.eval_env == config.env
         limit = evaluator.time_limit if evaluator and same_task else 0
         diagnosis = Diagnosis(comparison, chosen, same_task=same_task, time_limit=limit)
@@ -151,7 +151,7 @@ class PolicySelector:
 
     def selection(self) -> Selection:
         """Return the selection made at the end, or until then one from the records."""
-        made = self._agent.selection if self.finished else None
+        made = self._core.selection if self.finished else None
         return made or self.candidates.select(self._learner)
 
     def write_best(self, selection: Selection) -> None:

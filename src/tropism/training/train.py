@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tropism.agent.agent import Agent, require_settings
+from tropism.agent.agent import Agent, core_of, require_settings
 from tropism.agent.checkpointer import Checkpointer
 from tropism.algorithms import Algorithm
 from tropism.core import devices
@@ -100,17 +100,17 @@ def train(
         spaces = opened.observation_space, opened.action_space
         if isinstance(algorithm, Agent):
             agent = algorithm
-            if agent._checkpointer is not None:
+            if own := core_of(agent).checkpointer:
                 raise TropismError(
-                    f"The agent is saving your own loop in {agent._checkpointer.run.folder}. Call "
+                    f"The agent is saving your own loop in {own.run.folder}. Call "
                     "agent.close() first, and give train a folder of its own."
                 )
-            agent._learner.problem.require_spaces(*spaces)
-            agent._leave_own_loop()
+            core_of(agent).learner.problem.require_spaces(*spaces)
+            core_of(agent).leave_own_loop()
         else:
             agent = Agent(settings, *spaces, seed=seed or 0, envs=opened.size, device=device)
             agent.envs = 1
-        learner, first_step = agent._learner, agent.steps
+        learner, first_step = core_of(agent).learner, agent.steps
         learner.prefer(device)
         learner.reseed(learner.seed if seed is None else seed)
         learner.bind(config.steps)
@@ -121,13 +121,13 @@ def train(
         if run is not None:
             checkpointer = stack.enter_context(Checkpointer(run, config.checkpoint_seconds))
             description |= {"steps": config.steps, "envs": opened.size}
-            checkpointer.create(learner, description, agent._progress())
+            checkpointer.create(learner, description, core_of(agent).resume_state())
         try:
             training.run(checkpointer, first_step)
         except Exception:
             if checkpointer is not None and learner.steps == first_step:
                 checkpointer.discard()
             raise
-    agent._warn_if_untrained()
+    core_of(agent).warn_if_untrained()
     training.warn()
     return agent

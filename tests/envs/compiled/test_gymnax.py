@@ -46,7 +46,7 @@ def test_ppo_learns_cartpole(gymnax):
 
 def test_minatar_is_an_image(gymnax):
     agent = train(gymnax.make("Breakout-MinAtar"), Spy(), 8, envs=1)
-    assert agent._learner.actor.backbone.encoder.images
+    assert agent._core.learner.actor.backbone.encoder.images
     assert Spy.take().observation["observation"].shape == (8, 10, 10, 4)
 
 

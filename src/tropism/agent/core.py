@@ -1,0 +1,166 @@
+"""The state behind an `Agent`, for the parts of Tropism that train, evaluate and save it."""
+
+import math
+import os
+import warnings
+from typing import Self
+
+from tropism.agent import saving
+from tropism.agent.checkpointer import Checkpointer
+from tropism.agent.collector import Collector, EnvShard
+from tropism.agent.learner import Learner
+from tropism.agent.offline import OfflineQueue
+from tropism.agent.saving import ResumeState
+from tropism.agent.selection import Selection, version
+from tropism.metrics.accumulator import ROW_STEPS, MetricsAccumulator, MetricsRow
+from tropism.utils.errors import TropismError, TropismWarning
+
+
+class AgentCore:
+    """Holds a learner, the policy selected from its last run, and the user's own loop."""
+
+    def __init__(self, learner: Learner, progress: ResumeState | None = None) -> None:
+        self.learner, self.envs = learner, 1
+        self._selection: Selection | None = Selection.restore(learner, progress or {})
+        self.longest_episode: int = (progress or {}).get("longest_episode", 0)
+        self.metrics: MetricsRow = {}
+        self.offline_queue = OfflineQueue(learner)
+        self.checkpointer: Checkpointer | None = None
+        """It writes the run folder of the user's own loop, if that has one."""
+        self.pending: set[int] = set()
+        """The environments of the user's own loop that have an action but no outcome yet."""
+        self._collector: Collector | None = None
+        self._process = os.getpid()
+
+    @classmethod
+    def reopen(cls, checkpointer: Checkpointer, requested: Learner, device: str | None) -> Self:
+        """Continue the user's own loop from its folder. The saved episodes end as truncated."""
+        learner, progress = checkpointer.read(requested.requested)
+        problem = requested.problem
+        learner.problem.require_spaces(problem.observations.gymnasium, problem.actions.gymnasium)
+        learner.prefer(device)
+        core = cls(learner, progress)
+        core.envs = learner.problem.envs
+        if (collector := core.collector_for(0)).restore(progress):
+            for env_index in range(core.envs):
+                collector.cut(env_index)
+        core.metrics = checkpointer.reopen(learner, progress)
+        settings = {**saving.describe(learner), "settings_apply": True}
+        checkpointer.run.write_description({**checkpointer.run.describe(), **settings})
+        return core
+
+    @property
+    def selection(self) -> Selection | None:
+        """The selection of the last run. It lapses once the learner has learned again."""
+        if self._selection is not None and self._selection.made_for != version(self.learner):
+            self._selection = None
+        return self._selection
+
+    @selection.setter
+    def selection(self, selection: Selection | None) -> None:
+        self._selection = selection
+
+    @property
+    def selected(self) -> Learner:
+        """The state whose policy the agent uses. It is for reading, and may have no replay."""
+        return (self.selection and self.selection.earlier) or self.learner
+
+    def resume_state(self) -> ResumeState:
+        """Return what a file holds beside the learner, for the constructor to read."""
+        selected = self.selection.progress(self.learner) if self.selection else {}
+        return {**selected, "longest_episode": self.longest_episode}
+
+    def checkpoint(self) -> None:
+        if self.checkpointer is not None:
+            rollout = self._collector.progress() if self._collector else {}
+            self.checkpointer.checkpoint(self.learner, {**rollout, **self.resume_state()})
+
+    def checkpoint_if_due(self) -> None:
+        if self.checkpointer is not None and self.checkpointer.due:
+            self.checkpoint()
+
+    def close(self) -> None:
+        if self.checkpointer is not None:
+            with self.checkpointer:
+                try:
+                    self.checkpoint()
+                finally:
+                    self.checkpointer = None
+        self.learner.warn_of_outliers()
+
+    def close_if_abandoned(self) -> None:
+        """Close an agent that was dropped or is open at exit, unless this is a forked child."""
+        if os.getpid() == self._process and self.checkpointer and self.checkpointer.run.exists:
+            self.close()
+
+    def collector_for(self, env: int) -> Collector:
+        """Return the collector of the user's own loop, after checking the environment's index."""
+        if not hasattr(env, "__index__") or not 0 <= env < self.envs:
+            raise TropismError(
+                f"env must be from 0 to {self.envs - 1}, got {env!r}. "
+                "For more simulators, make the Agent with envs=N, or set agent.envs."
+            )
+        if self._collector is None:
+            self.learner.prepare_for_host(self.envs)
+            # A simulator may wait for its step while another finishes a rollout.
+            shard = EnvShard(stale=self.envs > 1)
+            self._collector = Collector(self.learner, self.envs, shard, together=False)
+        return self._collector
+
+    def require_no_pending_action(self, method: str) -> None:
+        if self.pending:
+            raise TropismError(
+                f"{method} was called with an action pending for environment {min(self.pending)}. "
+                "Call observe first, or abort_episode."
+            )
+
+    def flush(self) -> bool:
+        """Learn from the steps of the user's own loop, and return whether there were any."""
+        if self._collector is None or not any(self._collector.filled):
+            return False
+        self._collector.flush()
+        self._update_metrics(ROW_STEPS)
+        return True
+
+    def _update_metrics(self, row_steps: int) -> None:
+        """Publish the current row of metrics, and log it if it covers at least `row_steps`."""
+        if self._collector is not None and (accumulator := self._collector.accumulator).steps:
+            if complete := accumulator.steps >= row_steps:
+                self._collector.take_accumulator()
+            self.publish(accumulator, log=complete)
+
+    def publish(self, accumulator: MetricsAccumulator, *, log: bool) -> None:
+        """Make `metrics` from the accumulator, and with `log` write it to any run folder."""
+        self.longest_episode = max(self.longest_episode, accumulator.longest)
+        counts = {"steps": self.learner.steps, "updates": self.learner.updates}
+        seconds = {"seconds": self.checkpointer.elapsed} if self.checkpointer else {}
+        self.metrics = {**counts, **seconds, **accumulator.row()}
+        if log and self.checkpointer is not None:
+            self.checkpointer.log(self.metrics)
+
+    def end_own_loop(self) -> None:
+        """Learn from the steps of the user's own loop, and end its episodes."""
+        self.flush()
+        self._update_metrics(1)
+        self._collector = None
+        self.pending.clear()
+
+    def leave_own_loop(self) -> None:
+        """End the loop, and learn from queued episodes before the policy moves away from them."""
+        self.end_own_loop()
+        self.offline_queue.learn_waiting(MetricsAccumulator())
+
+    def warn_if_untrained(self) -> None:
+        learner = self.learner
+        if self.offline_queue.waiting:
+            message = "The agent has yet to learn from the episodes it was given. Call update."
+            warnings.warn(message, TropismWarning, stacklevel=3)
+        elif learner.steps and not learner.updates:
+            warnings.warn(
+                f"The agent has learned nothing yet: it has taken {learner.steps} steps, and "
+                f"updates after every {math.prod(learner.rollout_shape)}, once any warm-up is "
+                "over. VPG also waits for whole episodes. Take more steps, or after experience "
+                "call update.",
+                TropismWarning,
+                stacklevel=3,
+            )
