@@ -166,7 +166,7 @@ class BoxLeaf(Leaf):
 
     def to_json(self) -> dict[str, Any]:
         bounds = {"low": _compact(self.space.low), "high": _compact(self.space.high)}
-        return {"type": "BoxLeaf", "shape": list(self.shape), "dtype": self.dtype.name, **bounds}
+        return {"type": "Box", "shape": list(self.shape), "dtype": self.dtype.name, **bounds}
 
     @staticmethod
     def space_from_json(data: Mapping[str, Any]) -> gymnasium.Space[Any]:
