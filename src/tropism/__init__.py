@@ -1,7 +1,6 @@
 """Applied deep reinforcement learning, compiled with JAX.
 
-The names here are the public interface. Each is imported on first use, so that `import tropism`
-loads no JAX.
+The public names below are imported on first use, so that `import tropism` loads no JAX.
 """
 
 import importlib

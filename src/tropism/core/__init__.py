@@ -1,1 +1,1 @@
-"""Settings, schedules and basic JAX utilities. Nothing here knows about spaces."""
+"""Settings, schedules and basic JAX utilities. Nothing here depends on spaces."""

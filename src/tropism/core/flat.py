@@ -1,4 +1,4 @@
-"""A pytree of float arrays, held as one vector."""
+"""Flattening of a pytree of float arrays into one vector."""
 
 import dataclasses
 import itertools
@@ -16,7 +16,7 @@ from tropism.core.types import AnyArray
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Flat:
-    """XLA compiles and launches a kernel for each array, so one vector is much cheaper than many.
+    """A pytree of float arrays held as one vector, since XLA runs a kernel for each array.
 
     A saved file holds the arrays of `tree()`, and never the vector.
     """
@@ -37,6 +37,6 @@ class Flat:
 
 
 def consecutive(sizes: Iterable[int]) -> tuple[slice, ...]:
-    """The slices that cut a vector into pieces of these sizes."""
+    """Return the slices that split a vector into pieces of these sizes."""
     edges = itertools.accumulate(sizes, initial=0)
     return tuple(slice(start, stop) for start, stop in itertools.pairwise(edges))

@@ -1,4 +1,4 @@
-"""A pytree in the form that `jax.jit` takes and returns most quickly."""
+"""Pre-flattened pytrees, which `jax.jit` takes and returns with the least overhead."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ import jax
 
 
 class TreeDef:
-    """A pytree's structure. Equal ones are one object, so comparing them runs no Python."""
+    """A pytree's structure, interned so that it compares by identity and runs no Python."""
 
     def __init__(self, structure: Any) -> None:
         self.structure = structure
@@ -21,7 +21,7 @@ intern_treedef = functools.lru_cache(maxsize=4096)(TreeDef)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, slots=True)
 class Flattened:
-    """Taking modules apart and rebuilding them would cost more than a small update does."""
+    """A pytree as leaves and structure. Flattening modules can cost more than a small update."""
 
     leaves: list[Any]
     form: TreeDef = dataclasses.field(metadata={"static": True})
@@ -36,19 +36,18 @@ class Flattened:
 
 
 class SubtreeSelector:
-    """A function of a pytree. If it only picks some leaves out, it runs once for each form."""
+    """A function of a pytree, run only once per structure if it merely selects leaves."""
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self._function = function
-        self._places: dict[TreeDef, Flattened] = {}
+        self._selections: dict[TreeDef, Flattened] = {}
 
-    def __call__(self, whole: Flattened) -> Flattened:
-        if (places := self._places.get(whole.form)) is not None:
-            return Flattened([whole.leaves[place] for place in places.leaves], places.form)
-        part = Flattened.of(self._function(whole.tree()))
-        known = {id(leaf): place for place, leaf in enumerate(whole.leaves)}
-        if len(known) == len(whole.leaves) and all(id(leaf) in known for leaf in part.leaves):
-            self._places[whole.form] = Flattened(
-                [known[id(leaf)] for leaf in part.leaves], part.form
-            )
+    def __call__(self, source: Flattened) -> Flattened:
+        if (selection := self._selections.get(source.form)) is not None:
+            return Flattened([source.leaves[i] for i in selection.leaves], selection.form)
+        part = Flattened.of(self._function(source.tree()))
+        index_of = {id(leaf): i for i, leaf in enumerate(source.leaves)}
+        if len(index_of) == len(source.leaves) and all(id(x) in index_of for x in part.leaves):
+            indices = [index_of[id(leaf)] for leaf in part.leaves]
+            self._selections[source.form] = Flattened(indices, part.form)
         return part

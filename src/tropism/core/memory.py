@@ -1,4 +1,4 @@
-"""Refuses settings that cannot fit in memory, before anything is allocated."""
+"""A check that settings fit in RAM or device memory, made before anything is allocated."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def bytes_of(shapes: Any) -> int:
 
 
 def activation_bytes(networks: Any) -> int:
-    """Return the bytes that one row takes in the widest layer of these networks."""
+    """Return the bytes that one example takes in the widest layer of these networks."""
     return 4 * max((x.shape[1] for x in jax.tree.leaves(networks) if x.ndim == 2), default=0)
 
 

@@ -9,16 +9,16 @@ from jaxtyping import Array, Bool, Float
 from tropism.core.types import Scalar
 
 
-def mean(x: Float[Array, "*rows"], valid: Bool[Array, "*rows"]) -> Float[Array, ""]:
-    """The mean over the valid rows, and 0 if there are none."""
+def mean(x: Float[Array, "*B"], valid: Bool[Array, "*B"]) -> Float[Array, ""]:
+    """Return the mean of the valid elements, or 0 if there are none."""
     return jnp.where(valid, x, 0.0).sum() / jnp.maximum(valid.sum(), 1)
 
 
-def variance(x: Float[Array, "*rows"], valid: Bool[Array, "*rows"]) -> Float[Array, ""]:
+def variance(x: Float[Array, "*B"], valid: Bool[Array, "*B"]) -> Float[Array, ""]:
     return mean((x - mean(x, valid)) ** 2, valid)
 
 
-def standardize(x: Float[Array, "*rows"], valid: Bool[Array, "*rows"]) -> Float[Array, "*rows"]:
+def standardize(x: Float[Array, "*B"], valid: Bool[Array, "*B"]) -> Float[Array, "*B"]:
     return (x - mean(x, valid)) / (jnp.sqrt(variance(x, valid)) + 1e-6)
 
 
@@ -35,38 +35,37 @@ class RunningMeanStd(eqx.Module):
 
     @property
     def std(self) -> Float[Array, "*shape"]:
-        """Never so small that rounding error in the data would pass for variation."""
+        """The standard deviation, with a floor so that rounding error is not amplified."""
         return jnp.maximum(jnp.sqrt(self.variance), jnp.maximum(1e-6 * jnp.abs(self.mean), 1e-12))
 
     def standardize(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
         return (x - self.mean) / self.std
 
-    def update(
-        self, x: Float[Array, "..."], valid: Bool[Array, "*rows"], keep: Scalar = 1.0
-    ) -> Self:
-        """Merge in the valid rows of `x`, after scaling the weight of the past by `keep`.
+    def update(self, x: Float[Array, "..."], valid: Bool[Array, "*B"], keep: Scalar = 1.0) -> Self:
+        """Merge in the valid samples of `x`, after scaling the weight of the past by `keep`.
 
-        Axes of `x` between the rows and this object's shape, such as an image's pixels, are pooled.
+        Axes between the batch axes and this object's shape, such as an image's pixels, are pooled.
         """
         x = x.reshape(valid.size, -1, *self.mean.shape)
         valid = valid.reshape(-1)
-        rows = valid.sum()
-        weight = jnp.broadcast_to(valid[:, None] / (jnp.maximum(rows, 1) * x.shape[1]), x.shape[:2])
+        added = valid.sum()
+        weight = valid[:, None] / (jnp.maximum(added, 1) * x.shape[1])
+        weight = jnp.broadcast_to(weight, x.shape[:2])
 
-        def total(x: Array) -> Array:
-            """As a product, because XLA sums over a leading axis slowly on a CPU."""
+        def average(x: Array) -> Array:
+            """Average with a dot product, because XLA sums over a leading axis slowly on a CPU."""
             return jnp.tensordot(weight, x, 2, precision="highest")
 
-        # Measuring from one of the values keeps float32 exact enough for 1e5 +- 10.
-        origin = x[valid.argmax(), 0]
-        offset = total(x - origin)
-        batch_mean = origin + offset
-        batch_variance = total((x - origin - offset) ** 2)
+        # Subtracting one of the values keeps float32 exact enough for 1e5 +- 10.
+        pivot = x[valid.argmax(), 0]
+        offset = average(x - pivot)
+        batch_mean = pivot + offset
+        batch_variance = average((x - pivot - offset) ** 2)
 
-        count = keep * self.count + rows
-        new = jnp.where(rows > 0, rows / count, 0.0)
+        count = keep * self.count + added
+        new = jnp.where(added > 0, added / count, 0.0)
         old = 1 - new
         shift = batch_mean - self.mean
-        merged = old * self.variance + new * batch_variance + old * new * shift**2
-        moved = jnp.where(self.count > 0, self.mean + new * shift, new * batch_mean)
-        return type(self)(count, moved, merged)
+        new_variance = old * self.variance + new * batch_variance + old * new * shift**2
+        new_mean = jnp.where(self.count > 0, self.mean + new * shift, new * batch_mean)
+        return type(self)(count, new_mean, new_variance)

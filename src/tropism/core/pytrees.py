@@ -15,7 +15,7 @@ _LARGE = 2**15
 
 
 def select(condition: Bool[Array, "*batch"], on_true: T, on_false: T) -> T:
-    """`jnp.where` on every leaf, with the condition along the leading axes."""
+    """Apply `jnp.where` to every leaf, with the condition along the leading axes."""
 
     def choose(a: Array, b: Array) -> Array:
         return jnp.where(jnp.expand_dims(condition, range(condition.ndim, jnp.ndim(a))), a, b)
@@ -24,25 +24,25 @@ def select(condition: Bool[Array, "*batch"], on_true: T, on_false: T) -> T:
 
 
 def is_key(x: Any) -> bool:
-    """Whether it is an array of random keys, which has no NumPy form and takes no casts."""
+    """Return whether `x` is an array of random keys, which cannot be cast or given to NumPy."""
     return jnp.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
 
 
 def all_finite(tree: Any) -> Bool[Array, ""]:
-    """Small arrays are joined, to save kernels, and large ones are not, to save the copy."""
+    """Return whether all floats in a pytree are finite."""
     arrays = jax.tree.leaves(eqx.filter(tree, eqx.is_inexact_array))
+    # Joining small arrays saves kernels, but joining large ones would cost a copy.
     small = Flat.of([0.0, *(x for x in arrays if x.size < _LARGE)]).vector
-    return jnp.stack(
-        [jnp.isfinite(x).all() for x in (small, *(x for x in arrays if x.size >= _LARGE))]
-    ).all()
+    large = [x for x in arrays if x.size >= _LARGE]
+    return jnp.stack([jnp.isfinite(x).all() for x in (small, *large)]).all()
 
 
 def batch_apply(function: Callable[..., Any], shape: tuple[int, ...], *arguments: Any) -> Any:
     """Apply a function of one batch axis to arguments whose leading axes are `shape`."""
-    rows = jax.tree.map(lambda x: jax.lax.collapse(x, 0, len(shape)), arguments)
-    return jax.tree.map(lambda y: y.reshape(shape + y.shape[1:]), function(*rows))
+    batch = jax.tree.map(lambda x: jax.lax.collapse(x, 0, len(shape)), arguments)
+    return jax.tree.map(lambda y: y.reshape(shape + y.shape[1:]), function(*batch))
 
 
 def zeros_like_result(function: Callable[..., T], *arguments: Any) -> T:
-    """Zeros in the shape of what the function would return."""
+    """Return zeros shaped like the function's result, without computing it."""
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(function, *arguments))

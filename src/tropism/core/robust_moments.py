@@ -1,4 +1,4 @@
-"""A running mean and variance on which outliers have no influence."""
+"""A running mean and variance that exclude outliers."""
 
 import functools
 from collections.abc import Sequence
@@ -14,44 +14,44 @@ from tropism.core.devices import max_over_runs
 from tropism.core.types import Scalar
 
 CLIP = 10.0
-"""A value that is more than this many standard deviations from the mean is far."""
+"""A value is called "far" if it is more than this many standard deviations from the mean."""
 
 _SIGNAL_SHARE = 0.1
-"""Far values are data, and no outliers, once they are this share of the distinct values."""
-_SHARE_MEMORY = 6000
-"""That share is among about this many of the latest values."""
+"""Far values stop counting as outliers once they are this share of the distinct values."""
+_SHARE_WINDOW = 6000
+"""The approximate number of recent values over which the share of far values is measured."""
 
 Vector = Float[Array, " n"]
 
 
 class RobustMeanStd(eqx.Module):
-    """The moments of `n` quantities. For data without outliers they are the ordinary ones.
+    """The running mean and variance of `n` quantities, equal to the usual ones without outliers.
 
-    A far value is left out, unless far values are common and varied, as when a machine is switched
-    on. Only distinct values count towards that: those that repeat neither an extreme nor the value
-    before. So a code such as -9999 stays out, however often it comes.
+    A far value is excluded, unless far values are common and varied, as when a machine is switched
+    on. Only distinct values count towards that: those that repeat neither an extreme nor the
+    previous value. So a code such as -9999 stays excluded, however often it occurs.
 
-    With two values nothing tells which is the outlier, so both count until a third comes. The
-    quartiles of that batch then decide what is far, and so an outlier may come first.
+    Of two values either may be the outlier, so both count until a third occurs. The quartiles of
+    that batch then define what is far, so even the first value can be recognised as an outlier.
     """
 
     seen: Vector
     count: Vector
-    """Of the values that were taken in, which `mean` and `variance` describe."""
+    """The weight of the included values, which `mean` and `variance` describe."""
     mean: Vector
     variance: Vector
     least: Vector
     most: Vector
-    """The range of the values that were taken in."""
+    """The range of the included values."""
     lowest: Vector
     highest: Vector
     """The range of all values."""
     distinct: Vector
     far: Vector
     far_log_distance: Vector
-    """Recent sums over distinct values: their number, the far ones, and those ones' distances."""
+    """Decaying sums: of distinct values, of the far ones among them, and of their log distances."""
     varied: Vector
-    """1 once there has been a third value."""
+    """1 once three different values have occurred, and 0 before."""
 
     @classmethod
     def initial(cls, size: int) -> Self:
@@ -73,73 +73,73 @@ class RobustMeanStd(eqx.Module):
     @functools.partial(jax.jit, static_argnames="sparse")
     def update(
         self,
-        x: Float[Array, "n rows"],
-        valid: Bool[Array, "n rows"],
+        x: Float[Array, "n batch"],
+        valid: Bool[Array, "n batch"],
         keep: Scalar = 1.0,
         *,
         sparse: bool = True,
     ) -> Self:
-        """Take in the valid values, after scaling the weight of the past by `keep`.
+        """Merge in the valid values, after scaling the weight of the past by `keep`.
 
-        With `sparse`, a quantity that mostly holds one value may have its data in the others.
-        Without it, far values must be common among all values, and not just the distinct ones.
+        With `sparse`, far values need only be common among the distinct values, which suits a
+        quantity that mostly holds one value. Without it, they must be common among all values.
         """
-        rows, lowest, highest = _reduce([valid], x, valid)
+        num_valid, lowest, highest = _reduce([valid], x, valid)
         lowest, highest = _union((lowest, highest), (self.lowest, self.highest), self.seen > 0)
-        opening = (self.varied[:, None] == 0) | (x.shape[1] < 2)
-        changed = jnp.concatenate([opening, x[:, 1:] != x[:, :-1]], 1)
+        first_changed = (self.varied[:, None] == 0) | (x.shape[1] < 2)
+        changed = jnp.concatenate([first_changed, x[:, 1:] != x[:, :-1]], 1)
         distinct = valid & changed & (x > lowest[:, None]) & (x < highest[:, None])
-        distinct_rows = distinct.sum(1, jnp.float32)
+        num_distinct = distinct.sum(1, jnp.float32)
         # If the third value is a new extreme, an earlier one becomes the value in the middle.
         earlier = self.lowest, self.highest
         inner = [(self.seen > 0) & (end > lowest) & (end < highest) for end in earlier]
-        starting = (self.varied == 0) & ((distinct_rows > 0) | inner[0] | inner[1])
+        starting = (self.varied == 0) & ((num_distinct > 0) | inner[0] | inner[1])
         varied = starting | (self.varied > 0)
 
         def first_range() -> Array:
-            low, high = quartiles(x, distinct, distinct_rows.astype(jnp.int32))
-            low = jnp.where(distinct_rows > 0, low, jnp.where(inner[0], *earlier))
-            high = jnp.where(distinct_rows > 0, high, jnp.where(inner[1], *earlier[::-1]))
+            low, high = quartiles(x, distinct, num_distinct.astype(jnp.int32))
+            low = jnp.where(num_distinct > 0, low, jnp.where(inner[0], *earlier))
+            high = jnp.where(num_distinct > 0, high, jnp.where(inner[1], *earlier[::-1]))
             spread = jnp.where(high > low, high - low, jnp.minimum(low - lowest, highest - low))
             return jnp.stack([low - CLIP * spread, high + CLIP * spread])
 
-        gate = jnp.where(varied, jnp.stack(self.ordinary), jnp.stack([lowest, highest]))
+        bounds = jnp.where(varied, jnp.stack(self.ordinary), jnp.stack([lowest, highest]))
         low, high = jax.lax.cond(
             max_over_runs(starting.any()),
-            lambda: jnp.where(starting, first_range(), gate),
-            lambda: gate,
+            lambda: jnp.where(starting, first_range(), bounds),
+            lambda: bounds,
         )
         center = jnp.where(starting, (low + high) / 2, jnp.where(varied, self.mean, lowest))
         centered, inside = x - center[:, None], (x >= low[:, None]) & (x <= high[:, None])
 
         far = distinct & ~inside
-        far_rows, log_distance = _reduce([far, jnp.log(jnp.where(far, abs(centered) + 1e-30, 1.0))])
-        fade = jnp.maximum(1 - rows * (1 / _SHARE_MEMORY), 0.0)
-        distinct_count = fade * self.distinct + (distinct_rows if sparse else rows)
-        far_count = fade * self.far + far_rows
-        log_distance += fade * self.far_log_distance
+        num_far, log_distance = _reduce([far, jnp.log(jnp.where(far, abs(centered) + 1e-30, 1.0))])
+        decay = jnp.maximum(1 - num_valid * (1 / _SHARE_WINDOW), 0.0)
+        distinct_count = decay * self.distinct + (num_distinct if sparse else num_valid)
+        far_count = decay * self.far + num_far
+        log_distance += decay * self.far_log_distance
         allowed = _SIGNAL_SHARE * distinct_count
         common = jnp.maximum(far_count - allowed - 1, 0.0) ** 2 > 4 * allowed  # Beyond chance.
-        reach = jnp.where(common, 3 * jnp.exp(log_distance / jnp.maximum(far_count, 1)), 0.0)
-        taken = valid & (inside | (abs(centered) < reach[:, None]))
+        radius = jnp.where(common, 3 * jnp.exp(log_distance / jnp.maximum(far_count, 1)), 0.0)
+        included = valid & (inside | (abs(centered) < radius[:, None]))
 
         # Sums about the centre are exact enough for 1e5 +- 10, and means cannot overflow.
-        centered, each = jnp.where(taken, centered, 0.0), 1 / x.shape[1]
-        terms = [taken, centered * each, centered * each * centered]
-        added, first, second, least, most = _reduce(terms, x, taken)
+        centered, each = jnp.where(included, centered, 0.0), 1 / x.shape[1]
+        terms = [included, centered * each, centered * each * centered]
+        added, first, second, least, most = _reduce(terms, x, included)
         past = jnp.where(starting & ((self.least < low) | (self.most > high)), 0.0, keep)
         old = past * self.count
-        # A short memory forgets the old range too.
+        # When the past is down-weighted, its range shrinks towards the mean too.
         ends = [end + (1 - past) * (self.mean - end) for end in (self.least, self.most)]
         least, most = _union((least, most), ends, old > 0)
-        count, per_row = old + added, x.shape[1] / jnp.maximum(added, 1)
-        new, offset = added / jnp.maximum(count, 1e-30), first * per_row
+        count, rescale = old + added, x.shape[1] / jnp.maximum(added, 1)
+        new, offset = added / jnp.maximum(count, 1e-30), first * rescale
         shift = jnp.where(old > 0, center - self.mean + offset, 0.0)
         mean = jnp.where(old > 0, self.mean + new * shift, center + offset)
-        variance = new * jnp.maximum(second * per_row - offset**2, 0.0)
+        variance = new * jnp.maximum(second * rescale - offset**2, 0.0)
         variance += (1 - new) * (self.variance + new * shift**2)
         return type(self)(
-            seen=past * self.seen + rows,
+            seen=past * self.seen + num_valid,
             count=count,
             mean=mean,
             variance=variance,
@@ -155,18 +155,18 @@ class RobustMeanStd(eqx.Module):
 
 
 def quartiles(x: Array, valid: Array, count: Array) -> tuple[Vector, Vector]:
-    """The lower and upper quartile of the valid values, each rounded towards the median."""
+    """Return the lower and upper quartiles of the valid values, rounded towards the median."""
     ordered = jnp.where(valid, x, jnp.inf).sort(1, stable=False)
-    cut = jnp.minimum((count + 2) // 4, (count - 1) // 2)
-    found = jnp.take_along_axis(ordered, jnp.stack([cut, count - 1 - cut], 1), 1, mode="clip")
-    found = jnp.where(count[:, None] > 0, found, 0.0)
-    return found[:, 0], found[:, 1]
+    rank = jnp.minimum((count + 2) // 4, (count - 1) // 2)
+    values = jnp.take_along_axis(ordered, jnp.stack([rank, count - 1 - rank], 1), 1, mode="clip")
+    values = jnp.where(count[:, None] > 0, values, 0.0)
+    return values[:, 0], values[:, 1]
 
 
 def _reduce(terms: list[Array], x: Array | None = None, where: Array | None = None) -> list[Vector]:
-    """The sums of the terms, and then any lowest and highest `x`.
+    """Sum each term, and append the minimum and maximum of `x` if it is given.
 
-    It is one kernel, because each takes long to compile.
+    This is one kernel, because each reduction takes long to compile.
     """
     parts = [(term.astype(jnp.float32), 0.0, jnp.add) for term in terms]
     if x is not None and where is not None:
@@ -181,7 +181,7 @@ def _reduce(terms: list[Array], x: Array | None = None, where: Array | None = No
 
 
 def _union(new: Sequence[Vector], old: Sequence[Vector], known: Array) -> tuple[Vector, Vector]:
-    """The range that holds the new one and, where it is known, the old. An empty one is 0."""
+    """Return the range that covers the new one and, where known, the old one, or 0 if empty."""
     low = jnp.where(known, jnp.minimum(new[0], old[0]), new[0])
     high = jnp.where(known, jnp.maximum(new[1], old[1]), new[1])
     return jnp.where(low <= high, low, 0.0), jnp.where(low <= high, high, 0.0)

@@ -24,15 +24,13 @@ UNBOUND = (
     "A schedule without steps takes its length from the budget of train, and there is none here. "
     "Give it a length, as in Linear(start, end, steps=100_000)."
 )
-
-
 _COUNT = pydantic.BeforeValidator(lambda n: read_count("steps", n) if isinstance(n, str) else n)
 
 
 class Schedule(Settings, kw_only=False):
-    """Goes from `start` to `end` over `steps` environment steps, then holds `end`.
+    """A value that moves from `start` to `end` over `steps` environment steps, then stays there.
 
-    `steps=None` binds to the first budget that `train` is given.
+    With `steps=None`, the length is the first budget that `train` is given.
     """
 
     name: ClassVar[str]
@@ -42,13 +40,13 @@ class Schedule(Settings, kw_only=False):
     steps: Annotated[Positive, _COUNT] | None = None
 
     def __call__(self, steps: ArrayLike) -> Array:
-        """The value after `steps` environment steps."""
+        """Return the value after `steps` environment steps."""
         if self.steps is None:
             raise TropismError(UNBOUND)
         return ScheduleTable.of(self).at(steps)
 
-    def over(self, default: Settings) -> Self:
-        """A schedule is one value, so it takes nothing from a default."""
+    def with_defaults(self, default: Settings) -> Self:
+        """Return the schedule unchanged: it is a single value, so no field comes from a default."""
         return self
 
     def to_json(self) -> dict[str, Any]:
@@ -80,8 +78,8 @@ class Exponential(Schedule, kw_only=False):
 _SCHEDULES = {kind.name: kind for kind in (Linear, Cosine, Exponential)}
 
 
-def _within(low: float, high: float, wording: str) -> pydantic.PlainValidator:
-    """Accepts a number, a schedule or a schedule's JSON form, if it stays in the range."""
+def _in_range(low: float, high: float, requirement: str) -> pydantic.PlainValidator:
+    """Make a validator for a number, a schedule or a schedule's JSON form within a range."""
 
     def validate(value: Any) -> float | Schedule:
         if isinstance(value, str):
@@ -99,7 +97,7 @@ def _within(low: float, high: float, wording: str) -> pydantic.PlainValidator:
         except (TypeError, ValueError):
             raise ValueError("should be a number or a schedule, such as Linear(1, 0)") from None
         if not all(low <= end <= high and math.isfinite(end) for end in ends):
-            raise ValueError(f"should be {wording}")
+            raise ValueError(f"should be {requirement}")
         return value if isinstance(value, Schedule) else ends[0]
 
     return pydantic.PlainValidator(validate)
@@ -110,14 +108,14 @@ if TYPE_CHECKING:  # In `init` and `update` these settings are numbers, and else
     Weight = Any
     Limit = Any
 else:
-    Fraction = Annotated[float | Schedule, _within(0, 1, "between 0 and 1")]
-    Weight = Annotated[float | Schedule, _within(0, math.inf, "0 or more")]
-    Limit = Annotated[
-        float | Schedule, _within(math.ulp(0), math.inf, "above 0, or None for no limit")
-    ]
+    Fraction = Annotated[float | Schedule, _in_range(0, 1, "between 0 and 1")]
+    Weight = Annotated[float | Schedule, _in_range(0, math.inf, "0 or more")]
+    _POSITIVE = _in_range(math.ulp(0), math.inf, "above 0, or None for no limit")
+    Limit = Annotated[float | Schedule, _POSITIVE]
 
 
 def clipped(setting: float | Schedule, low: float = 0.0, high: float = math.inf) -> Any:
+    """Clip a number, or both ends of a schedule, to a range."""
     if not isinstance(setting, Schedule):
         return min(max(setting, low), high)
     start, end = (clipped(x, low, high) for x in (setting.start, setting.end))
@@ -129,30 +127,30 @@ def _is_schedule(node: Any) -> bool:
 
 
 def unbound(settings: Any) -> bool:
-    """Whether any schedule in the settings has no length."""
+    """Return whether any schedule in the settings has no length."""
     nodes = jax.tree.leaves(settings, is_leaf=_is_schedule)
     return any(_is_schedule(node) and node.steps is None for node in nodes)
 
 
 def bind(settings: T, budget: int) -> T:
-    """The settings with `budget` as the length of each schedule that has none."""
+    """Return the settings with `budget` as the length of each schedule that has none."""
 
-    def bound(node: Any) -> Any:
+    def bind_one(node: Any) -> Any:
         return node.replace(steps=node.steps or budget) if _is_schedule(node) else node
 
-    return jax.tree.map(bound, settings, is_leaf=_is_schedule)
+    return jax.tree.map(bind_one, settings, is_leaf=_is_schedule)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ScheduleTable:
-    """Settings as compiled code takes them: a row of numbers for each float, constant or not.
+    """Settings as an input of compiled code: one table row for each float, constant or not.
 
-    So swapping a number for a schedule, or one schedule for another, compiles nothing.
+    Swapping a number for a schedule, or one schedule for another, thus needs no recompilation.
     """
 
     rows: Any
-    """Of kind (0 for a constant), start, end and steps."""
+    """For each float: its kind (0 for a constant), start, end and steps."""
     form: TreeDef = dataclasses.field(metadata={"static": True})
 
     @classmethod
@@ -166,9 +164,9 @@ class ScheduleTable:
         return cls(np.array([row(leaf) for leaf in leaves], np.float32), intern_treedef(structure))
 
     def at(self, steps: ArrayLike) -> Any:
-        """The settings with each schedule replaced by its value after `steps` steps."""
+        """Return the settings with each schedule replaced by its value after `steps` steps."""
         kind, start, end, length = jnp.asarray(self.rows).T
-        done = jnp.minimum(jnp.asarray(steps, jnp.float32) / length, 1.0)
-        left = jnp.where(kind == 1, 1 - done, (1 + jnp.cos(jnp.pi * done)) / 2)
-        moving = jnp.where(kind == 3, start * (end / start) ** done, end + (start - end) * left)
-        return self.form.structure.unflatten(list(jnp.where(kind == 0, start, moving)))
+        progress = jnp.minimum(jnp.asarray(steps, jnp.float32) / length, 1.0)
+        left = jnp.where(kind == 1, 1 - progress, (1 + jnp.cos(jnp.pi * progress)) / 2)
+        value = jnp.where(kind == 3, start * (end / start) ** progress, end + (start - end) * left)
+        return self.form.structure.unflatten(list(jnp.where(kind == 0, start, value)))

@@ -21,7 +21,7 @@ S = TypeVar("S", bound="Settings")
 
 _CONFIG = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
 
-_NAMES_ELSEWHERE = {
+_SYNONYMS = {
     "gamma": "discount",
     "lr": "learning_rate",
     "ent_coef": "entropy_weight",
@@ -31,11 +31,11 @@ _NAMES_ELSEWHERE = {
     "train_freq": "update_every",
     "tau": "target_rate",
 }
-"""What other libraries call our settings, for suggestions."""
+"""Other libraries' names for Tropism's settings, used in suggestions."""
 
 
-def _as_typed(value: Any) -> Any:
-    """Text such as "1M" as a number. Anything else is left for pydantic to judge."""
+def _parse_count(value: Any) -> Any:
+    """Parse text such as "1M" as a number, and leave anything else to pydantic."""
     if not isinstance(value, str):
         return value
     if POINT_BETWEEN_THOUSANDS.fullmatch(value.strip()):
@@ -46,14 +46,14 @@ def _as_typed(value: Any) -> Any:
         return value
 
 
-Count = Annotated[int, pydantic.Field(ge=1), pydantic.BeforeValidator(_as_typed)]
-Whole = Annotated[int, pydantic.Field(ge=0), pydantic.BeforeValidator(_as_typed)]
+Count = Annotated[int, pydantic.Field(ge=1), pydantic.BeforeValidator(_parse_count)]
+Whole = Annotated[int, pydantic.Field(ge=0), pydantic.BeforeValidator(_parse_count)]
 Positive = Annotated[float, pydantic.Field(gt=0)]
 AnyCase = pydantic.BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name)
 
 
 def one_of(names: Collection[str]) -> pydantic.AfterValidator:
-    """Accepts one of the names in any case. Values that are not strings pass unchanged."""
+    """Make a validator that accepts the names in any case, and passes non-strings unchanged."""
 
     def validate(value: Any) -> Any:
         if isinstance(value, str) and (value := value.lower()) not in names:
@@ -65,19 +65,18 @@ def one_of(names: Collection[str]) -> pydantic.AfterValidator:
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Settings:
-    """A subclass is a frozen dataclass whose fields pydantic checks on construction.
+    """A base class that makes each subclass a frozen dataclass, validated by pydantic.
 
     As a pytree, a field whose annotation admits a `float` is a child, and is traced. Every other
     field is static. So sizes and switches select a compiled program, and floats never do. A class
     declared with `static=True` has no children.
 
-    Settings that are given for a field whose default is settings, as a `Network` is for an
-    algorithm's `network`, change only the fields of that default that they state. The settings
-    that result state every field.
+    Nested settings, such as a `Network` given for an algorithm's `network`, override only those
+    fields of the default that they set explicitly. In the result, every field counts as explicit.
     """
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
-    _unstated = frozenset[str]()
+    _unset = frozenset[str]()
     """The dotted names of the fields that were left at their defaults. Equality ignores it."""
 
     def __init_subclass__(cls, *, kw_only: bool = True, static: bool = False) -> None:
@@ -85,86 +84,83 @@ class Settings:
         validate, hints, fields = cls.__init__, typing.get_type_hints(cls), dataclasses.fields(cls)
         positional = [field.name for field in fields if field.init and not field.kw_only]
         defaults = {
-            field.name: field.default_factory()
-            if callable(field.default_factory)
-            else field.default
-            for field in fields
-            if isinstance(hint := hints[field.name], type) and issubclass(hint, Settings)
+            f.name: f.default_factory() if callable(f.default_factory) else f.default
+            for f in fields
+            if _is_settings_class(hints[f.name])
         }
         nested = {name: x for name, x in defaults.items() if isinstance(x, Settings)}
 
         @functools.wraps(validate)
         def init(self: Settings, *args: Any, **kwargs: Any) -> None:
-            given = dict(zip(positional, args, strict=False)) | kwargs
-            unstated = {field.name for field in fields} - given.keys()
+            values = dict(zip(positional, args, strict=False)) | kwargs
+            unset = {field.name for field in fields} - values.keys()
             for name, default in nested.items():
-                if isinstance(value := given.get(name, {}), dict):
-                    left = default.__dataclass_fields__.keys() - value.keys()
-                    made = default.amended(value) if value else default
-                    given[name] = _whole(made) if isinstance(made, Settings) else made
+                if isinstance(value := values.get(name, {}), dict):
+                    omitted = default.__dataclass_fields__.keys() - value.keys()
+                    merged = default.amended(value) if value else default
+                    values[name] = _all_explicit(merged) if isinstance(merged, Settings) else merged
                 elif isinstance(value, Settings):
-                    left, given[name] = set(value._unstated), value.over(default)
+                    omitted, values[name] = set(value._unset), value.with_defaults(default)
                 else:
                     continue
-                unstated |= {f"{name}.{inner}" for inner in left}
+                unset |= {f"{name}.{inner}" for inner in omitted}
             try:
                 if len(args) > len(positional) or kwargs.keys() & positional[: len(args)]:
-                    validate(self, *args, **kwargs)  # This names the mistake.
-                validate(self, **given)
+                    validate(self, *args, **kwargs)  # Raises the error that names the mistake.
+                validate(self, **values)
             except pydantic.ValidationError as error:
-                raise TropismError(_explain(cls, error)) from None
-            vars(self)["_unstated"] = frozenset(unstated)
+                raise TropismError(_error_message(cls, error)) from None
+            vars(self)["_unset"] = frozenset(unset)
 
         cls.__init__ = init  # type: ignore[assignment,method-assign]
         _register_pytree(cls, static)
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
+        """Return a copy with some fields changed."""
         changed = dataclasses.replace(self, **changes)
-        kept = {name for name in self._unstated if name.partition(".")[0] not in changes}
-        vars(changed)["_unstated"] = changed._unstated | kept
+        unset = {name for name in self._unset if name.partition(".")[0] not in changes}
+        vars(changed)["_unset"] = changed._unset | unset
         return changed
 
     def amended(self, changes: Mapping[str, Any]) -> Any:
-        """What a dict given in the place of these settings stands for, as fields or settings."""
+        """Merge a dict of changes into these settings, and return a dict of fields or settings."""
         return {f.name: getattr(self, f.name) for f in dataclasses.fields(self)} | dict(changes)
 
-    def over(self, default: "Settings") -> Self:
-        """Return these settings, with what `default` states for the fields that they leave out."""
-        ours = self.__dataclass_fields__
-        taken = {
+    def with_defaults(self, default: "Settings") -> Self:
+        """Return a copy whose unset fields take the values that `default` sets explicitly."""
+        fields = self.__dataclass_fields__
+        inherited = {
             field.name: getattr(default, field.name)
             for field in dataclasses.fields(default)
-            if field.name in self._unstated - default._unstated
-            and ours[field.name].default == field.default  # A subclass's own default holds.
+            if field.name in self._unset - default._unset
+            and fields[field.name].default == field.default  # A subclass keeps its own default.
         }
-        return _whole(self.replace(**taken) if taken else self)
+        return _all_explicit(self.replace(**inherited) if inherited else self)
 
     def completed(self, name: str, saved: Mapping[str, Any]) -> Self:
-        """Return these settings, with saved values for the fields of `name` that were left out."""
+        """Return these settings, with saved values for the unset fields of the nested `name`."""
         custom = custom_fields(saved)
-        left = {
-            k: x for k, x in saved.items() if f"{name}.{k}" in self._unstated and k not in custom
-        }
-        return self.replace(**{name: getattr(self, name).replace(**left)}) if left else self
+        unset = (key for key in saved if f"{name}.{key}" in self._unset)
+        values = {key: saved[key] for key in unset if key not in custom}
+        return self.replace(**{name: getattr(self, name).replace(**values)}) if values else self
 
     def to_json(self) -> dict[str, Any]:
-        """The fields as plain data. A user's function or module becomes `{"custom": name}`."""
-        return {f.name: _plain(getattr(self, f.name)) for f in dataclasses.fields(self)}
+        """Return the fields as plain data. A user's own code becomes `{"custom": name}`."""
+        return {f.name: _to_json(getattr(self, f.name)) for f in dataclasses.fields(self)}
 
 
-def _whole(settings: S) -> S:
-    """Return a copy that states every field."""
-    whole = copy.copy(settings)
-    vars(whole).pop("_unstated", None)
-    return whole
+def _all_explicit(settings: S) -> S:
+    """Return a copy in which every field counts as explicitly set."""
+    explicit = copy.copy(settings)
+    vars(explicit).pop("_unset", None)
+    return explicit
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if isinstance(value, Settings):
         return value.to_json()
     if isinstance(value, Mapping):
-        return {key: _plain(inner) for key, inner in value.items()}
+        return {key: _to_json(inner) for key, inner in value.items()}
     if callable(value):
         return {"custom": getattr(value, "__name__", type(value).__name__)}
     if isinstance(value, float) and not math.isfinite(value):
@@ -173,13 +169,13 @@ def _plain(value: Any) -> Any:
 
 
 def _is_tagged(value: Any, tag: str) -> bool:
-    """Tell a schedule or a user's code from a mapping to numbers that happens to have that key."""
+    """Return whether `value` is a schedule or custom code, not a numeric mapping with that key."""
     name = value.get(tag) if isinstance(value, Mapping) else None
     return isinstance(name, str) and name not in ("nan", "inf", "-inf")
 
 
 def flattened(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """The fields of `to_json` output by their dotted names, as text that `--set` reads."""
+    """Yield the fields of `to_json` output as dotted names and text that `--set` can read."""
     for name, value in data.items():
         if _is_tagged(value, "schedule"):
             numbers = (str(value.get(key)).removesuffix(".0") for key in ("start", "end", "steps"))
@@ -191,35 +187,31 @@ def flattened(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def custom_fields(data: Mapping[str, Any]) -> list[str]:
-    """The dotted names of the fields of `to_json` output that stand for users' own code."""
-    found = []
+    """Return the dotted names of the fields of `to_json` output that are users' own code."""
+    names = []
     for name, value in data.items():
         if _is_tagged(value, "custom"):
-            found.append(name)
+            names.append(name)
         elif isinstance(value, Mapping):
-            found += [f"{name}.{field}" for field in custom_fields(value)]
-    return found
+            names += [f"{name}.{field}" for field in custom_fields(value)]
+    return names
 
 
-def _members(annotation: Any) -> Iterator[Any]:
-    """The annotation and every type named inside it."""
-    yield annotation
-    for argument in typing.get_args(annotation):
-        yield from _members(argument)
+def _is_settings_class(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, Settings)
+
+
+def _admits_float(annotation: Any) -> bool:
+    """Return whether the annotation, or any type inside it, is `float` or a settings class."""
+    if annotation is float or _is_settings_class(annotation):
+        return True
+    return any(map(_admits_float, typing.get_args(annotation)))
 
 
 def _register_pytree(cls: type[Settings], all_static: bool) -> None:
     hints = typing.get_type_hints(cls)
     names = [field.name for field in dataclasses.fields(cls)]
-    traced = [
-        name
-        for name in names
-        if not all_static
-        and any(
-            member is float or (isinstance(member, type) and issubclass(member, Settings))
-            for member in _members(hints[name])
-        )
-    ]
+    traced = [name for name in names if not all_static and _admits_float(hints[name])]
     static = [name for name in names if name not in traced]
 
     def flatten(settings: Settings) -> tuple[list[Any], tuple[Any, ...]]:
@@ -238,17 +230,18 @@ def _register_pytree(cls: type[Settings], all_static: bool) -> None:
 
 
 def _hint(cls: type[Settings], unknown: str) -> str:
+    """Return a sentence that suggests what to write instead of an unknown setting."""
     names = [field.name for field in dataclasses.fields(cls)]
     for name, hint in typing.get_type_hints(cls).items():
         if dataclasses.is_dataclass(hint) and unknown in {f.name for f in dataclasses.fields(hint)}:
             inner = f"{name}={getattr(hint, '__name__', name)}({unknown}=...)"
             return f"Write {inner}, or as text {name}.{unknown}."
-    ours = _NAMES_ELSEWHERE.get(unknown)
-    return suggest(ours if ours in names else unknown, names)
+    synonym = _SYNONYMS.get(unknown)
+    return suggest(synonym if synonym in names else unknown, names)
 
 
-def _explain(cls: type[Settings], error: pydantic.ValidationError) -> str:
-    """The first problem that pydantic found, with the nearest name for a misspelt one."""
+def _error_message(cls: type[Settings], error: pydantic.ValidationError) -> str:
+    """Describe pydantic's first validation error, with a suggestion for a misspelt name."""
     problem = error.errors()[0]
     owner = cls
     path: list[str] = []
@@ -260,7 +253,7 @@ def _explain(cls: type[Settings], error: pydantic.ValidationError) -> str:
         if part in names:
             path.append(str(part))
             hint = typing.get_type_hints(owner)[str(part)]
-            owner = hint if isinstance(hint, type) and issubclass(hint, Settings) else owner
+            owner = hint if _is_settings_class(hint) else owner
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if problem["type"] == "missing" or not path:
         return f"{cls.__name__}: {' '.join([*path, message.lower()])}."

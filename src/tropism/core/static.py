@@ -1,4 +1,4 @@
-"""Carries users' own objects, such as modules and environments, through `jax.jit`."""
+"""Wrappers that pass users' objects, such as modules and environments, through `jax.jit`."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -30,13 +30,13 @@ def _key(value: Any) -> Any:
 
 
 class Partitioned(eqx.Module):
-    """A user's object as a pytree with only arrays for leaves. `unpack` gives the object back."""
+    """A user's object as a pytree whose leaves are all arrays. `unpack` returns the object."""
 
     arrays: Any
     rest: Static = eqx.field(static=True)
 
     def __init__(self, value: Any, key: Hashable = None) -> None:
-        """Objects of equal `key` share compiled programs. By default, those of equal leaves do."""
+        """Wrap an object. Those with equal `key`, or else equal leaves, share compiled programs."""
         self.arrays, rest = eqx.partition(value, eqx.is_array)
         self.rest = Static(rest, key or tuple(map(_key, jax.tree.leaves(rest))))
 

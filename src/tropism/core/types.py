@@ -6,10 +6,8 @@ from jax import Array
 from numpy.typing import NDArray
 
 HostArray = NDArray[Any]
-
-
 AnyArray = Any
-"""A NumPy or a JAX array: the function uses only what the two share."""
+"""A NumPy or a JAX array, for functions that work with both."""
 Scalar = Any
-"""A float setting inside `update`, where `ScheduleTable.at` has replaced each schedule by its value."""
+"""A float setting inside `update`, where each schedule has been replaced by its current value."""
 Metrics = dict[str, Array]

@@ -1,4 +1,4 @@
-"""Solves a linear system that is known only through its products."""
+"""The conjugate gradient method, which needs only matrix-vector products."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,21 +15,21 @@ Vector = Float[Array, " n"]
 def conjugate_gradient(
     multiply: Callable[[Vector], Vector], b: Vector, *, damping: Scalar, iterations: int
 ) -> Vector:
-    """Approximately the `x` with `(A + damping I) x = b`, for a positive semi-definite `A`.
+    """Solve `(A + damping I) x = b` approximately, for a positive semi-definite `A`.
 
-    It stops early once the residual is a millionth of `b`.
+    The iteration stops early once the residual's norm is a millionth of that of `b`.
     """
 
     def unfinished(loop: tuple[Array, ...]) -> Array:
         i, _, residual, _ = loop
         return (i < iterations) & (residual @ residual > 1e-12 * (b @ b))
 
-    def improve(loop: Any) -> Any:
+    def iterate(loop: Any) -> Any:
         i, x, residual, direction = loop
-        pushed = multiply(direction) + damping * direction
-        size = residual @ residual
-        length = size / (direction @ pushed)
-        left = residual - length * pushed
-        return i + 1, x + length * direction, left, left + (left @ left) / size * direction
+        product = multiply(direction) + damping * direction
+        squared_norm = residual @ residual
+        alpha = squared_norm / (direction @ product)
+        new = residual - alpha * product
+        return i + 1, x + alpha * direction, new, new + (new @ new) / squared_norm * direction
 
-    return jax.lax.while_loop(unfinished, improve, (jnp.array(0), jnp.zeros_like(b), b, b))[1]
+    return jax.lax.while_loop(unfinished, iterate, (jnp.array(0), jnp.zeros_like(b), b, b))[1]

@@ -17,7 +17,7 @@ from tropism.optim.sign import add_sign, power_sign
 Parameters = TypeVar("Parameters")
 Factory = Callable[[Any], optax.GradientTransformation]
 OptState = dict[str, Any]
-"""An optimiser's state: each slot is an array, or a tree shaped like the parameters."""
+"""An optimiser's state: each entry is an array, or a tree shaped like the parameters."""
 
 OPTIMIZERS: dict[str, Factory] = {
     "sgd": optax.sgd,
@@ -29,51 +29,51 @@ OPTIMIZERS: dict[str, Factory] = {
     "powersign": power_sign,
 }
 
-_SLOT_NAMES = {"count": "steps", "mu": "mean", "nu": "square", "sum_of_squares": "total_square"}
-"""Ours for Optax's. Saved files use ours, so a rename in Optax changes only this table."""
+_SAVED_NAMES = {"count": "steps", "mu": "mean", "nu": "square", "sum_of_squares": "total_square"}
+"""The saved name for each of Optax's fields, so that a rename in Optax changes only this table."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
-    """Clips gradients to a global norm, then applies the transformation."""
+    """An Optax optimiser, preceded by clipping of the gradients' global norm."""
 
     source: str | Factory
     learning_rate: Scalar
     max_grad_norm: Scalar | None
 
     def init(self, parameters: Any) -> OptState:
-        trainable = self._view(parameters)
-        return _to_slots(self._transformation.init(trainable), trainable)[0]
+        trainable = self._trainable(parameters)
+        return _flatten_state(self._transformation.init(trainable), trainable)[0]
 
     def step(
-        self, parameters: Parameters, gradients: Parameters, slots: OptState
+        self, parameters: Parameters, gradients: Parameters, opt_state: OptState
     ) -> tuple[Parameters, OptState, Float[Array, ""]]:
-        """The new parameters and slots, and the norm of the gradients before clipping."""
-        trainable, slope = self._view(parameters), self._view(gradients)
-        norm = jnp.sqrt(sum(jnp.vdot(g, g) for g in jax.tree.leaves(slope)))
+        """Apply gradients. Return the new parameters and state, and the norm before clipping."""
+        trainable, grads = self._trainable(parameters), self._trainable(gradients)
+        norm = jnp.sqrt(sum(jnp.vdot(g, g) for g in jax.tree.leaves(grads)))
         if self.max_grad_norm is not None:
-            shrink = jnp.minimum(1.0, self.max_grad_norm / (norm + 1e-12))
-            slope = jax.tree.map(lambda g: g * shrink, slope)
-        layout, structure = _to_slots(self._transformation.init(trainable), trainable)
-        state = structure.unflatten(slots[name] for name in layout)
-        updates, state = self._transformation.update(slope, state, trainable)
+            scale = jnp.minimum(1.0, self.max_grad_norm / (norm + 1e-12))
+            grads = jax.tree.map(lambda g: g * scale, grads)
+        layout, structure = _flatten_state(self._transformation.init(trainable), trainable)
+        state = structure.unflatten(opt_state[name] for name in layout)
+        updates, state = self._transformation.update(grads, state, trainable)
         if isinstance(updates, Flat):
             updates = updates.tree()
-        return eqx.apply_updates(parameters, updates), _to_slots(state, trainable)[0], norm
+        return eqx.apply_updates(parameters, updates), _flatten_state(state, trainable)[0], norm
 
     def minimize(
         self, loss: Callable[[Any], tuple[Array, Any]], parameters: Any, state: OptState, name: str
     ) -> tuple[Any, OptState, dict[str, Any]]:
         """Take one gradient step on a function that returns a loss and a dict of metrics.
 
-        The metrics come back with the norm of the gradient, as `{name}_grad_norm`.
+        The metrics are returned with the norm of the gradient, as `{name}_grad_norm`.
         """
         (_, metrics), gradients = eqx.filter_value_and_grad(loss, has_aux=True)(parameters)
         parameters, state, norm = self.step(parameters, gradients, state)
         return parameters, state, {**metrics, f"{name}_grad_norm": norm}
 
-    def _view(self, tree: Any) -> Any:
-        """The named optimisers treat every number alike. A user's may need to see the layers."""
+    def _trainable(self, tree: Any) -> Any:
+        """Return the float arrays, as one vector unless a user's optimiser may need the layers."""
         floats = eqx.filter(tree, eqx.is_inexact_array)
         return Flat.of(floats) if isinstance(self.source, str) else floats
 
@@ -83,15 +83,15 @@ class Optimizer:
         return factory(self.learning_rate)
 
 
-def _to_slots(state: optax.OptState, parameters: Any) -> tuple[OptState, Any]:
-    """Optax's nested state as named slots, and the structure that puts them back."""
-    shape: Any = jax.tree.structure(parameters)
+def _flatten_state(state: optax.OptState, parameters: Any) -> tuple[OptState, Any]:
+    """Flatten Optax's nested state to a dict, and also return the treedef that restores it."""
+    like_parameters: Any = jax.tree.structure(parameters)
     leaves, structure = jax.tree.flatten_with_path(
-        state, is_leaf=lambda node: shape == jax.tree.structure(node)
+        state, is_leaf=lambda node: like_parameters == jax.tree.structure(node)
     )
-    slots: OptState = {}
+    entries: OptState = {}
     for path, value in leaves:
         field = jax.tree_util.keystr(path[-1:], simple=True)
-        name = _SLOT_NAMES.get(field, field)
-        slots[f"{name}_{len(slots)}" if name in slots else name] = value
-    return slots, structure
+        name = _SAVED_NAMES.get(field, field)
+        entries[f"{name}_{len(entries)}" if name in entries else name] = value
+    return entries, structure

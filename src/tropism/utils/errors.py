@@ -1,23 +1,23 @@
-"""The errors and warnings that Tropism raises. Importing this module does not import JAX."""
+"""The errors and warnings that Tropism raises."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class TropismError(Exception):
-    """Base of every error that is the caller's to fix. The message says how."""
+    """The base of all errors that the caller can fix. The message says how."""
 
 
 class Diverged(TropismError):
-    """One run's numbers are no longer finite. Among many runs, the others go on."""
+    """An error for a run with non-finite values. Other runs of the same call continue."""
 
 
 class TropismWarning(UserWarning):
-    """Something went on, but perhaps not as the caller meant."""
+    """A warning that execution continued, but perhaps not as the caller intended."""
 
 
 def suggest(name: object, known: Iterable[object]) -> str:
-    """A sentence that offers the known name nearest to `name`, or else lists them all."""
+    """Return a sentence that suggests the known name nearest to `name`, or lists them all."""
     names = [str(option) for option in known]
     nearest = difflib.get_close_matches(str(name), names, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."

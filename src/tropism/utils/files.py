@@ -1,4 +1,4 @@
-"""Writing a file so that nothing is lost."""
+"""Atomic file writes, and errors for writes that fail."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from tropism.utils.errors import TropismError
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Reports a full disk, and the like, as the user's to fix."""
+    """Convert an `OSError`, such as a full disk, to a `TropismError` that names the path."""
     try:
         yield
     except OSError as error:
@@ -21,7 +21,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Afterwards `path` holds all of the old bytes or all of the new, whatever happens."""
+    """Write a file so that, even after a crash, it holds all the old bytes or all the new."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)

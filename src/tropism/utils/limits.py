@@ -1,7 +1,4 @@
-"""Limits, far above real use, beyond which input is refused before it costs time or memory.
-
-docs/troubleshooting.md lists them. Importing this module does not import JAX.
-"""
+"""Size limits, checked before input costs time or RAM. docs/troubleshooting.md lists them."""
 
 import contextlib
 import sys
@@ -9,14 +6,15 @@ from pathlib import Path
 
 from tropism.utils.errors import TropismError
 
+# Each limit is far above what real problems need.
 NESTING = 32
 FIELDS = 4096
 NUMBERS = 2**25
-"""In one observation or action, with a choice counted by its options."""
+"""The most elements in one observation or action. A discrete one counts once for each option."""
 HOST_ENVS = 4096
 SETTINGS_BYTES = 2**20
 INFO_FIELDS = 100
-"""Further numeric fields of `info` are not refused, but left out of the metrics."""
+"""The most numeric fields of `info` in the metrics. Further ones are ignored, with no error."""
 
 
 def require_at_most(what: str, count: int, limit: int, remedy: str) -> None:
@@ -25,12 +23,12 @@ def require_at_most(what: str, count: int, limit: int, remedy: str) -> None:
 
 
 def host_memory() -> int:
-    """The bytes that this process could ever have: the machine's, or less under a cap."""
+    """Return the bytes of RAM that this process may use, given any process or container limit."""
     import psutil
 
     caps = [psutil.virtual_memory().total]
     if sys.platform == "linux":
         caps.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
-        with contextlib.suppress(OSError, ValueError):  # A container's. Without one it is "max".
+        with contextlib.suppress(OSError, ValueError):  # The file holds "max" if there is no limit.
             caps.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return min(cap for cap in caps if cap > 0)

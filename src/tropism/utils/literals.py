@@ -1,4 +1,4 @@
-"""The one parser for values that are given as text. Importing this module does not import JAX.
+"""The parser for values that are given as text.
 
 It reads what Python, JSON and TOML print: numbers, words such as `true` and `None`, quoted text,
 lists, tuples and tables. For settings it also reads calls, such as `Linear(1, 0)`.
@@ -11,14 +11,14 @@ from typing import Any
 
 from tropism.utils.limits import NESTING
 
-_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_KEYWORDS = {"true": True, "false": False, "none": None, "null": None}
 _SCHEDULE_FIELDS = ("start", "end", "steps")
 _NETWORKS = ("Network", "SoftTree")
 
-_WHOLE = r"(?:0|[1-9][0-9]{0,2}(?:_[0-9]{3})+|[1-9][0-9]*)"
+_INTEGER = r"(?:0|[1-9][0-9]{0,2}(?:_[0-9]{3})+|[1-9][0-9]*)"
 _TOKEN = re.compile(
     rf"""\s*(?:
-        (?P<number>[+-]?(?:(?:{_WHOLE}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?
+        (?P<number>[+-]?(?:(?:{_INTEGER}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?
             |inf|Infinity|nan|NaN)(?![\w.]))
         |(?P<quoted>"(?:[^"\\]|\\.)*+"|'[^']*')
         |(?P<name>\w[\w.-]*)
@@ -29,10 +29,10 @@ _TOKEN = re.compile(
 
 
 def read_value(text: str, *, calls: bool = False) -> Any:
-    """Return the value that the whole text spells, or else the text itself.
+    """Parse the whole text as a value, or return it unchanged if that fails.
 
-    Values with commas between them are a tuple. With `calls`, a schedule or a network that is
-    written as in Python gives the dict that stands for it in settings.
+    Comma-separated values give a tuple. With `calls`, a schedule or a network in Python syntax
+    gives its dict form, as settings accept it.
     """
     try:
         parser = _Parser(text, calls)
@@ -48,24 +48,24 @@ class _Parser:
     """A recursive descent parser. It raises ValueError at text that it cannot read."""
 
     def __init__(self, text: str, calls: bool) -> None:
-        found = [(str(x.lastgroup), x[0].strip()) for x in _TOKEN.finditer(text.strip())]
-        self._tokens = [("mark", ""), *reversed(found)]  # The empty mark is the end of the text.
+        tokens = [(str(x.lastgroup), x[0].strip()) for x in _TOKEN.finditer(text.strip())]
+        self._tokens = [("mark", ""), *reversed(tokens)]  # The empty mark is the end of the text.
         self._calls = calls
 
     def _next(self) -> tuple[str, str]:
         return self._tokens.pop() if len(self._tokens) > 1 else self._tokens[0]
 
-    def _take(self, mark: str) -> bool:
-        if found := self._tokens[-1] == ("mark", mark):
+    def _accept(self, mark: str) -> bool:
+        if matches := self._tokens[-1] == ("mark", mark):
             self._next()
-        return found
+        return matches
 
     def items(self, closing: str, depth: int, named: dict[Any, Any] | None = None) -> list[Any]:
         """Read values up to the closing mark. Those with a key go into `named`, if it is given."""
         if depth > NESTING:
             raise ValueError("The value is nested too deeply.")
         items = []
-        while not self._take(closing):
+        while not self._accept(closing):
             if named is not None and self._tokens[-2:-1] in ([("mark", "=")], [("mark", ":")]):
                 key = self._next()[1] if self._tokens[-1][0] == "name" else self._value(depth)
                 self._next()
@@ -74,20 +74,20 @@ class _Parser:
                 named[key] = self._value(depth)
             else:
                 items.append(self._value(depth))
-            if not self._take(",") and self._tokens[-1] != ("mark", closing):
+            if not self._accept(",") and self._tokens[-1] != ("mark", closing):
                 raise ValueError("A comma is missing.")
         return items
 
     def _value(self, depth: int) -> Any:
         kind, token = self._next()
         if kind == "number":
-            return _number(token)
+            return _parse_number(token)
         if kind == "quoted":
             return json.loads(token) if token[0] == '"' else token[1:-1]
-        if kind == "name" and self._calls and self._take("("):
+        if kind == "name" and self._calls and self._accept("("):
             return self._call(token.removeprefix("tropism."), depth + 1)
-        if kind == "name" and token.lower() in _WORDS:
-            return _WORDS[token.lower()]
+        if kind == "name" and token.lower() in _KEYWORDS:
+            return _KEYWORDS[token.lower()]
         if token == "[":
             return self.items("]", depth + 1)
         if token == "(":
@@ -95,7 +95,7 @@ class _Parser:
         table: dict[Any, Any] = {}
         if token == "{" and not self.items("}", depth + 1, table):
             return table
-        raise ValueError("This is no value.")
+        raise ValueError("A value is expected.")
 
     def _call(self, name: str, depth: int) -> dict[str, Any]:
         named: dict[str, Any] = {}
@@ -110,7 +110,7 @@ class _Parser:
         return {"schedule": name.lower(), **fields, **named}
 
 
-def _number(token: str) -> int | float:
+def _parse_number(token: str) -> int | float:
     if token.lstrip("+-").replace("_", "").isdigit():
         return int(token)
     if math.isinf(number := float(token)) and token[-1].isdigit():

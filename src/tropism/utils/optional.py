@@ -1,4 +1,4 @@
-"""Packages that only some features need."""
+"""A check for optional dependencies."""
 
 import importlib.util
 
@@ -6,7 +6,7 @@ from tropism.utils.errors import TropismError
 
 
 def require_extra(extra: str, feature: str, *modules: str) -> None:
-    """Refuse the feature unless these modules, which the extra installs, can be imported."""
+    """Raise an error that names the extra to install, unless all the modules are available."""
     for module in modules:
         if importlib.util.find_spec(module) is None:
             raise TropismError(

@@ -1,4 +1,4 @@
-"""Numbers as people write them. Importing this module does not import JAX."""
+"""Parsing and validation of numeric arguments."""
 
 import math
 import numbers
@@ -15,7 +15,7 @@ _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6}
 
 
 def read_count(name: str, value: object, *, minimum: int = 1) -> int:
-    """`1000000`, `1e6`, `"1_000_000"`, `"1,000,000"` or `"1M"` as an int of at least `minimum`."""
+    """Parse `1e6`, `"1_000_000"`, `"1,000,000"` or `"1M"` as an int of at least `minimum`."""
     text = str(value).strip().lower().replace("_", "")
     if isinstance(value, str) and POINT_BETWEEN_THOUSANDS.fullmatch(text):
         raise TropismError(
@@ -31,10 +31,11 @@ def read_count(name: str, value: object, *, minimum: int = 1) -> int:
     raise TropismError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")
 
 
-def read_number(name: str, value: object, least: float = -math.inf) -> float | None:
+def read_number(name: str, value: object, minimum: float = -math.inf) -> float | None:
+    """Return a finite number of at least `minimum` as a float, and None unchanged."""
     if value is None:
         return None
-    if not (isinstance(value, numbers.Real) and least <= float(value) < math.inf):
-        bound = f" of at least {least}" if math.isfinite(least) else ""
+    if not (isinstance(value, numbers.Real) and minimum <= float(value) < math.inf):
+        bound = f" of at least {minimum}" if math.isfinite(minimum) else ""
         raise TropismError(f"{name} must be a finite number{bound}, got {value!r}.")
     return float(value)

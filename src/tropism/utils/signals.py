@@ -1,4 +1,4 @@
-"""Holds Ctrl-C and SIGTERM back until a checkpoint has been taken."""
+"""Context managers that defer Ctrl-C and SIGTERM, for example until a checkpoint is saved."""
 
 import contextlib
 import os
@@ -9,54 +9,54 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-_ECHO_SECONDS = 1.0
-"""Launchers pass a signal on to a process that got it already, so a quick second one is an echo."""
+_DUPLICATE_SECONDS = 1.0
+"""A second signal within this time is ignored, since launchers forward duplicates."""
 
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Yields the list of signals caught, and acts on the first at the end.
+    """Defer SIGINT and SIGTERM to the end of the block, and yield the list of those caught.
 
-    A second Ctrl-C acts at once, so that a simulator that hangs can be left.
+    A second Ctrl-C takes effect at once, so that the user can stop a simulator that hangs.
     """
     caught: list[int] = []
-    usual: dict[int, Any] = {}
-    first, process = 0.0, os.getpid()
+    previous: dict[int, Any] = {}
+    first_time, pid = 0.0, os.getpid()
 
     def deliver(number: int, frame: FrameType | None) -> None:
-        if not callable(usual[number]):
+        if not callable(previous[number]):
             raise SystemExit(128 + number)
-        usual[number](number, frame)
+        previous[number](number, frame)
 
     def catch(number: int, frame: FrameType | None) -> None:
-        nonlocal first
-        if os.getpid() != process:  # A simulator has forked this child, which must not wait.
-            signal.signal(number, usual[number])
+        nonlocal first_time
+        if os.getpid() != pid:  # A simulator has forked this child, which must not wait.
+            signal.signal(number, previous[number])
             signal.raise_signal(number)
         elif not caught:
             caught.append(number)
-            first = time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() > first + _ECHO_SECONDS:
+            first_time = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() > first_time + _DUPLICATE_SECONDS:
             deliver(number, frame)
 
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGINT, signal.SIGTERM):
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                usual[number] = signal.signal(number, catch)
+                previous[number] = signal.signal(number, catch)
     try:
         yield caught
     finally:
-        for known, handler in usual.items():
-            signal.signal(known, handler)
+        for signum, handler in previous.items():
+            signal.signal(signum, handler)
     if caught:
         deliver(caught[0], None)
 
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Ctrl-C waits until the end."""
-    usual = signal.getsignal(signal.SIGINT)
-    if not callable(usual) or threading.current_thread() is not threading.main_thread():
+    """Defer Ctrl-C to the end of the block, however often it is pressed."""
+    previous = signal.getsignal(signal.SIGINT)
+    if not callable(previous) or threading.current_thread() is not threading.main_thread():
         yield
         return
     caught: list[Any] = []
@@ -64,6 +64,6 @@ def uninterrupted() -> Iterator[None]:
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, usual)
+        signal.signal(signal.SIGINT, previous)
     if caught:
-        usual(*caught[0])
+        previous(*caught[0])
