@@ -1,1 +1,1 @@
-"""Converts users' observations, actions and masks to stored arrays, and back."""
+"""Conversion of users' observations, actions and masks to stored arrays, and back."""

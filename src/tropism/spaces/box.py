@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
-import gymnasium
 import jax.numpy as jnp
 import numpy as np
+from gymnasium.spaces import Box
 from jaxtyping import Array
 
 from tropism.core.types import AnyArray, HostArray
@@ -22,25 +22,23 @@ from tropism.spaces.leaf import (
 )
 from tropism.utils.errors import TropismError
 
-_WIDE_SIZE = 2**14
-_SMALLEST_IMAGE_SIDE = 7
-
-
+_MAX_WIDE_SIZE = 2**14
+_MIN_IMAGE_SIDE = 7
 ABSENT = np.float32(2e38)
-"""What is stored in the place of a missing reading."""
+"""The stored value of a missing reading."""
 
 
-def _compact(array: HostArray) -> Any:
-    """An array for JSON, which has no infinity: one number if all are equal, else nested lists."""
+def _array_to_json(array: HostArray) -> Any:
+    """Convert an array for JSON: one number if constant, else lists, with infinity as text."""
     if (array == array.flat[0]).all():
         array = np.asarray(array.flat[0])
     return np.where(np.isinf(array), array.astype(str).astype(object), array).tolist()
 
 
 class BoxLeaf(Leaf):
-    """Numbers. Those of up to two bytes are stored as they are, and wider ones as float32."""
+    """A `Box`. Dtypes of up to two bytes are stored as they are, and wider ones as float32."""
 
-    space: gymnasium.spaces.Box
+    space: Box
     continuous = True
     wide = False
 
@@ -48,17 +46,16 @@ class BoxLeaf(Leaf):
     def create(cls, name: str, space: Any, missing: float | None, observed: bool) -> Leaf:
         return (WideBoxLeaf if observed and needs_two_floats(space) else cls)(name, space, missing)
 
-    def __init__(
-        self, name: str, space: gymnasium.spaces.Box, missing: float | None = None
-    ) -> None:
+    def __init__(self, name: str, space: Box, missing: float | None = None) -> None:
         super().__init__(name, space)
         self.missing = missing
         compact = self.dtype.itemsize <= 2 and missing is None
         self.storage = self.dtype if compact else np.dtype(np.float32)
         self.whole = self.dtype.kind != "f"
+        """Whether the values are integers."""
         self.image_axis = self._find_image_axis()
         short = self.storage == np.float32 and len(self.shape) == 1 and self.size <= 32
-        self._short = self.shape if short and missing is None else None
+        self._short_shape = self.shape if short and missing is None else None
         self._largest_norm = float(LARGEST)
         if self.storage.kind == "f":
             self._largest = min(LARGEST, np.float32(np.finfo(self.storage).max))
@@ -70,22 +67,23 @@ class BoxLeaf(Leaf):
 
     @cached_property
     def has_pixel_values(self) -> bool:
-        """Whether all elements have a pixel's range, unlike a table of different quantities."""
+        """Whether all elements have the range of a pixel, unlike a table of mixed quantities."""
         low, high = self.space.low, self.space.high
         unit_range = not low.any() and np.unique(high).tolist() in ([1], [255])
         return self.dtype.itemsize == 1 or unit_range
 
     def _find_image_axis(self) -> int | None:
-        """Find the squarest pair of neighbouring long axes. At rank 2 it must also hold pixels."""
+        """Find the most nearly square pair of long adjacent axes. A 2-D box must hold pixels."""
         if len(self.shape) < 2 or (len(self.shape) == 2 and not self.has_pixel_values):
             return None
         pairs = np.array([self.shape[:-1], self.shape[1:]])
-        squareness = (pairs.min(0) >= _SMALLEST_IMAGE_SIDE) * pairs.min(0) / pairs.max(0)
+        squareness = (pairs.min(0) >= _MIN_IMAGE_SIDE) * pairs.min(0) / pairs.max(0)
         return int(squareness.argmax()) if squareness.any() else None
 
     def read(self, value: Any) -> HostArray:
-        usual = type(value) is np.ndarray and value.shape == self._short and value.dtype.kind == "f"
-        if usual and math.hypot(*value.tolist()) <= self._largest_norm:  # Quicker than NumPy.
+        short = type(value) is np.ndarray and value.shape == self._short_shape
+        # For a short vector, `hypot` checks the values faster than NumPy does.
+        if short and value.dtype.kind == "f" and math.hypot(*value.tolist()) <= self._largest_norm:
             return self.stored(value) if self.wide else value
         return super().read(value)
 
@@ -102,7 +100,7 @@ class BoxLeaf(Leaf):
         return array_module(array).where(self.is_missing(array), ABSENT, array)
 
     def parts(self, stored: Array) -> tuple[Array, Array | None]:
-        """Stored values as float32, and what that rounding left out, if it was kept."""
+        """Return stored values as float32, and their rounding remainders if those are stored."""
         return stored.astype(jnp.float32), None
 
     def accepts(self, array: AnyArray) -> AnyArray:
@@ -116,9 +114,9 @@ class BoxLeaf(Leaf):
 
     @cached_property
     def bounds(self) -> tuple[HostArray, HostArray, float]:
-        """Low and high as float64, cut to a magnitude that stands for no bound; that magnitude."""
+        """The float64 `(low, high, limit)`, where a bound of `±limit` means unbounded."""
         if not self.whole:
-            limit = float(min(LARGEST, np.float32(np.finfo(self.storage).max)))
+            limit = float(self._largest)
         elif self.dtype.itemsize == 8:
             limit = float(LARGEST)
         else:
@@ -134,11 +132,11 @@ class BoxLeaf(Leaf):
 
     @cached_property
     def scaling(self) -> tuple[HostArray, HostArray]:
-        """The centre and radius that take -1..1 to the bounds, or to beside a single bound."""
+        """The centre and radius that map -1..1 to the bounds, or next to the only bound."""
         low, high, limit = self.bounds
         below, above = low > -limit, high < limit
         center = np.select([below & above, below, above], [(low + high) / 2, low + 1, high - 1])
-        margin = 0.5 * self.whole  # Rounding then gives each whole number an equal share.
+        margin = 0.5 * self.whole  # Rounding then gives each integer an equal share.
         return center, np.where(below & above, (high - low) / 2 + margin, 1.0)
 
     def to_user(self, action: AnyArray, scaled: bool) -> AnyArray:
@@ -154,27 +152,26 @@ class BoxLeaf(Leaf):
         low, high, _ = self.bounds
         slack = 1e-6 * np.maximum(abs(low), abs(high)) * self.bounded  # For rounding.
         if not all_true((array >= low - slack) & (array <= high + slack)):
-            raise TropismError(
-                f"{self.name} is {reprlib.repr(array.tolist())}, outside {self.space}."
-            )
+            text = reprlib.repr(array.tolist())
+            raise TropismError(f"{self.name} is {text}, outside {self.space}.")
         return self.to_scaled(array) if scaled else array
 
     def to_scaled(self, array: AnyArray) -> AnyArray:
-        """From the user's units to -1..1."""
+        """Convert from the user's units to -1..1."""
         center, radius = self.scaling
         return (array - center) / np.where(radius > 0, radius, 1.0)
 
     def to_json(self) -> dict[str, Any]:
-        bounds = {"low": _compact(self.space.low), "high": _compact(self.space.high)}
-        return {"type": "Box", "shape": list(self.shape), "dtype": self.dtype.name, **bounds}
+        bounds = {"low": _array_to_json(self.space.low), "high": _array_to_json(self.space.high)}
+        return {"type": "BoxLeaf", "shape": list(self.shape), "dtype": self.dtype.name, **bounds}
 
     @staticmethod
-    def space_from_json(data: Mapping[str, Any]) -> gymnasium.Space[Any]:
+    def space_from_json(data: Mapping[str, Any]) -> Box:
         low, high = (
             np.broadcast_to(np.array(data[end], object).astype(data["dtype"]), data["shape"])
             for end in ("low", "high")
         )
-        return gymnasium.spaces.Box(low.copy(), high.copy(), dtype=data["dtype"])
+        return Box(low.copy(), high.copy(), dtype=data["dtype"])
 
     def signature(self) -> Any:
         if self.name.startswith("observation"):  # A policy does not rely on their bounds.
@@ -185,37 +182,35 @@ class BoxLeaf(Leaf):
         low, high = format_numbers(self.space.low), format_numbers(self.space.high)
         return f"{self.dtype} from {low} to {high}"
 
-    def random_values(self, random: np.random.Generator, count: int, scaling: Any) -> HostArray:
-        x = random.normal(size=(count, *self.shape))
+    def random_values(self, rng: np.random.Generator, count: int, scaling: Any) -> HostArray:
+        values = rng.normal(size=(count, *self.shape))
         if scaling is not None:
-            x = scaling.mean + np.asarray(scaling.scale) * x
-        x = self.to_user(x, scaled=scaling is None)
+            values = scaling.mean + np.asarray(scaling.scale) * values
+        values = self.to_user(values, scaled=scaling is None)
         if self.missing is not None and (not self.whole or math.isfinite(self.missing)):
-            x = np.where(random.random(x.shape) < 0.2, self.missing, x)
-        return x
+            values = np.where(rng.random(values.shape) < 0.2, self.missing, values)
+        return values
 
-    def random_action(self, mask: HostArray, random: np.random.Generator) -> HostArray:
-        return random.uniform(-1, 1, self.size)
+    def random_action(self, mask: HostArray, rng: np.random.Generator) -> HostArray:
+        return rng.uniform(-1, 1, self.size)
 
     def tolerance(self, action: HostArray, share: float) -> Any:
         span = self.space.high.astype(float) - self.space.low if self.bounded else 2 + abs(action)
         return share * span + (0 if self.whole else np.finfo(self.dtype).eps * abs(action))
 
     def merged(self, members: Sequence[Self]) -> Leaf:
-        return BoxLeaf(self.name, gymnasium.spaces.Box(-1, 1, (sum(x.size for x in members),)))
+        return BoxLeaf(self.name, Box(-1, 1, (sum(x.size for x in members),)))
 
 
 class WideBoxLeaf(BoxLeaf):
-    """Observed numbers that float32 might blur, such as a Unix time.
+    """An observed `Box` that needs more precision than float32, such as a Unix time.
 
-    Each is stored as two float32 along a last axis: the nearest one, and the remainder.
+    Each value is stored as two float32 along a last axis: the nearest one, and the remainder.
     """
 
     wide = True
 
-    def __init__(
-        self, name: str, space: gymnasium.spaces.Box, missing: float | None = None
-    ) -> None:
+    def __init__(self, name: str, space: Box, missing: float | None = None) -> None:
         super().__init__(name, space, missing)
         self.stored_shape = (*self.shape, 2)
 
@@ -239,10 +234,10 @@ class WideBoxLeaf(BoxLeaf):
         return stored[..., 0], stored[..., 1]
 
 
-def needs_two_floats(space: gymnasium.spaces.Box) -> bool:
-    """Return whether the space is no large image, and admits values that need over 24 bits."""
+def needs_two_floats(space: Box) -> bool:
+    """Return whether the space admits values that need over 24 bits, unless it is very large."""
     dtype = np.dtype(space.dtype)
-    if dtype.itemsize <= 2 or dtype == np.float32 or space.low.size > _WIDE_SIZE:
+    if dtype.itemsize <= 2 or dtype == np.float32 or space.low.size > _MAX_WIDE_SIZE:
         return False
     largest = max(-float(space.low.min()), float(space.high.max()))
     return largest > (256 if dtype.kind == "f" else 2**24)

@@ -22,9 +22,9 @@ from tropism.utils.errors import TropismError
 
 
 class DiscreteLeaf(Leaf):
-    """`Discrete` or `MultiDiscrete`: for each element, one of `counts` options, stored from 0.
+    """A `Discrete` or `MultiDiscrete`. Each element is one of `counts` options, indexed from 0.
 
-    A missing reading is stored as -1, which is none of the options.
+    A missing reading is stored as -1.
     """
 
     storage = np.dtype(np.int32)
@@ -55,8 +55,8 @@ class DiscreteLeaf(Leaf):
         return super().read(value)
 
     def accepts(self, array: AnyArray) -> AnyArray:
-        known = is_integer_between(array, self.start, self.last)
-        return known if self.missing is None else known | self.is_missing(array)
+        valid = is_integer_between(array, self.start, self.last)
+        return valid if self.missing is None else valid | self.is_missing(array)
 
     def stored(self, array: AnyArray) -> AnyArray:
         if self.missing is None:
@@ -69,8 +69,8 @@ class DiscreteLeaf(Leaf):
     def write(self, actions: HostArray, scaled: bool) -> list[Any]:
         if self.shape:
             return super().write(actions, scaled)
-        number, start = self.dtype.type, self._options.start  # Gymnasium wants NumPy's scalars.
-        return [number(int(index) + start) for (index,) in actions.tolist()]
+        scalar, start = self.dtype.type, self._options.start  # Gymnasium needs NumPy scalars.
+        return [scalar(int(index) + start) for (index,) in actions.tolist()]
 
     def to_json(self) -> dict[str, Any]:
         kind = "Discrete" if isinstance(self.space, gymnasium.spaces.Discrete) else "MultiDiscrete"
@@ -90,8 +90,8 @@ class DiscreteLeaf(Leaf):
     def describe(self) -> str:
         return f"choice from {format_numbers(self.start)} to {format_numbers(self.last)}"
 
-    def random_values(self, random: np.random.Generator, count: int, scaling: Any) -> HostArray:
-        return self.start + random.integers(self.counts, size=(count, *self.shape))
+    def random_values(self, rng: np.random.Generator, count: int, scaling: Any) -> HostArray:
+        return self.start + rng.integers(self.counts, size=(count, *self.shape))
 
     def option_values(self) -> list[Sequence[int]]:
         return list(map(range, self.start.flat, (self.last + 1).flat))
@@ -100,12 +100,12 @@ class DiscreteLeaf(Leaf):
         return self.counts.ravel()
 
     def read_mask(self, label: str, mask: Any, xp: ModuleType) -> AnyArray:
-        rows = [as_numeric(label, row, xp) for row in _innermost(mask)]
-        shapes = [row.shape for row in rows]
+        parts = [as_numeric(label, part, xp) for part in _innermost(mask)]
+        shapes = [part.shape for part in parts]
         if shapes == [(self.mask_size,)]:
-            return rows[0]
+            return parts[0]
         if shapes == [(count,) for count in self.counts.flat]:
-            return xp.concatenate(rows)
+            return xp.concatenate(parts)
         raise TropismError(
             f"{label} needs one flag for each of its {self.counts.tolist()} options, "
             f"got shape {' and '.join(map(str, shapes))}."
@@ -121,8 +121,8 @@ class DiscreteLeaf(Leaf):
     def is_legal(self, action: HostArray, mask: HostArray) -> bool:
         return all_true(mask[self.counts.cumsum() - self.counts.ravel() + action.astype(int)])
 
-    def random_action(self, mask: HostArray, random: np.random.Generator) -> HostArray:
-        scores = np.split(mask * random.uniform(1, 2, self.mask_size), self.counts.cumsum()[:-1])
+    def random_action(self, mask: HostArray, rng: np.random.Generator) -> HostArray:
+        scores = np.split(mask * rng.uniform(1, 2, self.mask_size), self.counts.cumsum()[:-1])
         return np.array([x.argmax() for x in scores])
 
     def merged(self, members: Sequence[Self]) -> Leaf:
@@ -131,7 +131,7 @@ class DiscreteLeaf(Leaf):
 
 
 class BinaryLeaf(Leaf):
-    """`MultiBinary`: zeros and ones."""
+    """A `MultiBinary`, whose elements are 0 or 1."""
 
     storage = np.dtype(np.bool_)
     requirement = "zeros and ones"
@@ -141,8 +141,8 @@ class BinaryLeaf(Leaf):
         self.mask_size = self.size
 
     def read(self, value: Any) -> HostArray:
-        usual = type(value) is np.ndarray and value.shape == self.shape
-        return value if usual and is_binary_bytes(value) else super().read(value)
+        fast = type(value) is np.ndarray and value.shape == self.shape
+        return value if fast and is_binary_bytes(value) else super().read(value)
 
     def accepts(self, array: AnyArray) -> AnyArray:
         return array == array.astype(bool)
@@ -161,8 +161,8 @@ class BinaryLeaf(Leaf):
     def describe(self) -> str:
         return "bits"
 
-    def random_values(self, random: np.random.Generator, count: int, scaling: Any) -> HostArray:
-        return random.random((count, *self.shape)) < 0.7
+    def random_values(self, rng: np.random.Generator, count: int, scaling: Any) -> HostArray:
+        return rng.random((count, *self.shape)) < 0.7
 
     def option_values(self) -> list[Sequence[int]]:
         return [(0, 1)] * self.size
@@ -181,8 +181,8 @@ class BinaryLeaf(Leaf):
     def is_legal(self, action: HostArray, mask: HostArray) -> bool:
         return all_true(mask | (action == 0))
 
-    def random_action(self, mask: HostArray, random: np.random.Generator) -> HostArray:
-        return mask * random.uniform(1, 2, self.size) > 1.5
+    def random_action(self, mask: HostArray, rng: np.random.Generator) -> HostArray:
+        return mask * rng.uniform(1, 2, self.size) > 1.5
 
     def merged(self, members: Sequence[Self]) -> Leaf:
         return BinaryLeaf(self.name, gymnasium.spaces.MultiBinary(sum(x.size for x in members)))
@@ -191,7 +191,7 @@ class BinaryLeaf(Leaf):
 def _innermost(mask: Any) -> Iterator[Any]:
     """Yield the innermost sequences of a nested one."""
     if is_sequence(mask) and len(mask) and is_sequence(mask[0]):
-        for row in mask:
-            yield from _innermost(row)
+        for part in mask:
+            yield from _innermost(part)
     else:
         yield mask

@@ -1,7 +1,7 @@
-"""Like leaves of an action, joined so that one kernel computes them all.
+"""Groups of an action's leaves of the same kind, so that one kernel computes each group.
 
 XLA compiles several kernels for each array, so an action of 100 leaves would take minutes if each
-were computed by itself. A group is computed as the one leaf that has all its members' elements.
+were computed by itself. A group is computed as a single leaf with all its members' elements.
 """
 
 import dataclasses
@@ -18,13 +18,13 @@ from tropism.spaces.space import ActionSpace
 
 _FEW = 8
 """Up to this many leaves are computed one by one, which saves rearranging them."""
-_PADDING = 4
-"""Choices are joined while padding them to the widest multiplies their options by at most this."""
+_MAX_PADDING = 4
+"""The largest factor by which padding to the widest member may multiply the options of a group."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """`leaf` has the elements of all the `members`, whose places in the action are `places`."""
+    """Leaves merged into one `leaf`. `places` holds the `members`' indices in the action."""
 
     leaf: Leaf
     members: tuple[Leaf, ...]
@@ -40,19 +40,19 @@ class Group:
         return self.take(mask, actions.mask_slices)
 
     def take(self, x: AnyArray, pieces: Sequence[slice], blocks: int = 1) -> AnyArray:
-        """Return the group's share of a last axis that has one of the `pieces` for each leaf.
+        """Return the group's part of the last axis, in which each leaf has one of the `pieces`.
 
         Each piece may consist of several equal `blocks`, such as its means and then its deviations.
         The result then has the first blocks of all members, then the second ones, and so on.
         """
         if len(self.places) == 1:
             return x[..., pieces[self.places[0]]]
-        own = [index.reshape(blocks, index.size // blocks) for index in self.indices(pieces)]
-        return take(x, np.concatenate(own, 1).ravel())
+        indices = [index.reshape(blocks, index.size // blocks) for index in self.indices(pieces)]
+        return take(x, np.concatenate(indices, 1).ravel())
 
     def indices(self, pieces: Sequence[slice]) -> list[HostArray]:
-        """Return the indices in each member's piece."""
-        return [np.arange(pieces[place].start, pieces[place].stop) for place in self.places]
+        """Return, for each member, the indices that its slice among `pieces` covers."""
+        return [np.arange(pieces[i].start, pieces[i].stop) for i in self.places]
 
 
 def take(x: AnyArray, index: HostArray) -> AnyArray:
@@ -64,7 +64,7 @@ def take(x: AnyArray, index: HostArray) -> AnyArray:
 
 
 def most_options(leaf: Leaf) -> int:
-    """Return the most mask flags that one element of the leaf has, or 1 if it has none."""
+    """Return the largest number of mask flags for one element of the leaf, or 1 without any."""
     return int(leaf.option_counts().max()) if leaf.mask_size > leaf.size else 1
 
 
@@ -73,37 +73,35 @@ def groups_of(actions: ActionSpace) -> tuple[Group, ...]:
     """Return the action's groups, in the order of their first members."""
     leaves = actions.leaves
     if len(leaves) <= _FEW:
-        return tuple(_group(leaves, [place]) for place in range(len(leaves)))
+        return tuple(_make_group(leaves, [i]) for i in range(len(leaves)))
     by_kind: dict[type, list[int]] = {}
-    for place, leaf in enumerate(leaves):
-        by_kind.setdefault(type(leaf), []).append(place)
-    found = [sorted(part) for places in by_kind.values() for part in _by_width(leaves, places)]
-    return tuple(_group(leaves, places) for places in sorted(found))
+    for i, leaf in enumerate(leaves):
+        by_kind.setdefault(type(leaf), []).append(i)
+    parts = [sorted(part) for same in by_kind.values() for part in _split_by_width(leaves, same)]
+    return tuple(_make_group(leaves, indices) for indices in sorted(parts))
 
 
 def in_action_order(actions: ActionSpace, by_group: Sequence[AnyArray]) -> AnyArray:
     """Join one array `[..., elements]` for each group into an action vector."""
-    order = np.concatenate(
-        [x for group in groups_of(actions) for x in group.indices(actions.slices)]
-    )
-    return take(jnp.concatenate(by_group, -1), np.argsort(order))
+    order = [x for group in groups_of(actions) for x in group.indices(actions.slices)]
+    return take(jnp.concatenate(by_group, -1), np.argsort(np.concatenate(order)))
 
 
-def _by_width(leaves: Sequence[Leaf], places: list[int]) -> list[list[int]]:
-    """Divide the places into lists of similar width, from the widest down."""
-    found: list[list[int]] = []
+def _split_by_width(leaves: Sequence[Leaf], indices: list[int]) -> list[list[int]]:
+    """Partition leaf indices into lists with similar numbers of options, the widest first."""
+    parts: list[list[int]] = []
     widest = spare = 0
-    for place in sorted(places, key=lambda place: -most_options(leaves[place])):
-        size, width = leaves[place].size, most_options(leaves[place])
-        if not found or spare + size * (_PADDING * width - widest) < 0:
-            found.append([])
+    for i in sorted(indices, key=lambda i: -most_options(leaves[i])):
+        size, width = leaves[i].size, most_options(leaves[i])
+        if not parts or spare + size * (_MAX_PADDING * width - widest) < 0:
+            parts.append([])
             widest, spare = width, 0
-        found[-1].append(place)
-        spare += size * (_PADDING * width - widest)
-    return found
+        parts[-1].append(i)
+        spare += size * (_MAX_PADDING * width - widest)
+    return parts
 
 
-def _group(leaves: Sequence[Leaf], places: list[int]) -> Group:
-    members = tuple(leaves[place] for place in places)
+def _make_group(leaves: Sequence[Leaf], indices: list[int]) -> Group:
+    members = tuple(leaves[i] for i in indices)
     leaf = members[0].merged(members) if len(members) > 1 else members[0]
-    return Group(leaf, members, tuple(places))
+    return Group(leaf, members, tuple(indices))

@@ -19,17 +19,17 @@ LARGEST = np.float32(1e18)
 
 
 def all_true(flags: HostArray) -> bool:
-    """`flags.all()`, at a third of its cost on the small arrays of the per-step path."""
+    """Return `flags.all()`, at a third of its cost on the small arrays of the per-step path."""
     return np.count_nonzero(flags) == flags.size
 
 
 def is_binary_bytes(array: HostArray) -> bool:
-    """A quick test for zeros and ones, which only arrays of one byte to a number can pass."""
+    """Return quickly whether an array has a one-byte dtype and holds only zeros and ones."""
     return array.dtype.char in "?bB" and not array.tobytes().strip(b"\0\1")
 
 
 def as_numeric(name: str, value: Any, xp: ModuleType = np) -> AnyArray:
-    """`value` as a numeric array of the module `xp`, not necessarily a copy."""
+    """Convert `value` to a numeric array of the module `xp`, copying only if necessary."""
     try:
         array = xp.asarray(value)
         objects = array.dtype.kind == "O" and value is not None
@@ -47,17 +47,17 @@ class Leaf:
 
     A value has two forms: the user's, and the stored one, which has the dtype `storage` and the
     shape `stored_shape`. A new kind of space needs a subclass in `space.LEAF_TYPES`, and a class
-    in `nn/leaf_networks.py`. This is no `abc.ABC`, whose `isinstance` is too slow for every step.
+    in `nn/leaf_networks.py`. It avoids `abc.ABC`, whose `isinstance` is too slow for every step.
     """
 
     storage: np.dtype[Any]
     requirement: str
-    """What an error says that a value must be."""
+    """The description of a valid value, for error messages."""
     mask_size = 0
     continuous = False
     """Whether an action holds real numbers for this leaf, and not the indices of options."""
     single_choice = False
-    """Whether the leaf is one choice among `mask_size` options, whose mask has a fast path."""
+    """Whether the leaf is a single choice among `mask_size` options, whose mask has a fast path."""
     image_axis: int | None = None
     """For an image, the axis of its height. The width follows, and other axes are channels."""
     missing: float | None = None
@@ -70,7 +70,7 @@ class Leaf:
 
     @staticmethod
     def count(space: Any) -> int:
-        """Return how many numbers a network needs for the space, without allocating any."""
+        """Return the number of network inputs that the space needs, without allocating them."""
         return math.prod(space.shape)
 
     def __init__(self, name: str, space: gymnasium.Space[Any]) -> None:
@@ -82,25 +82,25 @@ class Leaf:
         self.dtype = np.dtype(space.dtype)
 
     def read(self, value: Any) -> HostArray:
-        """A user's value, checked, for copying into an array of the dtype `storage`."""
-        array = self._shaped(value, np)
+        """Validate a user's value, and return its stored form, not yet cast to `storage`."""
+        array = self._to_array(value, np)
         if not all_true(self.accepts(array)):
             raise TropismError(self.bad_value_message(reprlib.repr(array.tolist())))
         return self.stored(array)
 
     def trace(self, value: Any) -> tuple[Array, Array]:
-        """`read` for compiled code, which cannot raise: the stored form, and whether it is good."""
-        array = self._shaped(value, jnp)
+        """Return the stored form and whether it is valid, for compiled code, which cannot raise."""
+        array = self._to_array(value, jnp)
         return self.stored(array).astype(self.storage), jnp.all(self.accepts(array))
 
     def bad_value_message(self, value: str) -> str:
-        """The message for a value that `accepts` rejects."""
+        """Return the error message for a value that `accepts` rejects."""
         return (
             f"{self.name} must be {self.requirement}, got {value}. "
             "Correct the value in the environment, or the space that it declares."
         )
 
-    def _shaped(self, value: Any, xp: ModuleType) -> AnyArray:
+    def _to_array(self, value: Any, xp: ModuleType) -> AnyArray:
         if value is None and self.missing is not None:
             value = np.full(self.shape, np.nan)
         array = as_numeric(self.name, value, xp)
@@ -114,31 +114,31 @@ class Leaf:
         )
 
     def stored(self, array: AnyArray) -> AnyArray:
-        """The stored form of accepted values with any batch axes, but for its dtype."""
+        """Convert accepted values with any batch axes to the stored form, except for the dtype."""
         return array
 
     def is_missing(self, array: AnyArray) -> AnyArray:
-        """For each element of a user's value, whether it stands for "no reading"."""
+        """Flag each element of a user's value that marks a missing reading."""
         coarsest = np.float16 if array.dtype == np.float16 else np.float32
-        with np.errstate(over="ignore"):  # The code matches however it was rounded on its way.
+        with np.errstate(over="ignore"):  # Compare coarsely, as the code may have been rounded.
             rounded = array.astype(coarsest)
             return (rounded == coarsest(self.missing)) | ~array_module(array).isfinite(rounded)
 
     def accepts(self, array: AnyArray) -> AnyArray:
-        """For each element of a user's value, whether it can be used."""
+        """Flag each element of a user's value that is valid."""
         raise NotImplementedError
 
     def to_user(self, action: AnyArray, scaled: bool) -> AnyArray:
-        """This leaf's `[..., *shape]` part of an action in the user's units, still as floats."""
+        """Convert this leaf's `[..., *shape]` part of an action to the user's units, as floats."""
         raise NotImplementedError
 
     def write(self, actions: HostArray, scaled: bool) -> list[Any]:
-        """This leaf's part of `[batch, size]` vectors as members of its space, in new memory."""
-        rows = self.to_user(actions.reshape(-1, *self.shape), scaled).astype(self.dtype)
-        return [rows[i, ...] for i in range(len(rows))]
+        """Convert this leaf's `[batch, size]` actions to newly allocated members of its space."""
+        values = self.to_user(actions.reshape(-1, *self.shape), scaled).astype(self.dtype)
+        return [values[i, ...] for i in range(len(values))]
 
     def from_user(self, value: Any, scaled: bool) -> HostArray:
-        """The inverse of `to_user`, for one value, checked."""
+        """Validate one action from the user and convert it. This is the inverse of `to_user`."""
         return self.read(value)
 
     def to_json(self) -> dict[str, Any]:
@@ -150,14 +150,14 @@ class Leaf:
         raise NotImplementedError
 
     def signature(self) -> Any:
-        """Return what another leaf must have in common with this one for a policy to fit both."""
+        """Return the properties that must match for a policy to work with another leaf."""
         return self.to_json()
 
     def describe(self) -> str:
         """Describe the values in a few words, for `check` and `inspect`."""
         raise NotImplementedError
 
-    def random_values(self, random: np.random.Generator, count: int, scaling: Any) -> HostArray:
+    def random_values(self, rng: np.random.Generator, count: int, scaling: Any) -> HostArray:
         """Draw plausible observations in the user's form, near the mean of `scaling` if given."""
         raise NotImplementedError
 
@@ -177,18 +177,18 @@ class Leaf:
         )
 
     def dead_ends(self, mask: AnyArray) -> AnyArray | None:
-        """Flag each element that the mask leaves no option. Return None if that cannot happen."""
+        """Flag each element that has no legal option, or return None if that cannot happen."""
         return None
 
     def is_legal(self, action: HostArray, mask: HostArray) -> bool:
         return True
 
-    def random_action(self, mask: HostArray, random: np.random.Generator) -> HostArray:
+    def random_action(self, mask: HostArray, rng: np.random.Generator) -> HostArray:
         """Draw this leaf's part of a legal, scaled action vector."""
         raise NotImplementedError
 
     def tolerance(self, action: HostArray, share: float) -> Any:
-        """Return by how much an action may differ, given the share of its range that is allowed."""
+        """Return the absolute error allowed in an action, given as a share of its range."""
         return 0
 
     def merged(self, members: Sequence[Self]) -> "Leaf":
@@ -205,9 +205,9 @@ def is_integer_between(array: AnyArray, low: Any, high: Any) -> AnyArray:
     return inside & (array == array.round()) if array.dtype.kind == "f" else inside
 
 
-def format_numbers(x: Any) -> str:
+def format_numbers(array: Any) -> str:
     """Format an array as one number if all are equal, in full if short, or else as its range."""
-    flat = np.ravel(x)
+    flat = np.ravel(array)
     if flat.min() == flat.max():
         return f"{flat[0]:.6g}"
     if flat.size > 12:

@@ -1,4 +1,4 @@
-"""Action masks, from the forms that environments give them in to one flag per option."""
+"""Conversion of action masks, from the forms that environments use to one flag per option."""
 
 import functools
 import reprlib
@@ -18,7 +18,7 @@ INFO_KEYS = (MASK_KEY, "action_masks")
 
 
 def find_mask(observation: Any, info: Any, ask: Callable[[], Any] | None = None) -> Any:
-    """The mask in the observation, or else in `info`, or else from `ask`, or else None."""
+    """Return the first mask found in the observation, `info` or the result of `ask`, or None."""
     if hasattr(observation, "keys") and MASK_KEY in observation:
         return observation[MASK_KEY]
     for key in INFO_KEYS if info else ():
@@ -39,12 +39,12 @@ def not_binary_message(name: str, value: str) -> str:
 
 
 def split_mask(actions: ActionSpace, mask: Any, xp: ModuleType = np) -> dict[str, AnyArray]:
-    """A flat array of the module `xp` for each leaf that the mask covers, by the leaf's name."""
-    return dict(_split(actions.tree, mask, actions.name, xp))
+    """Split a user's mask into one flat array for each leaf that it covers, by leaf name."""
+    return dict(_split_node(actions.tree, mask, actions.name, xp))
 
 
 def join_mask(actions: ActionSpace, parts: Mapping[str, AnyArray], xp: ModuleType = np) -> AnyArray:
-    """One bool vector for the whole action, in which leaves without a mask are all legal."""
+    """Join the leaves' masks into one bool vector. A leaf without a mask is entirely legal."""
     flags = [
         parts[leaf.name] if leaf.name in parts else xp.ones(leaf.mask_size, bool)
         for leaf in actions.leaves
@@ -52,12 +52,12 @@ def join_mask(actions: ActionSpace, parts: Mapping[str, AnyArray], xp: ModuleTyp
     return xp.concatenate(flags).astype(bool)
 
 
-def usual_mask(
+def read_simple_mask(
     actions: ActionSpace, mask: Any, required: Collection[str]
 ) -> tuple[HostArray, list[str]] | None:
-    """The whole mask and the leaves that it covers, quickly, if it is good and of the usual form.
+    """Return the mask vector and the names of the leaves that it covers, by a fast path.
 
-    That is an array of bytes for a single choice, or a dict of such. Otherwise it gives None.
+    The mask must be a valid byte array for a single choice, or a dict of them. Else return None.
     """
     tree, joined, covered = actions.tree, bytearray(b"\1" * actions.mask_size), []
     named = type(mask) is dict and isinstance(tree, dict)
@@ -74,7 +74,7 @@ def usual_mask(
 
 
 def require_parts(parts: Collection[str], required: Collection[str]) -> None:
-    """Refuse a mask that no longer covers a leaf that masks have covered before."""
+    """Raise an error if the mask omits a leaf that earlier masks covered."""
     for name in required:
         if name not in parts:
             raise TropismError(
@@ -85,16 +85,16 @@ def require_parts(parts: Collection[str], required: Collection[str]) -> None:
 
 
 def dead_ends(actions: ActionSpace, mask: AnyArray) -> dict[str, AnyArray]:
-    """Flag the masks that leave a leaf no legal action, for each leaf to which that can happen."""
-    found: dict[str, AnyArray] = {}
+    """Flag, by leaf name, the masks with no legal action. Skip leaves that always have one."""
+    by_name: dict[str, AnyArray] = {}
     for group in groups_of(actions):
         if (dead := group.leaf.dead_ends(group.mask(actions, mask))) is not None:
-            found |= {leaf.name: dead[..., piece].any(-1) for leaf, piece in group.pieces}
-    return {leaf.name: found[leaf.name] for leaf in actions.leaves if leaf.name in found}
+            by_name |= {leaf.name: dead[..., piece].any(-1) for leaf, piece in group.pieces}
+    return {leaf.name: by_name[leaf.name] for leaf in actions.leaves if leaf.name in by_name}
 
 
 def without_dead_ends(actions: ActionSpace, mask: Any, xp: ModuleType) -> tuple[Any, Any]:
-    """Allow all options of a leaf that has none. Also return whether the mask is unchanged."""
+    """Unmask every leaf that has no legal option. Also return whether the mask is unchanged."""
     dead = dead_ends(actions, mask)
     if not dead:
         return mask, True
@@ -110,10 +110,10 @@ def require_legal(actions: ActionSpace, action: HostArray, mask: HostArray) -> N
             raise TropismError(f"{leaf.name} takes an option that its mask forbids.")
 
 
-def random_action(actions: ActionSpace, mask: Any, random: np.random.Generator) -> Any:
+def random_action(actions: ActionSpace, mask: Any, rng: np.random.Generator) -> Any:
     """Draw an action that the user's mask allows, in the user's form."""
     masks = _by_leaf(actions, join_mask(actions, split_mask(actions, mask)))
-    parts = [leaf.random_action(flags, random) for leaf, flags in masks]
+    parts = [leaf.random_action(flags, rng) for leaf, flags in masks]
     return actions.write(np.concatenate(parts, dtype=np.float32)[None], scaled=True)[0]
 
 
@@ -125,8 +125,8 @@ def to_user_mask(actions: ActionSpace, mask: HostArray, masked: Collection[str])
         if isinstance(node, Leaf):
             return parts.get(node)
         if isinstance(node, tuple):
-            found = tuple(map(nest, node))
-            return None if all(x is None for x in found) else found
+            children = tuple(map(nest, node))
+            return None if all(x is None for x in children) else children
         return {key: x for key, child in node.items() if (x := nest(child)) is not None} or None
 
     return nest(actions.tree)
@@ -143,7 +143,7 @@ def dead_end_message(name: str) -> str:
     )
 
 
-def _split(node: Node, mask: Any, name: str, xp: ModuleType) -> Iterator[tuple[str, AnyArray]]:
+def _split_node(node: Node, mask: Any, name: str, xp: ModuleType) -> Iterator[tuple[str, AnyArray]]:
     if mask is None:
         return
     if isinstance(node, Leaf):
@@ -159,7 +159,7 @@ def _split(node: Node, mask: Any, name: str, xp: ModuleType) -> Iterator[tuple[s
                 raise TropismError(
                     f"The action mask names {key!r}, which is not in {name}. {suggest(key, node)}"
                 )
-            yield from _split(node[key], part, f"{name}.{key}", xp)
+            yield from _split_node(node[key], part, f"{name}.{key}", xp)
     else:
         if not is_sequence(mask) or len(mask) != len(node):
             raise TropismError(
@@ -167,4 +167,4 @@ def _split(node: Node, mask: Any, name: str, xp: ModuleType) -> Iterator[tuple[s
                 f"that has no mask, got {reprlib.repr(mask)}."
             )
         for i, child in enumerate(node):
-            yield from _split(child, mask[i], f"{name}.{i}", xp)
+            yield from _split_node(child, mask[i], f"{name}.{i}", xp)

@@ -1,4 +1,4 @@
-"""The value of the setting `Network.missing`."""
+"""The type of the setting `Network.missing`."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -10,7 +10,7 @@ from tropism.utils import limits
 
 
 class Missing(Mapping[str, float | None]):
-    """Codes for "no reading" by the paths of their fields. None stands for NaN alone."""
+    """A hashable mapping from field paths to codes for "no reading". None means only NaN."""
 
     def __init__(self, codes: Mapping[str, float | None] | None = None) -> None:
         self._codes = dict(codes or {})
@@ -31,13 +31,13 @@ class Missing(Mapping[str, float | None]):
         return repr(self._codes)
 
 
-def _codes(given: Any, prefix: str = "") -> Iterator[tuple[str, float | None]]:
-    """Nested dicts, as a TOML file gives them, become dotted paths."""
-    if not isinstance(given, Mapping) or prefix.count(".") > limits.NESTING:
+def _flatten_codes(codes: Any, prefix: str = "") -> Iterator[tuple[str, float | None]]:
+    """Yield each dotted path and its code from nested dicts, as a TOML file gives them."""
+    if not isinstance(codes, Mapping) or prefix.count(".") > limits.NESTING:
         raise ValueError('should be a dict of fields and their codes, such as {"flow": -9999}')
-    for key, code in given.items():
+    for key, code in codes.items():
         if isinstance(code, Mapping):
-            yield from _codes(code, f"{prefix}{key}.")
+            yield from _flatten_codes(code, f"{prefix}{key}.")
             continue
         try:
             number = math.nan if code is None else float(code)
@@ -46,6 +46,5 @@ def _codes(given: Any, prefix: str = "") -> Iterator[tuple[str, float | None]]:
         yield f"{prefix}{key}", number if math.isfinite(number) else None
 
 
-MissingCodes = Annotated[
-    Mapping[str, Any], pydantic.PlainValidator(lambda given: Missing(dict(_codes(given or {}))))
-]
+_VALIDATOR = pydantic.PlainValidator(lambda codes: Missing(dict(_flatten_codes(codes or {}))))
+MissingCodes = Annotated[Mapping[str, Any], _VALIDATOR]

@@ -4,8 +4,7 @@ import dataclasses
 import itertools
 import json
 import math
-import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self, TypeAlias
 
 import gymnasium
@@ -14,9 +13,10 @@ from gymnasium import spaces
 
 from tropism.core.flat import consecutive
 from tropism.core.types import AnyArray, HostArray
+from tropism.spaces import nesting
 from tropism.spaces.box import BoxLeaf
 from tropism.spaces.discrete import BinaryLeaf, DiscreteLeaf
-from tropism.spaces.leaf import Leaf, is_sequence
+from tropism.spaces.leaf import Leaf
 from tropism.utils import limits
 from tropism.utils.errors import TropismError, suggest
 
@@ -37,11 +37,11 @@ def _leaf_type(space: gymnasium.Space[Any]) -> type[Leaf] | None:
 
 
 class Space:
-    """Hides nesting: inside Tropism a value is a flat dict from leaf names to arrays.
+    """A possibly nested space. Inside Tropism its values are flat dicts of arrays by leaf name.
 
     Leaves are named by their path from `name`, as in `observation.job.size`. They are sorted by
-    key, so a Dict's order matters only to `join`. Spaces are equal when their JSON forms and
-    their codes for missing readings are.
+    key, so a Dict's order matters only to `join`. `missing` is as in `Network`. Spaces are equal
+    if their JSON forms and their codes for missing readings are equal.
     """
 
     def __init__(
@@ -50,35 +50,34 @@ class Space:
         name: str = "observation",
         missing: Mapping[str, float | None] | None = None,
     ) -> None:
-        """`missing` is as in `Network`."""
         self.gymnasium = space
         self.name = name
         self.missing = dict(missing or {})
         _require_within_limits(space, name)
         self.tree = self._build(space, name)
         self.nested = not isinstance(self.tree, Leaf)
-        self.leaves = tuple(leaves_of(self.tree))
+        self.leaves = tuple(nesting.leaves_of(self.tree))
         self.boxes = {leaf.name: leaf for leaf in self.leaves if isinstance(leaf, BoxLeaf)}
         """The leaves that have bounds and, in an observation, running statistics."""
         names = [leaf.name for leaf in self.leaves]
         if not names:
             raise TropismError(f"The {name} space is empty. Give it at least one field.")
         if len(set(names)) < len(names):
-            twice = next(name for name in names if names.count(name) > 1)
-            raise TropismError(f"Two fields are both called {twice}. Rename one of them.")
+            duplicate = next(name for name in names if names.count(name) > 1)
+            raise TropismError(f"Two fields are both called {duplicate}. Rename one of them.")
         for path in self.missing:
             if not any(self._covers(path, field) for field in names):
                 hint = suggest(path, [field.partition(".")[2] or field for field in names])
                 raise TropismError(f"missing names {path!r}, which is no field of {name}. {hint}")
-        self._order = _order(self.tree)
+        self._layout = nesting.layout_of(self.tree)
         self._identity = json.dumps([name, self.to_json(), [x.missing for x in self.leaves]])
 
     def _covers(self, path: str, name: str) -> bool:
-        """Whether the path, with or without the space's own name, is the field or its group."""
+        """Return whether a path, with or without the space's name, is the field or contains it."""
         return f"{name}.".startswith((f"{path}.", f"{self.name}.{path}."))
 
-    def _code(self, name: str) -> float | None:
-        """The field's code for a missing reading. The longest path that covers the field counts."""
+    def _missing_code(self, name: str) -> float | None:
+        """Return the field's code for a missing reading, from the longest path that covers it."""
         paths = [path for path in self.missing if self._covers(path, name)]
         if not paths:
             return None
@@ -102,7 +101,7 @@ class Space:
                 f"{name} is a {type(space).__name__} space, which Tropism cannot use. Express it "
                 f"with Gymnasium's {', '.join(others)} and {last}, nested in Dict and Tuple."
             )
-        leaf = kind.create(name, space, self._code(name), not isinstance(self, ActionSpace))
+        leaf = kind.create(name, space, self._missing_code(name), not isinstance(self, ActionSpace))
         if leaf.missing is None and self.missing.keys() & {name, name.partition(".")[2]}:
             raise TropismError(
                 f"{name} is {type(space).__name__}, and cannot be missing. Make it a Box."
@@ -110,7 +109,7 @@ class Space:
         return leaf
 
     def with_missing(self, missing: Mapping[str, float | None]) -> "Space":
-        """The same space with these codes for missing readings."""
+        """Return the same space with these codes for missing readings."""
         return self if dict(missing) == self.missing else Space(self.gymnasium, self.name, missing)
 
     def __eq__(self, other: object) -> bool:
@@ -123,26 +122,24 @@ class Space:
         return f"{type(self).__name__}({self.gymnasium})"
 
     def split(self, value: Any) -> list[Any]:
-        """The parts of a user's nested value, in the order of `leaves`, as they are."""
+        """Split a user's nested value into its unchecked parts, in the order of `leaves`."""
         parts: list[Any] = []
-        return (
-            parts
-            if _taken(self._order, value, parts)
-            else list(_split(self.tree, value, self.name))
-        )
+        if nesting.try_fast_split(self._layout, value, parts):
+            return parts
+        return list(nesting.split(self.tree, value, self.name, ("observation", MASK_KEY)))
 
     def read(self, value: Any) -> list[HostArray]:
-        """The parts of a user's value, checked by `Leaf.read`."""
+        """Split a user's value, and validate each part with `Leaf.read`."""
         if not self.nested:
             return [self.leaves[0].read(value)]
         return [leaf.read(part) for leaf, part in zip(self.leaves, self.split(value), strict=True)]
 
     def join(self, parts: Iterable[Any]) -> Any:
-        """The inverse of `split`."""
-        return _join(self.tree, dict(zip(self.leaves, parts, strict=True)))
+        """Nest one part for each leaf into a value. This is the inverse of `split`."""
+        return nesting.join(self.tree, dict(zip(self.leaves, parts, strict=True)))
 
     def zeros(self, *batch: int) -> dict[str, HostArray]:
-        """Room for values in their stored form."""
+        """Allocate zeros for a batch of values in their stored form."""
         return {x.name: np.zeros((*batch, *x.stored_shape), x.storage) for x in self.leaves}
 
     def to_json(self) -> dict[str, Any]:
@@ -150,10 +147,10 @@ class Space:
 
 
 class ActionSpace(Space):
-    """Inside Tropism an action is one float vector of length `size`, and its mask one bool vector.
+    """An action space. Inside Tropism an action is one float vector, and a mask one bool vector.
 
-    The vector holds each choice as an index from 0, each bit as 0 or 1, and each bounded number
-    scaled to -1..1. The mask holds one flag for each option of each choice, and one for each bit.
+    The action holds discrete elements as indices from 0, binary ones as 0 or 1, and bounded
+    continuous ones scaled to -1..1. The mask has a flag for each discrete option or binary element.
     """
 
     def __init__(self, space: gymnasium.Space[Any]) -> None:
@@ -161,12 +158,12 @@ class ActionSpace(Space):
         self.size = sum(leaf.size for leaf in self.leaves)
         self.mask_size = sum(leaf.mask_size for leaf in self.leaves)
         self.continuous = np.concatenate([[leaf.continuous] * leaf.size for leaf in self.leaves])
-        """For each element of the vector, whether it is a real number."""
+        """For each element of the vector, whether it is continuous."""
         self.slices = consecutive(leaf.size for leaf in self.leaves)
         self.mask_slices = consecutive(leaf.mask_size for leaf in self.leaves)
 
     def to_user(self, action: AnyArray, scaled: bool) -> list[AnyArray]:
-        """Each leaf's part of `[..., size]` vectors, in the user's units but still as floats."""
+        """Split `[..., size]` vectors by leaf and convert them to the user's units, as floats."""
         batch = action.shape[:-1]
         return [
             leaf.to_user(action[..., part].reshape(batch + leaf.shape), scaled)
@@ -174,12 +171,12 @@ class ActionSpace(Space):
         ]
 
     def to_vector(self, action: Any, scaled: bool) -> HostArray:
-        """A user's action, checked."""
+        """Validate a user's action and convert it to a vector."""
         parts = zip(self.leaves, self.split(action), strict=True)
         return np.concatenate([leaf.from_user(x, scaled).ravel() for leaf, x in parts], dtype="f")
 
     def write(self, actions: HostArray, scaled: bool) -> list[Any]:
-        """`[batch, size]` vectors as members of the Gymnasium space, in memory of their own."""
+        """Convert `[batch, size]` vectors to newly allocated members of the Gymnasium space."""
         if not self.nested:
             return self.leaves[0].write(actions, scaled)
         pairs = zip(self.leaves, self.slices, strict=True)
@@ -189,7 +186,7 @@ class ActionSpace(Space):
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """All that an algorithm knows of the environments: their spaces and their number."""
+    """The environments as given to an algorithm: their spaces and their number."""
 
     observations: Space
     actions: ActionSpace
@@ -204,13 +201,10 @@ class Problem:
     def require_spaces(
         self, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]
     ) -> None:
-        """Refuse an environment that a policy for this problem does not fit."""
-        pairs = (
-            (self.observations, Space(observation_space)),
-            (self.actions, ActionSpace(action_space)),
-        )
-        for ours, theirs in pairs:
-            for a, b in itertools.zip_longest(ours.leaves, theirs.leaves):
+        """Raise an error if a policy for this problem cannot be used with these spaces."""
+        others = Space(observation_space), ActionSpace(action_space)
+        for expected, actual in zip((self.observations, self.actions), others, strict=True):
+            for a, b in itertools.zip_longest(expected.leaves, actual.leaves):
                 if a is None or b is None or (a.name, a.signature()) != (b.name, b.signature()):
                     has, needs = (f"{x.name} as {x.space}" if x else "nothing" for x in (b, a))
                     raise TropismError(
@@ -219,93 +213,26 @@ class Problem:
                     )
 
 
-def leaves_of(node: Node) -> Iterator[Leaf]:
-    if isinstance(node, Leaf):
-        yield node
-    else:
-        for child in (
-            map(node.__getitem__, sorted(node, key=str)) if isinstance(node, dict) else node
-        ):
-            yield from leaves_of(child)
-
-
 def _require_within_limits(space: gymnasium.Space[Any], name: str) -> None:
-    """Without recursion, and stopping at once, for a space may hold itself or share its parts."""
-    pending, fields, numbers = [(space, 0)], 0, 0
+    """Check a space's size. Iterate and stop early, since it may contain itself or share parts."""
+    pending, fields, size = [(space, 0)], 0, 0
     while pending:
         part, depth = pending.pop()
         limits.require_at_most(f"Levels of nesting in {name}", depth, limits.NESTING, "Flatten it.")
         fields += 1
-        remedy = "Put like numbers into one Box."
+        remedy = "Put similar fields into one Box."
         limits.require_at_most(f"Fields and groups in {name}", fields, limits.FIELDS, remedy)
         if isinstance(part, spaces.Dict | spaces.Tuple):
             inner = part.values() if isinstance(part, spaces.Dict) else part.spaces
             pending += [(child, depth + 1) for child in inner]
         elif kind := _leaf_type(part):
-            numbers += kind.count(part)
-        _require_few_numbers(name, numbers)
+            size += kind.count(part)
+        _require_size(name, size)
 
 
-def _require_few_numbers(name: str, count: int) -> None:
+def _require_size(name: str, count: int) -> None:
     remedy = "Scale images down, and split a large choice into several."
     limits.require_at_most(f"Numbers and options in {name}", count, limits.NUMBERS, remedy)
-
-
-def _order(node: Node) -> Any:
-    """For `_taken`: the usual type of a value, and each key with what it leads to."""
-    if isinstance(node, Leaf):
-        return None
-    keys: Any = sorted(node, key=str) if isinstance(node, dict) else range(len(node))
-    return type(node), [(key, _order(node[key])) for key in keys]
-
-
-def _taken(order: Any, value: Any, parts: list[Any]) -> bool:
-    """`_split` for a value that is nested just as its space is, at a fifth of the cost."""
-    if order is None or type(value) is not order[0] or len(value) != len(order[1]):
-        return False
-    for key, inner in order[1]:
-        if order[0] is dict and key not in value:
-            return False
-        if inner is None:
-            parts.append(value[key])
-        elif not _taken(inner, value[key], parts):
-            return False
-    return True
-
-
-def _split(node: Node, value: Any, name: str) -> Iterator[Any]:
-    if isinstance(node, Leaf):
-        yield value
-    elif isinstance(node, dict):
-        value = dict(value) if hasattr(value, "keys") else value  # Such as a row of a table.
-        if not isinstance(value, Mapping) or value.keys() != node.keys():
-            _check_keys(node, value, name)
-        for key in sorted(node, key=str):
-            yield from _split(node[key], value[key], f"{name}.{key}")
-    else:
-        if not is_sequence(value) or len(value) != len(node):
-            raise TropismError(f"{name} must be a tuple of {len(node)}, got {reprlib.repr(value)}.")
-        for i, (child, part) in enumerate(zip(node, value, strict=True)):
-            yield from _split(child, part, f"{name}.{i}")
-
-
-def _check_keys(node: dict[Any, Node], value: Any, name: str) -> None:
-    if not isinstance(value, Mapping):
-        raise TropismError(f"{name} must be a dict of {list(node)}, got {reprlib.repr(value)}.")
-    for key in node:
-        if key not in value:
-            raise TropismError(f"{name}.{key} is missing. Return it, or remove it from the space.")
-    for key in value:
-        if key not in node and (name, key) != ("observation", MASK_KEY):
-            raise TropismError(f"{name}.{key} is not in the space. Declare it, or leave it out.")
-
-
-def _join(node: Node, parts: Mapping[Leaf, Any]) -> Any:
-    if isinstance(node, Leaf):
-        return parts[node]
-    if isinstance(node, dict):
-        return {key: _join(child, parts) for key, child in node.items()}
-    return tuple(_join(child, parts) for child in node)
 
 
 def _to_json(node: Node) -> dict[str, Any]:
@@ -316,14 +243,14 @@ def _to_json(node: Node) -> dict[str, Any]:
     return {"type": "Tuple", "items": [_to_json(child) for child in node]}
 
 
-def _numbers_in_json(data: Mapping[str, Any]) -> int:
+def _size_in_json(data: Mapping[str, Any]) -> int:
     children = [item[1] if data["type"] == "Dict" else item for item in data.get("items", ())]
-    return sum(map(_numbers_in_json, children)) + math.prod(map(int, data.get("shape", [0])))
+    return sum(map(_size_in_json, children)) + math.prod(map(int, data.get("shape", [0])))
 
 
 def space_from_json(data: Mapping[str, Any]) -> gymnasium.Space[Any]:
-    """The Gymnasium space that `Space.to_json` described."""
-    _require_few_numbers("the saved space", _numbers_in_json(data))  # Before it is allocated.
+    """Rebuild the Gymnasium space that `Space.to_json` described."""
+    _require_size("the saved space", _size_in_json(data))  # Before it is allocated.
     if data["type"] == "Dict":
         return spaces.Dict([(key, space_from_json(child)) for key, child in data["items"]])
     if data["type"] == "Tuple":

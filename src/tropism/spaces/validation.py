@@ -1,4 +1,4 @@
-"""Checks what a host environment or a user hands over, before any state changes."""
+"""Validation of values from a host environment or a user, before any state changes."""
 
 import contextlib
 import dataclasses
@@ -25,10 +25,10 @@ STEP = ("observation", "reward", "terminated", "truncated", "info")
 
 @dataclasses.dataclass(slots=True)
 class CheckedObservation:
-    """One checked observation. Its arrays may be the environment's own: copy them to keep them."""
+    """A validated observation. Its arrays may belong to the environment, so copy to keep them."""
 
     fields: list[HostArray]
-    """In the order of the space's leaves."""
+    """One array for each leaf, in the order of the space's leaves."""
     mask: HostArray | None
     masked: Collection[str]
     """The action leaves that the mask covers."""
@@ -36,18 +36,18 @@ class CheckedObservation:
 
 @dataclasses.dataclass(slots=True)
 class TimeStep:
-    """What one reset or step of an environment returned. A reset leaves the last three out."""
+    """The result of one reset or step. After a reset, the reward and flags keep their defaults."""
 
     observation: Any
     info: Any
     mask: Any
-    """A mask that was given apart from `observation` and `info`, or None."""
+    """A mask that was given separately from `observation` and `info`, or None."""
     reward: Any = 0.0
     terminated: Any = False
     truncated: Any = False
 
     def check(self) -> bool:
-        """Convert the reward and the flags to a float and bools, and return whether either is set."""
+        """Convert the reward to float and the flags to bool. Return whether the episode ended."""
         if type(self.reward) is not float or not abs(self.reward) <= _LARGEST:
             self.reward = read_reward(self.reward)
         if self.terminated is False and self.truncated is False:  # The usual case saves two calls.
@@ -59,7 +59,7 @@ class TimeStep:
     def read(
         self, problem: Problem, required: Collection[str] | None, before: Sequence[HostArray]
     ) -> CheckedObservation:
-        """Check the observation, after `check`, with `read_terminal` or `read_observation`."""
+        """Validate the observation and its mask. Call `check` first."""
         if self.terminated:
             return read_terminal(problem, self.observation, self.info, self.mask, before)
         required = None if self.truncated else required
@@ -82,8 +82,8 @@ def read_observation(
     if mask is None and not required:
         return CheckedObservation(fields, None, ())
 
-    if (usual := masks.usual_mask(problem.actions, mask, required or ())) is not None:
-        return CheckedObservation(fields, *usual)
+    if (simple := masks.read_simple_mask(problem.actions, mask, required or ())) is not None:
+        return CheckedObservation(fields, *simple)
     covered = masks.split_mask(problem.actions, mask)
     for name, flags in covered.items():
         if not masks.is_binary(flags):
@@ -100,10 +100,10 @@ def read_observation(
 def read_terminal(
     problem: Problem, observation: Any, info: Any, mask: Any, before: Sequence[HostArray]
 ) -> CheckedObservation:
-    """Read the observation of a step that terminated, which may be anything, such as None or NaN.
+    """Read a terminal observation, which may be anything, such as None or NaN.
 
     Nothing is bootstrapped from it, so it needs no mask. A field that cannot be read keeps its
-    value from `before`, the fields of the observation that the step began with.
+    value from `before`, the fields of the previous observation.
     """
     try:
         return read_observation(problem, observation, info, mask, None)
@@ -158,9 +158,9 @@ def as_scalar(name: str, value: Any, xp: ModuleType = np) -> AnyArray:
 
 
 def info_scalars(info: Any, prefix: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
-    """The single numbers in an `info`, and in the dicts inside it, by their dotted names.
+    """Yield the scalars in `info` and its nested dicts, with their dotted names.
 
-    Each is a Python bool or float, or a JAX array without axes. Anything else is passed over.
+    Each is a Python bool or float, or a JAX array without axes. Other values are skipped.
     """
     for key, value in info.items():
         if isinstance(value, float | bool):
@@ -170,11 +170,11 @@ def info_scalars(info: Any, prefix: str = "", depth: int = 3) -> Iterator[tuple[
         elif isinstance(value, dict):
             if depth:
                 yield from info_scalars(value, f"{prefix}{key}.", depth - 1)
-        elif (number := _one_number(value)) is not None:
+        elif (number := _to_scalar(value)) is not None:
             yield f"{prefix}{key}", number
 
 
-def _one_number(value: Any) -> Any:
+def _to_scalar(value: Any) -> Any:
     try:
         if isinstance(value, int):
             return float(value)
@@ -185,11 +185,11 @@ def _one_number(value: Any) -> Any:
             return number if isinstance(number, bool) else float(number)
     except OverflowError:
         return math.inf
-    except Exception:  # The value may be of any class, and it is only a metric that is at stake.
+    except Exception:  # The value may be of any class, and a failure loses only a metric.
         return None
     return None
 
 
 def locate_error(message: object, env: int, step: int) -> TropismError:
-    """An error that says in which environment, and at which step of its episode, it arose."""
+    """Return an error that names the environment and the episode step at which it arose."""
     return TropismError(f"In environment {env}, at step {step} of its episode: {message}")

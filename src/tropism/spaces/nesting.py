@@ -1,0 +1,80 @@
+"""Splitting and joining of values that are nested in dicts and tuples, as their space is."""
+
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tropism.spaces.leaf import Leaf, is_sequence
+from tropism.utils.errors import TropismError
+
+_Node = Leaf | dict[Any, Any] | tuple[Any, ...]
+
+
+def leaves_of(node: _Node) -> Iterator[Leaf]:
+    if isinstance(node, Leaf):
+        yield node
+    else:
+        children = [node[key] for key in sorted(node, key=str)] if isinstance(node, dict) else node
+        for child in children:
+            yield from leaves_of(child)
+
+
+def layout_of(node: _Node) -> Any:
+    """Precompute for `try_fast_split` a node's type, and each key with its child's layout."""
+    if isinstance(node, Leaf):
+        return None
+    keys: Any = sorted(node, key=str) if isinstance(node, dict) else range(len(node))
+    return type(node), [(key, layout_of(node[key])) for key in keys]
+
+
+def try_fast_split(layout: Any, value: Any, parts: list[Any]) -> bool:
+    """Append the value's parts to `parts`, at a fifth of the cost of `split`.
+
+    Return False unless the value has exactly the container types and keys of its space.
+    """
+    if layout is None or type(value) is not layout[0] or len(value) != len(layout[1]):
+        return False
+    for key, inner in layout[1]:
+        if layout[0] is dict and key not in value:
+            return False
+        if inner is None:
+            parts.append(value[key])
+        elif not try_fast_split(inner, value[key], parts):
+            return False
+    return True
+
+
+def split(node: _Node, value: Any, name: str, ignored: tuple[str, str]) -> Iterator[Any]:
+    """Yield a value's part for each leaf. `ignored` is a dict's name and an extra key to allow."""
+    if isinstance(node, Leaf):
+        yield value
+    elif isinstance(node, dict):
+        value = dict(value) if hasattr(value, "keys") else value  # Such as a row of a table.
+        if not isinstance(value, Mapping) or value.keys() != node.keys():
+            _check_keys(node, value, name, ignored)
+        for key in sorted(node, key=str):
+            yield from split(node[key], value[key], f"{name}.{key}", ignored)
+    else:
+        if not is_sequence(value) or len(value) != len(node):
+            raise TropismError(f"{name} must be a tuple of {len(node)}, got {reprlib.repr(value)}.")
+        for i, (child, part) in enumerate(zip(node, value, strict=True)):
+            yield from split(child, part, f"{name}.{i}", ignored)
+
+
+def _check_keys(node: dict[Any, _Node], value: Any, name: str, ignored: tuple[str, str]) -> None:
+    if not isinstance(value, Mapping):
+        raise TropismError(f"{name} must be a dict of {list(node)}, got {reprlib.repr(value)}.")
+    for key in node:
+        if key not in value:
+            raise TropismError(f"{name}.{key} is missing. Return it, or remove it from the space.")
+    for key in value:
+        if key not in node and (name, key) != ignored:
+            raise TropismError(f"{name}.{key} is not in the space. Declare it, or leave it out.")
+
+
+def join(node: _Node, parts: Mapping[Leaf, Any]) -> Any:
+    if isinstance(node, Leaf):
+        return parts[node]
+    if isinstance(node, dict):
+        return {key: join(child, parts) for key, child in node.items()}
+    return tuple(join(child, parts) for child in node)
