@@ -1,1 +1,1 @@
-"""Fitting a network to examples. `fit`, distillation, imitation and learned models share this."""
+"""Supervised training of networks and trees, shared by `fit`, distillation and imitation."""

@@ -53,10 +53,10 @@ class SoftTreeClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any, probabilities: Any = None) -> Self:
-        """Learn the labels `y`, or a teacher's `probabilities` of them, in their sorted order.
+        """Fit the tree to the labels `y`, or to a teacher's `probabilities` of the sorted labels.
 
-        A data frame of them is read by its columns, if those are the labels. A table of
-        probabilities may also stand in the place of `y`; its columns are then the classes.
+        A data frame of probabilities is matched by column name, if its columns are the labels. A
+        table of probabilities may also be passed as `y`; its columns are then the classes.
         """
         table = np.asarray(y)
         if probabilities is None and table.dtype.kind == "f" and table.shape[1:] > (1,):
@@ -72,9 +72,9 @@ class SoftTreeClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             targets = check_array(probabilities, dtype=np.float32, input_name="probabilities")
             if targets.shape != (shape := (len(X), len(self.classes_))):
                 raise ValueError(f"probabilities must have shape {shape}, got {targets.shape}.")
-        given = self.get_params()
-        tree = SoftTree(**{k: x for k, x in given.items() if k in SoftTree.__dataclass_fields__})
-        options = {k: given[k] for k in ("epochs", "batch_size", "learning_rate", "validation")}
+        params = self.get_params()
+        tree = SoftTree(**{k: x for k, x in params.items() if k in SoftTree.__dataclass_fields__})
+        options = {k: params[k] for k in ("epochs", "batch_size", "learning_rate", "validation")}
         seed = check_random_state(self.random_state).randint(2**31 - 1)
         self._model = fit(tree, X.astype(float), targets, loss=CROSS_ENTROPY, seed=seed, **options)
         return self
@@ -82,24 +82,23 @@ class SoftTreeClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def predict_proba(self, X: Any) -> HostArray:
         check_is_fitted(self)
         X = validate_data(self, X, reset=False)
-        found = self._model.probabilities(X, mixture=self.mixture).astype(float)
-        return found / found.sum(1, keepdims=True)
+        probabilities = self._model.probabilities(X, mixture=self.mixture).astype(float)
+        return probabilities / probabilities.sum(1, keepdims=True)
 
     def predict(self, X: Any) -> HostArray:
-        likeliest = self.predict_proba(X).argmax(1)
-        return self.classes_[likeliest]
+        index = self.predict_proba(X).argmax(1)
+        return self.classes_[index]
 
     def rules(self, names: Any = None) -> Rules:
-        """The tree in words. `names` lists the features, or renames a data frame's columns."""
+        """Return the tree's rules. `names` lists the features, or maps column names to new ones."""
         check_is_fitted(self)
         columns = list(getattr(self, "feature_names_in_", ()))
         if isinstance(names, Mapping):
             if unknown := [name for name in names if name not in columns]:
                 raise TropismError(f"The tree was fitted with no column {unknown[0]!r}.")
             names = [names.get(column, column) for column in columns]
-        features = (
-            {"input": listed} if (listed := columns if names is None else list(names)) else {}
-        )
+        listed = columns if names is None else list(names)
+        features = {"input": listed} if listed else {}
 
         def decide(example: Any, info: Any, mask: Any) -> tuple[HostArray, Any]:
             row = [example[x] for x in columns] if columns and hasattr(example, "keys") else example

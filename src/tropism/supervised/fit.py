@@ -12,7 +12,7 @@ from tropism.nn.field_warnings import outlying_fields
 from tropism.nn.network import Network
 from tropism.optim.optimizer import OPTIMIZERS
 from tropism.supervised import tree_fitting
-from tropism.supervised.initial import initial, require_memory, shapes_of
+from tropism.supervised.initial import init_predictor, predictor_shapes, require_memory
 from tropism.supervised.inputs import Inputs, named_arrays
 from tropism.supervised.model import Model
 from tropism.supervised.predictor import Predictor
@@ -22,7 +22,7 @@ from tropism.utils.errors import TropismError, TropismWarning, suggest
 from tropism.utils.parsing import read_count, read_number
 from tropism.utils.runtime import use_cache
 
-_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 6000, 10, 1000
+_DEFAULT_STEPS, _MIN_EPOCHS, _MAX_EPOCHS = 6000, 10, 1000
 
 
 def fit(
@@ -45,28 +45,28 @@ def fit(
     """Train a network to predict the targets from the inputs.
 
     Args:
-        network: A `Network` or a `SoftTree`, or a `Model` to go on from. That stays as it is.
+        network: A `Network` or a `SoftTree`, or a `Model` to continue from, which is not modified.
         inputs: An array with a row for each example, or a dict or data frame of such arrays.
-        targets: Likewise.
-        lengths: For sequences, the real steps of each. The inputs' second axis is then time.
-        last: A target that begins `[sequences, steps]` has a value for each step, and any other
-            one for the last real step. Name those here that are for the last, whatever their shape.
+        targets: The values to predict, in any of the forms that `inputs` accepts.
+        lengths: For sequences, the unpadded length of each. The inputs' second axis is then time.
+        last: The targets that apply only to a sequence's last step, whatever their shape. By
+            default, those are the ones whose shape does not begin with `[sequences, steps]`.
         loss: `"squared"`, `"absolute"`, `"huber"`, `"cross_entropy"`, a JAX function of one
-            prediction and its target, or a dict of these by target. By default, floats get the
-            first and other values the last, but many different whole numbers need a choice.
-        weights: By target, its weight in the loss. Numbers count in their standard deviations.
+            prediction and its target, or a dict of these by target. The default is squared for
+            floats and cross-entropy otherwise. Many different integers need an explicit loss.
+        weights: Each target's weight in the loss. Numeric targets are standardised first.
         validation: The share of the examples to hold out, or `(inputs, targets[, lengths])`. The
-            weights of the epoch that does best there are kept.
+            weights of the epoch with the lowest validation loss are kept.
         patience: Stop after this many epochs without a new best. By default, a third of `epochs`.
         epochs: By default, as many as make about 6,000 gradient steps, from 10 to 1,000.
-        batch_size: The examples, or sequences, in one gradient step.
-        learning_rate: At the start. It falls to a fiftieth by the last epoch.
-        optimizer: As for an algorithm.
-        seed: Selects the first weights, the held-out examples and the order.
+        batch_size: The number of examples, or sequences, in one gradient step.
+        learning_rate: The initial learning rate. It decays to a fiftieth by the last epoch.
+        optimizer: An optimiser's name or an Optax factory, as for an algorithm.
+        seed: The seed for the initial weights, the held-out examples and the shuffling.
     """
     batch_size = read_count("batch_size", batch_size)
     rate = read_number("learning_rate", learning_rate, 0)
-    random = np.random.default_rng(read_count("seed", seed, minimum=0))
+    rng = np.random.default_rng(read_count("seed", seed, minimum=0))
     optimizer = optimizer.lower() if isinstance(optimizer, str) else optimizer
     if not callable(optimizer) and optimizer not in list(OPTIMIZERS):
         raise TropismError(f"There is no optimizer {optimizer!r}. {suggest(optimizer, OPTIMIZERS)}")
@@ -76,14 +76,14 @@ def fit(
         raise TropismError(f"network must be a Network, a SoftTree or a Model, got {network!r}.")
     if isinstance(model, Network):
         if model.recurrent and lengths is None:
-            raise TropismError("A network with a memory needs sequences. Give their lengths.")
+            raise TropismError("A recurrent network needs sequences. Give their lengths.")
         layout = Inputs.of(inputs, lengths, model.missing)
-        real = layout.read(inputs, lengths)[1]
-        outputs = _targets(layout, real, targets, last, loss, weights)
-        width = sum(len(target.cost.mean) for target in outputs)
-        key = jax.random.key(random.integers(2**31), impl="threefry2x32")
-        require_memory(shapes_of(model, layout.space, width), batch_size * real.shape[1])
-        model = Model(model, layout, outputs, initial(model, layout.space, width, key), [])
+        valid = layout.read(inputs, lengths)[1]
+        outputs = _make_targets(layout, valid, targets, last, loss, weights)
+        width = sum(len(target.loss.mean) for target in outputs)
+        key = jax.random.key(rng.integers(2**31), impl="threefry2x32")
+        require_memory(predictor_shapes(model, layout.space, width), batch_size * valid.shape[1])
+        model = Model(model, layout, outputs, init_predictor(model, layout.space, width, key), [])
 
     examples, held_out = model._examples(inputs, targets, lengths), None
     if isinstance(validation, tuple | list) and len(validation) in (2, 3):
@@ -91,7 +91,7 @@ def fit(
     elif not (isinstance(validation, numbers.Real) and 0 <= float(validation) < 1):
         raise TropismError("validation must be a share below 1, or (inputs, targets[, lengths]).")
     elif count := int(validation * len(examples.valid)):
-        order = random.permutation(len(examples.valid))
+        order = rng.permutation(len(examples.valid))
         examples, held_out = examples.take(order[count:]), examples.take(order[:count])
 
     predictor, count = model._predictor, len(examples.valid)
@@ -102,25 +102,28 @@ def fit(
             warnings.warn(message, TropismWarning, stacklevel=2)
     else:
         require_memory(predictor, batch_size * examples.valid.shape[1])
-    usual = min(max(epochs_for(_STEPS, count, batch_size), _FEWEST_EPOCHS), _MOST_EPOCHS)
-    epochs = usual if epochs is None else read_count("epochs", epochs)
-    waits = epochs / 3 if patience is None else read_count("patience", patience)
-    descent = FitConfig(epochs, batch_size, rate or 0.0, optimizer, waits)
+    default = min(max(epochs_for(_DEFAULT_STEPS, count, batch_size), _MIN_EPOCHS), _MAX_EPOCHS)
+    epochs = default if epochs is None else read_count("epochs", epochs)
+    max_wait = epochs / 3 if patience is None else read_count("patience", patience)
+    config = FitConfig(epochs, batch_size, rate or 0.0, optimizer, max_wait)
     trained = tree_fitting.train(
-        predictor, model.network, model._loss, examples, held_out, descent, random
+        predictor, model.network, model._loss, examples, held_out, config, rng
     )
     return Model(model.network, model._inputs, model._targets, *trained)
 
 
-def _targets(
-    inputs: Inputs, real: Any, targets: Any, last: Any, loss: Any, weights: Any
+def _make_targets(
+    inputs: Inputs, valid: Any, targets: Any, last: Any, loss: Any, weights: Any
 ) -> list[Target]:
     arrays = named_arrays(targets, "target")
     keys = [name.removeprefix("target.") for name in arrays]
     if not (weights is None or isinstance(weights, Mapping)):
         raise TropismError("weights must be a dict by target. Examples cannot be weighted.")
     losses = loss if isinstance(loss, Mapping) else dict.fromkeys(keys, loss)
-    last = keys * last if isinstance(last, bool) else [last] if isinstance(last, str) else last
+    if isinstance(last, bool):
+        last = keys if last else []
+    elif isinstance(last, str):
+        last = [last]
     for argument, names in [("loss", losses), ("weights", weights or {}), ("last", last)]:
         if unknown := [name for name in names if name not in keys]:
             hint = suggest(unknown[0], keys)
@@ -129,8 +132,8 @@ def _targets(
         Target.of(
             name,
             array,
-            real,
-            inputs.sequences and array.shape[:2] == real.shape and key not in last,
+            valid,
+            inputs.sequences and array.shape[:2] == valid.shape and key not in last,
             losses.get(key),
             read_number(f"weights[{key!r}]", (weights or {}).get(key, 1.0), 0) or 0.0,
         )

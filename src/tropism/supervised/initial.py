@@ -14,27 +14,27 @@ from tropism.spaces.space import Space
 from tropism.supervised.predictor import Predictor
 
 _COPIES = 4
-"""The weights, their gradient, the best weights so far, and at least one slot of the optimiser."""
+"""The weights, their gradient, the best weights so far, and at least one optimiser statistic."""
 
 
 @functools.partial(jax.jit, static_argnames=("space", "width"))
-def initial(network: Network, space: Space, width: int, key: PRNGKeyArray) -> Predictor:
+def init_predictor(network: Network, space: Space, width: int, key: PRNGKeyArray) -> Predictor:
     backbone_key, output_key = randomness.split(key)
     backbone = Backbone(network, space, backbone_key)
     output = last_layer(network, Dense(backbone.size, width, gain=0.0, key=key), output_key)
     return Predictor(Normalizer.initial(space, enabled=True), backbone, output)
 
 
-def shapes_of(network: Network, space: Space, width: int) -> Predictor:
-    """Return the predictor with shapes in the place of its arrays."""
+def predictor_shapes(network: Network, space: Space, width: int) -> Predictor:
+    """Return the predictor with shapes instead of arrays."""
     key = jax.random.key(0, impl="threefry2x32")
-    return initial.eval_shape(network, space, width, key)
+    return init_predictor.eval_shape(network, space, width, key)
 
 
-def require_memory(shapes: Predictor, batch_rows: int) -> None:
+def require_memory(shapes: Predictor, batch_steps: int) -> None:
     weights = _COPIES * bytes_of(shapes)
     needs = [
         Need(weights, "the network", "network.hidden, network.recurrent_size or network.depth"),
-        Need(2 * batch_rows * activation_bytes(shapes.parameters), "a batch", "batch_size"),
+        Need(2 * batch_steps * activation_bytes(shapes.parameters), "a batch", "batch_size"),
     ]
     require_room(needs, jax.numpy.zeros(()).device)

@@ -1,4 +1,4 @@
-"""A fitted model as one file. docs/fit.md describes the format."""
+"""Saving and loading of a fitted model. docs/fit.md describes the format."""
 
 from collections.abc import Mapping
 from importlib import metadata
@@ -13,7 +13,7 @@ from tropism.core.types import HostArray
 from tropism.nn.network import Network, SoftTree
 from tropism.spaces.space import Space, space_from_json
 from tropism.storage import naming, tensor_file
-from tropism.supervised.initial import shapes_of
+from tropism.supervised.initial import predictor_shapes
 from tropism.supervised.inputs import Inputs
 from tropism.supervised.predictor import Predictor
 from tropism.supervised.targets import OutputLoss, Target
@@ -34,15 +34,15 @@ class Parts(NamedTuple):
 def save(path: Path, model: Parts) -> None:
     arrays, targets = naming.name_arrays(model.predictor), []
     for number, target in enumerate(model.targets):
-        cost, loss = target.cost, target.cost.kind.value
-        own = {"mean": cost.mean, "std": cost.std, "weight": cost.weight, "offset": target.offset}
-        arrays |= {f"targets/{number}/{name}": np.asarray(x) for name, x in own.items()}
+        loss, kind = target.loss, target.loss.kind.value
+        stats = {"mean": loss.mean, "std": loss.std, "weight": loss.weight, "offset": target.offset}
+        arrays |= {f"targets/{number}/{name}": np.asarray(x) for name, x in stats.items()}
         targets.append(
             {
                 "name": target.name,
-                "loss": None if callable(loss) else loss,
-                "shape": cost.shape,
-                "classes": None if target.classes is None else _plain(target.classes),
+                "loss": None if callable(kind) else kind,
+                "shape": loss.shape,
+                "classes": None if target.classes is None else _labels_to_json(target.classes),
                 "stepwise": target.stepwise,
             }
         )
@@ -51,7 +51,7 @@ def save(path: Path, model: Parts) -> None:
         "version": metadata.version("tropism"),
         "network": model.network.to_json(),
         "input_space": model.inputs.space.to_json(),
-        "options": {name: _plain(x) for name, x in model.inputs.options.items()},
+        "options": {name: _labels_to_json(x) for name, x in model.inputs.options.items()},
         "sequences": model.inputs.sequences,
         "targets": targets,
         "history": model.history,
@@ -62,53 +62,54 @@ def save(path: Path, model: Parts) -> None:
 def load(path: Path, network: Network | None, loss: Any) -> Parts:
     arrays, header = tensor_file.read_arrays(path, "model")
     try:
-        network = _network(header["network"], network, path)
+        network = _load_network(header["network"], network, path)
         space = Space(space_from_json(header["input_space"]), "input", network.missing)
-        options = {name: _labels(x) for name, x in header["options"].items()}
+        options = {name: _labels_from_json(x) for name, x in header["options"].items()}
         inputs = Inputs(space, options, header["sequences"])
-        targets = [_target(i, x, arrays, loss) for i, x in enumerate(header["targets"])]
+        targets = [_load_target(i, x, arrays, loss) for i, x in enumerate(header["targets"])]
         history = list(header["history"])
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise TropismError(f"{path} does not hold a model that Tropism saved: {error!r}") from None
-    width = sum(len(target.cost.mean) for target in targets)
-    predictor = naming.fill(shapes_of(network, space, width), arrays)
+    width = sum(len(target.loss.mean) for target in targets)
+    predictor = naming.fill(predictor_shapes(network, space, width), arrays)
     return Parts(network, inputs, targets, predictor, history)
 
 
-def _network(saved: dict[str, Any], given: Network | None, path: Path) -> Network:
-    """Return the saved settings, with the user's own modules from the given ones."""
-    own: dict[str, Any] = {name: getattr(given, name, None) for name in custom_fields(saved)}
-    if lacking := [name for name, module in own.items() if module is None]:
+def _load_network(saved: dict[str, Any], network: Network | None, path: Path) -> Network:
+    """Return the saved settings, with the user's own modules from `network`."""
+    modules: dict[str, Any] = {name: getattr(network, name, None) for name in custom_fields(saved)}
+    if absent := [name for name, module in modules.items() if module is None]:
         raise TropismError(
-            f"{path} was fitted with your own {' and '.join(lacking)}, and files hold no code. "
+            f"{path} was fitted with your own {' and '.join(absent)}, and files hold no code. "
             "Pass the settings again: Model.load(path, network=...)."
         )
-    return (SoftTree if "depth" in saved else Network)(**saved | own)
+    return (SoftTree if "depth" in saved else Network)(**saved | modules)
 
 
-def _target(number: int, saved: dict[str, Any], arrays: dict[str, HostArray], loss: Any) -> Target:
-    """Return a target, and take its arrays out of `arrays`."""
+def _load_target(i: int, saved: dict[str, Any], arrays: dict[str, HostArray], loss: Any) -> Target:
+    """Rebuild a target, and remove its arrays from `arrays`."""
     mean, std, weight, offset = (
-        arrays.pop(f"targets/{number}/{name}") for name in ("mean", "std", "weight", "offset")
+        arrays.pop(f"targets/{i}/{name}") for name in ("mean", "std", "weight", "offset")
     )
-    given = loss.get(saved["name"].removeprefix("target.")) if isinstance(loss, Mapping) else loss
-    kind = saved["loss"] or (given if callable(given) else _not_given)
-    cost = OutputLoss(mean, std, weight, Static(kind), tuple(saved["shape"]))
-    classes = None if saved["classes"] is None else _labels(saved["classes"])
-    return Target(saved["name"], cost, classes, saved["stepwise"], offset)
+    if isinstance(loss, Mapping):
+        loss = loss.get(saved["name"].removeprefix("target."))
+    kind = saved["loss"] or (loss if callable(loss) else _missing_loss)
+    output_loss = OutputLoss(mean, std, weight, Static(kind), tuple(saved["shape"]))
+    classes = None if saved["classes"] is None else _labels_from_json(saved["classes"])
+    return Target(saved["name"], output_loss, classes, saved["stepwise"], offset)
 
 
-def _not_given(prediction: Any, target: Any) -> NoReturn:
+def _missing_loss(prediction: Any, target: Any) -> NoReturn:
     raise TropismError(
         "The model was fitted with a loss of your own, and files hold no code. To evaluate it or "
         "fit it further, pass that again: Model.load(path, loss=...)."
     )
 
 
-def _plain(labels: HostArray) -> dict[str, Any]:
+def _labels_to_json(labels: HostArray) -> dict[str, Any]:
     dtype = "str" if labels.dtype.kind == "U" else labels.dtype.name
     return {"dtype": dtype, "values": labels.tolist()}
 
 
-def _labels(saved: dict[str, Any]) -> HostArray:
+def _labels_from_json(saved: dict[str, Any]) -> HostArray:
     return np.array(saved["values"], saved["dtype"])

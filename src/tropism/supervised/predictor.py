@@ -19,7 +19,7 @@ Terms = dict[str, Array]
 
 
 class Examples(NamedTuple):
-    """`N` sequences, each from its start, padded to `T` steps. A single row is a sequence of 1."""
+    """`N` sequences, each from its start, padded to `T` steps. Without sequences, T is 1."""
 
     inputs: dict[str, Shaped[AnyArray, "N T ..."]]
     targets: Any
@@ -33,9 +33,9 @@ class Examples(NamedTuple):
 class Loss(eqx.Module):
     @abc.abstractmethod
     def __call__(self, outputs: Float[Array, "*#B outputs"], targets: Any) -> Terms:
-        """For each row, the `loss` to lower, the `miss` of acting on the outputs, and any others.
+        """Return for each step the `loss` to minimise, the decision error `miss`, and any metrics.
 
-        A tree's outputs have an axis of leaves, and the targets then one of size 1 in its place.
+        A tree's outputs have an axis over its leaves, and the targets then have size 1 on it.
         """
 
 
@@ -55,7 +55,7 @@ class Predictor(eqx.Module):
     def features(
         self, examples: Examples, key: PRNGKeyArray | None = None
     ) -> Float[Array, "N T size"]:
-        """A key turns dropout on."""
+        """Run the normaliser and the backbone. Dropout is applied only if a key is given."""
         inputs, valid = jax.tree.map(lambda x: x.swapaxes(0, 1), (examples.inputs, examples.valid))
         carry = jnp.zeros((valid.shape[1], self.backbone.carry_size), jnp.float32)
         first = jnp.zeros_like(valid)
@@ -65,19 +65,19 @@ class Predictor(eqx.Module):
     def objective(
         self, loss: Loss, examples: Examples, key: PRNGKeyArray
     ) -> tuple[Float[Array, ""], list[Array]]:
-        """The mean loss in training, and for a tree the mean probability of reaching each node.
+        """Return the mean training loss, and for a tree the mean probability of each node.
 
-        A tree's loss is each leaf's, weighted by the probability of its path.
+        A tree's loss is the sum of its leaves' losses, weighted by their path probabilities.
         """
         features, valid = self.features(examples, key), examples.valid
         if not isinstance(self.output, Tree):
             return mean(loss(self.output(features), examples.targets)["loss"], valid), []
         levels = self.output.levels(features)
-        expected = (levels[-1] * by_leaf(self.output, features, loss, examples)["loss"]).sum(-1)
+        expected = (levels[-1] * leaf_losses(self.output, features, loss, examples)["loss"]).sum(-1)
         share = valid / jnp.maximum(valid.sum(), 1)
         return mean(expected, valid), [jnp.tensordot(share, level, 2) for level in levels]
 
 
-def by_leaf(tree: Tree, features: Array, loss: Loss, examples: Examples) -> Terms:
-    """The terms `[N, T, leaves]` that each row would have at each leaf."""
+def leaf_losses(tree: Tree, features: Array, loss: Loss, examples: Examples) -> Terms:
+    """Return the `[N, T, leaves]` loss terms that each step would have at each leaf."""
     return loss(tree.leaves(features), jax.tree.map(lambda x: x[:, :, None], examples.targets))

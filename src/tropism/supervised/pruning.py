@@ -1,4 +1,4 @@
-"""Takes from a tree the branches and the terms that it can do without."""
+"""Removal of the branches and gate inputs that a tree does not need."""
 
 import functools
 import heapq
@@ -11,50 +11,54 @@ from jaxtyping import Array, Float
 from tropism.core.types import HostArray
 from tropism.nn.encoders import FlattenEncoder
 from tropism.nn.tree import Tree, children, past_pruned
-from tropism.supervised.predictor import Examples, Loss, Predictor, by_leaf
-from tropism.supervised.trainer import in_blocks, totals
+from tropism.supervised.predictor import Examples, Loss, Predictor, leaf_losses
+from tropism.supervised.trainer import in_blocks, sum_blocks
 
-_NEEDLESS = 0.01
-"""If all gates were needless, pruning them would add at most this to the mean miss."""
-_SAMPLE = 2**22
-"""Terms are judged on about this many input numbers."""
+_MAX_ADDED_ERROR = 0.01
+"""Pruning every gate that is within the tolerance adds at most this to the mean error."""
+_SAMPLE_SIZE = 2**22
+"""The approximate number of input values on which terms are evaluated."""
 
 
-def tree_of(predictor: Predictor) -> Tree:
-    """In NumPy."""
+def numpy_tree(predictor: Predictor) -> Tree:
+    """Return the predictor's tree with NumPy arrays."""
     assert isinstance(predictor.output, Tree)
     return jax.device_get(predictor.output)
 
 
 @jax.jit
-def _misses(
+def _leaf_errors(
     predictor: Predictor, loss: Loss, block: Examples
 ) -> tuple[Float[Array, " leaves"], Float[Array, "leaves leaves"]]:
-    """How many rows reach each leaf, and the total miss that they would have at each leaf."""
+    """Count the steps that reach each leaf, and total the error they would have at every leaf."""
     tree, features = predictor.output, predictor.features(block)
     assert isinstance(tree, Tree)
     reached = tree.reached(features) * block.valid[..., None]
-    miss = jnp.where(block.valid[..., None], by_leaf(tree, features, loss, block)["miss"], 0.0)
-    rows, count = reached.argmax(-1).ravel(), reached.shape[-1]
-    return reached.sum((0, 1)), jax.ops.segment_sum(miss.reshape(-1, count), rows, count)
+    error = jnp.where(block.valid[..., None], leaf_losses(tree, features, loss, block)["miss"], 0.0)
+    leaf_index, count = reached.argmax(-1).ravel(), reached.shape[-1]
+    return reached.sum((0, 1)), jax.ops.segment_sum(error.reshape(-1, count), leaf_index, count)
 
 
-def pruned(predictor: Predictor, loss: Loss, examples: Examples, most: int | None) -> Predictor:
-    """The predictor with its tree pruned, and its visits counted, on these examples."""
-    tree = tree_of(predictor)
-    visits, misses = totals(functools.partial(_misses, predictor, loss), examples)
-    forced, visits = prune(visits, misses, _NEEDLESS * visits.mean(), most or len(visits))
+def prune_tree(
+    predictor: Predictor, loss: Loss, examples: Examples, max_leaves: int | None
+) -> Predictor:
+    """Prune the predictor's tree, and count its leaves' visits, on these examples."""
+    tree = numpy_tree(predictor)
+    visits, errors = sum_blocks(functools.partial(_leaf_errors, predictor, loss), examples)
+    tolerance = _MAX_ADDED_ERROR * visits.mean()
+    forced, visits = prune(visits, errors, tolerance, max_leaves or len(visits))
     tree = tree.replace(forced=forced, visits=visits)
     return predictor.with_parameters({"output": jax.device_put(tree)})
 
 
 def prune(
-    visits: HostArray, misses: HostArray, needless: float, most: int
+    visits: HostArray, errors: HostArray, tolerance: float, max_leaves: int
 ) -> tuple[HostArray, HostArray]:
-    """`Tree.forced` and `Tree.visits`, for what `_misses` found.
+    """Compute `Tree.forced` and `Tree.visits` from the results of `_leaf_errors`.
 
-    Branches without traffic go first. Then, as in CART, the gate between two leaves whose removal
-    costs least gives way to the better of them, while that is needless or there are too many.
+    Unvisited branches are removed first. Then, as in CART, the gate between two leaves that is
+    cheapest to remove is replaced by the better leaf. That repeats while the cost is at most
+    `tolerance`, or there are more than `max_leaves`.
     """
     gates = len(visits) - 1
     forced, traffic = np.full(gates, -1, np.int8), np.concatenate([np.zeros(gates), visits])
@@ -64,35 +68,36 @@ def prune(
 
     follow = functools.partial(past_pruned, forced)
 
-    def offer(gate: int) -> None:
+    def push_candidate(gate: int) -> None:
         no, yes = ends = [follow(child) - gates for child in children(gate)]
         if min(ends) >= 0:
-            costs = misses[yes, no] - misses[yes, yes], misses[no, yes] - misses[no, no]
-            heapq.heappush(weakest, (min(costs), gate, int(np.argmin(costs)), ends))
+            costs = errors[yes, no] - errors[yes, yes], errors[no, yes] - errors[no, no]
+            heapq.heappush(heap, (min(costs), gate, int(np.argmin(costs)), ends))
 
-    weakest: list[tuple[float, int, int, list[int]]] = []
-    free, visits, misses = np.flatnonzero(forced == 0).tolist(), visits.copy(), misses.copy()
-    above = {follow(child): gate for gate in free for child in children(gate)}
-    for gate in free:
-        offer(gate)
-    while weakest and (weakest[0][0] <= needless or np.count_nonzero(visits) > most):
-        _, gate, side, ends = heapq.heappop(weakest)
-        kept, gone = ends[side], ends[1 - side]
-        forced[gate], visits[kept], visits[gone] = 2 * side - 1, visits[kept] + visits[gone], 0
-        misses[kept] += misses[gone]
-        if gate in above:
-            offer(above[gate])
+    heap: list[tuple[float, int, int, list[int]]] = []
+    unpruned, visits, errors = np.flatnonzero(forced == 0).tolist(), visits.copy(), errors.copy()
+    parent = {follow(child): gate for gate in unpruned for child in children(gate)}
+    for gate in unpruned:
+        push_candidate(gate)
+    while heap and (heap[0][0] <= tolerance or np.count_nonzero(visits) > max_leaves):
+        _, gate, side, ends = heapq.heappop(heap)
+        kept, removed = ends[side], ends[1 - side]
+        forced[gate] = 2 * side - 1
+        visits[kept], visits[removed] = visits[kept] + visits[removed], 0
+        errors[kept] += errors[removed]
+        if gate in parent:
+            push_candidate(parent[gate])
     return forced, visits.astype(np.int32)
 
 
-def simplified(predictor: Predictor, examples: Examples, tolerance: float) -> Predictor:
-    """Each gate without the terms that change at most this share of its answers.
+def sparsify_gates(predictor: Predictor, examples: Examples, tolerance: float) -> Predictor:
+    """Drop each gate's terms while that changes at most `tolerance` of its decisions.
 
-    Whole fields go first, and then single options of the choices that are left.
+    Whole fields are dropped first, and then single options of the remaining discrete fields.
     """
     assert isinstance(predictor.backbone.encoder, FlattenEncoder)
-    tree, widths = tree_of(predictor), predictor.backbone.encoder.widths
-    sample = examples.take(slice(None, None, 1 + examples.valid.size * sum(widths) // _SAMPLE))
+    tree, widths = numpy_tree(predictor), predictor.backbone.encoder.widths
+    sample = examples.take(slice(None, None, 1 + examples.valid.size * sum(widths) // _SAMPLE_SIZE))
     blocks = in_blocks(functools.partial(_features, predictor), sample)
     x = np.concatenate([block[:count] for block, count in blocks])[sample.valid]
     weight, bias = np.array(tree.weight * tree.terms), np.array(tree.bias)
@@ -100,8 +105,8 @@ def simplified(predictor: Predictor, examples: Examples, tolerance: float) -> Pr
     for gate in range(len(bias)):
         x = arriving.pop(gate)
         for groups in (widths, [1] * sum(widths)) if len(x) else ():
-            fewer = drop_terms(x, weight[:, gate], bias[gate], groups, tolerance)
-            weight[:, gate], bias[gate] = fewer
+            sparser = drop_terms(x, weight[:, gate], bias[gate], groups, tolerance)
+            weight[:, gate], bias[gate] = sparser
         yes = x @ weight[:, gate] + bias[gate] + 1e9 * tree.forced[gate] > 0
         arriving |= dict(zip(children(gate), (x[~yes], x[yes]), strict=True))
     tree = tree.replace(weight=weight, bias=bias, terms=weight != 0)
@@ -114,7 +119,7 @@ _features = jax.jit(Predictor.features)
 def drop_terms(
     x: HostArray, weight: HostArray, bias: float, widths: list[int], tolerance: float
 ) -> tuple[HostArray, float]:
-    """One gate, with as many groups of inputs as can be replaced by their means over `x`."""
+    """Return a gate's weight and bias, with all dispensable input groups set to their means."""
     parts = np.add.reduceat(x * weight, np.cumsum(widths) - widths, 1)
     order, margin = np.argsort(parts.std(0)), parts.sum(1, keepdims=True) + bias
     without = margin - (parts - parts.mean(0))[:, order[:-1]].cumsum(1)
