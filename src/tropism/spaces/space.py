@@ -68,7 +68,7 @@ class Space:
         for path in self.missing:
             if not any(self._covers(path, field) for field in names):
                 hint = suggest(path, [field.partition(".")[2] or field for field in names])
-                raise TropismError(f"missing names {path!r}, which is no field of {name}. {hint}")
+                raise TropismError(f"missing names {path!r}, which is not in {name}. {hint}")
         self._layout = nesting.layout_of(self.tree)
         self._identity = json.dumps([name, self.to_json(), [x.missing for x in self.leaves]])
 

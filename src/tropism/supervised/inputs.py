@@ -146,7 +146,7 @@ def check_numeric_text(name: str, values: HostArray, label_advice: str) -> None:
             float(x)
         except ValueError:
             row = i * len(values) // values.size
-            raise TropismError(f"{message} At row {row}, {x!r} is none. {remedy}") from None
+            raise TropismError(f"{message} At row {row}, {x!r} is not one. {remedy}") from None
     raise TropismError(f"{message} {remedy}")
 
 
