@@ -1,1 +1,1 @@
-"""Networks: an encoder built from the observation space, an optional memory, a torso, and heads."""
+"""Neural networks: encoders, recurrent cells, torsos, heads and action distributions."""

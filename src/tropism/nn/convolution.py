@@ -42,22 +42,23 @@ class Convolution(eqx.Module):
         stride, taps = self.stride, len(self.weight) // self.stride
         height, width = (-(-side // stride) for side in x.shape[1:3])
         extra = (height + taps - 1) * stride - x.shape[1], (width + taps - 1) * stride - x.shape[2]
-        x = self._blocks(jnp.pad(x, [(0, 0), *((n // 2, n - n // 2) for n in extra), (0, 0)]))
+        padding = [(0, 0), *((n // 2, n - n // 2) for n in extra), (0, 0)]
+        x = self._space_to_depth(jnp.pad(x, padding))
         shifts = itertools.product(range(taps), repeat=2)
         patches = jnp.concatenate([x[:, i : i + height, j : j + width] for i, j in shifts], -1)
-        weight = self._blocks(self.weight.reshape(1, *self.weight.shape[:2], -1))
+        weight = self._space_to_depth(self.weight.reshape(1, *self.weight.shape[:2], -1))
         y = product(patches.reshape(-1, patches.shape[-1]), weight.reshape(-1, len(self.bias)))
         return (y + self.bias).reshape(len(x), height, width, -1)
 
-    def _blocks(self, x: Float[Array, "B H W C"]) -> Float[Array, "B h w depth"]:
-        """Each square of `stride` by `stride` pixels as one deeper pixel."""
+    def _space_to_depth(self, x: Float[Array, "B H W C"]) -> Float[Array, "B h w depth"]:
+        """Fold each square of `stride` by `stride` pixels into the channels of one pixel."""
         (batch, height, width, _), n = x.shape, self.stride
         x = x.reshape(batch, height // n, n, width // n, -1).swapaxes(2, 3)
         return x.reshape(batch, height // n, width // n, -1)
 
 
-def _plan(side: int) -> tuple[list[tuple[int, int, int]], int]:
-    """The (channels, kernel, stride) of each layer and the output size, for an image this large."""
+def _architecture(side: int) -> tuple[list[tuple[int, int, int]], int]:
+    """Return each layer's (channels, kernel, stride) and the output size, for an image's side."""
     if side >= 64:
         return [(32, 8, 4), (64, 4, 2), (64, 3, 1)], 256  # As in Mnih et al. 2015.
     if side > 12:
@@ -76,15 +77,14 @@ class ImageEncoder(eqx.Module):
     def __init__(self, leaf: Leaf, key: PRNGKeyArray) -> None:
         self.shape, self.axis = leaf.shape, leaf.image_axis
         height, width, channels = self._as_images(jnp.zeros((1, *leaf.shape))).shape[1:]
-        plan, size = _plan(min(height, width))
+        shapes, size = _architecture(min(height, width))
         layers = []
-        for i, (outputs, kernel, stride) in enumerate(plan, 1):
+        for i, (outputs, kernel, stride) in enumerate(shapes, 1):
             layers += [Convolution(channels, outputs, kernel, stride, randomness.fold(key, i))]
             height, width, channels = -(-height // stride), -(-width // stride), outputs
         self.layers = tuple(layers)
-        self.output = Dense(
-            height * width * channels, size, gain=math.sqrt(2), key=randomness.fold(key, 0)
-        )
+        flat_size = height * width * channels
+        self.output = Dense(flat_size, size, gain=math.sqrt(2), key=randomness.fold(key, 0))
 
     def _as_images(self, x: Array) -> Float[Array, "B H W C"]:
         x = pixels_first(x, len(self.shape), self.axis)

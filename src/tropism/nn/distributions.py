@@ -16,14 +16,14 @@ from jax.scipy.special import betaln, digamma
 from jaxtyping import Array, Bool, Float
 
 MASKED_LOGIT = -1e9
-"""Finite, because minus infinity would make the gradient of the entropy NaN."""
+"""The logit of an illegal option. Minus infinity would make the entropy's gradient NaN."""
 
 _EDGE = 1 - 1e-6
-"""Densities on -1..1 are evaluated no nearer to the ends than this."""
+"""Actions are clipped to this magnitude before a density on -1..1 is evaluated."""
 
 
 def standard_normal(noise: Float[Array, "*B twice"]) -> Float[Array, "*B size"]:
-    """The Box-Muller transform, from two uniform numbers to each normal one."""
+    """Convert pairs of uniform numbers to standard normal ones by the Box-Muller transform."""
     radius, angle = jnp.split(noise, 2, axis=-1)
     return jnp.sqrt(-2 * jnp.log(radius)) * jnp.cos(2 * jnp.pi * angle)
 
@@ -38,16 +38,16 @@ class Distribution(eqx.Module):
         """The length of a sample."""
 
     @property
-    @abc.abstractmethod
     def noise_size(self) -> int:
-        """How many uniform numbers a sample takes."""
+        """The number of uniform values that one sample uses. By default, one for each element."""
+        return self.size
 
     @abc.abstractmethod
     def sample(self, noise: Float[Array, "*B noise"]) -> Float[Array, "*B size"]: ...
 
     @abc.abstractmethod
     def mode(self) -> Float[Array, "*B size"]:
-        """What a deterministic policy plays."""
+        """Return the action that a deterministic policy takes."""
 
     @abc.abstractmethod
     def log_prob(self, action: Float[Array, "*B size"]) -> Float[Array, "*B"]: ...
@@ -57,7 +57,7 @@ class Distribution(eqx.Module):
 
     @abc.abstractmethod
     def kl(self, other: Self) -> Float[Array, "*B"]:
-        """KL(self || other)."""
+        """Return the divergence KL(self || other)."""
 
     def probabilities_by_leaf(self) -> dict[str, Float[Array, "*B size options"]]:
         """Return the probabilities of the options of each discrete leaf of the action."""
@@ -65,7 +65,7 @@ class Distribution(eqx.Module):
 
 
 class Categorical(Distribution):
-    """`size` independent choices, each among the options that are legal for it."""
+    """`size` independent categorical distributions, each over its legal options."""
 
     discrete: ClassVar[bool] = True
 
@@ -85,13 +85,11 @@ class Categorical(Distribution):
         return jax.nn.log_softmax(jnp.where(self.legal, self.logits, MASKED_LOGIT))
 
     def sample(self, noise: Array) -> Array:
-        """By Gumbel's trick."""
-        return self._best(
-            self.logits - jnp.log(-jnp.log(noise)).reshape(*noise.shape[:-1], self.size, -1)
-        )
+        negative_gumbel = jnp.log(-jnp.log(noise)).reshape(*noise.shape[:-1], self.size, -1)
+        return self._legal_argmax(self.logits - negative_gumbel)
 
     def mode(self) -> Array:
-        return self._best(self.logits)
+        return self._legal_argmax(self.logits)
 
     @property
     def probabilities(self) -> Float[Array, "*B size options"]:
@@ -101,8 +99,8 @@ class Categorical(Distribution):
     def legal_counts(self) -> Array:
         return self.legal.sum(-1)
 
-    def _best(self, scores: Array) -> Array:
-        # Not by MASKED_LOGIT, because diverged logits can fall below any finite filling.
+    def _legal_argmax(self, scores: Array) -> Array:
+        # MASKED_LOGIT would not do here: diverged logits can fall below any finite value.
         return jnp.where(self.legal, scores, -jnp.inf).argmax(-1).astype(jnp.float32)
 
     def log_prob(self, action: Array) -> Array:
@@ -119,7 +117,7 @@ class Categorical(Distribution):
 
 
 class Bernoulli(Distribution):
-    """Independent bits. One that is not legal is always 0."""
+    """Independent binary elements. A masked element is always 0."""
 
     discrete: ClassVar[bool] = True
 
@@ -131,10 +129,6 @@ class Bernoulli(Distribution):
     @property
     def size(self) -> int:
         return self.logits.shape[-1]
-
-    @property
-    def noise_size(self) -> int:
-        return self.size
 
     @property
     def probabilities(self) -> Float[Array, "*B size 2"]:
@@ -151,7 +145,7 @@ class Bernoulli(Distribution):
         return (self.logits > 0).astype(jnp.float32)
 
     def log_prob(self, action: Array) -> Array:
-        """Linear in `action`, so for probabilities it is the expected log-probability."""
+        """Return the log-probability, or its expectation if `action` holds probabilities."""
         on, off = jax.nn.log_sigmoid(self.logits), jax.nn.log_sigmoid(-self.logits)
         return (action * on + (1 - action) * off).sum(-1)
 
@@ -163,7 +157,7 @@ class Bernoulli(Distribution):
 
 
 class Gaussian(Distribution):
-    """Independent normals. The environment gets a sample clipped; the learner, the sample whole."""
+    """A diagonal Gaussian. Samples are clipped for the environment, but not for the learner."""
 
     mean: Float[Array, "*B size"]
     log_std: Float[Array, "*B size"]
@@ -196,7 +190,7 @@ class Gaussian(Distribution):
 
 
 def _log_tanh_slope(x: Array) -> Array:
-    """log(1 - tanh(x)^2), in a form that does not round to log(0)."""
+    """Compute log(1 - tanh(x)^2) in a form that does not round to log(0)."""
     return 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))
 
 
@@ -220,17 +214,17 @@ class SquashedGaussian(Distribution):
         return jnp.tanh(self.inner.mean)
 
     def log_prob(self, action: Array) -> Array:
-        return self._log_prob_from(jnp.arctanh(action.clip(-_EDGE, _EDGE)))
+        return self._log_prob_pre_tanh(jnp.arctanh(action.clip(-_EDGE, _EDGE)))
 
     def sample_log_prob(self, noise: Array) -> Array:
-        """`log_prob(sample(noise))`, but exact, with its gradient, where the tanh saturates."""
-        return self._log_prob_from(self.inner.sample(noise))
+        """Compute `log_prob(sample(noise))`, with an exact value and gradient if tanh saturates."""
+        return self._log_prob_pre_tanh(self.inner.sample(noise))
 
-    def _log_prob_from(self, x: Array) -> Array:
+    def _log_prob_pre_tanh(self, x: Array) -> Array:
         return self.inner.log_prob(x) - _log_tanh_slope(x).sum(-1)
 
     def entropy(self) -> Array:
-        """There is no closed form, so the expected slope is found by Gauss-Hermite quadrature."""
+        """Approximate the entropy, which has no closed form, by Gauss-Hermite quadrature."""
         nodes, weights = np.polynomial.hermite_e.hermegauss(16)
         x = self.inner.mean[..., None] + jnp.exp(self.inner.log_std)[..., None] * nodes
         return self.inner.entropy() + (_log_tanh_slope(x) * weights / weights.sum()).sum((-2, -1))
@@ -240,7 +234,7 @@ class SquashedGaussian(Distribution):
 
 
 class Beta(Distribution):
-    """Independent Beta distributions, stretched to -1..1. Both parameters are at least 1."""
+    """Independent Beta distributions, rescaled to -1..1. Both parameters are at least 1."""
 
     _PROPOSALS: ClassVar[int] = 4
 
@@ -256,15 +250,15 @@ class Beta(Distribution):
         return 2 * self._PROPOSALS * 3 * self.size
 
     def sample(self, noise: Array) -> Array:
-        for_alpha, for_beta = jnp.split(noise, 2, axis=-1)
-        a, b = self._gamma(self.alpha, for_alpha), self._gamma(self.beta, for_beta)
+        alpha_noise, beta_noise = jnp.split(noise, 2, axis=-1)
+        a, b = self._gamma(self.alpha, alpha_noise), self._gamma(self.beta, beta_noise)
         return (a - b) / (a + b)
 
     def _gamma(self, shape: Array, noise: Array) -> Array:
-        """Marsaglia and Tsang's (2000) rejection method, with a fixed number of proposals.
+        """Sample a Gamma distribution by Marsaglia and Tsang's (2000) rejection method.
 
-        Each is accepted with probability above 0.95, so fewer than one draw in 100,000 is left
-        with the fallback, which lies between the mode and the mean.
+        The number of proposals is fixed. Each is accepted with probability above 0.95, so fewer
+        than one draw in 100,000 gets the fallback value, which lies between the mode and the mean.
         """
         d = shape - 1 / 3
         sample = d
@@ -298,7 +292,7 @@ class Beta(Distribution):
 
 
 class Uniform(Distribution):
-    """Numbers spread evenly over -1..1, or with `bins` over that many evenly spaced values."""
+    """The uniform distribution over -1..1, or over `bins` evenly spaced values in that range."""
 
     zeros: Float[Array, "*B size"]
     bins: int | None = eqx.field(static=True)
@@ -306,10 +300,6 @@ class Uniform(Distribution):
     @property
     def size(self) -> int:
         return self.zeros.shape[-1]
-
-    @property
-    def noise_size(self) -> int:
-        return self.size
 
     def sample(self, noise: Array) -> Array:
         if self.bins:
@@ -330,7 +320,7 @@ class Uniform(Distribution):
 
 
 class Deterministic(Distribution):
-    """One action, with no randomness."""
+    """The distribution that always gives one action."""
 
     action: Float[Array, "*B size"]
 

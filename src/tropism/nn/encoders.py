@@ -1,4 +1,4 @@
-"""From the normalised fields of observations to one vector for each."""
+"""Encoders, which turn an observation's normalised fields into one vector."""
 
 from typing import Any
 
@@ -14,10 +14,9 @@ from tropism.spaces.space import MASK_KEY, Space
 
 
 def missing_flags(space: Space, inputs: dict[str, Array]) -> list[Float[Array, "B size"]]:
-    """The flags of missing readings, which follow the output of every encoder."""
-    return [
-        inputs[name].reshape(-1, leaf.size) for name, leaf in missing_flag_fields(space).items()
-    ]
+    """Return the missing-value flags, which every encoder appends to its output."""
+    fields = missing_flag_fields(space)
+    return [inputs[name].reshape(-1, leaf.size) for name, leaf in fields.items()]
 
 
 class Encoder(eqx.Module):
@@ -45,24 +44,24 @@ class Encoder(eqx.Module):
 
 
 class FlattenEncoder(eqx.Module):
-    """For a tree: the fields side by side as they are, so that each input has a name.
+    """A tree's encoder, which concatenates the fields unchanged so that each input has a name.
 
-    An action mask among them is left out. It applies at the leaves, and would crowd the rules.
+    An action mask among them is left out: it applies at the leaves, and would clutter the rules.
     """
 
     space: Space = eqx.field(static=True)
 
     @property
     def leaves(self) -> list[Leaf]:
-        kept = [x for x in self.space.leaves if x.name.split(".")[:2] != ["observation", MASK_KEY]]
-        return kept or list(self.space.leaves)
+        rest = [x for x in self.space.leaves if x.name.split(".")[:2] != ["observation", MASK_KEY]]
+        return rest or list(self.space.leaves)
 
     @property
     def widths(self) -> list[int]:
-        """How many inputs each element makes: one, or for a choice one for each option."""
-        each = (network_for(leaf).input_sizes for leaf in self.leaves)
+        """The number of inputs for each element: one, or one per option if it is discrete."""
+        by_leaf = (network_for(leaf).input_sizes for leaf in self.leaves)
         flag_count = sum(leaf.size for leaf in missing_flag_fields(self.space).values())
-        return [int(width) for widths in each for width in widths] + [1] * flag_count
+        return [int(width) for widths in by_leaf for width in widths] + [1] * flag_count
 
     def __call__(self, inputs: dict[str, Array], key: PRNGKeyArray | None = None) -> Array:
         fields = (inputs[leaf.name] for leaf in self.leaves)

@@ -1,4 +1,4 @@
-"""What a normaliser's statistics show to be wrong with the fields, as messages for the user."""
+"""Warnings about observation fields, derived from a normaliser's statistics."""
 
 import jax
 import numpy as np
@@ -7,31 +7,32 @@ from tropism.core.types import HostArray
 from tropism.nn.normalization import FieldStatistics, Normalizer
 from tropism.spaces.leaf import Leaf
 
-_WILD, _COMMON = 100, 0.01
-"""Outliers are reported if one is this many deviations out, or if they are this common."""
-_NAMED = 6
+_OUTLIER_DISTANCE, _OUTLIER_SHARE = 100, 0.01
+"""Outliers are reported from this many deviations out, or a tenth of that above this share."""
+_MAX_NAMES = 6
 
 
 def outlying_fields(normalizer: Normalizer) -> dict[str, str]:
-    """A message for each field that has had readings far from all its others."""
+    """Return a warning for each field that has had values far from all its others."""
     messages = {}
-    for leaf, (moments, scaling) in _statistics(normalizer):
+    for leaf, (moments, scaling) in _field_statistics(normalizer):
         below, above = moments.least - moments.lowest, moments.highest - moments.most
         distance = np.maximum(below, above) / scaling.scale
         share = 1 - moments.count / np.maximum(moments.seen, 1)
-        odd = (distance > _WILD) | ((distance > _WILD / 10) & (share > _COMMON))
-        if not odd.any():
+        limit = np.where(share > _OUTLIER_SHARE, _OUTLIER_DISTANCE / 10, _OUTLIER_DISTANCE)
+        outlying = distance > limit
+        if not outlying.any():
             continue
-        at = np.unravel_index(np.where(odd, distance, 0).argmax(), leaf.shape)
-        origin = float(scaling.origin[at])
-        end = moments.lowest[at] if below[at] > above[at] else moments.highest[at]
-        value = origin + float(end)
+        i = np.unravel_index(np.where(outlying, distance, 0).argmax(), leaf.shape)
+        origin = float(scaling.origin[i])
+        extreme = moments.lowest[i] if below[i] > above[i] else moments.highest[i]
+        value = origin + float(extreme)
         value = float(f"{value:.6g}") if abs(value) > 1e-6 * abs(origin) else 0.0
-        digits = 10 if abs(origin) > 1e3 * scaling.scale[at] else 4
-        least, most = (f"{origin + float(x[at]):.{digits}g}" for x in (moments.least, moments.most))
+        digits = 10 if abs(origin) > 1e3 * scaling.scale[i] else 4
+        least, most = (f"{origin + float(x[i]):.{digits}g}" for x in (moments.least, moments.most))
         path = leaf.name.partition(".")[2] or leaf.name
         messages[leaf.name] = (
-            f"{named_elements(leaf, odd)} has had readings as far out as {value:g}, where the "
+            f"{named_elements(leaf, outlying)} has had readings as far out as {value:g}, where the "
             f"others lie from {least} to {most}. They are left out of its statistics, and the "
             'policy sees them as very high or low. If a code means "no reading", declare it, as in '
             f"Network(missing={{{path!r}: {value:g}}}). Otherwise check the sensor."
@@ -40,14 +41,14 @@ def outlying_fields(normalizer: Normalizer) -> dict[str, str]:
 
 
 def drifting_fields(normalizer: Normalizer, earlier: Normalizer) -> dict[str, str]:
-    """A message for each field whose range has grown in step with the number of its readings."""
+    """Return a warning for each field whose range grows in proportion to its number of values."""
     messages = {}
-    pairs = zip(_statistics(normalizer), _statistics(earlier), strict=True)
-    for (leaf, (now, _)), (_, (then, _)) in pairs:
-        steps = now.count / np.maximum(then.count, 1)
-        growth = (now.most - now.least) / np.maximum(then.most - then.least, 1e-30)
-        even = abs(now.std / np.maximum(now.most - now.least, 1e-30) - 12**-0.5) < 0.01
-        drifts = np.asarray(even & (steps > 1.5) & (abs(growth / steps - 1) < 0.1))
+    pairs = zip(_field_statistics(normalizer), _field_statistics(earlier), strict=True)
+    for (leaf, (now, _)), (_, (past, _)) in pairs:
+        ratio = now.count / np.maximum(past.count, 1)
+        growth = (now.most - now.least) / np.maximum(past.most - past.least, 1e-30)
+        uniform = abs(now.std / np.maximum(now.most - now.least, 1e-30) - 12**-0.5) < 0.01
+        drifts = np.asarray(uniform & (ratio > 1.5) & (abs(growth / ratio - 1) < 0.1))
         if drifts.any():
             messages[f"drift of {leaf.name}"] = (
                 f"{named_elements(leaf, drifts)} grows or falls steadily across episodes, as a "
@@ -58,24 +59,24 @@ def drifting_fields(normalizer: Normalizer, earlier: Normalizer) -> dict[str, st
 
 
 def constant_fields(normalizer: Normalizer) -> list[str]:
-    """The names of the numbers that have never varied, and so have no influence."""
+    """Return the names of continuous elements that have never varied, and so have no influence."""
     return [
         named_elements(leaf, constant)
-        for leaf, (_, scaling) in _statistics(normalizer)
+        for leaf, (_, scaling) in _field_statistics(normalizer)
         if (constant := scaling.lower == scaling.upper).any()
     ]
 
 
-def _statistics(normalizer: Normalizer) -> list[tuple[Leaf, FieldStatistics]]:
+def _field_statistics(normalizer: Normalizer) -> list[tuple[Leaf, FieldStatistics]]:
     normalizer = jax.device_get(normalizer)
     leaves = [leaf for leaf in normalizer.space.leaves if leaf.image_axis is None]
     return [(leaf, x) for leaf in leaves if (x := normalizer.statistics(leaf)) is not None]
 
 
-def named_elements(leaf: Leaf, which: HostArray) -> str:
-    """The field's name if all its elements are meant, and else the first few by their index."""
-    if which.all():
+def named_elements(leaf: Leaf, selected: HostArray) -> str:
+    """Return the field's name if all elements are selected, or else the first few with indices."""
+    if selected.all():
         return leaf.name
-    names = [f"{leaf.name}{index}" for index in np.argwhere(which).tolist()]
-    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + more
+    names = [f"{leaf.name}{index}" for index in np.argwhere(selected).tolist()]
+    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
+    return ", ".join(names[:_MAX_NAMES]) + more

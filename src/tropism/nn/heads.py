@@ -39,7 +39,7 @@ class Head(eqx.Module):
 
     @property
     def output_slices(self) -> tuple[slice, ...]:
-        """The outputs that belong to each leaf of the action."""
+        """The slice of the last layer's outputs that belongs to each leaf of the action."""
         raise NotImplementedError
 
     def with_std(self, std: Float[AnyArray, " action"]) -> Self:
@@ -89,7 +89,7 @@ class ProductHead(Head):
     can initialise the normaliser and still be exactly on-policy.
 
     A Gaussian's standard deviation is a parameter that starts at `std`, or an output if `std` is
-    None. With `mixes`, a tree in place of the layer gives a mixture over its leaves.
+    None. With `mixes`, a tree as the last layer gives a mixture over its leaves.
     """
 
     output: Dense | Tree
@@ -135,14 +135,14 @@ class ProductHead(Head):
         return Mixture(weights, tree.reached(features), self.given(outputs, mask))
 
     def given(self, outputs: Array, mask: Array) -> Product:
-        pieces, found = self.output_slices, []
+        pieces, parts = self.output_slices, []
         for group in groups_of(self.actions):
             legal, log_std = group.mask(self.actions, mask), None
             x = group.take(outputs, pieces, self._parameter_count(group.leaf))
             if group.leaf.name in self.log_std:
                 log_std = jnp.concatenate([self.log_std[leaf.name] for leaf in group.members])
-            found.append(network_for(group.leaf).distribution(x, legal, self.family, log_std))
-        return Product(tuple(found), self.actions)
+            parts.append(network_for(group.leaf).distribution(x, legal, self.family, log_std))
+        return Product(tuple(parts), self.actions)
 
     def with_std(self, std: AnyArray) -> Self:
         parts = zip(self.actions.leaves, self.actions.slices, strict=True)

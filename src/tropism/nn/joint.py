@@ -15,11 +15,11 @@ from tropism.spaces.groups import Group, groups_of, in_action_order, most_option
 from tropism.spaces.space import ActionSpace
 
 _TINY = 1e-12
-"""Its square must be a float32 too, for the second derivatives that TRPO takes."""
+"""Added before a logarithm. Its square must fit a float32 too, for TRPO's second derivatives."""
 
 
 class Product(Distribution):
-    """The leaves of an action are independent. Each group of like leaves is one distribution."""
+    """Independent distributions over an action's leaves, one for each group of similar leaves."""
 
     groups: tuple[Distribution, ...]
     actions: ActionSpace = eqx.field(static=True)
@@ -31,12 +31,12 @@ class Product(Distribution):
     @property
     def parts(self) -> tuple[Distribution, ...]:
         """A distribution for each leaf. With many leaves, `groups` compiles much faster."""
-        found = {}
-        for group, whole in self._pairs:
-            for place, (leaf, piece) in zip(group.places, group.pieces, strict=True):
-                columns = [slice(most_options(leaf))] if isinstance(whole, Categorical) else []
-                found[place] = jax.tree.map(operator.itemgetter((..., piece, *columns)), whole)
-        return tuple(found[place] for place in range(len(found)))
+        parts = {}
+        for group, dist in self._pairs:
+            for i, (leaf, piece) in zip(group.places, group.pieces, strict=True):
+                columns = [slice(most_options(leaf))] if isinstance(dist, Categorical) else []
+                parts[i] = jax.tree.map(operator.itemgetter((..., piece, *columns)), dist)
+        return tuple(parts[i] for i in range(len(parts)))
 
     def probabilities_by_leaf(self) -> dict[str, Array]:
         parts: Any = zip(self.actions.leaves, self.parts, strict=True)
@@ -48,11 +48,11 @@ class Product(Distribution):
 
     @property
     def _noise_sizes(self) -> list[int]:
-        """Each leaf takes the noise that it would take alone, so the groups change no sample."""
+        """The noise size of each leaf on its own, so that grouping does not change the samples."""
         sizes = [leaf.size * most_options(leaf) for leaf in self.actions.leaves]
-        for group, whole in self._pairs:
-            for place in () if isinstance(whole, Categorical) else group.places:
-                sizes[place] *= whole.noise_size // whole.size
+        for group, dist in self._pairs:
+            for place in () if isinstance(dist, Categorical) else group.places:
+                sizes[place] *= dist.noise_size // dist.size
         return sizes
 
     @property
@@ -61,54 +61,54 @@ class Product(Distribution):
 
     def split_noise(self, noise: Array) -> list[Array]:
         """Return the noise from which each of the `groups` draws its share of a sample."""
-        pieces, found = consecutive(self._noise_sizes), []
-        for group, whole in self._pairs:
-            if isinstance(whole, Categorical):
-                # An option that only pads is illegal, so it may repeat another's noise.
+        pieces, noises = consecutive(self._noise_sizes), []
+        for group, dist in self._pairs:
+            if isinstance(dist, Categorical):
+                # A padding option is illegal, so it may reuse another option's noise.
                 options = np.arange(most_options(group.leaf))
                 tables = [
                     index.reshape(leaf.size, -1).take(options, 1, mode="clip")
                     for leaf, index in zip(group.members, group.indices(pieces), strict=True)
                 ]
-                found.append(take(noise, np.concatenate(tables).ravel()))
+                noises.append(take(noise, np.concatenate(tables).ravel()))
             else:
-                found.append(group.take(noise, pieces, whole.noise_size // whole.size))
-        return found
+                noises.append(group.take(noise, pieces, dist.noise_size // dist.size))
+        return noises
 
     def sample(self, noise: Array) -> Array:
         pieces = zip(self.groups, self.split_noise(noise), strict=True)
-        return in_action_order(self.actions, [whole.sample(own) for whole, own in pieces])
+        return in_action_order(self.actions, [dist.sample(part) for dist, part in pieces])
 
     def mode(self) -> Array:
-        return in_action_order(self.actions, [whole.mode() for whole in self.groups])
+        return in_action_order(self.actions, [dist.mode() for dist in self.groups])
 
     def log_prob(self, action: Array) -> Array:
         slices = self.actions.slices
-        return _total([whole.log_prob(group.take(action, slices)) for group, whole in self._pairs])
+        return _sum([dist.log_prob(group.take(action, slices)) for group, dist in self._pairs])
 
     def entropy(self) -> Array:
-        return _total([whole.entropy() for whole in self.groups])
+        return _sum([dist.entropy() for dist in self.groups])
 
     def kl(self, other: Self) -> Array:
-        return _total([a.kl(b) for a, b in zip(self.groups, other.groups, strict=True)])
+        return _sum([a.kl(b) for a, b in zip(self.groups, other.groups, strict=True)])
 
 
-def _total(terms: list[Array]) -> Array:
+def _sum(terms: list[Array]) -> Array:
     return sum(terms[1:], terms[0])
 
 
 class Mixture(Distribution):
-    """Its entropy and divergence have no closed form, so those of the leaves stand in.
+    """A mixture over a tree's leaves. Bounds replace its entropy and KL, which are intractable.
 
-    The entropy is the leaves' mean, which is a lower bound, and does not reward blurred gates. The
-    divergence is that of the pair of leaf and action, which is an upper bound.
+    The entropy is the weighted mean over leaves: a lower bound, which does not reward uncertain
+    gates. The KL divergence is that of the joint distribution of leaf and action: an upper bound.
     """
 
     weights: Float[Array, "*B leaves"]
     best: Float[Array, "*B leaves"]
-    """1 at the leaf that a deterministic policy follows, and 0 at the others."""
+    """A one-hot vector for the leaf that a deterministic policy follows."""
     leaves: Product
-    """With the leaves as its last batch axis."""
+    """The distributions of the tree's leaves, which are its last batch axis."""
 
     @property
     def size(self) -> int:
@@ -119,10 +119,10 @@ class Mixture(Distribution):
         return 1 + self.leaves.noise_size
 
     def probabilities_by_leaf(self) -> dict[str, Array]:
-        found = self.leaves.probabilities_by_leaf().items()
-        return {k: (self.weights[..., None, None] * x).sum(-3) for k, x in found}
+        tables = self.leaves.probabilities_by_leaf().items()
+        return {k: (self.weights[..., None, None] * x).sum(-3) for k, x in tables}
 
-    def _at(self, leaf: Array) -> Product:
+    def _select_leaf(self, leaf: Array) -> Product:
         def pick(x: Array) -> Array:
             chosen = leaf.reshape(leaf.shape + (1,) * (x.ndim - leaf.ndim))
             return (x * chosen).sum(leaf.ndim - 1).astype(x.dtype)
@@ -130,14 +130,14 @@ class Mixture(Distribution):
         return jax.tree.map(pick, self.leaves)
 
     def sample(self, noise: Array) -> Array:
-        """By the inverse of the leaves' cumulative weights, which never yields a weight of 0."""
+        # Inverse transform sampling, which never picks a leaf of weight 0.
         total = self.weights.cumsum(-1)
         passed = (total >= noise[..., :1] * total[..., -1:]) & (self.weights > 0)
         leaf = jax.nn.one_hot(passed.argmax(-1), passed.shape[-1], dtype=jnp.float32)
-        return self._at(leaf).sample(noise[..., 1:])
+        return self._select_leaf(leaf).sample(noise[..., 1:])
 
     def mode(self) -> Array:
-        return self._at(self.best).mode()
+        return self._select_leaf(self.best).mode()
 
     def log_prob(self, action: Array) -> Array:
         joint = jnp.log(self.weights + _TINY) + self.leaves.log_prob(action[..., None, :])

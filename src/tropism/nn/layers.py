@@ -1,4 +1,4 @@
-"""Plain layers. Each works on the last axis, and earlier axes are a batch."""
+"""Basic layers. Each works on the last axis, and earlier axes are a batch."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -33,23 +33,22 @@ def random_weights(key: PRNGKeyArray, shape: tuple[int, ...], std: float) -> Arr
 
 
 @jax.custom_jvp
-def product(x: Float[Array, "rows inputs"], weight: Float[Array, "inputs outputs"]) -> Array:
+def product(x: Float[Array, "B inputs"], weight: Float[Array, "inputs outputs"]) -> Array:
+    """Compute `x @ weight`, with the faster weight gradient of `weight_tangent`."""
     return x @ weight
 
 
 @product.defjvp
-def _product_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
+def _product_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
     (x, weight), (dx, dweight) = primals, tangents
     return x @ weight, dx @ weight + weight_tangent(x, dweight)
 
 
-def weight_tangent(x: Float[Array, "rows inputs"], dweight: Array) -> Array:
-    """`x @ dweight`, such that the weight's gradient is a product with a real transpose.
+def weight_tangent(x: Float[Array, "B inputs"], dweight: Array) -> Array:
+    """Compute `x @ dweight` so that the weight's gradient uses a materialised transpose.
 
-    XLA would fold that into the product, which then misses its fastest CPU kernel. Of the layer's
-    inputs and outputs, the fewer are transposed.
+    XLA would otherwise fold the transpose into the product, which then misses its fastest CPU
+    kernel. The smaller of the layer's input and output is transposed.
     """
     inputs, outputs = dweight.shape
     if inputs < outputs:
@@ -58,7 +57,7 @@ def weight_tangent(x: Float[Array, "rows inputs"], dweight: Array) -> Array:
 
 
 def transposed(x: Array) -> Array:
-    """In memory too, and so is its gradient."""
+    """Transpose `x` and its gradient by copying, behind barriers that stop XLA from fusing it."""
     return jax.lax.optimization_barrier(jax.lax.optimization_barrier(x).T)
 
 
@@ -68,13 +67,13 @@ class Dense(eqx.Module):
 
     def __init__(self, inputs: int, outputs: int, *, gain: float, key: PRNGKeyArray) -> None:
         # The variance of an orthogonal matrix's entries, without the cost of compiling a QR.
-        drawn = random_weights(key, (inputs + 1, outputs), gain / math.sqrt(max(inputs, outputs)))
-        # A random bias, or a constant observation would normalise to features that stay at zero.
-        self.weight, self.bias = drawn[:-1], drawn[inputs]
+        values = random_weights(key, (inputs + 1, outputs), gain / math.sqrt(max(inputs, outputs)))
+        # The bias is random too, or the features of a constant observation would stay at zero.
+        self.weight, self.bias = values[:-1], values[inputs]
 
     def __call__(self, x: Float[Array, "*B inputs"]) -> Float[Array, "*B outputs"]:
-        rows = product(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), self.weight) + self.bias
-        return rows.reshape(*x.shape[:-1], len(self.bias))
+        y = product(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), self.weight) + self.bias
+        return y.reshape(*x.shape[:-1], len(self.bias))
 
 
 class LayerNorm(eqx.Module):
@@ -118,6 +117,6 @@ class MLP(eqx.Module):
             x = layer(x)
             x = ACTIVATIONS[self.activation](self.norms[i](x) if self.norms else x)
             if self.dropout and key is not None:
-                kept = randomness.uniform(randomness.fold(key, i), x.shape) > self.dropout
-                x = jnp.where(kept, x / (1 - self.dropout), 0.0)
+                keep = randomness.uniform(randomness.fold(key, i), x.shape) > self.dropout
+                x = jnp.where(keep, x / (1 - self.dropout), 0.0)
         return x

@@ -29,13 +29,13 @@ class LeafNetwork:
     """The parts of a network that depend on the kind of a leaf. It holds no parameters.
 
     A leaf that is only observed needs the members up to `relaxed_input`, and one that is only
-    acted needs those after it. A learned model needs both, since it predicts observations.
+    in actions needs those after it. A learned model needs both, since it predicts observations.
     """
 
     fixed_scale = 1.0
-    """What `to_input` divides a value by if it has no `scaling`."""
+    """The divisor that `to_input` applies to a value that has no `scaling`."""
     encoder: Callable[[Any, PRNGKeyArray], Any] | None = None
-    """Makes a module for the inputs, from the leaf and a key. Without it they are flattened."""
+    """A function from the leaf and a key to an encoder. Without one, the inputs are flattened."""
 
     def __init__(self, leaf: Any) -> None:
         self.leaf = leaf
@@ -67,7 +67,7 @@ class LeafNetwork:
         return self.distribution(jnp.zeros(mask.shape, jnp.float32), mask, "", None)
 
     def prior_outputs(self, actions: HostArray) -> HostArray | None:
-        """Return logits halfway between the frequencies in `actions` and uniform, if it has any."""
+        """Return logits halfway between the frequencies in `actions` and uniform, if discrete."""
         return None
 
     def legal_options(self, mask: Array, bins: int | None) -> Bool[Array, "*B elements options"]:
@@ -82,7 +82,7 @@ class LeafNetwork:
 
 
 class BoxNetwork(LeafNetwork):
-    """Reads standardised numbers or images, and outputs a Gaussian or a Beta distribution."""
+    """Reads standardised values or images, and outputs a Gaussian or a Beta distribution."""
 
     def __init__(self, leaf: BoxLeaf) -> None:
         super().__init__(leaf)
@@ -154,7 +154,7 @@ class DiscreteNetwork(LeafNetwork):
 
 
 class BinaryNetwork(LeafNetwork):
-    """Reads zeros and ones, and outputs a Bernoulli distribution for each bit."""
+    """Reads zeros and ones, and outputs a Bernoulli distribution for each element."""
 
     def relaxed_input(self, distribution: Any, sample: Array) -> tuple[Array, Array]:
         return distribution.probabilities[..., 1], sample

@@ -1,4 +1,4 @@
-"""The network: its settings, and the module that they build."""
+"""The settings of a network, and the backbone that is built from them."""
 
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
@@ -35,8 +35,8 @@ class Network(Settings, static=True, kw_only=False):
         hidden: The sizes of the torso's layers.
         activation: `tanh`, `relu`, `sigmoid`, `elu`, `selu`, `gelu`, `silu` (or `swish`), `mish`,
             `softplus` or `leaky_relu`.
-        recurrent: `"lstm"` or `"gru"` gives the network a memory, for problems with hidden state.
-        recurrent_size: The number of units in the memory.
+        recurrent: `"lstm"` or `"gru"` adds a recurrent layer, for problems with hidden state.
+        recurrent_size: The number of units in the recurrent layer.
         layer_norm: Normalise each layer of the torso before its activation.
         dropout: The share of the torso's units to drop in `fit` and while a critic is fitted. It is
             off for acting, for targets and for likelihood ratios.
@@ -44,7 +44,7 @@ class Network(Settings, static=True, kw_only=False):
             `(observation_space, *, key)` that builds one.
         torso: Your own Equinox module from a vector to a vector, or a function
             `(input_size, *, key)` that builds one.
-        missing: By the path of a field or of a group, the number that stands for "no reading", or
+        missing: By the path of a field or of a group, the number that marks a missing value, or
             None if only NaN does. The network then sees a flag and a neutral value.
     """
 
@@ -63,23 +63,23 @@ class Network(Settings, static=True, kw_only=False):
         return self
 
     def amended(self, changes: Mapping[str, Any]) -> Any:
-        """A `depth` makes it a tree."""
+        """Apply changes to the settings. The result is a `SoftTree` if they include `depth`."""
         changed = super().amended(changes)
         return SoftTree(**changed) if "depth" in changed else changed
 
 
 class SoftTree(Network, static=True):
-    """A soft decision tree (Frosst and Hinton 2017), wherever a `Network` can stand.
+    """A soft decision tree (Frosst and Hinton 2017), usable wherever a `Network` is.
 
-    Its gates weigh the observation itself. The settings that it shares with `Network` describe an
-    algorithm's critic, which is no tree.
+    Its gates are linear in the observation. The settings that it shares with `Network` describe an
+    algorithm's critic, which is not a tree.
 
     Attributes:
-        depth: The most gates on a path, up to 12.
-        linear_leaves: Each leaf holds a linear model, in the place of a constant.
-        max_leaves: The most leaves that can be reached.
+        depth: The maximum number of gates on a path, up to 12.
+        linear_leaves: Each leaf holds a linear model, instead of a constant.
+        max_leaves: The maximum number of leaves that can be reached.
         sparsity: In `fit` and `distill`, the penalty on a gate's number of terms. Try 0.02.
-        balance: In `fit` and `distill`, the penalty on a gate that sends most traffic one way.
+        balance: In `fit` and `distill`, the penalty on a gate that sends most inputs one way.
     """
 
     depth: Annotated[int, pydantic.Field(ge=1, le=12)]
@@ -91,8 +91,8 @@ class SoftTree(Network, static=True):
     def __post_init__(self) -> None:
         if self.recurrent:
             raise TropismError(
-                "A tree has no memory, since rules over one would explain nothing. Leave recurrent "
-                "out, and put what the tree must know into the observation."
+                "A tree cannot be recurrent, since rules over its memory would explain nothing. "
+                "Leave recurrent out, and put what the tree needs into the observation."
             )
 
     @property
@@ -101,7 +101,7 @@ class SoftTree(Network, static=True):
 
 
 def last_layer(settings: Network, dense: Dense, key: PRNGKeyArray) -> Dense | Tree:
-    """The layer itself, or if the settings ask for one, a tree of the same inputs and outputs."""
+    """Return `dense`, or for `SoftTree` settings a tree with the same inputs and outputs."""
     if not isinstance(settings, SoftTree):
         return dense
     inputs, outputs = dense.weight.shape
@@ -109,15 +109,13 @@ def last_layer(settings: Network, dense: Dense, key: PRNGKeyArray) -> Dense | Tr
     return Tree.initial(inputs, outputs, *shape, key)
 
 
-def reset_carry(
-    carry: Float[Array, "*B carry"], first: Bool[Array, "*B"]
-) -> Float[Array, "*B carry"]:
-    """The rule that acting and training share: an episode's first step starts from zeros."""
+def reset_carry(carry: Float[Array, "*B carry"], first: Bool[Array, "*B"]) -> Array:
+    """Zero the carry at an episode's first step, as both acting and training must."""
     return jnp.where(first[..., None], 0.0, carry)
 
 
 def build_torso(settings: Network, inputs: int, key: PRNGKeyArray) -> tuple[MLP | UserModule, int]:
-    """A torso, and the size of its output."""
+    """Build a torso, and return it with the size of its output."""
     torso: MLP | UserModule
     if settings.torso is None:
         torso = MLP(
@@ -133,10 +131,10 @@ def build_torso(settings: Network, inputs: int, key: PRNGKeyArray) -> tuple[MLP 
 
 
 class Backbone(eqx.Module):
-    """`(carry, inputs) -> (carry, features)`. Without a memory the carry is empty.
+    """An encoder, an optional recurrent cell and a torso: `(carry, inputs) -> (carry, features)`.
 
-    The torso reads the encoded observation and the memory's output side by side, so a memory adds
-    to what the network can see, and is no bottleneck for what it sees already.
+    Without a cell the carry is empty. The torso reads the encoded observation concatenated with the
+    cell's output, so the cell is not a bottleneck for the current observation.
     """
 
     encoder: Encoder | FlattenEncoder | UserModule
@@ -145,7 +143,7 @@ class Backbone(eqx.Module):
     size: int = eqx.field(static=True)
 
     def __init__(self, settings: Network, space: Space, key: PRNGKeyArray) -> None:
-        encoder_key, memory_key, torso_key = randomness.split(key, 3)
+        encoder_key, cell_key, torso_key = randomness.split(key, 3)
         if isinstance(settings, SoftTree):  # The tree itself is the last layer.
             self.encoder, settings = FlattenEncoder(space), Network(hidden=())
         elif settings.encoder is None:
@@ -157,7 +155,7 @@ class Backbone(eqx.Module):
 
         self.memory = None
         if settings.recurrent:
-            self.memory = CELLS[settings.recurrent](size, settings.recurrent_size, memory_key)
+            self.memory = CELLS[settings.recurrent](size, settings.recurrent_size, cell_key)
             size += settings.recurrent_size
 
         self.torso, self.size = build_torso(settings, size, torso_key)
@@ -167,17 +165,17 @@ class Backbone(eqx.Module):
         return 0 if self.memory is None else self.memory.carry_size
 
     def __call__(self, carry: Float[Array, "B carry"], inputs: Inputs) -> tuple[Array, Array]:
-        """One step."""
+        """Run one step, and return the next carry and the features."""
         x = self.encoder(inputs)
         if self.memory is not None:
-            carry, recalled = self.memory(carry, x)
-            x = jnp.concatenate([x, recalled], -1)
+            carry, cell_output = self.memory(carry, x)
+            x = jnp.concatenate([x, cell_output], -1)
         return carry, self.torso(x)
 
-    def unroll_episodes(self, normalizer: Normalizer, rows: Trajectory) -> Float[Array, "T B size"]:
-        """The features of rows whose columns each start an episode."""
-        carry = jnp.zeros((rows.valid.shape[1], self.carry_size), jnp.float32)
-        return self.unroll(carry, normalizer(rows.observation), rows.first, rows.valid)[1]
+    def unroll_episodes(self, normalizer: Normalizer, steps: Trajectory) -> Array:
+        """Return the `[T, B, size]` features of a batch whose columns each start an episode."""
+        carry = jnp.zeros((steps.valid.shape[1], self.carry_size), jnp.float32)
+        return self.unroll(carry, normalizer(steps.observation), steps.first, steps.valid)[1]
 
     def unroll(
         self,
@@ -187,16 +185,16 @@ class Backbone(eqx.Module):
         valid: Bool[Array, "T B"],
         key: PRNGKeyArray | None = None,
     ) -> tuple[Float[Array, "T B carry"], Float[Array, "T B size"]]:
-        """The carry after each step, and the features, for `[T, B]` inputs.
+        """Return the carry after each step, and the features, for `[T, B]` inputs.
 
-        The carry is reset at `first` rows and held over padding. A key turns dropout on. Only the
-        memory is scanned; the encoder and the torso take all rows at once.
+        The carry is reset at `first` steps and unchanged over padding. A key turns dropout on. Only
+        the recurrent cell is scanned; the encoder and the torso take all steps at once.
         """
-        rows = first.shape
+        shape = first.shape
         encoder_key, torso_key = (None, None) if key is None else randomness.split(key)
-        x = batch_apply(lambda inputs: self.encoder(inputs, encoder_key), rows, inputs)
-        carries = jnp.zeros((*rows, 0), jnp.float32)
+        x = batch_apply(lambda inputs: self.encoder(inputs, encoder_key), shape, inputs)
+        carries = jnp.zeros((*shape, 0), jnp.float32)
         if self.memory is not None:
-            carries, recalled = self.memory.unroll(carry, x, first, valid)
-            x = jnp.concatenate([x, recalled], -1)
-        return carries, batch_apply(lambda x: self.torso(x, torso_key), rows, x)
+            carries, cell_output = self.memory.unroll(carry, x, first, valid)
+            x = jnp.concatenate([x, cell_output], -1)
+        return carries, batch_apply(lambda x: self.torso(x, torso_key), shape, x)

@@ -1,4 +1,4 @@
-"""Values for the options of an action's discrete parts, and a head that plays the best."""
+"""Q-values for the options of an action's discrete parts, and a head that picks the best."""
 
 import dataclasses
 from typing import ClassVar
@@ -19,14 +19,15 @@ from tropism.spaces.leaf import Leaf
 from tropism.spaces.space import ActionSpace
 
 BranchValues = list[Array]
-"""For each group of leaves with options, an array `[..., elements, options]`."""
+"""One array `[..., elements, options]` for each group of leaves that has options."""
 
 
 @dataclasses.dataclass(frozen=True)
 class ActionBranches:
-    """The action as independent branches, one for each element, each with a few options.
+    """An action as independent branches, one for each element, each with a few options.
 
-    A bit has two options. A number has `bins`, evenly spaced over -1..1, or without them no branch.
+    A binary element has two options. A continuous one has `bins` options, evenly spaced over -1..1,
+    or no branch if `bins` is None.
     """
 
     actions: ActionSpace
@@ -34,14 +35,14 @@ class ActionBranches:
 
     @property
     def _groups(self) -> list[Group]:
-        return [group for group in groups_of(self.actions) if self._columns(group.leaf)]
+        return [group for group in groups_of(self.actions) if self._option_count(group.leaf)]
 
-    def _columns(self, leaf: Leaf) -> int:
+    def _option_count(self, leaf: Leaf) -> int:
         return int(leaf.option_counts(self.bins).max())
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        """The values that belong to each leaf of the action."""
+        """The slice of the vector of values that belongs to each leaf of the action."""
         return consecutive(int(leaf.option_counts(self.bins).sum()) for leaf in self.actions.leaves)
 
     @property
@@ -57,20 +58,20 @@ class ActionBranches:
         ]
 
     def by_name(self, tables: BranchValues) -> dict[str, Array]:
-        """Return each leaf's own table."""
+        """Split the groups' tables into one table for each leaf, keyed by its name."""
         return {
-            leaf.name: table[..., piece, : self._columns(leaf)]
+            leaf.name: table[..., piece, : self._option_count(leaf)]
             for group, table in zip(self._groups, tables, strict=True)
             for leaf, piece in group.pieces
         }
 
-    def centered(self, tables: BranchValues) -> BranchValues:
+    def subtract_mean(self, tables: BranchValues) -> BranchValues:
         """Subtract from each branch its mean over the columns of its leaf's own table."""
-        found = []
+        centered = []
         for group, table in zip(self._groups, tables, strict=True):
-            columns = [np.full((x.size, 1), self._columns(x), np.float32) for x in group.members]
-            found.append(table - table.sum(-1, keepdims=True) / np.concatenate(columns))
-        return found
+            counts = [np.full((x.size, 1), self._option_count(x), "f") for x in group.members]
+            centered.append(table - table.sum(-1, keepdims=True) / np.concatenate(counts))
+        return centered
 
     def legal(self, mask: Bool[Array, "*B options"]) -> BranchValues:
         return [
@@ -88,15 +89,15 @@ class ActionBranches:
 
     def chosen(self, values: BranchValues, action: Array) -> list[Float[Array, "*B elements"]]:
         """Return the values of the options that the action takes."""
-        found = []
+        chosen = []
         for group, table in zip(self._groups, values, strict=True):
             part, count = group.take(action, self.actions.slices), table.shape[-1]
             index = network_for(group.leaf).action_to_option(part, count)
-            found.append(jnp.where(index[..., None] == np.arange(count), table, 0.0).sum(-1))
-        return found
+            chosen.append(jnp.where(index[..., None] == np.arange(count), table, 0.0).sum(-1))
+        return chosen
 
     def regret(self, values: BranchValues, action: Array, mask: Array) -> Float[Array, "*B"]:
-        """How much more than the action the best legal one is worth."""
+        """Return the value of the best legal action minus the value of `action`."""
         regret = jnp.zeros(action.shape[:-1], jnp.float32)
         parts = zip(values, self.chosen(values, action), self.legal(mask), strict=True)
         for table, chosen, legal in parts:
@@ -104,15 +105,15 @@ class ActionBranches:
         return regret
 
     def total(self, values: BranchValues, action: Float[Array, "*B action"]) -> Float[Array, "*B"]:
-        """Their sum over the branches."""
+        """Return the sum over branches of the values of the options that the action takes."""
         zeros = jnp.zeros(action.shape[:-1], jnp.float32)
         return sum((x.sum(-1) for x in self.chosen(values, action)), zeros)
 
 
 class QHead(Head):
-    """An action's value is the sum over its branches, so the best is the best of each.
+    """Outputs Q-values as a sum over branches, so the greedy action maximises each branch.
 
-    With `dueling` (Wang et al. 2016), a state's value is added, and each branch is centred on its
+    With `dueling` (Wang et al. 2016), a state value is added, and each branch is centred on its
     mean. Masks apply afterwards, so no value is ever infinite.
     """
 
@@ -122,11 +123,10 @@ class QHead(Head):
     outputs_q_values: ClassVar[bool] = True
 
     def __init__(
-        self, inputs: int, options: ActionBranches, dueling: bool, key: PRNGKeyArray
+        self, inputs: int, branches: ActionBranches, dueling: bool, key: PRNGKeyArray
     ) -> None:
-        self.output = Dense(inputs, 1 + options.width, gain=0.1, key=key)
-        self.options = options
-        self.dueling = dueling
+        self.output = Dense(inputs, 1 + branches.width, gain=0.1, key=key)
+        self.options, self.dueling = branches, dueling
 
     def given(self, outputs: Array, mask: Array) -> Distribution:
         return Deterministic(self.options.best(self.options.tables(outputs[..., 1:]), mask))
@@ -136,16 +136,16 @@ class QHead(Head):
         return tuple(slice(1 + piece.start, 1 + piece.stop) for piece in self.options.slices)
 
     def values(self, features: Array) -> tuple[Float[Array, "*B"], BranchValues]:
-        """What all actions share, and what each option adds."""
+        """Return the state value (0 without `dueling`) and the value that each option adds."""
         return self.values_given(self.output(features))
 
     def values_given(self, x: Array) -> tuple[Float[Array, "*B"], BranchValues]:
-        """The same, from the outputs of the last layer."""
+        """Return the state value and the options' values, given the last layer's outputs."""
         tables = self.options.tables(x[..., 1:])
         if not self.dueling:
             return jnp.zeros(x.shape[:-1], jnp.float32), tables
-        return x[..., 0], self.options.centered(tables)
+        return x[..., 0], self.options.subtract_mean(tables)
 
     def value(self, features: Array, action: Array) -> Float[Array, "*B"]:
-        shared, tables = self.values(features)
-        return shared + self.options.total(tables, action)
+        state_value, tables = self.values(features)
+        return state_value + self.options.total(tables, action)

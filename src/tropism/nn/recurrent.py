@@ -15,16 +15,26 @@ from tropism.core import randomness
 from tropism.nn.layers import Dense, random_weights, transposed, weight_tangent
 
 State = tuple[Array, ...]
-"""The carry's parts, each of the cell's size. The first is the output."""
+"""The parts of a carry, each of the cell's size. The first is the cell's output."""
 Gates = Callable[[State, Array], State]
 
 
 class Cell(eqx.Module):
-    """The next state is `gates(state, from_input + output @ from_output)`, element by element."""
+    """A recurrent cell, whose next state is `gates(state, from_input + output @ from_output)`."""
 
-    input: eqx.AbstractVar[Dense]
-    recurrent: eqx.AbstractVar[Array]
+    input: Dense
+    recurrent: Float[Array, "size gates"]
     parts: eqx.AbstractClassVar[int]
+    gate_count: eqx.AbstractClassVar[int]
+
+    def __init__(self, inputs: int, size: int, key: PRNGKeyArray) -> None:
+        gates, (input_key, recurrent_key) = self.gate_count, randomness.split(key)
+        dense = Dense(inputs, gates * size, gain=gates**0.5, key=input_key)
+        # The second gate's biases give time constants of 2 to 32 steps (Tallec and Ollivier 2018).
+        forget_bias = np.log(np.geomspace(2, 32, size) - 1).astype(np.float32)
+        bias = jnp.concatenate([dense.bias[:size], forget_bias, dense.bias[2 * size :]])
+        self.recurrent = random_weights(recurrent_key, (size, gates * size), (3 * size) ** -0.5)
+        self.input = eqx.tree_at(lambda layer: layer.bias, dense, bias)
 
     @property
     def carry_size(self) -> int:
@@ -32,13 +42,14 @@ class Cell(eqx.Module):
 
     @staticmethod
     @abc.abstractmethod
-    def gates(state: State, sums: Float[Array, "*B sums"]) -> State: ...
+    def gates(state: State, sums: Float[Array, "*B sums"]) -> State:
+        """Compute the next state from the gates' pre-activations, element by element."""
 
     def _terms(self, x: Array) -> tuple[Float[Array, "*B sums"], Float[Array, "size sums"]]:
         return self.input(x), self.recurrent
 
     def __call__(self, carry: Float[Array, "B carry"], x: Array) -> tuple[Array, Array]:
-        """The next carry and the output."""
+        """Run one step, and return the next carry and the output."""
         (from_input, from_output), state = self._terms(x), tuple(jnp.split(carry, self.parts, -1))
         state = self.gates(state, from_input + state[0] @ from_output)
         return jnp.concatenate(state, -1), state[0]
@@ -46,9 +57,9 @@ class Cell(eqx.Module):
     def unroll(
         self, carry: Array, x: Array, first: Bool[Array, "T B"], valid: Bool[Array, "T B"]
     ) -> tuple[Float[Array, "T B carry"], Float[Array, "T B size"]]:
-        """The same for each step. The carry is reset at `first` rows and held over padding."""
+        """Return each step's carry and output. The carry resets at `first` and skips padding."""
         state, flags = tuple(jnp.split(carry, self.parts, -1)), (first & valid, valid)
-        states = _recur(self.gates, state, *self._terms(x), *(flag[..., None] for flag in flags))
+        states = _unroll(self.gates, state, *self._terms(x), *(flag[..., None] for flag in flags))
         return jnp.concatenate(states, -1), states[0]
 
 
@@ -56,7 +67,7 @@ def _reset(state: State, first: Array) -> State:
     return tuple(jnp.where(first, 0.0, part) for part in state)
 
 
-def _advanced(gates: Gates, valid: Array, state: State, sums: Array) -> State:
+def _masked_step(gates: Gates, valid: Array, state: State, sums: Array) -> State:
     pairs = zip(gates(state, sums), state, strict=True)
     return tuple(jnp.where(valid, new, old) for new, old in pairs)
 
@@ -64,71 +75,57 @@ def _advanced(gates: Gates, valid: Array, state: State, sums: Array) -> State:
 def _scan(
     gates: Gates, start: State, from_input: Array, from_output: Array, first: Array, valid: Array
 ) -> tuple[State, Array]:
-    """The states after each step, and the sums that led to them."""
+    """Return the state after each step, and the gates' pre-activations at each step."""
 
-    def step(state: State, row: tuple[Array, ...]) -> tuple[State, Any]:
-        from_input, first, valid = row
+    def step(state: State, xs: tuple[Array, ...]) -> tuple[State, Any]:
+        from_input, first, valid = xs
         state = _reset(state, first)
         sums = from_input + state[0] @ from_output
-        state = _advanced(gates, valid, state, sums)
+        state = _masked_step(gates, valid, state, sums)
         return state, (state, sums)
 
     return jax.lax.scan(step, start, (from_input, first, valid))[1]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _recur(gates: Gates, *arguments: Any) -> State:
+def _unroll(gates: Gates, *arguments: Any) -> State:
     return _scan(gates, *arguments)[0]
 
 
-@_recur.defjvp
-def _recur_jvp(gates: Gates, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    """The usual derivative, arranged so that a backward step does little.
+@_unroll.defjvp
+def _unroll_jvp(gates: Gates, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """Compute the derivative of `_unroll`, arranged to keep each backward step cheap.
 
-    The weight's gradient is one product over all steps, and the gates are computed again from their
-    sums, which is quicker than storing all that they need.
+    The weight's gradient is one product over all steps. The gates are recomputed from their
+    pre-activations, which is faster than storing their intermediate values.
     """
     (start, _, from_output, first, valid), (after, sums) = primals, _scan(gates, *primals)
     shifted = (jnp.concatenate([a[None], b[:-1]]) for a, b in zip(start, after, strict=True))
     before = _reset(tuple(shifted), first)
     outputs = before[0].reshape(-1, len(from_output))
     direct = tangents[1] + weight_tangent(outputs, tangents[2]).reshape(sums.shape)
-    turned = transposed(from_output)
+    weight_t = transposed(from_output)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def step(change: State, row: tuple[Any, ...]) -> tuple[State, State]:
-        state, sums, direct, first, valid = row
-        change = _reset(change, first)
-        changes = change, direct + jnp.einsum("bi,oi->bo", change[0], turned)
-        change = jax.jvp(functools.partial(_advanced, gates, valid), (state, sums), changes)[1]
-        return change, change
+    def step(dstate: State, xs: tuple[Any, ...]) -> tuple[State, State]:
+        state, sums, direct, first, valid = xs
+        dstate = _reset(dstate, first)
+        dinputs = dstate, direct + jnp.einsum("bi,oi->bo", dstate[0], weight_t)
+        dstate = jax.jvp(functools.partial(_masked_step, gates, valid), (state, sums), dinputs)[1]
+        return dstate, dstate
 
     return after, jax.lax.scan(step, tangents[0], (before, sums, direct, first, valid))[1]
-
-
-def _weights(inputs: int, size: int, gates: int, key: PRNGKeyArray) -> tuple[Dense, Array]:
-    """The second gate's biases give time constants from 2 to 32 steps (Tallec, Ollivier 2018)."""
-    input_key, recurrent_key = randomness.split(key)
-    dense = Dense(inputs, gates * size, gain=gates**0.5, key=input_key)
-    keeping = np.log(np.geomspace(2, 32, size) - 1).astype(np.float32)
-    bias = jnp.concatenate([dense.bias[:size], keeping, dense.bias[2 * size :]])
-    recurrent = random_weights(recurrent_key, (size, gates * size), (3 * size) ** -0.5)
-    return eqx.tree_at(lambda layer: layer.bias, dense, bias), recurrent
 
 
 class LSTM(Cell):
     """Long short-term memory. The carry is the output followed by the cell state."""
 
     parts: ClassVar[int] = 2
-    input: Dense
-    recurrent: Float[Array, "size gates"]
-
-    def __init__(self, inputs: int, size: int, key: PRNGKeyArray) -> None:
-        self.input, self.recurrent = _weights(inputs, size, 4, key)
+    gate_count: ClassVar[int] = 4
 
     @staticmethod
     def gates(state: State, sums: Array) -> State:
-        """One sigmoid over all sums is quicker than three over their parts."""
+        # One sigmoid over all the sums is faster than three over their parts.
         write, keep, _, read = jnp.split(jax.nn.sigmoid(sums), 4, -1)
         cell = keep * state[1] + write * jnp.tanh(jnp.split(sums, 4, -1)[2])
         return read * jnp.tanh(cell), cell
@@ -138,18 +135,14 @@ class GRU(Cell):
     """A gated recurrent unit, with the reset gate applied after the recurrent product."""
 
     parts: ClassVar[int] = 1
-    input: Dense
-    recurrent: Float[Array, "size gates"]
-
-    def __init__(self, inputs: int, size: int, key: PRNGKeyArray) -> None:
-        self.input, self.recurrent = _weights(inputs, size, 3, key)
+    gate_count: ClassVar[int] = 3
 
     def _terms(self, x: Array) -> tuple[Array, Array]:
-        """The candidate's two terms stay apart, each as a sum with zeros."""
-        shared, own = jnp.split(self.recurrent, [2 * len(self.recurrent)], -1)
+        # Padding with zeros keeps the candidate's input and recurrent terms in separate columns.
+        shared, candidate = jnp.split(self.recurrent, [2 * len(self.recurrent)], -1)
         from_input = self.input(x)
-        zeros = jnp.zeros((*x.shape[:-1], len(own)), jnp.float32)
-        from_output = jnp.concatenate([shared, jnp.zeros_like(own), own], -1)
+        zeros = jnp.zeros((*x.shape[:-1], len(candidate)), jnp.float32)
+        from_output = jnp.concatenate([shared, jnp.zeros_like(candidate), candidate], -1)
         return jnp.concatenate([from_input, zeros], -1), from_output
 
     @staticmethod
@@ -159,4 +152,4 @@ class GRU(Cell):
         return (keep * state[0] + (1 - keep) * candidate,)
 
 
-CELLS: dict[str, type[LSTM] | type[GRU]] = {"lstm": LSTM, "gru": GRU}
+CELLS: dict[str, type[Cell]] = {"lstm": LSTM, "gru": GRU}

@@ -1,4 +1,4 @@
-"""A soft decision tree (Frosst and Hinton 2017), in the place of a network's last layer."""
+"""A soft decision tree (Frosst and Hinton 2017) that replaces a network's last layer."""
 
 import dataclasses
 from typing import Self
@@ -13,18 +13,18 @@ from tropism.core.types import AnyArray, HostArray
 from tropism.nn.layers import random_weights
 
 BETA, GATE_NORM, LEAF_GAIN = 10.0, 0.15, 4.0
-"""A tree has few weights, which must grow large. With these, a network's learning rate suits it."""
+"""Scales at which a network's learning rate suits a tree, whose few weights must grow large."""
 
 _RECENT_VISITS = 2**16
 
 
 def _product(x: Array, y: Array) -> Array:
-    """In full float32 on a GPU too, so that the tree takes the branch that its rules state."""
+    """Multiply in full float32, on a GPU too, so that the tree branches as its rules state."""
     return jnp.tensordot(x, y, 1, precision="highest")
 
 
 def children(node: int) -> tuple[int, int]:
-    """Where a gate's no and yes lead. The root is 0, and the leaves follow the gates.
+    """Return a gate's children for no and for yes. The root is 0, and the leaves follow the gates.
 
     A level lists all its no-children and then all its yes-children, so it is one concatenation.
     """
@@ -33,14 +33,14 @@ def children(node: int) -> tuple[int, int]:
 
 
 def past_pruned(forced: AnyArray, node: int) -> int:
-    """The first node from this one on that is a leaf or a gate with two ways."""
+    """Follow pruned gates from `node`, and return the first leaf or unpruned gate."""
     while node < len(forced) and forced[node]:
         node = children(node)[int(forced[node] > 0)]
     return node
 
 
-def flow(yes: Float[Array, "*B gates"]) -> list[Array]:
-    """The probability of reaching each node, level by level, from each gate's of saying yes."""
+def _route(yes: Float[Array, "*B gates"]) -> list[Array]:
+    """Return the probability of reaching each node, by level, given each gate's chance of yes."""
     levels = [jnp.ones((*yes.shape[:-1], 1), yes.dtype)]
     while (width := levels[-1].shape[-1]) <= yes.shape[-1]:
         onward = levels[-1] * yes[..., width - 1 : 2 * width - 1]
@@ -48,13 +48,13 @@ def flow(yes: Float[Array, "*B gates"]) -> list[Array]:
     return levels
 
 
-def _first_gates(depth: int, leaves: int) -> HostArray:
-    """`forced` for a tree that may reach only this many leaves, as near the root as they can be."""
+def _initial_forced(depth: int, leaves: int) -> HostArray:
+    """Return a `forced` that keeps this many leaves reachable, as near the root as possible."""
     return np.where(np.arange(2**depth - 1) < leaves - 1, 0, -1).astype(np.int8)
 
 
 class Tree(eqx.Module):
-    """Gate i says yes with probability sigmoid(beta (w_i.x + b_i)).
+    """A tree whose gate i takes its yes branch with probability sigmoid(beta (w_i.x + b_i)).
 
     Calling it gives the outputs of the most probable leaf: the one reached by taking the more
     probable branch at each gate, which is what its rules describe.
@@ -70,25 +70,20 @@ class Tree(eqx.Module):
     leaf_bias: Float[Array, "leaves outputs"]
     leaf_weight: Float[Array, "inputs leaves outputs"] | None
     visits: Int[Array, " leaves"]
-    """How often each leaf has lately been the most probable."""
+    """How often each leaf has recently been the most probable."""
 
     @classmethod
     def initial(
-        cls,
-        inputs: int,
-        outputs: int,
-        depth: int,
-        linear: bool,
-        most: int | None,
-        key: PRNGKeyArray,
+        cls, inputs: int, outputs: int, depth: int, linear: bool, cap: int | None, key: PRNGKeyArray
     ) -> Self:
+        """Create an untrained tree. `cap` limits the number of reachable leaves."""
         leaves = 2**depth
         return cls(
             weight=random_weights(key, (inputs, leaves - 1), GATE_NORM / inputs**0.5),
             bias=jnp.zeros(leaves - 1, jnp.float32),
             beta=jnp.full((), BETA, jnp.float32),
             terms=jnp.ones((inputs, leaves - 1), bool),
-            forced=jnp.asarray(_first_gates(depth, most or leaves)),
+            forced=jnp.asarray(_initial_forced(depth, cap or leaves)),
             leaf_bias=jnp.zeros((leaves, outputs), jnp.float32),
             leaf_weight=jnp.zeros((inputs, leaves, outputs), jnp.float32) if linear else None,
             visits=jnp.zeros(leaves, jnp.int32),
@@ -107,28 +102,28 @@ class Tree(eqx.Module):
         return _product(x, jnp.where(self.terms & free, self.weight, 0.0)) + bias
 
     def levels(self, x: Float[Array, "*B inputs"]) -> list[Array]:
-        """The probability of reaching each node. The last level is the leaves."""
-        return flow(jax.nn.sigmoid(jax.lax.stop_gradient(self.beta) * self._margins(x)))
+        """Return the probability of reaching each node, by level. The last level is the leaves."""
+        return _route(jax.nn.sigmoid(jax.lax.stop_gradient(self.beta) * self._margins(x)))
 
     def reached(self, x: Float[Array, "*B inputs"]) -> Float[Array, "*B leaves"]:
-        """1 at the most probable leaf, and 0 at the others."""
-        return flow((self._margins(x) > 0).astype(jnp.float32))[-1]
+        """Return a one-hot vector for the most probable leaf."""
+        return _route((self._margins(x) > 0).astype(jnp.float32))[-1]
 
     def leaves(self, x: Float[Array, "*B inputs"]) -> Float[Array, "*#B leaves outputs"]:
-        """Every leaf's outputs. Constant leaves have no batch axes."""
+        """Return every leaf's outputs. Constant leaves have no batch axes."""
         if self.leaf_weight is None:
             return LEAF_GAIN * self.leaf_bias
         return LEAF_GAIN * (self.leaf_bias + _product(x, self.leaf_weight))
 
     def __call__(self, x: Float[Array, "*B inputs"]) -> Float[Array, "*B outputs"]:
-        """Its gates get the gradient that they would if the leaves were blended softly."""
+        """Return the most probable leaf's outputs. The gates get the soft mixture's gradient."""
         chosen = _straight_through(self.reached(x), self.levels(x)[-1])
         if self.leaf_weight is None:
             return _product(chosen, self.leaves(x))
         return (chosen[..., None] * self.leaves(x)).sum(-2)
 
     def count_visits(self, x: Float[Array, "T B inputs"], valid: Bool[Array, "T B"]) -> Self:
-        """With these rows counted. Older counts are halved now and then."""
+        """Add a batch's leaf visits, halving the old counts if they exceed `_RECENT_VISITS`."""
         earlier = self.visits >> (self.visits.sum() > _RECENT_VISITS)
         counts = (self.reached(x) * valid[..., None]).sum((0, 1))
         return self.replace(visits=earlier + counts.astype(jnp.int32))
