@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+from onnx.helper import make_tensor_value_info
 
 from tropism.core.types import HostArray
 
@@ -21,11 +22,12 @@ Shape = tuple[int, ...]
 class Tensor:
     """A value that depends on the inputs. Shapes leave the batch axis out.
 
-    Reshaping only changes `shape`. A node is spent on it if an operation needs other than `held`.
+    Reshaping is lazy: it changes only `shape`. A Reshape node is added when an operation needs a
+    shape other than `stored_shape`, which is the tensor's shape in the ONNX graph.
     """
 
     name: str
-    held: Shape
+    stored_shape: Shape
     shape: Shape
     dtype: np.dtype[Any]
 
@@ -34,35 +36,33 @@ class Tensor:
 
 
 Value = Tensor | HostArray
-"""An array is a constant."""
+"""A value in the graph. A NumPy array is a constant."""
 
 
-def _type(dtype: Any) -> int:
+def _onnx_type(dtype: Any) -> int:
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
 class Builder:
     def __init__(self) -> None:
         self._nodes: list[onnx.NodeProto] = []
-        self._constants: list[onnx.TensorProto] = []
+        self._consts: list[onnx.TensorProto] = []
         self._inputs: list[onnx.ValueInfoProto] = []
         self._outputs: list[onnx.ValueInfoProto] = []
-        self._known: dict[Any, str] = {}
+        self._cache: dict[Any, str] = {}
         self._names = (f"#{i}" for i in itertools.count())
 
     def input(self, name: str, shape: Shape, dtype: Any) -> Tensor:
-        self._inputs.append(helper.make_tensor_value_info(name, _type(dtype), ["batch", *shape]))
+        self._inputs.append(make_tensor_value_info(name, _onnx_type(dtype), ["batch", *shape]))
         return Tensor(name, shape, shape, np.dtype(dtype))
 
     def output(self, name: str, value: Value) -> None:
         self._nodes.append(helper.make_node("Identity", [self.batched(value)], [name]))
         shape = ["batch", *value.shape]
-        self._outputs.append(helper.make_tensor_value_info(name, _type(value.dtype), shape))
+        self._outputs.append(make_tensor_value_info(name, _onnx_type(value.dtype), shape))
 
     def model(self, metadata: Mapping[str, str], **fields: str) -> onnx.ModelProto:
-        graph = helper.make_graph(
-            self._nodes, "policy", self._inputs, self._outputs, self._constants
-        )
+        graph = helper.make_graph(self._nodes, "policy", self._inputs, self._outputs, self._consts)
         opsets = [helper.make_opsetid("", OPSET)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, **fields)
         helper.set_model_props(model, dict(metadata))
@@ -71,10 +71,10 @@ class Builder:
     def constant(self, array: Any, dtype: Any = None) -> str:
         array = np.asarray(array, dtype)
         key = array.dtype, array.shape, array.tobytes()
-        if key not in self._known:
-            self._known[key] = next(self._names)
-            self._constants.append(numpy_helper.from_array(array, self._known[key]))
-        return self._known[key]
+        if key not in self._cache:
+            self._cache[key] = next(self._names)
+            self._consts.append(numpy_helper.from_array(array, self._cache[key]))
+        return self._cache[key]
 
     def integers(self, *numbers: int) -> str:
         return self.constant(numbers, np.int64)
@@ -86,9 +86,9 @@ class Builder:
 
     def node(self, kind: str, *inputs: str, **attributes: Any) -> str:
         key = kind, inputs, repr(attributes)
-        if key not in self._known:
-            (self._known[key],) = self.nodes(kind, inputs, 1, **attributes)
-        return self._known[key]
+        if key not in self._cache:
+            (self._cache[key],) = self.nodes(kind, inputs, 1, **attributes)
+        return self._cache[key]
 
     def tensor(
         self, kind: str, inputs: Sequence[str], shape: Sequence[int], dtype: Any, **attributes: Any
@@ -97,16 +97,16 @@ class Builder:
         return Tensor(name, tuple(shape), tuple(shape), np.dtype(dtype))
 
     def view(self, value: Value, shape: Sequence[int] | None = None) -> str:
-        """The value as `[batch, *shape]`. For a constant, the batch is 1."""
+        """Return the name of the value reshaped to `[batch, *shape]`. A constant's batch is 1."""
         shape = value.shape if shape is None else tuple(shape)
         if not isinstance(value, Tensor):
             return self.constant(value.reshape(1, *shape))
-        if shape == value.held:
+        if shape == value.stored_shape:
             return value.name
         return self.node("Reshape", value.name, self.integers(-1, *shape))
 
     def batched(self, value: Value, shape: Sequence[int] | None = None) -> str:
-        """`view`, with a constant repeated for each example."""
+        """Return the name of the value as `[batch, *shape]`, with a constant repeated to fit."""
         name = self.view(value, shape)
         if isinstance(value, Tensor):
             return name
@@ -119,7 +119,7 @@ class Builder:
             return value.astype(dtype)
         if value.dtype == dtype:
             return value
-        cast = self.tensor("Cast", [value.name], value.held, dtype, to=_type(dtype))
+        cast = self.tensor("Cast", [value.name], value.stored_shape, dtype, to=_onnx_type(dtype))
         return cast.reshape(value.shape)
 
     def transpose(self, value: Value, order: Sequence[int]) -> Value:
@@ -135,15 +135,15 @@ class Builder:
     def elementwise(
         self, kind: str, values: Sequence[Value], dtype: Any, **attributes: Any
     ) -> Tensor:
-        """For scalars and values of one rank. Axes of size 1 are left out, to save reshapes."""
+        """Add an operator on scalars or values of one rank, without unit axes to save reshapes."""
         shape = np.broadcast_shapes(*(value.shape for value in values))
-        kept = [axis for axis, size in enumerate(shape) if size != 1]
-        names = [self.view(x, [x.shape[i] if x.shape else 1 for i in kept]) for x in values]
-        held = [shape[axis] for axis in kept]
-        return self.tensor(kind, names, held, dtype, **attributes).reshape(shape)
+        axes = [axis for axis, size in enumerate(shape) if size != 1]
+        names = [self.view(x, [x.shape[i] if x.shape else 1 for i in axes]) for x in values]
+        squeezed = [shape[axis] for axis in axes]
+        return self.tensor(kind, names, squeezed, dtype, **attributes).reshape(shape)
 
-    def along(self, shape: Shape, axis: int) -> tuple[list[int], int]:
-        """The shape without other axes of size 1, and where the axis then is, after the batch."""
+    def squeeze(self, shape: Shape, axis: int) -> tuple[list[int], int]:
+        """Drop the other axes of size 1. Return the shape, and the ONNX index of `axis` in it."""
         before, after = ([n for n in part if n != 1] for part in (shape[:axis], shape[axis + 1 :]))
         return [*before, shape[axis], *after], 1 + len(before)
 
@@ -153,21 +153,21 @@ class Builder:
             return values[0]
         shape = list(values[0].shape)
         shape[axis] = sum(value.shape[axis] for value in values)
-        held, place = self.along(tuple(shape), axis)
-        names = [self.batched(value, self.along(value.shape, axis)[0]) for value in values]
-        return self.tensor("Concat", names, held, values[0].dtype, axis=place).reshape(shape)
+        squeezed, position = self.squeeze(tuple(shape), axis)
+        names = [self.batched(value, self.squeeze(value.shape, axis)[0]) for value in values]
+        return self.tensor("Concat", names, squeezed, values[0].dtype, axis=position).reshape(shape)
 
     def slice(self, value: Tensor, axis: int, part: range) -> Tensor:
         if len(part) == value.shape[axis]:
             return value
-        held, place = self.along(value.shape, axis)
-        bounds = (self.integers(n) for n in (part.start, part.stop, place, part.step))
+        squeezed, position = self.squeeze(value.shape, axis)
+        bounds = (self.integers(n) for n in (part.start, part.stop, position, part.step))
         shape = (*value.shape[:axis], len(part), *value.shape[axis + 1 :])
-        names = [self.view(value, held), *bounds]
-        return self.tensor("Slice", names, self.along(shape, axis)[0], value.dtype).reshape(shape)
+        names = [self.view(value, squeezed), *bounds]
+        return self.tensor("Slice", names, self.squeeze(shape, axis)[0], value.dtype).reshape(shape)
 
     def take(self, value: Value, index: Value) -> Tensor:
-        """`value.ravel()[index]`. One of the two may be a constant."""
+        """Compute `value.ravel()[index]`. One of the two may be a constant."""
         size, count = math.prod(value.shape), math.prod(index.shape)
         if not isinstance(value, Tensor):
             kind, axis = "Gather", 0

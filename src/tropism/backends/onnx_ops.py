@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from tropism.backends.onnx_builder import Builder, Tensor, Value
-from tropism.backends.tracing import Node, Unsupported, fold_constants, trace, unrolled
+from tropism.backends.tracing import Node, Unsupported, fold_constants, trace, without_control_flow
 from tropism.core.flat import consecutive
 from tropism.core.types import HostArray
 
@@ -31,7 +31,7 @@ _ELEMENTWISE = {name: name.capitalize() for name in _SAME_NAME.split()} | {
     "pow": "Pow",
 }
 _REDUCTIONS = {f"reduce_{name}": f"Reduce{name.title()}" for name in ("max", "min", "prod", "sum")}
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
+_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
 
 def _atan2(y: Any, x: Any) -> Any:
@@ -54,13 +54,8 @@ _REWRITTEN: dict[str, Callable[..., Any]] = {
 }
 """Primitives that ONNX lacks, in terms of those that it has."""
 
-_REARRANGING = {
-    "dynamic_slice": 1,
-    "dynamic_update_slice": 2,
-    "rev": 1,
-    "tile": 1,
-}
-"""Primitives that only move elements, and how many of their first inputs hold those."""
+_REARRANGING = {"dynamic_slice": 1, "dynamic_update_slice": 2, "rev": 1, "tile": 1}
+"""Primitives that only move elements, each with the number of leading inputs that are data."""
 
 
 def translate(builder: Builder, function: Callable[..., Any], *values: Any) -> list[Value]:
@@ -78,26 +73,25 @@ def translate(builder: Builder, function: Callable[..., Any], *values: Any) -> l
         inputs, results = [known[i] for i in node.inputs], [graph.types[i] for i in node.outputs]
         if not any(result.size for result in results):
             outputs: Sequence[Value] = [np.zeros(x.shape, x.dtype) for x in results]
-        elif not any(isinstance(x, Tensor) for x in inputs):  # A shortcut has left it constant.
+        elif not any(isinstance(x, Tensor) for x in inputs):  # Simplifying has made it constant.
             outputs = jax.device_get(node(*inputs))
         else:
-            outputs = _several(builder, node, inputs) or [_one(builder, node, inputs, results[0])]
-        known.update(
-            (i, x.reshape(result.shape))
-            for i, x, result in zip(node.outputs, outputs, results, strict=True)
-        )
+            several = _multi_output(builder, node, inputs)
+            outputs = several or [_single_output(builder, node, inputs, results[0])]
+        for i, x, result in zip(node.outputs, outputs, results, strict=True):
+            known[i] = x.reshape(result.shape)
     return [known[i] for i in graph.outputs]
 
 
-def _several(builder: Builder, node: Node, inputs: list[Any]) -> Sequence[Value] | None:
-    """The results of a primitive that may have more than one."""
-    given, x = node.parameters, inputs[0]
+def _multi_output(builder: Builder, node: Node, inputs: list[Any]) -> Sequence[Value] | None:
+    """Translate a primitive that may have several results. Return None for any other."""
+    params, x = node.parameters, inputs[0]
     match node.primitive:
         case "scan" | "cond":
-            return translate(builder, unrolled(node), *inputs)
+            return translate(builder, without_control_flow(node), *inputs)
         case "split" | "unstack":
-            axis = int(given["axis"])
-            pieces = consecutive(given.get("sizes") or [1] * x.shape[axis])
+            axis = int(params["axis"])
+            pieces = consecutive(params.get("sizes") or [1] * x.shape[axis])
             return [
                 builder.slice(x, axis, range(piece.start, piece.stop))
                 if piece.stop > piece.start
@@ -105,30 +99,26 @@ def _several(builder: Builder, node: Node, inputs: list[Any]) -> Sequence[Value]
                 for piece in pieces
             ]
         case "top_k":
-            return _top(builder, x, given["k"], given["axis"], largest=True)
-        case "sort" if given["num_keys"] == 1:
-            axis = given["dimension"]
-            ordered, index = _top(builder, x, x.shape[axis], axis, largest=False)
+            return _top_k(builder, x, params["k"], params["axis"], largest=True)
+        case "sort" if params["num_keys"] == 1:
+            axis = params["dimension"]
+            ordered, index = _top_k(builder, x, x.shape[axis], axis, largest=False)
             along = functools.partial(jnp.take_along_axis, axis=axis, mode="clip")
             return [ordered, *(translate(builder, along, y, index)[0] for y in inputs[1:])]
     return None
 
 
-def _one(builder: Builder, node: Node, inputs: list[Any], result: jax.ShapeDtypeStruct) -> Value:
-    """The result of any other primitive, in any shape that holds its elements in order."""
-    name, given, x, dtype = node.primitive, node.parameters, inputs[0], result.dtype
-
-    def rewritten(function: Callable[..., Any]) -> Value:
-        return translate(builder, function, *inputs)[0]
-
-    if name in _NEUTRAL and x.shape == result.shape and np.all(inputs[1] == _NEUTRAL[name]):
+def _single_output(builder: Builder, node: Node, inputs: list[Any], result: Any) -> Value:
+    """Translate a primitive with one result, in any shape that keeps its elements in order."""
+    name, params, x, dtype = node.primitive, node.parameters, inputs[0], result.dtype
+    if name in _IDENTITY and x.shape == result.shape and np.all(inputs[1] == _IDENTITY[name]):
         return x
     if name in _ELEMENTWISE:
         return builder.elementwise(_ELEMENTWISE[name], inputs, dtype)
     if name in _REWRITTEN:
-        return rewritten(_REWRITTEN[name])
+        return translate(builder, _REWRITTEN[name], *inputs)[0]
     if name in _REDUCTIONS:
-        return _reduce(builder, _REDUCTIONS[name], x, given["axes"])
+        return _reduce(builder, _REDUCTIONS[name], x, params["axes"])
     if name in _REARRANGING:
         data, where = inputs[: _REARRANGING[name]], inputs[_REARRANGING[name] :]
         if not any(isinstance(index, Tensor) for index in where):
@@ -140,77 +130,77 @@ def _one(builder: Builder, node: Node, inputs: list[Any], result: jax.ShapeDtype
         case "convert_element_type":
             return builder.cast(x, dtype)
         case "reshape":
-            return builder.transpose(x, given["dimensions"] or range(len(x.shape)))
+            return builder.transpose(x, params["dimensions"] or range(len(x.shape)))
         case "transpose":
-            return builder.transpose(x, given["permutation"])
+            return builder.transpose(x, params["permutation"])
         case "broadcast_in_dim":
             if math.prod(x.shape) == result.size:
                 return x
-            sizes = dict(zip(given["broadcast_dimensions"], x.shape, strict=True))
+            sizes = dict(zip(params["broadcast_dimensions"], x.shape, strict=True))
             aligned = builder.view(x, [sizes.get(axis, 1) for axis in range(result.ndim)])
             target = builder.integers(1, *result.shape)
             return builder.tensor("Expand", [aligned, target], result.shape, dtype)
         case "concatenate":
-            return builder.concatenate(inputs, int(given["dimension"]))
+            return builder.concatenate(inputs, int(params["dimension"]))
         case "stack":
-            axis = int(given["axis"])
+            axis = int(params["axis"])
             shape = (*x.shape[:axis], 1, *x.shape[axis:])
             return builder.concatenate([part.reshape(shape) for part in inputs], axis)
         case "slice":
-            steps = given["strides"] or [1] * result.ndim
-            ranges = map(range, given["start_indices"], given["limit_indices"], steps)
+            steps = params["strides"] or [1] * result.ndim
+            ranges = map(range, params["start_indices"], params["limit_indices"], steps)
             for axis, part in enumerate(ranges):
                 x = builder.slice(x, axis, part)
             return x
         case "pad":
-            return _pad(builder, x, inputs[1], given["padding_config"])
+            return _pad(builder, x, inputs[1], params["padding_config"])
         case "gather":
-            return _gather(builder, given, *inputs)
+            return _gather(builder, params, *inputs)
         case "scatter" if not isinstance(index := inputs[1], Tensor):
             return _rearrange(builder, lambda old, new: node(old, index, new)[0], x, inputs[2])
         case "and" | "or" | "not" | "xor":
-            kind = "Bitwise" * (dtype.kind != "b") + name.capitalize()
+            kind = name.capitalize() if dtype.kind == "b" else f"Bitwise{name.capitalize()}"
             return builder.elementwise(kind, inputs, dtype)
         case "select_n":
             return _select(builder, x, inputs[1:])
         case "rem":
             return builder.elementwise("Mod", inputs, dtype, fmod=1)
-        case "round" if given["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:
+        case "round" if params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:
             return builder.elementwise("Round", inputs, dtype)
         case "round":
-            return rewritten(lambda x: jnp.sign(x) * jnp.floor(abs(x) + 0.5))
+            return translate(builder, lambda x: jnp.sign(x) * jnp.floor(abs(x) + 0.5), x)[0]
         case "integer_pow":
-            return builder.elementwise("Pow", [x, np.asarray(given["y"], dtype)], dtype)
+            return builder.elementwise("Pow", [x, np.asarray(params["y"], dtype)], dtype)
         case "reduce_and" | "reduce_or":
             kind = "ReduceMin" if name == "reduce_and" else "ReduceMax"
-            return builder.cast(_reduce(builder, kind, builder.cast(x, "i4"), given["axes"]), dtype)
+            integers = builder.cast(x, "i4")
+            return builder.cast(_reduce(builder, kind, integers, params["axes"]), dtype)
         case "argmax" | "argmin":
             x = builder.cast(x, "i4") if x.dtype == bool else x
-            held, axis = builder.along(x.shape, given["axes"][0])
-            kind, rest = f"Arg{name[3:].title()}", [*held[: axis - 1], *held[axis:]]
-            found = builder.tensor(kind, [builder.view(x, held)], rest, "i8", axis=axis, keepdims=0)
-            return builder.cast(found, dtype)
+            dims, axis = builder.squeeze(x.shape, params["axes"][0])
+            kind, rest = f"Arg{name[3:].title()}", [*dims[: axis - 1], *dims[axis:]]
+            best = builder.tensor(kind, [builder.view(x, dims)], rest, "i8", axis=axis, keepdims=0)
+            return builder.cast(best, dtype)
         case "cumsum":
-            names = [builder.view(x), builder.constant(given["axis"] + 1, np.int64)]
-            return builder.tensor("CumSum", names, x.shape, dtype, reverse=int(given["reverse"]))
+            names = [builder.view(x), builder.constant(params["axis"] + 1, np.int64)]
+            return builder.tensor("CumSum", names, x.shape, dtype, reverse=int(params["reverse"]))
         case "dot_general":
-            return _product(
-                builder, given["dimension_numbers"], *(builder.cast(i, dtype) for i in inputs)
-            )
+            operands = (builder.cast(operand, dtype) for operand in inputs)
+            return _dot_general(builder, params["dimension_numbers"], *operands)
         case "conv_general_dilated" if not isinstance(inputs[1], Tensor):
-            return _convolve(builder, given, x, inputs[1], result.shape)
+            return _convolve(builder, params, x, inputs[1], result.shape)
         case "reduce_window_max" | "reduce_window_min" | "reduce_window_sum":
-            return _pool(builder, name.rpartition("_")[2], given, x)
+            return _pool(builder, name.rpartition("_")[2], params, x)
     raise Unsupported(name)
 
 
 def _reduce(builder: Builder, kind: str, x: Value, axes: Sequence[int]) -> Value:
-    kept = [axis for axis, size in enumerate(x.shape) if size != 1]
-    reduced = [1 + place for place, axis in enumerate(kept) if axis in axes]
+    nonunit = [axis for axis, size in enumerate(x.shape) if size != 1]
+    reduced = [1 + i for i, axis in enumerate(nonunit) if axis in axes]
     if not reduced:
         return x
-    names = [builder.view(x, [x.shape[axis] for axis in kept]), builder.integers(*reduced)]
-    rest = [x.shape[axis] for axis in kept if axis not in axes]
+    names = [builder.view(x, [x.shape[axis] for axis in nonunit]), builder.integers(*reduced)]
+    rest = [x.shape[axis] for axis in nonunit if axis not in axes]
     return builder.tensor(kind, names, rest, x.dtype, keepdims=0)
 
 
@@ -223,32 +213,29 @@ def _select(builder: Builder, which: Value, cases: list[Value]) -> Value:
         return builder.cast(_select(builder, which, wide), dtype)
     chosen = cases[0]
     for number, case in enumerate(cases[1:], 1):
-        here = which if which.dtype == bool else translate(builder, lax.eq, which, number)[0]
-        chosen = builder.elementwise("Where", [here, case, chosen], dtype)
+        selected = which if which.dtype == bool else translate(builder, lax.eq, which, number)[0]
+        chosen = builder.elementwise("Where", [selected, case, chosen], dtype)
     return chosen
 
 
-def _top(builder: Builder, x: Tensor, count: int, axis: int, *, largest: bool) -> list[Value]:
-    inputs, shape = [builder.view(x), builder.integers(count)], list(x.shape)
-    shape[axis] = count
-    names = builder.nodes("TopK", inputs, 2, axis=axis + 1, largest=int(largest))
-    values, index = (
-        Tensor(name, tuple(shape), tuple(shape), dtype)
-        for name, dtype in zip(names, (x.dtype, np.dtype(np.int64)), strict=True)
-    )
-    return [values, builder.cast(index, np.int32)]
+def _top_k(builder: Builder, x: Tensor, count: int, axis: int, *, largest: bool) -> list[Value]:
+    inputs = [builder.view(x), builder.integers(count)]
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    values, index = builder.nodes("TopK", inputs, 2, axis=axis + 1, largest=int(largest))
+    indices = Tensor(index, shape, shape, np.dtype(np.int64))
+    return [Tensor(values, shape, shape, x.dtype), builder.cast(indices, np.int32)]
 
 
-def _places(shape: tuple[int, ...], start: int = 0) -> HostArray:
+def _flat_indices(shape: tuple[int, ...], start: int = 0) -> HostArray:
     return np.arange(start, start + math.prod(shape), dtype=np.int32).reshape(shape)
 
 
 def _rearrange(builder: Builder, move: Callable[..., Any], *values: Value) -> Value:
-    """Running `move` on the elements' places, and not their values, gives a table to look up."""
+    """Translate `move`, which only moves elements, as a lookup found by applying it to indices."""
     pieces = consecutive(math.prod(value.shape) for value in values)
-    places = [_places(x.shape, piece.start) for x, piece in zip(values, pieces, strict=True)]
+    indices = [_flat_indices(x.shape, at.start) for x, at in zip(values, pieces, strict=True)]
     flat = [value.reshape([math.prod(value.shape)]) for value in values]
-    return builder.take(builder.concatenate(flat, 0), np.asarray(move(*places)))
+    return builder.take(builder.concatenate(flat, 0), np.asarray(move(*indices)))
 
 
 def _pad(builder: Builder, x: Value, fill: Value, config: Sequence[tuple[int, int, int]]) -> Value:
@@ -261,30 +248,30 @@ def _pad(builder: Builder, x: Value, fill: Value, config: Sequence[tuple[int, in
     return builder.tensor("Pad", names, (low + x.shape + high).tolist(), x.dtype)
 
 
-def _gather(builder: Builder, given: Mapping[str, Any], x: Value, starts: Value) -> Value:
-    """An element's place is what it would be if all slices started at 0, plus its slice's shift."""
-    numbers, sizes, places = given["dimension_numbers"], given["slice_sizes"], _places(x.shape)
-    base = lax.gather(places, np.zeros(starts.shape, np.int32), numbers, sizes, mode="clip")
-    axes = list(numbers.start_index_map)
+def _gather(builder: Builder, params: Mapping[str, Any], x: Value, starts: Value) -> Value:
+    """Translate a gather: each index is that for slices starting at 0, plus its slice's offset."""
+    dims, sizes, flat = params["dimension_numbers"], params["slice_sizes"], _flat_indices(x.shape)
+    base = lax.gather(flat, np.zeros(starts.shape, np.int32), dims, sizes, mode="clip")
+    axes = list(dims.start_index_map)
     strides = np.array([math.prod(x.shape[axis + 1 :]) for axis in axes], np.int32)
     last = np.subtract(x.shape, sizes, dtype=np.int32)[axes]
 
     def locate(starts: Any) -> tuple[Any, Any]:
-        kept = starts.astype(jnp.int32).clip(0, last)
-        shift, inside = (kept * strides).sum(-1), (kept == starts).all(-1)
-        return base + jnp.expand_dims(shift, numbers.offset_dims), inside
+        clipped = starts.astype(jnp.int32).clip(0, last)
+        shift, inside = (clipped * strides).sum(-1), (clipped == starts).all(-1)
+        return base + jnp.expand_dims(shift, dims.offset_dims), inside
 
     def fill(taken: Any, inside: Any) -> Any:
-        return jnp.where(jnp.expand_dims(inside, numbers.offset_dims), taken, given["fill_value"])
+        return jnp.where(jnp.expand_dims(inside, dims.offset_dims), taken, params["fill_value"])
 
     index, inside = translate(builder, locate, starts)
     taken = builder.take(x, index)
-    fills = given["mode"] is lax.GatherScatterMode.FILL_OR_DROP
+    fills = params["mode"] is lax.GatherScatterMode.FILL_OR_DROP
     return translate(builder, fill, taken, inside)[0] if fills else taken
 
 
-def _product(builder: Builder, numbers: Any, left: Value, right: Value) -> Value:
-    """As `[shared, rows, summed]` times `[shared, summed, columns]`."""
+def _dot_general(builder: Builder, dims: Any, left: Value, right: Value) -> Value:
+    """Translate a product as `[shared, rows, summed]` times `[shared, summed, columns]`."""
 
     def matrices(x: Value, summed: Any, shared: Any, *, summed_last: bool) -> Value:
         free = [axis for axis in range(len(x.shape)) if axis not in (*summed, *shared)]
@@ -292,7 +279,7 @@ def _product(builder: Builder, numbers: Any, left: Value, right: Value) -> Value
         sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
         return builder.transpose(x, [axis for group in groups for axis in group]).reshape(sizes)
 
-    summed, shared = numbers
+    summed, shared = dims
     left = matrices(left, summed[0], shared[0], summed_last=True)
     right = matrices(right, summed[1], shared[1], summed_last=False)
     if not isinstance(left, Tensor) and right.shape[2] == 1:  # A layer that multiplies a column.
@@ -301,27 +288,27 @@ def _product(builder: Builder, numbers: Any, left: Value, right: Value) -> Value
     if isinstance(right, Tensor) or stacked > 1:
         names, shape = [builder.view(left), builder.view(right)], [stacked, rows, columns]
     else:
-        lead = [rows] * (rows > 1)
+        lead = [rows] if rows > 1 else []
         names = [builder.view(left, [*lead, left.shape[2]]), builder.constant(right[0])]
         shape = [*lead, columns]
     return builder.tensor("MatMul", names, shape, left.dtype)
 
 
 def _convolve(
-    builder: Builder, given: Mapping[str, Any], x: Value, kernel: HostArray, shape: tuple[int, ...]
+    builder: Builder, params: Mapping[str, Any], x: Value, kernel: HostArray, shape: tuple[int, ...]
 ) -> Value:
-    """Several images of one example join the batch axis for the while."""
-    layout, kernel_layout, result_layout = given["dimension_numbers"]
-    ends = zip(given["padding"], given["lhs_dilation"], strict=True)
-    config = [(0, 0, 0)] * 2 + [(low, high, spread - 1) for (low, high), spread in ends]
+    """Translate a convolution. An example's images are temporarily merged into the batch axis."""
+    layout, kernel_layout, result_layout = params["dimension_numbers"]
+    ends = zip(params["padding"], params["lhs_dilation"], strict=True)
+    config = [(0, 0, 0)] * 2 + [(low, high, step - 1) for (low, high), step in ends]
     x = _pad(builder, builder.transpose(x, layout), np.zeros((), x.dtype), config)
     name = builder.node(
         "Conv",
         builder.view(x, x.shape[1:]),
         builder.constant(kernel.transpose(kernel_layout)),
-        strides=list(given["window_strides"]),
-        dilations=list(given["rhs_dilation"]),
-        group=given["feature_group_count"],
+        strides=list(params["window_strides"]),
+        dilations=list(params["rhs_dilation"]),
+        group=params["feature_group_count"],
     )
     ordered = tuple(shape[axis] for axis in result_layout)
     result = Tensor(name, ordered[1:], ordered, x.dtype)
@@ -330,13 +317,13 @@ def _convolve(
     return builder.transpose(result, np.argsort(result_layout).tolist())
 
 
-def _pool(builder: Builder, kind: str, given: Mapping[str, Any], x: Value) -> Value:
-    ends = zip(given["padding"], given["base_dilation"], strict=True)
-    config = [(low, high, spread - 1) for (low, high), spread in ends]
+def _pool(builder: Builder, kind: str, params: Mapping[str, Any], x: Value) -> Value:
+    ends = zip(params["padding"], params["base_dilation"], strict=True)
+    config = [(low, high, step - 1) for (low, high), step in ends]
     fill = np.asarray({"max": -np.inf, "min": np.inf, "sum": 0}[kind], x.dtype)
-    x, spreads = _pad(builder, x, fill, config), given["window_dilation"]
-    spans = (np.array(given["window_dimensions"]) - 1) * spreads + 1
-    every = tuple(slice(None, None, step) for step in (*given["window_strides"], *spreads))
-    windows = np.lib.stride_tricks.sliding_window_view(_places(x.shape), spans)[every]
-    taken = builder.take(x, windows.reshape(-1, math.prod(given["window_dimensions"])))
+    x, dilation = _pad(builder, x, fill, config), params["window_dilation"]
+    spans = (np.array(params["window_dimensions"]) - 1) * dilation + 1
+    strided = tuple(slice(None, None, step) for step in (*params["window_strides"], *dilation))
+    windows = np.lib.stride_tricks.sliding_window_view(_flat_indices(x.shape), spans)[strided]
+    taken = builder.take(x, windows.reshape(-1, math.prod(params["window_dimensions"])))
     return _reduce(builder, f"Reduce{kind.title()}", taken, [1])

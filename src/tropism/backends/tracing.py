@@ -23,12 +23,12 @@ _CALLS = {
 
 
 class Unsupported(Exception):
-    """The graph has an operation that is not translated. The argument names it."""
+    """Raised for a primitive that a backend cannot translate. The argument is its name."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Node:
-    """One primitive. Values are numbered, as indices into `Graph.types`."""
+    """One application of a primitive. Inputs and outputs are indices into `Graph.types`."""
 
     operation: core.Primitive
     parameters: Mapping[str, Any]
@@ -40,14 +40,14 @@ class Node:
         return self.operation.name
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        """Its results, computed by JAX."""
+        """Compute the node's results with JAX."""
         results = self.operation.bind(*inputs, **self.parameters)
         return list(results) if self.operation.multiple_results else [results]
 
 
 @dataclasses.dataclass
 class Graph:
-    """The first `arity` values are the leaves of the function's arguments."""
+    """A traced function. The first `arity` values are the leaves of its arguments."""
 
     arity: int
     types: list[jax.ShapeDtypeStruct] = dataclasses.field(default_factory=list)
@@ -60,17 +60,17 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Graph:
     closed = jax.make_jaxpr(function)(*arguments)
     graph = Graph(len(closed.jaxpr.invars))
     graph.outputs = _inline(graph, closed, [_declare(graph, v) for v in closed.jaxpr.invars])
-    needed, kept = set(graph.outputs), []
+    needed, live = set(graph.outputs), []
     for node in reversed(graph.nodes):
         if needed.intersection(node.outputs):
             needed.update(node.inputs)
-            kept.append(node)
-    graph.nodes = kept[::-1]
+            live.append(node)
+    graph.nodes = live[::-1]
     return graph
 
 
 def fold_constants(graph: Graph) -> Graph:
-    """The graph with all that does not depend on its arguments computed, in one program."""
+    """Precompute, in one XLA program, every value that does not depend on the arguments."""
     known, fixed, varying = set(graph.constants), list[Node](), list[Node]()
     for node in graph.nodes:
         constant = known.issuperset(node.inputs)
@@ -87,10 +87,10 @@ def fold_constants(graph: Graph) -> Graph:
     return dataclasses.replace(graph, constants=constants, nodes=varying)
 
 
-def unrolled(node: Node) -> Callable[..., Sequence[Any]]:
-    """A `scan` or a `cond` as a function with no control flow."""
+def without_control_flow(node: Node) -> Callable[..., Sequence[Any]]:
+    """Return a `scan` or `cond` node as an equivalent function with no control flow."""
     if node.primitive == "scan":
-        return functools.partial(_scan, node.parameters)
+        return functools.partial(_unroll_scan, node.parameters)
     branches = [core.jaxpr_as_fun(branch) for branch in node.parameters["branches"]]
     return lambda index, *operands: [
         jax.lax.select_n(index, *cases)
@@ -98,18 +98,18 @@ def unrolled(node: Node) -> Callable[..., Sequence[Any]]:
     ]
 
 
-def _scan(given: Mapping[str, Any], *operands: Any) -> list[Any]:
-    """The roles of the operands are read off their ranks, which all versions of JAX agree on."""
-    body, length = given["jaxpr"], given["length"]
-    whole = sum(x.ndim == inner.ndim for x, inner in zip(operands, body.in_avals, strict=True))
-    results = jax.eval_shape(lambda: core.primitives.scan_p.bind(*operands, **given))
-    carried = sum(y.ndim == inner.ndim for y, inner in zip(results, body.out_avals, strict=True))
-    constants, carry = operands[: whole - carried], operands[whole - carried : whole]
-    rows = {}
-    for t in range(length)[:: -1 if given["reverse"] else 1]:
-        outputs = core.jaxpr_as_fun(body)(*constants, *carry, *(x[t] for x in operands[whole:]))
-        carry, rows[t] = outputs[:carried], outputs[carried:]
-    return [*carry, *map(jnp.stack, zip(*map(rows.get, range(length)), strict=True))]
+def _unroll_scan(params: Mapping[str, Any], *operands: Any) -> list[Any]:
+    """Run a `scan` as a Python loop. Operands are told apart by rank, to suit all JAX versions."""
+    body, length = params["jaxpr"], params["length"]
+    xs_start = sum(x.ndim == aval.ndim for x, aval in zip(operands, body.in_avals, strict=True))
+    results = jax.eval_shape(lambda: core.primitives.scan_p.bind(*operands, **params))
+    n_carry = sum(y.ndim == aval.ndim for y, aval in zip(results, body.out_avals, strict=True))
+    constants, carry = operands[: xs_start - n_carry], operands[xs_start - n_carry : xs_start]
+    ys = {}
+    for t in range(length)[:: -1 if params["reverse"] else 1]:
+        outputs = core.jaxpr_as_fun(body)(*constants, *carry, *(x[t] for x in operands[xs_start:]))
+        carry, ys[t] = outputs[:n_carry], outputs[n_carry:]
+    return [*carry, *map(jnp.stack, zip(*map(ys.get, range(length)), strict=True))]
 
 
 def _declare(graph: Graph, variable: Any, constant: Any = None) -> int:

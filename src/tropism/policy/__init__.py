@@ -1,1 +1,1 @@
-"""The policy: one thing that maps raw observations to legal actions in the user's units."""
+"""Policies, which map raw observations to legal actions in the user's units."""

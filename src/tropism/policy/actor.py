@@ -20,7 +20,7 @@ from tropism.spaces.space import ActionSpace
 
 
 class Actor(eqx.Module):
-    """A normaliser, a network and a head. Every driver acts through `act`, and nothing else."""
+    """A policy's normaliser, backbone and head. Every driver chooses its actions with `act`."""
 
     normalizer: Normalizer
     backbone: Backbone
@@ -28,7 +28,7 @@ class Actor(eqx.Module):
     exploration: Exploration | None
     actions: ActionSpace = eqx.field(static=True)
     scaled: bool = eqx.field(static=True)
-    """Whether -1..1 in the action vector stands for a Box's bounds."""
+    """Whether -1..1 in the action vector is mapped to a Box's bounds."""
     sample_noise_size: int = eqx.field(static=True)
 
     def __init__(
@@ -40,13 +40,9 @@ class Actor(eqx.Module):
         scaled: bool,
         exploration: Exploration | None = None,
     ) -> None:
-        self.normalizer = normalizer
-        self.backbone = backbone
-        self.head = head
-        self.actions = actions
-        self.scaled = scaled
+        self.normalizer, self.backbone, self.head = normalizer, backbone, head
+        self.actions, self.scaled, self.exploration = actions, scaled, exploration
         features, mask = jnp.zeros(backbone.size), jnp.ones(actions.mask_size, bool)
-        self.exploration = exploration
         self.sample_noise_size = jax.eval_shape(head.__call__, features, mask).noise_size
 
     @property
@@ -64,38 +60,36 @@ class Actor(eqx.Module):
         mask: Bool[Array, "B options"],
         noise: Float[Array, "B noise"] | None,
     ) -> tuple[Float[Array, "B carry"], Float[Array, "B action"], Float[Array, " B"]]:
-        """The next carry, the action, and the head's log-probability of what it proposed.
+        """Return the next carry, the action, and the log-probability of the head's own sample.
 
-        Without noise, the action is the head's best, and there is no exploration.
+        Without noise, the action is the distribution's mode, and there is no exploration.
         """
-        memory, drift = jnp.split(carry, [self.backbone.carry_size], -1)
-        memory, features = self.backbone(memory, self.normalizer(observation))
+        state, noise_state = jnp.split(carry, [self.backbone.carry_size], -1)
+        state, features = self.backbone(state, self.normalizer(observation))
         distribution = self.head(features, mask)
         if noise is None:
             action = proposed = distribution.mode()
         else:
-            noise, more = jnp.split(noise, [self.sample_noise_size], -1)
+            noise, extra_noise = jnp.split(noise, [self.sample_noise_size], -1)
             action = proposed = distribution.sample(noise)
             if self.exploration is not None:
-                drift, action = self.exploration(drift, proposed, mask, more)
-        carry = jnp.concatenate([memory, drift], -1) if drift.size else memory
+                noise_state, action = self.exploration(noise_state, proposed, mask, extra_noise)
+        carry = jnp.concatenate([state, noise_state], -1) if noise_state.size else state
         return carry, action, distribution.log_prob(proposed)
 
     def distribution(self, rows: Trajectory) -> Distribution:
-        """What the policy would now do at each row, unrolled from the first row's stored carry."""
-        carry, inputs = (
-            rows.carry[0, :, : self.backbone.carry_size],
-            self.normalizer(rows.observation),
-        )
+        """Return the action distribution at each step, unrolled from the first stored carry."""
+        carry = rows.carry[0, :, : self.backbone.carry_size]
+        inputs = self.normalizer(rows.observation)
         _, features = self.backbone.unroll(carry, inputs, rows.first, rows.valid)
         return self.head(features, rows.mask)
 
     @jax.jit
-    def carries(self, rows: Trajectory) -> Float[Array, "T B carry"]:
-        """What `act` would have carried into rows whose columns each start an episode."""
-        start = jnp.zeros((rows.valid.shape[1], self.backbone.carry_size), jnp.float32)
-        inputs = self.normalizer(rows.observation)
-        after, _ = self.backbone.unroll(start, inputs, rows.first, rows.valid)
+    def carries(self, steps: Trajectory) -> Float[Array, "T B carry"]:
+        """Return the carry before each step, for a batch whose columns each start an episode."""
+        start = jnp.zeros((steps.valid.shape[1], self.backbone.carry_size), jnp.float32)
+        inputs = self.normalizer(steps.observation)
+        after, _ = self.backbone.unroll(start, inputs, steps.first, steps.valid)
         return jnp.pad(after[:-1], [(1, 0), (0, 0), (0, self.carry_size - start.shape[1])])
 
     @property
@@ -108,16 +102,16 @@ class Actor(eqx.Module):
     def with_predictor(self, backbone: Backbone, output: Dense | Tree) -> Self:
         return eqx.tree_at(lambda actor: actor.backbone, self.with_output(output), backbone)
 
-    def count_visits(self, rows: Trajectory) -> Self:
-        """If it is a tree, it counts the leaves that the rows lead to."""
+    def count_visits(self, steps: Trajectory) -> Self:
+        """Add the leaves that these steps reach to the visit counts, if the policy is a tree."""
         if self.tree is None:
             return self
-        features = self.backbone.unroll_episodes(self.normalizer, rows)
-        return self.with_output(self.tree.count_visits(features, rows.valid))
+        features = self.backbone.unroll_episodes(self.normalizer, steps)
+        return self.with_output(self.tree.count_visits(features, steps.valid))
 
     @property
     def parameters(self) -> dict[str, Any]:
-        """What an optimiser may change, which leaves the normaliser out."""
+        """The trainable parameters, which exclude the normaliser."""
         return {"backbone": self.backbone, "head": self.head}
 
     def with_parameters(self, parameters: dict[str, Any]) -> Self:
@@ -129,7 +123,7 @@ class Actor(eqx.Module):
 
 
 def map_actors(function: Callable[[Actor], Actor], state: Any) -> Any:
-    """The state with `function(actor)` in the place of each actor."""
+    """Apply `function` to every actor in a pytree."""
 
     def is_actor(node: Any) -> bool:
         return isinstance(node, Actor)

@@ -1,4 +1,4 @@
-"""Runs an actor on NumPy arrays, with as little overhead per step as there can be."""
+"""Runs an actor on NumPy arrays, with minimal overhead per step."""
 
 import contextlib
 import functools
@@ -22,49 +22,43 @@ DIVERGED = (
     "Train again with a lower learning_rate."
 )
 
-_NUMPY_WORK = 100_000
-"""Above this many elements computed per call, XLA's fused loops repay its dispatch."""
+_MAX_NUMPY_WORK = 100_000
+"""Above this many elements computed per call, XLA is faster than NumPy despite its dispatch."""
 
-Bound = Callable[[Sequence[HostArray]], Sequence[Any]]
+BoundAct = Callable[[Sequence[HostArray]], Sequence[Any]]
 
 
 class _Program:
-    """`Actor.act` on bare arrays: in NumPy where it translates and is small, else through XLA."""
+    """`Actor.act` on flat lists of arrays: in NumPy if it translates and is small, else in XLA."""
 
     def __init__(
-        self,
-        form: TreeDef,
-        types: tuple[Any, ...],
-        batch: int,
-        noisy: bool,
-        scored: bool,
-        masked: bool,
+        self, treedef: TreeDef, types: Any, batch: int, noisy: bool, scored: bool, masked: bool
     ) -> None:
         def act(weights: Sequence[Array], arguments: Sequence[Array]) -> list[Array]:
-            actor = form.structure.unflatten(weights)
+            actor = treedef.structure.unflatten(weights)
             carry, mask, *rest = arguments
             mask = mask if masked else jnp.asarray(np.ones((batch, actor.actions.mask_size), bool))
             noise = rest.pop(0) if noisy else None
             names = [leaf.name for leaf in actor.normalizer.space.leaves]
             results = actor.act(carry, dict(zip(names, rest, strict=True)), mask, noise)
-            return list(results[: 2 + scored])
+            return list(results if scored else results[:2])
 
         shapes = [jax.ShapeDtypeStruct(*kind) for kind in types]
-        actor = form.structure.unflatten(shapes)
+        actor = treedef.structure.unflatten(shapes)
         arguments = [
             np.zeros((batch, actor.carry_size), np.float32),
-            np.zeros((batch, actor.actions.mask_size * masked), bool),
-            *[np.zeros((batch, actor.noise_size), np.float32)] * noisy,
+            np.zeros((batch, actor.actions.mask_size if masked else 0), bool),
+            *([np.zeros((batch, actor.noise_size), np.float32)] if noisy else []),
             *actor.normalizer.space.zeros(batch).values(),
         ]
-        self.bind: Callable[[Sequence[Any]], Bound] = functools.partial(_in_xla, jax.jit(act))
+        self.bind: Callable[[Sequence[Any]], BoundAct] = functools.partial(_bind_xla, jax.jit(act))
         with contextlib.suppress(Unsupported):
             program = numpy_backend.Program(trace(act, shapes, arguments), len(shapes))
-            if program.work <= _NUMPY_WORK:
+            if program.work <= _MAX_NUMPY_WORK:
                 self.bind = program.bind
 
 
-def _in_xla(act: Callable[..., Any], weights: Sequence[Any]) -> Bound:
+def _bind_xla(act: Callable[..., Any], weights: Sequence[Any]) -> BoundAct:
     if any(isinstance(x, np.ndarray) for x in weights):
         weights = jax.device_put(weights)
     return lambda arguments: list(map(np.asarray, act(weights, arguments)))
@@ -74,27 +68,27 @@ _program = functools.lru_cache(maxsize=64)(_Program)
 
 
 class HostActor:
-    """`Actor.act` for host loops, on `batch` rows at a time.
+    """`Actor.act` for loops on the host, on `batch` observations at a time.
 
-    The log-probability takes as long as all the rest, so it comes only if `scored`.
+    The log-probability doubles the cost of a call, so it is computed only if `scored`.
     """
 
     def __init__(self, actor: Flattened, batch: int, *, noisy: bool, scored: bool = False) -> None:
         types = tuple((weight.shape, weight.dtype) for weight in actor.leaves)
         self._program = functools.partial(_program, actor.form, types, batch, noisy, scored)
         self._programs: dict[bool, _Program] = {}
-        self._no_mask, shapes = np.zeros((batch, 0), bool), actor.tree()
-        self.carry_size, self.noise_size = shapes.carry_size, shapes.noise_size
-        self._actions, self._scaled = shapes.actions, shapes.scaled
-        self._numbers = any(leaf.continuous for leaf in self._actions.leaves)
+        self._no_mask, tree = np.zeros((batch, 0), bool), actor.tree()
+        self.carry_size, self.noise_size = tree.carry_size, tree.noise_size
+        self._actions, self._scaled = tree.actions, tree.scaled
+        self._continuous = any(leaf.continuous for leaf in self._actions.leaves)
         self.adopt(actor)
 
     def adopt(self, actor: Flattened) -> None:
-        """Act with other weights of the same form."""
+        """Replace the weights by those of another actor with the same structure."""
         self.actor = actor
-        self._bound: dict[bool, Bound] = {}
+        self._bound: dict[bool, BoundAct] = {}
 
-    def _bind(self, masked: bool) -> Bound:
+    def _bind(self, masked: bool) -> BoundAct:
         if masked not in self._programs:
             self._programs[masked] = self._program(masked)
         return self._bound.setdefault(masked, self._programs[masked].bind(self.actor.leaves))
@@ -106,11 +100,11 @@ class HostActor:
         mask: HostArray | None,
         noise: HostArray | None,
     ) -> Sequence[HostArray]:
-        """The next carry, the action and any log-probability, for fields in their stored form."""
+        """Return the next carry, the action and any log-probability, given stored-form fields."""
         run = self._bound.get(mask is not None) or self._bind(mask is not None)
         mask = self._no_mask if mask is None else mask
         results = run([carry, mask, *fields] if noise is None else [carry, mask, noise, *fields])
-        if self._numbers and not all_true(np.isfinite(results[1])):  # A choice is always legal.
+        if self._continuous and not all_true(np.isfinite(results[1])):  # Discrete ones are finite.
             raise Diverged(DIVERGED)
         return results
 

@@ -1,4 +1,4 @@
-"""The policy as users hold it."""
+"""The public `Policy` class."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -21,12 +21,12 @@ from tropism.utils.optional import require_extra
 class Policy:
     """A frozen copy of what an agent has learned, made by `Agent.policy`.
 
-    Call it with a raw observation to get a legal action in your units. It keeps its own memory, so
-    call `reset` at the start of each episode, and use one `copy` for each simulator.
+    Call it with a raw observation to get a legal action in your units. It keeps its recurrent
+    state, so call `reset` at the start of each episode, and use one `copy` for each simulator.
     """
 
     longest_episode = 0
-    """The most steps that an episode took in training, from which `evaluate` sets its limit."""
+    """The length of the longest training episode, from which `evaluate` sets its step limit."""
 
     def __init__(self, actor: Actor, masked: Collection[str], seed: int | None) -> None:
         self._actor, self._seed = actor, seed
@@ -46,12 +46,12 @@ class Policy:
         return self._problem.actions.gymnasium
 
     def reset(self) -> None:
-        """Forget the episode so far."""
+        """Reset the recurrent state for a new episode."""
         self._carry = np.zeros((1, self._act.carry_size), np.float32)
 
     @property
     def carry(self) -> NDArray[np.float32]:
-        """Its memory of the episode so far, as a vector. Set it to go on from an earlier one."""
+        """The recurrent state, as a vector. Assign an earlier value to continue from there."""
         return self._carry[0].copy()
 
     @carry.setter
@@ -61,14 +61,14 @@ class Policy:
         self._carry = np.array(carry, np.float32)[None]
 
     def copy(self, *, seed: int = 0) -> Self:
-        """The same policy at the start of an episode. If it samples, `seed` selects its noise."""
-        mixed = None if self._seed is None else hash((self._seed, seed)) % 2**63
-        copy = type(self)(self._actor, self._masked, mixed)
+        """Return a copy at the start of an episode. If it samples, `seed` selects its noise."""
+        copy_seed = None if self._seed is None else hash((self._seed, seed)) % 2**63
+        copy = type(self)(self._actor, self._masked, copy_seed)
         copy.longest_episode = self.longest_episode
         return copy
 
     def export(self, path: str | os.PathLike[str], *, valid: bool | None = None) -> None:
-        """Write the whole policy as one ONNX file, once ONNX Runtime has acted as it does.
+        """Write the whole policy as one ONNX file, after checking its actions in ONNX Runtime.
 
         docs/export.md lists the file's inputs and outputs.
 
@@ -84,23 +84,22 @@ class Policy:
         export(self._actor, self._masked, Path(path).expanduser(), noisy=noisy, valid=valid)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """So that a policy can be handed to another process. To store one, save its agent."""
-        progress: dict[str, Any] = {"_carry": self._carry, "_random": self._random}
-        progress["longest_episode"] = self.longest_episode
-        return type(self), (self._actor, self._masked, self._seed), progress
+        """Pickle the policy for another process. To store a policy, save its agent instead."""
+        state = {name: getattr(self, name) for name in ("_carry", "_random", "longest_episode")}
+        return type(self), (self._actor, self._masked, self._seed), state
 
     def __call__(
         self, observation: Any, info: Mapping[str, Any] | None = None, *, mask: Any = None
     ) -> Any:
-        """The action for one observation.
+        """Return the action for one observation.
 
         The action mask is `mask`, or else `observation["action_mask"]`, or else
         `info["action_mask"]`. A policy that was trained with masks refuses a call without one.
         """
-        reading = read_observation(self._problem, observation, info, mask, self._masked)
-        for room, field in zip(self._fields, reading.fields):  # noqa: B905
-            room[0] = field
-        legal = None if reading.mask is None else reading.mask[None]
+        checked = read_observation(self._problem, observation, info, mask, self._masked)
+        for buffer, field in zip(self._fields, checked.fields):  # noqa: B905
+            buffer[0] = field
+        legal = None if checked.mask is None else checked.mask[None]
         noise = None
         if self._random is not None:
             noise = self._random.random((1, self._act.noise_size), np.float32) + 2.0**-26

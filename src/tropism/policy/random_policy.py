@@ -1,4 +1,4 @@
-"""The random legal policy."""
+"""The uniformly random policy."""
 
 from typing import Any
 
@@ -17,9 +17,9 @@ from tropism.utils.parsing import read_count
 def random_policy(
     observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any], *, seed: int = 0
 ) -> Policy:
-    """Plays uniformly among the legal actions: a baseline for `evaluate`.
+    """Return a policy that picks uniformly among the legal actions, as a baseline for `evaluate`.
 
-    An unbounded number is drawn within 1 of 0, or within 2 of its only bound.
+    An unbounded continuous action is drawn within 1 of 0, or within 2 of its only bound.
     """
     space, actions = Space(observation_space), ActionSpace(action_space)
     backbone = Backbone(Network(hidden=()), space, jax.random.key(0, impl="threefry2x32"))

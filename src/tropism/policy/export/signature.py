@@ -12,14 +12,14 @@ from tropism.spaces.space import MASK_KEY
 
 
 class Signature:
-    """What the file takes and gives."""
+    """The inputs and outputs of an exported policy, and how its masks are assembled."""
 
     def __init__(self, actor: Actor, masked: Collection[str], noisy: bool, valid: bool) -> None:
         self.actor, self.space, self.actions = actor, actor.normalizer.space, actor.actions
         self.masked, self.valid = masked, valid
         self.means = {x.name: actor.normalizer.input_scaling(x).mean for x in self.space.leaves}
         self.carry_size = actor.carry_size if noisy else actor.backbone.carry_size
-        self.noise_size = actor.noise_size * noisy
+        self.noise_size = actor.noise_size if noisy else 0
         observed = jax.eval_shape(self.observed_masks, list(self.space.zeros().values()))
         self.mask_inputs = {
             leaf.name: (MASK_KEY + leaf.name.removeprefix(self.actions.name), leaf.mask_size)
@@ -28,7 +28,7 @@ class Signature:
         }
 
     def observed_masks(self, fields: list[Any], xp: Any = jnp) -> dict[str, Any]:
-        """The masks that are fields of the observation, and so need no input of their own."""
+        """Return the masks that are fields of the observation, and so need no separate input."""
         mask = masks.find_mask(self.space.join(fields), None) if self.space.nested else None
         return masks.split_mask(self.actions, mask, xp)
 

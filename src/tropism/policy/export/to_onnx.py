@@ -1,4 +1,4 @@
-"""The whole policy as an ONNX file. docs/export.md describes its inputs and outputs."""
+"""Writes a policy as an ONNX file. docs/export.md describes its inputs and outputs."""
 
 import copy
 import functools
@@ -28,7 +28,7 @@ def export(
     actor: Actor, masked: Collection[str], path: Path, *, noisy: bool, valid: bool | None
 ) -> None:
     if path.is_dir() or path.suffix.lower() == ".safetensors":
-        raise TropismError(f"{path} is no name for an ONNX file. Give one such as policy.onnx.")
+        raise TropismError(f"{path} cannot be an ONNX file. Use a name such as policy.onnx.")
     if valid is None:
         valid = bool(masked) or bool(actor.actions.continuous.any())
     signature = Signature(actor, masked, noisy, valid)
@@ -37,8 +37,7 @@ def export(
     except Unsupported as error:
         raise TropismError(
             f"The policy uses the JAX primitive {error.args[0]!r} in a way that Tropism cannot "
-            "write as ONNX. Express that part of your module otherwise; docs/export.md lists what "
-            "translates."
+            "write as ONNX. Rewrite that part of your module; docs/export.md lists what translates."
         ) from None
     with jax.default_matmul_precision("highest"):  # A GPU would round more than the file does.
         verify_onnx(signature, data)
@@ -50,7 +49,7 @@ def _build_model(signature: Signature) -> bytes:
     fields, checks = [], []
     for leaf in leaves:
         raw = builder.input(leaf.name, leaf.shape, leaf.dtype)
-        field, accepted = _at_own_precision(builder, _to_stored, signature, leaf, raw)
+        field, accepted = _translate_leaf(builder, _to_stored, signature, leaf, raw)
         fields.append(field)
         checks.append(accepted)
     flags = [builder.input(name, (size,), bool) for name, size in signature.mask_inputs.values()]
@@ -61,42 +60,40 @@ def _build_model(signature: Signature) -> bytes:
 
     def act(carry: Any, noise: Any, *rest: Any) -> tuple[Any, ...]:
         fields, checks, flags = (rest[i] for i in consecutive([len(leaves)] * 2 + [len(rest)]))
-        parts = signature.observed_masks([*fields]) | dict(
-            zip(signature.mask_inputs, flags, strict=True)
-        )
-        mask, legal = signature.joint_mask(parts, jnp)
+        mask_inputs = dict(zip(signature.mask_inputs, flags, strict=True))
+        mask, legal = signature.joint_mask(signature.observed_masks([*fields]) | mask_inputs, jnp)
         checks = *checks, legal
         if signature.carry_size:
-            carry, checks = _mended(carry, jnp.isfinite(carry), 0.0, checks)
+            carry, checks = _replace_invalid(carry, jnp.isfinite(carry), 0.0, checks)
         if signature.noise_size:
-            noise, checks = _mended(noise, (noise > 0) & (noise < 1), 0.5, checks)
+            noise, checks = _replace_invalid(noise, (noise > 0) & (noise < 1), 0.5, checks)
         observation = {leaf.name: x[None] for leaf, x in zip(leaves, fields, strict=True)}
         noise = noise[None] if signature.noise_size else None
         carry, (action,), _ = actor.act(carry[None], observation, mask[None], noise)
-        action, checks = _mended(action, jnp.isfinite(action), 0.0, checks)
+        action, checks = _replace_invalid(action, jnp.isfinite(action), 0.0, checks)
         pieces = (action[piece] for piece in signature.actions.slices)
         return carry[0], functools.reduce(jnp.logical_and, checks), *pieces
 
     carry, valid, *parts = translate(builder, act, carry, noise, *fields, *checks, *flags)
     for leaf, part in zip(signature.actions.leaves, parts, strict=True):
         part = part.reshape(leaf.shape)
-        builder.output(leaf.name, *_at_own_precision(builder, _to_user, signature, leaf, part))
+        builder.output(leaf.name, *_translate_leaf(builder, _to_user, signature, leaf, part))
     if signature.carry_size:
         builder.output("next_carry", carry)
     if signature.valid:
         builder.output("valid", valid)
-    about = {
+    properties = {
         "observation_space": json.dumps(signature.space.to_json()),
         "action_space": json.dumps(signature.actions.to_json()),
         "masked": json.dumps(sorted(signature.masked)),
     }
     version = metadata.version("tropism")
-    model = builder.model(about, producer_name="tropism", producer_version=version)
+    model = builder.model(properties, producer_name="tropism", producer_version=version)
     return model.SerializeToString()
 
 
 def _to_stored(signature: Signature, leaf: Leaf, x: Any) -> tuple[Any, Any]:
-    """A field's stored form, with the mean in the place of a bad number, and if it was good."""
+    """Return a field's stored form, with invalid floats replaced by the mean, and its validity."""
     accepted = leaf.accepts(x)
     if leaf.dtype.kind == "f":
         x = jnp.where(accepted, x, np.asarray(signature.means[leaf.name], x.dtype))
@@ -108,16 +105,16 @@ def _to_user(signature: Signature, leaf: Leaf, x: Any) -> Any:
     return leaf.to_user(x, signature.actor.scaled).astype(leaf.dtype)
 
 
-def _at_own_precision(
+def _translate_leaf(
     builder: Builder, function: Callable[..., Any], signature: Signature, leaf: Leaf, x: Value
 ) -> list[Value]:
-    """A file needs 64-bit numbers only at the leaves whose own type float32 cannot hold.
+    """Translate a function of one leaf, in 64 bits only if float32 cannot hold the leaf's dtype.
 
-    JAX remembers the precision at which it first met a NumPy array, so it is shown a copy.
+    JAX caches the precision at which it first converts a NumPy array, so the leaf is copied.
     """
     with jax.enable_x64(leaf.dtype.name not in ("float16", "float32")):
         return translate(builder, functools.partial(function, signature, copy.deepcopy(leaf)), x)
 
 
-def _mended(x: Any, good: Any, neutral: float, checks: tuple[Any, ...]) -> tuple[Any, Any]:
-    return jnp.where(good, x, neutral), (*checks, good.all())
+def _replace_invalid(x: Any, valid: Any, fill: float, checks: tuple[Any, ...]) -> tuple[Any, Any]:
+    return jnp.where(valid, x, fill), (*checks, valid.all())

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnxruntime
+from numpy.random import Generator
 
 from tropism.core.flattened import Flattened
 from tropism.core.types import HostArray
@@ -10,67 +11,61 @@ from tropism.policy.host import HostActor
 from tropism.utils.errors import TropismError
 
 TOLERANCE = 1e-4
-"""Of a number's range."""
-
-
+"""The largest accepted error in a continuous action, as a share of its range."""
 _EPISODES, _STEPS = 16, 32
-
-
-_NEAR_TIES = 2
-"""How often in the trial a part of the action may differ. Rounding can tip a tie."""
+_MAX_MISMATCHES = 2
+"""How often a part of the action may differ during the check, since rounding can break a tie."""
 
 
 def verify_onnx(signature: Signature, data: bytes) -> None:
-    """Play made-up episodes with the file and with the policy, each with its own memory."""
+    """Compare the file's actions with the policy's on random episodes, each with its own carry."""
     actions, options = signature.actions, onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     try:
         session = onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"])
-    except Exception as error:  # Its errors share no narrower base.
+    except Exception as error:  # ONNX Runtime's errors have no narrower base class.
         raise TropismError(f"ONNX Runtime cannot run this policy: {error}") from None
     policy = HostActor(Flattened.of(signature.actor), _EPISODES, noisy=signature.noise_size > 0)
-    ours = np.zeros((_EPISODES, policy.carry_size), np.float32)
-    theirs = {"carry": ours[:, : signature.carry_size]} if signature.carry_size else {}
-    random, wrong = np.random.default_rng(0), dict.fromkeys(actions.leaves, 0)
+    carry = np.zeros((_EPISODES, policy.carry_size), np.float32)
+    onnx_carry = {"carry": carry[:, : signature.carry_size]} if signature.carry_size else {}
+    rng, misses = np.random.default_rng(0), dict.fromkeys(actions.leaves, 0)
     for _ in range(_STEPS):
-        feed, mask = _random_inputs(signature, random)
+        feed, mask = _random_inputs(signature, rng)
         fields = [
             np.array([leaf.read(x) for x in feed[leaf.name]], leaf.storage)
             for leaf in signature.space.leaves
         ]
-        ours, action = policy(ours, fields, mask, feed.get("noise"))
-        outputs = session.run(None, feed | theirs)
-        theirs = dict.fromkeys(theirs, outputs[-1 - signature.valid])
+        carry, action = policy(carry, fields, mask, feed.get("noise"))
+        outputs = session.run(None, feed | onnx_carry)
+        onnx_carry = dict.fromkeys(onnx_carry, outputs[-2 if signature.valid else -1])
         expected = actions.to_user(action, signature.actor.scaled)
-        for leaf, a, b in zip(actions.leaves, expected, outputs, strict=False):
-            close = abs(a.astype(leaf.dtype).astype(float) - b) <= leaf.tolerance(a, TOLERANCE)
-            wrong[leaf] += int((~close.reshape(_EPISODES, -1).all(1)).sum())
-            wrong[leaf] += _NEAR_TIES * (not np.isfinite(b).all())
-    if sum(wrong.values()) > _NEAR_TIES:
+        for leaf, wanted, actual in zip(actions.leaves, expected, outputs, strict=False):
+            difference = abs(wanted.astype(leaf.dtype).astype(float) - actual)
+            close = difference <= leaf.tolerance(wanted, TOLERANCE)
+            misses[leaf] += int((~close.reshape(_EPISODES, -1).all(1)).sum())
+            misses[leaf] += 0 if np.isfinite(actual).all() else _MAX_MISMATCHES
+    if sum(misses.values()) > _MAX_MISMATCHES:
         raise TropismError(
-            f"In ONNX Runtime, {max(wrong, key=wrong.__getitem__).name} differs from the policy's, "
-            "so nothing was written. The policy may amplify rounding errors; if you have no module "
-            "of your own, please report this."
+            f"In ONNX Runtime, {max(misses, key=misses.__getitem__).name} differs from the "
+            "policy's, so nothing was written. The policy may amplify rounding errors; if you have "
+            "no module of your own, please report this."
         )
 
 
-def _random_inputs(
-    signature: Signature, random: np.random.Generator
-) -> tuple[dict[str, HostArray], HostArray]:
-    """Inputs for one step of each episode, like those of training, and the whole mask."""
+def _random_inputs(signature: Signature, rng: Generator) -> tuple[dict[str, HostArray], HostArray]:
+    """Return random inputs like those of training, one step per episode, and the joint masks."""
     feed = {}
     for leaf in signature.space.leaves:
-        values = leaf.random_values(random, _EPISODES, signature.actor.normalizer.scaling(leaf))
+        values = leaf.random_values(rng, _EPISODES, signature.actor.normalizer.scaling(leaf))
         feed[leaf.name] = values.astype(leaf.dtype)
     for name, size in signature.mask_inputs.values():
-        feed[name] = random.random((_EPISODES, size)) < 0.7
+        feed[name] = rng.random((_EPISODES, size)) < 0.7
     if signature.noise_size:
-        feed["noise"] = random.uniform(1e-6, 1, (_EPISODES, signature.noise_size)).astype("f")
-    rows = []
+        feed["noise"] = rng.uniform(1e-6, 1, (_EPISODES, signature.noise_size)).astype("f")
+    masks = []
     for i in range(_EPISODES):
-        parts = signature.observed_masks(
-            [feed[leaf.name][i] for leaf in signature.space.leaves], np
-        )
+        fields = [feed[leaf.name][i] for leaf in signature.space.leaves]
+        parts = signature.observed_masks(fields, np)
         parts |= {part: feed[name][i] for part, (name, _) in signature.mask_inputs.items()}
-        rows.append(signature.joint_mask(parts, np)[0])
-    return feed, np.stack(rows)
+        masks.append(signature.joint_mask(parts, np)[0])
+    return feed, np.stack(masks)
