@@ -1,4 +1,4 @@
-"""What a tree's leaves decide, as text in the user's names and units."""
+"""Formats the outputs of a tree's leaves as text, with the user's names and units."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ import numpy as np
 
 from tropism.core.flat import consecutive
 from tropism.core.types import HostArray
-from tropism.explain.conditions import Namer, Variable, format_number, formula
+from tropism.explain.conditions import Namer, Variable, format_linear, format_number
 from tropism.policy.actor import Actor
 from tropism.spaces.box import BoxLeaf
 
@@ -23,7 +23,7 @@ class DiscreteOutput:
     columns: Sequence[int | None]
     masked: bool = False
     certainty: bool = False
-    """Whether to say how probable the option is."""
+    """Whether to show the option's probability."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,21 +48,22 @@ def _beta_mode(*scores: float) -> float:
 
 
 _LINKS: dict[str, Callable[..., float]] = {"": float, "tanh": math.tanh, "beta_mode": _beta_mode}
-_FALLBACKS = 3
+_MAX_FALLBACKS = 3
 
 
-def decision(
-    output: Output, inputs: list[Variable], weight: Any, bias: HostArray, most: int | None = None
+def format_output(
+    output: Output, inputs: list[Variable], weight: Any, bias: HostArray, limit: int | None = None
 ) -> list[str]:
-    """What a leaf of this weight (or None) and bias makes of one output, as lines."""
+    """Format one output of a leaf as lines. `weight` is None for a constant leaf."""
     if isinstance(output, ContinuousOutput):
-        return _amount(output, inputs, weight, bias, most)
+        return _format_continuous(output, inputs, weight, bias, limit)
     scores = np.array([0.0 if i is None else bias[i] for i in output.columns])
     if weight is not None:
         slopes = np.stack([0 * weight[:, 0] if i is None else weight[:, i] for i in output.columns])
-        lines = [f"{output.name} = the {'legal ' * output.masked}option of the highest score"]
+        kind = "legal option" if output.masked else "option"
+        lines = [f"{output.name} = the {kind} of the highest score"]
         for option, slope, score in zip(output.options, slopes, scores, strict=True):
-            terms = formula(inputs, slope - slopes[0], score - scores[0], most)
+            terms = format_linear(inputs, slope - slopes[0], score - scores[0], limit)
             lines += [f"| {option}: {' '.join(terms)}"]
         return lines
     first, *rest = (output.options[i] for i in np.argsort(-scores, kind="stable"))
@@ -70,62 +71,65 @@ def decision(
     if output.certainty:
         lines[0] += f" ({1 / np.exp(scores - scores.max()).sum():.0%} sure)"
     if output.masked and rest and (output.columns[0] is not None or scores.argmax()):
-        shown = rest[: _FALLBACKS if most is None else 2]
-        lines += [f"(if masked: {', then '.join(shown)}{', ...' * (shown != rest)})"]
+        fallbacks = rest[: _MAX_FALLBACKS if limit is None else 2]
+        lines += [f"(if masked: {', then '.join(fallbacks)}{', ...' if fallbacks != rest else ''})"]
     return lines
 
 
-def _amount(
-    output: ContinuousOutput, inputs: list[Variable], weight: Any, bias: HostArray, most: int | None
+def _format_continuous(
+    output: ContinuousOutput, inputs: list[Variable], weight: Any, bias: Any, limit: int | None
 ) -> list[str]:
     center, radius, (low, high) = output.center, output.radius, output.bounds
     if weight is None:
         value = np.clip(center + radius * _LINKS[output.link](*bias[output.columns]), low, high)
         return [f"{output.name} = {round(value) if output.whole else format_number(value, radius)}"]
     if output.link:
-        scores = [" ".join(formula(inputs, weight[:, i], bias[i], most)) for i in output.columns]
-        lines = [f"{center:g} + {radius:g} * {output.link}({', '.join(scores)})"]
+        scores = [format_linear(inputs, weight[:, i], bias[i], limit) for i in output.columns]
+        lines = [f"{center:g} + {radius:g} * {output.link}({', '.join(map(' '.join, scores))})"]
     else:
         (i,) = output.columns
-        lines = formula(inputs, radius * weight[:, i], center + radius * bias[i], most)
-    notes = ["rounded"] * output.whole
-    notes += [f"within {low:g} to {high:g}"] * bool(np.isfinite(output.bounds).any())
-    return [f"{output.name} = {lines[0]}", *lines[1:], *[f"({', '.join(notes)})"] * bool(notes)]
+        lines = format_linear(inputs, radius * weight[:, i], center + radius * bias[i], limit)
+    notes = ["rounded"] if output.whole else []
+    if np.isfinite(output.bounds).any():
+        notes.append(f"within {low:g} to {high:g}")
+    lines[0] = f"{output.name} = {lines[0]}"
+    return [*lines, f"({', '.join(notes)})"] if notes else lines
 
 
 def action_outputs(actor: Actor, masked: Any, namer: Namer) -> list[Output]:
-    """Where each element of the action lies among the outputs of the head's last layer."""
+    """Describe each element of the action, with its columns in the head's last layer."""
     head: Any = actor.head
-    found: list[Output] = []
+    outputs: list[Output] = []
     for leaf, piece in zip(actor.actions.leaves, head.output_slices, strict=True):
         columns, box = range(piece.start, piece.stop), actor.actions.boxes.get(leaf.name)
         if box and not head.outputs_q_values:
             link = {"gaussian": "", "squashed": "tanh", "beta": "beta_mode"}[head.family]
-            found += _amounts(box, columns, link, actor.scaled, namer)
+            outputs += _continuous_outputs(box, columns, link, actor.scaled, namer)
             continue
-        elements = list(_bins(box, len(columns) // box.size, namer) if box else namer.of_leaf(leaf))
+        labels = _bin_labels(box, len(columns) // box.size, namer) if box else namer.of_leaf(leaf)
+        elements = list(labels)
         sizes = [len(options) for _, options in elements]
         tables: Any = [columns[i] for i in consecutive(sizes)]
         if len(columns) < sum(sizes):  # A Bernoulli distribution has one logit for two options.
             tables = [(None, column) for column in columns]
         pairs = zip(elements, tables, strict=True)
-        found += [DiscreteOutput(*element, table, leaf.name in masked) for element, table in pairs]
-    return found
+        outputs += [DiscreteOutput(*x, table, leaf.name in masked) for x, table in pairs]
+    return outputs
 
 
-def _bins(leaf: BoxLeaf, count: int, namer: Namer) -> Iterator[tuple[str, list[str]]]:
+def _bin_labels(leaf: BoxLeaf, count: int, namer: Namer) -> Iterator[tuple[str, list[str]]]:
     bins = np.multiply.outer(np.linspace(-1, 1, count), np.ones(leaf.shape))
     values = leaf.to_user(bins, True).reshape(count, -1).T
     for name, row in zip(namer(leaf.name, leaf.shape)[0], values, strict=True):
         yield name, [f"{value:g}" for value in row]
 
 
-def _amounts(
+def _continuous_outputs(
     leaf: BoxLeaf, columns: range, link: str, scaled: bool, namer: Namer
 ) -> Iterator[ContinuousOutput]:
     center, radius = leaf.scaling if scaled else (np.zeros(leaf.size), np.ones(leaf.size))
-    numbers = (np.ravel(x).tolist() for x in (center, radius, leaf.space.low, leaf.space.high))
-    rows = zip(namer(leaf.name, leaf.shape)[0], *numbers, strict=True)
-    for i, (name, center, radius, low, high) in enumerate(rows):
-        own = columns[i :: leaf.size][: 2 if link == "beta_mode" else 1]
-        yield ContinuousOutput(name, own, center, radius, link, (low, high), leaf.whole)
+    arrays = (np.ravel(x).tolist() for x in (center, radius, leaf.space.low, leaf.space.high))
+    elements = zip(namer(leaf.name, leaf.shape)[0], *arrays, strict=True)
+    for i, (name, center, radius, low, high) in enumerate(elements):
+        indices = columns[i :: leaf.size][: 2 if link == "beta_mode" else 1]
+        yield ContinuousOutput(name, indices, center, radius, link, (low, high), leaf.whole)

@@ -1,4 +1,4 @@
-"""A tree as rules that can be read, drawn and followed."""
+"""Presents a tree as rules that can be printed, drawn and traced for one observation."""
 
 import dataclasses
 import heapq
@@ -13,8 +13,8 @@ import numpy as np
 
 from tropism.core.types import HostArray
 from tropism.explain import conditions
-from tropism.explain.conditions import Variable, percent
-from tropism.explain.decisions import DiscreteOutput, Output, action_outputs, decision
+from tropism.explain.conditions import Variable, format_percent
+from tropism.explain.decisions import DiscreteOutput, Output, action_outputs, format_output
 from tropism.nn.tree import LEAF_GAIN, Tree, children, past_pruned
 from tropism.policy.actor import Actor
 from tropism.policy.policy import Policy
@@ -26,7 +26,7 @@ from tropism.utils.parsing import read_count
 _DRAWN_TERMS = 4
 
 Decide = Callable[[Any, Any, Any], tuple[HostArray, Any]]
-"""From an observation, its info and its mask to the tree's inputs and the action."""
+"""A function from an observation, its info and its mask to the tree's inputs and the action."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -36,7 +36,7 @@ class Explanation:
     path: list[tuple[str, bool]]
     """Each gate's question, and the answer."""
     action: Any
-    """What the policy plays, or a model predicts."""
+    """The policy's action, or a model's prediction."""
     _text: str
 
     def __repr__(self) -> str:
@@ -50,15 +50,16 @@ def require_tree(output: Any, remedy: str) -> Tree:
 
 
 class Rules:
-    """A tree in your names and units. Printing it gives the rules, with their shares of traffic."""
+    """A tree in your names and units. Printing it gives the rules, and how often each applies."""
 
     def __init__(
         self, tree: Tree, inputs: list[Variable], outputs: list[Output], decide: Decide
     ) -> None:
         self._tree: Any = jax.device_get(tree)
-        self._inputs, self._outputs, self._decide = inputs, outputs, decide
+        self._variables, self._outputs, self._decide = inputs, outputs, decide
         self._masked = any(isinstance(x, DiscreteOutput) and x.masked for x in outputs)
         self._weight = (self._tree.weight * self._tree.terms).astype(float)
+        self._root = past_pruned(self._tree.forced, 0)
         self._gates, visits = len(tree.bias), self._tree.visits
         self._share = np.append(np.zeros(self._gates), visits / max(visits.sum(), 1))
         for gate in reversed(range(self._gates)):
@@ -66,35 +67,35 @@ class Rules:
 
     @property
     def leaves(self) -> int:
-        """How many can be reached."""
-        return self._count(self._follow(0))
+        """The number of reachable leaves."""
+        return self._leaf_count(self._root)
 
     def __repr__(self) -> str:
-        return "\n".join(self._lines(self._follow(0), ""))
+        return "\n".join(self._lines(self._root, ""))
 
     def draw(self, path: str | os.PathLike[str], *, leaves: int = 32) -> None:
-        """Write a `.png`, `.svg` or `.pdf`. Beyond `leaves`, the quietest branches are folded."""
+        """Write a `.png`, `.svg` or `.pdf`. Beyond `leaves`, the rarest branches are collapsed."""
         from tropism.explain import plot
         from tropism.metrics import curves
 
-        opened = self._busiest_gates(read_count("leaves", leaves) - 1)
+        expanded = self._busiest_gates(read_count("leaves", leaves) - 1)
 
         def describe(node: int) -> plot.Node:
             branches, share = self._branches(node), self._share[node]
-            if node in opened:
+            if node in expanded:
                 *lines, last = self._question(node, _DRAWN_TERMS)[0]
                 return plot.Node([*lines, f"{last} ?"], share, list(map(describe, branches[::-1])))
             if branches:
-                return plot.Node([f"{self._count(node)} more rules"], share)
+                return plot.Node([f"{self._leaf_count(node)} more rules"], share)
             lines = [line for part in self._decisions(node, _DRAWN_TERMS) for line in part]
             label = re.sub(r" ?\((if masked|\d+% sure).*", "", "\n".join(lines))
             return plot.Node(lines, share, decision=label)
 
-        curves.save(plot.draw(describe(self._follow(0))), Path(path).expanduser())
+        curves.save(plot.draw(describe(self._root)), Path(path).expanduser())
 
     def _busiest_gates(self, count: int) -> set[int]:
-        """Return up to `count` connected gates from the root on, preferring those with traffic."""
-        gates, queue = set[int](), [(0.0, self._follow(0))]
+        """Return up to `count` connected gates from the root on, preferring the most visited."""
+        gates, queue = set[int](), [(0.0, self._root)]
         while queue and len(gates) < count:
             node = heapq.heappop(queue)[1]
             for child in self._branches(node):
@@ -105,42 +106,40 @@ class Rules:
     def explain(
         self, observation: Any, info: Mapping[str, Any] | None = None, *, mask: Any = None
     ) -> Explanation:
-        """The path behind the action for this observation. `info` and `mask` are as for acting."""
+        """Return the path to the action for an observation. `info` and `mask` are as for acting."""
         inputs, action = self._decide(observation, info, mask)
-        node, path, lines = self._follow(0), [], []
+        node, path, lines = self._root, [], []
         while branches := self._branches(node):
             answer = bool(inputs @ self._weight[:, node] + self._tree.bias[node] > 0)
             words, used = self._question(node)
             path.append((" ".join(words), answer))
-            readings = ", ".join(variable.reading(inputs) for variable in used[:8])
-            lines += [f"{path[-1][0]}?", f"    {'Yes' if answer else 'No'}: {readings}"]
+            values = ", ".join(variable.describe(inputs) for variable in used[:8])
+            lines += [f"{path[-1][0]}?", f"    {'Yes' if answer else 'No'}: {values}"]
             node = branches[answer]
-        lines += [f"This leaf, which takes {percent(self._share[node])} of the traffic, says:"]
+        share = format_percent(self._share[node])
+        lines += [f"This leaf, which takes {share} of the traffic, says:"]
         lines += [f"    {line}" for line in self._leaf_lines(node)]
         plain = jax.tree.map(lambda x: np.asarray(x).tolist(), action)
-        return Explanation(
-            path, action, "\n".join([*lines, f"Result{' after the mask' * self._masked}: {plain}"])
-        )
-
-    def _follow(self, node: int) -> int:
-        return past_pruned(self._tree.forced, node)
+        lines += [f"Result after the mask: {plain}" if self._masked else f"Result: {plain}"]
+        return Explanation(path, action, "\n".join(lines))
 
     def _branches(self, node: int) -> list[int]:
-        """Where no and yes lead. A leaf has none."""
-        return [self._follow(child) for child in children(node)] if node < self._gates else []
+        """Return the nodes for no and for yes, or none for a leaf."""
+        nodes = children(node) if node < self._gates else ()
+        return [past_pruned(self._tree.forced, child) for child in nodes]
 
-    def _count(self, node: int) -> int:
-        return sum(map(self._count, self._branches(node))) or 1
+    def _leaf_count(self, node: int) -> int:
+        return sum(map(self._leaf_count, self._branches(node))) or 1
 
-    def _question(self, gate: int, most: int | None = None) -> tuple[list[str], list[Variable]]:
+    def _question(self, gate: int, limit: int | None = None) -> tuple[list[str], list[Variable]]:
         bias = float(self._tree.bias[gate])
-        return conditions.question(self._inputs, self._weight[:, gate], bias, most)
+        return conditions.format_condition(self._variables, self._weight[:, gate], bias, limit)
 
-    def _decisions(self, node: int, most: int | None = None) -> list[list[str]]:
+    def _decisions(self, node: int, limit: int | None = None) -> list[list[str]]:
         tree, leaf = self._tree, node - self._gates
         bias = LEAF_GAIN * tree.leaf_bias[leaf].astype(float)
         weight = None if tree.leaf_weight is None else LEAF_GAIN * tree.leaf_weight[:, leaf]
-        return [decision(x, self._inputs, weight, bias, most) for x in self._outputs]
+        return [format_output(x, self._variables, weight, bias, limit) for x in self._outputs]
 
     def _leaf_lines(self, node: int) -> list[str]:
         return [" ".join(lines) for lines in self._decisions(node)]
@@ -151,7 +150,8 @@ class Rules:
             return
         heads = f"if {' '.join(self._question(node)[0])}:", "else:"
         for head, child in zip(heads, reversed(branches), strict=True):
-            yield f"{indent}{head}" + f"  # {percent(self._share[child])}" * bool(self._share[0])
+            comment = f"  # {format_percent(self._share[child])}" if self._share[0] else ""
+            yield indent + head + comment
             yield from self._lines(child, indent + "    ")
 
 
@@ -165,14 +165,14 @@ def rules_of(actor: Actor, masked: set[str], names: conditions.Names) -> Rules:
 
     def decide(observation: Any, info: Any, mask: Any) -> tuple[HostArray, Any]:
         action = Policy(actor, masked, None)(observation, info, mask=mask)
-        reading = read_observation(Problem(space, actor.actions, 1), observation, info, mask, None)
-        pairs = zip(space.leaves, reading.fields, strict=True)
+        checked = read_observation(Problem(space, actor.actions, 1), observation, info, mask, None)
+        pairs = zip(space.leaves, checked.fields, strict=True)
         fields = {leaf.name: np.asarray(x, leaf.storage)[None] for leaf, x in pairs}
-        return np.asarray(_inputs(actor, fields))[0], action
+        return np.asarray(_encode(actor, fields))[0], action
 
     return Rules(tree, inputs, outputs, decide)
 
 
 @jax.jit
-def _inputs(actor: Actor, fields: dict[str, Any]) -> Any:
+def _encode(actor: Actor, fields: dict[str, Any]) -> Any:
     return actor.backbone.encoder(actor.normalizer(fields))
