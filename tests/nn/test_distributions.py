@@ -9,6 +9,7 @@ from scipy import integrate, special, stats
 
 from tropism.core import randomness
 from tropism.nn import distributions as d
+from tropism.nn.joint import Product
 from tropism.spaces.space import ActionSpace
 
 
@@ -124,9 +125,9 @@ def test_masked_bernoulli():
 def test_a_product_adds_its_parts_and_gives_each_its_own_noise():
     a, b = gaussian(0.0, 1.0), gaussian(1.0, 2.0)
     actions = ActionSpace(spaces.Tuple([spaces.Box(-1, 1, (1,))] * 2))
-    product = d.Product((a, b), actions)
+    product = Product((a, b), actions)
     expected = stats.norm(0, 1).logpdf(0.5) + stats.norm(1, 2).logpdf(-1)
     np.testing.assert_allclose(product.log_prob(jnp.array([0.5, -1.0])), expected, rtol=1e-6)
     np.testing.assert_allclose(product.entropy(), a.entropy() + b.entropy())
-    np.testing.assert_allclose(product.kl(d.Product((b, a), actions)), a.kl(b) + b.kl(a))
+    np.testing.assert_allclose(product.kl(Product((b, a), actions)), a.kl(b) + b.kl(a))
     assert abs(np.corrcoef(samples(product).T)[0, 1]) < 0.03

@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 from tropism.core.moments import RunningMeanStd
 from tropism.nn.field_warnings import constant_fields, drifting_fields, outlying_fields
-from tropism.nn.normalization import Normalizer, image_axis
+from tropism.nn.normalization import Normalizer
 from tropism.spaces.space import Space
 
 
@@ -146,7 +146,7 @@ def test_images_have_statistics_for_each_channel(order):
     ],
 )
 def test_what_counts_as_an_image(box, axis):
-    assert image_axis(Space(box).leaves[0]) == axis
+    assert Space(box).leaves[0].image_axis == axis
 
 
 def test_a_grid_in_physical_units_has_statistics_for_each_element():
