@@ -1,4 +1,4 @@
-"""The parts from which to build an algorithm of your own. docs/extending.md is the guide."""
+"""Building blocks for custom algorithms. See docs/extending.md."""
 
 from tropism.algorithms.common.base import Algorithm, optimizer_for
 from tropism.algorithms.common.critic import Critic

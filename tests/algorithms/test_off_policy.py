@@ -17,7 +17,7 @@ from tropism.algorithms.common.off_policy import (
     add_to_replay,
     learn_from_replay,
     polyak_update,
-    with_rewards,
+    with_reward_transform,
 )
 from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.algorithms.sac import expected_value
@@ -34,6 +34,13 @@ def fixed(head, outputs):
     """The head, made to give these outputs whatever it sees."""
     layer = jnp.zeros_like(head.output.weight), jnp.array(outputs, jnp.float32)
     return eqx.tree_at(lambda head: (head.output.weight, head.output.bias), head, layer)
+
+
+def as_batch(state, sample, number=1):
+    """The sample with equal importance weights."""
+    actor, critic = jnp.split(sample.slots.carry[0], [state.networks.actor.backbone.carry_size], -1)
+    carries = {"actor": actor, "critic": critic}
+    return ReplayBatch(sample, carries, jnp.ones(len(actor)), jnp.array(number))
 
 
 def dqn_target(settings, trained, target, next_mask):
@@ -54,7 +61,7 @@ def dqn_target(settings, trained, target, next_mask):
         actor=actor.with_parameters({**actor.parameters, "head": fixed(actor.head, trained)}),
         target={**actor.parameters, "head": fixed(actor.head, target)},
     )
-    return settings.targets(networks, ReplayBatch(sample, jnp.ones(1), jnp.array(1))).item()
+    return settings.td_targets(networks, as_batch(state, sample)).item()
 
 
 @pytest.mark.parametrize("double", [False, True])
@@ -78,7 +85,7 @@ def test_a_dueling_head_is_centred_before_the_mask_applies():
 
 def test_hard_and_soft_target_updates():
     def after(number, **settings):
-        batch = ReplayBatch(None, None, jnp.array(number))
+        batch = ReplayBatch(None, None, None, jnp.array(number))
         return polyak_update(DQN(**settings), jnp.array(1.0), jnp.array(5.0), batch)
 
     assert after(7, target_rate=0.25) == 2
@@ -163,7 +170,7 @@ def test_a_mask_that_only_act_was_given_reaches_the_target_of_an_aborted_episode
     assert masks.ravel().tolist() == [True, False]
 
 
-def filled(settings, action_space, rewards, critic=False, **changes):
+def filled(settings, action_space, rewards, **changes):
     """A state whose replay holds one episode that shows its step count and earns the rewards."""
     problem, t = Problem(Space(UNIT), ActionSpace(action_space), 1), np.arange(len(rewards))
     plain = {"scale_rewards": False, "normalize_observations": False, "replay_capacity": 99}
@@ -173,14 +180,13 @@ def filled(settings, action_space, rewards, critic=False, **changes):
     seen, later = ({"observation": jnp.float32(x).reshape(-1, 1, 1) / 10} for x in (t, t + 1))
     rows = rows.replace(observation=seen, next_observation=later, valid=~rows.valid)
     rows = rows.replace(mask=~rows.mask, next_mask=~rows.mask, reward=jnp.float32(rewards)[:, None])
-    memory = state.networks.critic.carries if critic else None
-    return settings, add_to_replay(settings, state, rows, memory), rows
+    return settings, add_to_replay(settings, state, rows), rows
 
 
-def lesson_at(state, index, number=1, burn_in=0, length=1):
+def batch_at(state, index, number=1, burn_in=0, length=1):
     shape = {"burn_in": burn_in, "length": length, "n_step": 1, "discount": 0.0}
     sample = SequenceSample.at(state.replay, jnp.array(index), **shape)
-    return ReplayBatch(sample, jnp.ones(len(index)), jnp.array(number))
+    return as_batch(state, sample, number)
 
 
 @pytest.mark.parametrize(("huber", "loss"), [(None, (0.5 + 50) / 2), (2, (0.5 + 2 * 9) / 2)])
@@ -189,36 +195,38 @@ def test_the_huber_loss(huber, loss):
     actor = state.networks.actor
     actor = actor.with_parameters({**actor.parameters, "head": fixed(actor.head, [0, 0, 0])})
     networks = dataclasses.replace(state.networks, actor=actor)
-    assert settings._step(networks, lesson_at(state, [0, 1]), KEY)[1]["q_loss"] == loss
+    assert settings.gradient_step(networks, batch_at(state, [0, 1]), KEY)[1]["q_loss"] == loss
 
 
-def test_errors_become_priorities_and_weights_undo_them():
+def test_errors_become_priorities_and_weights_undo_them(monkeypatch):
     """With errors of 1 and 9 and an exponent of a half, the second is drawn thrice as often."""
     options = {"priority_exponent": 0.5, "importance_exponent": 1, "batch_size": 4000}
     sizes = {"warmup_steps": 0, "update_every": 2, "gradient_steps": 1, "n_step": 1}
     settings, state, rows = filled(DQN(network=BARE, **options, **sizes), TWO, [1, 9])
 
-    def step(networks, batch, key):
+    def step(self, networks, batch, key):
         reward = batch.sample.reward
         means = {"plain": reward.mean(), "q_value": batch.mean(reward) / batch.weight.mean()}
         return networks, means, -reward
 
-    state, _ = learn_from_replay(settings, state, rows, step, KEY)
+    monkeypatch.setattr(DQN, "gradient_step", step)
+    state, _ = learn_from_replay(settings, state, rows, KEY)
     np.testing.assert_allclose(state.replay.priorities[jnp.arange(2)], [1, 3], rtol=1e-3)
-    _, means = learn_from_replay(settings, state, rows, step, KEY)
+    _, means = learn_from_replay(settings, state, rows, KEY)
     np.testing.assert_allclose([means["plain"], means["q_value"]], [7, 5], atol=0.2)
 
 
-def test_every_step_of_a_window_gets_its_own_priority():
+def test_every_step_of_a_window_gets_its_own_priority(monkeypatch):
     memory = Network(hidden=(), recurrent="gru", recurrent_size=2)
     sizes = {"warmup_steps": 0, "update_every": 4, "gradient_steps": 1, "batch_size": 4}
     settings = DQN(network=memory, priority_exponent=1, sequence_length=4, n_step=1, **sizes)
     settings, state, rows = filled(settings, TWO, [2, 3, 4, 5])
     replay = state.replay.reprioritize(jnp.arange(4), jnp.float32([1, 1e-9, 1e-9, 1e-9]))
     state = dataclasses.replace(state, replay=replay)  # So the one window starts at the first step.
-    state, _ = learn_from_replay(
-        settings, state, rows, lambda x, y, _: (x, {"loss": 0}, y.sample.reward), KEY
+    monkeypatch.setattr(
+        DQN, "gradient_step", lambda _, x, y, key: (x, {"loss": 0}, y.sample.reward)
     )
+    state, _ = learn_from_replay(settings, state, rows, KEY)
     np.testing.assert_allclose(state.replay.priorities[jnp.arange(5)], [2, 3, 4, 5, 0], atol=2e-3)
 
 
@@ -233,9 +241,7 @@ def test_an_n_step_soft_target_has_the_entropy_of_every_state_on_the_way(index, 
     sample = SequenceSample.at(
         state.replay, jnp.array([index]), burn_in=0, length=1, n_step=3, discount=0.5
     )
-    error = jax.jit(settings._step)(networks, ReplayBatch(sample, jnp.ones(1), jnp.array(1)), KEY)[
-        2
-    ]
+    error = jax.jit(settings.gradient_step)(networks, as_batch(state, sample), KEY)[2]
     assert -error.item() == pytest.approx(2 * np.log(2) * entropies, rel=1e-5)
 
 
@@ -248,7 +254,7 @@ def test_values_stay_as_they_were_when_the_scale_of_the_rewards_moves(kind, late
     networks = jax.tree.map(lambda x: x + 0.1 if x.dtype == "f" else x, state.networks)
     state = dataclasses.replace(state, networks=networks, gradient_steps=jnp.array(1))
     _, other, _ = filled(kind, TWO, later, scale_rewards=True)
-    moved = with_rewards(settings, state, other.rewards)
+    moved = with_reward_transform(settings, state, other.rewards)
     before, after, unkept = (
         settings.values(x, rows).options["action"]
         for x in (state, moved, dataclasses.replace(state, rewards=other.rewards))
@@ -259,9 +265,9 @@ def test_values_stay_as_they_were_when_the_scale_of_the_rewards_moves(kind, late
 
 def test_burn_in_starts_from_the_critics_stored_carry_and_passes_no_gradient():
     memory = Network(hidden=(), recurrent="gru", recurrent_size=3)
-    _, state, rows = filled(SAC(network=memory), UNIT, np.zeros(8), critic=True)
+    _, state, rows = filled(SAC(network=memory), UNIT, np.zeros(8))
     critic, normalizer = state.networks.critic, state.networks.actor.normalizer
-    batch = lesson_at(state, [5], burn_in=2, length=2)
+    batch = batch_at(state, [5], burn_in=2, length=2)
     whole = critic.backbone.unroll_episodes(normalizer, rows)
     np.testing.assert_allclose(critic.features(batch, normalizer)[0], whole[5:7], atol=1e-6)
 
@@ -282,7 +288,7 @@ def test_td3s_target_is_the_lower_critic_at_clipped_noise():
     slope = eqx.tree_at(lambda head: head.output.weight, head, jnp.array([[0.0], [1.0]]))
     heads = tuple(eqx.tree_at(lambda h: h.output.bias, slope, jnp.full(1, b)) for b in (1.0, 0.0))
     networks = eqx.tree_at(lambda networks: networks.critic_target.heads, state.networks, heads)
-    values = settings.later_value(networks, lesson_at(state, [0] * 20), KEY)
+    values = settings.target_value(networks, batch_at(state, [0] * 20), KEY)
     assert np.unique(values).tolist() == [-0.5, 0.5]
 
 
@@ -291,7 +297,7 @@ def test_td3_delays_its_policy_and_its_targets():
     before = state.networks
 
     def moved(number):
-        after = jax.jit(settings._step)(before, lesson_at(state, [0], number), KEY)[0]
+        after = jax.jit(settings.gradient_step)(before, batch_at(state, [0], number), KEY)[0]
         names = "critic", "actor", "actor_target", "critic_target"
         return [not eqx.tree_equal(getattr(before, x), getattr(after, x)) for x in names]
 

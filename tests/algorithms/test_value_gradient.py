@@ -15,7 +15,7 @@ from tropism.nn.dynamics import beta_nll
 def test_imagined_returns():
     settings = tropism.ValueGradient(discount=0.5, trace_decay=0.75)
     reward, ends, values = (jnp.array(x)[:, None] for x in ([1.0, 2], [0.2, 0.5], [9.0, 4, 8]))
-    returns, reached = settings.returns(
+    returns, reached = settings.lambda_returns(
         ImaginedRollout({}, reward, ends, ends, jnp.array([3.0])), values
     )
     # 2 + 0.25 * 8, and then 1 + 0.4 * (0.25 * 4 + 0.75 * 4).

@@ -13,7 +13,7 @@ from tropism.algorithms.value_gradient import ValueGradient
 from tropism.algorithms.vpg import VPG
 from tropism.utils.errors import TropismError, suggest
 
-__all__ = ["CATALOG", "Algorithm", "named"]
+__all__ = ["CATALOG", "Algorithm", "algorithm_class"]
 
 CATALOG: dict[str, type[Algorithm]] = {
     kind.__name__.lower(): kind for kind in (PPO, A2C, VPG, TRPO, DQN, SAC, TD3, ValueGradient)
@@ -21,7 +21,7 @@ CATALOG: dict[str, type[Algorithm]] = {
 
 
 def algorithm_class(name: str) -> type[Algorithm]:
-    """The built-in algorithm of this name, in any case, and with any dashes or underscores."""
+    """Return the built-in algorithm of this name, ignoring case, dashes and underscores."""
     if (key := re.sub(r"[-_\s]", "", name).lower()) not in CATALOG:
         raise TropismError(f"There is no algorithm {name!r}. {suggest(key, CATALOG)}")
     return CATALOG[key]

@@ -30,7 +30,7 @@ class A2C(on_policy.OnPolicy):
     `epochs` and `minibatch_size` apply to the critic alone.
 
     Attributes:
-        gae_lambda: * From 0, which trusts the critic, to 1, which gives the paper's n-step returns.
+        gae_lambda: * GAE's lambda, from 0 (one-step TD errors) to 1 (the paper's n-step returns).
     """
 
     search_space: ClassVar = {"rollout_steps": [5, 8, 16, 32]}
@@ -41,18 +41,18 @@ class A2C(on_policy.OnPolicy):
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> A2CState:
         actor, critic = on_policy.initial_networks(self, problem, key)
-        start = optimizer_for(self).init
-        return A2CState(actor, critic, start(actor.parameters), start(critic.parameters))
+        init = optimizer_for(self).init
+        return A2CState(actor, critic, init(actor.parameters), init(critic.parameters))
 
     def update(
-        self, state: A2CState, rows: Trajectory, key: PRNGKeyArray
+        self, state: A2CState, rollout: Trajectory, key: PRNGKeyArray
     ) -> tuple[A2CState, Metrics]:
-        actor, latest, critic, batch = estimate_advantages(self, state, rows, self.gae_lambda)
-        critic, critic_slots, fit = on_policy.fit_critic(
+        actor, new_stats, critic, batch = estimate_advantages(self, state, rollout, self.gae_lambda)
+        critic, critic_opt, value_metrics = on_policy.fit_critic(
             self, critic, state.critic_optimizer, actor.normalizer, batch, key
         )
-        actor, actor_slots, metrics = on_policy.policy_gradient_step(
-            self, actor, state.actor_optimizer, rows, batch.advantage
+        actor, actor_opt, metrics = on_policy.policy_gradient_step(
+            self, actor, state.actor_optimizer, rollout, batch.advantage
         )
-        state = A2CState(actor.with_normalizer(latest), critic, actor_slots, critic_slots)
-        return state, {**metrics, **fit}
+        state = A2CState(actor.with_normalizer(new_stats), critic, actor_opt, critic_opt)
+        return state, {**metrics, **value_metrics}

@@ -9,10 +9,11 @@ import optax
 import pydantic
 from jaxtyping import Array, PRNGKeyArray
 
-from tropism.algorithms.common import off_policy
+from tropism.algorithms.common import off_policy, q_critic
 from tropism.algorithms.common.base import Values, actor_for, optimizer_for, require_bounds
-from tropism.algorithms.common.off_policy import Rescaling, State
+from tropism.algorithms.common.off_policy import State
 from tropism.algorithms.common.replay_batch import ReplayBatch
+from tropism.algorithms.common.rewards import Rescaling
 from tropism.core import randomness, schedules
 from tropism.core.schedules import Exponential, Fraction, Linear, Weight
 from tropism.core.settings import Positive
@@ -42,11 +43,11 @@ class DQN(off_policy.OffPolicy):
 
     Attributes:
         epsilon: * The probability that an element of the action is random.
-        double: Choose a' by the trained network, and not by Q' (van Hasselt et al. 2016).
-        dueling: Learn a state's value apart from its actions' advantages (Wang et al. 2016).
+        double: Choose a' by the online network instead of Q' (van Hasselt et al. 2016).
+        dueling: Learn the state value and the advantages separately (Wang et al. 2016).
         huber: The loss is linear in errors beyond this, in scaled rewards, so that a rare large
-            reward counts for less than its mean. None keeps the loss square.
-        bins: Cut each bounded number of the action into this many evenly spaced values.
+            reward counts for less than its mean. None uses the squared error.
+        bins: Discretise each bounded continuous action into this many evenly spaced values.
     """
 
     search_space: ClassVar = {"gradient_steps": [4, 8, 16, 32]}
@@ -66,8 +67,8 @@ class DQN(off_policy.OffPolicy):
         for leaf in problem.actions.leaves:
             if leaf.continuous and self.bins is None:
                 raise TropismError(
-                    f"DQN chooses among options, but {leaf.name} is {leaf.space}. "
-                    "Give it evenly spaced options with DQN(bins=11), or use SAC or PPO."
+                    f"DQN needs discrete actions, but {leaf.name} is {leaf.space}. "
+                    "Discretise it with DQN(bins=11), or use SAC or PPO."
                 )
         return super().resolve(problem)
 
@@ -77,11 +78,9 @@ class DQN(off_policy.OffPolicy):
     def init(self, problem: Problem, key: PRNGKeyArray) -> State[DQNNetworks]:
         backbone_key, head_key = randomness.split(key)
         backbone = Backbone(self.network, problem.observations, backbone_key)
-        head = QHead(
-            backbone.size, ActionBranches(problem.actions, self.bins), self.dueling, head_key
-        )
-        uniform = UniformHead(problem.actions, self.bins)
-        exploration = Exploration(jnp.ones(()), None, None, uniform)
+        branches = ActionBranches(problem.actions, self.bins)
+        head = QHead(backbone.size, branches, self.dueling, head_key)
+        exploration = Exploration(jnp.ones(()), None, None, UniformHead(problem.actions, self.bins))
         actor = actor_for(self, problem, backbone, head, head_key, exploration)
         networks = DQNNetworks(actor, actor.parameters, optimizer_for(self).init(actor.parameters))
         return off_policy.initial_state(self, problem, networks)
@@ -100,21 +99,21 @@ class DQN(off_policy.OffPolicy):
         fitted = state.networks.actor.parameters
         return self.set_exploration(eqx.tree_at(lambda x: x.networks.target, state, fitted))
 
-    def values(self, state: State[DQNNetworks], rows: Trajectory) -> Values:
+    def values(self, state: State[DQNNetworks], episodes: Trajectory) -> Values:
         actor: Any = state.networks.actor
-        features = actor.backbone.unroll_episodes(actor.normalizer, rows)
+        features = actor.backbone.unroll_episodes(actor.normalizer, episodes)
         estimate = actor.head.values(features)
-        return off_policy.action_values(self, state, actor.head.options, estimate, rows)
+        return q_critic.action_values(self, state, actor.head.options, estimate, episodes)
 
     def rescale_values(self, networks: DQNNetworks, change: Rescaling) -> DQNNetworks:
-        actor, target = off_policy.rescale_heads((networks.actor, networks.target), change)
+        actor, target = q_critic.rescale_heads((networks.actor, networks.target), change)
         return dataclasses.replace(networks, actor=actor, target=target)
 
     def gradient_step(
         self, networks: DQNNetworks, batch: ReplayBatch, key: PRNGKeyArray
     ) -> tuple[DQNNetworks, Metrics, Array]:
         actor, sample = networks.actor, batch.sample
-        target = self.targets(networks, batch)
+        target = self.td_targets(networks, batch)
 
         def loss(parameters: Any) -> tuple[Array, Metrics]:
             features, _ = batch.features(parameters["backbone"], actor.normalizer, key=key)
@@ -126,17 +125,17 @@ class DQN(off_policy.OffPolicy):
             total = batch.mean(batch.relevance(options, tables) * cost)
             return total, {"q_loss": total, "q_value": batch.mean(value), "error": error}
 
-        parameters, slots, metrics = optimizer_for(self).minimize(
+        parameters, opt_state, metrics = optimizer_for(self).minimize(
             loss, actor.parameters, networks.optimizer, "q"
         )
         target_parameters = off_policy.polyak_update(self, networks.target, parameters, batch)
-        networks = DQNNetworks(actor.with_parameters(parameters), target_parameters, slots)
+        networks = DQNNetworks(actor.with_parameters(parameters), target_parameters, opt_state)
         return networks, metrics, metrics.pop("error")
 
-    def targets(self, networks: DQNNetworks, batch: ReplayBatch) -> Array:
+    def td_targets(self, networks: DQNNetworks, batch: ReplayBatch) -> Array:
         normalizer, sample, target = networks.actor.normalizer, batch.sample, networks.target
-        chooser = networks.actor.parameters if self.double else target
-        _, seen_by_chooser = batch.features(chooser["backbone"], normalizer)
-        best = chooser["head"](seen_by_chooser, sample.later(sample.slots.mask)).mode()
-        _, later = batch.features(target["backbone"], normalizer)
-        return sample.reward + sample.discount * target["head"].value(later, best)
+        selector = networks.actor.parameters if self.double else target
+        _, selector_features = batch.features(selector["backbone"], normalizer)
+        best = selector["head"](selector_features, sample.bootstrap(sample.slots.mask)).mode()
+        _, target_features = batch.features(target["backbone"], normalizer)
+        return sample.reward + sample.discount * target["head"].value(target_features, best)

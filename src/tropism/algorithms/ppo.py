@@ -22,6 +22,8 @@ from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
 from tropism.spaces.space import Problem
 
+_Minibatch = tuple[AdvantageBatch, Distribution | None]
+
 
 class PPOState(eqx.Module):
     actor: Actor
@@ -40,11 +42,11 @@ class PPO(on_policy.OnPolicy):
         kl:    r A - kl_weight KL(old || new)
 
     Attributes:
-        gae_lambda: * From 0, which trusts the critic, to 1, which trusts only the rewards.
+        gae_lambda: * GAE's lambda, from 0 (one-step TD errors) to 1 (Monte-Carlo returns).
         objective: `"clip"`, or `"kl"` for the adaptive penalty.
         clip_range: * How far a ratio may move under the clipped objective.
         target_kl: * The divergence per update that the penalty's weight is adapted towards.
-        max_kl: * Stop an update early, once the policy has moved this far.
+        max_kl: * Stop an update early, once the approximate KL divergence exceeds this.
         value_clip: * Clip the critic's change per update, in standard deviations of the return.
     """
 
@@ -64,79 +66,70 @@ class PPO(on_policy.OnPolicy):
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> PPOState:
         actor, critic = on_policy.initial_networks(self, problem, key)
-        start = optimizer_for(self).init
-        slots = start(actor.parameters), start(critic.parameters)
-        return PPOState(actor, critic, *slots, kl_weight=jnp.ones((), jnp.float32))
+        init = optimizer_for(self).init
+        opt_states = init(actor.parameters), init(critic.parameters)
+        return PPOState(actor, critic, *opt_states, kl_weight=jnp.ones((), jnp.float32))
 
     def update(
-        self, state: PPOState, rows: Trajectory, key: PRNGKeyArray
+        self, state: PPOState, rollout: Trajectory, key: PRNGKeyArray
     ) -> tuple[PPOState, Metrics]:
-        actor, latest, critic, batch = estimate_advantages(self, state, rows, self.gae_lambda)
-        old = actor.distribution(rows) if self.objective == "kl" else None
+        actor, new_stats, critic, batch = estimate_advantages(self, state, rollout, self.gae_lambda)
+        old = actor.distribution(rollout) if self.objective == "kl" else None
         state = dataclasses.replace(state, actor=actor, critic=critic)
         state, metrics = on_policy.over_minibatches(
-            self, self._step, state, (batch, old), rows.valid, key
+            self, self._minibatch_step, state, (batch, old), rollout.valid, key
         )
         if old is not None:
-            kl = mean(old.kl(state.actor.distribution(rows)), rows.valid)
+            kl = mean(old.kl(state.actor.distribution(rollout)), rollout.valid)
             weight = adapt_kl_weight(state.kl_weight, kl, self.target_kl)
             state = dataclasses.replace(state, kl_weight=weight)
             metrics["kl_weight"] = weight
-        state = dataclasses.replace(state, actor=state.actor.with_normalizer(latest))
+        state = dataclasses.replace(state, actor=state.actor.with_normalizer(new_stats))
         return state, {**metrics, "explained_variance": batch.explained_variance}
 
-    def _step(
-        self,
-        state: PPOState,
-        minibatch: tuple[AdvantageBatch, Distribution | None],
-        valid: Array,
-        key: PRNGKeyArray,
+    def _minibatch_step(
+        self, state: PPOState, minibatch: _Minibatch, valid: Array, key: PRNGKeyArray
     ) -> tuple[PPOState, Metrics, Array]:
-        actor, batch, old = state.actor, minibatch[0].only(valid), minibatch[1]
+        actor, batch, old = state.actor, minibatch[0].with_valid(valid), minibatch[1]
 
         def actor_loss(parameters: Any) -> tuple[Array, Metrics]:
             return self._actor_loss(actor.with_parameters(parameters), batch, old, state.kl_weight)
 
-        parameters, actor_slots, metrics = optimizer_for(self).minimize(
+        parameters, actor_opt, metrics = optimizer_for(self).minimize(
             actor_loss, actor.parameters, state.actor_optimizer, "policy"
         )
         stop = jnp.array(False)
         if self.max_kl is not None:
             stop = metrics["approx_kl"] > self.max_kl
             before = actor.parameters, state.actor_optimizer
-            parameters, actor_slots = select(stop, before, (parameters, actor_slots))
+            parameters, actor_opt = select(stop, before, (parameters, actor_opt))
 
-        critic, critic_slots, fit = on_policy.critic_step(
-            self,
-            state.critic,
-            state.critic_optimizer,
-            actor.normalizer,
-            batch,
-            key,
-            self.value_clip,
+        critic, critic_opt = state.critic, state.critic_optimizer
+        critic, critic_opt, value_metrics = on_policy.critic_step(
+            self, critic, critic_opt, actor.normalizer, batch, key, self.value_clip
         )
         actor = actor.with_parameters(parameters)
-        state = PPOState(actor, critic, actor_slots, critic_slots, state.kl_weight)
-        return state, {**metrics, **fit}, stop
+        state = PPOState(actor, critic, actor_opt, critic_opt, state.kl_weight)
+        return state, {**metrics, **value_metrics}, stop
 
     def _actor_loss(
         self, actor: Actor, batch: AdvantageBatch, old: Distribution | None, kl_weight: Array
     ) -> tuple[Array, Metrics]:
-        rows = batch.rows
-        new = actor.distribution(rows)
-        log_ratio = on_policy.log_ratio(new.log_prob(rows.action), rows)
+        steps = batch.steps
+        new = actor.distribution(steps)
+        log_ratio = on_policy.log_ratio(new.log_prob(steps.action), steps)
         ratio = jnp.exp(log_ratio)
         if old is None:
-            gain = clipped_objective(ratio, batch.advantage, self.clip_range)
+            surrogate = clipped_objective(ratio, batch.advantage, self.clip_range)
         else:
-            gain = ratio * batch.advantage - kl_weight * old.kl(new)
+            surrogate = ratio * batch.advantage - kl_weight * old.kl(new)
         terms = {
-            "policy_loss": -gain,
+            "policy_loss": -surrogate,
             "entropy": new.entropy(),
             "approx_kl": jnp.expm1(log_ratio) - log_ratio,
             "clip_fraction": jnp.abs(ratio - 1) > self.clip_range,
         }
-        metrics = {name: mean(term, rows.valid) for name, term in terms.items()}
+        metrics = {name: mean(term, steps.valid) for name, term in terms.items()}
         return metrics["policy_loss"] - self.entropy_weight * metrics["entropy"], metrics
 
 
@@ -145,6 +138,6 @@ def clipped_objective(ratio: Array, advantage: Array, clip_range: Scalar) -> Arr
 
 
 def adapt_kl_weight(weight: Array, kl: Array, target: Scalar) -> Array:
-    """Doubled above 1.5 times the target and halved below 1 / 1.5 of it, within 1e-3..1e3."""
+    """Double the weight if `kl > 1.5 target`, and halve it if `kl < target / 1.5`."""
     factor = jnp.where(kl > 1.5 * target, 2.0, jnp.where(kl < target / 1.5, 0.5, 1.0))
     return (weight * factor).clip(1e-3, 1e3)

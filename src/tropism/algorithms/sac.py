@@ -8,17 +8,12 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from tropism.algorithms.common import off_policy
-from tropism.algorithms.common.base import (
-    Algorithm,
-    Values,
-    actor_for,
-    optimizer_for,
-    require_bounds,
-)
-from tropism.algorithms.common.off_policy import Rescaling, State
-from tropism.algorithms.common.q_critic import QCritic, q_step, q_values
+from tropism.algorithms.common import base, off_policy, q_critic
+from tropism.algorithms.common.base import Algorithm, Values, optimizer_for
+from tropism.algorithms.common.off_policy import State
+from tropism.algorithms.common.q_critic import QCritic, q_critic_step
 from tropism.algorithms.common.replay_batch import ReplayBatch
+from tropism.algorithms.common.rewards import Rescaling
 from tropism.core import randomness
 from tropism.core.schedules import Fraction, Weight
 from tropism.core.settings import Positive
@@ -39,7 +34,7 @@ class SACNetworks(eqx.Module):
     actor_optimizer: OptState
     critic_optimizer: OptState
     log_temperature: Float[Array, "2"]
-    """For the action's numbers, and for its discrete parts."""
+    """One temperature for the action's continuous parts, and one for its discrete parts."""
 
 
 class SAC(off_policy.OffPolicy):
@@ -47,14 +42,14 @@ class SAC(off_policy.OffPolicy):
 
     A state's soft value is the lower of two critics' expectations, plus temperature times entropy.
     The critics are fitted to r + discount times that value at s', and the policy maximises it at s.
-    Numbers are sampled; over discrete parts the expectation is exact. Each of the two kinds has a
+    Continuous parts are sampled; over discrete parts the expectation is exact. Each kind has a
     temperature, tuned so that its entropy meets its target.
 
     Attributes:
-        initial_temperature: The temperatures at the start, in scaled rewards.
+        initial_temperature: The initial value of both temperatures, in scaled rewards.
         temperature_rate: * The step size of their logarithms. 0 holds them fixed.
-        target_entropy: For each number of the action, in nats, on the scale of -1..1.
-        target_entropy_share: * For discrete parts, as a share of the most that the mask allows.
+        target_entropy: The target for each continuous element, in nats, on the scale of -1..1.
+        target_entropy_share: * The target for discrete parts, as a share of the mask's maximum.
     """
 
     search_space: ClassVar = {"initial_temperature": (0.02, 1.0)}
@@ -65,7 +60,7 @@ class SAC(off_policy.OffPolicy):
     target_entropy_share: Fraction = 0.3
 
     def resolve(self, problem: Problem) -> Self:
-        require_bounds(self, problem, "SAC", "use PPO")
+        base.require_bounds(self, problem, "SAC", "use PPO")
         return super().resolve(problem)
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State[SACNetworks]:
@@ -73,29 +68,26 @@ class SAC(off_policy.OffPolicy):
         backbone = Backbone(self.network, problem.observations, backbone_key)
         head = ProductHead(backbone.size, problem.actions, "squashed", None, head_key, mixes=False)
         exploration = Exploration(jnp.ones(()), None, None, UniformHead(problem.actions))
-        actor = actor_for(self, problem, backbone, head, head_key, exploration)
+        actor = base.actor_for(self, problem, backbone, head, head_key, exploration)
         critic = QCritic(self.network, problem, 2, critic_key)
-        start = optimizer_for(self).init
+        init = optimizer_for(self).init
+        opt_states = init(actor.parameters), init(critic)
         log_temperature = jnp.full(2, jnp.log(self.initial_temperature), jnp.float32)
-        networks = SACNetworks(
-            actor, critic, critic, start(actor.parameters), start(critic), log_temperature
-        )
+        networks = SACNetworks(actor, critic, critic, *opt_states, log_temperature)
         return off_policy.initial_state(self, problem, networks)
 
     def for_gradients(self, steps: int, envs: int) -> Algorithm:
         return super().for_gradients(steps, envs).replace(temperature_rate=0.0)
 
-    def values(self, state: State[SACNetworks], rows: Trajectory) -> Values:
-        return q_values(self, state, rows)
+    def values(self, state: State[SACNetworks], episodes: Trajectory) -> Values:
+        return q_critic.q_values(self, state, episodes)
 
     def rescale_values(self, networks: SACNetworks, change: Rescaling) -> SACNetworks:
-        critic, target = off_policy.rescale_heads((networks.critic, networks.target), change)
-        # A temperature that is held fixed is meant in scaled rewards.
-        moved = jnp.where(self.temperature_rate > 0, jnp.log(change.factor), 0.0)
-        temperature = networks.log_temperature + moved
-        return dataclasses.replace(
-            networks, critic=critic, target=target, log_temperature=temperature
-        )
+        critic, target = q_critic.rescale_heads((networks.critic, networks.target), change)
+        # A temperature that is held fixed stays in scaled rewards.
+        log_factor = jnp.where(self.temperature_rate > 0, jnp.log(change.factor), 0.0)
+        shifted = networks.log_temperature + log_factor
+        return dataclasses.replace(networks, critic=critic, target=target, log_temperature=shifted)
 
     def gradient_step(
         self, networks: SACNetworks, batch: ReplayBatch, key: PRNGKeyArray
@@ -105,78 +97,76 @@ class SAC(off_policy.OffPolicy):
         noise_key, dropout_key = randomness.split(key)
         noise = randomness.uniform(noise_key, (2, *sample.reward.shape, actor.sample_noise_size))
 
-        policy = actor.head(batch.features(actor.backbone, normalizer)[1], sample.later(masks))
+        policy = actor.head(batch.features(actor.backbone, normalizer)[1], sample.bootstrap(masks))
         features = networks.target.features(batch, normalizer)[1]
         value, entropies = expected_value(networks.target, features, policy, noise[0])
-        later = value + entropies @ temperature
-        if self.n_step > 1:  # The states on the way earn their entropy too.
-            bonus = self._entropies_between(actor, batch, randomness.fold(noise_key, 0))
-            reward = sample.reward + sample.passed(bonus @ temperature, self.discount)
+        next_value = value + entropies @ temperature
+        if self.n_step > 1:  # An n-step return includes the entropy of intermediate states.
+            bonus = self._intermediate_entropies(actor, batch, randomness.fold(noise_key, 0))
+            reward = sample.reward + sample.discounted_sum(bonus @ temperature, self.discount)
             batch = eqx.tree_at(lambda x: x.sample.reward, batch, reward)
-        critic, critic_slots, metrics, error = q_step(
-            self, networks.critic, networks.critic_optimizer, normalizer, batch, later, dropout_key
+        critic, critic_opt = networks.critic, networks.critic_optimizer
+        critic, critic_opt, metrics, error = q_critic_step(
+            self, critic, critic_opt, normalizer, batch, next_value, dropout_key
         )
         features = critic.features(batch, normalizer)[0]
 
         def loss(parameters: Any) -> tuple[Array, Metrics]:
-            seen = batch.features(parameters["backbone"], normalizer)[0]
-            policy = parameters["head"](seen, sample.now(masks))
+            actor_features = batch.features(parameters["backbone"], normalizer)[0]
+            policy = parameters["head"](actor_features, sample.current(masks))
             value, entropies = expected_value(critic, features, policy, noise[1])
             total = -batch.mean(value + entropies @ temperature)
-            excess = entropies - self._wanted_entropies(policy)
+            excess = entropies - self._target_entropies(policy)
             excess = jnp.stack([batch.mean(excess[..., 0]), batch.mean(excess[..., 1])])
             entropy = batch.mean(entropies.sum(-1))
             return total, {"policy_loss": total, "entropy": entropy, "excess": excess}
 
-        parameters, actor_slots, more = optimizer_for(self).minimize(
+        parameters, actor_opt, policy_metrics = optimizer_for(self).minimize(
             loss, actor.parameters, networks.actor_optimizer, "policy"
         )
-        cooling = self.temperature_rate * more.pop("excess").clip(-1, 1)
-        networks = SACNetworks(
-            actor.with_parameters(parameters),
-            critic,
-            off_policy.polyak_update(self, networks.target, critic, batch),
-            actor_slots,
-            critic_slots,
-            (networks.log_temperature - cooling).clip(-15, 5),
-        )
-        more |= {"temperature": temperature[0], "discrete_temperature": temperature[1]}
-        return networks, {**metrics, **more}, error
+        decrease = self.temperature_rate * policy_metrics.pop("excess").clip(-1, 1)
+        actor = actor.with_parameters(parameters)
+        target = off_policy.polyak_update(self, networks.target, critic, batch)
+        log_temperature = (networks.log_temperature - decrease).clip(-15, 5)
+        networks = SACNetworks(actor, critic, target, actor_opt, critic_opt, log_temperature)
+        policy_metrics |= {"temperature": temperature[0], "discrete_temperature": temperature[1]}
+        return networks, {**metrics, **policy_metrics}, error
 
-    def _entropies_between(self, actor: Actor, batch: ReplayBatch, key: PRNGKeyArray) -> Array:
-        between = batch.sample.between
-        (features,) = batch.features(actor.backbone, actor.normalizer, picks=(between,))
+    def _intermediate_entropies(self, actor: Actor, batch: ReplayBatch, key: PRNGKeyArray) -> Array:
+        select = batch.sample.intermediate
+        (features,) = batch.features(actor.backbone, actor.normalizer, selectors=(select,))
         noise = randomness.uniform(key, (*features.shape[:-1], actor.sample_noise_size))
-        return entropies_of(actor.head(features, between(batch.sample.slots.mask)), noise)
+        return entropies_of(actor.head(features, select(batch.sample.slots.mask)), noise)
 
-    def _wanted_entropies(self, policy: Any) -> Float[Array, "L N 2"]:
-        numbers = sum(part.size for part in policy.groups if not part.discrete)
-        most = jnp.zeros(policy.mode().shape[:-1], jnp.float32)
+    def _target_entropies(self, policy: Any) -> Float[Array, "L N 2"]:
+        continuous_size = sum(part.size for part in policy.groups if not part.discrete)
+        max_entropy = jnp.zeros(policy.mode().shape[:-1], jnp.float32)
         for part in policy.groups:
             if part.discrete:
-                most += jnp.log(jnp.maximum(part.legal_counts, 1)).sum(-1)
-        discrete = self.target_entropy_share * most
-        return jnp.stack([jnp.full_like(most, self.target_entropy * numbers), discrete], -1)
+                max_entropy += jnp.log(jnp.maximum(part.legal_counts, 1)).sum(-1)
+        discrete = self.target_entropy_share * max_entropy
+        continuous = jnp.full_like(max_entropy, self.target_entropy * continuous_size)
+        return jnp.stack([continuous, discrete], -1)
 
 
 def entropies_of(policy: Any, noise: Array) -> Float[Array, "L N 2"]:
-    """The entropy of the numbers, estimated from a sample, and that of the discrete parts."""
+    """Return the entropy of the continuous parts, from one sample, and of the discrete parts."""
     entropies = [jnp.zeros(noise.shape[:-1], jnp.float32)] * 2
-    for part, own in zip(policy.groups, policy.split_noise(noise), strict=True):
+    for part, part_noise in zip(policy.groups, policy.split_noise(noise), strict=True):
         if part.discrete:
             entropies[1] += part.entropy()
         else:
-            entropies[0] -= part.sample_log_prob(own)
+            entropies[0] -= part.sample_log_prob(part_noise)
     return jnp.stack(entropies, -1)
 
 
 def expected_value(
     critic: QCritic, features: Array, policy: Any, noise: Array
 ) -> tuple[Float[Array, "L N"], Float[Array, "L N 2"]]:
-    """The lower of the critics' expectations under the policy, and the two kinds of entropy."""
-    chances = [x.probabilities for x in policy.groups if x.discrete]
+    """Return the lower of the Q-functions' expectations under the policy, and `entropies_of` it."""
+    probs = [x.probabilities for x in policy.groups if x.discrete]
     estimates = [
-        shared + sum((p * table).sum((-2, -1)) for p, table in zip(chances, tables, strict=True))
+        shared + sum((p * table).sum((-2, -1)) for p, table in zip(probs, tables, strict=True))
         for shared, tables in critic.branches(features, policy.sample(noise))
     ]
     # The gradient of `min` is NaN if XLA computes its operands twice, and they round differently.

@@ -8,17 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from tropism.algorithms.common import off_policy
-from tropism.algorithms.common.base import (
-    Algorithm,
-    Values,
-    actor_for,
-    optimizer_for,
-    require_numbers,
-)
-from tropism.algorithms.common.off_policy import Rescaling, State
-from tropism.algorithms.common.q_critic import QCritic, q_step, q_values
+from tropism.algorithms.common import base, off_policy, q_critic
+from tropism.algorithms.common.base import Algorithm, Values, optimizer_for
+from tropism.algorithms.common.off_policy import State
+from tropism.algorithms.common.q_critic import QCritic, q_critic_step
 from tropism.algorithms.common.replay_batch import ReplayBatch
+from tropism.algorithms.common.rewards import Rescaling
 from tropism.core import randomness, schedules
 from tropism.core.devices import max_over_runs
 from tropism.core.schedules import Fraction, Weight
@@ -49,7 +44,7 @@ class TD3(off_policy.OffPolicy):
     """Twin delayed DDPG (Fujimoto et al. 2018), for bounded continuous actions.
 
     The critics are fitted to r + discount min(Q1', Q2')(s', a'), where a' is the target policy's
-    action plus clipped noise. A deterministic policy climbs Q1.
+    action plus clipped noise. A deterministic policy maximises Q1.
 
     Attributes:
         ddpg: Leave out TD3's three additions: the second critic, the target noise and the delay.
@@ -59,9 +54,8 @@ class TD3(off_policy.OffPolicy):
         noise: Exploration noise: `"gaussian"`, or `"ou"` for an Ornstein-Uhlenbeck process.
         noise_std: * Its standard deviation, where 1 is half the action's range.
         noise_correlation: * For `"ou"`, its correlation from one step to the next.
-        cloning_weight: * Holds the policy near the replayed actions, for learning with no
-            environment. It then lowers this times |pi(s) - a|^2 - Q1 / mean |Q1| (TD3+BC, Fujimoto
-            and Gu 2021, whose choice is 0.4).
+        cloning_weight: * The weight w of behaviour cloning, for offline learning. The policy's loss
+            is w |pi(s) - a|^2 - Q1 / mean |Q1| (TD3+BC, Fujimoto and Gu 2021, who use 0.4).
     """
 
     search_space: ClassVar = {"noise_std": (0.05, 0.5)}
@@ -75,7 +69,7 @@ class TD3(off_policy.OffPolicy):
     cloning_weight: Weight = 0.0
 
     def resolve(self, problem: Problem) -> Self:
-        require_numbers(self, problem, "TD3")
+        base.require_continuous(self, problem, "TD3")
         return super().resolve(problem)
 
     def with_exploration(self, amount: float) -> Self:
@@ -85,15 +79,14 @@ class TD3(off_policy.OffPolicy):
         backbone_key, head_key, critic_key = randomness.split(key, 3)
         backbone = Backbone(self.network, problem.observations, backbone_key)
         head = TanhHead(backbone.size, problem.actions, head_key)
-        unset = jnp.ones(())
+        unset = jnp.ones(())  # `initial_state` sets the amounts.
         correlation = unset if self.noise == "ou" else None
         exploration = Exploration(unset, unset, correlation, UniformHead(problem.actions))
-        actor = actor_for(self, problem, backbone, head, head_key, exploration)
+        actor = base.actor_for(self, problem, backbone, head, head_key, exploration)
         critic = QCritic(self.network, problem, 1 if self.ddpg else 2, critic_key)
-        start = optimizer_for(self).init
-        networks = TD3Networks(
-            actor, critic, actor.parameters, critic, start(actor.parameters), start(critic)
-        )
+        init = optimizer_for(self).init
+        opt_states = init(actor.parameters), init(critic)
+        networks = TD3Networks(actor, critic, actor.parameters, critic, *opt_states)
         return off_policy.initial_state(self, problem, networks)
 
     def exploration_amounts(self) -> dict[str, Scalar]:
@@ -107,60 +100,61 @@ class TD3(off_policy.OffPolicy):
         fitted = state.networks.actor.parameters
         return self.set_exploration(eqx.tree_at(lambda x: x.networks.actor_target, state, fitted))
 
-    def values(self, state: State[TD3Networks], rows: Trajectory) -> Values:
-        return q_values(self, state, rows)
+    def values(self, state: State[TD3Networks], episodes: Trajectory) -> Values:
+        return q_critic.q_values(self, state, episodes)
 
     def rescale_values(self, networks: TD3Networks, change: Rescaling) -> TD3Networks:
         critics = networks.critic, networks.critic_target
-        critic, target = off_policy.rescale_heads(critics, change)
+        critic, target = q_critic.rescale_heads(critics, change)
         return dataclasses.replace(networks, critic=critic, critic_target=target)
 
     def gradient_step(
         self, networks: TD3Networks, batch: ReplayBatch, key: PRNGKeyArray
     ) -> tuple[TD3Networks, Metrics, Array]:
         noise_key, dropout_key = randomness.split(key)
-        later, normalizer = self.later_value(networks, batch, noise_key), networks.actor.normalizer
-        critic, slots, metrics, error = q_step(
-            self, networks.critic, networks.critic_optimizer, normalizer, batch, later, dropout_key
+        next_value = self.target_value(networks, batch, noise_key)
+        critic, opt_state = networks.critic, networks.critic_optimizer
+        critic, opt_state, metrics, error = q_critic_step(
+            self, critic, opt_state, networks.actor.normalizer, batch, next_value, dropout_key
         )
-        networks = dataclasses.replace(networks, critic=critic, critic_optimizer=slots)
+        networks = dataclasses.replace(networks, critic=critic, critic_optimizer=opt_state)
         delay = 1 if self.ddpg else self.policy_delay
         due = max_over_runs(batch.number) % delay == 0
         batch = dataclasses.replace(batch, number=batch.number // delay)
         zeros = dict.fromkeys(("policy_loss", "policy_grad_norm"), jnp.zeros((), jnp.float32))
-        networks, more = jax.lax.cond(
-            due, lambda: self._improve(networks, batch), lambda: (networks, zeros)
+        networks, policy_metrics = jax.lax.cond(
+            due, lambda: self._actor_step(networks, batch), lambda: (networks, zeros)
         )
         # Metrics are averaged over all steps, of which the policy takes one in `delay`.
-        return networks, {**metrics, **{name: delay * x for name, x in more.items()}}, error
+        return networks, metrics | {name: delay * x for name, x in policy_metrics.items()}, error
 
-    def later_value(self, networks: TD3Networks, batch: ReplayBatch, key: PRNGKeyArray) -> Array:
+    def target_value(self, networks: TD3Networks, batch: ReplayBatch, key: PRNGKeyArray) -> Array:
         actor, critic = networks.actor_target, networks.critic_target
         normalizer = networks.actor.normalizer
         action = actor["head"](batch.features(actor["backbone"], normalizer)[1], None).mode()
         if not self.ddpg:
-            drawn = randomness.uniform(key, (*action.shape[:-1], 2 * action.shape[-1]))
-            noise = self.target_noise * standard_normal(drawn)
+            uniform = randomness.uniform(key, (*action.shape[:-1], 2 * action.shape[-1]))
+            noise = self.target_noise * standard_normal(uniform)
             action = (action + noise.clip(-_TARGET_NOISE_CLIP, _TARGET_NOISE_CLIP)).clip(-1, 1)
         return critic(critic.features(batch, normalizer)[1], action).min(0)
 
-    def _improve(self, networks: TD3Networks, batch: ReplayBatch) -> tuple[TD3Networks, Metrics]:
-        """A step of the policy, and of both target networks."""
+    def _actor_step(self, networks: TD3Networks, batch: ReplayBatch) -> tuple[TD3Networks, Metrics]:
+        """Take a gradient step on the policy, and update both target networks."""
         actor, critic = networks.actor, networks.critic
 
         def loss(parameters: Any) -> tuple[Array, Metrics]:
-            seen = batch.features(parameters["backbone"], actor.normalizer)[0]
-            action = parameters["head"](seen, None).mode()
+            features = batch.features(parameters["backbone"], actor.normalizer)[0]
+            action = parameters["head"](features, None).mode()
             value = critic(critic.features(batch, actor.normalizer)[0], action)[0]
             distance = batch.mean(((action - batch.sample.action) ** 2).mean(-1))
-            size = jax.lax.stop_gradient(batch.mean(jnp.abs(value + batch.offset)))
-            total = self.cloning_weight * size * distance - batch.mean(value)
+            q_size = jax.lax.stop_gradient(batch.mean(jnp.abs(value + batch.offset)))
+            total = self.cloning_weight * q_size * distance - batch.mean(value)
             return total, {"policy_loss": total}
 
-        parameters, slots, metrics = optimizer_for(self).minimize(
+        parameters, opt_state, metrics = optimizer_for(self).minimize(
             loss, actor.parameters, networks.actor_optimizer, "policy"
         )
         targets = networks.actor_target, networks.critic_target
         targets = off_policy.polyak_update(self, targets, (parameters, critic), batch)
         actor = actor.with_parameters(parameters)
-        return TD3Networks(actor, critic, *targets, slots, networks.critic_optimizer), metrics
+        return TD3Networks(actor, critic, *targets, opt_state, networks.critic_optimizer), metrics

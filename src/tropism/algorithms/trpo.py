@@ -46,10 +46,10 @@ class TRPO(on_policy.OnPolicy):
     The optimiser's settings, `epochs` and `minibatch_size` apply to the critic alone.
 
     Attributes:
-        gae_lambda: * From 0, which trusts the critic, to 1, which trusts only the rewards.
+        gae_lambda: * GAE's lambda, from 0 (one-step TD errors) to 1 (Monte-Carlo returns).
         max_kl: * The bound on the mean divergence of one update.
         damping: * Added to the diagonal of F.
-        solver_steps: The most iterations of conjugate gradient.
+        solver_steps: The maximum number of iterations of conjugate gradient.
     """
 
     search_space: ClassVar = {"gae_lambda": (0.5, 0.99), "max_kl": (3e-3, 0.05)}
@@ -64,74 +64,78 @@ class TRPO(on_policy.OnPolicy):
         return TRPOState(actor, critic, optimizer_for(self).init(critic.parameters))
 
     def update(
-        self, state: TRPOState, rows: Trajectory, key: PRNGKeyArray
+        self, state: TRPOState, rollout: Trajectory, key: PRNGKeyArray
     ) -> tuple[TRPOState, Metrics]:
-        actor, latest, critic, batch = estimate_advantages(self, state, rows, self.gae_lambda)
-        critic, slots, fit = on_policy.fit_critic(
+        actor, new_stats, critic, batch = estimate_advantages(self, state, rollout, self.gae_lambda)
+        critic, critic_opt, value_metrics = on_policy.fit_critic(
             self, critic, state.critic_optimizer, actor.normalizer, batch, key
         )
-        data = rows, batch.advantage
-        actor, metrics = self._improve(
-            actor, *chunks(data, min(self.chunk_length, len(rows.valid)))
-        )
-        return TRPOState(actor.with_normalizer(latest), critic, slots), {**metrics, **fit}
+        length = min(self.chunk_length, len(rollout.valid))
+        actor, metrics = self._actor_step(actor, *chunks((rollout, batch.advantage), length))
+        state = TRPOState(actor.with_normalizer(new_stats), critic, critic_opt)
+        return state, {**metrics, **value_metrics}
 
     def for_gradients(self, steps: int, envs: int) -> Algorithm:
-        """Return A2C's settings, whose objective has the same gradient at the present policy."""
+        """Return A2C's settings, whose objective has the same gradient at the current policy."""
         shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(A2C)}
         return A2C(**shared).for_gradients(steps, envs)
 
-    def _improve(self, actor: Actor, rows: Trajectory, advantage: Array) -> tuple[Actor, Metrics]:
+    def _actor_step(
+        self, actor: Actor, steps: Trajectory, advantage: Array
+    ) -> tuple[Actor, Metrics]:
         weights = eqx.filter(actor.parameters, eqx.is_inexact_array)
         layout = Flat.of(weights)
 
-        def by_layer(vector: Array) -> Any:
+        def unflatten(vector: Array) -> Any:
             return dataclasses.replace(layout, vector=vector).tree()
 
-        def moved(step: Array) -> Actor:
-            return actor.with_parameters(eqx.apply_updates(actor.parameters, by_layer(step)))
+        def apply_step(step: Array) -> Actor:
+            return actor.with_parameters(eqx.apply_updates(actor.parameters, unflatten(step)))
 
         def policy(weights: Any) -> tuple[Distribution, Distribution]:
             changed = actor.with_parameters(eqx.combine(weights, actor.parameters))
-            return eqx.partition(changed.distribution(rows), eqx.is_inexact_array)
+            return eqx.partition(changed.distribution(steps), eqx.is_inexact_array)
 
-        def judge(new: Distribution) -> tuple[Array, Array]:
-            """The objective and the divergence."""
-            ratio = jnp.exp(on_policy.log_ratio(new.log_prob(rows.action), rows))
-            gain = ratio * advantage + self.entropy_weight * new.entropy()
-            return mean(gain, rows.valid), mean(old.kl(new), rows.valid)
+        def surrogate_and_kl(new: Distribution) -> tuple[Array, Array]:
+            ratio = jnp.exp(on_policy.log_ratio(new.log_prob(steps.action), steps))
+            surrogate = ratio * advantage + self.entropy_weight * new.entropy()
+            return mean(surrogate, steps.valid), mean(old.kl(new), steps.valid)
+
+        def at_outputs(outputs: Distribution) -> tuple[Array, Array]:
+            return surrogate_and_kl(eqx.combine(outputs, masks))
 
         # F = J'HJ, with J the network's Jacobian and H the divergence's Hessian in its outputs.
         outputs, forward, masks = jax.linearize(policy, weights, has_aux=True)
         old, backward = eqx.combine(outputs, masks), jax.linear_transpose(forward, weights)
-        before, pull = jax.value_and_grad(lambda x: judge(eqx.combine(x, masks))[0])(outputs)
-        _, hessian = jax.linearize(jax.grad(lambda x: judge(eqx.combine(x, masks))[1]), outputs)
-        slope = Flat.of(backward(pull)).vector
+        before, output_gradient = jax.value_and_grad(lambda x: at_outputs(x)[0])(outputs)
+        _, hessian = jax.linearize(jax.grad(lambda x: at_outputs(x)[1]), outputs)
+        gradient = Flat.of(backward(output_gradient)).vector
 
-        def fisher(vector: Array) -> Array:
-            return Flat.of(backward(hessian(forward(by_layer(vector))))).vector
+        def fisher_product(vector: Array) -> Array:
+            return Flat.of(backward(hessian(forward(unflatten(vector))))).vector
 
         direction = conjugate_gradient(
-            fisher, slope, damping=self.damping, iterations=self.solver_steps
+            fisher_product, gradient, damping=self.damping, iterations=self.solver_steps
         )
-        # The solver makes direction.slope equal to direction.(F + damping).direction.
-        longest = direction * jnp.sqrt(2 * self.max_kl / (direction @ slope + 1e-12))
+        # The solver makes direction.gradient equal to direction.(F + damping).direction.
+        full_step = direction * jnp.sqrt(2 * self.max_kl / (direction @ gradient + 1e-12))
 
-        def attempt(search: Any) -> Any:
-            after, kl = judge(moved(longest * _SHRINK ** search[0]).distribution(rows))
+        def backtrack(search: Any) -> Any:
+            candidate = apply_step(full_step * _SHRINK ** search[0])
+            after, kl = surrogate_and_kl(candidate.distribution(steps))
             return search[0] + 1, (after > before) & (kl <= self.max_kl), kl
 
-        tries, found, kl = jax.lax.while_loop(
+        tries, accepted, kl = jax.lax.while_loop(
             lambda search: (search[0] < _BACKTRACKS) & ~search[1],
-            attempt,
+            backtrack,
             (jnp.array(0), jnp.array(False), jnp.zeros((), jnp.float32)),
         )
-        share = jnp.where(found, _SHRINK ** (tries - 1), 0.0)
+        fraction = jnp.where(accepted, _SHRINK ** (tries - 1), 0.0)
         metrics = {
-            "entropy": mean(old.entropy(), rows.valid),
+            "entropy": mean(old.entropy(), steps.valid),
             "policy_loss": -before,
-            "policy_grad_norm": jnp.linalg.norm(slope),
-            "kl": jnp.where(found, kl, 0.0),
-            "step_fraction": share,
+            "policy_grad_norm": jnp.linalg.norm(gradient),
+            "kl": jnp.where(accepted, kl, 0.0),
+            "step_fraction": fraction,
         }
-        return moved(share * longest), metrics
+        return apply_step(fraction * full_step), metrics

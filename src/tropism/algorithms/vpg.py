@@ -33,13 +33,13 @@ class VPGState(eqx.Module):
 class VPG(on_policy.OnPolicy):
     """REINFORCE (Williams 1992): one gradient step on the Monte-Carlo returns of whole episodes.
 
-    An episode that is unfinished at an update waits for the next. `epochs` and `minibatch_size`
-    apply to the baseline alone.
+    An episode that is unfinished at an update is kept for the next. `epochs` and
+    `minibatch_size` apply to the baseline alone.
 
     Attributes:
         baseline: Subtract a learned value from each return. That value also estimates what follows
             a time limit; without it, a truncated episode's return simply stops.
-        longest_episode: An episode that has waited for this many steps counts as truncated.
+        longest_episode: An unfinished episode of this many steps counts as truncated.
     """
 
     search_space: ClassVar = {"learning_rate": (5e-4, 2e-2)}
@@ -52,36 +52,37 @@ class VPG(on_policy.OnPolicy):
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> VPGState:
         actor, critic = on_policy.initial_networks(self, problem, key)
-        start = optimizer_for(self).init
+        init = optimizer_for(self).init
         episodes = EpisodeBuffer.empty(problem, actor.carry_size, self.longest_episode)
         if not self.baseline:
-            return VPGState(actor, start(actor.parameters), None, None, episodes)
-        return VPGState(actor, start(actor.parameters), critic, start(critic.parameters), episodes)
+            return VPGState(actor, init(actor.parameters), None, None, episodes)
+        return VPGState(actor, init(actor.parameters), critic, init(critic.parameters), episodes)
 
     def update(
         self, state: VPGState, rollout: Trajectory, key: PRNGKeyArray
     ) -> tuple[VPGState, Metrics]:
-        actor, latest = on_policy.frozen_actor(self, state.actor, rollout)
-        episodes, rows = state.episodes.add(rollout)
+        actor, new_stats = on_policy.frozen_actor(self, state.actor, rollout)
+        episodes, steps = state.episodes.add(rollout)
 
-        critic, critic_slots = state.critic, state.critic_optimizer
-        fit: Metrics = {"gradient_steps": rows.valid.any()}
-        if critic is None or critic_slots is None:
-            zero, ends = jnp.zeros_like(rows.reward), (rows.terminated, rows.truncated, rows.valid)
-            advantage = generalized_advantages(rows.reward, zero, zero, *ends, self.discount, 1.0)
+        critic, critic_opt = state.critic, state.critic_optimizer
+        value_metrics: Metrics = {"gradient_steps": steps.valid.any()}
+        if critic is None or critic_opt is None:
+            zero = jnp.zeros_like(steps.reward)
+            ends = steps.terminated, steps.truncated, steps.valid
+            advantage = generalized_advantages(steps.reward, zero, zero, *ends, self.discount, 1.0)
         else:
             critic, batch = critic.assess(
-                actor.normalizer, rows, self.discount, 1.0, rescale=self.scale_rewards
+                actor.normalizer, steps, self.discount, 1.0, rescale=self.scale_rewards
             )
-            critic, critic_slots, fit = on_policy.fit_critic(
-                self, critic, critic_slots, actor.normalizer, batch, key
+            critic, critic_opt, value_metrics = on_policy.fit_critic(
+                self, critic, critic_opt, actor.normalizer, batch, key
             )
             advantage = batch.advantage
-        if self.scale_rewards:  # Not centred, for that would be a baseline.
-            advantage /= jnp.sqrt(mean(advantage**2, rows.valid)) + 1e-12
+        if self.scale_rewards:  # Not centred, because that would be a baseline.
+            advantage /= jnp.sqrt(mean(advantage**2, steps.valid)) + 1e-12
 
         before = actor, state.actor_optimizer
-        moved, slots, metrics = on_policy.policy_gradient_step(self, *before, rows, advantage)
-        actor, actor_slots = select(rows.valid.any(), (moved, slots), before)
-        state = VPGState(actor.with_normalizer(latest), actor_slots, critic, critic_slots, episodes)
-        return state, {**metrics, **fit}
+        actor, actor_opt, metrics = on_policy.policy_gradient_step(self, *before, steps, advantage)
+        actor, actor_opt = select(steps.valid.any(), (actor, actor_opt), before)
+        state = VPGState(actor.with_normalizer(new_stats), actor_opt, critic, critic_opt, episodes)
+        return state, {**metrics, **value_metrics}

@@ -1,4 +1,4 @@
-"""What every algorithm is: settings, and three pure functions of a state."""
+"""The base class of all algorithms, and helpers that build their actors and optimisers."""
 
 import abc
 from collections.abc import Callable
@@ -26,52 +26,52 @@ from tropism.spaces.space import Problem
 from tropism.utils.errors import TropismError
 
 
-def _refuse_built(optimizer: Any) -> Any:
+def _require_factory(optimizer: Any) -> Any:
     if isinstance(optimizer, optax.GradientTransformation):
         raise TropismError(
             "optimizer must be a function of the learning rate: pass optax.adam itself, or "
-            "lambda rate: optax.chain(...), and set learning_rate beside it."
+            "lambda rate: optax.chain(...), and set learning_rate separately."
         )
     return optimizer
 
 
-_NOT_BUILT = pydantic.BeforeValidator(_refuse_built)
+_IS_FACTORY = pydantic.BeforeValidator(_require_factory)
 
 
 class Values(NamedTuple):
-    """What an algorithm expects to earn from each row, in the user's unit of reward."""
+    """The expected return from each step of a trajectory, in unscaled rewards."""
 
     value: Float[Array, "T B"] | None
     options: dict[str, Float[Array, "T B elements options"]]
-    """By action part: the value if one element of the row's action were changed to an option."""
+    """By action part: the value of the step's action with one element changed to each option."""
 
 
 class Algorithm(Settings, abc.ABC):
     """The settings that all algorithms share. Those marked * also take a schedule.
 
-    An algorithm never sees an environment. Drivers act with `policy(state)`, and hand what happens
-    to `update`. In `init` and `update`, each schedule has been replaced by its present value.
+    An algorithm has no access to environments. Drivers act with `policy(state)` and pass the
+    trajectories to `update`. In `init` and `update`, each schedule is replaced by its value.
 
     Attributes:
         learning_rate: * The optimiser's step size.
-        discount: * The worth of a reward one step later.
+        discount: * The discount factor, gamma.
         optimizer: `sgd`, `adagrad`, `rmsprop`, `adam`, `adamw`, `addsign` or `powersign`, or a
             function from a learning rate to an Optax transformation.
-        max_grad_norm: * Each network's gradient is scaled down to this norm. None turns that off.
-        network: The shape of the networks.
-        normalize_observations: Standardise each observed number by its running mean and variance.
-            With `"bounds"`, a number that has both bounds is instead scaled so that they are ±2.
+        max_grad_norm: * Each network's gradient is clipped to this norm. None disables it.
+        network: The architecture of the networks.
+        normalize_observations: Standardise each observed value by its running mean and variance.
+            With `"bounds"`, a value that has both bounds is instead scaled so that they are ±2.
         normalizer_half_life: For observations that drift: the steps after which an observation has
-            half its weight in those statistics. With None, all weigh the same for ever.
+            half its weight in those statistics. With None, all have equal weight.
         scale_rewards: Make learning independent of the unit of reward, of a large constant in it,
             and of the noise of rare outliers. With False, critics learn from the raw rewards.
-        scale_actions: Let the network work in -1..1, and stretch that to each Box's bounds.
+        scale_actions: Scale the network's actions from -1..1 to the bounds of each Box.
     """
 
     default_envs: ClassVar[int] = 8
-    """How many environments `train` makes when it is free to choose."""
+    """The number of environments that `train` creates by default."""
     buffer_setting: ClassVar[str] = "replay_capacity"
-    """The setting to name when its stored experience does not fit in memory."""
+    """The setting that an error message names if the stored experience is too large."""
     reads_next_mask: ClassVar[bool] = False
     """Whether its targets depend on which actions are legal after a step."""
     uses_replay: ClassVar[bool] = False
@@ -82,11 +82,11 @@ class Algorithm(Settings, abc.ABC):
         "learning_rate": (1e-4, 5e-3),
         "discount": [0.9, 0.95, 0.98, 0.99, 0.995],
     }
-    """What `tune` varies by default. A subclass adds to this, and removes an entry with None."""
+    """The default search space of `tune`. A subclass adds entries, or removes one with None."""
 
     learning_rate: Weight = 1e-3
     discount: Fraction = 0.99
-    optimizer: Annotated[str | Callable[..., Any], _NOT_BUILT, one_of(OPTIMIZERS)] = "adam"
+    optimizer: Annotated[str | Callable[..., Any], _IS_FACTORY, one_of(OPTIMIZERS)] = "adam"
     max_grad_norm: Limit | None = 0.5
     network: Network = Network()
     normalize_observations: bool | Literal["bounds"] = True
@@ -95,58 +95,58 @@ class Algorithm(Settings, abc.ABC):
     scale_actions: bool = True
 
     def resolve(self, problem: Problem) -> Self:
-        """Fill in the settings left at None that depend on the problem, or refuse the problem."""
+        """Fill in the defaults that depend on the problem, or raise if it is unsupported."""
         return self
 
     @abc.abstractmethod
     def rollout_length(self, envs: int) -> int:
-        """The steps of each environment that one `update` takes."""
+        """Return the number of steps per environment that one `update` takes."""
 
     @abc.abstractmethod
     def init(self, problem: Problem, key: PRNGKeyArray) -> Any:
-        """The first state: a pytree of arrays, whose paths become the names in a saved file."""
+        """Return the initial state: a pytree of arrays, which are saved under their paths."""
 
     @abc.abstractmethod
     def policy(self, state: Any) -> Actor: ...
 
     @abc.abstractmethod
     def update(self, state: Any, rows: Trajectory, key: PRNGKeyArray, /) -> tuple[Any, Metrics]:
-        """The state after learning from the rows, and scalar metrics."""
+        """Learn from a trajectory, and return the new state and scalar metrics."""
 
     def regroup(self, state: Any, envs: int) -> Any:
-        """The state for another number of environments, all of which start new episodes."""
+        """Adapt the state to another number of environments, which all start new episodes."""
         return map_buffers(lambda buffer: buffer.regroup(envs), state)
 
     def with_exploration(self, amount: float) -> Self:
-        """These settings, with any exploration of their own fitted to that of `imitate`."""
+        """Return settings whose exploration matches the `exploration` given to `imitate`."""
         return self
 
     def after_pretraining(self, state: Any) -> Any:
-        """For `imitate`: once the actor and the critics are fitted, what follows from them."""
+        """Update the rest of the state after `imitate` has fitted the actor and the critics."""
         return state
 
-    def values(self, state: Any, rows: Trajectory) -> Values:
-        """For `appraise`. Each column starts an episode, and the state has no buffers."""
+    def values(self, state: Any, episodes: Trajectory) -> Values:
+        """Estimate values for `appraise`, given one episode per column and no buffers."""
         return Values(None, {})
 
-    def in_raw_rewards(self, values: Values, rewards: RewardTransform) -> Values:
-        """For `values`: with any constant that was subtracted from the rewards added back."""
+    def add_reward_offset(self, values: Values, rewards: RewardTransform) -> Values:
+        """Add back to the values any constant that was subtracted from the rewards."""
         if values.value is None or not self.scale_rewards:
             return values
-        lacking = rewards.offset_value(self.discount, jnp.arange(len(values.value)))[:, None]
-        options = {name: x + lacking[..., None, None] for name, x in values.options.items()}
-        return Values(values.value + lacking, options)
+        offset = rewards.offset_value(self.discount, jnp.arange(len(values.value)))[:, None]
+        options = {name: x + offset[..., None, None] for name, x in values.options.items()}
+        return Values(values.value + offset, options)
 
     def reward_unit(self, state: Any) -> Scalar:
-        """Return the reward that the Q-values count as 1."""
+        """Return the reward that corresponds to a Q-value of 1."""
         return 1.0
 
     def end_warmup(self, rewards: RewardTransform) -> RewardTransform:
-        """Return the statistics with enough steps counted that no warm-up remains."""
+        """Return the reward statistics with their step count raised to the end of the warm-up."""
         return rewards
 
     def batch_slots(self) -> tuple[int, int]:
-        """Return the replay slots that a gradient step reads, and the steps that it learns from."""
+        """Return how many replay slots a gradient step reads, and how many steps it trains on."""
         return 0, 0
 
     def for_gradients(self, steps: int, envs: int) -> "Algorithm":
@@ -168,7 +168,7 @@ def actor_for(
     key: PRNGKeyArray,
     exploration: Exploration | None = None,
 ) -> Actor:
-    """The head's `output` becomes a tree if the settings ask for one."""
+    """Build an actor, replacing the head's last layer by a tree if the network is a `SoftTree`."""
     head = eqx.tree_at(
         lambda x: x.output, head, replace_fn=lambda x: last_layer(settings.network, x, key)
     )
@@ -176,23 +176,23 @@ def actor_for(
     return Actor(normalizer, backbone, head, problem.actions, settings.scale_actions, exploration)
 
 
-def require_numbers(settings: Algorithm, problem: Problem, who: str) -> None:
-    """Refuse an action that is not all bounded numbers."""
+def require_continuous(settings: Algorithm, problem: Problem, name: str) -> None:
+    """Raise unless every part of the action is continuous and bounded."""
     for leaf in problem.actions.leaves:
         if not leaf.continuous:
             raise TropismError(
-                f"{who} needs continuous actions, but {leaf.name} is {leaf.space}. Use SAC or PPO."
+                f"{name} needs continuous actions, but {leaf.name} is {leaf.space}. Use SAC or PPO."
             )
-    require_bounds(settings, problem, who, "use PPO")
+    require_bounds(settings, problem, name, "use PPO")
 
 
-def require_bounds(settings: Algorithm, problem: Problem, who: str, remedy: str) -> None:
-    """Refuse continuous actions that -1..1 cannot be stretched over."""
+def require_bounds(settings: Algorithm, problem: Problem, name: str, remedy: str) -> None:
+    """Raise if a continuous part of the action cannot be scaled from -1..1 to its bounds."""
     for leaf in problem.actions.boxes.values():
         if not leaf.bounded:
             raise TropismError(
-                f"{who} needs bounds on both sides of every number, but {leaf.name} is "
+                f"{name} needs bounds on both sides of a continuous action, but {leaf.name} is "
                 f"{leaf.space}. Give it bounds, or {remedy}."
             )
         if not settings.scale_actions:
-            raise TropismError(f"{who} acts within -1..1. Keep scale_actions on, or {remedy}.")
+            raise TropismError(f"{name} acts within -1..1. Keep scale_actions on, or {remedy}.")

@@ -19,14 +19,14 @@ from tropism.nn.network import Backbone, Network
 from tropism.nn.normalization import Normalizer
 from tropism.spaces.space import Problem
 
-_SCALE_MEMORY = 0.9
-"""The weight that the scale of the returns keeps over 1024 steps."""
+_SCALE_DECAY = 0.9
+"""The factor by which the weight of past returns in the scale decays per 1024 steps."""
 
 
 class AdvantageBatch(eqx.Module):
-    """A trajectory with the critic's view of it. Values are in the critic's standardised units."""
+    """A trajectory with its values, targets and advantages, in the critic's standardised units."""
 
-    rows: Trajectory
+    steps: Trajectory
     critic_carry: Float[Array, "T B carry"]
     value: Float[Array, "T B"]
     target: Float[Array, "T B"]
@@ -34,19 +34,19 @@ class AdvantageBatch(eqx.Module):
 
     @property
     def explained_variance(self) -> Float[Array, ""]:
-        valid = self.rows.valid
+        valid = self.steps.valid
         return 1 - variance(self.target - self.value, valid) / (variance(self.target, valid) + 1e-8)
 
-    def only(self, valid: Array) -> Self:
-        return dataclasses.replace(self, rows=self.rows.replace(valid=valid))
+    def with_valid(self, valid: Array) -> Self:
+        return dataclasses.replace(self, steps=self.steps.replace(valid=valid))
 
 
 class Critic(eqx.Module):
-    """Predicts the return as `scale.mean + scale.std * network(observation)`.
+    """A state-value function, computed as `scale.mean + scale.std * network(observation)`.
 
-    The scale follows the returns, and the last layer is corrected each time so that predictions
-    stay as they were (Pop-Art, van Hasselt et al. 2016). This is what makes learning independent of
-    the unit of reward. The critic's memory is its own, and is advanced here, not by the drivers.
+    The scale tracks the returns, and the last layer is corrected at each change to preserve the
+    predictions (Pop-Art, van Hasselt et al. 2016), so learning is independent of the reward scale.
+    The critic has its own recurrent state, which `assess` advances and the drivers do not.
     """
 
     backbone: Backbone
@@ -54,7 +54,7 @@ class Critic(eqx.Module):
     scale: RunningMeanStd
     carry: Float[Array, "envs carry"]
     rewards: RewardTransform | None
-    """For `assess`. An algorithm with a replay transforms its rewards as it draws them."""
+    """The transform that `assess` applies. None if the rewards are transformed in a replay."""
 
     @classmethod
     def initial(cls, network: Network, problem: Problem, key: PRNGKeyArray) -> Self:
@@ -77,7 +77,7 @@ class Critic(eqx.Module):
         return dataclasses.replace(self, carry=carry, rewards=rewards)
 
     def value(self, features: Float[Array, "*B size"]) -> Float[Array, "*B"]:
-        """The expected return of the transformed rewards, in the unit of reward."""
+        """Return the expected return of the transformed rewards, not standardised."""
         return self.scale.mean + self.scale.std * self.output(features)[..., 0]
 
     def assess(
@@ -89,10 +89,10 @@ class Critic(eqx.Module):
         *,
         rescale: bool,
     ) -> tuple[Self, AdvantageBatch]:
-        """Estimate advantages and targets. The critic comes back with a new carry and scale."""
+        """Return the critic with a new carry and scale, and GAE advantages and value targets."""
         inputs, next_inputs = normalizer(rows.observation), normalizer(rows.next_observation)
         after, features = self.backbone.unroll(self.carry, inputs, rows.first, rows.valid)
-        # From the carry that is not yet reset, so that a truncated step sees its own episode.
+        # Use the carry before its reset, so that a truncated step bootstraps in its own episode.
         _, next_features = batch_apply(self.backbone.__call__, rows.valid.shape, after, next_inputs)
         before = jnp.concatenate([self.carry[None], after[:-1]])
         critic, reward = self, rows.reward
@@ -100,62 +100,59 @@ class Critic(eqx.Module):
             assert self.rewards is not None
             rewards = self.rewards.update(rows, inputs, before)
             reward = rewards(rows.reward, rows.action)
-            critic = self.shifted(rewards.value_change(self.rewards, discount))
+            critic = self.shift_values(rewards.value_change(self.rewards, discount))
             critic = dataclasses.replace(critic, rewards=rewards)
-            critic = critic._started(rows.replace(reward=reward), discount)
+            critic = critic._with_initial_mean(rows.replace(reward=reward), discount)
         value, next_value = critic.value(features), critic.value(next_features)
         ends = rows.terminated, rows.truncated, rows.valid
         advantage = generalized_advantages(reward, value, next_value, *ends, discount, trace_decay)
         target = value + advantage
 
-        critic = critic.rescaled(target, rows.valid) if rescale else critic
+        critic = critic.update_scale(target, rows.valid) if rescale else critic
         scale = critic.scale
         batch = AdvantageBatch(
             rows, before, scale.standardize(value), scale.standardize(target), advantage / scale.std
         )
         return dataclasses.replace(critic, carry=after[-1]), batch
 
-    def _started(self, rows: Trajectory, discount: Scalar) -> Self:
-        """An untrained critic starts from the constant that makes the mean TD error zero.
+    def _with_initial_mean(self, steps: Trajectory, discount: Scalar) -> Self:
+        """Start an untrained critic from the constant that makes the mean TD error zero.
 
         From 0 it would take many updates to reach a large return, and until then advantages would
         mostly measure how many steps are left in the rollout.
         """
-        fading = 1 - discount * mean(1.0 - rows.terminated, rows.valid)
-        constant = mean(rows.reward, rows.valid) / jnp.maximum(fading, 1e-3)
+        decay = 1 - discount * mean(1.0 - steps.terminated, steps.valid)
+        constant = mean(steps.reward, steps.valid) / jnp.maximum(decay, 1e-3)
         start = jnp.where(self.scale.count > 0, self.scale.mean, constant)
         return eqx.tree_at(lambda critic: critic.scale.mean, self, start)
 
-    def shifted(self, amount: Scalar) -> Self:
-        """With every prediction higher by the amount."""
+    def shift_values(self, amount: Scalar) -> Self:
         return eqx.tree_at(lambda critic: critic.scale.mean, self, self.scale.mean + amount)
 
-    def rescaled(self, target: Array, valid: Array) -> Self:
-        return self.in_scale(
-            self.scale.update(target, valid, _SCALE_MEMORY ** (valid.sum() / 1024))
-        )
+    def update_scale(self, target: Array, valid: Array) -> Self:
+        decay = _SCALE_DECAY ** (valid.sum() / 1024)
+        return self.with_scale(self.scale.update(target, valid, decay))
 
-    def in_scale(self, new: RunningMeanStd) -> Self:
-        """With the same predictions."""
+    def with_scale(self, new: RunningMeanStd) -> Self:
+        """Replace the scale, and correct the last layer to preserve the predictions."""
         old = self.scale
         weight = self.output.weight * old.std / new.std
         bias = (self.output.bias * old.std + old.mean - new.mean) / new.std
-        kept = eqx.tree_at(lambda layer: (layer.weight, layer.bias), self.output, (weight, bias))
-        # An untrained critic has nothing to preserve, and does better to start from the mean.
-        return dataclasses.replace(self, output=select(old.count > 0, kept, self.output), scale=new)
+        output = eqx.tree_at(lambda x: (x.weight, x.bias), self.output, (weight, bias))
+        # An untrained critic has nothing to preserve, and learns faster from the mean.
+        output = select(old.count > 0, output, self.output)
+        return dataclasses.replace(self, output=output, scale=new)
 
     def loss(
         self, normalizer: Normalizer, batch: AdvantageBatch, clip: Scalar | None, key: PRNGKeyArray
     ) -> Float[Array, ""]:
-        """Half the squared error. Moving further than `clip` from the old value gains nothing."""
-        rows = batch.rows
-        inputs = normalizer(rows.observation)
-        _, features = self.backbone.unroll(
-            batch.critic_carry[0], inputs, rows.first, rows.valid, key
-        )
+        """Return half the mean squared error, with PPO's value clipping if `clip` is given."""
+        steps, carry = batch.steps, batch.critic_carry
+        inputs = normalizer(steps.observation)
+        _, features = self.backbone.unroll(carry[0], inputs, steps.first, steps.valid, key)
         value = self.output(features)[..., 0]
         error = (value - batch.target) ** 2
         if clip is not None:
             clipped = jax.lax.clamp(batch.value - clip, value, batch.value + clip)
             error = jnp.maximum(error, (clipped - batch.target) ** 2)
-        return mean(error, rows.valid) / 2
+        return mean(error, steps.valid) / 2

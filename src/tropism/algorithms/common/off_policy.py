@@ -1,9 +1,9 @@
-"""What the algorithms that learn from a replay share."""
+"""The base class of off-policy algorithms, and their loop of gradient steps on a replay."""
 
 import abc
 import dataclasses
 import functools
-from typing import Annotated, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import pydantic
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from tropism.algorithms.common.base import Algorithm, Values
+from tropism.algorithms.common.base import Algorithm
 from tropism.algorithms.common.replay_batch import ReplayBatch
-from tropism.algorithms.common.rewards import RewardTransform
+from tropism.algorithms.common.rewards import Rescaling, RewardTransform
 from tropism.core import randomness
 from tropism.core.devices import max_over_runs
 from tropism.core.flat import Flat, consecutive
@@ -25,8 +25,6 @@ from tropism.data.replay import Replay, Transitions
 from tropism.data.sample import SequenceSample
 from tropism.data.trajectory import Trajectory
 from tropism.nn.network import Inputs, Network
-from tropism.nn.q_head import ActionBranches, BranchValues, QHead
-from tropism.nn.tree import LEAF_GAIN, Tree
 from tropism.policy.actor import Actor
 from tropism.spaces.space import Problem
 from tropism.utils.errors import TropismError
@@ -34,26 +32,26 @@ from tropism.utils.errors import TropismError
 Networks = TypeVar("Networks")
 Steps = Annotated[int, pydantic.Field(ge=1, le=200)]
 
-_MOST_SENSITIVITY = 30.0
-"""A network cannot tell smaller differences between scaled values from its own errors."""
+_MAX_SENSITIVITY = 30.0
+"""The cap on `ReplayBatch.sensitivity`. Smaller differences are within a network's own error."""
 
 
 class OffPolicy(Algorithm):
     """The settings of the algorithms that learn from a replay.
 
     Attributes:
-        batch_size: The steps in one gradient step.
-        replay_capacity: The observations kept, over all environments.
+        batch_size: The number of steps in the batch of one gradient step.
+        replay_capacity: The number of observations stored, over all environments.
         warmup_steps: Steps of random legal actions before learning starts.
         update_every: Environment steps between two updates, rounded up to a multiple of `envs`.
-        gradient_steps: Per `update_every` steps. With None the algorithm chooses.
-        n_step: The rewards in a target before it bootstraps.
-        target_rate: * How far the target network moves towards the trained one. 1 copies it.
-        target_every: Gradient steps between two such moves.
-        priority_exponent: * Draw steps by their TD error to this power. None draws uniformly.
-        importance_exponent: * How fully the bias of prioritised replay is corrected.
-        sequence_length: With a memory, gradients flow back through this many steps.
-        burn_in: With a memory, the steps before a sequence that only refresh its stored carry.
+        gradient_steps: Gradient steps per `update_every` steps. None uses the algorithm's default.
+        n_step: The number of rewards in an n-step return, before it bootstraps.
+        target_rate: * The Polyak averaging rate of the target network. 1 makes a hard copy.
+        target_every: Gradient steps between two updates of the target network.
+        priority_exponent: * Sample steps by their TD error to this power. None samples uniformly.
+        importance_exponent: * The exponent of prioritised replay's importance weights.
+        sequence_length: For a recurrent network, the steps that gradients flow back through.
+        burn_in: For a recurrent network, the steps before a sequence that only update the carry.
     """
 
     search_space: ClassVar = {
@@ -65,7 +63,7 @@ class OffPolicy(Algorithm):
     default_envs: ClassVar = 4
     reads_next_mask: ClassVar = True
     default_replay_ratio: ClassVar[float] = 1.0
-    """Gradient steps per environment step. With a memory it is a quarter of this."""
+    """Gradient steps per environment step. A recurrent network takes a quarter as many."""
 
     learning_rate: Weight = Exponential(1e-3, 2e-4, steps=100_000)
     network: Network = Network(activation="relu")
@@ -84,57 +82,55 @@ class OffPolicy(Algorithm):
     burn_in: Annotated[int, pydantic.Field(ge=0, le=10_000)] = 4
 
     def resolve(self, problem: Problem) -> Self:
-        least = problem.envs * (2 * self.rollout_length(problem.envs) + 1)
-        if self.replay_capacity < least:
+        min_capacity = problem.envs * (2 * self.rollout_length(problem.envs) + 1)
+        if self.replay_capacity < min_capacity:
             raise TropismError(
                 f"replay_capacity={self.replay_capacity} cannot hold one update's steps. "
-                f"Raise it to at least {least}, or lower update_every."
+                f"Raise it to at least {min_capacity}, or lower update_every."
             )
         ratio = self.default_replay_ratio / (4 if self.network.recurrent else 1)
-        chosen = max(round(ratio * self.update_every), 1)
-        return self.replace(gradient_steps=self.gradient_steps or chosen)
+        default = max(round(ratio * self.update_every), 1)
+        return self.replace(gradient_steps=self.gradient_steps or default)
 
     def rollout_length(self, envs: int) -> int:
         return -(-self.update_every // envs)
 
     def update(
-        self, state: Any, rows: Trajectory, key: PRNGKeyArray, /, gradient_steps: Scalar = None
+        self, state: Any, rollout: Trajectory, key: PRNGKeyArray, /, gradient_steps: Scalar = None
     ) -> tuple[Any, Metrics]:
-        """Store the rows, and take the gradient steps that they earn, or else `gradient_steps`."""
-        state = add_to_replay(self, state, rows)
-        state, metrics = learn_from_replay(self, state, rows, key, gradient_steps)
+        """Store the rollout, and take the gradient steps that are due, or `gradient_steps`."""
+        state = add_to_replay(self, state, rollout)
+        state, metrics = learn_from_replay(self, state, rollout, key, gradient_steps)
         return self.set_exploration(state), metrics
 
     @abc.abstractmethod
     def gradient_step(
         self, networks: Any, batch: ReplayBatch, key: PRNGKeyArray
     ) -> tuple[Any, Metrics, Float[Array, "L N"]]:
-        """Return the new networks, the metrics, and the error by which to prioritise each step."""
+        """Return the new networks, the metrics, and the TD errors that set the priorities."""
 
     @abc.abstractmethod
-    def rescale_values(self, networks: Any, change: "Rescaling") -> Any:
+    def rescale_values(self, networks: Any, change: Rescaling) -> Any:
         """Return networks that predict the same raw values after the reward scale has changed."""
 
     def carry_sizes(self, networks: Any) -> dict[str, int]:
-        """Return the sizes of the carries that a slot stores, in order, starting with the actor."""
+        """Return the size of each carry in a replay slot, in order, starting with the actor's."""
         return {name: getattr(networks, name).backbone.carry_size for name in ("actor", "critic")}
 
     def critic_carries(
-        self, networks: Any, carry: Array, inputs: Inputs, rows: Trajectory
+        self, networks: Any, carry: Array, inputs: Inputs, steps: Trajectory
     ) -> Array:
-        """Advance the carries that follow the actor's, and return them after each step."""
-        return networks.critic.backbone.unroll(carry, inputs, rows.first, rows.valid)[0]
+        """Unroll all recurrent states except the actor's, and return them after each step."""
+        return networks.critic.backbone.unroll(carry, inputs, steps.first, steps.valid)[0]
 
     def exploration_amounts(self) -> dict[str, Scalar]:
-        """Return the present values of the fields of the actor's `Exploration`."""
+        """Return the current values for the fields of the actor's `Exploration`."""
         return {}
 
     def set_exploration(self, state: "State[Any]") -> "State[Any]":
         """Write `exploration_amounts` into the actor. During the warm-up every action is random."""
-        amounts, warming = (
-            self.exploration_amounts(),
-            state.rewards.statistics.steps < self.warmup_steps,
-        )
+        amounts = self.exploration_amounts()
+        warming = state.rewards.statistics.steps < self.warmup_steps
         amounts["random"] = jnp.where(warming, 1.0, amounts.get("random", 0.0))
         values = {name: jnp.asarray(amount, jnp.float32) for name, amount in amounts.items()}
         exploration = dataclasses.replace(state.networks.actor.exploration, **values)
@@ -157,8 +153,8 @@ class OffPolicy(Algorithm):
         return -(-self.batch_size // self.sequence_length) * window, self.batch_size
 
     def for_gradients(self, steps: int, envs: int) -> Algorithm:
-        once = self.replace(warmup_steps=0, update_every=1, gradient_steps=1, target_rate=0.0)
-        return Algorithm.for_gradients(once.replace(priority_exponent=None), steps, envs)
+        single = self.replace(warmup_steps=0, update_every=1, gradient_steps=1, target_rate=0.0)
+        return Algorithm.for_gradients(single.replace(priority_exponent=None), steps, envs)
 
     def policy(self, state: "State[Any]") -> Actor:
         return state.networks.actor
@@ -169,17 +165,9 @@ class OffPolicy(Algorithm):
         return dataclasses.replace(state, critic_carry=carry, rewards=state.rewards.regroup(envs))
 
 
-class Rescaling(NamedTuple):
-    """Each value `v`, in scaled rewards, becomes `factor v + shift` in the new `unit`."""
-
-    factor: Array
-    shift: Array
-    unit: Scalar
-
-
 class State(eqx.Module, Generic[Networks]):
     networks: Networks
-    """The algorithm's own, with the `actor` among them."""
+    """The algorithm's networks, which include an `actor`."""
     replay: Replay
     """Each slot's carry is the actor's, followed by the critic's."""
     critic_carry: Float[Array, "envs carry"]
@@ -188,176 +176,137 @@ class State(eqx.Module, Generic[Networks]):
 
 
 def initial_state(settings: OffPolicy, problem: Problem, networks: Any) -> State[Any]:
-    actor_size, *others = settings.carry_sizes(networks).values()
-    replay = Replay.empty(problem, actor_size + sum(others), settings.replay_capacity)
+    actor_size, *critic_sizes = settings.carry_sizes(networks).values()
+    replay = Replay.empty(problem, actor_size + sum(critic_sizes), settings.replay_capacity)
     rewards = RewardTransform.initial(problem, actor_size)
-    carry = jnp.zeros((problem.envs, sum(others)), jnp.float32)
+    carry = jnp.zeros((problem.envs, sum(critic_sizes)), jnp.float32)
     return settings.set_exploration(State(networks, replay, carry, rewards, jnp.zeros((), "int32")))
 
 
-def add_to_replay(settings: OffPolicy, state: State[Any], rows: Trajectory) -> State[Any]:
-    """Take the rows into the statistics and the replay, and advance the critic's memory."""
+def add_to_replay(settings: OffPolicy, state: State[Any], rollout: Trajectory) -> State[Any]:
+    """Add a rollout to the statistics and the replay, and advance the critic's carry."""
     actor, critic_carry = state.networks.actor, state.critic_carry
-    statistics = actor.normalizer.update(
-        rows.observation, rows.valid, settings.normalizer_half_life
-    )
-    carry, inputs = rows.carry[..., : actor.backbone.carry_size], statistics(rows.observation)
-    state = with_rewards(settings, state, state.rewards.update(rows, inputs, carry))
+    half_life = settings.normalizer_half_life
+    normalizer = actor.normalizer.update(rollout.observation, rollout.valid, half_life)
+    carry = rollout.carry[..., : actor.backbone.carry_size]
+    inputs = normalizer(rollout.observation)
+    state = with_reward_transform(settings, state, state.rewards.update(rollout, inputs, carry))
     if critic_carry.size:
-        after = settings.critic_carries(state.networks, critic_carry, inputs, rows)
+        after = settings.critic_carries(state.networks, critic_carry, inputs, rollout)
         carry = jnp.concatenate([carry, jnp.concatenate([critic_carry[None], after[:-1]])], -1)
         critic_carry = after[-1]
-    actor = state.networks.actor.with_normalizer(statistics)
+    actor = state.networks.actor.with_normalizer(normalizer)
     networks = dataclasses.replace(state.networks, actor=actor)
-    replay = state.replay.add(rows.replace(carry=carry))
+    replay = state.replay.add(rollout.replace(carry=carry))
     return State(networks, replay, critic_carry, state.rewards, state.gradient_steps)
 
 
-def with_rewards(settings: OffPolicy, state: State[Any], rewards: RewardTransform) -> State[Any]:
-    """With other statistics, and the values that were learned kept in the user's unit.
+def with_reward_transform(
+    settings: OffPolicy, state: State[Any], rewards: RewardTransform
+) -> State[Any]:
+    """Replace the reward transform, and rescale the networks to preserve their unscaled values.
 
-    This is Pop-Art (van Hasselt et al. 2016). Before any learning, and while every reward has been
-    0, there is nothing to keep.
+    This is Pop-Art (van Hasselt et al. 2016). There is nothing to preserve before the first
+    gradient step, or while every reward has been 0.
     """
     changed = dataclasses.replace(state, rewards=rewards)
     if not settings.scale_rewards:
         return changed
-    earlier, unit = state.rewards.statistics, settings.reward_unit(changed)
-    learned = (state.gradient_steps > 0) & ((earlier.mean != 0) | (earlier.std > 0))
+    previous, unit = state.rewards.statistics, settings.reward_unit(changed)
+    learned = (state.gradient_steps > 0) & ((previous.mean != 0) | (previous.std > 0))
     factor = jnp.where(learned, settings.reward_unit(state) / unit, 1.0)
     shift = jnp.where(learned, rewards.value_change(state.rewards, settings.discount) / unit, 0.0)
     networks = settings.rescale_values(state.networks, Rescaling(factor, shift, unit))
     return dataclasses.replace(changed, networks=networks)
 
 
-def rescale_heads(tree: Networks, change: Rescaling) -> Networks:
-    """With the change applied to the last layer of every `QHead` in the tree."""
-    factor, shift, _ = change
-
-    def rescale(head: Any) -> Any:
-        if not isinstance(head, QHead):
-            return head
-        layer, branches = head.output, head.options.actions.size
-        added = shift * (jnp.arange(1 + head.options.width) == 0 if head.dueling else 1 / branches)
-        if isinstance(layer, Tree):
-            weight = None if layer.leaf_weight is None else factor * layer.leaf_weight
-            bias = factor * layer.leaf_bias + added / LEAF_GAIN
-            layer = layer.replace(leaf_weight=weight, leaf_bias=bias)
-        else:
-            changed = factor * layer.weight, factor * layer.bias + added
-            layer = eqx.tree_at(lambda x: (x.weight, x.bias), layer, changed)
-        return eqx.tree_at(lambda x: x.output, head, layer)
-
-    return jax.tree.map(rescale, tree, is_leaf=lambda node: isinstance(node, QHead))
-
-
 def transformed_rewards(
     settings: OffPolicy, state: State[Any], steps: Trajectory | Transitions
 ) -> Array:
-    """The rewards to learn from, still in the user's unit."""
+    """Return the rewards to learn from, not yet divided by `reward_unit`."""
     return state.rewards(steps.reward, steps.action) if settings.scale_rewards else steps.reward
-
-
-def action_values(
-    settings: OffPolicy,
-    state: State[Any],
-    options: ActionBranches,
-    estimate: tuple[Array, BranchValues],
-    rows: Trajectory,
-) -> Values:
-    """From `QHead.values`, for the rows' actions."""
-    (shared, tables), unit = estimate, settings.reward_unit(state)
-    value = shared + options.total(tables, rows.action)
-    parts = zip(tables, options.chosen(tables, rows.action), options.legal(rows.mask), strict=True)
-    changed = [
-        jnp.where(legal, unit * (value[..., None, None] + table - chosen[..., None]), jnp.nan)
-        for table, chosen, legal in parts
-    ]
-    values = Values(unit * value, options.by_name(changed))
-    return settings.in_raw_rewards(values, state.rewards)
 
 
 def learn_from_replay(
     settings: OffPolicy,
     state: State[Networks],
-    rows: Trajectory,
+    rollout: Trajectory,
     key: Array,
-    told: Scalar = None,
-    lead: int = 0,
+    gradient_steps: Scalar = None,
+    extra_first_steps: int = 0,
     **context: Any,
 ) -> tuple[State[Networks], Metrics]:
-    """Take the gradient steps that it is told, or that the rows earn once the replay is warm.
+    """Take `gradient_steps` steps, or by default those due for the rollout after the warm-up.
 
-    The first time that it takes any, it takes `lead` more. `context` goes to `gradient_step`.
+    The first call that takes any adds `extra_first_steps`. `context` is passed to `gradient_step`.
     """
     recurrent = settings.network.recurrent
     length, burn_in = (settings.sequence_length, settings.burn_in) if recurrent else (1, 0)
-    unit = settings.reward_unit(state)
-    lacking = state.rewards.offset_value(settings.discount) if settings.scale_rewards else 0.0
-    # Large penalties that later, exploring actions incur would swamp an n-step return.
+    unit, discount = settings.reward_unit(state), settings.discount
+    offset = state.rewards.offset_value(discount) if settings.scale_rewards else 0.0
+    # Large penalties from later exploratory actions would dominate an n-step return.
     one_step = state.rewards.dominated & settings.scale_rewards
     sensitivity = jnp.where(one_step, unit / (1.5 * state.rewards.usual_size), 0.0)
-    sensitivity = jnp.minimum(sensitivity, _MOST_SENSITIVITY)
+    sensitivity = jnp.minimum(sensitivity, _MAX_SENSITIVITY)
     sizes = settings.carry_sizes(state.networks)
     carry_slices = dict(zip(sizes, consecutive(sizes.values()), strict=True))
     reward_of = functools.partial(transformed_rewards, settings, state)
+    shape = {"burn_in": burn_in, "length": length, "n_step": settings.n_step}
 
     @jax.jit  # So that finding the shapes of the metrics does not trace it a second time.
-    def advance(networks: Networks, replay: Replay, i: Array) -> tuple[Networks, Replay, Flat]:
+    def replay_step(networks: Networks, replay: Replay, i: Array) -> tuple[Networks, Replay, Flat]:
         draw_key, step_key = randomness.split(randomness.fold(key, i))
         index = replay.draw(draw_key, -(-settings.batch_size // length))
-        shape: dict[str, Any] = {"burn_in": burn_in, "length": length, "n_step": settings.n_step}
-        shape["one_step"] = one_step
         sample = SequenceSample.at(
-            replay, index, discount=settings.discount, reward_of=reward_of, **shape
+            replay, index, discount=discount, reward_of=reward_of, one_step=one_step, **shape
         )
         priority = replay.priorities[index]
         weight = (priority.min() / priority) ** settings.importance_exponent
         scaled = dataclasses.replace(sample, reward=sample.reward / unit)
         carries = {name: sample.slots.carry[0][:, at] for name, at in carry_slices.items()}
         number = state.gradient_steps + i + 1
-        batch = ReplayBatch(scaled, carries, weight, number, sensitivity, lacking / unit)
+        batch = ReplayBatch(scaled, carries, weight, number, sensitivity, offset / unit)
         networks, metrics, errors = settings.gradient_step(networks, batch, step_key, **context)
         if settings.priority_exponent is not None:
             # Unless the write depends on the read above, XLA copies all priorities to be safe.
-            size = jnp.where(sample.valid & (weight > 0), jnp.abs(errors) + 1e-3, jnp.nan)
-            ring, place = jnp.divmod(index, replay.length)
-            slots = ring * replay.length + (place + jnp.arange(length)[:, None]) % replay.length
-            changed = size**settings.priority_exponent
-            replay = replay.reprioritize(slots.ravel(), changed.ravel())
+            error_size = jnp.where(sample.valid & (weight > 0), jnp.abs(errors) + 1e-3, jnp.nan)
+            ring, position = jnp.divmod(index, replay.length)
+            slots = ring * replay.length + (position + jnp.arange(length)[:, None]) % replay.length
+            new_priority = error_size**settings.priority_exponent
+            replay = replay.reprioritize(slots.ravel(), new_priority.ravel())
         if "q_value" in metrics:
-            metrics["q_value"] = unit * metrics["q_value"] + lacking
+            metrics["q_value"] = unit * metrics["q_value"] + offset
         return networks, replay, Flat.of(metrics)
 
     def body(i: Array, loop: tuple[Any, ...]) -> tuple[Any, ...]:
-        networks, replay, metrics = advance(loop[0], loop[1], i)
+        networks, replay, metrics = replay_step(loop[0], loop[1], i)
         return networks, replay, jax.tree.map(lambda a, b: a + b / count, loop[2], metrics)
 
-    # A replay that was not saved fills again before learning goes on.
+    # A replay that was not saved is refilled before learning continues.
     filled = state.replay.filled
     warm = (filled.sum() >= settings.warmup_steps) | (filled.max() == state.replay.length - 1)
     warm &= state.rewards.statistics.steps >= settings.warmup_steps
     assert settings.gradient_steps is not None
     # In floats, which cannot overflow, with a margin so that their rounding adds no step.
-    earned = jnp.ceil(rows.valid.sum() * (settings.gradient_steps / settings.update_every) - 1e-3)
-    earned = warm * earned if told is None else told
-    earned += lead and lead * ((state.gradient_steps == 0) & (earned > 0))
-    count = max_over_runs(jnp.asarray(earned, jnp.int32))
-    sums = zeros_like_result(advance, state.networks, state.replay, count)[2]
+    due = jnp.ceil(rollout.valid.sum() * (settings.gradient_steps / settings.update_every) - 1e-3)
+    due = warm * due if gradient_steps is None else gradient_steps
+    due += extra_first_steps and extra_first_steps * ((state.gradient_steps == 0) & (due > 0))
+    count = max_over_runs(jnp.asarray(due, jnp.int32))
+    sums = zeros_like_result(replay_step, state.networks, state.replay, count)[2]
     networks, replay, sums = jax.lax.fori_loop(0, count, body, (state.networks, state.replay, sums))
-    period = settings.target_every * (2**30 // settings.target_every)  # Against overflow.
+    period = settings.target_every * (2**30 // settings.target_every)  # Prevents overflow.
     done = (state.gradient_steps + count) % period
     state = dataclasses.replace(state, networks=networks, replay=replay, gradient_steps=done)
     return state, {**sums.tree(), "gradient_steps": count}
 
 
 def polyak_update(
-    settings: OffPolicy, target: Networks, trained: Networks, batch: ReplayBatch
+    settings: OffPolicy, target: Networks, online: Networks, batch: ReplayBatch
 ) -> Networks:
-    """The target network after this gradient step."""
+    """Return the target network after Polyak averaging, which runs every `target_every` steps."""
     rate = jnp.where(batch.number % settings.target_every == 0, settings.target_rate, 0.0)
-    return jax.tree.map(
-        lambda old, new: old + rate * (new - old) if eqx.is_inexact_array(old) else new,
-        target,
-        trained,
-    )
+
+    def average(old: Any, new: Any) -> Any:
+        return old + rate * (new - old) if eqx.is_inexact_array(old) else new
+
+    return jax.tree.map(average, target, online)

@@ -1,4 +1,4 @@
-"""What the on-policy algorithms share."""
+"""The base class of on-policy algorithms, and the parts of an update that they share."""
 
 import dataclasses
 from typing import Annotated, Any, ClassVar, Self
@@ -8,13 +8,8 @@ import jax.numpy as jnp
 import pydantic
 from jaxtyping import Array, PRNGKeyArray
 
-from tropism.algorithms.common.base import (
-    Algorithm,
-    Values,
-    actor_for,
-    optimizer_for,
-    require_bounds,
-)
+from tropism.algorithms.common import base
+from tropism.algorithms.common.base import Algorithm, Values, optimizer_for
 from tropism.algorithms.common.critic import AdvantageBatch, Critic
 from tropism.core import randomness
 from tropism.core.moments import mean, standardize
@@ -34,22 +29,22 @@ Epochs = Annotated[int, pydantic.Field(ge=1, le=1000)]
 
 
 class OnPolicy(Algorithm):
-    """The settings of the algorithms that learn from each rollout once, and then drop it.
+    """The settings of the algorithms that learn from each rollout once, and then discard it.
 
     Attributes:
-        rollout_steps: Steps of each environment per update. With None the algorithm chooses.
+        rollout_steps: Steps of each environment per update. None uses the algorithm's default.
         epochs: Passes over each rollout.
-        minibatch_size: The most steps in one gradient step.
-        chunk_length: With a memory, gradients flow back through chunks of this many steps.
-        entropy_weight: * The bonus for keeping the policy random.
+        minibatch_size: The maximum number of steps in a minibatch.
+        chunk_length: For a recurrent network, the steps that gradients flow back through.
+        entropy_weight: * The weight of the entropy bonus.
         distribution: For Box actions: `"gaussian"` (clipped), `"squashed"` (by tanh) or `"beta"`.
-        initial_std: A Gaussian's first standard deviation, where 1 is half the action's range.
+        initial_std: A Gaussian's initial standard deviation, where 1 is half the action's range.
     """
 
     search_space: ClassVar = {"entropy_weight": (1e-4, 0.05)}
     on_policy: ClassVar = True
     default_rollout: ClassVar[tuple[int, int]] = (1024, 32)
-    """The steps per update in all, and the fewest from each environment."""
+    """The total number of steps per update, and the minimum per environment."""
 
     rollout_steps: Count | None = None
     epochs: Epochs = 10
@@ -61,22 +56,22 @@ class OnPolicy(Algorithm):
 
     def resolve(self, problem: Problem) -> Self:
         if self.distribution != "gaussian":
-            who = f"{type(self).__name__}(distribution={self.distribution!r})"
-            require_bounds(self, problem, who, "use distribution='gaussian'")
+            name = f"{type(self).__name__}(distribution={self.distribution!r})"
+            base.require_bounds(self, problem, name, "use distribution='gaussian'")
         return self.replace(rollout_steps=self.rollout_length(problem.envs))
 
     def rollout_length(self, envs: int) -> int:
-        total, fewest = self.default_rollout
-        return self.rollout_steps or max(-(-total // envs), fewest)
+        total, minimum = self.default_rollout
+        return self.rollout_steps or max(-(-total // envs), minimum)
 
     def policy(self, state: Any) -> Actor:
         return state.actor
 
-    def values(self, state: Any, rows: Trajectory) -> Values:
+    def values(self, state: Any, episodes: Trajectory) -> Values:
         if (critic := state.critic) is None:
-            return super().values(state, rows)
-        value = critic.value(critic.backbone.unroll_episodes(state.actor.normalizer, rows))
-        return self.in_raw_rewards(Values(value, {}), critic.rewards)
+            return super().values(state, episodes)
+        value = critic.value(critic.backbone.unroll_episodes(state.actor.normalizer, episodes))
+        return self.add_reward_offset(Values(value, {}), critic.rewards)
 
     def for_gradients(self, steps: int, envs: int) -> Algorithm:
         return super().for_gradients(steps, envs).replace(epochs=1, minibatch_size=2 * steps * envs)
@@ -89,46 +84,47 @@ class OnPolicy(Algorithm):
 def initial_networks(
     settings: OnPolicy, problem: Problem, key: PRNGKeyArray
 ) -> tuple[Actor, Critic]:
+    """Build an untrained actor and critic."""
     actor_key, head_key, critic_key = randomness.split(key, 3)
     backbone = Backbone(settings.network, problem.observations, actor_key)
     family, std = settings.distribution, settings.initial_std
     head = ProductHead(backbone.size, problem.actions, family, std, head_key)
     critic = Critic.initial(settings.network, problem, critic_key)
-    return actor_for(settings, problem, backbone, head, head_key), critic
+    return base.actor_for(settings, problem, backbone, head, head_key), critic
 
 
 def frozen_actor(settings: OnPolicy, actor: Actor, rows: Trajectory) -> tuple[Actor, Normalizer]:
-    """The actor to learn with, and the statistics for afterwards.
+    """Return the actor to train, and the normaliser that it should get after the update.
 
-    The statistics that acted are also those that learn. Before the first update there are none.
+    The actor keeps the statistics that it acted with. Before the first update it has none, and
+    takes those of `rows`.
     """
-    latest = actor.normalizer.update(rows.observation, rows.valid, settings.normalizer_half_life)
-    actor = actor.with_normalizer(actor.normalizer.or_if_empty(latest))
-    return actor, latest
+    updated = actor.normalizer.update(rows.observation, rows.valid, settings.normalizer_half_life)
+    return actor.with_normalizer(actor.normalizer.or_if_empty(updated)), updated
 
 
 def estimate_advantages(
-    settings: OnPolicy, state: Any, rows: Trajectory, gae_lambda: Scalar
+    settings: OnPolicy, state: Any, rollout: Trajectory, gae_lambda: Scalar
 ) -> tuple[Actor, Normalizer, Critic, AdvantageBatch]:
     """Begin an update with `frozen_actor` and `Critic.assess`, and standardise the advantages."""
-    actor, latest = frozen_actor(settings, state.actor, rows)
+    actor, new_stats = frozen_actor(settings, state.actor, rollout)
     critic, batch = state.critic.assess(
-        actor.normalizer, rows, settings.discount, gae_lambda, rescale=settings.scale_rewards
+        actor.normalizer, rollout, settings.discount, gae_lambda, rescale=settings.scale_rewards
     )
-    advantage = standardize(batch.advantage, rows.valid)
-    return actor, latest, critic, dataclasses.replace(batch, advantage=advantage)
+    advantage = standardize(batch.advantage, rollout.valid)
+    return actor, new_stats, critic, dataclasses.replace(batch, advantage=advantage)
 
 
-def log_ratio(log_prob: Array, rows: Trajectory) -> Array:
-    """Capped, so that one action that has become far more likely cannot overflow a loss."""
-    assert rows.log_prob is not None
-    return jnp.minimum(log_prob - rows.log_prob, 20.0)
+def log_ratio(log_prob: Array, steps: Trajectory) -> Array:
+    """Return the log importance ratio, capped so that one action cannot overflow a loss."""
+    assert steps.log_prob is not None
+    return jnp.minimum(log_prob - steps.log_prob, 20.0)
 
 
 def critic_step(
     settings: OnPolicy,
     critic: Critic,
-    slots: OptState,
+    opt_state: OptState,
     normalizer: Normalizer,
     batch: AdvantageBatch,
     key: PRNGKeyArray,
@@ -138,16 +134,15 @@ def critic_step(
         total = critic.with_parameters(parameters).loss(normalizer, batch, clip, key)
         return total, {"value_loss": total}
 
-    parameters, slots, metrics = optimizer_for(settings).minimize(
-        loss, critic.parameters, slots, "value"
-    )
-    return critic.with_parameters(parameters), slots, metrics
+    optimizer = optimizer_for(settings)
+    parameters, opt_state, metrics = optimizer.minimize(loss, critic.parameters, opt_state, "value")
+    return critic.with_parameters(parameters), opt_state, metrics
 
 
 def over_minibatches(
     settings: OnPolicy, step: Any, state: Any, data: Any, valid: Array, key: PRNGKeyArray
 ) -> tuple[Any, Metrics]:
-    """`run_epochs` with the settings' sizes."""
+    """Run `step` on shuffled minibatches, with the settings' epochs and minibatch size."""
     length = settings.chunk_length if settings.network.recurrent else 1
     sizes = {"epochs": settings.epochs, "minibatch_size": settings.minibatch_size}
     return run_epochs(step, state, data, valid, key, chunk_length=length, **sizes)
@@ -161,41 +156,35 @@ def fit_critic(
     batch: AdvantageBatch,
     key: PRNGKeyArray,
 ) -> tuple[Critic, OptState, Metrics]:
-    """Epochs of regression on the batch's targets."""
+    """Fit the critic to the batch's value targets, by epochs of minibatch regression."""
 
-    def step(
-        state: Any, part: AdvantageBatch, valid: Array, key: PRNGKeyArray
-    ) -> tuple[Any, Metrics, Any]:
-        critic, slots = state
-        critic, slots, metrics = critic_step(
-            settings, critic, slots, normalizer, part.only(valid), key
-        )
-        return (critic, slots), metrics, jnp.array(False)
+    def step(state: Any, minibatch: AdvantageBatch, valid: Array, key: PRNGKeyArray) -> Any:
+        (critic, opt_state), part = state, minibatch.with_valid(valid)
+        critic, opt_state, metrics = critic_step(settings, critic, opt_state, normalizer, part, key)
+        return (critic, opt_state), metrics, jnp.array(False)
 
-    (critic, slots), metrics = over_minibatches(
-        settings, step, (critic, slots), batch, batch.rows.valid, key
-    )
+    valid = batch.steps.valid
+    (critic, slots), metrics = over_minibatches(settings, step, (critic, slots), batch, valid, key)
     return critic, slots, {**metrics, "explained_variance": batch.explained_variance}
 
 
 def policy_gradient_step(
-    settings: OnPolicy, actor: Actor, slots: OptState, rows: Trajectory, advantage: Array
+    settings: OnPolicy, actor: Actor, opt_state: OptState, steps: Trajectory, advantage: Array
 ) -> tuple[Actor, OptState, Metrics]:
-    """One step along the mean of `advantage * gradient(log_prob)`, plus the entropy's gradient.
+    """Take one policy gradient step, with an entropy bonus.
 
-    A row that an earlier policy played is weighted by its importance ratio, cut off at 2.
+    A step that an earlier policy took is weighted by its importance ratio, clipped at 2.
     """
 
     def loss(parameters: Any) -> tuple[Array, Metrics]:
-        policy = actor.with_parameters(parameters).distribution(rows)
-        log_prob = policy.log_prob(rows.action)
-        weight = jax.lax.stop_gradient(jnp.minimum(jnp.exp(log_ratio(log_prob, rows)), 2.0))
-        gain = mean(weight * advantage * log_prob, rows.valid)
-        entropy = mean(policy.entropy(), rows.valid)
-        metrics = {"policy_loss": -gain, "entropy": entropy}
-        return -gain - settings.entropy_weight * entropy, metrics
+        policy = actor.with_parameters(parameters).distribution(steps)
+        log_prob = policy.log_prob(steps.action)
+        weight = jax.lax.stop_gradient(jnp.minimum(jnp.exp(log_ratio(log_prob, steps)), 2.0))
+        objective = mean(weight * advantage * log_prob, steps.valid)
+        entropy = mean(policy.entropy(), steps.valid)
+        metrics = {"policy_loss": -objective, "entropy": entropy}
+        return -objective - settings.entropy_weight * entropy, metrics
 
-    parameters, slots, metrics = optimizer_for(settings).minimize(
-        loss, actor.parameters, slots, "policy"
-    )
-    return actor.with_parameters(parameters), slots, metrics
+    optimizer = optimizer_for(settings)
+    parameters, opt_state, metrics = optimizer.minimize(loss, actor.parameters, opt_state, "policy")
+    return actor.with_parameters(parameters), opt_state, metrics

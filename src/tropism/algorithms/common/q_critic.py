@@ -1,4 +1,4 @@
-"""Action values for SAC and TD3."""
+"""The Q critic of SAC and TD3, and the operations on Q heads that DQN shares with them."""
 
 from typing import Any
 
@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.algorithms.common.base import Values, optimizer_for
-from tropism.algorithms.common.off_policy import OffPolicy, State, action_values
+from tropism.algorithms.common.off_policy import OffPolicy, State
 from tropism.algorithms.common.replay_batch import ReplayBatch
+from tropism.algorithms.common.rewards import Rescaling
 from tropism.core import randomness
 from tropism.core.pytrees import batch_apply
 from tropism.core.types import Metrics
@@ -19,15 +20,16 @@ from tropism.nn.layers import MLP
 from tropism.nn.network import Backbone, Network, build_torso
 from tropism.nn.normalization import Normalizer
 from tropism.nn.q_head import ActionBranches, BranchValues, QHead
+from tropism.nn.tree import LEAF_GAIN, Tree
 from tropism.optim.optimizer import OptState
 from tropism.spaces.space import ActionSpace, Problem
 
 
 class QCritic(eqx.Module):
-    """One or more estimates of Q, which share an encoder and a memory.
+    """One or more Q-functions, which share an encoder and a recurrent state.
 
-    The action's numbers are inputs to each torso. Its discrete parts are branches of the head, so
-    that an expectation over them takes one pass.
+    Continuous parts of the action are inputs to each torso. Discrete parts are branches of the
+    head, so that an expectation over them takes one pass.
     """
 
     backbone: Backbone
@@ -37,14 +39,14 @@ class QCritic(eqx.Module):
 
     def __init__(self, network: Network, problem: Problem, count: int, key: PRNGKeyArray) -> None:
         network, keys = network.for_critic, randomness.split(key, 1 + 2 * count)
-        bare = network.replace(hidden=(), torso=None)
-        self.backbone = Backbone(bare, problem.observations, keys[0])
+        encoder_only = network.replace(hidden=(), torso=None)
+        self.backbone = Backbone(encoder_only, problem.observations, keys[0])
         self.actions = problem.actions
-        numbers = int(self.actions.continuous.sum())
-        built = [build_torso(network, self.backbone.size + numbers, k) for k in keys[1::2]]
+        action_size = int(self.actions.continuous.sum())
+        built = [build_torso(network, self.backbone.size + action_size, k) for k in keys[1::2]]
         self.torsos = tuple(torso for torso, _ in built)
-        options = ActionBranches(self.actions)
-        self.heads = tuple(QHead(built[0][1], options, True, k) for k in keys[2::2])
+        branches = ActionBranches(self.actions)
+        self.heads = tuple(QHead(built[0][1], branches, True, k) for k in keys[2::2])
 
     def features(
         self, batch: ReplayBatch, normalizer: Normalizer, key: PRNGKeyArray | None = None
@@ -54,10 +56,10 @@ class QCritic(eqx.Module):
     def branches(
         self, features: Array, action: Array, key: PRNGKeyArray | None = None
     ) -> list[tuple[Float[Array, "L N"], BranchValues]]:
-        """For each estimate, `QHead.values` given the numbers of the action."""
+        """Return `QHead.values` of each Q-function, given the continuous parts of the action."""
         parts = zip(self.actions.leaves, self.actions.slices, strict=True)
-        numbers = [action[..., piece] for leaf, piece in parts if leaf.continuous]
-        x = jnp.concatenate([features, *numbers], -1)
+        continuous = [action[..., piece] for leaf, piece in parts if leaf.continuous]
+        x = jnp.concatenate([features, *continuous], -1)
         keys = [None] * len(self.heads) if key is None else randomness.split(key, len(self.heads))
         return [
             head.values(batch_apply(lambda x, t=torso, k=key: t(x, k), x.shape[:-1], x))
@@ -72,26 +74,66 @@ class QCritic(eqx.Module):
         return jnp.stack([shared + total(tables, action) for shared, tables in estimates])
 
 
-def q_values(settings: OffPolicy, state: State[Any], rows: Trajectory) -> Values:
-    """The mean of the estimates, for a state whose networks have a `QCritic` as `critic`."""
+def rescale_heads(networks: Any, change: Rescaling) -> Any:
+    """Apply a change of reward scale to the last layer of every `QHead` in a pytree."""
+    factor, shift, _ = change
+
+    def rescale(head: Any) -> Any:
+        if not isinstance(head, QHead):
+            return head
+        layer, branches = head.output, head.options.actions.size
+        added = shift * (jnp.arange(1 + head.options.width) == 0 if head.dueling else 1 / branches)
+        if isinstance(layer, Tree):
+            weight = None if layer.leaf_weight is None else factor * layer.leaf_weight
+            bias = factor * layer.leaf_bias + added / LEAF_GAIN
+            layer = layer.replace(leaf_weight=weight, leaf_bias=bias)
+        else:
+            changed = factor * layer.weight, factor * layer.bias + added
+            layer = eqx.tree_at(lambda x: (x.weight, x.bias), layer, changed)
+        return eqx.tree_at(lambda x: x.output, head, layer)
+
+    return jax.tree.map(rescale, networks, is_leaf=lambda node: isinstance(node, QHead))
+
+
+def action_values(
+    settings: OffPolicy,
+    state: State[Any],
+    branches: ActionBranches,
+    estimate: tuple[Array, BranchValues],
+    steps: Trajectory,
+) -> Values:
+    """Convert the output of `QHead.values` to unscaled `Values` of the actions taken."""
+    (shared, tables), unit, action = estimate, settings.reward_unit(state), steps.action
+    value = shared + branches.total(tables, action)
+    parts = zip(tables, branches.chosen(tables, action), branches.legal(steps.mask), strict=True)
+    alternatives = [
+        jnp.where(legal, unit * (value[..., None, None] + table - chosen[..., None]), jnp.nan)
+        for table, chosen, legal in parts
+    ]
+    values = Values(unit * value, branches.by_name(alternatives))
+    return settings.add_reward_offset(values, state.rewards)
+
+
+def q_values(settings: OffPolicy, state: State[Any], episodes: Trajectory) -> Values:
+    """Return the mean Q-values of the `QCritic` at `state.networks.critic`."""
     critic = state.networks.critic
-    features = critic.backbone.unroll_episodes(state.networks.actor.normalizer, rows)
-    mean = jax.tree.map(lambda *x: sum(x) / len(x), *critic.branches(features, rows.action))
-    return action_values(settings, state, critic.heads[0].options, mean, rows)
+    features = critic.backbone.unroll_episodes(state.networks.actor.normalizer, episodes)
+    mean = jax.tree.map(lambda *x: sum(x) / len(x), *critic.branches(features, episodes.action))
+    return action_values(settings, state, critic.heads[0].options, mean, episodes)
 
 
-def q_step(
+def q_critic_step(
     settings: OffPolicy,
     critic: QCritic,
-    slots: OptState,
+    opt_state: OptState,
     normalizer: Normalizer,
     batch: ReplayBatch,
-    later_value: Float[Array, "L N"],
+    next_value: Float[Array, "L N"],
     key: PRNGKeyArray,
 ) -> tuple[QCritic, OptState, Metrics, Float[Array, "L N"]]:
-    """One step of every estimate towards the same target. Also returns the mean TD errors."""
+    """Take a gradient step on all Q-functions, and also return their mean TD errors."""
     sample, keys = batch.sample, randomness.split(key)
-    target = sample.reward + sample.discount * later_value
+    target = sample.reward + sample.discount * next_value
 
     def loss(critic: Any) -> tuple[Array, Metrics]:
         features, options = critic.features(batch, normalizer, keys[0])[0], critic.heads[0].options
@@ -102,5 +144,5 @@ def q_step(
         value = values.mean(0)
         return total, {"q_loss": total, "q_value": batch.mean(value), "error": value - target}
 
-    critic, slots, metrics = optimizer_for(settings).minimize(loss, critic, slots, "q")
-    return critic, slots, metrics, metrics.pop("error")
+    critic, opt_state, metrics = optimizer_for(settings).minimize(loss, critic, opt_state, "q")
+    return critic, opt_state, metrics, metrics.pop("error")

@@ -16,8 +16,8 @@ from tropism.nn.network import Backbone, reset_carry
 from tropism.nn.normalization import Normalizer
 from tropism.nn.q_head import ActionBranches, BranchValues
 
-Pick = Callable[[Any], Any]
-"""Selects some slots from arrays that span a sample's whole window."""
+Selector = Callable[[Any], Any]
+"""A function that selects slots from arrays that span a sample's whole window."""
 
 
 class ReplayBatch(eqx.Module):
@@ -29,30 +29,30 @@ class ReplayBatch(eqx.Module):
     weight: Float[Array, " N"]
     """The importance weights, which undo the bias of prioritised replay."""
     number: Int[Array, ""]
-    """The count of gradient steps, including this one."""
+    """The number of gradient steps so far, including this one."""
     sensitivity: Scalar = 0.0
     """About 1 over the size of ordinary rewards if large penalties dominate them, and else 0."""
     offset: Scalar = 0.0
-    """What a typical scaled value lacks, if a constant was subtracted from the rewards."""
+    """The amount by which a constant subtracted from the rewards lowers a typical scaled value."""
 
     def mean(self, x: Float[Array, "L N"]) -> Float[Array, ""]:
         return mean(self.weight * x, self.sample.valid)
 
     def relevance(self, branches: ActionBranches, values: BranchValues) -> Float[Array, "L N"]:
-        """Return a weight for each step's error, which is small for an action far from the best.
+        """Return a weight for each TD error, which is small for an action far from the best.
 
-        The size and the noise of a penalty that the policy avoids then do not hide the ordinary
-        rewards. The weight does not depend on the step's outcome, and so biases no value.
+        The size and noise of a penalty that the policy avoids then do not hide the ordinary
+        rewards. The weight does not depend on the step's outcome, so it biases no value.
         """
         sample, values = self.sample, jax.lax.stop_gradient(values)
-        regret = branches.regret(values, sample.action, sample.now(sample.slots.mask))
+        regret = branches.regret(values, sample.action, sample.current(sample.slots.mask))
         return 1 / (1 + (self.sensitivity * regret) ** 2)
 
-    def carries(self, name: str, unroll: Callable[[Array, Pick], Array]) -> Array:
-        """Return a network's carry before each step, given an `unroll` for those after slots."""
+    def carries(self, name: str, unroll: Callable[[Array, Selector], Array]) -> Array:
+        """Return a network's carry before each step. `unroll` gives the carries after slots."""
         sample, start = self.sample, self._burn_in(name, unroll)
-        before = jnp.concatenate([start[None], unroll(start, sample.now)[:-1]])
-        return reset_carry(before, sample.now(sample.slots.first))
+        before = jnp.concatenate([start[None], unroll(start, sample.current)[:-1]])
+        return reset_carry(before, sample.current(sample.slots.first))
 
     def backbone_carries(self, name: str, backbone: Backbone, normalizer: Normalizer) -> Array:
         return self.carries(name, lambda *args: self._unroll(backbone, normalizer, None, *args)[0])
@@ -63,34 +63,35 @@ class ReplayBatch(eqx.Module):
         normalizer: Normalizer,
         name: str = "actor",
         key: PRNGKeyArray | None = None,
-        picks: tuple[Pick, ...] = (),
+        selectors: tuple[Selector, ...] = (),
     ) -> list[Array]:
-        """Return the features at each step and at the slot it bootstraps from, or at `picks`.
+        """Return the features of the steps and of their bootstrap slots, or of `selectors`.
 
-        A key turns dropout on.
+        Dropout is on if a key is given.
         """
-        sample, picks = self.sample, picks or (self.sample.now, self.sample.later)
+        sample = self.sample
+        selectors = selectors or (sample.current, sample.bootstrap)
         unroll = functools.partial(self._unroll, backbone, normalizer, key)
         carry = self._burn_in(name, lambda *args: unroll(*args)[0])
         if not backbone.carry_size:  # Then only the slots that are used need computing.
-            return [unroll(carry, pick)[1] for pick in picks]
-        _, features = unroll(carry, _slots(slice(sample.burn_in, None)))
+            return [unroll(carry, select)[1] for select in selectors]
+        _, features = unroll(carry, _slice_selector(slice(sample.burn_in, None)))
         features = jnp.pad(features, [(sample.burn_in, 0), (0, 0), (0, 0)])
-        return [pick(features) for pick in picks]
+        return [select(features) for select in selectors]
 
     def _unroll(
-        self, backbone: Backbone, normalizer: Normalizer, key: Any, carry: Array, pick: Pick
+        self, backbone: Backbone, normalizer: Normalizer, key: Any, carry: Array, select: Selector
     ) -> tuple[Array, Array]:
         slots = self.sample.slots
-        observation, first, exists = pick((slots.observation, slots.first, self.sample.exists))
+        observation, first, exists = select((slots.observation, slots.first, self.sample.exists))
         return backbone.unroll(carry, normalizer(observation), first, exists, key)
 
-    def _burn_in(self, name: str, unroll: Callable[[Array, Pick], Array]) -> Array:
+    def _burn_in(self, name: str, unroll: Callable[[Array, Selector], Array]) -> Array:
         carry, steps = self.stored_carries[name], self.sample.burn_in
         if not (steps and carry.size):
             return carry
-        return jax.lax.stop_gradient(unroll(carry, _slots(slice(steps)))[-1])
+        return jax.lax.stop_gradient(unroll(carry, _slice_selector(slice(steps)))[-1])
 
 
-def _slots(part: slice) -> Pick:
+def _slice_selector(part: slice) -> Selector:
     return lambda window: jax.tree.map(lambda x: x[part], window)
