@@ -79,7 +79,7 @@ def changed(name, step, **fields):
         (episode(rewards=[0, np.inf]), r"episode 1, at step 1: .*reward"),
         (episode(masks=[{"tool": [0, 1, 1]}] * 3), r"episode 1, at step 0: .*action\.tool"),
         (episode(observations=episode()["observations"][:2]), "Episode 1 has 2 actions but 2 obs"),
-        (episode(terminated=[True, False]), "Episode 1 is terminated at step 0, and goes on"),
+        (episode(terminated=[True, False]), "Episode 1 is terminated at step 0, but continues"),
         (episode(0), "Episode 1 has no steps"),
         (episode(rewards=None), "Episode 1 has no 'rewards'"),
         (episode(action_masks=[]), "Episode 1 has 'action_masks'. Did you mean 'masks'"),
@@ -93,7 +93,7 @@ def test_what_does_not_fit_is_refused_by_place(broken, message):
 
 
 def test_a_mask_or_a_reward_may_be_missing_only_if_nothing_needs_it():
-    assert not read(episode(rewards=None, terminated=None), needs_rewards=False).rewarded
+    assert not read(episode(rewards=None, terminated=None), needs_rewards=False).has_rewards
     with pytest.raises(TropismError, match=r"episode 0, at step 0: .*mask"):
         read(episode(), masked={"action.tool"})
     with pytest.raises(TropismError, match="Episode 0 has no 'rewards'"):

@@ -39,18 +39,18 @@ def stream(lengths, endings, start=0):
 
 def trajectory(columns, length):
     rows = zero_trajectory(problem(len(columns)), (length, len(columns)), 0, np)
-    for lane, steps in enumerate(columns):
+    for env, steps in enumerate(columns):
         for t, step in enumerate(steps):
-            rows.observation["observation"][t, lane] = rows.reward[t, lane] = step["id"]
-            rows.next_observation["observation"][t, lane] = step["id"] + 1
+            rows.observation["observation"][t, env] = rows.reward[t, env] = step["id"]
+            rows.next_observation["observation"][t, env] = step["id"] + 1
             for flag in ("first", "terminated", "truncated"):
-                getattr(rows, flag)[t, lane] = step[flag]
-            rows.valid[t, lane] = True
+                getattr(rows, flag)[t, env] = step[flag]
+            rows.valid[t, env] = True
     return rows
 
 
 def pieces(columns, length, rng):
-    """The columns as trajectories in which each lane has its own number of rows."""
+    """The columns as trajectories in which each env has its own number of rows."""
     columns = [list(column) for column in columns]
     while any(columns):
         counts = rng.integers(length + 1, size=len(columns))
@@ -68,7 +68,7 @@ def filled(columns, capacity, seed=0):
 def random_columns(seed):
     rng = np.random.default_rng(seed)
     endings = rng.choice(["terminated", "truncated", None], (2, 6))
-    return [stream(rng.integers(1, 8, 6), endings[lane], 1000 * lane) for lane in (0, 1)]
+    return [stream(rng.integers(1, 8, 6), endings[env], 1000 * env) for env in (0, 1)]
 
 
 def ids(observation):
@@ -88,12 +88,12 @@ def test_n_step_returns_stay_within_their_episode_and_the_ring(seed):
     steps = {step["id"]: step for column in columns for step in column}
     sample = draw_three_step(filled(columns, 30, seed))
     assert sample.valid.all()
-    drawn = ids(sample.now(sample.slots.observation))[0]
+    drawn = ids(sample.current(sample.slots.observation))[0]
     found = zip(
         drawn,
         sample.reward[0].tolist(),
         sample.discount[0].tolist(),
-        ids(sample.later(sample.slots.observation))[0],
+        ids(sample.bootstrap(sample.slots.observation))[0],
         strict=True,
     )
     for serial, reward, discount, later in found:
@@ -183,7 +183,9 @@ def test_regrouping_keeps_the_steps_but_for_one_at_each_new_seam(envs):
     sample = SequenceSample.at(
         after, after.draw(KEY, 200), burn_in=0, length=1, n_step=1, discount=1
     )
-    np.testing.assert_array_equal(ids(sample.later(sample.slots.observation)), sample.reward + 1)
+    np.testing.assert_array_equal(
+        ids(sample.bootstrap(sample.slots.observation)), sample.reward + 1
+    )
 
 
 def test_each_observation_is_stored_once_in_its_own_dtype():
@@ -199,11 +201,11 @@ def test_episodes_come_out_whole_and_once(seed):
     episodes, released = EpisodeBuffer.empty(problem(2), 0, 7), [[], []]
     for rollout in pieces(columns, 3, np.random.default_rng(seed)):
         episodes, rows = jax.device_get(jax.jit(EpisodeBuffer.add)(episodes, rollout))
-        for lane in (0, 1):
-            valid = rows.valid[:, lane]
-            assert not valid.any() or rows.done[valid, lane][-1]
-            released[lane] += zip(
-                ids(rows.observation)[valid, lane], rows.done[valid, lane], strict=True
+        for env in (0, 1):
+            valid = rows.valid[:, env]
+            assert not valid.any() or rows.done[valid, env][-1]
+            released[env] += zip(
+                ids(rows.observation)[valid, env], rows.done[valid, env], strict=True
             )
     assert released == [[(step["id"], step["left"] == 1) for step in column] for column in columns]
 

@@ -18,11 +18,11 @@ class Buffer(eqx.Module):
     """
 
     def regroup(self, envs: int) -> Self:
-        """For another number of environments, all of which start new episodes."""
+        """Adapt the buffer to another number of environments, which all start new episodes."""
         raise NotImplementedError
 
     def resized(self, like: Self) -> Self:
-        """As much of the experience as it can keep in other shapes. Episodes start anew."""
+        """Return a buffer shaped as `like`, keeping what experience it can. Episodes restart."""
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
 
 
@@ -31,17 +31,17 @@ def _is_buffer(node: Any) -> bool:
 
 
 def split_buffers(state: T) -> tuple[T, T]:
-    """The buffers and the rest, each with None in the other's places."""
+    """Partition a state into its buffers and the rest, with None for the missing leaves."""
     return eqx.partition(state, _is_buffer, is_leaf=_is_buffer)
 
 
 def map_buffers(function: Callable[..., Buffer], state: T, *others: T) -> T:
-    """The state with `function(buffer, *the same in others)` in the place of each buffer."""
+    """Replace each buffer in the state by `function(buffer, *matching nodes of others)`."""
 
-    def each(node: Any, *rest: Any) -> Any:
+    def apply(node: Any, *rest: Any) -> Any:
         return function(node, *rest) if _is_buffer(node) else node
 
-    return jax.tree.map(each, state, *others, is_leaf=_is_buffer)
+    return jax.tree.map(apply, state, *others, is_leaf=_is_buffer)
 
 
 def join_buffers(buffers: T, rest: T) -> T:

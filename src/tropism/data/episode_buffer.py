@@ -11,7 +11,7 @@ from tropism.spaces.space import Problem
 
 
 class EpisodeBuffer(Buffer):
-    """Holds each environment's unfinished episode back until it ends."""
+    """Stores each environment's unfinished episode until it ends."""
 
     held: Trajectory
 
@@ -23,27 +23,27 @@ class EpisodeBuffer(Buffer):
         return jax.tree.map(lambda x: jnp.zeros((len(x), envs, *x.shape[2:]), x.dtype), self)
 
     def add(self, rollout: Trajectory) -> tuple[Self, Trajectory]:
-        """The episodes that have now ended, end to end in their columns, then padding.
+        """Add a rollout, and return the finished episodes, end to end in their padded columns.
 
-        One that was abandoned, or has outgrown the buffer, is released as truncated.
+        An episode that was abandoned, or is longer than the buffer, is returned as truncated.
         """
         longest = len(self.held.valid)
         kept = self.held.valid.sum(0)
         total = kept + rollout.valid.sum(0)
         time = jnp.arange(longest + len(rollout.valid))[:, None]
         joined = jax.tree.map(lambda *parts: jnp.concatenate(parts), self.held, rollout)
-        rows = _take(joined, jnp.where(time < kept, time, time - kept + longest))
+        steps = _take(joined, jnp.where(time < kept, time, time - kept + longest))
 
         valid = time < total
-        abandoned = jnp.roll(rows.first, -1, 0) & (time + 1 < total)
-        ended = jnp.where(valid & (rows.done | abandoned), time + 1, 0).max(0)
+        abandoned = jnp.roll(steps.first, -1, 0) & (time + 1 < total)
+        ended = jnp.where(valid & (steps.done | abandoned), time + 1, 0).max(0)
         ended = jnp.where(total - ended > longest, total, ended)
-        cut = (abandoned | (time + 1 == ended)) & ~rows.terminated
-        finished = rows.replace(valid=time < ended, truncated=rows.truncated | cut)
+        truncated = (abandoned | (time + 1 == ended)) & ~steps.terminated
+        finished = steps.replace(valid=time < ended, truncated=steps.truncated | truncated)
         rest = time[:longest] + ended
-        return type(self)(_take(rows, rest).replace(valid=rest < total)), finished
+        return type(self)(_take(steps, rest).replace(valid=rest < total)), finished
 
 
-def _take(rows: Trajectory, time: jax.Array) -> Trajectory:
-    lanes = jnp.arange(time.shape[1])
-    return jax.tree.map(lambda x: x.at[time, lanes].get(mode="clip"), rows)
+def _take(steps: Trajectory, time: jax.Array) -> Trajectory:
+    env_index = jnp.arange(time.shape[1])
+    return jax.tree.map(lambda x: x.at[time, env_index].get(mode="clip"), steps)

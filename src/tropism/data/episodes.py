@@ -1,4 +1,4 @@
-"""Episodes that users hand over as plain data, checked and laid out as steps."""
+"""Validates episodes that users give as plain data, and converts them to arrays of steps."""
 
 import difflib
 import re
@@ -19,12 +19,12 @@ from tropism.spaces.space import Node, Problem
 from tropism.spaces.validation import read_flag, read_observation, read_reward, read_terminal
 from tropism.utils.errors import TropismError
 
-FORM = (
+_FORMAT = (
     "An episode is a dict of n + 1 'observations', n 'actions', n 'rewards', whether it "
     "'terminated', and optionally n + 1 'masks' or 'infos'."
 )
 
-_EXTRA_ROWS = {"observations": 1, "actions": 0, "rewards": 0, "masks": 1, "infos": 1}
+_EXTRA_LENGTH = {"observations": 1, "actions": 0, "rewards": 0, "masks": 1, "infos": 1}
 _MINARI_NAMES = {"terminations": "terminated", "truncations": "truncated"}
 
 
@@ -35,21 +35,21 @@ class EpisodeBatch(NamedTuple):
     """A `Trajectory` in NumPy, without carries or log-probabilities."""
     masked: frozenset[str] = frozenset()
     """The action leaves that have a mask."""
-    rewarded: bool = True
+    has_rewards: bool = True
 
     @classmethod
-    def of(cls, rows: Trajectory) -> "EpisodeBatch":
-        """From rows whose columns each start an episode. One that is unfinished is truncated."""
-        real = np.asarray(rows.valid).T
-        rows = rows.replace(carry=rows.carry[..., :0], log_prob=None)
-        steps = jax.tree.map(lambda x: x.swapaxes(0, 1)[real], rows)
+    def of(cls, trajectory: Trajectory) -> "EpisodeBatch":
+        """Convert a trajectory whose columns each start an episode, truncating unfinished ones."""
+        valid = np.asarray(trajectory.valid).T
+        trajectory = trajectory.replace(carry=trajectory.carry[..., :0], log_prob=None)
+        steps = jax.tree.map(lambda x: x.swapaxes(0, 1)[valid], trajectory)
         return cls(steps.replace(truncated=np.append(steps.first[1:], True) & ~steps.terminated))
 
     @classmethod
     def joined(cls, parts: Collection["EpisodeBatch"]) -> "EpisodeBatch":
         steps = jax.tree.map(lambda *xs: np.concatenate(xs), *(part.steps for part in parts))
         masked = frozenset[str]().union(*(part.masked for part in parts))
-        return cls(steps, masked, all(part.rewarded for part in parts))
+        return cls(steps, masked, all(part.has_rewards for part in parts))
 
     @property
     def lengths(self) -> HostArray:
@@ -59,24 +59,24 @@ class EpisodeBatch(NamedTuple):
         pieces = consecutive(self.lengths.tolist())
         return [self._replace(steps=jax.tree.map(itemgetter(i), self.steps)) for i in pieces]
 
-    def to_trajectory(self, count: int, rows: int = 1) -> Trajectory:
-        """Each episode goes to the shortest column. Padding makes `rows` times a power of two."""
-        lengths, heights, places = self.lengths, np.zeros(count, int), []
+    def to_trajectory(self, columns: int, unit: int = 1) -> Trajectory:
+        """Append each episode to the shortest column, and pad to `unit` times a power of two."""
+        lengths, heights, positions = self.lengths, np.zeros(columns, int), []
         for length in lengths:
             column = heights.argmin()
-            places.append((heights[column] + np.arange(length)) * count + column)
+            positions.append((heights[column] + np.arange(length)) * columns + column)
             heights[column] += length
-        height = rows * 2 ** int((heights.max() - 1) // rows).bit_length()
-        index = np.concatenate(places)
+        height = unit * 2 ** int((heights.max() - 1) // unit).bit_length()
+        index = np.concatenate(positions)
 
-        def laid_out(x: HostArray) -> HostArray:
-            room = np.zeros((height * count, *x.shape[1:]), x.dtype)
-            room[index] = x
-            return room.reshape(height, count, *x.shape[1:])
+        def scatter(x: HostArray) -> HostArray:
+            padded = np.zeros((height * columns, *x.shape[1:]), x.dtype)
+            padded[index] = x
+            return padded.reshape(height, columns, *x.shape[1:])
 
-        found = jax.tree.map(laid_out, self.steps)
-        found.mask[~found.valid] = found.next_mask[~found.valid] = True
-        return found
+        result = jax.tree.map(scatter, self.steps)
+        result.mask[~result.valid] = result.next_mask[~result.valid] = True
+        return result
 
 
 def read_episodes(
@@ -87,109 +87,108 @@ def read_episodes(
     masked: Collection[str],
     needs_rewards: bool = True,
 ) -> EpisodeBatch:
-    """`masked` names the action leaves that must have a mask."""
+    """Validate and join users' episodes. `masked` names the action leaves that must have a mask."""
     if isinstance(episodes, Mapping) or hasattr(episodes, "terminations"):
         episodes = [episodes]
     if not isinstance(episodes, Iterable) or hasattr(episodes, "columns"):
-        raise TropismError(f"Expected a list of episodes, got {reprlib.repr(episodes)}. {FORM}")
-    parts, seen = list[EpisodeBatch](), set(masked)
+        raise TropismError(f"Expected a list of episodes, got {reprlib.repr(episodes)}. {_FORMAT}")
+    parts, masked_so_far = list[EpisodeBatch](), set(masked)
     for number, episode in enumerate(episodes):
-        if isinstance(episode, EpisodeBatch):  # It has been read before.
+        if isinstance(episode, EpisodeBatch):  # It is already validated.
             parts.append(episode)
             continue
+        first_has_rewards = bool(parts) and parts[0].has_rewards
         try:
-            listed = _listed(problem, episode, needs_rewards or any(x.rewarded for x in parts[:1]))
+            lists = _to_lists(problem, episode, needs_rewards or first_has_rewards)
         except TropismError as error:
             raise TropismError(f"Episode {number} {error}") from None
-        parts.append(_read(problem, number, listed, scaled, seen))
-        if parts[-1].rewarded and not parts[0].rewarded:
-            raise TropismError(f"Episode 0 has no 'rewards', though episode {number} has. {FORM}")
+        parts.append(_read_episode(problem, number, lists, scaled, masked_so_far))
+        if parts[-1].has_rewards and not parts[0].has_rewards:
+            raise TropismError(f"Episode 0 has no 'rewards', but episode {number} has. {_FORMAT}")
     if not parts:
-        raise TropismError(f"There are no episodes. {FORM}")
+        raise TropismError(f"There are no episodes. {_FORMAT}")
     return EpisodeBatch.joined(parts)
 
 
-def _read(
+def _read_episode(
     problem: Problem, number: int, episode: dict[str, Any], scaled: bool, masked: set[str]
 ) -> EpisodeBatch:
     length, actions = len(episode["actions"]), problem.actions
     blank = zero_trajectory(problem, (length + 1, 1), 0, np)
-    rows: Any = jax.tree.map(lambda x: x[:, 0], blank)
+    data: Any = jax.tree.map(lambda x: x[:, 0], blank)
     masks, infos = (episode.get(name, [None] * (length + 1)) for name in ("masks", "infos"))
-    for t, seen in enumerate(zip(episode["observations"], infos, masks, strict=True)):
+    for t, raw in enumerate(zip(episode["observations"], infos, masks, strict=True)):
         try:
             if t == length and episode["terminated"]:
-                reading = read_terminal(
-                    problem, *seen, [x[t - 1] for x in rows.observation.values()]
-                )
+                previous = [x[t - 1] for x in data.observation.values()]
+                checked = read_terminal(problem, *raw, previous)
             else:
-                reading = read_observation(problem, *seen, masked if t < length else None)
-            for field, value in zip(rows.observation.values(), reading.fields, strict=True):
+                checked = read_observation(problem, *raw, masked if t < length else None)
+            for field, value in zip(data.observation.values(), checked.fields, strict=True):
                 field[t] = value
-            rows.mask[t] = True if reading.mask is None else reading.mask
-            masked.update(reading.masked)
+            data.mask[t] = True if checked.mask is None else checked.mask
+            masked.update(checked.masked)
             if t < length:
-                rows.action[t] = actions.to_vector(episode["actions"][t], scaled)
+                data.action[t] = actions.to_vector(episode["actions"][t], scaled)
                 if masked:
-                    require_legal(actions, rows.action[t], rows.mask[t])
-                rows.reward[t] = read_reward(episode["rewards"][t]) if "rewards" in episode else 0
+                    require_legal(actions, data.action[t], data.mask[t])
+                data.reward[t] = read_reward(episode["rewards"][t]) if "rewards" in episode else 0
         except TropismError as error:
             raise TropismError(f"In episode {number}, at step {t}: {error}") from None
-    rows.first[0] = rows.valid[:] = True
-    (rows.terminated if episode["terminated"] else rows.truncated)[length - 1] = True
-    now, then = (jax.tree.map(lambda x, i=i: x[i : i + length], rows) for i in (0, 1))
-    steps = now.replace(next_observation=then.observation, next_mask=then.mask, log_prob=None)
+    data.first[0] = data.valid[:] = True
+    (data.terminated if episode["terminated"] else data.truncated)[length - 1] = True
+    steps, after = (jax.tree.map(lambda x, i=i: x[i : i + length], data) for i in (0, 1))
+    steps = steps.replace(next_observation=after.observation, next_mask=after.mask, log_prob=None)
     return EpisodeBatch(steps, frozenset(masked), "rewards" in episode)
 
 
-def _listed(problem: Problem, episode: Any, needs_rewards: bool) -> dict[str, Any]:
-    """With a list of the right length under each name. An error reads on from "Episode n"."""
+def _to_lists(problem: Problem, episode: Any, needs_rewards: bool) -> dict[str, Any]:
+    """Return an episode's fields as lists of checked length. Errors continue "Episode n"."""
     by_field = hasattr(episode, "terminations")  # Minari's: one array for each field.
-    given = vars(episode) if by_field else episode
-    if not isinstance(given, Mapping):
-        raise TropismError(f"is a {type(episode).__name__}. {FORM}")
-    given = {_MINARI_NAMES.get(name, name): x for name, x in given.items() if x is not None}
+    data = vars(episode) if by_field else episode
+    if not isinstance(data, Mapping):
+        raise TropismError(f"is a {type(episode).__name__}. {_FORMAT}")
+    data = {_MINARI_NAMES.get(name, name): x for name, x in data.items() if x is not None}
     needed = ["observations", "actions"]
-    needed += ["rewards", "terminated"] * (needs_rewards or "rewards" in given)
-    unknown = [str(name) for name in given if name not in (*_EXTRA_ROWS, "terminated", "truncated")]
-    for name in [name for name in [*_EXTRA_ROWS, "terminated"] if name not in given]:
-        near = difflib.get_close_matches(name, unknown, 1, 0.8)
-        near += [key for key in unknown if name == "masks" and re.search("mask|legal", key)]
-        if near:
-            raise TropismError(f"has {near[0]!r}. Did you mean {name!r}? {FORM}")
+    if needs_rewards or "rewards" in data:
+        needed += ["rewards", "terminated"]
+    known = [*_EXTRA_LENGTH, "terminated"]
+    unknown = [str(name) for name in data if name not in (*known, "truncated")]
+    for name in [name for name in known if name not in data]:
+        similar = difflib.get_close_matches(name, unknown, 1, 0.8)
+        similar += [key for key in unknown if name == "masks" and re.search("mask|legal", key)]
+        if similar:
+            raise TropismError(f"has {similar[0]!r}. Did you mean {name!r}? {_FORMAT}")
         if name in needed:
-            raise TropismError(f"has no {name!r}. {FORM}")
+            raise TropismError(f"has no {name!r}. {_FORMAT}")
 
-    if isinstance(infos := given.get("infos"), Mapping):
-        del given["infos"]
+    if isinstance(infos := data.get("infos"), Mapping):
+        del data["infos"]
         if (masks := find_mask(None, infos)) is not None:
-            given.setdefault("masks", masks)
+            data.setdefault("masks", masks)
     trees = {"observations": problem.observations.tree, "actions": problem.actions.tree}
     trees["masks"] = problem.actions.tree
-    listed: dict[str, Any] = {
-        name: _by_step(name, given[name], trees.get(name), by_field)
-        for name in _EXTRA_ROWS
-        if name in given
+    lists: dict[str, Any] = {
+        name: _split_by_step(name, data[name], trees.get(name), by_field)
+        for name in _EXTRA_LENGTH
+        if name in data
     }
-    length = len(listed["actions"])
+    length = len(lists["actions"])
     if not length:
         raise TropismError("has no steps. Leave it out.")
-    for name, rows in listed.items():
-        if len(rows) != length + _EXTRA_ROWS[name]:
-            raise TropismError(f"has {length} actions but {len(rows)} {name}. {FORM}")
-    _ends("truncated", given.get("truncated", False), length)
-    return {**listed, "terminated": _ends("terminated", given.get("terminated", False), length)}
+    for name, values in lists.items():
+        if len(values) != length + _EXTRA_LENGTH[name]:
+            raise TropismError(f"has {length} actions but {len(values)} {name}. {_FORMAT}")
+    _read_end_flag("truncated", data.get("truncated", False), length)
+    lists["terminated"] = _read_end_flag("terminated", data.get("terminated", False), length)
+    return lists
 
 
-def _by_step(name: str, values: Any, node: Node | None, by_field: bool) -> list[Any]:
-    """From a sequence of steps, or from a dict or data frame with a sequence for each field."""
+def _split_by_step(name: str, values: Any, node: Node | None, by_field: bool) -> list[Any]:
+    """List the steps of a sequence, or of a dict or data frame with a sequence for each field."""
     if hasattr(values, "columns"):
-        by_name = isinstance(node, dict)
-        values = (
-            dict(values.items())
-            if by_name
-            else values.to_numpy(object if isinstance(node, tuple) else None)
-        )
+        dtype = object if isinstance(node, tuple) else None
+        values = dict(values.items()) if isinstance(node, dict) else values.to_numpy(dtype)
     if isinstance(node, tuple) and isinstance(values, Mapping):  # As Minari has them in `infos`.
         values = tuple(values.get(f"_index_{i}") for i in range(len(node)))
     if isinstance(values, Mapping) or (by_field and isinstance(values, tuple)):
@@ -197,28 +196,28 @@ def _by_step(name: str, values: Any, node: Node | None, by_field: bool) -> list[
         nodes: Any = dict(enumerate(node)) if isinstance(node, tuple) else node
         nodes = nodes if isinstance(nodes, dict) else {}
         fields = {
-            key: _by_step(f"{name}.{key}", part, nodes.get(key), True)
+            key: _split_by_step(f"{name}.{key}", part, nodes.get(key), True)
             for key, part in parts.items()
             if part is not None
         }
-        counts = {f"{name}.{key}": len(rows) for key, rows in fields.items()}
+        counts = {f"{name}.{key}": len(items) for key, items in fields.items()}
         if len(set(counts.values())) != 1:
-            raise TropismError(f"needs fields of one length in {name}, and has {counts}.")
-        steps = [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
+            raise TropismError(f"needs fields of one length in {name}, but has {counts}.")
+        steps = [dict(zip(fields, x, strict=True)) for x in zip(*fields.values(), strict=True)]
         return steps if parts is values else [tuple(map(step.get, parts)) for step in steps]
     if not is_sequence(values):
-        raise TropismError(f"has {reprlib.repr(values)} as {name}, and not a sequence. {FORM}")
+        raise TropismError(f"has {reprlib.repr(values)} as {name}, not a sequence. {_FORMAT}")
     return list(values)
 
 
-def _ends(name: str, flags: Any, length: int) -> bool:
-    """From one flag, or from one for each step."""
+def _read_end_flag(name: str, flags: Any, length: int) -> bool:
+    """Read whether an episode ended, from a single flag or from one for each step."""
     try:
-        found = [read_flag(name, flag) for flag in as_numeric(name, flags, np).ravel()]
+        values = [read_flag(name, flag) for flag in as_numeric(name, flags, np).ravel()]
     except TropismError as error:
         raise TropismError(f"has a bad flag: {error}") from None
-    if len(found) not in (1, length):
-        raise TropismError(f"has {length} actions but {len(found)} flags for {name}. {FORM}")
-    if any(found[:-1]):
-        raise TropismError(f"is {name} at step {found.index(True)}, and goes on. Split it there.")
-    return found[-1]
+    if len(values) not in (1, length):
+        raise TropismError(f"has {length} actions but {len(values)} flags for {name}. {_FORMAT}")
+    if any(values[:-1]):
+        raise TropismError(f"is {name} at step {values.index(True)}, but continues. Split it.")
+    return values[-1]

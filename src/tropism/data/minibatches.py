@@ -1,4 +1,4 @@
-"""Epochs of shuffled minibatches over a `[T, B]` batch, in which every valid row is used once."""
+"""Epochs of shuffled minibatches over a `[T, B]` batch. An epoch uses each valid step once."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -20,18 +20,18 @@ _ROUNDS = 4
 
 
 def chunks(batch: Batch, length: int) -> Batch:
-    """`[T, B]` cut along time into `[length, chunks]`, with zeros (so False) as padding."""
+    """Split `[T, B]` arrays along time into `[length, chunks]`, padded with zeros or False."""
 
-    def cut(x: Array) -> Array:
+    def split(x: Array) -> Array:
         x = jnp.pad(x, [(0, -len(x) % length)] + [(0, 0)] * (x.ndim - 1))
         x = x.reshape(len(x) // length, length, *x.shape[1:]).swapaxes(0, 1)
         return jax.lax.collapse(x, 1, 3)
 
-    return jax.tree.map(cut, batch)
+    return jax.tree.map(split, batch)
 
 
 def shuffle(bits: UInt32[Array, "rounds 2"], keep: Bool[Array, " n"]) -> Int[Array, " n"]:
-    """The indices at which `keep` is true, in an order that `bits` selects; then zeros.
+    """Return the indices at which `keep` is true, shuffled by `bits` and padded with zeros.
 
     Sorting random keys is slow on a CPU. This scrambles the next power of two instead, by rounds of
     steps that are each one-to-one, and closes the gaps.
@@ -43,8 +43,8 @@ def shuffle(bits: UInt32[Array, "rounds 2"], keep: Bool[Array, " n"]) -> Int[Arr
         index = (index * (multiplier | 1) + offset) & (2**width - 1)
         index ^= index >> (width // 2)
     kept = keep.at[index].get(mode="fill", fill_value=False)
-    place = jnp.where(kept, jnp.cumsum(kept) - 1, n)
-    return jnp.zeros(n, jnp.int32).at[place].set(index.astype(jnp.int32), mode="drop")
+    position = jnp.where(kept, jnp.cumsum(kept) - 1, n)
+    return jnp.zeros(n, jnp.int32).at[position].set(index.astype(jnp.int32), mode="drop")
 
 
 def run_epochs(
@@ -60,14 +60,14 @@ def run_epochs(
 ) -> tuple[State, Metrics]:
     """Fold `step(state, minibatch, valid, key) -> (state, metrics, stop)` over the minibatches.
 
-    A minibatch is `[chunk_length, n]`, and holds at most `minibatch_size` rows, or else one chunk.
-    Chunks are shared out evenly: 65 rows in minibatches of 64 make one of 33 and one of 32.
+    A minibatch is `[chunk_length, n]`, and holds at most `minibatch_size` steps, or else one chunk.
+    Chunks are divided evenly: 65 steps in minibatches of 64 make one of 33 and one of 32.
     Returns the last state and the means of the metrics, with the number of `gradient_steps`.
     """
     batch, valid = chunks((batch, valid), min(chunk_length, len(valid)))
     length, total = valid.shape
-    most = -(-total // max(minibatch_size // length, 1))
-    width = -(-total // most)
+    max_minibatches = -(-total // max(minibatch_size // length, 1))
+    width = -(-total // max_minibatches)
     used = valid.any(0)
     count = used.sum()
     per_epoch = -(-count // width)
@@ -76,24 +76,24 @@ def run_epochs(
     orders = jax.vmap(shuffle, (0, None))(randomness.bits(order_key, (epochs, _ROUNDS, 2)), used)
 
     @jax.jit  # So that finding the shapes of the metrics does not trace it a second time.
-    def advance(state: State, i: Array) -> tuple[State, Flat, Array]:
+    def minibatch_step(state: State, i: Array) -> tuple[State, Flat, Array]:
         epoch, part = jnp.divmod(i, per_epoch)
         size, larger = jnp.divmod(count, per_epoch)
-        places = part * size + jnp.minimum(part, larger) + jnp.arange(width)
-        index = orders.at[epoch, places].get(mode="clip")
-        minibatch, rows = jax.tree.map(lambda x: x.take(index, 1, mode="clip"), (batch, valid))
-        rows &= jnp.arange(width) < size + (part < larger)
-        minibatch, rows = share_out((minibatch, rows), 1)
-        state, metrics, stop = step(state, minibatch, rows, randomness.fold(step_key, i))
+        positions = part * size + jnp.minimum(part, larger) + jnp.arange(width)
+        index = orders.at[epoch, positions].get(mode="clip")
+        minibatch, active = jax.tree.map(lambda x: x.take(index, 1, mode="clip"), (batch, valid))
+        active &= jnp.arange(width) < size + (part < larger)
+        minibatch, active = share_out((minibatch, active), 1)
+        state, metrics, stop = step(state, minibatch, active, randomness.fold(step_key, i))
         return state, Flat.of(metrics), stop
 
     def body(loop: tuple[Any, ...]) -> tuple[Any, ...]:
         i, state, sums, _ = loop
-        state, metrics, stop = advance(state, i)
+        state, metrics, stop = minibatch_step(state, i)
         return i + 1, state, jax.tree.map(jnp.add, sums, metrics), stop
 
     start = jnp.zeros((), jnp.int32)
-    _, sums, stop = zeros_like_result(advance, state, start)
+    _, sums, stop = zeros_like_result(minibatch_step, state, start)
     done, state, sums, _ = jax.lax.while_loop(
         lambda loop: (loop[0] < epochs * per_epoch) & ~loop[3], body, (start, state, sums, stop)
     )

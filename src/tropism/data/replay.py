@@ -1,4 +1,4 @@
-"""The replay: one ring of slots for each environment."""
+"""The replay buffer: one ring of slots for each environment."""
 
 import dataclasses
 from typing import Any, Self
@@ -19,9 +19,9 @@ from tropism.utils.errors import TropismError
 
 
 class Transitions(eqx.Module):
-    """A slot holds an observation and, if it is `live`, the step taken from it.
+    """Replay slots. Each holds an observation and, if it is `live`, the step taken from it.
 
-    That step led to the next slot, so each observation is stored once. A slot that is not live
+    The next observation is in the next slot, so each is stored once. A slot that is not live
     holds an episode's final observation, or the newest one.
     """
 
@@ -35,24 +35,23 @@ class Transitions(eqx.Module):
     terminated: Bool[Array, "*B"]
 
     @classmethod
-    def of(cls, rows: Trajectory) -> Self:
-        shared = rows.observation, rows.mask, rows.carry, rows.first
-        return cls(*shared, rows.valid, rows.action, rows.reward, rows.terminated)
+    def of(cls, steps: Trajectory) -> Self:
+        shared = steps.observation, steps.mask, steps.carry, steps.first
+        return cls(*shared, steps.valid, steps.action, steps.reward, steps.terminated)
 
 
 class Replay(Buffer):
-    """Ring `b` is row `b` of each array. Slot `i` of it has the index `b * length + i`.
+    """A prioritised replay buffer. Slot `i` of environment `b` has the index `b * length + i`.
 
-    A draw is in proportion to `priorities`, which are 0 for slots that are not live. Uniform
-    replay is the case in which they are never changed. No operation reads all slots, except
-    `returns_to_go` and `regroup`.
+    Slots are drawn in proportion to `priorities`, which are 0 unless a slot is live. Replay is
+    uniform if they are never changed. Only `returns_to_go` and `regroup` read all slots.
     """
 
     slots: Transitions
     head: Int[Array, " envs"]
     """The newest slot, which is never live."""
     filled: Int[Array, " envs"]
-    """How many slots lie behind the head."""
+    """The number of filled slots behind the head."""
     priorities: SumTree
     highest: Float[Array, ""]
     """The highest priority so far. New steps get it, or 1 if that is more."""
@@ -73,25 +72,24 @@ class Replay(Buffer):
     def add(self, rows: Trajectory) -> Self:
         valid = rows.valid
         if self.length <= 2 * len(valid):
-            least = valid.shape[1] * (2 * len(valid) + 1)
-            raise TropismError(f"A replay needs a capacity of {least} to take in one rollout.")
-        # A step that goes on from the head overwrites it. An episode's first step leaves it be.
+            minimum = valid.shape[1] * (2 * len(valid) + 1)
+            raise TropismError(f"A replay needs a capacity of {minimum} to store one rollout.")
+        # A step that continues from the head overwrites it. An episode's first step does not.
         offset = jnp.cumsum(valid * (1 + rows.first), 0) - 1
         last = valid & jnp.concatenate([rows.first[1:] | ~valid[1:], jnp.ones_like(valid[:1])])
-        no = jnp.zeros_like(valid)
-        ends = rows.replace(observation=rows.next_observation, mask=rows.next_mask)
-        ends = ends.replace(first=no, valid=no, terminated=no)
-        new = jax.tree.map(
-            lambda *xs: jnp.concatenate(xs), Transitions.of(rows), Transitions.of(ends)
-        )
+        false = jnp.zeros_like(valid)
+        finals = rows.replace(observation=rows.next_observation, mask=rows.next_mask)
+        finals = finals.replace(first=false, valid=false, terminated=false)
+        parts = Transitions.of(rows), Transitions.of(finals)
+        new = jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
 
-        wanted = jnp.concatenate([valid, last])
+        written = jnp.concatenate([valid, last])
         ring = jnp.arange(len(self.head))
-        place = (self.head + jnp.concatenate([offset, offset + 1])) % self.length
-        at = ring, jnp.where(wanted, place, self.length)
+        position = (self.head + jnp.concatenate([offset, offset + 1])) % self.length
+        at = ring, jnp.where(written, position, self.length)
         slots = jax.tree.map(lambda old, x: old.at[at].set(x, mode="drop"), self.slots, new)
         priorities = self.priorities.set(
-            jnp.where(wanted, ring * self.length + place, -1).ravel(),
+            jnp.where(written, ring * self.length + position, -1).ravel(),
             (new.live * jnp.maximum(self.highest, 1.0)).ravel(),
         )
         advance = offset[-1] + 1
@@ -100,11 +98,11 @@ class Replay(Buffer):
         return type(self)(slots, head, filled, priorities, self.highest, self.capacity)
 
     def draw(self, key: PRNGKeyArray, count: int) -> Int[Array, " count"]:
-        """The indices of live slots."""
+        """Sample the indices of `count` live slots, in proportion to their priorities."""
         return self.priorities.draw(randomness.uniform(key, (len(self.priorities.levels), count)))
 
     def reprioritize(self, index: Int[Array, " n"], priority: Float[Array, " n"]) -> Self:
-        """For indices just drawn. A priority that is not finite and positive is ignored."""
+        """Set the priorities of indices just drawn, ignoring any that is not finite and above 0."""
         usable = jnp.isfinite(priority) & (priority > 0)
         return dataclasses.replace(
             self,
@@ -115,45 +113,44 @@ class Replay(Buffer):
     def window(
         self, index: Int[Array, " n"], before: int, after: int
     ) -> tuple[Transitions, Bool[Array, "window n"]]:
-        """The slots from `before` earlier to `after` later, and which of them exist.
+        """Return the slots from `before` earlier to `after` later, and which of them exist.
 
         Those older than the oldest slot repeat it, and those beyond the head repeat the head.
         """
-        ring, place = jnp.divmod(index, self.length)
-        age = (self.head[ring] - place) % self.length - jnp.arange(-before, after + 1)[:, None]
-        within = age.clip(0, self.filled[ring])
-        at = ring, (self.head[ring] - within) % self.length
-        slots, exists = jax.tree.map(lambda x: x[at], self.slots), age == within
+        ring, position = jnp.divmod(index, self.length)
+        age = (self.head[ring] - position) % self.length - jnp.arange(-before, after + 1)[:, None]
+        clipped = age.clip(0, self.filled[ring])
+        at = ring, (self.head[ring] - clipped) % self.length
+        slots, exists = jax.tree.map(lambda x: x[at], self.slots), age == clipped
         return dataclasses.replace(slots, live=slots.live & exists), exists
 
     def recent(self, steps: int) -> Trajectory:
-        """Each environment's newest steps, oldest first, then padding if there are fewer."""
+        """Return each environment's newest steps, oldest first, padded if there are fewer."""
         ring = jnp.arange(len(self.head))
         slots, _ = self.window(ring * self.length + self.head, 2 * steps, 0)
-        later = jnp.cumsum(slots.live[::-1], 0)[::-1]
-        wanted = slots.live & (later <= steps)
-        order = jnp.argsort(~wanted, 0, stable=True)[:steps]
-        now, then = (jax.tree.map(lambda x, i=i: x[order + i, ring], slots) for i in (0, 1))
-        return steps_between(now, then).replace(valid=wanted[order, ring])
+        remaining = jnp.cumsum(slots.live[::-1], 0)[::-1]
+        selected = slots.live & (remaining <= steps)
+        order = jnp.argsort(~selected, 0, stable=True)[:steps]
+        pair = (jax.tree.map(lambda x, i=i: x[order + i, ring], slots) for i in (0, 1))
+        return to_trajectory(*pair).replace(valid=selected[order, ring])
 
     def rows(self, index: Int[Array, " n"], length: int = 1) -> Trajectory:
-        """A column of steps from each index on. It turns to padding at the end of the episode."""
+        """Return a column of steps from each index on, padded after the end of its episode."""
         slots, _ = self.window(index, 0, length)
-        rows = steps_between(
-            *(jax.tree.map(lambda x, i=i: x[i : i + length], slots) for i in (0, 1))
-        )
-        return rows.replace(valid=jnp.cumsum(~rows.valid, 0) == 0)
+        pair = (jax.tree.map(lambda x, i=i: x[i : i + length], slots) for i in (0, 1))
+        steps = to_trajectory(*pair)
+        return steps.replace(valid=jnp.cumsum(~steps.valid, 0) == 0)
 
     def returns_to_go(
         self, discount: Scalar
     ) -> tuple[Float[Array, "envs length"], Bool[Array, "envs length"]]:
-        """For each slot, the discounted rewards to the end of its episode, and whether it is known.
+        """Compute each slot's discounted return to its episode's end, and whether it is known.
 
         It is known for a live slot whose episode has terminated, or been followed by another.
         """
 
-        def back(later: tuple[Array, Array], slot: Any) -> tuple[Any, Any]:
-            (total, ended), (reward, live, terminated, first) = later, slot
+        def backward(following: tuple[Array, Array], slot: Any) -> tuple[Any, Any]:
+            (total, ended), (reward, live, terminated, first) = following, slot
             total = jnp.where(live, reward + discount * total, 0.0)
             ended |= live & terminated
             return (total, ended | first), (total, ended & live)
@@ -163,17 +160,17 @@ class Replay(Buffer):
         slots = self.slots
         newest_first = [x[at] for x in (slots.reward, slots.live, slots.terminated, slots.first)]
         start = jnp.zeros(len(ring), jnp.float32), jnp.zeros(len(ring), bool)
-        total, known = jax.lax.scan(back, start, newest_first)[1]
+        total, known = jax.lax.scan(backward, start, newest_first)[1]
         return slots.reward.at[at].set(total), slots.live.at[at].set(known)
 
     def resized(self, like: Self) -> Self:
-        return self._dealt(len(self.head), like.capacity)
+        return self._redistribute(len(self.head), like.capacity)
 
     def regroup(self, envs: int) -> Self:
-        return self._dealt(envs, self.capacity)
+        return self._redistribute(envs, self.capacity)
 
-    def _dealt(self, envs: int, capacity: int) -> Self:
-        """The newest experience that fits, dealt out to new rings, at equal priorities."""
+    def _redistribute(self, envs: int, capacity: int) -> Self:
+        """Copy the newest experience that fits into new rings, with equal priorities."""
         old, heads, filled = jax.device_get((self.slots, self.head, self.filled))
         length = -(-capacity // envs)
         if filled.sum() + len(heads) > envs * length:
@@ -187,25 +184,25 @@ class Replay(Buffer):
         slots = jax.tree.map(lambda x: x[at], old)
         head = np.maximum(counts - 1, 0).astype(np.int32)
         live = slots.live & (np.arange(length) < head[:, None])
-        first = slots.first | (ages == filled[ring])[source]  # No memory may cross a seam.
+        first = slots.first | (ages == filled[ring])[source]  # Reset carries between rings.
         slots = dataclasses.replace(slots, live=live, first=first)
         priorities = SumTree.of(jnp.asarray(live.ravel(), jnp.float32))
         slots, head, filled = jax.tree.map(jnp.array, (slots, head, head))
         return type(self)(slots, head, filled, priorities, jnp.zeros((), jnp.float32), capacity)
 
 
-def steps_between(now: Transitions, then: Transitions) -> Trajectory:
+def to_trajectory(current: Transitions, following: Transitions) -> Trajectory:
     return Trajectory(
-        observation=now.observation,
-        mask=now.mask,
-        carry=now.carry,
-        first=now.first,
-        action=now.action,
+        observation=current.observation,
+        mask=current.mask,
+        carry=current.carry,
+        first=current.first,
+        action=current.action,
         log_prob=None,
-        reward=now.reward,
-        terminated=now.terminated,
-        truncated=~now.terminated & ~then.live,
-        next_observation=then.observation,
-        next_mask=then.mask,
-        valid=now.live,
+        reward=current.reward,
+        terminated=current.terminated,
+        truncated=~current.terminated & ~following.live,
+        next_observation=following.observation,
+        next_mask=following.mask,
+        valid=current.live,
     )

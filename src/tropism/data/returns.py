@@ -17,7 +17,7 @@ def generalized_advantages(
     discount: Scalar,
     trace_decay: Scalar,
 ) -> Float[Array, "T *B"]:
-    """Generalised advantage estimation (Schulman et al. 2016).
+    """Compute generalised advantage estimates (GAE, Schulman et al. 2016).
 
         delta[t] = reward[t] + discount next_value[t] - value[t]
         A[t] = delta[t] + discount trace_decay A[t + 1]
@@ -28,9 +28,9 @@ def generalized_advantages(
     delta = reward + discount * jnp.where(terminated, 0.0, next_value) - value
     decay = jnp.where(terminated | truncated | ~valid, 0.0, discount * trace_decay)
 
-    def back(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        advantage = row[0] + row[1] * later
+    def backward(next_advantage: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        advantage = step[0] + step[1] * next_advantage
         return advantage, advantage
 
-    rows = jnp.where(valid, delta, 0.0), decay
-    return jax.lax.scan(back, jnp.zeros_like(delta[0]), rows, reverse=True)[1]
+    steps = jnp.where(valid, delta, 0.0), decay
+    return jax.lax.scan(backward, jnp.zeros_like(delta[0]), steps, reverse=True)[1]

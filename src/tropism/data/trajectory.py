@@ -1,4 +1,4 @@
-"""The one record of experience that every driver produces and every algorithm learns from."""
+"""The record of experience that every driver produces and every algorithm learns from."""
 
 import dataclasses
 from types import ModuleType
@@ -22,23 +22,23 @@ class Trajectory:
     observation: dict[str, Shaped[Array, "T B ..."]]
     mask: Bool[Array, "T B options"]
     carry: Float[Array, "T B carry"]
-    """The policy's memory from before the step."""
+    """The policy's recurrent state before the step."""
     first: Bool[Array, "T B"]
-    """The row starts an episode. Every memory is reset here, and nowhere else."""
+    """Whether the step starts an episode. Recurrent states are reset here, and nowhere else."""
     action: Float[Array, "T B action"]
     log_prob: Float[Array, "T B"] | None
-    """Of the action, under the policy that chose it. With None, an update takes the present
-    policy's: it is the one that acted, or else the best guess for recorded data."""
+    """The action's log-probability under the policy that chose it. With None, an update uses the
+    current policy, which either did choose it or is the best guess for recorded data."""
     reward: Float[Array, "T B"]
     terminated: Bool[Array, "T B"]
-    """Nothing follows, so nothing is bootstrapped. It wins over `truncated`."""
+    """Whether the episode terminated, so that nothing is bootstrapped. It overrides `truncated`."""
     truncated: Bool[Array, "T B"]
-    """The episode was cut, and its future is estimated from `next_observation`."""
+    """Whether the episode was truncated, so that it is bootstrapped from `next_observation`."""
     next_observation: dict[str, Shaped[Array, "T B ..."]]
-    """What the step led to. At the end of an episode it is the final one, never a reset's."""
+    """The observation after the step. At an episode's end it is the final one, not a reset's."""
     next_mask: Bool[Array, "T B options"]
     valid: Bool[Array, "T B"]
-    """False on padding, which follows a column's last real row and holds finite values."""
+    """False on padding, which follows a column's last real step and holds finite values."""
 
     @property
     def done(self) -> Bool[Array, "T B"]:
@@ -51,7 +51,7 @@ class Trajectory:
 def zero_trajectory(
     problem: Problem, shape: tuple[int, int], carry_size: int, xp: ModuleType
 ) -> Trajectory:
-    """All zeros, in arrays of the module `xp`."""
+    """Return a trajectory of zeros, in arrays of the module `xp`."""
 
     def zeros(dtype: Any, *size: int) -> Any:
         return xp.zeros((*shape, *size), dtype)
