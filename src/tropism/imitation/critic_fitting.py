@@ -18,29 +18,27 @@ from tropism.core.moments import RunningMeanStd
 from tropism.core.types import HostArray, Scalar
 from tropism.data.episodes import EpisodeBatch
 from tropism.data.returns import generalized_advantages
-from tropism.imitation.cloning import Ranking
+from tropism.imitation.cloning import RankingLoss
 from tropism.nn.heads import UniformHead
-from tropism.nn.normalization import Normalizer
 from tropism.nn.q_head import QHead
 from tropism.nn.tree import Tree
 from tropism.policy.actor import Actor
 from tropism.supervised.predictor import Examples, Loss, Predictor, Terms
 from tropism.supervised.trainer import FitConfig, epochs_for, fit_predictor, in_blocks
 
-_BATCH, _FEWEST_SEQUENCES, _RATE, _MOST_EPOCHS = 256, 4, 3e-3, 1000
+_BATCH, _MIN_SEQUENCES, _RATE, _MAX_EPOCHS = 256, 4, 3e-3, 1000
 _PASSES = 3
 _CURVATURE = 6.0
-"""An action is taken to be worth this many scaled rewards less, per squared distance from the
-policy's."""
+"""The assumed drop in scaled Q-value per squared distance from the policy's action."""
 
 
 @dataclasses.dataclass(frozen=True)
 class ImitationData:
-    """A recording as examples: whole episodes for a network with a memory, else single steps."""
+    """Recorded episodes as examples: whole episodes for a recurrent network, else single steps."""
 
-    recording: EpisodeBatch
+    episodes: EpisodeBatch
     recurrent: bool
-    held: HostArray
+    held_out: HostArray
     """For each step, whether it is held out."""
 
     def _examples(self, inputs: Any, targets: Any, lengths: HostArray) -> Examples:
@@ -51,97 +49,96 @@ class ImitationData:
         return Examples(inputs, targets, valid)
 
     def split(self, targets: Any) -> tuple[Examples, Examples | None]:
-        """Those to train on, and those held out, for targets with a row for each step."""
-        steps = self.recording.steps
-        examples = self._examples(steps.observation, targets, self.recording.lengths)
-        held = self.held[steps.first] if self.recurrent else self.held
-        return examples.take(~held), examples.take(held) if held.any() else None
+        """Return the training examples and the held-out ones, given a target for each step."""
+        steps = self.episodes.steps
+        examples = self._examples(steps.observation, targets, self.episodes.lengths)
+        held_out = self.held_out[steps.first] if self.recurrent else self.held_out
+        return examples.take(~held_out), examples.take(held_out) if held_out.any() else None
 
-    def descent(self, gradient_steps: int) -> FitConfig:
-        steps, kept = self.recording.steps, ~self.held
-        count = int((kept & steps.first if self.recurrent else kept).sum())
-        size = min(max(round(_BATCH * count / kept.sum()), _FEWEST_SEQUENCES), count)
-        return FitConfig(min(epochs_for(gradient_steps, count, size), _MOST_EPOCHS), size, _RATE)
+    def fit_config(self, gradient_steps: int) -> FitConfig:
+        steps, training = self.episodes.steps, ~self.held_out
+        count = int((training & steps.first if self.recurrent else training).sum())
+        size = min(max(round(_BATCH * count / training.sum()), _MIN_SEQUENCES), count)
+        return FitConfig(min(epochs_for(gradient_steps, count, size), _MAX_EPOCHS), size, _RATE)
 
     @property
     def _ends(self) -> HostArray:
-        return self.recording.lengths.cumsum()
+        return self.episodes.lengths.cumsum()
 
-    def at_every_observation(self, function: Any, targets: Any = None) -> tuple[Any, Any]:
-        """`function` of examples, at each step and at each episode's final observation.
+    def map_observations(self, function: Any, targets: Any = None) -> tuple[Any, Any]:
+        """Apply `function` to all observations, and return its outputs for steps and final ones.
 
-        `targets` has a row for each of these, in the order in which they were seen.
+        `targets` has an entry for each observation, in the order that `interleave` gives.
         """
-        steps, ends = self.recording.steps, self._ends
+        steps, ends = self.episodes.steps, self._ends
         inputs = {
             name: np.insert(x, ends, steps.next_observation[name][ends - 1], 0)
             for name, x in steps.observation.items()
         }
-        examples = self._examples(inputs, targets, self.recording.lengths + 1)
-        found = np.concatenate([x[:count] for x, count in in_blocks(function, examples)])
-        found, finals = found[examples.valid], ends + np.arange(len(ends))
-        return np.delete(found, finals, 0), found[finals]
+        examples = self._examples(inputs, targets, self.episodes.lengths + 1)
+        outputs = np.concatenate([x[:count] for x, count in in_blocks(function, examples)])
+        outputs, finals = outputs[examples.valid], ends + np.arange(len(ends))
+        return np.delete(outputs, finals, 0), outputs[finals]
 
-    def joined(self, at_steps: HostArray, at_finals: HostArray) -> HostArray:
-        """The inverse of the parting that `at_every_observation` does."""
+    def interleave(self, at_steps: HostArray, at_finals: HostArray) -> HostArray:
+        """Insert each episode's entry for its final observation after those for its steps."""
         return np.insert(at_steps, self._ends, at_finals, 0)
 
-    def best_actions(self, actor: Actor) -> tuple[HostArray, HostArray]:
-        steps = self.recording.steps
-        masks = self.joined(steps.mask, steps.next_mask[self._ends - 1])
-        return self.at_every_observation(functools.partial(_best, actor), masks)
+    def greedy_actions(self, actor: Actor) -> tuple[HostArray, HostArray]:
+        steps = self.episodes.steps
+        masks = self.interleave(steps.mask, steps.next_mask[self._ends - 1])
+        return self.map_observations(functools.partial(_greedy_actions, actor), masks)
 
 
 @jax.jit
-def _best(actor: Actor, block: Examples) -> Array:
+def _greedy_actions(actor: Actor, block: Examples) -> Array:
     features = Predictor(actor.normalizer, actor.backbone, None).features(block)
     return actor.head(features, block.targets).mode()
 
 
-class _Step(NamedTuple):
-    returned: Any
+class _Targets(NamedTuple):
+    returns: Any
     action: Any
     mask: Any
     best: Any
-    """The policy's action."""
+    """The policy's greedy action."""
     noise: Any
 
 
-def _biased(layer: Any, amount: Scalar) -> Any:
-    """With the amount added to every output."""
+def _add_bias(layer: Any, amount: Scalar) -> Any:
     name = "leaf_bias" if isinstance(layer, Tree) else "bias"
     return eqx.tree_at(operator.attrgetter(name), layer, replace_fn=lambda x: x + amount)
 
 
-class _Valuing(Loss):
-    """Half the squared error in standard deviations of the returns, and any term of its own."""
+class ValueLoss(Loss):
+    """Half the squared error of standardised returns, plus an optional auxiliary loss."""
 
     scale: RunningMeanStd
 
     @abc.abstractmethod
     def value(self, outputs: Any, action: Array) -> Array:
-        """In the user's unit, with a first axis over the estimates."""
+        """Return the unscaled values, with a first axis over the critic's estimates."""
 
-    def more(self, outputs: Any, step: _Step) -> Scalar:
+    def auxiliary_loss(self, outputs: Any, step: _Targets) -> Scalar:
         return 0.0
 
-    def raised(self, output: Any, amount: float, action: Array) -> Any:
-        """The last layer with every value higher by the amount, which descent is slow to do."""
+    def shift_output(self, output: Any, amount: float, action: Array) -> Any:
+        """Add `amount` to all values of the last layer, which gradient descent does slowly."""
         return output
 
-    def __call__(self, outputs: Any, targets: _Step) -> Terms:
-        error = (self.value(outputs, targets.action) - targets.returned) / self.scale.std
+    def __call__(self, outputs: Any, targets: _Targets) -> Terms:
+        error = (self.value(outputs, targets.action) - targets.returns) / self.scale.std
         miss = (error**2).mean(0) / 2
-        return {"loss": miss + self.more(outputs, targets), "miss": miss}
+        return {"loss": miss + self.auxiliary_loss(outputs, targets), "miss": miss}
 
 
-class _OfStates(_Valuing):
+class StateValueLoss(ValueLoss):
     def value(self, outputs: Array, action: Array) -> Array:
         return (self.scale.mean + self.scale.std * outputs[..., 0])[None]
 
 
-class _Awaiting(eqx.Module):
-    """In the place of a last layer, a critic that still needs the action."""
+class _QCriticOutput(eqx.Module):
+    """A last layer that maps features to a Q-function of the action."""
 
     critic: QCritic
 
@@ -149,9 +146,11 @@ class _Awaiting(eqx.Module):
         return functools.partial(self.critic, features)
 
 
-class _OfActions(_Valuing):
-    """Recorded steps say nothing of other actions, and a policy would climb whatever slope the
-    network happened to have. So those count as worse, until experience shows otherwise."""
+class QCriticLoss(ValueLoss):
+    """The loss of a `QCritic`, which also lowers the values of actions far from the policy's.
+
+    The data says nothing about them, and a policy would follow any slope that the network had.
+    """
 
     unit: Scalar
     uniform: UniformHead
@@ -159,22 +158,23 @@ class _OfActions(_Valuing):
     def value(self, outputs: Any, action: Array) -> Array:
         return self.unit * outputs(action)
 
-    def raised(self, output: Any, amount: float, action: Array) -> Any:
-        def layers(output: _Awaiting) -> list[Any]:
+    def shift_output(self, output: Any, amount: float, action: Array) -> Any:
+        def layers(output: _QCriticOutput) -> list[Any]:
             return [head.output for head in output.critic.heads]
 
-        return eqx.tree_at(layers, output, replace_fn=lambda x: _biased(x, amount / self.unit))
+        return eqx.tree_at(layers, output, replace_fn=lambda x: _add_bias(x, amount / self.unit))
 
-    def more(self, outputs: Any, step: _Step) -> Scalar:
-        numbers = self.uniform.actions.continuous
-        drawn = self.uniform(step.best, step.mask).sample(step.noise[..., 1:])
-        other = jnp.where(numbers, step.best + step.noise[..., :1] * (drawn - step.best), drawn)
-        distance = jnp.where(numbers, (other - step.best) ** 2, other != step.best).sum(-1)
+    def auxiliary_loss(self, outputs: Any, step: _Targets) -> Scalar:
+        continuous = self.uniform.actions.continuous
+        sample = self.uniform(step.best, step.mask).sample(step.noise[..., 1:])
+        between = step.best + step.noise[..., :1] * (sample - step.best)
+        other = jnp.where(continuous, between, sample)
+        distance = jnp.where(continuous, (other - step.best) ** 2, other != step.best).sum(-1)
         return ((outputs(step.best) - outputs(other) - _CURVATURE * distance) ** 2).mean(0)
 
 
-class _OfOptions(_Valuing):
-    """The policy is the critic too, so it must go on ranking the recorded options first."""
+class QHeadLoss(ValueLoss):
+    """The loss of a Q-network that is also the policy, and must rank recorded options first."""
 
     unit: Scalar
     head: QHead
@@ -183,93 +183,89 @@ class _OfOptions(_Valuing):
         shared, tables = self.head.values_given(outputs)
         return self.unit * (shared + self.head.options.total(tables, action))[None]
 
-    def raised(self, output: Any, amount: float, action: Array) -> Any:
+    def shift_output(self, output: Any, amount: float, action: Array) -> Any:
         ones = jnp.ones(1 + self.head.options.width, jnp.float32)
-        return _biased(output, amount / self.value(ones, action)[0])
+        return _add_bias(output, amount / self.value(ones, action)[0])
 
-    def more(self, outputs: Array, step: _Step) -> Scalar:
-        return Ranking(self.head)(outputs, (step.action, step.mask))["loss"]
+    def auxiliary_loss(self, outputs: Array, step: _Targets) -> Scalar:
+        return RankingLoss(self.head)(outputs, (step.action, step.mask))["loss"]
 
 
 @jax.jit
-def _values(predictor: Predictor, loss: _Valuing, block: Examples) -> Array:
+def _values(predictor: Predictor, loss: ValueLoss, block: Examples) -> Array:
     return loss.value(predictor.output(predictor.features(block)), block.targets).mean(0)
 
 
 @jax.jit
-def _returns_to_go(steps: Any, later: Array, discount: Scalar) -> Array:
-    """`later` stands for the rest of an episode that was cut."""
+def _returns_to_go(steps: Any, bootstrap: Array, discount: Scalar) -> Array:
+    """Return discounted returns, using `bootstrap` as the value after a truncated episode."""
     flags = steps.terminated, steps.truncated, steps.valid
-    return generalized_advantages(steps.reward, 0 * later, later, *flags, discount, 1.0)
+    return generalized_advantages(steps.reward, 0 * bootstrap, bootstrap, *flags, discount, 1.0)
 
 
 @dataclasses.dataclass
 class CriticFitter:
-    """Regression on returns-to-go. One pass's values complete the next's truncated returns."""
+    """Fits critics to returns-to-go. Each pass bootstraps truncated episodes from the last one."""
 
     data: ImitationData
     actor: Actor
     discount: float
     gradient_steps: int
-    random: np.random.Generator
+    rng: np.random.Generator
     unit: float = 1.0
-    """The reward that action values count as 1."""
+    """The reward that corresponds to a Q-value of 1."""
     explained_variance: float | None = None
-    """Of the latest fit, on the steps held out."""
+    """The explained variance of the latest fit, on the held-out steps."""
 
-    def critic(self, critic: Critic | QCritic) -> Critic | QCritic:
-        normalizer: Normalizer = self.actor.normalizer
+    def fit_critic(self, critic: Critic | QCritic) -> Critic | QCritic:
+        normalizer = self.actor.normalizer
         if isinstance(critic, Critic):
             predictor = Predictor(normalizer, critic.backbone, critic.output)
-            predictor, scale = self._fit(predictor, _OfStates)
+            predictor, scale = self._fit(predictor, StateValueLoss)
             return dataclasses.replace(critic, **predictor.parameters, scale=scale)
-        rest = _Awaiting(eqx.tree_at(lambda x: x.backbone, critic, None))
+        output = _QCriticOutput(eqx.tree_at(lambda x: x.backbone, critic, None))
         uniform, unit = UniformHead(critic.actions), np.float32(self.unit)
-        predictor, _ = self._fit(
-            Predictor(normalizer, critic.backbone, rest), lambda x: _OfActions(x, unit, uniform)
-        )
+        predictor = Predictor(normalizer, critic.backbone, output)
+        predictor, _ = self._fit(predictor, lambda scale: QCriticLoss(scale, unit, uniform))
         fitted = predictor.backbone, predictor.output.critic.torsos, predictor.output.critic.heads
         return eqx.tree_at(lambda x: (x.backbone, x.torsos, x.heads), critic, fitted)
 
-    def q_network(self) -> Actor:
-        """For an actor that is its own critic."""
+    def fit_q_network(self) -> Actor:
+        """Fit an actor that is its own critic, as in DQN."""
         actor, head, unit = self.actor, cast(QHead, self.actor.head), np.float32(self.unit)
-        predictor, _ = self._fit(
-            Predictor(actor.normalizer, actor.backbone, head.output),
-            lambda scale: _OfOptions(scale, unit, head),
-        )
+        predictor = Predictor(actor.normalizer, actor.backbone, head.output)
+        predictor, _ = self._fit(predictor, lambda scale: QHeadLoss(scale, unit, head))
         return actor.with_predictor(predictor.backbone, predictor.output)
 
     def _fit(self, predictor: Predictor, loss_for: Any) -> tuple[Predictor, RunningMeanStd]:
-        data, steps = self.data, self.data.recording.steps
-        best = data.best_actions(self.actor)
-        fading = 1 - self.discount * (1 - steps.terminated.mean())
-        later = steps.truncated * np.float32(steps.reward.mean() / max(fading, 1e-3))
+        data, steps = self.data, self.data.episodes.steps
+        greedy = data.greedy_actions(self.actor)
+        decay = 1 - self.discount * (1 - steps.terminated.mean())
+        bootstrap = steps.truncated * np.float32(steps.reward.mean() / max(decay, 1e-3))
         passes = _PASSES if steps.truncated.any() else 1
-        descent = data.descent(-(-self.gradient_steps // passes))
-        noise_shape = len(later), 1 + UniformHead(self.actor.actions).noise_size
-        bare = steps.replace(observation={}, next_observation={})
-        actions = data.joined(steps.action, best[1])
+        config = data.fit_config(-(-self.gradient_steps // passes))
+        noise_shape = len(bootstrap), 1 + UniformHead(self.actor.actions).noise_size
+        rewards_only = steps.replace(observation={}, next_observation={})
+        actions = data.interleave(steps.action, greedy[1])
 
-        def valued(predictor: Predictor, loss: _Valuing) -> tuple[HostArray, HostArray]:
-            valuing = functools.partial(_values, predictor, loss)
-            return data.at_every_observation(valuing, actions)
+        def predict(predictor: Predictor, loss: ValueLoss) -> tuple[HostArray, HostArray]:
+            return data.map_observations(functools.partial(_values, predictor, loss), actions)
 
         for _ in range(passes):
-            returns = np.asarray(_returns_to_go(bare, later, self.discount))
+            returns = np.asarray(_returns_to_go(rewards_only, bootstrap, self.discount))
             # Returns that hardly vary must not make small errors seem large.
             variance = max(returns.var(dtype=float), np.square(steps.reward, dtype=float).mean())
-            numbers = returns.size, returns.mean(dtype=float), variance or 1.0
-            loss = loss_for(RunningMeanStd(*map(jnp.float32, numbers)))
-            noise = self.random.random(noise_shape, np.float32) + np.float32(2.0**-26)
-            examples = data.split(_Step(returns, steps.action, steps.mask, best[0], noise))
-            gap = returns.mean() - valued(predictor, loss)[0].mean()
-            output = loss.raised(predictor.output, gap, steps.action[0])
+            moments = returns.size, returns.mean(dtype=float), variance or 1.0
+            loss = loss_for(RunningMeanStd(*map(jnp.float32, moments)))
+            noise = self.rng.random(noise_shape, np.float32) + np.float32(2.0**-26)
+            examples = data.split(_Targets(returns, steps.action, steps.mask, greedy[0], noise))
+            gap = returns.mean() - predict(predictor, loss)[0].mean()
+            output = loss.shift_output(predictor.output, gap, steps.action[0])
             predictor = predictor.with_parameters({"output": output})
-            predictor, _ = fit_predictor(predictor, loss, *examples, descent, self.random)
-            values, finals = valued(predictor, loss)
-            later[steps.truncated] = finals[steps.truncated[steps.done]]
-        if (held := data.held).any() and returns[held].var() > 0:
-            missed = np.square(values - returns)[held].mean() / returns[held].var()
-            self.explained_variance = float(1 - missed)
+            predictor, _ = fit_predictor(predictor, loss, *examples, config, self.rng)
+            values, finals = predict(predictor, loss)
+            bootstrap[steps.truncated] = finals[steps.truncated[steps.done]]
+        if (held_out := data.held_out).any() and returns[held_out].var() > 0:
+            unexplained = np.square(values - returns)[held_out].mean() / returns[held_out].var()
+            self.explained_variance = float(1 - unexplained)
         return predictor, loss.scale

@@ -1,4 +1,4 @@
-"""`distill`: any agent as a soft decision tree."""
+"""`distill`: fits a soft decision tree to any agent's policy."""
 
 import contextlib
 import dataclasses
@@ -41,7 +41,7 @@ from tropism.utils.parsing import read_count
 
 _ROUNDS, _ENVS = 10, 4
 _STEPS, _LAST_STEPS, _CRITIC_STEPS = 1000, 6000, 1200
-"""Gradient steps in each round, in the last, and for the critic."""
+"""Gradient steps in each round, in the last round, and for the critic."""
 _BATCH, _RATE = 256, 3e-3
 
 _FINE_TUNING = {
@@ -49,11 +49,11 @@ _FINE_TUNING = {
     "initial_std": 0.15,
     "entropy_weight": 0,
 }
-"""PPO's settings for a policy that is good already."""
+"""PPO's settings for fine-tuning a policy that is already good."""
 
 _UNFINISHED = (
-    "No episode came to its end while the tree was learning, so it has never been shown their "
-    "later steps. Raise steps, or lower envs."
+    "No episode ended while the tree was learning, so it was never trained on the later steps of "
+    "an episode. Raise steps, or lower envs."
 )
 
 
@@ -73,21 +73,21 @@ def distill(
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Agent:
-    """A PPO agent whose policy is a soft decision tree that acts like this agent.
+    """Distil an agent into a PPO agent whose policy is a soft decision tree.
 
     The tree learns from the teacher's episodes, and then from its own, relabelled by the teacher
     (DAgger, Ross et al. 2011). Its `metrics` are the `return` and the `teacher_return` on the same
     episodes, and the `agreement`: the share of its steps at which the teacher would do the same.
 
     Args:
-        agent: The teacher, which stays as it is.
-        env: As for `train`.
-        depth: As for `SoftTree`.
-        linear_leaves: As for `SoftTree`.
-        max_leaves: As for `SoftTree`.
-        sparsity: As for `SoftTree`.
+        agent: The teacher, which is not changed.
+        env: The environment, in any form that `train` accepts.
+        depth: The maximum number of gates on a path, up to 12.
+        linear_leaves: Whether the leaves are linear models instead of constants.
+        max_leaves: The maximum number of reachable leaves.
+        sparsity: The penalty on a gate's number of terms. See `SoftTree`.
         steps: Environment steps to learn from.
-        episodes: How many episodes the teacher and the tree each play for the report.
+        episodes: How many episodes the teacher and the tree each run for the report.
         seed: On a CPU, the same seed gives the same tree.
         envs: How many environments to run. By default 4, unless an instance fixes that.
         env_kwargs: Arguments for making the environment.
@@ -96,7 +96,7 @@ def distill(
     """
     if not isinstance(agent, Agent):
         raise TropismError(f"The teacher must be an Agent, got {agent!r}.")
-    shape = SoftTree(
+    network = SoftTree(
         depth=depth, linear_leaves=linear_leaves, max_leaves=max_leaves, sparsity=sparsity
     )
     steps, episodes = read_count("steps", steps), read_count("episodes", episodes)
@@ -104,26 +104,25 @@ def distill(
     run = None if out is None else RunFolder(Path(out).expanduser())
     if run is not None:
         run.require_unused()
-        about = {**RunConfig(env, env_kwargs, 1).to_json(), "steps": None}
+        description = {**RunConfig(env, env_kwargs, 1).to_json(), "steps": None}
     core_of(agent).warn_if_untrained()
 
-    def say(text: str) -> None:
+    def log(text: str) -> None:
         if progress:
             print(text, file=sys.stderr, flush=True)
 
     with contextlib.ExitStack() as stack:
-        checkpointer = None if run is None else stack.enter_context(_reserved(run))
+        checkpointer = None if run is None else stack.enter_context(_reserve_folder(run))
         opened = stack.enter_context(open_envs(env, envs, _ENVS, env_kwargs))
         teacher, limit = core_of(agent).selected, step_limit(opened, core_of(agent).longest_episode)
         teacher.problem.require_spaces(opened.observation_space, opened.action_space)
-        lessons = _Dagger(
-            teacher, shape, opened, math.ceil(steps / (_ROUNDS + 1) / opened.size), seed
-        )
+        rollout_length = math.ceil(steps / (_ROUNDS + 1) / opened.size)
+        dagger = _Dagger(teacher, network, opened, rollout_length, seed)
         for number in range(_ROUNDS):
-            share = lessons.attend(last=number == _ROUNDS - 1)
+            agreement = dagger.run_round(last=number == _ROUNDS - 1)
             if number:
-                say(f"Round {number + 1} of {_ROUNDS}: agreement {share:.1%}")
-        student, report = lessons.graduate(limit)
+                log(f"Round {number + 1} of {_ROUNDS}: agreement {agreement:.1%}")
+        student, report = dagger.finish(limit)
         for prefix, learner in [("", student), ("teacher_", teacher)]:
             result = play(learner.policy(), opened, episodes, seed, limit)
             report |= {f"{prefix}return": result.mean, f"{prefix}stderr": result.stderr}
@@ -132,17 +131,17 @@ def distill(
         tree = agent_from(student, {"longest_episode": core_of(agent).longest_episode})
         core_of(tree).metrics = {name: None if math.isnan(x) else x for name, x in report.items()}
         if checkpointer is not None:
-            about |= {"envs": opened.size, "distilled": tree.metrics}
-            checkpointer.create(student, about, core_of(tree).resume_state())
-    say(summary(tree))
+            description |= {"envs": opened.size, "distilled": tree.metrics}
+            checkpointer.create(student, description, core_of(tree).resume_state())
+    log(summary(tree))
     if "memory" in report:
-        warnings.warn(_about_memory(report), TropismWarning, stacklevel=2)
+        warnings.warn(_recurrent_teacher_warning(report), TropismWarning, stacklevel=2)
     return tree
 
 
 @contextlib.contextmanager
-def _reserved(run: RunFolder) -> Iterator[Checkpointer]:
-    """Take the folder before the work, and leave none behind if the work fails."""
+def _reserve_folder(run: RunFolder) -> Iterator[Checkpointer]:
+    """Lock the run folder before training, and remove it if training fails."""
     with Checkpointer(run, None) as checkpointer:
         run.require_unused()
         try:
@@ -154,143 +153,144 @@ def _reserved(run: RunFolder) -> Iterator[Checkpointer]:
 
 
 def summary(tree: Agent) -> str:
-    """What `distill` reports."""
-    found: Any = tree.metrics
+    """Format the report of `distill`."""
+    metrics: Any = tree.metrics
 
-    def shown(who: str) -> str:
-        mean, error, cut = (found.get(who + x) for x in ("return", "stderr", "unfinished"))
+    def format_return(prefix: str) -> str:
+        mean, error = metrics.get(f"{prefix}return"), metrics.get(f"{prefix}stderr")
+        unfinished = metrics.get(f"{prefix}unfinished")
         text = "unknown" if mean is None else f"{mean:.6g}"
         if error:
             text += f" ± {error:.2g}"
-        return f"{text} (without {cut} episodes that were cut)" if cut else text
+        return f"{text} (without {unfinished} unfinished episodes)" if unfinished else text
 
-    tree_return, teacher_return = shown(""), shown("teacher_")
+    tree_return, teacher_return = format_return(""), format_return("teacher_")
     return (
         f"Return {tree_return} with {tree.rules().leaves} leaves; the teacher's is "
-        f"{teacher_return}. They agree on {found['agreement']:.1%} of the tree's steps."
+        f"{teacher_return}. They agree on {metrics['agreement']:.1%} of the tree's steps."
     )
 
 
-def _about_memory(report: dict[str, float]) -> str:
+def _recurrent_teacher_warning(report: dict[str, float]) -> str:
     parts = ", ".join(f"{k[7:]} {x:.0%}" for k, x in report.items() if k.startswith("memory/"))
+    details = f" ({parts})" if parts else ""
     return (
-        "The teacher has a memory, and the tree cannot see earlier observations of the episode, "
-        f"only the present one. With its memory wiped, the teacher acts otherwise on "
-        f"{report['memory']:.0%} of the steps{parts and f' ({parts})'}. To let "
-        "the tree see what is remembered, put it into the observation."
+        "The teacher is recurrent, but the tree cannot see earlier observations of the episode. "
+        f"Without its recurrent state, the teacher acts differently on {report['memory']:.0%} of "
+        f"the steps{details}. Put what the teacher remembers into the observation."
     )
 
 
 class _Dagger:
-    """Each round plays, has the teacher label what was seen, and fits the tree to all so far."""
+    """DAgger: each round collects steps, adds the teacher's labels, and refits the tree."""
 
     def __init__(
         self,
         teacher: Learner,
-        shape: SoftTree,
+        network: SoftTree,
         envs: HostEnvs | CompiledEnvs,
         length: int,
         seed: int,
     ) -> None:
-        shape = shape.replace(missing=teacher.problem.observations.missing)
-        self._teacher, self._shape, self._envs, self._length = teacher.actor, shape, envs, length
+        self._network = network = network.replace(missing=teacher.problem.observations.missing)
+        self._teacher, self._envs, self._length = teacher.actor, envs, length
         self._discount = float(teacher.schedule_table.at(teacher.steps).discount)
-        settings = PPO(network=shape, discount=round(self._discount, 6), **_FINE_TUNING)  # type: ignore[arg-type]
+        settings = PPO(network=network, discount=round(self._discount, 6), **_FINE_TUNING)  # type: ignore[arg-type]
         problem = dataclasses.replace(teacher.problem, envs=envs.size)
         self._student = Learner(settings, problem, seed, masked=set(teacher.masked))
         self._student.state = self._student.initial_state()
-        self._actor, self._random = self._student.actor, np.random.default_rng(seed)
-        self._seen: list[Examples] = []
-        self.ended = False
-        """Whether the tree has been taught the end of an episode."""
+        self._actor, self._rng = self._student.actor, np.random.default_rng(seed)
+        self._dataset: list[Examples] = []
+        self._saw_episode_end = False
 
-    def _restart(self, actor: Actor) -> None:
-        seed, envs = int(self._random.integers(2**31)), self._envs
-        self._gather = Sampler(deterministic(actor), envs, self._student.masked, self._length, seed)
-        self._memory = np.zeros((envs.size, self._teacher.backbone.carry_size), np.float32)
+    def _reset_envs(self, actor: Actor) -> None:
+        seed, envs = int(self._rng.integers(2**31)), self._envs
+        masked = self._student.masked
+        self._sampler = Sampler(deterministic(actor), envs, masked, self._length, seed)
+        self._teacher_carry = np.zeros((envs.size, self._teacher.backbone.carry_size), np.float32)
 
-    def _play(self, actor: Actor) -> tuple[Trajectory, Any]:
-        """The next rows, and the teacher's actions for them."""
-        rows = self._gather(deterministic(actor))
-        self._memory, labels = _best(self._teacher, self._memory, rows)
-        return rows, self._settled(labels)
+    def _collect(self, actor: Actor) -> tuple[Trajectory, Any]:
+        """Collect the next rollout, and return it with the teacher's actions as labels."""
+        steps = self._sampler(deterministic(actor))
+        self._teacher_carry, labels = _teacher_actions(self._teacher, self._teacher_carry, steps)
+        return steps, self._as_executed(labels)
 
-    def _settled(self, labels: Array) -> Any:
-        return cloning.settled(self._actor.actions, np.asarray(labels), self._teacher.scaled)
+    def _as_executed(self, labels: Array) -> Any:
+        return cloning.as_executed(self._actor.actions, np.asarray(labels), self._teacher.scaled)
 
-    def _agreement(self, rows: Trajectory, a: Any, b: Any) -> dict[str, float]:
+    def _agreement(self, steps: Trajectory, a: Any, b: Any) -> dict[str, float]:
         same = cloning.agreement(self._actor.actions, a, b)
-        return {name: float(x[rows.valid].mean()) for name, x in same.items()}
+        return {name: float(x[steps.valid].mean()) for name, x in same.items()}
 
-    def _followed(self, rows: Trajectory, labels: Any) -> dict[str, float]:
-        played = cloning.settled(self._actor.actions, rows.action, self._actor.scaled)
-        return self._agreement(rows, labels, played)
+    def _agreement_with_teacher(self, steps: Trajectory, labels: Any) -> dict[str, float]:
+        taken = cloning.as_executed(self._actor.actions, steps.action, self._actor.scaled)
+        return self._agreement(steps, labels, taken)
 
-    def attend(self, *, last: bool) -> float:
-        """One round. It returns the agreement of the tree that played it."""
+    def run_round(self, *, last: bool) -> float:
+        """Run one round, and return the teacher's agreement with the policy that collected it."""
         actor = self._actor
-        player = actor if self._seen else self._teacher
-        if len(self._seen) < 2:
-            self._restart(player)
-        rows, labels = self._play(player)
-        self.ended |= bool(rows.done.any())
-        targets = labels, rows.mask if self._student.masked else None
-        self._seen.append(_single_rows(rows, targets))
-        examples = jax.tree.map(lambda *xs: np.concatenate(xs), *self._seen)
-        if len(self._seen) <= 2:  # The first tree's own steps show where the teacher never goes.
-            actor = actor.with_normalizer(with_statistics(actor.normalizer, self._seen[-1]))
+        policy = actor if self._dataset else self._teacher
+        if len(self._dataset) < 2:
+            self._reset_envs(policy)
+        steps, labels = self._collect(policy)
+        self._saw_episode_end |= bool(steps.done.any())
+        targets = labels, steps.mask if self._student.masked else None
+        self._dataset.append(_step_examples(steps, targets))
+        examples = jax.tree.map(lambda *xs: np.concatenate(xs), *self._dataset)
+        if len(self._dataset) <= 2:  # The first tree visits states that the teacher does not.
+            actor = actor.with_normalizer(with_statistics(actor.normalizer, self._dataset[-1]))
         predictor = Predictor(actor.normalizer, actor.backbone, actor.head.output)
         loss = cloning.cloning_loss(actor.head, labels)
-        descent = _descent(_LAST_STEPS if last else _STEPS, len(examples.valid))
-        stages = tree_fitting.train if last else tree_fitting.harden
-        predictor, _ = stages(predictor, self._shape, loss, examples, None, descent, self._random)
+        config = _fit_config(_LAST_STEPS if last else _STEPS, len(examples.valid))
+        fit = tree_fitting.train if last else tree_fitting.harden
+        predictor, _ = fit(predictor, self._network, loss, examples, None, config, self._rng)
         self._actor = actor.with_output(predictor.output)
-        return self._followed(rows, labels)["agreement"]
+        return self._agreement_with_teacher(steps, labels)["agreement"]
 
-    def graduate(self, limit: int) -> tuple[Learner, dict[str, float]]:
-        """The tree's own episodes give its traffic, the report, and a critic to train on with."""
+    def finish(self, limit: int) -> tuple[Learner, dict[str, float]]:
+        """Run the final tree for whole episodes, to count visits, report and fit a critic."""
         actor, student, teacher = self._actor, self._student, self._teacher
-        self._restart(actor)
-        played, ended = list[Any](), np.zeros(self._envs.size, bool)
-        while not ended.all() and len(played) * self._length < limit:
-            played.append(self._play(actor))
-            ended |= played[-1][0].done.any(0)
-        rows, labels = jax.tree.map(lambda *xs: np.concatenate(xs), *played)
-        whole = rows.done[::-1].cumsum(0)[::-1] > 0
-        rows = rows.replace(valid=rows.valid & (whole | ~ended))
-        report = self._followed(rows, labels)
-        if ended.any() and not self.ended:
+        self._reset_envs(actor)
+        rollouts, ended = list[Any](), np.zeros(self._envs.size, bool)
+        while not ended.all() and len(rollouts) * self._length < limit:
+            rollouts.append(self._collect(actor))
+            ended |= rollouts[-1][0].done.any(0)
+        steps, labels = jax.tree.map(lambda *xs: np.concatenate(xs), *rollouts)
+        finished = steps.done[::-1].cumsum(0)[::-1] > 0
+        steps = steps.replace(valid=steps.valid & (finished | ~ended))
+        report = self._agreement_with_teacher(steps, labels)
+        if ended.any() and not self._saw_episode_end:
             warnings.warn(_UNFINISHED, TropismWarning, stacklevel=3)
         assert actor.tree is not None
-        actor = cloning.count_visits(
-            actor.with_output(actor.tree.replace(visits=0 * actor.tree.visits)), rows
-        )
-        recording = EpisodeBatch.of(rows)
-        data = ImitationData(recording, False, np.zeros_like(recording.steps.valid))
-        critic_fitter = CriticFitter(data, actor, self._discount, _CRITIC_STEPS, self._random)
-        critic = critic_fitter.critic(student.state.critic)
+        actor = actor.with_output(actor.tree.replace(visits=0 * actor.tree.visits))
+        actor = cloning.count_visits(actor, steps)
+        episodes = EpisodeBatch.of(steps)
+        data = ImitationData(episodes, False, np.zeros_like(episodes.steps.valid))
+        fitter = CriticFitter(data, actor, self._discount, _CRITIC_STEPS, self._rng)
+        critic = fitter.fit_critic(student.state.critic)
         student.state = eqx.tree_at(lambda x: (x.actor, x.critic), student.state, (actor, critic))
-        student.updates += 1  # As after `imitate`, it is no longer an untrained agent.
+        student.updates += 1  # As after `imitate`, this marks the agent as trained.
         if teacher.backbone.carry_size:
-            wiped = _best(teacher, self._memory, rows.replace(first=np.ones_like(rows.first)))[1]
-            for name, x in self._agreement(rows, labels, self._settled(wiped)).items():
+            isolated = steps.replace(first=np.ones_like(steps.first))
+            _, memoryless = _teacher_actions(teacher, self._teacher_carry, isolated)
+            for name, x in self._agreement(steps, labels, self._as_executed(memoryless)).items():
                 report[name.replace("agreement", "memory", 1)] = 1 - x
         return student, report
 
 
-def _single_rows(rows: Trajectory, targets: Any) -> Examples:
-    """Each real step as an example."""
-    fields = rows.observation, targets, rows.valid
-    return Examples(*jax.tree.map(lambda x: x[rows.valid][:, None], fields))
+def _step_examples(steps: Trajectory, targets: Any) -> Examples:
+    """Convert each valid step to an example."""
+    fields = steps.observation, targets, steps.valid
+    return Examples(*jax.tree.map(lambda x: x[steps.valid][:, None], fields))
 
 
-def _descent(steps: int, examples: int) -> FitConfig:
-    return FitConfig(min(epochs_for(steps, examples, _BATCH), 300), _BATCH, _RATE)
+def _fit_config(gradient_steps: int, examples: int) -> FitConfig:
+    return FitConfig(min(epochs_for(gradient_steps, examples, _BATCH), 300), _BATCH, _RATE)
 
 
 @jax.jit
-def _best(teacher: Actor, carry: Array, rows: Trajectory) -> tuple[Array, Array]:
-    """Its last carry and its actions, with its own memory of the rows, whoever played them."""
-    inputs = teacher.normalizer(rows.observation)
-    carries, features = teacher.backbone.unroll(carry, inputs, rows.first, rows.valid)
-    return carries[-1], teacher.head(features, rows.mask).mode()
+def _teacher_actions(teacher: Actor, carry: Array, steps: Trajectory) -> tuple[Array, Array]:
+    """Unroll the teacher over any policy's steps, and return its last carry and its actions."""
+    inputs = teacher.normalizer(steps.observation)
+    carries, features = teacher.backbone.unroll(carry, inputs, steps.first, steps.valid)
+    return carries[-1], teacher.head(features, steps.mask).mode()

@@ -1,4 +1,4 @@
-"""`imitate`: behaviour cloning, with a critic to train on from."""
+"""`imitate`: behaviour cloning, with a fitted critic so that training can continue."""
 
 import dataclasses
 import functools
@@ -47,20 +47,20 @@ def imitate(
     seed: int = 0,
     progress: bool = True,
 ) -> MetricsRow:
-    """Train the agent, in place, to act as the episodes do, and its critic on their returns.
+    """Train the agent, in place, by behaviour cloning, and fit its critic to the returns.
 
     It returns the agent's new `metrics`. The `agreement` is the share of the held-out steps at
-    which the agent would take the recorded action, with numbers within a twentieth of their range.
+    which the agent would take the recorded action, continuous parts to within 5% of their range.
 
     Args:
         agent: Any agent, new or trained.
         episodes: What `record` returned, a Minari data set or its folder or id, or a list of dicts.
             Each has n + 1 `observations`, n `actions`, n `rewards`, whether it `terminated`, and
             optionally n + 1 `masks` or `infos`. Without rewards, no critic is fitted.
-        exploration: What a stochastic policy keeps, to train on with: this share of random choices,
-            and for numbers at least this standard deviation, where 1 is half their range.
-        validation: The share to hold out. The weights that do best there are kept.
-        gradient_steps: For the policy. By default 3,000, or more for very many episodes.
+        exploration: The randomness that a stochastic policy keeps for further training: the share
+            of random discrete actions, and the minimum standard deviation (1 is half the range).
+        validation: The share of the data to hold out. The weights that do best there are kept.
+        gradient_steps: The policy's gradient steps. By default 3,000, or more for much data.
         seed: Selects what is held out, and the order of the rest.
         progress: Whether to show the report on standard error.
     """
@@ -69,49 +69,49 @@ def imitate(
             f"imitate needs an Agent, got {agent!r}. Make one with "
             "tropism.Agent(tropism.PPO(), env.observation_space, env.action_space)."
         )
-    exploration, share = _share("exploration", exploration), _share("validation", validation)
-    random = np.random.default_rng(read_count("seed", seed, minimum=0))
-    wanted = None if gradient_steps is None else read_count("gradient_steps", gradient_steps)
+    exploration = _read_fraction("exploration", exploration)
+    share = _read_fraction("validation", validation)
+    rng = np.random.default_rng(read_count("seed", seed, minimum=0))
+    if gradient_steps is not None:
+        gradient_steps = read_count("gradient_steps", gradient_steps)
     core_of(agent).require_no_pending_action("imitate")
     learner = core_of(agent).learner
-    needs: Any = {"scaled": learner.actor.scaled, "masked": learner.masked}
-    recording = read_episodes(
-        learner.problem, open_episodes(episodes), **needs, needs_rewards=False
-    )
+    options: Any = {"scaled": learner.actor.scaled, "masked": learner.masked}
+    batch = read_episodes(learner.problem, open_episodes(episodes), **options, needs_rewards=False)
     core_of(agent).leave_own_loop()
 
-    explorer = learner.requested.with_exploration(exploration)
-    settings, actor = dataclasses.replace(learner, requested=explorer).now, learner.actor
+    exploring = learner.requested.with_exploration(exploration)
+    settings, actor = dataclasses.replace(learner, requested=exploring).now, learner.actor
     recurrent = actor.backbone.carry_size > 0
-    data = ImitationData(recording, recurrent, _held_out(recording, recurrent, share, random))
-    steps = wanted or max(_STEPS, len(data.held) // 25)
-    actor = _cloned(actor, settings, data, exploration, steps, random)
+    data = ImitationData(batch, recurrent, _choose_held_out(batch, recurrent, share, rng))
+    steps = gradient_steps or max(_STEPS, len(data.held_out) // 25)
+    actor = _clone_behavior(actor, settings, data, exploration, steps, rng)
     buffers, state = split_buffers(learner.state)
-    report: MetricsRow = {"episodes": len(recording.lengths), "recorded_steps": len(data.held)}
-    state, transformed = _with_rewards(settings, state, actor, recording)
-    if recording.rewarded:
+    report: MetricsRow = {"episodes": len(batch.lengths), "recorded_steps": len(data.held_out)}
+    state, transformed = _update_reward_statistics(settings, state, actor, batch)
+    if batch.has_rewards:
         critic_steps = math.ceil(steps * _CRITIC_STEPS / _STEPS)
-        data = dataclasses.replace(data, recording=transformed)
-        critic_fitter = CriticFitter(data, actor, float(settings.discount), critic_steps, random)
-        state = _valued(settings, state, critic_fitter)
-        actor = critic_fitter.q_network() if actor.head.outputs_q_values else actor
-        report["explained_variance"] = critic_fitter.explained_variance
-    best = data.best_actions(actor)[0]
-    error = np.sqrt(np.square(best - recording.steps.action).mean(0))
+        data = dataclasses.replace(data, episodes=transformed)
+        fitter = CriticFitter(data, actor, float(settings.discount), critic_steps, rng)
+        state = _fit_critics(settings, state, fitter)
+        actor = fitter.fit_q_network() if actor.head.outputs_q_values else actor
+        report["explained_variance"] = fitter.explained_variance
+    greedy = data.greedy_actions(actor)[0]
+    error = np.sqrt(np.square(greedy - batch.steps.action).mean(0))
     head = actor.head.with_std(np.maximum(error, max(exploration, 0.01)))
     actor = actor.with_parameters({**actor.parameters, "head": head})
-    actor = (
-        cloning.count_visits(actor, recording.to_trajectory(1)) if actor.tree is not None else actor
-    )
+    if actor.tree is not None:
+        actor = cloning.count_visits(actor, batch.to_trajectory(1))
     state = settings.after_pretraining(map_actors(lambda _: actor, state))
 
-    both = (cloning.settled(actor.actions, x, actor.scaled) for x in (best, recording.steps.action))
-    for name, same in cloning.agreement(actor.actions, *both).items():
-        report[name] = float(same[data.held].mean()) if data.held.any() else None
+    cloned = cloning.as_executed(actor.actions, greedy, actor.scaled)
+    recorded = cloning.as_executed(actor.actions, batch.steps.action, actor.scaled)
+    for name, same in cloning.agreement(actor.actions, cloned, recorded).items():
+        report[name] = float(same[data.held_out].mean()) if data.held_out.any() else None
     with uninterrupted():
-        learner.amend(explorer)
+        learner.amend(exploring)
         learner.state = join_buffers(buffers, state)
-        learner.masked.update(recording.masked)
+        learner.masked.update(batch.masked)
         learner.updates += 1
         core_of(agent).metrics = report
     learner.warn_of_outliers()
@@ -128,6 +128,7 @@ def imitate(
 
 
 def summary(report: Any) -> str:
+    """Format the report of `imitate`."""
     text = f"Imitated {report['episodes']:,} episodes, of {report['recorded_steps']:,} steps."
     if report["agreement"] is not None:
         parts = [f"{k[10:]} {x:.0%}" for k, x in report.items() if k.startswith("agreement/")]
@@ -136,85 +137,87 @@ def summary(report: Any) -> str:
     else:
         text += " Nothing could be held out, so the agreement is unknown."
     if "explained_variance" not in report:
-        text += " There were no rewards, so the critic is as it was."
+        text += " There were no rewards, so the critic is unchanged."
     return text
 
 
-def _share(name: str, value: Any) -> float:
+def _read_fraction(name: str, value: Any) -> float:
     if (share := read_number(name, value, 0)) is None or share >= 1:
         raise TropismError(f"{name} must be a share from 0 to below 1, got {value!r}.")
     return share
 
 
-def _held_out(
-    recording: EpisodeBatch, recurrent: bool, share: float, random: np.random.Generator
+def _choose_held_out(
+    batch: EpisodeBatch, recurrent: bool, share: float, rng: np.random.Generator
 ) -> Any:
-    """Whole episodes, since neighbouring steps are alike. Of only a few, single steps if it can."""
-    lengths = recording.lengths
+    """Select the steps to hold out.
+
+    Neighbouring steps are alike, so it selects whole episodes, unless they are few and the network
+    is not recurrent.
+    """
+    lengths = batch.lengths
     if len(lengths) < _MANY_EPISODES and not recurrent:
         lengths = np.ones(lengths.sum(), int)
     count = min(math.ceil(share * len(lengths) - 1e-9), len(lengths) - 1)
-    return np.repeat(random.permutation(len(lengths)) < count, lengths)
+    return np.repeat(rng.permutation(len(lengths)) < count, lengths)
 
 
-def _cloned(
+def _clone_behavior(
     actor: Actor,
     settings: Algorithm,
     data: ImitationData,
     exploration: float,
     gradient_steps: int,
-    random: np.random.Generator,
+    rng: np.random.Generator,
 ) -> Actor:
-    steps = data.recording.steps
+    steps = data.episodes.steps
     loss = cloning.cloning_loss(actor.head, steps.action, exploration, actor.scaled)
     examples, held_out = data.split((steps.action, steps.mask))
     actor = actor.with_normalizer(with_statistics(actor.normalizer, examples))
     predictor = Predictor(actor.normalizer, actor.backbone, actor.head.output)
-    descent = data.descent(gradient_steps)
-    fitted, _ = tree_fitting.train(
-        predictor, settings.network, loss, examples, held_out, descent, random
-    )
+    network, config = settings.network, data.fit_config(gradient_steps)
+    fitted, _ = tree_fitting.train(predictor, network, loss, examples, held_out, config, rng)
     return actor.with_predictor(fitted.backbone, fitted.output)
 
 
-def _with_rewards(
-    settings: Algorithm, state: Any, actor: Actor, recording: EpisodeBatch
+def _update_reward_statistics(
+    settings: Algorithm, state: Any, actor: Actor, batch: EpisodeBatch
 ) -> tuple[Any, EpisodeBatch]:
-    """The state with statistics of the rewards, and the recording with the rewards to learn from.
+    """Add the episodes to the state's reward statistics, and transform the episodes' rewards.
 
-    Their count ends the warm-up, which a policy that works has no use for.
+    This also ends the warm-up, which a cloned policy does not need.
     """
 
     def is_transform(node: Any) -> bool:
         return isinstance(node, RewardTransform)
 
-    found = [node for node in jax.tree.leaves(state, is_transform) if is_transform(node)]
-    if not found:
-        return state, recording
-    rewards, steps = found[0], recording.steps
-    if recording.rewarded:
+    transforms = [node for node in jax.tree.leaves(state, is_transform) if is_transform(node)]
+    if not transforms:
+        return state, batch
+    rewards, steps = transforms[0], batch.steps
+    if batch.has_rewards:
         envs = len(rewards.episode_lengths)
-        rewards = _seen(rewards.regroup(1), actor, recording.to_trajectory(1)).regroup(envs)
-    if recording.rewarded and settings.scale_rewards:
+        rewards = _update_transform(rewards.regroup(1), actor, batch.to_trajectory(1)).regroup(envs)
+    if batch.has_rewards and settings.scale_rewards:
         steps = steps.replace(reward=np.asarray(rewards(steps.reward, steps.action)))
     rewards = settings.end_warmup(rewards)
     state = jax.tree.map(lambda x: rewards if is_transform(x) else x, state, is_leaf=is_transform)
-    return state, recording._replace(steps=steps)
+    return state, batch._replace(steps=steps)
 
 
 @jax.jit
-def _seen(rewards: RewardTransform, actor: Actor, rows: Trajectory) -> RewardTransform:
-    carry = actor.carries(rows)[..., : actor.backbone.carry_size]
-    return rewards.update(rows, actor.normalizer(rows.observation), carry)
+def _update_transform(rewards: RewardTransform, actor: Actor, steps: Trajectory) -> RewardTransform:
+    carry = actor.carries(steps)[..., : actor.backbone.carry_size]
+    return rewards.update(steps, actor.normalizer(steps.observation), carry)
 
 
-def _valued(settings: Algorithm, state: Any, critic_fitter: CriticFitter) -> Any:
-    """The state with its critic fitted, and any target network as a copy of it."""
-    critic_fitter.unit = float(settings.reward_unit(state))
+def _fit_critics(settings: Algorithm, state: Any, fitter: CriticFitter) -> Any:
+    """Fit the state's critic, and copy it to any target network."""
+    fitter.unit = float(settings.reward_unit(state))
 
     def is_critic(node: Any) -> bool:
         return isinstance(node, Critic | QCritic)
 
     critics = [node for node in jax.tree.leaves(state, is_critic) if is_critic(node)]
-    fitted = functools.cache(lambda: critic_fitter.critic(critics[0]))
+    fitted = functools.cache(lambda: fitter.fit_critic(critics[0]))
     return jax.tree.map(lambda x: fitted() if is_critic(x) else x, state, is_leaf=is_critic)
