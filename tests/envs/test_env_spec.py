@@ -86,7 +86,7 @@ def test_lambdas_differ_by_their_constants_and_what_cannot_be_pickled_equals_not
 
 SCRIPT = """
 import dataclasses, equinox as eqx, gymnasium as gym, jax, numpy as np
-from tropism.envs import source
+from tropism.envs import env_spec
 @dataclasses.dataclass
 class Tariff:
     names: frozenset = frozenset("abcdef")
@@ -102,7 +102,7 @@ class Plant(gym.Env):
     def step(self, action):
         return action in {"up", "down", "hold"}, Tariff()
 model, made = Model(jax.numpy.ones(2)), gym.make("CartPole-v1")
-print(source.describe(lambda: (Plant(), model, made), {})["env_digest"])
+print(env_spec.describe(lambda: (Plant(), model, made), {})["env_digest"])
 """
 
 
