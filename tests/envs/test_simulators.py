@@ -107,9 +107,9 @@ def test_sharing_is_found_though_the_seed_is_ignored():
     class Clocked(Unseeded):
         t = property(lambda env: clock["t"], lambda env, t: clock.update(t=t))
 
-    assert shared_state.conflict(Clocked(), Clocked()) == shared_state.SHARED
+    assert shared_state.conflict(Clocked(), Clocked()) == shared_state.SHARED_STATE_REASON
     memory = {}
-    assert shared_state.conflict(Global(memory), Global(memory)) == shared_state.SHARED
+    assert shared_state.conflict(Global(memory), Global(memory)) == shared_state.SHARED_STATE_REASON
 
 
 def test_a_slow_simulator_is_tried_for_eight_steps(monkeypatch):

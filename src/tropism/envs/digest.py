@@ -1,6 +1,6 @@
-"""A digest of what pickling an environment's source would send, without its credentials.
+"""A digest of an environment's source: of what a pickle would hold, without the credentials.
 
-The bytes of a pickle will not do: they hold line numbers, random ids and the order of sets.
+The bytes of a pickle cannot be hashed, because they hold line numbers, random ids and set order.
 """
 
 import copyreg
@@ -17,19 +17,19 @@ import numpy as np
 from tropism.envs.rng_state import Generator
 from tropism.utils.credentials import MASK, is_credential, named_items, redact
 
-_STRETCH = 50_000
-"""Iterations of PBKDF2, which slow down the guessing of a credential that nothing marks as one."""
-_STATE = ("_np_random", "_np_random_seed", "_cached_spec")
-"""Gymnasium fills these in during use."""
+_PBKDF2_ITERATIONS = 50_000
+"""PBKDF2 slows down the guessing of any credential that was not recognised as one."""
+_RUNTIME_ATTRIBUTES = ("_np_random", "_np_random_seed", "_cached_spec")
+"""Attributes that Gymnasium sets during use, which are left out."""
 
 
 def digest(value: Any) -> str | None:
-    """Return a text that is the same in every process, or None if the value cannot be pickled."""
+    """Return a hash that is the same in every process, or None if the value cannot be pickled."""
     try:
-        found = _Hasher().hash(value)
-    except Exception:  # An object's own way of pickling may raise anything.
+        text = _Hasher().hash(value)
+    except Exception:  # An object's custom pickling code may raise anything.
         return None
-    return hashlib.pbkdf2_hmac("sha256", found.encode(), b"tropism", _STRETCH, 16).hex()
+    return hashlib.pbkdf2_hmac("sha256", text.encode(), b"tropism", _PBKDF2_ITERATIONS, 16).hex()
 
 
 class _Hasher:
@@ -50,22 +50,22 @@ class _Hasher:
             self._seen[id(value)] = value, hashlib.sha256(text.encode()).hexdigest()
         return self._seen[id(value)][1]
 
-    def _item(self, name: Any, value: Any) -> str:
+    def _hash_item(self, name: Any, value: Any) -> str:
         plain = isinstance(value, str | bytes | int | tuple | list | dict)
         return MASK if plain and is_credential(name, value, certainly=True) else self.hash(value)
 
     def _parts(self, value: Any) -> Any:
         if type(value) is dict:
-            names = sorted((x for x in value if x not in _STATE), key=self.hash)
-            return "dict", [(self.hash(x), self._item(x, value[x])) for x in names]
+            names = sorted((x for x in value if x not in _RUNTIME_ATTRIBUTES), key=self.hash)
+            return "dict", [(self.hash(x), self._hash_item(x, value[x])) for x in names]
         if type(value) in (list, tuple):
-            return type(value).__name__, [self._item(*x) for x in named_items(value)]
+            return type(value).__name__, [self._hash_item(*x) for x in named_items(value)]
         if type(value) in (set, frozenset):
             return "set", sorted(map(self.hash, value))
         if type(value) is np.ndarray and not value.dtype.hasobject:
             return str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()
         if isinstance(value, Generator):
-            return "generator"  # Its state is not part of what the environment is.
+            return "generator"  # Its state is not part of the environment's identity.
         if isinstance(value, os.PathLike):
             return "path", self.hash(os.fspath(value))
         if isinstance(value, types.ModuleType):
@@ -78,14 +78,14 @@ class _Hasher:
 def _is_importable(value: Any) -> bool:
     if value.__module__ in ("builtins", "__main__"):
         return bool(value.__module__ == "builtins")
-    found = sys.modules.get(value.__module__)
+    target = sys.modules.get(value.__module__)
     for name in value.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is value
+        target = getattr(target, name, None)
+    return target is value
 
 
-def _names(code: types.CodeType) -> set[str]:
-    inner = [_names(x) for x in code.co_consts if isinstance(x, types.CodeType)]
+def _referenced_names(code: types.CodeType) -> set[str]:
+    inner = [_referenced_names(x) for x in code.co_consts if isinstance(x, types.CodeType)]
     return set(code.co_names).union(*inner)
 
 
@@ -99,12 +99,12 @@ def _contents(value: Any) -> Any:
         defaults = dict(zip(parameters, reversed(value.__defaults__ or ()), strict=False))
         cells = zip(code.co_freevars, value.__closure__ or (), strict=True)
         closure = {name: x.cell_contents for name, x in cells if x != types.CellType()}
-        used = {x: value.__globals__[x] for x in _names(code) & value.__globals__.keys()}
+        used = {x: value.__globals__[x] for x in _referenced_names(code) & value.__globals__.keys()}
         return code, defaults, value.__kwdefaults__, closure, used
     if isinstance(value, type):
-        own = {k: x for k, x in vars(value).items() if callable(x) or not k.startswith("__")}
-        own.pop("_abc_impl", None)
-        return value.__name__, value.__bases__, own
+        members = {k: x for k, x in vars(value).items() if callable(x) or not k.startswith("__")}
+        members.pop("_abc_impl", None)
+        return value.__name__, value.__bases__, members
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
     if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):

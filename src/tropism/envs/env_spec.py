@@ -1,7 +1,7 @@
-"""Describes an environment for a run folder, a study, a data set or a plot.
+"""Descriptions of environments, for run folders, studies, data sets and plots.
 
-A description is JSON data with the keys in `KEYS`. In `env_kwargs`, a value that JSON lacks is an
-object with one key, such as `{"$tuple": [0, 2]}`, and so is a value that was left out.
+A description is JSON data with the keys in `KEYS`. In `env_kwargs`, a value of a type that JSON
+lacks, or one that was left out, is an object with one key, such as `{"$tuple": [0, 2]}`.
 """
 
 import json
@@ -22,9 +22,9 @@ KEYS = ("env", "env_name", "env_kwargs", "env_digest")
 
 _WITHHELD, _UNSAVED = "$withheld", "$unsaved"
 """The first marks a credential, and the second an object that is not plain data."""
-_ALL = "set of arguments"
-UNKNOWN_ARGUMENTS = {_ALL: {_UNSAVED: "unknown"}}
-"""The `env_kwargs` of an environment of whose arguments not even the names were saved."""
+_ALL_ARGUMENTS = "set of arguments"
+UNKNOWN_ARGUMENTS = {_ALL_ARGUMENTS: {_UNSAVED: "unknown"}}
+"""The `env_kwargs` of an environment for which not even the names of the arguments were saved."""
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     "$tuple": tuple,
     "$set": set,
@@ -34,11 +34,11 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "$complex": complex,
     "$array": lambda x: np.array(x["values"], x["dtype"]),
 }
-_LARGEST_ARRAY = 1000
+_MAX_ARRAY_SIZE = 1000
 
 
 def describe(env: Any, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Return the description. `env` is an id or None, and `env_name` is only a label."""
+    """Describe an environment. The key `env` holds an id or None, and `env_name` only a label."""
     if isinstance(env, str):
         name, spec = env, gymnasium.registry.get(env)
         identity = env, spec and (spec.entry_point, spec.kwargs, spec.max_episode_steps)
@@ -66,15 +66,15 @@ def _encode(name: Any, value: Any, depth: int) -> Any:
         return {_WITHHELD: MASK}
     if isinstance(value, str | bytes | Path):
         text = os.fsdecode(value)
-        if (shown := redact(text)) != text:
-            return {_WITHHELD: shown}
+        if (redacted := redact(text)) != text:
+            return {_WITHHELD: redacted}
     if value is None or kind in (bool, int, float, str):
         return value
     if isinstance(value, Path):
         return {"$path": str(value)}
     if kind in (bytes, complex):
         return {"$bytes": value.hex()} if kind is bytes else {"$complex": str(value)}
-    if kind is np.ndarray and value.dtype.kind in "biuf" and 0 < value.size <= _LARGEST_ARRAY:
+    if kind is np.ndarray and value.dtype.kind in "biuf" and 0 < value.size <= _MAX_ARRAY_SIZE:
         return {"$array": {"values": value.tolist(), "dtype": value.dtype.name}}
     if depth > NESTING or not (isinstance(value, dict) or kind in (list, tuple, set)):
         return {_UNSAVED: kind.__name__}
@@ -90,21 +90,21 @@ def _encode(name: Any, value: Any, depth: int) -> Any:
 
 
 class _Absent:
-    """Stands for a value that the description left out."""
+    """A placeholder for a value that the description left out."""
 
-    def __init__(self, tag: str, shown: str) -> None:
-        self.tag, self.shown = tag, shown
+    def __init__(self, tag: str, text: str) -> None:
+        self.tag, self.text = tag, text
 
     def __repr__(self) -> str:
-        return f"<{self.shown}>" if self.tag == _UNSAVED else self.shown
+        return f"<{self.text}>" if self.tag == _UNSAVED else self.text
 
 
 def _decode(description: Mapping[str, Any]) -> dict[str, Any]:
-    def untag(found: dict[str, Any]) -> Any:
-        tag = next(iter(found), "")
+    def untag(entry: dict[str, Any]) -> Any:
+        tag = next(iter(entry), "")
         if tag in (_WITHHELD, _UNSAVED):
-            return _Absent(tag, found[tag])
-        return _DECODERS[tag](found[tag]) if tag in _DECODERS else found
+            return _Absent(tag, entry[tag])
+        return _DECODERS[tag](entry[tag]) if tag in _DECODERS else entry
 
     try:
         return json.loads(json.dumps({**description.get("env_kwargs", {})}), object_hook=untag)
@@ -112,36 +112,36 @@ def _decode(description: Mapping[str, Any]) -> dict[str, Any]:
         raise TropismError(f"The saved env_kwargs cannot be read: {error}.") from None
 
 
-def _absent(value: Any, path: str = "") -> Iterator[tuple[str, _Absent]]:
+def _find_absent(value: Any, path: str = "") -> Iterator[tuple[str, _Absent]]:
     """Yield each value that was left out, with the dotted name under which it can be given."""
     if isinstance(value, _Absent):
         yield path, value
     elif isinstance(value, dict):
-        for name, x in value.items():
-            yield from _absent(name, path)
-            yield from _absent(x, f"{path}.{name}" if path else name)
+        for name, part in value.items():
+            yield from _find_absent(name, path)
+            yield from _find_absent(part, f"{path}.{name}" if path else name)
     elif isinstance(value, list | tuple | set):
-        for x in value:
-            yield from _absent(x, path)
+        for part in value:
+            yield from _find_absent(part, path)
 
 
-def _merge(saved: Any, given: Any) -> Any:
-    if not (isinstance(saved, dict) and type(given) is dict):
-        return given
-    return saved | {name: _merge(saved.get(name), x) for name, x in given.items()}
+def _merge(saved: Any, overrides: Any) -> Any:
+    if not (isinstance(saved, dict) and type(overrides) is dict):
+        return overrides
+    return saved | {name: _merge(saved.get(name), x) for name, x in overrides.items()}
 
 
 def arguments(
-    description: Mapping[str, Any], given: Mapping[str, Any] | None = None
+    description: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """Return the saved arguments, with the given ones merged into them at any depth.
+    """Return the saved arguments, with the overrides merged into them at any depth.
 
-    It raises a `TropismError` that asks for each argument that was left out and is not given.
+    Raise a `TropismError` that lists every argument that was neither saved nor given.
     """
-    merged = _merge(_decode(description), dict(given or {}))
-    if given:
-        merged.pop(_ALL, None)
-    absent, requests = dict(_absent(merged)), []
+    merged = _merge(_decode(description), dict(overrides or {}))
+    if overrides:
+        merged.pop(_ALL_ARGUMENTS, None)
+    absent, requests = dict(_find_absent(merged)), []
     if secret := [name for name, x in absent.items() if x.tag == _WITHHELD]:
         options = " ".join(f"--env-arg {name}=..." for name in secret)
         requests.append(
@@ -160,7 +160,7 @@ def arguments(
 
 def withheld(description: Mapping[str, Any]) -> list[str]:
     """Return the dotted names of the arguments that hold a credential."""
-    absent = _absent(_decode(description))
+    absent = _find_absent(_decode(description))
     return list(dict.fromkeys(name for name, x in absent if x.tag == _WITHHELD))
 
 
@@ -182,7 +182,7 @@ def same(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
         return bool(first["env_digest"] == second["env_digest"])
     by_id = all(
         isinstance(x.get("env"), str)
-        and all(found.tag == _WITHHELD for _, found in _absent(_decode(x)))
+        and all(absent.tag == _WITHHELD for _, absent in _find_absent(_decode(x)))
         for x in (first, second)
     )
     return by_id and all(first.get(x) == second.get(x) for x in ("env", "env_kwargs"))

@@ -1,4 +1,4 @@
-"""From whatever a user passes as `env` to environments that a driver can run."""
+"""Creation of the environments that a driver runs, from whatever a user passes as `env`."""
 
 import contextlib
 import functools
@@ -32,23 +32,21 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "tropism/Catch-v0": Catch,
 }
 
-
 REGISTERED_ELSEWHERE: dict[str, Callable[[], EnvSpec]] = {}
-"""By id, what loads the registrations of the process that sent this one an environment."""
+"""Loaders, by id, of the registrations in the process that sent an environment to this one."""
 
 
 class CompiledEnvs:
     """`size` copies of a compiled environment."""
 
     def __init__(self, env: CompiledEnv, size: int) -> None:
-        self.env = env
-        self.size = size
+        self.env, self.size = env, size
         self.observation_space = env.observation_space
         self.action_space = env.action_space
 
 
 def on_host(envs: HostEnvs | CompiledEnvs) -> HostEnvs:
-    """Environments that Python steps: of a compiled kind, one."""
+    """Return host environments unchanged, or one copy of a compiled one that Python can step."""
     return EnvList([AsGymnasium(envs.env)]) if isinstance(envs, CompiledEnvs) else envs
 
 
@@ -57,7 +55,7 @@ def is_factory(source: Any) -> bool:
 
 
 def takes_arguments(source: Any) -> bool:
-    """Whether it is an id, or a factory with parameters."""
+    """Return whether the source is an id, or a factory that has parameters."""
     return isinstance(source, str) or (
         is_factory(source) and bool(inspect.signature(source).parameters)
     )
@@ -67,9 +65,9 @@ def takes_arguments(source: Any) -> bool:
 def open_envs(
     source: Any, count: int | None, default: int, kwargs: Mapping[str, Any] | None
 ) -> Iterator[HostEnvs | CompiledEnvs]:
-    """`count` environments, or `default` if that is None and the source leaves it open.
+    """Open `count` environments, or `default` if neither `count` nor the source sets a number.
 
-    Those made here are closed on exit. Those that the user made stay open.
+    Environments that are made here are closed on exit. Those that the user made stay open.
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(redacting_errors(kwargs))
@@ -79,8 +77,8 @@ def open_envs(
             raise TropismError("env_kwargs needs an id or a factory, not a finished environment.")
 
         def make() -> Any:
-            made = source if factory is None else _call(factory, kwargs or {})
-            return made.to_gymnasium() if hasattr(made, "to_gymnasium") else made
+            result = source if factory is None else _call_factory(factory, kwargs or {})
+            return result.to_gymnasium() if hasattr(result, "to_gymnasium") else result
 
         env = make()
         if isinstance(env, VectorEnv):  # Before Env, because EnvPool's are both.
@@ -88,13 +86,13 @@ def open_envs(
                 stack.callback(env.close)
             envs = stack.enter_context(open_vector(env))
         elif not isinstance(env, gymnasium.Env) or not _accepts(env.step, "action"):
-            yield CompiledEnvs(_compiled(env), count or default)
+            yield CompiledEnvs(_as_compiled(env), count or default)
             return
         elif factory is None:
             _require_gymnasium_interface(env)
             envs = EnvList([env])
         else:
-            envs = stack.enter_context(_copies(env, make, count, default, kwargs))
+            envs = stack.enter_context(_open_copies(env, make, count, default, kwargs))
         if count not in (None, envs.size):
             raise TropismError(
                 f"envs={count} was asked for, but the environment given holds {envs.size}. Leave "
@@ -104,48 +102,48 @@ def open_envs(
 
 
 @contextlib.contextmanager
-def _copies(
+def _open_copies(
     first: Env, make: Callable[[], Env], count: int | None, default: int, kwargs: Any
 ) -> Iterator[EnvList]:
-    """As many as are wanted, or with a warning as many as can run in one process."""
-    made, wanted, reason = [first], count or default, None
+    """Make copies of an environment. If `count` is None, too few copies only cause a warning."""
+    copies, wanted, reason = [first], count or default, None
     with contextlib.ExitStack() as stack:
         stack.callback(first.close)
         _require_gymnasium_interface(first)
         require_at_most("Environments on the host", wanted, HOST_ENVS, "Lower envs.")
-        while len(made) < wanted and reason is None:
+        while len(copies) < wanted and reason is None:
             try:
-                made.append(make())
+                copies.append(make())
             except Exception as error:
-                reason = f"Copy {len(made) + 1} of the environment could not be made ({error!r})"
+                reason = f"Copy {len(copies) + 1} of the environment could not be made ({error!r})"
                 continue
-            stack.callback(made[-1].close)
-            if made[-1].unwrapped is first.unwrapped:
-                stack.pop_all()  # The factory only hands out an environment that the user holds.
+            stack.callback(copies[-1].close)
+            if copies[-1].unwrapped is first.unwrapped:
+                stack.pop_all()  # The factory returns an environment that the user owns.
                 yield EnvList([first])
                 return
-        if len({id(env.unwrapped) for env in made}) < len(made):
-            shared: str | None = "The function returns the same environment more than once"
+        if len({id(env.unwrapped) for env in copies}) < len(copies):
+            conflict: str | None = "The function returns the same environment more than once"
         else:
-            shared = shared_state.conflict(first, made[1]) if len(made) > 1 else None
-        if reason := shared or reason:
-            usable = 1 if shared else len(made)
+            conflict = shared_state.conflict(first, copies[1]) if len(copies) > 1 else None
+        if reason := conflict or reason:
+            usable = 1 if conflict else len(copies)
             remedy = "For more, give each a process of its own, with envs=N and workers=N."
             if count is not None:
                 raise TropismError(f"{reason}. Pass envs={usable}. {remedy}")
-            message = f"{reason}. Tropism goes on with envs={usable}. {remedy}"
+            message = f"{reason}. Tropism continues with envs={usable}. {remedy}"
             warnings.warn(redact(message, kwargs), TropismWarning, stacklevel=1)
-        if shared:  # Closing one copy may close what they all use, so a new one is made.
+        if conflict:  # Closing one copy may close what they all use, so a new one is made.
             with contextlib.suppress(Exception):
                 stack.close()
-            made = [make()]
-            stack.callback(made[0].close)
-        envs = EnvList(made)
+            copies = [make()]
+            stack.callback(copies[0].close)
+        envs = EnvList(copies)
         envs.repeatable = reason is None
         yield envs
 
 
-def _compiled(env: Any) -> CompiledEnv:
+def _as_compiled(env: Any) -> CompiledEnv:
     if isinstance(env, tuple) and len(env) == 2 and is_gymnax(env[0]):
         return from_gymnax(*env)
     if is_gymnax(env):
@@ -177,20 +175,20 @@ def _require_gymnasium_interface(env: gymnasium.Env[Any, Any]) -> None:
 
 
 def _resolve(source: str) -> Any:
-    """The factory, or the environment, that a string names."""
+    """Return the factory or the environment that a string names."""
     if source.startswith("tropism/"):
         if source not in BUILT_IN:
             raise TropismError(f"{source!r} is not built in. {suggest(source, BUILT_IN)}")
         return BUILT_IN[source]
     module, _, name = source.rpartition(":")
     if module:
-        found = imported(module, source)
-        if hasattr(found, name):
-            return getattr(found, name)
+        namespace = imported(module, source)
+        if hasattr(namespace, name):
+            return getattr(namespace, name)
         if not any(known.startswith(name) for known in gymnasium.registry):
-            public = [known for known in vars(found) if known[0].isupper()]
+            public = [known for known in vars(namespace) if known[0].isupper()]
             raise TropismError(
-                f"{getattr(found, '__file__', module)} neither defines nor registers {name!r}. "
+                f"{getattr(namespace, '__file__', module)} neither defines nor registers {name!r}. "
                 + suggest(name, public or gymnasium.registry)
             )
     # Gymnasium's checker is off because it rejects values that Tropism's own checks can read.
@@ -198,6 +196,7 @@ def _resolve(source: str) -> Any:
 
 
 def imported(module: str, source: str) -> Any:
+    """Import the module that the string `source` names, by its dotted name or its file path."""
     try:
         return importlib.import_module(re.sub(r"[/\\]", ".", module.removesuffix(".py")).strip("."))
     except (ModuleNotFoundError, ValueError) as error:
@@ -207,27 +206,27 @@ def imported(module: str, source: str) -> Any:
         ) from error
 
 
-def _register_missing(complaint: str) -> bool:
-    """Take over the sender's registrations whose name or namespace Gymnasium did not find.
+def _register_missing(message: str) -> bool:
+    """Add the sender's registrations that Gymnasium's error names, and return whether any exist.
 
-    Only these are taken, because others may need modules that are not here, and because a module
-    that registers its own ids warns if it finds them taken.
+    The others are left out, because they may need modules that are not installed here, and because
+    a module that registers its own ids warns if they are already taken.
     """
     missing = [
         name
         for name in REGISTERED_ELSEWHERE.keys() - gymnasium.registry.keys()
-        if any(part and part in complaint for part in parse_env_id(name)[:2])
+        if any(part and part in message for part in parse_env_id(name)[:2])
     ]
     gymnasium.registry.update({name: REGISTERED_ELSEWHERE[name]() for name in missing})
     return bool(missing)
 
 
-def _call(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
+def _call_factory(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
     try:
         return factory(**kwargs)
     except gymnasium.error.UnregisteredEnv as error:
         if _register_missing(str(error)):
-            return _call(factory, kwargs)
+            return _call_factory(factory, kwargs)
         raise TropismError(
             f"{error} For an environment that a module of yours registers, write 'module:Id-v0'."
         ) from None

@@ -1,4 +1,4 @@
-"""Gymnasium environments, single or vector, behind one interface that never resets by surprise."""
+"""One interface for single and vector Gymnasium environments, in which every reset is explicit."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from tropism.envs.rng_state import ResetState
 from tropism.envs.seeding import Seeder
-from tropism.envs.wrappers import explain_old_interface, require_no_running_statistics
+from tropism.envs.wrappers import call_env, explain_old_interface, require_no_running_statistics
 from tropism.spaces.masks import INFO_KEYS, find_mask
 from tropism.spaces.validation import STEP, TimeStep, require_result
 
@@ -19,7 +19,7 @@ Env = gymnasium.Env[Any, Any]
 
 
 class Listener(Protocol):
-    """Hears of each event at once, before the environment can overwrite its buffers."""
+    """A receiver of resets and steps, called before the environment can overwrite its buffers."""
 
     def started(self, env_index: int, step: TimeStep) -> None: ...
 
@@ -27,30 +27,30 @@ class Listener(Protocol):
 
 
 class HostEnvs(Protocol):
-    """`size` environments, called lanes. A mask may come in `mask`, or in its usual places."""
+    """`size` environments that Python steps. A mask is in a step's `mask`, observation or info."""
 
     size: int
     observation_space: gymnasium.Space[Any]
     action_space: gymnasium.Space[Any]
     repeatable: bool
-    """Whether their source would make further, separate ones."""
+    """Whether their source can make further, independent environments."""
 
     def reset(self, seed: int, listener: Listener) -> None:
-        """Start an episode in each lane, lane `i` with `seed + i`."""
+        """Start an episode in each environment, seeding environment `i` with `seed + i`."""
 
     def step(self, actions: Sequence[Any], listener: Listener) -> None:
-        """Take a step in each lane, but for one that uses this call to start an episode."""
+        """Step each environment. One in next-step autoreset mode may start an episode instead."""
 
     def restart(self, listener: Listener) -> None:
-        """Start new episodes where the last step ended them. Call it between two steps."""
+        """Start a new episode wherever the last step ended one. Call this between two steps."""
 
 
 def mask_function(env: Env) -> Callable[[], Any] | None:
-    """What asks the environment for its mask, be `action_masks` a method or a property."""
+    """Return a function that reads the `action_masks` method or property, or None if absent."""
     name = "action_masks"
     if not (hasattr(type(env.unwrapped), name) or env.has_wrapper_attr(name)):
         return None
-    return lambda: found() if callable(found := env.get_wrapper_attr(name)) else found
+    return lambda: value() if callable(value := env.get_wrapper_attr(name)) else value
 
 
 class EnvList:
@@ -61,12 +61,12 @@ class EnvList:
         self.observation_space = envs[0].observation_space
         self.action_space = envs[0].action_space
         self.envs = envs
-        self._maskers = [mask_function(env) for env in envs]
+        self._mask_fns = [mask_function(env) for env in envs]
         self._ended: list[int] = []
         self._seeders = [Seeder(env) for env in envs]
         self.repeatable = self.keep_reset_states = False
         self.reset_states: list[ResetState] = [{} for _ in envs]
-        """Of each lane's latest episode. It is whole only with `keep_reset_states`."""
+        """How each current episode started. Complete only with `keep_reset_states`."""
 
     def reset(self, seed: int, listener: Listener) -> None:
         for env_index in range(self.size):
@@ -82,14 +82,13 @@ class EnvList:
         except ValueError as error:
             explain_old_interface(error)
             raise
-        if type(result) is not tuple or len(result) != 5:  # The usual case spares a call.
+        if type(result) is not tuple or len(result) != 5:  # Avoids a call in the usual case.
             require_result(result, "step", STEP)
         observation, reward, terminated, truncated, info = result
-        ask = self._maskers[env_index]  # It need not work once an episode has terminated.
-        mask = None if ask is None or terminated else find_mask(observation, info, ask)
-        listener.stepped(
-            env_index, TimeStep(observation, info, mask, reward, terminated, truncated)
-        )
+        mask_fn = self._mask_fns[env_index]  # It may fail once an episode has terminated.
+        mask = None if mask_fn is None or terminated else find_mask(observation, info, mask_fn)
+        step = TimeStep(observation, info, mask, reward, terminated, truncated)
+        listener.stepped(env_index, step)
         if terminated or truncated:
             self._ended.append(env_index)
 
@@ -97,22 +96,22 @@ class EnvList:
         while self._ended:
             self._start(self._ended[0], None, listener)
 
-    def reset_to(self, env_index: int, origin: ResetState, listener: Listener) -> None:
-        """Start the episode of this origin, whatever the lane has done so far."""
-        self._start(env_index, origin, listener)
+    def reset_to(self, env_index: int, state: ResetState, listener: Listener) -> None:
+        """Start the episode that `state` describes, whatever the environment has done so far."""
+        self._start(env_index, state, listener)
 
-    def _start(self, env_index: int, origin: ResetState | None, listener: Listener) -> None:
-        """Without an origin, the lane's next episode starts."""
+    def _start(self, env_index: int, state: ResetState | None, listener: Listener) -> None:
+        """Start the episode that `state` describes, or the environment's next one if it is None."""
         seeder = self._seeders[env_index]
-        if origin is None:
-            origin, (observation, info) = seeder.follow(
-                self.reset_states[env_index], replayable=self.keep_reset_states
-            )
+        if state is None:
+            previous = self.reset_states[env_index]
+            state, result = seeder.start_next(previous, replayable=self.keep_reset_states)
         else:
-            observation, info = seeder.start(origin)
-        mask = find_mask(observation, info, self._maskers[env_index])
+            result = seeder.start(state)
+        observation, info = result
+        mask = find_mask(observation, info, self._mask_fns[env_index])
         listener.started(env_index, TimeStep(observation, info, mask))
-        self.reset_states[env_index] = origin
+        self.reset_states[env_index] = state
         if env_index in self._ended:
             self._ended.remove(env_index)
 
@@ -130,73 +129,64 @@ class VectorEnvs:
         # The attribute comes first: Gymnasium writes the metadata into a dict that others share.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
-        self._maskers = _vector_maskers(env)
+        self._mask_fns = _vector_mask_fns(env)
         self._ended = np.zeros(self.size, bool)
 
     def reset(self, seed: int, listener: Listener) -> None:
-        self._see(*self._call(self.env.reset, seed=seed))
+        self._store_batch(*call_env(self.env.reset, seed=seed))
         self._start(np.ones(self.size, bool), listener)
 
     def step(self, actions: Sequence[Any], listener: Listener) -> None:
-        batch = jax.tree.map(lambda *rows: np.stack(rows), *actions)
-        result = require_result(self._call(self.env.step, batch), "step", STEP)
+        batch = jax.tree.map(lambda *parts: np.stack(parts), *actions)
+        result = require_result(call_env(self.env.step, batch), "step", STEP)
         observations, rewards, terminated, truncated, infos = result
-        self._see(observations, infos)
-        dummy = self._ended.copy()  # Only in next-step mode can a lane still be ended here.
+        self._store_batch(observations, infos)
+        dummy = self._ended.copy()  # Only in next-step mode can an episode still be ended here.
         self._start(dummy, listener)
         self._ended = np.logical_or(terminated, truncated) & ~dummy
         for env_index in np.flatnonzero(~dummy).tolist():
             if self._mode is AutoresetMode.SAME_STEP and self._ended[env_index]:
-                seen = *self._final(infos, env_index), None
+                observed = *self._final_observation(infos, env_index), None
             else:
-                seen = self._seen(env_index, ask=not terminated[env_index])
+                observed = self._observe(env_index, read_mask=not terminated[env_index])
             ends = terminated[env_index], truncated[env_index]
-            listener.stepped(env_index, TimeStep(*seen, rewards[env_index], *ends))
+            listener.stepped(env_index, TimeStep(*observed, rewards[env_index], *ends))
 
     def restart(self, listener: Listener) -> None:
         if self._mode is AutoresetMode.NEXT_STEP or not self._ended.any():
             return
         if self._mode is AutoresetMode.DISABLED:
-            self._see(*self.env.reset(options={"reset_mask": self._ended.copy()}))
+            self._store_batch(*self.env.reset(options={"reset_mask": self._ended.copy()}))
         self._start(self._ended, listener)
 
-    @staticmethod
-    def _call(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        try:
-            return method(*arguments, **keywords)
-        except (TypeError, ValueError) as error:
-            explain_old_interface(error)
-            raise
+    def _store_batch(self, observations: Any, infos: Any) -> None:
+        self._latest = observations, infos, self._mask_fns()
 
-    def _see(self, observations: Any, infos: Any) -> None:
-        self._latest = observations, infos, self._maskers()
+    def _observe(self, env_index: int, *, read_mask: bool = True) -> tuple[Any, Any, Any]:
+        """Return one environment's latest observation, info and mask."""
+        observations, infos, mask_fns = self._latest
+        observation, info = _unbatch(observations, env_index), self._info(infos, env_index)
+        mask_fn = mask_fns[env_index] if read_mask else None
+        return observation, info, find_mask(observation, info, mask_fn)
 
-    def _seen(self, env_index: int, *, ask: bool = True) -> tuple[Any, Any, Any]:
-        observations, infos, maskers = self._latest
-        observation, info = _row(observations, env_index), self._info(infos, env_index)
-        return observation, info, find_mask(observation, info, maskers[env_index] if ask else None)
-
-    def _final(self, infos: Any, env_index: int) -> tuple[Any, Any]:
+    def _final_observation(self, infos: Any, env_index: int) -> tuple[Any, Any]:
         if isinstance(infos, list):
             return infos[env_index]["final_obs"], infos[env_index].get("final_info", {})
         return infos["final_obs"][env_index], self._info(infos.get("final_info", {}), env_index)
 
     def _info(self, infos: Any, env_index: int) -> Any:
-        """Under DictInfoToList, `infos` is a list with one dict for each lane."""
-        return (
-            infos[env_index]
-            if isinstance(infos, list)
-            else _row(_per_lane(infos, self.size), env_index)
-        )
+        if isinstance(infos, list):  # DictInfoToList gives one dict for each environment.
+            return infos[env_index]
+        return _unbatch(_batched_entries(infos, self.size), env_index)
 
-    def _start(self, lanes: Any, listener: Listener) -> None:
-        for env_index in np.flatnonzero(lanes).tolist():
-            listener.started(env_index, TimeStep(*self._seen(env_index)))
+    def _start(self, selected: Any, listener: Listener) -> None:
+        for env_index in np.flatnonzero(selected).tolist():
+            listener.started(env_index, TimeStep(*self._observe(env_index)))
         self._ended = np.zeros(self.size, bool)
 
 
-def _vector_maskers(env: VectorEnv[Any, Any, Any]) -> Callable[[], Sequence[Any]]:
-    """Gives, after each step, what asks for each lane's mask. A batch is fetched on demand."""
+def _vector_mask_fns(env: VectorEnv[Any, Any, Any]) -> Callable[[], Sequence[Any]]:
+    """Return a function that lists each environment's mask function for the current step."""
     inner: Any = env.unwrapped
     fetch = getattr(env, "action_masks", None) or getattr(inner, "action_masks", None)
     if fetch is None and isinstance(inner, AsyncVectorEnv):
@@ -204,43 +194,38 @@ def _vector_maskers(env: VectorEnv[Any, Any, Any]) -> Callable[[], Sequence[Any]
         fetch = (lambda: list(inner.call("action_masks"))) if has_masks else None
     if fetch is None:
         local = isinstance(inner, SyncVectorEnv)
-        singles = (
-            [mask_function(single) for single in inner.envs] if local else [None] * env.num_envs
-        )
+        singles = list(map(mask_function, inner.envs)) if local else [None] * env.num_envs
         return lambda: singles
 
-    def maskers() -> Sequence[Any]:
-        batch = functools.cache(fetch)
-        return [
-            lambda env_index=env_index: _row(batch(), env_index)
-            for env_index in range(env.num_envs)
-        ]
+    def mask_fns() -> Sequence[Any]:
+        batch = functools.cache(fetch)  # Fetched at most once, and only if a mask is needed.
+        return [lambda i=i: _unbatch(batch(), i) for i in range(env.num_envs)]
 
-    return maskers
+    return mask_fns
 
 
-def _row(batch: Any, env_index: int) -> Any:
-    """One lane of a batched value, without the keys that Gymnasium flags as absent for it."""
+def _unbatch(batch: Any, env_index: int) -> Any:
+    """Return one environment's part of a batch, without the keys that Gymnasium flags as absent."""
     if isinstance(batch, Mapping):
         flags = {key: batch[f"_{key}"] for key in batch if f"_{key}" in batch}
         hidden = {f"_{key}" for key in flags} | {key for key in flags if not flags[key][env_index]}
-        return {key: _row(part, env_index) for key, part in batch.items() if key not in hidden}
+        return {key: _unbatch(part, env_index) for key, part in batch.items() if key not in hidden}
     if isinstance(batch, tuple):
-        return tuple(_row(part, env_index) for part in batch)
+        return tuple(_unbatch(part, env_index) for part in batch)
     return None if batch is None else batch[env_index]
 
 
-def _per_lane(infos: Mapping[str, Any], size: int) -> dict[str, Any]:
-    """The masks, and what has one number for each lane. Other entries may be of any form."""
+def _batched_entries(infos: Mapping[str, Any], size: int) -> dict[str, Any]:
+    """Keep the masks and the entries with one value per environment. Others may have any shape."""
     return {
-        key: _per_lane(value, size) if isinstance(value, dict) and key not in INFO_KEYS else value
-        for key, value in infos.items()
-        if key in INFO_KEYS or isinstance(value, dict) or getattr(value, "shape", ()) == (size,)
+        key: _batched_entries(x, size) if isinstance(x, dict) and key not in INFO_KEYS else x
+        for key, x in infos.items()
+        if key in INFO_KEYS or isinstance(x, dict) or getattr(x, "shape", ()) == (size,)
     }
 
 
 def single_envs(envs: object) -> Sequence[Env]:
-    """The single environments, where they are in this process."""
+    """Return the single environments if they are in this process, and otherwise none."""
     if isinstance(envs, EnvList):
         return envs.envs
     if isinstance(envs, VectorEnvs) and isinstance(inner := envs.env.unwrapped, SyncVectorEnv):
@@ -249,6 +234,6 @@ def single_envs(envs: object) -> Sequence[Env]:
 
 
 def refuse_running_statistics(envs: object) -> None:
-    """Raise for a wrapper such as NormalizeObservation, among environments of any kind."""
+    """Refuse a wrapper such as NormalizeObservation, in environments of any kind."""
     for env in [envs.env] if isinstance(envs, VectorEnvs) else single_envs(envs):
         require_no_running_statistics(env)

@@ -1,4 +1,4 @@
-"""A worker's environments, which may crash or hang."""
+"""A worker's environments, with recovery from crashes and a time limit for hangs."""
 
 import contextlib
 import faulthandler
@@ -16,44 +16,44 @@ from tropism.envs.source import EnvSource
 from tropism.utils.errors import TropismError
 
 _SLACK = 0.1
-"""Setting the watchdog costs a thread's start, so it gets this share more, and is set rarely."""
+"""Arming the watchdog starts a thread, so it is armed rarely, with this fraction of extra time."""
 _PAUSES = (0.0, 2.0, 8.0, 30.0)
-"""Seconds before a lane is made anew, by how often it has failed since its last good step."""
+"""Seconds to wait before recreating an environment, by its failures since its last good step."""
 
 ONE_EACH = "Give each worker a single copy, by setting envs to the number of workers."
 
 
 class RestartableEnvs(EnvList):
-    """An exception in a simulator does not pass: its lane rests until `restart` makes it anew.
+    """Environments that are skipped after raising an exception, until `restart` recreates them.
 
-    A step or a reset that takes over `seconds` ends the process, after showing where it hangs.
+    A step or a reset that takes over `seconds` prints a traceback and ends the process. So does
+    making an environment that takes over `making_seconds`, once that limit is given or measured.
     """
 
     def __init__(
         self, source: EnvSource, size: int, seconds: float, making_seconds: float | None = None
     ) -> None:
-        """Making one is limited too, if it is known how long that may take."""
-        self._source, self._seconds, self._set_at = source, seconds, -float("inf")
+        self._source, self._seconds, self._armed_at = source, seconds, -float("inf")
         self._stacks, self._failures = [contextlib.ExitStack() for _ in range(size)], [0] * size
-        self.making_seconds, began = making_seconds, time.monotonic()
-        self._made: list[Env] = []
+        self.making_seconds, start = making_seconds, time.monotonic()
+        self._copies: list[Env] = []
         try:
             for env_index in range(size):
-                self._made.append(self._make(env_index))
+                self._copies.append(self._make(env_index))
         except Exception as error:
             self.close()
-            if self._made:
+            if self._copies:
                 reason = f"A second copy of the environment could not be made ({error!r})"
                 raise TropismError(f"{reason}. {ONE_EACH}") from error
             raise
-        self.making_seconds = making_seconds or max(seconds, 5 + 10 * (time.monotonic() - began))
-        if len({id(env.unwrapped) for env in self._made}) < size:
+        self.making_seconds = making_seconds or max(seconds, 5 + 10 * (time.monotonic() - start))
+        if len({id(env.unwrapped) for env in self._copies}) < size:
             raise TropismError("The function must make a new environment on each call.")
-        super().__init__(self._made)
+        super().__init__(self._copies)
         self.on_crash: Callable[[int, str], None] | None = None
-        """Hears of the lane and the traceback. Without it, the exception passes after all."""
+        """Called with the environment's index and the traceback. If None, exceptions propagate."""
         self.next_seed = 0
-        """Plus its lane, the seed of an environment that is made anew."""
+        """A recreated environment is seeded with this value plus its index."""
         self._broken: set[int] = set()
 
     def _make(self, env_index: int) -> Env:
@@ -72,40 +72,41 @@ class RestartableEnvs(EnvList):
 
     def close(self) -> None:
         self.rest()
-        with contextlib.ExitStack() as every:
+        with contextlib.ExitStack() as closing:
             for stack in self._stacks:
-                every.push(stack)
+                closing.push(stack)
 
     def rest(self) -> None:
-        """Call it whenever no simulator is running."""
+        """Disarm the watchdog. Call this whenever no simulator is running."""
         faulthandler.cancel_dump_traceback_later()
-        self._set_at = -float("inf")
+        self._armed_at = -float("inf")
 
     def conflict(self) -> str | None:
-        """Why two copies cannot run here side by side. Call it before any episode has begun."""
+        """Return why two copies cannot share this process, or None. Call before any episode."""
         try:
             if self.size > 1:
-                return shared_state.conflict(self._made[0], self._made[1], self._watch)
+                return shared_state.conflict(self._copies[0], self._copies[1], self._arm_watchdog)
             try:
                 other = RestartableEnvs(self._source, 1, self._seconds, self.making_seconds)
             except Exception as error:
                 return f"A second copy of the environment could not be made ({error!r})"
             with contextlib.closing(other):
-                reason = shared_state.conflict(self._made[0], other.envs[0], self._watch)
-            if reason:  # Closing the other may have closed what both use.
+                reason = shared_state.conflict(self._copies[0], other.envs[0], self._arm_watchdog)
+            if reason:  # Closing the other copy may have closed a shared resource.
                 self._remake(0)
             return reason
         finally:
             self.rest()
 
-    def _watch(self) -> None:
-        if (now := time.monotonic()) > self._set_at + _SLACK * self._seconds:
-            # It runs outside the interpreter, so a simulator that holds the lock cannot stop it.
+    def _arm_watchdog(self) -> None:
+        if (now := time.monotonic()) > self._armed_at + _SLACK * self._seconds:
+            # This timer runs outside the interpreter, so holding the GIL cannot block it.
             faulthandler.dump_traceback_later((1 + _SLACK) * self._seconds, exit=True, file=2)
-            self._set_at = now
+            self._armed_at = now
 
-    def _guarded(self, env_index: int, work: Callable[..., None], *arguments: Any) -> None:
-        self._watch()
+    def _run_guarded(self, env_index: int, work: Callable[..., None], *arguments: Any) -> None:
+        """Call `work` under the watchdog, and mark the environment as broken if it raises."""
+        self._arm_watchdog()
         try:
             work(env_index, *arguments)
         except Exception as error:
@@ -118,31 +119,30 @@ class RestartableEnvs(EnvList):
 
     def step_env(self, env_index: int, action: Any, listener: Listener) -> None:
         if env_index not in self._broken:
-            self._guarded(env_index, super().step_env, action, listener)
-            self._failures[env_index] *= env_index in self._broken
+            self._run_guarded(env_index, super().step_env, action, listener)
+            if env_index not in self._broken:
+                self._failures[env_index] = 0
 
-    def _start(self, env_index: int, origin: ResetState | None, listener: Listener) -> None:
-        self._guarded(env_index, super()._start, origin, listener)
+    def _start(self, env_index: int, state: ResetState | None, listener: Listener) -> None:
+        self._run_guarded(env_index, super()._start, state, listener)
 
     def restart(self, listener: Listener) -> None:
         if self._broken:  # A server that is down needs time, not more attempts.
             self.rest()
-            failures = min(
-                max(self._failures[env_index] for env_index in self._broken), len(_PAUSES)
-            )
+            failures = min(max(self._failures[i] for i in self._broken), len(_PAUSES))
             time.sleep(min(_PAUSES[failures - 1], self._seconds))
         for env_index in sorted(self._broken):
             self._broken.remove(env_index)
-            self._guarded(env_index, self._renew, listener)
+            self._run_guarded(env_index, self._remake_and_reset, listener)
         super().restart(listener)
 
-    def _renew(self, env_index: int, listener: Listener) -> None:
+    def _remake_and_reset(self, env_index: int, listener: Listener) -> None:
         self._remake(env_index)
         self.reset_to(env_index, {"seed": self.next_seed + env_index}, listener)
 
     def _remake(self, env_index: int) -> None:
-        with contextlib.suppress(Exception):  # What has crashed may not close either.
+        with contextlib.suppress(Exception):  # A crashed environment may also fail to close.
             self._stacks[env_index].close()
-        self._made[env_index] = self._make(env_index)
-        self._maskers[env_index] = mask_function(self._made[env_index])
-        self._seeders[env_index] = Seeder(self._made[env_index])
+        self._copies[env_index] = self._make(env_index)
+        self._mask_fns[env_index] = mask_function(self._copies[env_index])
+        self._seeders[env_index] = Seeder(self._copies[env_index])

@@ -1,14 +1,13 @@
-"""Where an episode came from, as plain data: enough to start it again without pickling."""
+"""An episode's reset state as plain data, which is enough to restart it without pickling."""
 
 import json
 import random
 from collections.abc import Iterator
 from typing import Any
 
-import gymnasium
 import numpy as np
 
-from tropism.envs.wrappers import layers
+from tropism.envs.wrappers import Env, layers
 
 Generator = np.random.Generator | np.random.RandomState | random.Random
 
@@ -17,40 +16,40 @@ ResetState = dict[str, Any]
 the states of the `generators` if its reset had no seed."""
 
 
-def _generators(env: gymnasium.Env[Any, Any]) -> Iterator[tuple[str, Generator]]:
-    """`np_random`, and any other that the environment or a wrapper holds as an attribute."""
+def _generators(env: Env) -> Iterator[tuple[str, Generator]]:
+    """Yield every generator that is an attribute of the environment or a wrapper, with a name."""
     for depth, layer in enumerate(layers(env)):
         for name, value in vars(layer).items():
             if isinstance(value, Generator) and not isinstance(value, random.SystemRandom):
                 yield f"{depth}.{name}", value
 
 
-def generator_states(env: gymnasium.Env[Any, Any]) -> dict[str, Any]:
+def generator_states(env: Env) -> dict[str, Any]:
     states: dict[str, Any] = {}
-    for name, generator in _generators(env):
-        if isinstance(generator, random.Random):
-            states[name] = generator.getstate()
-        elif isinstance(generator, np.random.RandomState):
-            states[name] = generator.get_state(legacy=False)
+    for name, rng in _generators(env):
+        if isinstance(rng, random.Random):
+            states[name] = rng.getstate()
+        elif isinstance(rng, np.random.RandomState):
+            states[name] = rng.get_state(legacy=False)
         else:
-            states[name] = generator.bit_generator.state
+            states[name] = rng.bit_generator.state
     return states
 
 
-def as_json(origin: ResetState) -> ResetState:
-    return json.loads(json.dumps(origin, default=np.ndarray.tolist))
+def as_json(state: ResetState) -> ResetState:
+    return json.loads(json.dumps(state, default=np.ndarray.tolist))
 
 
-def set_generator_states(env: gymnasium.Env[Any, Any], states: dict[str, Any]) -> None:
-    """From the JSON form. One that no longer fits is left, and the replay will then differ."""
-    for name, generator in _generators(env):
+def set_generator_states(env: Env, states: dict[str, Any]) -> None:
+    """Restore the generators from JSON data. A state that does not fit is skipped."""
+    for name, rng in _generators(env):
         try:
-            if isinstance(generator, random.Random):
-                version, numbers, spare = states[name]
-                generator.setstate((version, tuple(numbers), spare))
-            elif isinstance(generator, np.random.RandomState):
-                generator.set_state(states[name])
+            if isinstance(rng, random.Random):
+                version, words, spare = states[name]
+                rng.setstate((version, tuple(words), spare))
+            elif isinstance(rng, np.random.RandomState):
+                rng.set_state(states[name])
             else:
-                generator.bit_generator.state = states[name]
+                rng.bit_generator.state = states[name]
         except (KeyError, TypeError, ValueError):
-            continue
+            continue  # The replayed episode will then differ.

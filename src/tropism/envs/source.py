@@ -16,33 +16,34 @@ from tropism.utils.errors import TropismError
 
 @dataclasses.dataclass(frozen=True)
 class EnvSource:
-    """Each `open` unpacks it anew, so an instance stands for copies of itself."""
+    """A pickled `env` argument. Each `open` unpickles it, so an instance yields new copies."""
 
     _packed: bytes
     _registry: dict[str, bytes] = dataclasses.field(compare=False)
-    """Every registration that can be sent, since a function may make any id."""
+    """Every registration that can be pickled, because a factory may make any id."""
 
     @classmethod
     def of(cls, source: Any, kwargs: Mapping[str, Any] | None) -> Self:
-        """An id may be registered in this process alone, so its registration goes along."""
+        """Pickle a source with its registration, because an id may be registered only here."""
         ids = [source] if isinstance(source, str) else []
-        known = {k: x for k, x in gymnasium.registry.items() if any(map(k.startswith, ids))}
+        specs = {k: v for k, v in gymnasium.registry.items() if any(map(k.startswith, ids))}
         registry = {}
         for name, spec in gymnasium.registry.items():
             with contextlib.suppress(TropismError):
                 registry[name] = pack(spec)
-        return cls(pack((source, dict(kwargs or {}), known)), registry)
+        return cls(pack((source, dict(kwargs or {}), specs)), registry)
 
     def unpacked(self) -> tuple[Any, dict[str, Any]]:
-        source, kwargs, known = unpack(self._packed)
-        gymnasium.registry.update(known)
+        """Unpickle the source and its arguments, and make its registrations available here."""
+        source, kwargs, specs = unpack(self._packed)
+        gymnasium.registry.update(specs)
         for name, spec in self._registry.items():
             REGISTERED_ELSEWHERE[name] = functools.partial(unpack, spec)
         return source, kwargs
 
     @contextlib.contextmanager
     def open(self) -> Iterator[HostEnvs | CompiledEnvs]:
-        """One environment, unless the source makes a vector of them."""
+        """Open one environment, or the vector of them that the source makes."""
         source, kwargs = self.unpacked()
         with contextlib.ExitStack() as stack:
             if isinstance(source, gymnasium.Env):

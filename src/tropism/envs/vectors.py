@@ -1,4 +1,4 @@
-"""Prepares the vector environments that users hand over, which step and reset by themselves."""
+"""Support for users' vector environments, which step and reset their sub-environments."""
 
 import contextlib
 import copy
@@ -22,6 +22,7 @@ from tropism.utils.errors import TropismError, TropismWarning
 
 @contextlib.contextmanager
 def open_vector(env: VectorEnv[Any, Any, Any]) -> Iterator[HostEnvs]:
+    """Check a vector environment, and adapt it to `HostEnvs` for the duration of the block."""
     inner: Any = env.unwrapped
     if not isinstance(inner, SyncVectorEnv):
         if isinstance(inner, AsyncVectorEnv) and inner.autoreset_mode is AutoresetMode.SAME_STEP:
@@ -29,14 +30,14 @@ def open_vector(env: VectorEnv[Any, Any, Any]) -> Iterator[HostEnvs]:
         yield VectorEnvs(env)
         return
     singles, reason = inner.envs, _conflict(inner.envs)
-    if type(env) is SyncVectorEnv:  # It adds only cost and dummy steps to its environments.
+    if type(env) is SyncVectorEnv:  # Bypassed, as it only adds overhead and dummy steps.
         if reason:
             warnings.warn(f"{reason}. Only the first is used.", TropismWarning, stacklevel=1)
         yield EnvList(singles[:1] if reason else singles)
         return
     if reason:
         raise TropismError(f"{reason}. Give each its own state, or use an AsyncVectorEnv.")
-    inner.envs = [_InsideVector(single) for single in singles]
+    inner.envs = [_SubEnvWrapper(single) for single in singles]
     try:
         yield VectorEnvs(env)
     finally:
@@ -50,8 +51,11 @@ def _conflict(singles: list[Env]) -> str | None:
 
 
 def _require_fresh_observations(vector: AsyncVectorEnv) -> None:
-    """Its processes reset before they send a final observation, and cannot be made to copy it."""
-    with contextlib.closing(vector.env_fns[0]()) as env:  # The vector made one here too.
+    """Refuse an environment whose reset overwrites the final observation.
+
+    In same-step mode the vector's processes reset before sending it, and cannot be made to copy it.
+    """
+    with contextlib.closing(vector.env_fns[0]()) as env:  # The vector also made one locally.
         overwritten = shared_state.reset_overwrites(env)
     if overwritten:
         raise TropismError(
@@ -61,51 +65,50 @@ def _require_fresh_observations(vector: AsyncVectorEnv) -> None:
         )
 
 
-class _InsideVector(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Seeds the resets that a vector makes, and gives it final observations that it can keep."""
+class _SubEnvWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """A sub-environment's wrapper, which seeds automatic resets and copies final observations."""
 
     def __init__(self, env: Env) -> None:
         super().__init__(env)
         self._seeder = Seeder(env)
         self._space = Space(env.observation_space)
-        self._origin: ResetState | None = None
+        self._reset_state: ResetState | None = None
         self._observation: Any = None
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, ...]:
-        if options or (seed is None and self._origin is None):
+        if options or (seed is None and self._reset_state is None):
             result = self.env.reset(seed=seed, options=options)
-        elif seed is None and self._origin is not None:
-            self._origin, result = self._seeder.follow(self._origin, replayable=False)
+        elif seed is None and self._reset_state is not None:
+            self._reset_state, result = self._seeder.start_next(self._reset_state, replayable=False)
         else:
-            self._origin = {"seed": seed}
-            result = self._seeder.start(self._origin)
+            self._reset_state = {"seed": seed}
+            result = self._seeder.start(self._reset_state)
         self._observation = result[0]
         return result
 
     def step(self, action: Any) -> tuple[Any, ...]:
-        observation, *outcome, info = require_result(self.env.step(action), "step", STEP)
-        if outcome[1] and not self._can_be_stacked(observation):
+        result = require_result(self.env.step(action), "step", STEP)
+        observation, reward, terminated, truncated, info = result
+        if terminated and not self._can_be_stacked(observation):
             observation = self._observation
-        if outcome[1] or outcome[2]:  # In same-step mode a reset follows at once.
-            observation, info = copy.deepcopy(observation), _copied(info)
+        if terminated or truncated:  # In same-step mode a reset follows at once.
+            observation, info = copy.deepcopy(observation), _copy_info(info)
         self._observation = observation
-        return observation, *outcome, info
+        return observation, reward, terminated, truncated, info
 
     def _can_be_stacked(self, observation: Any) -> bool:
         try:
-            parts = zip(
-                self._space.leaves, map(np.asarray, self._space.split(observation)), strict=True
-            )
+            parts = map(np.asarray, self._space.split(observation))
             return all(
                 x.shape == leaf.shape and np.can_cast(x.dtype, leaf.dtype, "same_kind")
-                for leaf, x in parts
+                for leaf, x in zip(self._space.leaves, parts, strict=True)
             )
         except (TropismError, ValueError):
             return False
 
 
-def _copied(info: Any, depth: int = 4) -> Any:
-    """An `info` may hold what cannot be copied, so only its dicts, lists and arrays are."""
+def _copy_info(info: Any, depth: int = 4) -> Any:
+    """Copy only the dicts, lists and arrays of an `info`. Other values may not be copyable."""
     if isinstance(info, dict) and depth:
-        return {key: _copied(value, depth - 1) for key, value in info.items()}
+        return {key: _copy_info(value, depth - 1) for key, value in info.items()}
     return info.copy() if isinstance(info, np.ndarray | list) else info

@@ -1,8 +1,8 @@
-"""Looks through an environment's wrappers, and refuses those that would give a wrong result."""
+"""Inspection of an environment's wrappers, and checks for those that would give wrong results."""
 
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium
@@ -13,19 +13,19 @@ from tropism.utils.errors import TropismError
 
 Env = gymnasium.Env[Any, Any]
 
-_STATISTICS = {
+_STATISTICS_ERRORS = {
     "obs_rms": "{} keeps running statistics of the observations, which no saved or exported policy "
     "would hold. Remove it: Tropism normalises observations by itself, inside the policy.",
     "return_rms": "{} rescales the rewards by running statistics, so returns, evaluations and the "
     "choice of the best policy would be in a unit that drifts. Remove it: Tropism scales rewards "
     "by itself, and reports them in your unit.",
 }
-"""By the attribute in which Gymnasium's wrappers, and those modelled on them, keep these."""
-_IN_GYMNASIUM = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
+"""Error messages, by the attribute in which Gymnasium's and similar wrappers keep statistics."""
+_GYMNASIUM_WRAPPERS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
 
 
 def layers(env: Any) -> Iterator[Any]:
-    """The wrappers of a single or a vector environment from the outside in, and then itself."""
+    """Yield an environment's wrappers from the outside in, and then the environment itself."""
     while isinstance(env, gymnasium.Wrapper | VectorWrapper):
         yield env
         env = env.env
@@ -33,7 +33,7 @@ def layers(env: Any) -> Iterator[Any]:
 
 
 def is_standard(env: Env) -> bool:
-    """Whether all of it is Gymnasium's or Tropism's code, which needs no trial."""
+    """Return whether every layer is Gymnasium's or Tropism's code, and so needs no trial."""
     modules = (type(layer).__module__ for layer in layers(env))
     return all(module.startswith(("gymnasium.", "tropism.envs.")) for module in modules)
 
@@ -42,22 +42,22 @@ def require_no_running_statistics(env: Env | VectorEnv[Any, Any, Any]) -> None:
     """Refuse a wrapper such as NormalizeObservation, unless its statistics are frozen."""
     for layer in layers(env):
         for name, value in vars(layer).items():
-            running = name in _STATISTICS or type(value).__name__ == "RunningMeanStd"
+            running = name in _STATISTICS_ERRORS or type(value).__name__ == "RunningMeanStd"
             if running and value is not None and getattr(layer, "update_running_mean", True):
                 kind = "return_rms" if re.search("ret|rew", name) else "obs_rms"
-                raise TropismError(_STATISTICS[kind].format(type(layer).__name__))
+                raise TropismError(_STATISTICS_ERRORS[kind].format(type(layer).__name__))
     inner: Any = env.unwrapped
     if isinstance(inner, SyncVectorEnv):
         for single in inner.envs:
             require_no_running_statistics(single)
     elif isinstance(inner, AsyncVectorEnv):
-        for name, wrapper in _IN_GYMNASIUM.items():
+        for name, wrapper in _GYMNASIUM_WRAPPERS.items():
             if any(inner.call("has_wrapper_attr", name)):
-                raise TropismError(_STATISTICS[name].format(wrapper))
+                raise TropismError(_STATISTICS_ERRORS[name].format(wrapper))
 
 
 def explain_old_interface(error: Exception) -> None:
-    """Raise a `TropismError` in the place of one that Gym's old interface has caused."""
+    """Raise a clearer `TropismError` if Gym's old interface caused the error."""
     text = str(error)
     if refused := re.search(r"(\w+)\.reset\(\) got an unexpected keyword.* '(seed|options)'", text):
         raise TropismError(
@@ -72,3 +72,12 @@ def explain_old_interface(error: Exception) -> None:
                     f"The {method} of {type(caller.unwrapped).__name__}, and of each wrapper "
                     f"around it, must return ({', '.join(fields)}): {text}."
                 ) from error
+
+
+def call_env(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Call an environment's method, explaining errors that Gym's old interface causes."""
+    try:
+        return method(*arguments, **keywords)
+    except (TypeError, ValueError) as error:
+        explain_old_interface(error)
+        raise

@@ -34,63 +34,63 @@ class CompiledEnv(Protocol):
     def action_space(self) -> gymnasium.Space[Any]: ...
 
     def reset(self, key: PRNGKeyArray) -> tuple[Any, Any, dict[str, Any]]:
-        """`(state, observation, info)` at the start of an episode."""
+        """Start an episode, and return `(state, observation, info)`."""
 
     def step(self, state: Any, action: Any, key: PRNGKeyArray) -> tuple[Any, ...]:
-        """`(state, observation, reward, terminated, truncated, info)`, without a reset."""
+        """Return `(state, observation, reward, terminated, truncated, info)`, without resetting."""
 
 
 def begin(env: CompiledEnv, key: PRNGKeyArray) -> tuple[Any, Any, Any]:
-    """`env.reset` as `(state, observation, mask)`."""
+    """Call `env.reset`, and return `(state, observation, mask)`."""
     state, observation, info = require_result(env.reset(key), "reset", ("state", *RESET))
-    return state, observation, _mask(env, state, observation, info)
+    return state, observation, _find_env_mask(env, state, observation, info)
 
 
 def advance(env: CompiledEnv, state: Any, action: Any, key: PRNGKeyArray) -> tuple[Any, ...]:
-    """`env.step` as `(state, observation, mask, reward, terminated, truncated, numbers)`."""
+    """Step, and return `(state, observation, mask, reward, terminated, truncated, scalars)`."""
     result = require_result(env.step(state, action, key), "step", ("state", *STEP))
-    after, observation, *outcome, info = result
-    mask = _mask(env, after, observation, info)
-    return after, observation, mask, *outcome, dict(info_scalars(info or {}))
+    next_state, observation, *outcome, info = result
+    mask = _find_env_mask(env, next_state, observation, info)
+    return next_state, observation, mask, *outcome, dict(info_scalars(info or {}))
 
 
 def cast_action(actions: ActionSpace, parts: list[Array]) -> Any:
-    """An action's leaves, nested, in their own dtypes or the nearest that JAX has."""
+    """Cast an action's leaves to their dtypes, or the nearest that JAX has, and nest them."""
     dtypes = [jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in actions.leaves]
     return actions.join(part.astype(dtype) for part, dtype in zip(parts, dtypes, strict=True))
 
 
-def _mask(env: CompiledEnv, state: Any, observation: Any, info: Any) -> Any:
-    ask = getattr(env, "action_masks", None)
-    return find_mask(observation, info, ask and functools.partial(ask, state))
+def _find_env_mask(env: CompiledEnv, state: Any, observation: Any, info: Any) -> Any:
+    mask_fn = getattr(env, "action_masks", None)
+    return find_mask(observation, info, mask_fn and functools.partial(mask_fn, state))
 
 
 def first_step(env: Partitioned, actions: ActionSpace) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The results of `begin`, and of `advance` from there. This runs all of its code."""
+    """Return the results of one reset and one step, which run all of the environment's code."""
     unpacked, key = env.unpack(), jax.random.key(0)
-    begun = begin(unpacked, key)
+    initial = begin(unpacked, key)
     action = cast_action(actions, [jnp.zeros(leaf.shape) for leaf in actions.leaves])
-    return begun, advance(unpacked, begun[0], action, key)
+    return initial, advance(unpacked, initial[0], action, key)
 
 
 def pack(env: CompiledEnv) -> Partitioned:
-    """The environment as an argument of compiled programs, identified by what it computes.
+    """Wrap an environment as an argument of compiled programs, keyed by what it computes.
 
-    So an equal environment compiles nothing, and one with another constant, however deep inside it,
-    meets no stale program.
+    An equal environment then reuses the compiled programs. One that differs in any constant,
+    however deeply nested, is compiled again.
     """
     constants.refresh(env)
     digest = hashlib.sha256()
     actions = ActionSpace(env.action_space)  # Before tracing: its bounds may be computed in JAX.
-    # A new function each time, or JAX would answer from its cache.
-    _digest(jax.make_jaxpr(lambda env: first_step(env, actions))(Partitioned(env)), digest)
+    # A new function each time, or JAX would reuse a cached trace.
+    _hash_jaxpr(jax.make_jaxpr(lambda env: first_step(env, actions))(Partitioned(env)), digest)
     return Partitioned(env, digest.hexdigest())
 
 
-def _digest(closed: Any, digest: Any) -> None:
-    """The text of a jaxpr leaves out the values of its constants."""
-    digest.update(str(closed).encode())
-    pending = [closed]
+def _hash_jaxpr(jaxpr: Any, digest: Any) -> None:
+    """Hash a jaxpr's text and the values of its constants, which the text leaves out."""
+    digest.update(str(jaxpr).encode())
+    pending = [jaxpr]
     while pending:
         item = pending.pop()
         values = list(getattr(item, "consts", ()))
@@ -98,9 +98,8 @@ def _digest(closed: Any, digest: Any) -> None:
             values += [atom.val for atom in equation.invars if hasattr(atom, "val")]
             pending += [x for x in jax.tree.leaves(equation.params) if hasattr(x, "eqns")]
         for value in values:
-            digest.update(
-                np.asarray(jax.random.key_data(value) if is_key(value) else value).tobytes()
-            )
+            data = jax.random.key_data(value) if is_key(value) else value
+            digest.update(np.asarray(data).tobytes())
 
 
 @jax.jit
@@ -128,20 +127,20 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        drawn = self.np_random.integers(2**32, dtype=np.uint32)
-        self._key, self._state, *seen = _reset(self._env, drawn)
-        return self._on_host(*seen)
+        jax_seed = self.np_random.integers(2**32, dtype=np.uint32)
+        self._key, self._state, *observed = _reset(self._env, jax_seed)
+        return self._to_numpy(*observed)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._actions.read(action)
         parts = [np.asarray(part) for part in self._actions.split(action)]
         action = cast_action(self._actions, parts)  # type: ignore[arg-type]
         self._key, self._state, *results = _step(self._env, self._state, action, self._key)
-        observation, info = self._on_host(*results[:2])
+        observation, info = self._to_numpy(*results[:2])
         reward, terminated, truncated = (np.asarray(result).item() for result in results[2:])
         return observation, reward, bool(terminated), bool(truncated), info
 
     @staticmethod
-    def _on_host(observation: Any, mask: Any) -> tuple[Any, dict[str, Any]]:
+    def _to_numpy(observation: Any, mask: Any) -> tuple[Any, dict[str, Any]]:
         observation, mask = jax.tree.map(np.array, (observation, mask))
         return observation, {} if mask is None else {MASK_KEY: mask}

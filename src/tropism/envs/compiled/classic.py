@@ -23,17 +23,17 @@ def _box(high: list[float], low: list[float] | None = None) -> spaces.Box:
     return spaces.Box(-top if low is None else np.array(low, np.float32), top)
 
 
-def _wrap(angle: Array) -> Array:
+def _wrap_angle(angle: Array) -> Array:
     return (angle + jnp.pi) % (2 * jnp.pi) - jnp.pi
 
 
 @dataclasses.dataclass(frozen=True)
 class _Classic:
-    """A uniform first state, deterministic motion, and a time limit."""
+    """A control problem with a uniform initial state, deterministic dynamics and a time limit."""
 
     observation_space: ClassVar[spaces.Box]
     action_space: ClassVar[spaces.Space[Any]]
-    _start: ClassVar[spaces.Box]
+    _initial_range: ClassVar[spaces.Box]
 
     max_episode_steps: int
 
@@ -42,12 +42,12 @@ class _Classic:
         object.__setattr__(self, "max_episode_steps", limit)
 
     def reset(self, key: PRNGKeyArray) -> tuple[State, Array, dict[str, Any]]:
-        box = self._start
+        box = self._initial_range
         physics = jax.random.uniform(key, box.low.shape, jnp.float32, box.low, box.high)
         return State(physics, jnp.zeros((), jnp.int32)), self._observe(physics), {}
 
     def step(self, state: State, action: Array, key: PRNGKeyArray) -> tuple[Any, ...]:
-        physics, reward, terminated = self._move(state.physics, action)
+        physics, reward, terminated = self._dynamics(state.physics, action)
         time = state.time + 1
         truncated = time >= self.max_episode_steps
         return State(physics, time), self._observe(physics), reward, terminated, truncated, {}
@@ -55,8 +55,8 @@ class _Classic:
     def _observe(self, physics: Array) -> Array:
         return physics
 
-    def _move(self, physics: Array, action: Array) -> tuple[Array, Any, Any]:
-        """The next physical state, the reward, and whether the episode has terminated."""
+    def _dynamics(self, physics: Array, action: Array) -> tuple[Array, Any, Any]:
+        """Return the next physical state, the reward, and whether the episode has terminated."""
         raise NotImplementedError
 
 
@@ -67,11 +67,11 @@ class CartPole(_Classic):
     _TRACK, _TILT = 2.4, math.radians(12)
     observation_space = _box([2 * _TRACK, np.inf, 2 * _TILT, np.inf])
     action_space = spaces.Discrete(2)
-    _start = _box([0.05] * 4)
+    _initial_range = _box([0.05] * 4)
 
     max_episode_steps: int = 500
 
-    def _move(self, physics: Array, action: Array) -> tuple[Array, Any, Any]:
+    def _dynamics(self, physics: Array, action: Array) -> tuple[Array, Any, Any]:
         gravity, pole_mass, total_mass, half_length, dt = 9.8, 0.1, 1.1, 0.5, 0.02
         _, speed, angle, spin = physics
         sin, cos = jnp.sin(angle), jnp.cos(angle)
@@ -88,18 +88,18 @@ class Pendulum(_Classic):
 
     observation_space = _box([1, 1, 8])
     action_space = _box([2])
-    _start = _box([math.pi, 1])
+    _initial_range = _box([math.pi, 1])
 
     max_episode_steps: int = 200
 
     def _observe(self, physics: Array) -> Array:
         return jnp.stack([jnp.cos(physics[0]), jnp.sin(physics[0]), physics[1]])
 
-    def _move(self, physics: Array, action: Array) -> tuple[Array, Any, Any]:
+    def _dynamics(self, physics: Array, action: Array) -> tuple[Array, Any, Any]:
         (angle, spin), torque, dt = physics, action[0].clip(-2, 2), 0.05
-        cost = _wrap(angle) ** 2 + 0.1 * spin**2 + 0.001 * torque**2
+        cost = _wrap_angle(angle) ** 2 + 0.1 * spin**2 + 0.001 * torque**2
         spin = (spin + dt * (15 * jnp.sin(angle) + 3 * torque)).clip(-8, 8)
-        return jnp.stack([_wrap(angle + dt * spin), spin]), -cost, False
+        return jnp.stack([_wrap_angle(angle + dt * spin), spin]), -cost, False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Acrobot(_Classic):
 
     observation_space = _box([1, 1, 1, 1, 4 * math.pi, 9 * math.pi])
     action_space = spaces.Discrete(3)
-    _start = _box([0.1] * 4)
+    _initial_range = _box([0.1] * 4)
 
     max_episode_steps: int = 500
 
@@ -116,21 +116,21 @@ class Acrobot(_Classic):
         circles = jnp.stack([jnp.cos(physics[:2]), jnp.sin(physics[:2])], 1)
         return jnp.concatenate([circles.reshape(4), physics[2:]])
 
-    def _move(self, physics: Array, action: Array) -> tuple[Array, Any, Any]:
+    def _dynamics(self, physics: Array, action: Array) -> tuple[Array, Any, Any]:
         dt, torque = 0.2, action - 1.0
-        k1 = self._rates(physics, torque)
-        k2 = self._rates(physics + dt / 2 * k1, torque)
-        k3 = self._rates(physics + dt / 2 * k2, torque)
-        k4 = self._rates(physics + dt * k3, torque)
+        k1 = self._derivatives(physics, torque)
+        k2 = self._derivatives(physics + dt / 2 * k1, torque)
+        k3 = self._derivatives(physics + dt / 2 * k2, torque)
+        k4 = self._derivatives(physics + dt * k3, torque)
         physics += dt / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
-        fastest = self.observation_space.high[4:]
-        physics = jnp.concatenate([_wrap(physics[:2]), physics[2:].clip(-fastest, fastest)])
+        limit = self.observation_space.high[4:]
+        physics = jnp.concatenate([_wrap_angle(physics[:2]), physics[2:].clip(-limit, limit)])
         reached = -jnp.cos(physics[0]) - jnp.cos(physics[0] + physics[1]) > 1
         return physics, jnp.where(reached, 0.0, -1.0), reached
 
     @staticmethod
-    def _rates(physics: Array, torque: Array) -> Array:
-        """The equations of motion for links of unit mass, length and inertia, centred halfway."""
+    def _derivatives(physics: Array, torque: Array) -> Array:
+        """Return d(physics)/dt for links of unit mass, length and inertia, with centred mass."""
         shoulder, elbow, shoulder_spin, elbow_spin = physics
         sin, cos = jnp.sin(elbow), jnp.cos(elbow)
         inertia, coupling, lower_inertia = 3.5 + cos, 1.25 + cos / 2, 1.25
@@ -149,11 +149,11 @@ class MountainCar(_Classic):
 
     observation_space = _box([0.6, 0.07], low=[-1.2, -0.07])
     action_space = spaces.Discrete(3)
-    _start = _box([-0.4, 0], low=[-0.6, 0])
+    _initial_range = _box([-0.4, 0], low=[-0.6, 0])
 
     max_episode_steps: int = 200
 
-    def _move(self, physics: Array, action: Array) -> tuple[Array, Any, Any]:
+    def _dynamics(self, physics: Array, action: Array) -> tuple[Array, Any, Any]:
         position, speed = physics
         speed = (speed + 0.001 * (action - 1) - 0.0025 * jnp.cos(3 * position)).clip(-0.07, 0.07)
         position = (position + speed).clip(-1.2, 0.6)

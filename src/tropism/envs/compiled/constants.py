@@ -1,7 +1,7 @@
-"""Makes JAX see the NumPy arrays of a compiled environment as they are now.
+"""Detection of in-place changes to the NumPy arrays of a compiled environment.
 
-JAX keeps its 32-bit copy of a 64-bit array for as long as any traced program uses it. It would go
-on using that copy after the array had been changed in place.
+JAX keeps its 32-bit copy of a 64-bit array for as long as any traced program uses it, and would
+continue to use that copy after the array had been changed in place.
 """
 
 import collections
@@ -16,13 +16,13 @@ import numpy as np
 
 from tropism.core.types import HostArray
 
-_MOST_OBJECTS = 20_000
+_MAX_OBJECTS = 20_000
 _LIBRARIES = ("builtins", "equinox", "flax", "gymnasium", "jax", "numpy", "tropism", "typing")
 
 
 def refresh(env: Any) -> None:
     """Drop JAX's traced programs if one holds an outdated copy of the environment's arrays."""
-    if any(map(_is_outdated, _wide_arrays(env))):
+    if any(map(_is_outdated, _find_64_bit_arrays(env))):
         jax.clear_caches()
         gc.collect()
 
@@ -32,10 +32,10 @@ def _is_outdated(array: HostArray) -> bool:
     return not all(np.array_equal(x, array.astype(x.dtype), equal_nan=True) for x in copies)
 
 
-def _wide_arrays(env: Any) -> Iterator[HostArray]:
-    """Those in its attributes, its classes, and the closures and globals of their functions."""
+def _find_64_bit_arrays(env: Any) -> Iterator[HostArray]:
+    """Yield the 64-bit arrays in an environment's attributes, classes, closures and globals."""
     pending, seen = collections.deque([env]), dict[int, Any]()
-    while pending and len(seen) < _MOST_OBJECTS:
+    while pending and len(seen) < _MAX_OBJECTS:
         item = pending.popleft()
         if id(item) in seen or isinstance(item, int | float | str | types.ModuleType):
             continue

@@ -1,4 +1,4 @@
-"""Runs gymnax's environments, of versions 0 and 1, without importing gymnax."""
+"""An adapter for the environments of gymnax 0 and 1, which does not import gymnax."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def is_gymnax(env: Any) -> bool:
 
 
 def from_gymnax(env: Any, params: Any = None) -> CompiledEnv:
-    """A gymnax environment as a compiled one: `from_gymnax(*gymnax.make("Breakout-MinAtar"))`."""
+    """Adapt a gymnax environment to Tropism: `from_gymnax(*gymnax.make("Breakout-MinAtar"))`."""
     if not hasattr(type(env), "step_env"):
         raise TropismError(
             f"{type(env).__name__} is not a bare gymnax environment. Pass one without wrappers: "
@@ -27,38 +27,39 @@ def from_gymnax(env: Any, params: Any = None) -> CompiledEnv:
 
 
 class _Gymnax(eqx.Module):
-    """Calls `step_env`, because `step` resets, and in version 0 drops the final observation."""
+    """A gymnax environment behind the `CompiledEnv` protocol."""
 
     env: Any
     params: Any
 
     @property
     def observation_space(self) -> gymnasium.Space[Any]:
-        return _convert(self.env.observation_space(self.params))
+        return _convert_space(self.env.observation_space(self.params))
 
     @property
     def action_space(self) -> gymnasium.Space[Any]:
-        return _convert(self.env.action_space(self.params))
+        return _convert_space(self.env.action_space(self.params))
 
     def reset(self, key: PRNGKeyArray) -> tuple[Any, Any, dict[str, Any]]:
         observation, state = self.env.reset_env(key, self.params)
         return state, observation, {}
 
     def step(self, state: Any, action: Any, key: PRNGKeyArray) -> tuple[Any, ...]:
+        # Not gymnax's `step`, which resets, and in version 0 drops the final observation.
         observation, after, reward, done, info = self.env.step_env(key, state, action, self.params)
         if hasattr(self.env, "is_truncated"):
             return after, observation, reward, done, self.env.is_truncated(after, self.params), info
-        # Version 0 folds the time limit into `done`. What remains under a later limit terminated.
+        # In version 0, `done` includes the time limit. Termination is `done` under a later limit.
         later = self.params.replace(max_steps_in_episode=self.params.max_steps_in_episode + 1)
         terminated = done & self.env.step_env(key, state, action, later)[3]
         return after, observation, reward, terminated, done & ~terminated, info
 
 
-def _convert(space: Any) -> gymnasium.Space[Any]:
+def _convert_space(space: Any) -> gymnasium.Space[Any]:
     if hasattr(space, "spaces"):
         if isinstance(space.spaces, dict):
-            return spaces.Dict({key: _convert(part) for key, part in space.spaces.items()})
-        return spaces.Tuple([_convert(part) for part in space.spaces])
+            return spaces.Dict({key: _convert_space(part) for key, part in space.spaces.items()})
+        return spaces.Tuple([_convert_space(part) for part in space.spaces])
     if hasattr(space, "n"):
         return spaces.Discrete(int(space.n))
     shape = tuple(int(n) for n in np.atleast_1d(space.shape))
