@@ -147,13 +147,13 @@ def a_pool_fits_the_free_resources_of_ray():
         names = "CUDA_VISIBLE_DEVICES", "XLA_PYTHON_CLIENT_PREALLOCATE"
         return [os.environ.get(name) for name in names]
 
-    with ray_engine._kept_private():
+    with ray_engine._loopback_only():
         ray.init("local", num_cpus=2, num_gpus=1, include_dashboard=False)
     try:
         assert results("ray", [variables] * 5, size=5) == (2, [[None, "false"]] * 5)
         assert results("ray", [variables] * 3, device="gpu") == (1, [["0", "false"]] * 3)
         with mock.patch.object(
-            ray_engine, "_free_places", return_value=3
+            ray_engine, "_free_capacity", return_value=3
         ):  # Another took the rest.
             assert results("ray", [variables] * 3, device="gpu") == (3, [["0", "false"]] * 3)
 

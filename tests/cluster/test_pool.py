@@ -38,12 +38,12 @@ class Process(Remote):
         self.placed = self.placed or self.room.acquire(timeout=seconds)
         return self.placed or self.ended
 
-    def _exchange(self, asked):
-        if self.ended or b"crash" in asked:
+    def _exchange(self, payload):
+        if self.ended or b"crash" in payload:
             raise ProcessLost("it ended")
         assert self.placed
         self.jobs += 1
-        return answer(WorkerContext(), asked)
+        return answer(WorkerContext(), payload)
 
     def end(self, grace=0.0):
         if self.placed and not self.ended:
@@ -59,7 +59,7 @@ def _quick(monkeypatch):
 def results(cluster, values):
     with pools.Pool(cluster, None) as pool:
         for value in values:
-            pool.submit(None, lambda home, x: x, value)
+            pool.submit(None, lambda context, x: x, value)
         return sorted(pool.next()[1].result() for _ in values)
 
 

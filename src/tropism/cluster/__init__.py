@@ -1,1 +1,1 @@
-"""Calls a function in another process: locally, on Ray or on Spark."""
+"""Function calls in other processes: local ones, or on Ray or Spark."""

@@ -1,4 +1,4 @@
-"""From what a user passes as `cluster` to an engine."""
+"""Creation of an engine from what a user passes as `cluster`."""
 
 import contextlib
 import re
@@ -17,7 +17,7 @@ _RAY = re.compile(r"ray|auto|ray://.+|[^/\s]+:\d+")
 
 
 def read_cluster(cluster: Any) -> str | None:
-    """None stands for processes on this machine."""
+    """Validate and normalise the `cluster` argument. Return None for local processes."""
     if cluster is None:
         return None
     text = str(cluster).strip()
@@ -40,13 +40,13 @@ def open_engine(cluster: str | None) -> contextlib.AbstractContextManager[Engine
     if cluster is None:
         return contextlib.nullcontext(Local())
     if is_spark(cluster):
-        return spark_engine.connected(None if cluster == "spark" else cluster)
-    return ray_engine.connected(None if cluster == "ray" else cluster)
+        return spark_engine.connect(None if cluster == "spark" else cluster)
+    return ray_engine.connect(None if cluster == "ray" else cluster)
 
 
 @contextlib.contextmanager
 def open_pool(cluster: str | None, size: int | None, device: str | None) -> Iterator[Pool]:
-    """If the jobs name a GPU as their device, each claims one."""
+    """Open a pool on a cluster. If `device` names a GPU, each job claims one."""
     gpus = int(str(device).lower().startswith(("gpu", "cuda")))
     with open_engine(cluster) as engine, Pool(engine, size, gpus=gpus) as pool:
         yield pool

@@ -1,7 +1,7 @@
-"""New processes on this machine, which take calls on their standard input.
+"""An engine of subprocesses on this machine, which receive calls on their standard input.
 
-`multiprocessing` would import the user's main script again in each, and could not carry the classes
-of a notebook. These start from nothing, and get their functions by value.
+`multiprocessing` would import the user's main script again in each, and could not send the classes
+of a notebook. These processes start as fresh interpreters, and receive their functions by value.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from typing import IO, Any
 from tropism.cluster.remote import SHARED_GPU, Engine, ProcessLost, Remote, WorkerContext, answer
 
 _ORPHAN_SECONDS = 30.0
-"""How long a process whose parent has gone may take to close."""
+"""How long a process may take to close after its parent has exited."""
 
 
 def _send(pipe: IO[bytes], data: bytes) -> None:
@@ -34,13 +34,13 @@ def _receive(pipe: IO[bytes]) -> bytes:
     return data
 
 
-def _signal_group(leader: int, *, gently: bool) -> None:
-    """A process, and where there are groups, those that its simulator has started."""
+def _signal_group(leader: int, *, graceful: bool) -> None:
+    """Signal a process and, where process groups exist, the children that its simulator started."""
     with contextlib.suppress(OSError):
         if sys.platform == "win32":
             os.kill(leader, signal.SIGTERM)
         else:
-            os.killpg(leader, signal.SIGTERM if gently else signal.SIGKILL)
+            os.killpg(leader, signal.SIGTERM if graceful else signal.SIGKILL)
 
 
 class Local(Engine):
@@ -72,13 +72,13 @@ class _Process(Remote):
         self._reaper.start()
 
     def _reap(self) -> None:
-        """A simulator's own children would otherwise stay, and might hold the pipe open."""
+        """Wait for the process, and kill its children, which might otherwise hold the pipe open."""
         self._status = self._process.wait()
-        _signal_group(self._process.pid, gently=False)
+        _signal_group(self._process.pid, graceful=False)
 
-    def _exchange(self, asked: bytes) -> bytes:
+    def _exchange(self, payload: bytes) -> bytes:
         try:
-            _send(self._process.stdin, asked)
+            _send(self._process.stdin, payload)
             return _receive(self._process.stdout)
         except (EOFError, OSError, ValueError):
             self.end(grace=1.0)
@@ -95,35 +95,35 @@ class _Process(Remote):
 
 
 def _listen(pipe: IO[bytes], calls: queue.SimpleQueue[bytes]) -> None:
-    """The pipe closes however the parent ends."""
+    """Queue incoming calls. Exit when the pipe closes, as it does however the parent ends."""
     with contextlib.suppress(EOFError):
         while True:
             calls.put(_receive(pipe))
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(_ORPHAN_SECONDS)
-    _signal_group(os.getpid(), gently=False)
+    _signal_group(os.getpid(), graceful=False)
 
 
-def _leave(number: int, frame: object) -> None:
+def _exit_on_signal(signum: int, frame: object) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    sys.exit(128 + number)
+    sys.exit(128 + signum)
 
 
 def _serve() -> None:
-    inward, outward = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # What a simulator prints goes to standard error.
     sys.stdout = sys.stderr
     calls = queue.SimpleQueue[bytes]()
-    signal.signal(signal.SIGTERM, _leave)
-    threading.Thread(target=_listen, args=[inward, calls], daemon=True).start()
+    signal.signal(signal.SIGTERM, _exit_on_signal)
+    threading.Thread(target=_listen, args=[requests, calls], daemon=True).start()
     try:
-        with contextlib.suppress(BrokenPipeError), WorkerContext() as home:
+        with contextlib.suppress(BrokenPipeError), WorkerContext() as context:
             while True:
-                _send(outward, answer(home, calls.get()))
+                _send(replies, answer(context, calls.get()))
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        _signal_group(os.getpid(), gently=True)
+        _signal_group(os.getpid(), graceful=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs whole jobs on an engine, several at a time."""
+"""A pool that runs jobs, such as complete training runs, in an engine's processes."""
 
 import queue
 import threading
@@ -11,29 +11,29 @@ from tropism.cluster.remote import PLACEMENT_SECONDS, Engine, ProcessLost, Remot
 from tropism.utils.errors import TropismError
 
 _ATTEMPTS = 3
-_JOBS_EACH = 20
-"""A process takes further jobs, for its compiled programs, but can hold only so many of those."""
+_JOBS_PER_PROCESS = 20
+"""A process is reused for its compiled programs, but can hold only a limited number of them."""
 _GRACE_SECONDS, _POLL_SECONDS = 30.0, 1.0
 
 
 def end_all(remotes: Iterable[Remote], grace: float) -> None:
-    """Side by side, so that the grace is waited out at most once."""
-    enders = [threading.Thread(target=remote.end, args=[grace]) for remote in remotes]
-    for ender in enders:
-        ender.start()
-    for ender in enders:
-        ender.join()
+    """End processes in parallel, so that the grace period passes at most once."""
+    threads = [threading.Thread(target=remote.end, args=[grace]) for remote in remotes]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
 
 
 class Pool:
-    """A job whose process is lost is started again. Leaving the pool ends those still running."""
+    """A pool of processes that retries a job whose process is lost. Exiting ends running jobs."""
 
     def __init__(self, engine: Engine, size: int | None, *, gpus: int = 0) -> None:
         self.size, self.running = engine.pool_size(size, gpus), 0
         self._engine, self._gpus, self.shares_files = engine, gpus, engine.shares_files
         self._threads = ThreadPoolExecutor(self.size)
         self._jobs: dict[Remote, int] = {}
-        """How many jobs each process has taken. One that waits to be placed has taken none."""
+        """The number of jobs each process has taken, which is 0 while it waits to be placed."""
         self._idle: list[Remote] = []
         self._lock, self._open = threading.Lock(), True
         self._finished = queue.SimpleQueue[tuple[Any, Any]]()
@@ -59,16 +59,16 @@ class Pool:
         self.running -= 1
         return label, future.result()
 
-    def _run(self, asked: bytes) -> Reply:
+    def _run(self, payload: bytes) -> Reply:
         for _ in range(_ATTEMPTS):
             remote = self._acquire()
             try:
-                reply = remote.call(asked)
+                reply = remote.call(payload)
             except ProcessLost as lost:
                 reason = str(lost)
                 self._retire(remote)
                 continue
-            if self._jobs[remote] == _JOBS_EACH:
+            if self._jobs[remote] == _JOBS_PER_PROCESS:
                 self._retire(remote)
             else:
                 with self._lock:
@@ -83,7 +83,7 @@ class Pool:
     def _acquire(self) -> Remote:
         """Return an idle process or a new one, whichever is ready first.
 
-        A cluster may place fewer than it seemed to have room for. The jobs then share those.
+        A cluster may place fewer processes than it reported room for. The jobs then share those.
         """
         with self._lock:
             if not self._open:
@@ -95,11 +95,11 @@ class Pool:
         waiting_since = time.monotonic()
         while not new.wait_until_placed(_POLL_SECONDS):
             with self._lock:
-                idle, others_run = self._take_idle(), any(self._jobs.values())
+                idle, others_running = self._take_idle(), any(self._jobs.values())
             if idle:
                 self._retire(new)
                 return idle
-            if others_run:
+            if others_running:
                 waiting_since = time.monotonic()
             elif time.monotonic() - waiting_since >= PLACEMENT_SECONDS:
                 raise TropismError(
@@ -111,7 +111,7 @@ class Pool:
         return new
 
     def _take_idle(self) -> Remote | None:
-        """The caller holds the lock."""
+        """Take an idle process for a job, if there is one. The caller must hold the lock."""
         if not self._idle:
             return None
         self._jobs[self._idle[-1]] += 1

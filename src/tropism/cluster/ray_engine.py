@@ -1,4 +1,4 @@
-"""Processes as Ray actors, which end with the process that made them."""
+"""An engine whose processes are Ray actors, which end with the process that made them."""
 
 import contextlib
 import os
@@ -8,14 +8,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from unittest import mock
 
-from tropism.cluster.remote import (
-    Engine,
-    ProcessLost,
-    Remote,
-    WorkerContext,
-    answer,
-    prepare_process,
-)
+from tropism.cluster import remote
+from tropism.cluster.remote import Engine, ProcessLost, Remote, WorkerContext
 from tropism.utils.credentials import redact, redacting_errors
 from tropism.utils.errors import TropismError
 from tropism.utils.optional import require_extra
@@ -25,10 +19,10 @@ _RELEASE_SECONDS = 10.0
 
 
 @contextlib.contextmanager
-def connected(address: str | None) -> Iterator[Engine]:
-    """With no address: the Ray that is connected, or that `RAY_ADDRESS` names, or a new local one.
+def connect(address: str | None) -> Iterator[Engine]:
+    """Connect to Ray. A connection or a local Ray that is started here is shut down on exit.
 
-    A connection that is made here ends here, and a local Ray with it.
+    Without an address, use the current connection, else `RAY_ADDRESS`, else a new local Ray.
     """
     require_extra("ray", "A Ray cluster", "ray")
     import ray
@@ -39,28 +33,28 @@ def connected(address: str | None) -> Iterator[Engine]:
                 f"Ray is connected already, so cluster={redact(address)!r} cannot apply. Pass "
                 "cluster='ray' to use that connection, or call ray.shutdown() first."
             )
-        yield _Ray()
+        yield _RayEngine()
         return
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     try:
-        with _kept_private() if address == "local" else redacting_errors([address]):
+        with _loopback_only() if address == "local" else redacting_errors([address]):
             options = {"include_dashboard": False} if address == "local" else {}
             ray.init(address, logging_level="WARNING", **options)  # type: ignore[arg-type]
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         ray.shutdown()
         raise TropismError(f"Cannot reach Ray at {redact(address)!r}: {error}") from error
     try:
-        yield _Ray()
+        yield _RayEngine()
     finally:
         ray.shutdown()
 
 
 @contextlib.contextmanager
-def _kept_private() -> Iterator[None]:
-    """A Ray that starts in this block listens on loopback alone, and contacts nobody.
+def _loopback_only() -> Iterator[None]:
+    """Make a Ray that starts in this block listen only on loopback, and contact no other host.
 
-    No public option does that. Left alone, Ray finds its own address by way of a public one, and
-    its API server asks the clouds' metadata services where it runs, even with statistics off.
+    No public option does that. By default, Ray finds its own address by routing to a public one,
+    and its API server queries cloud metadata services, even with usage statistics off.
     """
     variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     with (
@@ -73,57 +67,57 @@ def _kept_private() -> Iterator[None]:
 
 
 class TropismWorker:
-    """Ray shows this name in its process list and before each line that a simulator prints."""
+    """The actor class. Ray shows its name in the process list and before a simulator's output."""
 
     def __init__(self, variables: Mapping[str, str], path: list[str]) -> None:
-        prepare_process(variables, path)
-        self._home = WorkerContext()
+        remote.prepare_process(variables, path)
+        self._context = WorkerContext()
 
-    def answer(self, asked: bytes) -> bytes:
-        return answer(self._home, asked)
+    def answer(self, payload: bytes) -> bytes:
+        return remote.answer(self._context, payload)
 
     def close(self) -> None:
-        self._home.close()
+        self._context.close()
 
 
-def _free_places(gpus: int) -> int:
-    """Return for how many actors of one CPU and this many GPUs the cluster has room."""
+def _free_capacity(gpus: int) -> int:
+    """Return the number of actors, each with one CPU and `gpus` GPUs, that the cluster can add."""
     import ray
 
     deadline = time.monotonic() + _RELEASE_SECONDS
     while True:
         free = ray.available_resources()
-        cpus, cards = (int(free.get(kind, 0)) for kind in ("CPU", "GPU"))
-        if places := min(cpus, cards // gpus) if gpus else cpus:
-            return places
+        free_cpus, free_gpus = (int(free.get(kind, 0)) for kind in ("CPU", "GPU"))
+        if capacity := min(free_cpus, free_gpus // gpus) if gpus else free_cpus:
+            return capacity
         if time.monotonic() >= deadline:
             break
         time.sleep(0.2)
-    kind, total = "GPU" if cpus else "CPU", ray.cluster_resources()
+    kind, total = "GPU" if free_cpus else "CPU", ray.cluster_resources()
     raise TropismError(
         f"Ray cannot place a process: it has {total.get(kind, 0):g} {kind}s, and none is free. "
         f"End the work that holds them, or add a node with {kind}s."
     )
 
 
-class _Ray(Engine):
+class _RayEngine(Engine):
     def __init__(self) -> None:
         import ray
 
-        self._kind: Any = ray.remote(TropismWorker)
+        self._actor_class: Any = ray.remote(TropismWorker)
 
     @property
     def cores(self) -> int:
-        return _free_places(gpus=0)
+        return _free_capacity(gpus=0)
 
     def pool_size(self, wanted: int | None, gpus: int) -> int:
-        """An actor beyond the free resources would wait for ever, since idle ones keep theirs."""
-        places = _free_places(gpus)
-        return min(wanted or places, places)
+        # An actor beyond the free resources would wait for ever, because idle actors keep theirs.
+        capacity = _free_capacity(gpus)
+        return min(wanted or capacity, capacity)
 
     def start(self, variables: Mapping[str, str], *, cores: float, gpus: int = 0) -> Remote:
-        placed = self._kind.options(num_cpus=cores, num_gpus=gpus, scheduling_strategy="SPREAD")
-        return _Actor(placed.remote(dict(variables), list(map(str, sys.path))))
+        cls = self._actor_class.options(num_cpus=cores, num_gpus=gpus, scheduling_strategy="SPREAD")
+        return _Actor(cls.remote(dict(variables), list(map(str, sys.path))))
 
 
 class _Actor(Remote):
@@ -135,17 +129,15 @@ class _Actor(Remote):
 
         return bool(ray.wait([self._started], timeout=seconds)[0])
 
-    def _exchange(self, asked: bytes) -> bytes:
+    def _exchange(self, payload: bytes) -> bytes:
         import ray
 
         try:
-            return ray.get(self._actor.answer.remote(asked))
+            return ray.get(self._actor.answer.remote(payload))
         except ray.exceptions.RayError as error:
             self.end()
-            said = " ".join(
-                line.strip() for line in str(error).splitlines() if ": " not in line[:16]
-            )
-            raise ProcessLost(f"Ray reports: {said.rstrip('.')}") from None
+            lines = [line.strip() for line in str(error).splitlines() if ": " not in line[:16]]
+            raise ProcessLost(f"Ray reports: {' '.join(lines).rstrip('.')}") from None
 
     def end(self, grace: float = 0.0) -> None:
         import ray

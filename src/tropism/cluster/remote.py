@@ -1,6 +1,6 @@
-"""Calling a function in another process, in the same way on every engine.
+"""The interface for calling a function in another process, which is the same on every engine.
 
-Importing this module does not import JAX, so that a process can first say how JAX is to start.
+This module does not import JAX, so that a new process can configure JAX first.
 """
 
 import abc
@@ -15,28 +15,18 @@ from typing import Any, NamedTuple
 
 from tropism.utils.errors import TropismError, TropismWarning
 
-_UNSENDABLE = (
-    "The environment or the settings cannot be sent to another process: {}. Pass an id, or a "
-    "function that makes the environment and holds nothing that is open, such as a file, a socket "
-    "or a lock."
-)
-_UNLOADABLE = (
-    "Another process cannot load the environment or the settings: {}. Make their module importable "
-    "there. On a cluster, install it on every node, with the same Tropism as here."
-)
-
 SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-"""Several processes may use one GPU, so by default none claims its memory in advance."""
+"""Several processes may use one GPU, so by default none preallocates device memory."""
 PLACEMENT_SECONDS = 300.0
 """How long a cluster that runs none of Tropism's processes may take to start one."""
 
 
 class ProcessLost(Exception):
-    """The process has ended, or does not answer. The argument says what is known."""
+    """The process has ended or does not respond. The message gives the known cause."""
 
 
 class RemoteError(RuntimeError):
-    """The function raised something other than a `TropismError`. This holds its traceback."""
+    """A remote exception other than a `TropismError`. The message holds its traceback."""
 
 
 def last_line(traceback: str) -> str:
@@ -49,18 +39,29 @@ def pack(value: Any) -> bytes:
     try:
         return pickling.dumps(value)
     except (pickle.PicklingError, AttributeError, RuntimeError, TypeError, ValueError) as error:
-        raise TropismError(_UNSENDABLE.format(error)) from error
+        raise TropismError(
+            f"The environment or the settings cannot be sent to another process: {error}. Pass an "
+            "id, or a function that makes the environment and holds nothing that is open, such as "
+            "a file, a socket or a lock."
+        ) from error
 
 
 def unpack(data: bytes) -> Any:
     try:
         return pickle.loads(data)
     except Exception as error:
-        raise TropismError(_UNLOADABLE.format(f"{type(error).__name__}: {error}")) from error
+        raise TropismError(
+            "Another process cannot load the environment or the settings: "
+            f"{type(error).__name__}: {error}. Make their module importable there. On a cluster, "
+            "install it on every node, with the same Tropism as here."
+        ) from error
 
 
 class WorkerContext(contextlib.ExitStack):
-    """What a process keeps between calls, and closes at its end. Each function gets it first."""
+    """The objects that a process keeps between calls, and closes on exit.
+
+    Every remote function receives the context as its first argument.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -68,12 +69,14 @@ class WorkerContext(contextlib.ExitStack):
 
 
 class Reply(NamedTuple):
+    """The outcome of a remote call: its value or its exception, and the warnings it issued."""
+
     value: Any
     error: Exception | None
     warned: list[tuple[str, type[Warning]]]
 
     def result(self) -> Any:
-        """As if the function had run here."""
+        """Issue the call's warnings, and then return its value or raise its exception."""
         for message, category in self.warned:
             warnings.warn(message, category, stacklevel=1)
         if self.error is not None:
@@ -86,70 +89,76 @@ def request(function: Callable[..., Any], *arguments: Any) -> bytes:
 
 
 def sendable(error: Exception) -> Exception:
+    """Return a `TropismError` unchanged, and any other exception as a picklable `RemoteError`."""
     if isinstance(error, TropismError):
         return error
     lines = traceback.format_exception(error)
     return RemoteError(f"This happened in another process:\n\n{''.join(lines)}")
 
 
-def answer(home: WorkerContext, asked: bytes) -> bytes:
-    """The other process's side of a call. Only Tropism's own warnings are passed back."""
-    value, warned, show = None, list[tuple[str, type[Warning]]](), warnings.showwarning
+def answer(context: WorkerContext, payload: bytes) -> bytes:
+    """Run a request, and return the pickled `Reply`. Only Tropism's warnings are sent back."""
+    value, recorded, show = None, list[tuple[str, type[Warning]]](), warnings.showwarning
     error: Exception | None = None
 
-    def note(message: Any, category: type[Warning], *rest: Any) -> None:
+    def record_warning(message: Any, category: type[Warning], *rest: Any) -> None:
         if category is TropismWarning:
-            warned.append((str(message), category))
+            recorded.append((str(message), category))
         else:
             show(message, category, *rest)
 
-    warnings.showwarning = note  # type: ignore[assignment]
+    warnings.showwarning = record_warning  # type: ignore[assignment]
     try:
-        function, arguments = unpack(asked)
-        value = function(home, *arguments)
+        function, arguments = unpack(payload)
+        value = function(context, *arguments)
     except Exception as caught:
         error = sendable(caught)
     finally:
         warnings.showwarning = show
-    return pickle.dumps(Reply(value, error, warned))
+    return pickle.dumps(Reply(value, error, recorded))
 
 
 def prepare_process(variables: Mapping[str, str], path: list[str]) -> None:
-    """Set up a process that a cluster has started.
+    """Set the environment variables and the import path of a process that a cluster has started.
 
-    `path` has the caller's folders, which exist here too if this machine shares its files.
+    `path` is the caller's `sys.path`, whose folders exist here if the machines share their files.
     """
     os.environ.update({**SHARED_GPU, **os.environ, **variables})
     sys.path += [folder for folder in path if folder not in sys.path]
 
 
 class Remote(abc.ABC):
-    """One other process. One thread at a time may call it, and any thread may end it."""
+    """A handle to another process. One thread at a time may call it, and any thread may end it."""
 
-    def call(self, asked: bytes) -> Reply:
-        """Wait for the answer to a `request`, or raise `ProcessLost`."""
-        return pickle.loads(self._exchange(asked))
+    def call(self, payload: bytes) -> Reply:
+        """Send a `request` and wait for its reply, or raise `ProcessLost`."""
+        return pickle.loads(self._exchange(payload))
 
     def wait_until_placed(self, seconds: float) -> bool:
         """Wait at most this long, and return whether the engine has found room for the process."""
         return True
 
     @abc.abstractmethod
-    def _exchange(self, asked: bytes) -> bytes: ...
+    def _exchange(self, payload: bytes) -> bytes: ...
 
     @abc.abstractmethod
     def end(self, grace: float = 0.0) -> None:
-        """It has so many seconds to close its `WorkerContext`. A call in progress raises `ProcessLost`."""
+        """End the process, allowing it `grace` seconds to close its `WorkerContext`.
+
+        A call in progress raises `ProcessLost`.
+        """
 
 
 class Engine(abc.ABC):
+    """A source of processes: this machine, Ray or Spark."""
+
     shares_files = False
-    """Whether its processes are sure to see this one's files."""
+    """Whether the engine's processes are sure to see the files of this process."""
 
     @property
     @abc.abstractmethod
     def cores(self) -> int:
-        """How many processes it can keep busy. If it can place none, it raises a `TropismError`."""
+        """The number of processes that can run at once. Raises `TropismError` if that is none."""
 
     def pool_size(self, wanted: int | None, gpus: int) -> int:
         """Return how many jobs to run at a time, if each claims a core and this many GPUs."""
@@ -157,4 +166,4 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def start(self, variables: Mapping[str, str], *, cores: float, gpus: int = 0) -> Remote:
-        """A process with these environment variables, which claims this much of the engine."""
+        """Start a process with these environment variables, claiming these cores and GPUs."""

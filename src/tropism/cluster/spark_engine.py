@@ -1,4 +1,4 @@
-"""Calls as Spark jobs of one task each. No `WorkerContext` lasts from one call to the next."""
+"""An engine that runs each call as a Spark job of one task, with a new `WorkerContext`."""
 
 import contextlib
 import functools
@@ -9,29 +9,21 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from tropism.cluster.remote import (
-    PLACEMENT_SECONDS,
-    Engine,
-    ProcessLost,
-    Remote,
-    WorkerContext,
-    answer,
-    prepare_process,
-    request,
-)
+from tropism.cluster import remote
+from tropism.cluster.remote import PLACEMENT_SECONDS, Engine, ProcessLost, Remote, WorkerContext
 from tropism.utils.credentials import redact, redacting_errors
 from tropism.utils.errors import TropismError
 from tropism.utils.optional import require_extra
 
 _LOOPBACK = {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1"}
-_UNSEEN = {"spark.ui.enabled": "false", "spark.ui.showConsoleProgress": "false"}
+_NO_UI = {"spark.ui.enabled": "false", "spark.ui.showConsoleProgress": "false"}
 
 
 @contextlib.contextmanager
-def connected(master: str | None) -> Iterator[Engine]:
-    """With no master: the Spark that is running, or that of `spark-submit`, or a new local one.
+def connect(master: str | None) -> Iterator[Engine]:
+    """Connect to Spark. Only a context that is created here is configured or stopped.
 
-    Only a context that is made here is changed or stopped.
+    Without a master, use the running Spark, else that of `spark-submit`, else a new local one.
     """
     require_extra("spark", "A Spark cluster", "pyspark")
     from pyspark import SparkConf, SparkContext
@@ -49,7 +41,7 @@ def connected(master: str | None) -> Iterator[Engine]:
                 f"Spark is running already, so cluster={redact(master)!r} cannot apply. Pass "
                 "cluster='spark' to use that session, or stop it first."
             )
-        yield _Spark(running)
+        yield _SparkEngine(running)
         return
     if master is None and "PYSPARK_GATEWAY_PORT" not in os.environ:
         master = "local[*]"
@@ -58,20 +50,20 @@ def connected(master: str | None) -> Iterator[Engine]:
         with redacting_errors([master]):
             # Settings that Java is started with would apply to the user's later sessions too.
             SparkContext._ensure_initialized()
-            settings = SparkConf().setAll(list({**_LOOPBACK, **_UNSEEN}.items()) if local else [])
+            settings = SparkConf().setAll(list({**_LOOPBACK, **_NO_UI}.items()) if local else [])
             context = SparkContext(master, "Tropism", conf=settings)
-    except Exception as error:  # Java's come as a class of Py4J's, and a missing Java as another.
+    except Exception as error:  # Errors in Java and a missing Java raise unrelated classes.
         raise TropismError(f"Cannot start Spark, which needs Java 17 or later: {error}") from error
     with context:
         if local:
             context.pythonExec = sys.executable
-        yield _Spark(context)
+        yield _SparkEngine(context)
 
 
-def _task(variables: Mapping[str, str], path: list[str], asked: Any, _: object) -> bytes | None:
-    """Answer the broadcast call, or return None if Spark is trying a failed task again.
+def _task(variables: Mapping[str, str], path: list[str], payload: Any, _: object) -> bytes | None:
+    """Run the broadcast request, or return None if Spark is retrying a failed task.
 
-    The pool tries again itself, and Spark's tries would multiply with its own.
+    The pool has retries of its own, which Spark's retries would multiply.
     """
     from pyspark import TaskContext
 
@@ -80,16 +72,16 @@ def _task(variables: Mapping[str, str], path: list[str], asked: Any, _: object) 
         return None
     if gpus := task.resources().get("gpu"):  # Spark assigns them, but leaves all visible.
         variables = {"CUDA_VISIBLE_DEVICES": ",".join(gpus.addresses), **variables}
-    prepare_process(variables, path)
-    with WorkerContext() as home:
-        return answer(home, asked.value)
+    remote.prepare_process(variables, path)
+    with WorkerContext() as context:
+        return remote.answer(context, payload.value)
 
 
-def _nothing(home: WorkerContext) -> None:
-    """This call only shows that an executor takes tasks."""
+def _ping(context: WorkerContext) -> None:
+    """Do nothing, to check that an executor accepts tasks."""
 
 
-class _Spark(Engine):
+class _SparkEngine(Engine):
     def __init__(self, context: Any) -> None:
         self._context = context
 
@@ -98,11 +90,11 @@ class _Spark(Engine):
         return self._context.defaultParallelism
 
     def pool_size(self, wanted: int | None, gpus: int) -> int:
-        """Spark queues the jobs that it has no room for, for ever if it has no executor."""
+        # Spark queues jobs for ever if it has no executor, so check that it can run one.
         probe = self.start({}, cores=1)
         with ThreadPoolExecutor(1) as thread:
             try:
-                thread.submit(probe.call, request(_nothing)).result(PLACEMENT_SECONDS)
+                thread.submit(probe.call, remote.request(_ping)).result(PLACEMENT_SECONDS)
             except TimeoutError:
                 raise TropismError(
                     f"Spark has not run a task in {PLACEMENT_SECONDS:g} seconds. See that it has "
@@ -117,42 +109,42 @@ class _Spark(Engine):
         return super().pool_size(wanted, gpus)
 
     def start(self, variables: Mapping[str, str], *, cores: float, gpus: int = 0) -> Remote:
-        return _Jobs(self._context, variables)
+        return _JobGroup(self._context, variables)
 
 
-class _Jobs(Remote):
+class _JobGroup(Remote):
     def __init__(self, context: Any, variables: Mapping[str, str]) -> None:
         self._context, self._group = context, f"tropism-{secrets.token_hex(4)}"
         self._task = functools.partial(_task, dict(variables), list(map(str, sys.path)))
 
-    def _exchange(self, asked: bytes) -> bytes:
+    def _exchange(self, payload: bytes) -> bytes:
         from py4j.protocol import Py4JError
 
         try:
-            return self._run(asked)
+            return self._run(payload)
         except Py4JError as error:
             lines = [line for line in str(error).splitlines() if not line.startswith("\t")]
-            said = f"Spark reports: {' '.join(lines[1:4])}"
-            if "spark.driver.maxResultSize" in said:
+            report = f"Spark reports: {' '.join(lines[1:4])}"
+            if "spark.driver.maxResultSize" in report:
                 raise TropismError(
                     "A run is too large to come back. Raise spark.driver.maxResultSize in a "
-                    f"session of your own, or lower replay_capacity. {said}"
+                    f"session of your own, or lower replay_capacity. {report}"
                 ) from None
-            raise ProcessLost(said) from None
+            raise ProcessLost(report) from None
 
-    def _run(self, asked: bytes) -> bytes:
+    def _run(self, payload: bytes) -> bytes:
         # A task's own data may not exceed spark.rpc.message.maxSize, but a broadcast may.
-        shared = self._context.broadcast(asked)
+        broadcast = self._context.broadcast(payload)
         try:
             self._context.setJobGroup(self._group, "Tropism", interruptOnCancel=True)
-            job = self._context.parallelize([None], 1).map(functools.partial(self._task, shared))
-            answered = job.collect()[0]
+            job = self._context.parallelize([None], 1).map(functools.partial(self._task, broadcast))
+            reply = job.collect()[0]
         finally:
-            shared.destroy()
-        if answered is None:
+            broadcast.destroy()
+        if reply is None:
             raise ProcessLost("Spark reports that its task failed, and the executor's log says why")
-        return answered
+        return reply
 
     def end(self, grace: float = 0.0) -> None:
-        """A job that is still being broadcast is cancelled too. PySpark has no call for that."""
+        # This also cancels a job that is still being broadcast, which PySpark's API cannot do.
         self._context._jsc.sc().cancelJobGroupAndFutureJobs(self._group)
