@@ -17,11 +17,11 @@ from tropism.utils.errors import TropismError
 from tropism.utils.files import writing
 from tropism.utils.optional import require_extra
 
-_VERSIONED = re.compile(r"[-\w/]+-v\d+")
-_OURS = "tropism"
-"""The key in the metadata under which the environment is named."""
+_DATASET_ID = re.compile(r"[-\w/]+-v\d+")
+_METADATA_KEY = "tropism"
+"""The key in Minari's metadata that holds the environment's description."""
 _DATA, _NEXT, _PREVIOUS = "data", ".next", ".previous"
-"""The data set, the copy that is being written, and the data set while the two are swapped."""
+"""Folder names: the data set, the copy being written, and the data set during a swap."""
 
 
 def _require_minari(feature: str) -> None:
@@ -30,24 +30,24 @@ def _require_minari(feature: str) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Iterating gives Minari's episodes. Nothing that the files name is imported."""
+    """An iterable of the episodes in a Minari data set. Nothing that its files name is imported."""
 
     folder: Path
     observation_space: gymnasium.Space[Any]
     action_space: gymnasium.Space[Any]
     about: dict[str, Any]
-    """If Tropism recorded it, the environment as a run folder describes it."""
+    """The environment's description, as in a run folder, if Tropism recorded the data set."""
     _storage: Any
 
     @classmethod
     def open(cls, name: str | os.PathLike[str]) -> "Dataset":
-        """By its folder, or by its id in Minari's local store."""
+        """Open a data set by its folder, or by its id in Minari's local store."""
         _require_minari("Reading a data set")
         from minari.dataset.minari_storage import MinariStorage
         from minari.storage.datasets_root_dir import get_dataset_path
 
         folder = Path(name).expanduser()
-        if not folder.exists() and _VERSIONED.fullmatch(str(name)):
+        if not folder.exists() and _DATASET_ID.fullmatch(str(name)):
             folder = get_dataset_path(str(name))
         data = next((x for x in (folder / _DATA, folder / _PREVIOUS) if x.is_dir()), folder)
         if not (data / "metadata.json").is_file():
@@ -65,8 +65,8 @@ class Dataset:
                 )
             storage = MinariStorage.read(data)
             spaces = storage.observation_space, storage.action_space
-            about = migrations.upgrade("dataset", dict(metadata.get(_OURS, {})), folder)
-            return cls(folder, *spaces, about, storage)
+            saved = dict(metadata.get(_METADATA_KEY, {}))
+            return cls(folder, *spaces, migrations.upgrade("dataset", saved, folder), storage)
         except (AssertionError, ImportError, KeyError, OSError, TypeError, ValueError) as error:
             raise TropismError(f"Minari cannot open {folder}: {error!r}") from None
 
@@ -81,18 +81,18 @@ class Dataset:
 
 
 def open_episodes(episodes: Any) -> Any:
-    """The episodes themselves, or those of the data set that they name."""
+    """Open the data set if `episodes` is a path or an id, and otherwise return it unchanged."""
     return Dataset.open(episodes) if isinstance(episodes, str | os.PathLike) else episodes
 
 
 class Writer:
-    """Each episode is on disk once it has been added, whenever the process is killed.
+    """A writer of data sets. Every added episode survives, whenever the process is killed.
 
-    Minari changes its files in place, and a kill amid that ruins them. So there are two copies of
-    the data set. The one that is an episode behind is brought up to date, and the two are swapped.
+    Minari changes its files in place, so a kill during a write corrupts them. The writer therefore
+    keeps two copies. It updates the one that is an episode behind, and then swaps the two.
     """
 
-    def __init__(self, folder: Path, problem: Problem, about: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, problem: Problem, description: Mapping[str, Any]) -> None:
         _require_minari("Storing episodes")
         if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
             raise TropismError(f"{folder} is in use. Record into a new folder.")
@@ -100,12 +100,11 @@ class Writer:
             _require_plain_keys(space.tree, space.name)
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._problem, self._about = folder, problem, about
+        self._folder, self._problem, self._description = folder, problem, description
         self._storage: Any = None
-        self._behind: list[Any] = []
-        """The episodes that the copy lacks."""
+        self._pending: list[Any] = []  # The episodes that the spare copy lacks.
 
-    def _create(self) -> Any:
+    def _create_storage(self) -> Any:
         import minari
         from minari.dataset.minari_storage import MinariStorage
 
@@ -115,9 +114,9 @@ class Writer:
         name = re.sub(r"[^-\w]", "_", folder.name)
         storage.update_metadata(
             {
-                "dataset_id": name if _VERSIONED.fullmatch(name) else f"{name}-v0",
+                "dataset_id": name if _DATASET_ID.fullmatch(name) else f"{name}-v0",
                 "minari_version": minari.__version__,
-                _OURS: {"format": migrations.FORMAT, **self._about},
+                _METADATA_KEY: {"format": migrations.FORMAT, **self._description},
             }
         )
         return storage
@@ -127,43 +126,43 @@ class Writer:
 
         last = np.arange(len(episode["actions"])) == len(episode["actions"]) - 1
         buffer = EpisodeBuffer(
-            observations=_by_field(episode["observations"]),
-            actions=_by_field(episode["actions"]),
-            rewards=_by_field(episode["rewards"]),
-            terminations=_by_field(list(last & episode["terminated"])),
-            truncations=_by_field(list(last & (not episode["terminated"]))),
-            infos={MASK_KEY: _by_field(episode["masks"])} if "masks" in episode else {},
+            observations=_stack(episode["observations"]),
+            actions=_stack(episode["actions"]),
+            rewards=_stack(episode["rewards"]),
+            terminations=_stack(list(last & episode["terminated"])),
+            truncations=_stack(list(last & (not episode["terminated"]))),
+            infos={MASK_KEY: _stack(episode["masks"])} if "masks" in episode else {},
         )
         with writing(self._folder):
             if not (self._folder / _NEXT).exists():
-                self._storage = self._create()
-            self._storage.update_episodes([*self._behind, buffer])
+                self._storage = self._create_storage()
+            self._storage.update_episodes([*self._pending, buffer])
             self._swap()
-        self._behind = [buffer]
+        self._pending = [buffer]
 
     def _swap(self) -> None:
-        data, following, previous = (self._folder / x for x in (_DATA, _NEXT, _PREVIOUS))
-        for path in following.iterdir():
+        data, spare, previous = (self._folder / x for x in (_DATA, _NEXT, _PREVIOUS))
+        for path in spare.iterdir():
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
         if data.exists():
             data.rename(previous)
-        following.rename(data)
+        spare.rename(data)
         if previous.exists():
-            previous.rename(following)
+            previous.rename(spare)
 
     def close(self) -> None:
-        """Delete the copy."""
+        """Delete the spare copy."""
         shutil.rmtree(self._folder / _NEXT, ignore_errors=True)
 
 
-def _by_field(steps: list[Any]) -> Any:
-    """Values of one nested form, as that form with an array for each field."""
-    if isinstance(form := steps[0], dict):
-        return {key: _by_field([step[key] for step in steps]) for key in form}
-    if isinstance(form, tuple):
-        return tuple(_by_field(list(part)) for part in zip(*steps, strict=True))
-    return None if form is None else np.stack(steps)
+def _stack(steps: list[Any]) -> Any:
+    """Stack values of the same nested structure into one array for each field."""
+    if isinstance(first := steps[0], dict):
+        return {key: _stack([step[key] for step in steps]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(_stack(list(part)) for part in zip(*steps, strict=True))
+    return None if first is None else np.stack(steps)
 
 
 def _require_plain_keys(node: Node, name: str) -> None:

@@ -17,30 +17,30 @@ def _is_flat(node: Any) -> bool:
     return isinstance(node, Flat)
 
 
-def _expanded(tree: Any) -> Any:
+def _expand_flat(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.tree() if _is_flat(x) else x, tree, is_leaf=_is_flat)
 
 
 def name_arrays(tree: Any) -> dict[str, HostArray]:
-    leaves = jax.tree.leaves_with_path(_expanded(jax.device_get(tree)))
+    leaves = jax.tree.leaves_with_path(_expand_flat(jax.device_get(tree)))
     return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
 
 
 def fill(shapes: T, arrays: Mapping[str, HostArray]) -> T:
-    """A tree like `shapes`, made of the arrays by their names. Each must fit its place."""
+    """Build a pytree like `shapes` from named arrays, whose shapes and dtypes must match."""
     blank = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
-    wanted = name_arrays(blank)
-    for name in sorted(wanted.keys() | arrays.keys()):
+    expected = name_arrays(blank)
+    for name in sorted(expected.keys() | arrays.keys()):
         needs, has = (
             f"{x.dtype}{list(x.shape)}" if x is not None else "nothing"
-            for x in (wanted.get(name), arrays.get(name))
+            for x in (expected.get(name), arrays.get(name))
         )
         if needs != has:
             raise TropismError(
                 f"The settings need {needs} for {name}, but the file has {has}. "
                 "Pass the settings that the agent was trained with."
             )
-    filled = jax.tree.unflatten(jax.tree.structure(_expanded(blank)), map(arrays.get, wanted))
+    filled = jax.tree.unflatten(jax.tree.structure(_expand_flat(blank)), map(arrays.get, expected))
     return jax.tree.map(
-        lambda place, x: Flat.of(x, np) if _is_flat(place) else x, blank, filled, is_leaf=_is_flat
+        lambda node, x: Flat.of(x, np) if _is_flat(node) else x, blank, filled, is_leaf=_is_flat
     )

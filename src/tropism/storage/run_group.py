@@ -1,4 +1,4 @@
-"""The folder of `train_many`. It has one writer, and it holds all its runs or none."""
+"""The folder of `train_many`. It has one writer, and its runs are created atomically."""
 
 import contextlib
 import shutil
@@ -21,7 +21,7 @@ class RunGroup:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Take the right to write, and put in place any runs that a kill kept from it."""
+        """Hold the write lock, and finish moving any runs that a killed process left staged."""
         with self._run.locked():
             self._publish()
             yield
@@ -41,8 +41,8 @@ class RunGroup:
     def _publish(self) -> None:
         with writing(self._folder):
             for run in sorted(self._created.glob("*")):
-                if (place := self._folder / run.name).exists():  # The user's files in it stay.
-                    shutil.copytree(run, place, dirs_exist_ok=True)
+                if (target := self._folder / run.name).exists():  # The user's files in it stay.
+                    shutil.copytree(run, target, dirs_exist_ok=True)
                 else:
-                    run.rename(place)
+                    run.rename(target)
         shutil.rmtree(self._created, ignore_errors=True)

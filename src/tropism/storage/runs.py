@@ -1,4 +1,4 @@
-"""A run folder. docs/saving.md says what it holds."""
+"""A run folder: a description, metrics and checkpoints. docs/saving.md has the details."""
 
 import contextlib
 import json
@@ -17,16 +17,13 @@ from tropism.utils.errors import TropismError, TropismWarning
 from tropism.utils.files import write_atomically, writing
 
 _LIBRARIES = ("tropism", "jax", "equinox", "optax", "gymnasium", "numpy")
-
-KEPT_CHECKPOINTS = 3
-
-_ROW = b'{"steps": '
-"""Every row of metrics begins so."""
+_KEPT_CHECKPOINTS = 3
+_HEAD = b'{"steps": '  # Every row of metrics starts with this.
 
 
 class RunFolder:
     def __init__(self, folder: Path) -> None:
-        self._given = folder
+        self._path_as_given = folder
         self.folder = folder = folder.absolute()  # An environment may change the working folder.
         self.best = folder / "best.safetensors"
         self._description = folder / "run.json"
@@ -40,20 +37,21 @@ class RunFolder:
 
     @property
     def resume_command(self) -> str:
-        """It names again the environments that need an import, a cluster and any credential."""
-        words, withheld = ["tropism", "resume", str(self._given)], []
+        """The command that resumes the run, with the options that the user must give again."""
+        words, withheld = ["tropism", "resume", str(self._path_as_given)], []
         with contextlib.suppress(TropismError):
-            about = (self.inner or [self])[0].describe()
-            for option, env in [("--env", about.get("env")), ("--eval-env", about.get("eval_env"))]:
-                words += [option, env] if isinstance(env, str) and ":" in env else []
-            if (cluster := about.get("staffing", {}).get("cluster")) not in (None, "ray"):
+            description = (self.inner or [self])[0].describe()
+            for option, key in [("--env", "env"), ("--eval-env", "eval_env")]:
+                if isinstance(env := description.get(key), str) and ":" in env:
+                    words += [option, env]
+            if (cluster := description.get("staffing", {}).get("cluster")) not in (None, "ray"):
                 words += ["--cluster", str(cluster)]
-            withheld = [f"--env-arg {name}=..." for name in env_spec.withheld(about)]
+            withheld = [f"--env-arg {name}=..." for name in env_spec.withheld(description)]
         return " ".join([redact_command(words), *withheld])
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The right to write. The operating system takes it back from a process that dies."""
+        """Hold the write lock. The operating system releases it if the process dies."""
         import filelock
 
         lock = filelock.FileLock(self._lock, thread_local=False)
@@ -64,7 +62,7 @@ class RunFolder:
             except filelock.Timeout:
                 raise TropismError(
                     f"{self.folder} is being written by another process, or by an Agent that is "
-                    f"not closed. Choose another folder, or stop that one and go on with: "
+                    "not closed. Choose another folder, or stop that one and continue with: "
                     f"{self.resume_command}"
                 ) from None
         try:
@@ -74,39 +72,35 @@ class RunFolder:
 
     @property
     def trained(self) -> bool:
-        return any(path != self._checkpoint(0) for path in self.checkpoints())
+        return any(path != self._checkpoint_path(0) for path in self.checkpoints())
 
     @property
     def inner(self) -> list["RunFolder"]:
-        """If it is no run itself, the runs in it."""
-        return (
-            []
-            if self.exists
-            else [RunFolder(x.parent) for x in sorted(self._given.glob("*/run.json"))]
-        )
+        """The runs in the subfolders, unless this folder is a run itself."""
+        paths = [] if self.exists else sorted(self._path_as_given.glob("*/run.json"))
+        return [RunFolder(path.parent) for path in paths]
 
     @property
     def _hint(self) -> str:
-        return "".join(f" It holds runs, such as {run.folder.name}." for run in self.inner[:1])
+        return f" It holds runs, such as {runs[0].folder.name}." if (runs := self.inner) else ""
 
     def require_unused(self) -> None:
-        """A checkpoint of no steps alone is what a kill leaves while a run is being created."""
+        """Refuse a used folder. A lone checkpoint at step 0, left by a kill, does not count."""
         if self.exists or self._metrics.exists() or self.best.exists() or self.trained:
             raise TropismError(
-                f"{self.folder} already holds a run. Choose another folder, or go on with that "
-                f"run by tropism.resume, or: {self.resume_command}"
+                f"{self.folder} already holds a run. Choose another folder, or continue that "
+                f"run with tropism.resume, or: {self.resume_command}"
             )
 
     def write_description(self, description: Mapping[str, Any]) -> None:
-        """This makes the folder a run, so it comes after the first checkpoint."""
+        """Write `run.json`. That makes the folder a run, so call it after the first checkpoint."""
         text = json.dumps({"format": migrations.FORMAT, **description}, indent=2) + "\n"
         write_atomically(self._description, text.encode())
 
     def describe(self) -> dict[str, Any]:
         if not self.exists:
-            raise TropismError(
-                f"{self.folder} is not a run folder: it has no run.json.{self._hint}"
-            )
+            message = f"{self.folder} is not a run folder: it has no run.json."
+            raise TropismError(message + self._hint)
         try:
             description = json.loads(self._description.read_text(encoding="utf-8-sig"))
             migrations.upgrade("run", description, self._description)
@@ -115,7 +109,7 @@ class RunFolder:
         return dict(description)
 
     def remove(self) -> None:
-        """Of a run that failed before its first step, only what Tropism wrote."""
+        """Delete what Tropism wrote for a run that failed before its first step."""
         for path in (self._description, self._metrics, *self.checkpoints(), self._lock):
             path.unlink(missing_ok=True)
         for folder in (self._checkpoints, self.folder):
@@ -123,23 +117,23 @@ class RunFolder:
                 folder.rmdir()
 
     def files(self) -> dict[str, bytes]:
-        """All that it holds, for a machine that may not see this folder."""
-        found = [path for path in self.folder.rglob("[!.]*") if path.is_file()]
-        return {path.relative_to(self.folder).as_posix(): path.read_bytes() for path in found}
+        """Return each file's contents by relative path, for a machine that lacks this folder."""
+        paths = [path for path in self.folder.rglob("[!.]*") if path.is_file()]
+        return {path.relative_to(self.folder).as_posix(): path.read_bytes() for path in paths}
 
     def put_files(self, files: Mapping[str, bytes]) -> None:
-        """The inverse. Checkpoints come last, so that their rows are there before them."""
+        """Write the result of `files`. Checkpoints come last, so that their metrics are there."""
         for name in sorted(files, key=lambda name: (name.startswith("checkpoints/"), name)):
             write_atomically(self.folder / name, files[name])
 
-    def _lines(self) -> list[bytes]:
+    def _read_lines(self) -> list[bytes]:
         with contextlib.suppress(FileNotFoundError):
             return self._metrics.read_bytes().splitlines(keepends=True)
         return []
 
     def rows(self) -> list[dict[str, Any]]:
-        """The metrics so far. A line that is still being written, or is no row, is left out."""
-        return [row for row in map(_row, self._lines()) if row is not None]
+        """Read the rows of metrics, skipping lines that are incomplete or are not rows."""
+        return [row for row in map(_parse_row, self._read_lines()) if row is not None]
 
     def rewind_rows(self, steps: int, updates: int, count: int | None) -> list[dict[str, Any]]:
         """Remove the rows that came after a checkpoint of `count` rows, and return the others.
@@ -147,53 +141,53 @@ class RunFolder:
         Lines that the user has added stay where they are.
         """
         lines, rows = [], list[dict[str, Any]]()
-        for line in self._lines():
-            row = _row(line)
+        for line in self._read_lines():
+            row = _parse_row(line)
             if row is not None and isinstance(row.get("updates"), int):
                 counted = count is None or len(rows) < count
                 position = row["steps"], row["updates"]
                 if position > (steps, updates) or (position == (steps, updates) and not counted):
                     continue
                 rows.append(row)
-            elif row is None and not line.endswith(b"\n") and _ROW.startswith(line[: len(_ROW)]):
-                continue  # A kill cut this row off.
+            elif row is None and not line.endswith(b"\n") and _HEAD.startswith(line[: len(_HEAD)]):
+                continue  # The process was killed while writing this row.
             lines.append(line if line.endswith(b"\n") else line + b"\n")
         write_atomically(self._metrics, b"".join(lines))
         return rows
 
     def add_row(self, row: Mapping[str, Any]) -> None:
         with writing(self._metrics), self._metrics.open("ab") as file:
-            file.write(_line(row))
+            file.write(json.dumps(row, allow_nan=False).encode() + b"\n")
 
-    def _checkpoint(self, steps: int) -> Path:
+    def _checkpoint_path(self, steps: int) -> Path:
         return self._checkpoints / f"step-{steps:012d}.safetensors"
 
     def checkpoints(self) -> list[Path]:
-        """The newest first. Other files in their folder are the user's."""
+        """List the checkpoints, newest first, ignoring the user's other files in their folder."""
         return sorted(self._checkpoints.glob(f"step-{'[0-9]' * 12}.safetensors"), reverse=True)
 
     def add_checkpoint(
         self, steps: int, arrays: Mapping[str, Any], header: Mapping[str, Any]
     ) -> None:
-        """The metrics reach the disk first, and an old checkpoint goes only after the new is in."""
+        """Flush the metrics to disk, write a checkpoint, and only then delete old ones."""
         if self._metrics.exists():
             with writing(self._metrics), self._metrics.open("ab") as file:
                 os.fsync(file.fileno())
-        tensor_file.write_arrays(self._checkpoint(steps), arrays, header)
-        for old in self.checkpoints()[KEPT_CHECKPOINTS:]:
+        tensor_file.write_arrays(self._checkpoint_path(steps), arrays, header)
+        for old in self.checkpoints()[_KEPT_CHECKPOINTS:]:
             old.unlink()
 
     def read_newest(self) -> tuple[Path, dict[str, HostArray], dict[str, Any]]:
-        """The newest checkpoint that is whole."""
-        damaged: list[tensor_file.Damaged] = []
+        """Read the newest undamaged checkpoint, and return its path, arrays and header."""
+        damaged: list[tensor_file.DamagedFile] = []
         for path in self.checkpoints():
             try:
                 arrays, header = tensor_file.read_arrays(path)
-            except tensor_file.Damaged as error:
+            except tensor_file.DamagedFile as error:
                 damaged.append(error)
                 continue
             for skipped in damaged:
-                message = f"{skipped.path} is damaged, so {path.name} is used in its place."
+                message = f"{skipped.path} is damaged, so {path.name} is used instead."
                 warnings.warn(message, TropismWarning, stacklevel=2)
             return path, arrays, header
         if damaged:
@@ -203,12 +197,12 @@ class RunFolder:
         )
 
     def rewind(self, steps: int) -> None:
-        """Clear away what a kill left half written, and set later, damaged checkpoints aside."""
+        """Delete half-written files, and rename the checkpoints after `steps` as damaged."""
         for folder in (self.folder, self._checkpoints):
             for partial in folder.glob(".*.partial"):
                 partial.unlink()
         for path in self.checkpoints():
-            if path > self._checkpoint(steps):
+            if path > self._checkpoint_path(steps):
                 path.replace(path.with_suffix(".damaged"))
 
 
@@ -216,13 +210,9 @@ def versions() -> dict[str, str]:
     return {name: metadata.version(name) for name in _LIBRARIES}
 
 
-def _row(line: bytes) -> dict[str, Any] | None:
+def _parse_row(line: bytes) -> dict[str, Any] | None:
     with contextlib.suppress(ValueError, RecursionError):
         row = json.loads(line)
         if isinstance(row, dict) and isinstance(row.get("steps"), int | float):
             return row
     return None
-
-
-def _line(row: Mapping[str, Any]) -> bytes:
-    return json.dumps(row, allow_nan=False).encode() + b"\n"

@@ -16,7 +16,7 @@ from tropism.utils.errors import TropismError
 from tropism.utils.files import write_atomically
 
 
-class Damaged(TropismError):
+class DamagedFile(TropismError):
     def __init__(self, path: Path, cause: object) -> None:
         super().__init__(
             f"{path} is damaged, or is not a Tropism file ({cause}). Use another copy."
@@ -49,15 +49,15 @@ def read_arrays(
             header = json.loads(metadata["tropism"])
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
-        raise Damaged(path, error) from None
+        raise DamagedFile(path, error) from None
     except OSError as error:
         raise TropismError(f"Cannot read {path}: {error}") from error
     if metadata.get("sha256") != _checksum(metadata["tropism"], arrays):
-        raise Damaged(path, "its checksum is wrong")
-    if (found := header.get("kind", "agent")) != kind:
-        opener = "tropism.Model.load" if found == "model" else "tropism.load"
-        raise TropismError(f"{path} holds a saved {found}, and no {kind}. Open it with {opener}.")
-    # Only now, for the number of the format may itself have been damaged.
+        raise DamagedFile(path, "its checksum is wrong")
+    if (saved := header.get("kind", "agent")) != kind:
+        opener = "tropism.Model.load" if saved == "model" else "tropism.load"
+        raise TropismError(f"{path} holds a saved {saved}, and no {kind}. Open it with {opener}.")
+    # Upgrade only after the checksum, because the format number may itself be damaged.
     return arrays, migrations.upgrade(kind, header, path, arrays)
 
 

@@ -1,6 +1,6 @@
-"""The one chain of migrations, which brings whatever was saved up to the present format.
+"""The chain of migrations that converts anything saved to the current format.
 
-A reader calls `upgrade` and then knows the present format alone. docs/saving.md lists the formats.
+Readers call `upgrade`, and then handle only the current format. docs/saving.md lists the formats.
 """
 
 from collections.abc import Callable
@@ -14,34 +14,34 @@ from tropism.utils.errors import TropismError
 FORMAT = 2
 
 Kind = Literal["agent", "run", "study", "dataset", "model"]
-"""An agent or checkpoint, a `run.json`, a study's plan, a data set's description, or a `Model`."""
+"""An agent or checkpoint, a `run.json`, a study's config, a data set's description or a `Model`."""
 
 Migration = Callable[[dict[str, Any], dict[str, HostArray]], None]
-"""Changes a header and its arrays in place. Only an agent and a model have arrays."""
+"""A function that changes a header and its arrays in place. Only agents and models have arrays."""
 
 _CHAIN: dict[int, dict[Kind, list[Migration]]] = {
     1: {
         "agent": [v2_state.agent, v2_rollout.agent, v2_selection.agent],
-        "run": [v2_environment.run, v2_selection.run],
-        "study": [v2_environment.study],
-        "dataset": [v2_environment.dataset],
+        "run": [v2_environment.env_kwargs, v2_environment.run, v2_selection.run],
+        "study": [v2_environment.env_kwargs, v2_environment.study],
+        "dataset": [v2_environment.env_kwargs],
     },
 }
-"""By format, the migrations to the next one."""
+"""The migrations from each format to the next."""
 
 
 def upgrade(
     kind: Kind, header: dict[str, Any], path: Path, arrays: dict[str, HostArray] | None = None
 ) -> dict[str, Any]:
-    """Change the header and the arrays in place, and return the header. No file is written."""
+    """Convert a header and its arrays in place, and return the header. No file is written."""
     saved = header.get("format", 1)
     if saved > FORMAT:
         raise TropismError(
             f"{path} has format {saved}, and this version of Tropism reads up to {FORMAT}. "
             "Upgrade Tropism."
         )
-    for number in range(saved, FORMAT):
-        for migrate in _CHAIN[number].get(kind, ()):
+    for version in range(saved, FORMAT):
+        for migrate in _CHAIN[version].get(kind, ()):
             migrate(header, {} if arrays is None else arrays)
     header["format"] = FORMAT
     return header

@@ -14,10 +14,10 @@ from tropism.envs import env_spec
 from tropism.utils.credentials import redact
 
 _DEFAULTS = {"network.activation": "tanh", "network.layer_norm": "false", "huber": "10.0"}
-"""What format 1 gave for settings that were not stated, where today's default may differ."""
+"""Format 1's defaults for the settings whose current default may differ."""
 
 
-def _describe_again(header: dict[str, Any]) -> None:
+def env_kwargs(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
     saved = header.get("env_kwargs", {})
     try:
         header["env_kwargs"] = env_spec.encode(
@@ -28,19 +28,13 @@ def _describe_again(header: dict[str, Any]) -> None:
 
 
 def run(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
-    _describe_again(header)
     if cluster := header.get("staffing", {}).get("cluster"):
         header["staffing"]["cluster"] = redact(cluster)
 
 
 def study(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
-    """A study had only a label for its environment, which was an id or the name of code."""
-    _describe_again(header)
+    """Derive a study's `env` from its label, an id or a name, and list its default settings."""
     name = header["env_name"]
     header["env"] = None if re.fullmatch(r"[\w.<>]+", name) else name
     settings = dict(flattened(header["algorithm"]))
     header["left_at_default"] = [k for k, x in _DEFAULTS.items() if settings.get(k) == x]
-
-
-def dataset(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
-    _describe_again(header)

@@ -6,9 +6,9 @@ from tropism.core.types import HostArray
 
 
 def agent(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
-    """A run's best policy had only its score, and a distilled tree counted as untrained.
+    """Mark a distilled tree as trained, and turn a best policy's score into a reason.
 
-    A checkpoint had no candidates. It needs none, since `resume` then starts from the best policy.
+    Checkpoints had no candidates, and need none, because `resume` then starts from the best policy.
     """
     visited = any(name.endswith("/visits") and x.any() for name, x in arrays.items())
     if visited and not header.get("steps"):
@@ -19,6 +19,6 @@ def agent(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
 
 
 def run(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
-    """A user's own loop kept its first settings here, even if it went on with others."""
+    """Mark the settings of a user's own loop as unreliable: format 1 kept only its first ones."""
     if header.get("steps") is None and not header.keys() & {"distilled", "imitated"}:
         header["settings_apply"] = False
