@@ -1,4 +1,4 @@
-"""`appraise`: what an agent makes of one observation."""
+"""`appraise`: an agent's action, probabilities and values for one observation."""
 
 import dataclasses
 import warnings
@@ -25,18 +25,18 @@ _SAMPLES = 4096
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Appraisal:
-    """The dicts are by the name of an action's part, and hold the parts that they apply to."""
+    """The result of `appraise`. Each dict is keyed by the action parts to which it applies."""
 
     action: Any
-    """What the deterministic policy plays."""
+    """The action of the deterministic policy."""
     value: float | None
     """The expected discounted return, in your unit of reward. None if there is no critic."""
     probabilities: ByPart
-    """In the part's shape, with a last axis over its options. A bit's options are 0 and 1."""
+    """Each part's probabilities, in its shape plus an axis of options (0 and 1 if binary)."""
     q_values: ByPart
-    """Likewise: the value if only this element of `action` changed. NaN for an illegal option."""
+    """Each option's Q-value if only that element of `action` changed, or NaN if it is illegal."""
     std: ByPart
-    """For numbers, the spread of a stochastic policy, in your units."""
+    """The standard deviation of a stochastic policy's continuous actions, in your units."""
 
 
 def appraise(
@@ -47,28 +47,29 @@ def appraise(
     mask: Any = None,
     history: Iterable[Any] = (),
 ) -> Appraisal:
-    """Each action part's probabilities or Q-values for an observation, and its value.
+    """Return an observation's value, and each action part's probabilities or Q-values.
 
-    `info` and `mask` are as for `Agent.act`. An agent with a memory first sees `history`, the
-    earlier observations of the episode. Their number also tells how many steps are left, which
-    matters to the value if episodes have a fixed length and rewards have a large constant.
+    `info` and `mask` are as for `Agent.act`. A recurrent agent first processes `history`, the
+    earlier observations of the episode. Their number also gives the steps that remain, which
+    affects the value if episodes have a fixed length and rewards have a large constant.
     """
     learner = core_of(agent).selected
     problem, actor = learner.problem, learner.actor
-    readings = [read_observation(problem, earlier, None, None, None) for earlier in history]
-    readings.append(read_observation(problem, observation, info, mask, learner.masked))
-    length = 2 ** (len(readings) - 1).bit_length()  # So that few lengths are compiled.
-    rows: Any = zero_trajectory(problem, (length, 1), actor.backbone.carry_size, np)
-    for t, reading in enumerate(readings):
-        for field, value in zip(rows.observation.values(), reading.fields, strict=True):
+    observations = [read_observation(problem, earlier, None, None, None) for earlier in history]
+    observations.append(read_observation(problem, observation, info, mask, learner.masked))
+    length = 2 ** (len(observations) - 1).bit_length()  # So that few lengths are compiled.
+    trajectory: Any = zero_trajectory(problem, (length, 1), actor.backbone.carry_size, np)
+    for t, checked in enumerate(observations):
+        for field, value in zip(trajectory.observation.values(), checked.fields, strict=True):
             field[t, 0] = value
-        rows.mask[t, 0], rows.valid[t, 0] = True if reading.mask is None else reading.mask, True
+        trajectory.mask[t, 0] = True if checked.mask is None else checked.mask
+        trajectory.valid[t, 0] = True
 
     if (rewards := learner.rewards) is not None:
-        _warn_of_doubt(jax.device_get(rewards), len(readings) - 1)
+        _warn_if_values_mislead(jax.device_get(rewards), len(observations) - 1)
     state = split_buffers(learner.state)[1]
-    found = jax.device_get(_appraise(learner.schedule_table, state, rows, len(readings) - 1))
-    action, value, probabilities, q_values, samples = found
+    outputs = _appraise(learner.schedule_table, state, trajectory, len(observations) - 1)
+    action, value, probabilities, q_values, samples = jax.device_get(outputs)
     leaves = {leaf.name: leaf for leaf in problem.actions.leaves}
     spreads = zip(leaves.values(), problem.actions.to_user(samples, actor.scaled), strict=True)
     return Appraisal(
@@ -80,10 +81,10 @@ def appraise(
     )
 
 
-def _warn_of_doubt(rewards: RewardTransform, step: int) -> None:
+def _warn_if_values_mislead(rewards: RewardTransform, step: int) -> None:
     if rewards.offset and rewards.statistics.shortest and not step:
         message = (
-            f"Each step earns about {rewards.offset:.4g} whatever the action, and the values count "
+            f"Each step gives about {rewards.offset:.4g} whatever the action, and the values count "
             f"that for a whole episode. For a later step, give the earlier observations as history."
         )
         warnings.warn(message, TropismWarning, stacklevel=3)
@@ -98,17 +99,16 @@ def _warn_of_doubt(rewards: RewardTransform, step: int) -> None:
 
 @jax.jit
 def _appraise(
-    schedule_table: ScheduleTable, state: Any, rows: Trajectory, t: int
+    schedule_table: ScheduleTable, state: Any, trajectory: Trajectory, t: int
 ) -> tuple[Any, ...]:
     algorithm = schedule_table.at(0)
     actor = algorithm.policy(state)
-    policy = actor.distribution(rows)
-    values = algorithm.values(state, rows.replace(action=policy.mode()))
+    policy = actor.distribution(trajectory)
+    values = algorithm.values(state, trajectory.replace(action=policy.mode()))
     policy, values = jax.tree.map(lambda x: x[t, 0], (policy, values))
     samples = policy.mode()[None]
     if policy.noise_size:
-        noise = randomness.uniform(
-            jax.random.key(0, impl="threefry2x32"), (_SAMPLES, policy.noise_size)
-        )
+        key = jax.random.key(0, impl="threefry2x32")
+        noise = randomness.uniform(key, (_SAMPLES, policy.noise_size))
         samples = jax.vmap(policy.sample)(noise)
     return policy.mode(), values.value, policy.probabilities_by_leaf(), values.options, samples

@@ -1,4 +1,4 @@
-"""`check`: tries an environment with random actions, and says what training would meet."""
+"""`check`: run an environment with random actions, and report problems that affect training."""
 
 import copy
 import dataclasses
@@ -28,34 +28,31 @@ from tropism.policy.random_policy import random_policy
 from tropism.spaces.leaf import Leaf, format_numbers
 from tropism.spaces.masks import find_mask
 from tropism.spaces.space import Problem
-from tropism.spaces.validation import (
-    TimeStep,
-    locate_error,
-)
+from tropism.spaces.validation import TimeStep, locate_error
 from tropism.utils.credentials import redact
 from tropism.utils.errors import TropismError, TropismWarning
 from tropism.utils.parsing import read_count, read_number
 
-Opening = Callable[[int], AbstractContextManager[HostEnvs | CompiledEnvs]]
-"""Opens the environment anew, with this many copies if it can be copied."""
+EnvOpener = Callable[[int], AbstractContextManager[HostEnvs | CompiledEnvs]]
+"""Opens a new environment, with this many copies if it can be copied."""
 
 _OTHER_SEED = 10**6
-_MOST_SAMPLED = 512
-"""The values of a field with up to this many elements are kept, to look for codes among them."""
-_BLURRED = (
+_MAX_SAMPLED_SIZE = 512
+"""The size of the largest field whose values are stored, to search them for missing-value codes."""
+_IMPRECISE = (
     "varies by less than a hundred-thousandth of its size, which 32-bit floats hardly resolve."
 )
 
 
 @dataclasses.dataclass(repr=False)
 class Findings:
-    """What `check` found. Printing it gives the report."""
+    """The result of `check`. Printing it gives the report."""
 
     facts: list[str]
     warnings: list[str]
-    """What may slow learning down, or is probably not meant."""
+    """Problems that may slow learning, or are probably unintended."""
     errors: list[str]
-    """What would stop training."""
+    """Problems that would stop training."""
 
     def __repr__(self) -> str:
         issues = [f"Warning: {x}" for x in self.warnings] + [f"Error: {x}" for x in self.errors]
@@ -70,61 +67,60 @@ def check(
     env_kwargs: Mapping[str, Any] | None = None,
     missing: Mapping[str, float | None] | None = None,
 ) -> Findings:
-    """Play random legal actions for `steps`, or for `max_seconds` if that is less, and report.
+    """Take random legal actions for `steps`, or for `max_seconds` if that is less, and report.
 
     `env` and `env_kwargs` are as for `train`, and `missing` as for `Network`. Some of the steps are
-    then played again, to see whether they repeat. An exception in the environment passes through.
+    then repeated, to test reproducibility. An exception in the environment is not caught.
     """
     steps, seconds = read_count("steps", steps), read_number("max_seconds", max_seconds, 0)
-    opening = functools.partial(open_envs, env, None, kwargs=env_kwargs)
-    codes = Network(missing=missing or {}).missing
+    opener = functools.partial(open_envs, env, None, kwargs=env_kwargs)
+    missing_codes = Network(missing=missing or {}).missing
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TropismWarning)
-        found = _check(opening, steps, seconds, codes)
-    for warning in caught:
-        if warning.category is TropismWarning:
-            found.warnings.append(str(warning.message))
+        findings = _check(opener, steps, seconds, missing_codes)
+    for x in caught:
+        if x.category is TropismWarning:
+            findings.warnings.append(str(x.message))
         else:
-            warnings.showwarning(
-                warning.message, warning.category, warning.filename, warning.lineno
-            )
-    found.warnings = [redact(text, env_kwargs) for text in dict.fromkeys(found.warnings)]
-    found.errors = [redact(text, env_kwargs) for text in found.errors]
-    return found
+            warnings.showwarning(x.message, x.category, x.filename, x.lineno)
+    findings.warnings = [redact(text, env_kwargs) for text in dict.fromkeys(findings.warnings)]
+    findings.errors = [redact(text, env_kwargs) for text in findings.errors]
+    return findings
 
 
 def _check(
-    opening: Opening, steps: int, seconds: float | None, missing: Mapping[str, float | None]
+    opener: EnvOpener, steps: int, seconds: float | None, missing: Mapping[str, float | None]
 ) -> Findings:
-    with opening(1) as opened:
+    with opener(1) as opened:
         envs = on_host(opened)
         try:
             problem = Problem.of(envs, missing=missing)
         except TropismError as error:
             return Findings([], [], [str(error)])
         leaves = (*problem.observations.leaves, *problem.actions.leaves)
-        found = Findings(["Spaces", *(f"  {x.name}: {describe_leaf(x)}" for x in leaves)], [], [])
+        facts = ["Spaces", *(f"  {x.name}: {describe_leaf(x)}" for x in leaves)]
+        findings = Findings(facts, [], [])
         if isinstance(envs, EnvList):
             envs.keep_reset_states = True
-        trial = _Trial(problem, envs)
+        rollout = _RandomRollout(problem, envs)
         try:
-            trial.play(steps, np.inf if seconds is None else seconds)
+            rollout.run(steps, np.inf if seconds is None else seconds)
         except TropismError as error:
-            found.errors.append(_with_advice_on_missing(str(error)))
-        _report_values(trial, found)
-        _report_episodes(trial, found, compiled=isinstance(opened, CompiledEnvs))
+            findings.errors.append(_with_advice_on_missing(str(error)))
+        _report_values(rollout, findings)
+        _report_episodes(rollout, findings, compiled=isinstance(opened, CompiledEnvs))
         try:
             refuse_running_statistics(envs)
         except TropismError as error:
-            found.errors.append(str(error))
-    if not found.errors:
-        _report_seeding(trial, opening, found)
+            findings.errors.append(str(error))
+    if not findings.errors:
+        _report_seeding(rollout, opener, findings)
         if envs.repeatable:
-            with opening(2) as two:  # It warns if they cannot run side by side.
-                apart = on_host(two).repeatable
-            found.facts.append(f"Copies can run in one process: {'yes' if apart else 'no'}")
-    found.facts.append(f"Algorithms that fit: {', '.join(_fitting(problem))}")
-    return found
+            with opener(2) as two:  # Opening warns if the copies share state.
+                answer = "yes" if on_host(two).repeatable else "no"
+            findings.facts.append(f"Copies can run in one process: {answer}")
+    findings.facts.append(f"Algorithms that fit: {', '.join(_compatible_algorithms(problem))}")
+    return findings
 
 
 def _with_advice_on_missing(error: str) -> str:
@@ -133,249 +129,252 @@ def _with_advice_on_missing(error: str) -> str:
     return error
 
 
-class _Trial:
-    """Plays at random, and takes notes."""
+class _RandomRollout:
+    """Takes random legal actions, and records what the environments return."""
 
     def __init__(self, problem: Problem, envs: HostEnvs) -> None:
         self.problem, self.envs = problem, envs
-        # Its seed is none of the lanes', with which it would share a stream.
+        # This seed differs from every environment's, so that they share no random stream.
         self._policy = random_policy(Discrete(1), envs.action_space, seed=envs.size)
         self._actions: list[Any] = [None] * envs.size
-        self._earned, self._ages = [0.0] * envs.size, [0] * envs.size
-        self._kept: dict[tuple[int, str], tuple[HostArray, HostArray]] = {}
-        self.seconds, self.rounds = 0.0, 0
+        self._episode_returns, self._episode_lengths = [0.0] * envs.size, [0] * envs.size
+        self._last_arrays: dict[tuple[int, str], tuple[HostArray, HostArray]] = {}
+        self.seconds, self.iterations = 0.0, 0
         self.masked: set[str] = set()
         self.mask_source = ""
         self.ranges: dict[str, tuple[HostArray, HostArray]] = {}
         self.samples: dict[str, list[HostArray]] = {}
         self._fields: list[list[HostArray]] = [[] for _ in range(envs.size)]
-        self.outside, self.reused, self.retyped = Counter[str](), set[str](), dict[str, str]()
+        self.out_of_bounds, self.reused = Counter[str](), set[str]()
+        self.wrong_dtypes: dict[str, str] = {}
         self.rewards: list[float] = []
         self.episodes: list[tuple[float, int, bool]] = []
-        """Each one's return, length, and whether it terminated."""
+        """Each episode's return, length, and whether it terminated."""
         self.digests: list[bytes] = []
-        """Of each thing that the first lane has shown."""
-        self.episode: list[Any] = []
-        """The first lane's actions since its last reset."""
+        """A hash of each of the first environment's time steps."""
+        self.episode_actions: list[Any] = []
+        """The first environment's actions since its last reset."""
 
-    def play(self, steps: int, seconds: float, seed: int = 0) -> None:
+    def run(self, steps: int, seconds: float, seed: int = 0) -> None:
         deadline = time.monotonic() + seconds
         self.envs.reset(seed, self)
-        while len(self.rewards) < steps and (time.monotonic() < deadline or not self.rounds):
+        while len(self.rewards) < steps and (time.monotonic() < deadline or not self.iterations):
             self.seconds -= time.perf_counter()
             try:
                 self.envs.restart(self)
-                self.episode.append(copy.deepcopy(self._actions[0]))
+                self.episode_actions.append(copy.deepcopy(self._actions[0]))
                 self.envs.step(self._actions, self)
             finally:
                 self.seconds += time.perf_counter()
-            self.rounds += 1
+            self.iterations += 1
 
     def started(self, env_index: int, step: TimeStep) -> None:
-        self._earned[env_index], self._ages[env_index] = 0.0, 0
-        self.episode = self.episode if env_index else []
-        self._see(env_index, step)
+        self._episode_returns[env_index], self._episode_lengths[env_index] = 0.0, 0
+        self.episode_actions = self.episode_actions if env_index else []
+        self._record_step(env_index, step)
 
     def stepped(self, env_index: int, step: TimeStep) -> None:
-        self._ages[env_index] += 1
-        self._see(env_index, step)
+        self._episode_lengths[env_index] += 1
+        self._record_step(env_index, step)
 
-    def _see(self, env_index: int, step: TimeStep) -> None:
-        began, observation, info = time.perf_counter(), step.observation, step.info
+    def _record_step(self, env_index: int, step: TimeStep) -> None:
+        start_time, observation, info = time.perf_counter(), step.observation, step.info
         try:
             done = step.check()
-            reading = step.read(self.problem, self.masked, self._fields[env_index])
+            checked = step.read(self.problem, self.masked, self._fields[env_index])
         except TropismError as error:
-            raise locate_error(error, env_index, self._ages[env_index]) from None
-        if reading.masked and not self.masked:
+            raise locate_error(error, env_index, self._episode_lengths[env_index]) from None
+        if checked.masked and not self.masked:
             places = {"the observation": (observation, None), "info": (None, info)}
             sources = [name for name, place in places.items() if find_mask(*place) is not None]
             self.mask_source = sources[0] if sources else "action_masks()"
-        self.masked.update(reading.masked)
-        self._fields[env_index] = [np.array(x) for x in reading.fields]
+        self.masked.update(checked.masked)
+        self._fields[env_index] = [np.array(x) for x in checked.fields]
         if not step.terminated:  # That observation is never read, and may be anything.
-            self._note_fields(env_index, observation)
+            self._record_fields(env_index, observation)
         if not env_index:
-            shown = b"".join(np.asarray(x).tobytes() for x in (*reading.fields, step.reward, done))
-            self.digests.append(hashlib.sha256(shown).digest())
-        if self._ages[env_index]:
+            data = b"".join(np.asarray(x).tobytes() for x in (*checked.fields, step.reward, done))
+            self.digests.append(hashlib.sha256(data).digest())
+        if self._episode_lengths[env_index]:
             self.rewards.append(step.reward)
-            self._earned[env_index] += step.reward
+            self._episode_returns[env_index] += step.reward
         if done:
-            self.episodes.append((self._earned[env_index], self._ages[env_index], step.terminated))
+            total, length = self._episode_returns[env_index], self._episode_lengths[env_index]
+            self.episodes.append((total, length, step.terminated))
         else:
             mask = find_mask(observation, info) if step.mask is None else step.mask
             self._actions[env_index] = self._policy(0, mask=mask)
-        self.seconds -= time.perf_counter() - began
+        self.seconds -= time.perf_counter() - start_time
 
-    def _note_fields(self, env_index: int, observation: Any) -> None:
+    def _record_fields(self, env_index: int, observation: Any) -> None:
         space = self.problem.observations
-        for leaf, given in zip(space.leaves, space.split(observation), strict=True):
-            value = np.array(given, np.float64).reshape(leaf.shape)
+        for leaf, raw in zip(space.leaves, space.split(observation), strict=True):
+            value = np.array(raw, np.float64).reshape(leaf.shape)
             if leaf.missing is not None:
                 value = np.where(leaf.is_missing(value), np.nan, value)
             low, high = self.ranges.get(leaf.name, (value, value))
             self.ranges[leaf.name] = np.fmin(low, value), np.fmax(high, value)
             if box := space.boxes.get(leaf.name):
-                self.outside[leaf.name] += bool(field_checks.outside(box, value).any())
-                if leaf.size <= _MOST_SAMPLED:
+                self.out_of_bounds[leaf.name] += bool(field_checks.out_of_bounds(box, value).any())
+                if leaf.size <= _MAX_SAMPLED_SIZE:
                     self.samples.setdefault(leaf.name, []).append(value)
-            if isinstance(given, np.ndarray):
-                earlier, copied = self._kept.get((env_index, leaf.name), (given, given))
+            if isinstance(raw, np.ndarray):
+                earlier, copied = self._last_arrays.get((env_index, leaf.name), (raw, raw))
                 if earlier.tobytes() != copied.tobytes():
                     self.reused.add(leaf.name)
-                self._kept[env_index, leaf.name] = given, given.copy()
-                if box and given.dtype != leaf.dtype:
-                    self.retyped[leaf.name] = f"{given.dtype}, not {leaf.dtype}"
+                self._last_arrays[env_index, leaf.name] = raw, raw.copy()
+                if box and raw.dtype != leaf.dtype:
+                    self.wrong_dtypes[leaf.name] = f"{raw.dtype}, not {leaf.dtype}"
 
 
-def _report_values(trial: _Trial, found: Findings) -> None:
-    parts = ", ".join(sorted(trial.masked))
-    found.facts.append(f"Masks: {parts}, from {trial.mask_source}" if parts else "Masks: none")
-    found.facts.append(f"Seen in {len(trial.rewards):,} steps")
-    ranges = dict(trial.ranges)
-    if trial.rewards:
-        ranges["reward"] = np.min(trial.rewards), np.max(trial.rewards)
+def _report_values(rollout: _RandomRollout, findings: Findings) -> None:
+    parts = ", ".join(sorted(rollout.masked))
+    findings.facts.append(f"Masks: {parts}, from {rollout.mask_source}" if parts else "Masks: none")
+    findings.facts.append(f"Seen in {len(rollout.rewards):,} steps")
+    ranges = dict(rollout.ranges)
+    if rollout.rewards:
+        ranges["reward"] = np.min(rollout.rewards), np.max(rollout.rewards)
     for name, (low, high) in ranges.items():
         notes = [f"from {format_numbers(low)} to {format_numbers(high)}"]
-        if name in trial.retyped:
-            notes.append(f"given as {trial.retyped[name]}, and converted")
-        if name in trial.reused:
+        if name in rollout.wrong_dtypes:
+            notes.append(f"given as {rollout.wrong_dtypes[name]}, and converted")
+        if name in rollout.reused:
             notes.append("in a reused buffer, which Tropism copies")
-        found.facts.append(f"  {name}: {'; '.join(notes)}")
-    for leaf in trial.problem.observations.leaves:
+        findings.facts.append(f"  {name}: {'; '.join(notes)}")
+    for leaf in rollout.problem.observations.leaves:
         if leaf.name in ranges:
-            found.warnings += _about_a_field(trial, leaf, complete=not found.errors)
-    if trial.rewards and _blurred(*ranges["reward"]):
-        found.warnings.append(f"reward {_BLURRED} Subtract a typical value in the environment.")
+            findings.warnings += _field_warnings(rollout, leaf, complete=not findings.errors)
+    if rollout.rewards and _lacks_precision(*ranges["reward"]):
+        findings.warnings += [f"reward {_IMPRECISE} Subtract a typical value in the environment."]
 
 
-def _blurred(low: HostArray, high: HostArray) -> HostArray:
+def _lacks_precision(low: HostArray, high: HostArray) -> HostArray:
     return np.asarray((high > low) & (high - low < 1e-5 * np.abs(high)))
 
 
-def _about_a_field(trial: _Trial, leaf: Leaf, *, complete: bool) -> Iterator[str]:
-    name, (low, high) = leaf.name, trial.ranges[leaf.name]
+def _field_warnings(rollout: _RandomRollout, leaf: Leaf, *, complete: bool) -> Iterator[str]:
+    name, (low, high) = leaf.name, rollout.ranges[leaf.name]
     constant = np.asarray(low == high)
     if complete and constant.all():
         yield f"{name} never changed."
-    if not (box := trial.problem.observations.boxes.get(name)):
+    if not (box := rollout.problem.observations.boxes.get(name)):
         return
     if complete and 0 < constant.sum() < constant.size and leaf.image_axis is None:
         yield f"{named_elements(leaf, constant)} never changed."
-    if trial.outside[name]:
-        beyond = named_elements(
-            leaf, field_checks.outside(box, low) | field_checks.outside(box, high)
-        )
-        yield f"{beyond} left the declared bounds {trial.outside[name]:,} times. That is accepted."
-    for code, places in field_checks.codes(np.array(trial.samples.get(name, [0]))).items():
+    if rollout.out_of_bounds[name]:
+        beyond = field_checks.out_of_bounds(box, low) | field_checks.out_of_bounds(box, high)
+        names, count = named_elements(leaf, beyond), rollout.out_of_bounds[name]
+        yield f"{names} left the declared bounds {count:,} times. That is accepted."
+    samples = np.array(rollout.samples.get(name, [0]))
+    for code, places in field_checks.missing_codes(samples).items():
         field = name.partition(".")[2] or name
         yield (
             f"{named_elements(leaf, places)} was {code:.10g}, far from every other value. If that "
             f'means "no reading", use Network(missing={{{field!r}: {code:.10g}}}).'
         )
-    if leaf.dtype == np.float32 and (blurred := _blurred(low, high)).any():
-        yield f"{named_elements(leaf, blurred)} {_BLURRED} Declare and return it as float64."
+    if leaf.dtype == np.float32 and (imprecise := _lacks_precision(low, high)).any():
+        yield f"{named_elements(leaf, imprecise)} {_IMPRECISE} Declare and return it as float64."
 
 
-def _report_episodes(trial: _Trial, found: Findings, *, compiled: bool) -> None:
-    if trial.rewards and not compiled:
-        speed = len(trial.rewards) / max(trial.seconds, 1e-9)
-        found.facts.append(
-            f"Speed: {speed:,.{0 if speed >= 100 else 2}f} steps/s, without learning"
-        )
-    if not trial.episodes:
-        if not found.errors:
-            found.warnings.append(
+def _report_episodes(rollout: _RandomRollout, findings: Findings, *, compiled: bool) -> None:
+    if rollout.rewards and not compiled:
+        speed = len(rollout.rewards) / max(rollout.seconds, 1e-9)
+        digits = 0 if speed >= 100 else 2
+        findings.facts.append(f"Speed: {speed:,.{digits}f} steps/s, without learning")
+    if not rollout.episodes:
+        if not findings.errors:
+            findings.warnings.append(
                 "No episode ended. Training works without ends, but shows no return and keeps no "
                 "best policy. A time limit, reported as truncated, gives both."
             )
         return
-    returns, lengths, terminated = map(np.array, zip(*trial.episodes, strict=True))
+    returns, lengths, terminated = map(np.array, zip(*rollout.episodes, strict=True))
     error = f" ± {returns.std(ddof=1) / len(returns) ** 0.5:.2g}" if len(returns) > 1 else ""
-    found.facts += [
+    findings.facts += [
         f"Episodes: {terminated.sum()} terminated and {(~terminated).sum()} truncated, after "
         f"{lengths.min()} to {lengths.max()} steps",
         f"Return of the random policy: {returns.mean():.6g}{error}",
     ]
     if len(returns) > 1 and returns.min() == returns.max():
-        found.warnings.append(
+        findings.warnings.append(
             "Every episode had the same return, so random play gives nothing to learn from. "
             "Reward progress, or start some episodes near the goal."
         )
 
 
-def _repeats(trial: _Trial, envs: HostEnvs, seed: int = 0) -> bool:
-    """Whether the same actions from this seed show what the start of the trial showed."""
-    again = _Trial(trial.problem, envs)
-    again.play(len(trial.rewards) // 4 + 1, np.inf, seed)
-    return again.digests == trial.digests[: len(again.digests)]
+def _reproduces(rollout: _RandomRollout, envs: HostEnvs, seed: int = 0) -> bool:
+    """Return whether the same actions from this seed reproduce the start of the rollout."""
+    repeat = _RandomRollout(rollout.problem, envs)
+    repeat.run(len(rollout.rewards) // 4 + 1, np.inf, seed)
+    return repeat.digests == rollout.digests[: len(repeat.digests)]
 
 
-def _resumes(trial: _Trial, origin: rng_state.ResetState, envs: HostEnvs) -> bool:
-    """Whether the last episode can be played again from its origin."""
+def _can_resume(rollout: _RandomRollout, reset_state: rng_state.ResetState, envs: HostEnvs) -> bool:
+    """Return whether the last episode can be replayed from its reset state."""
     if not isinstance(envs, EnvList):
         return False
-    again, expected = _Trial(trial.problem, envs), trial.digests[-len(trial.episode) - 1 :]
-    envs.reset_to(0, origin, again)
-    for action, digest in zip(trial.episode, expected, strict=False):
-        if again.digests[-1] != digest:
+    repeat = _RandomRollout(rollout.problem, envs)
+    expected = rollout.digests[-len(rollout.episode_actions) - 1 :]
+    envs.reset_to(0, reset_state, repeat)
+    for action, digest in zip(rollout.episode_actions, expected, strict=False):
+        if repeat.digests[-1] != digest:
             break
-        envs.step_env(0, action, again)
-    return again.digests == expected
+        envs.step_env(0, action, repeat)
+    return repeat.digests == expected
 
 
 def _has_a_fixed_generator(envs: HostEnvs, problem: Problem) -> bool:
-    """Whether a generator of the environment is in the same state after resets with two seeds."""
+    """Return whether any of the environment's generators ignores the seed of a reset."""
     states = []
     for seed in (0, _OTHER_SEED):
-        envs.reset(seed, _Trial(problem, envs))
+        envs.reset(seed, _RandomRollout(problem, envs))
         states += [rng_state.as_json(rng_state.generator_states(x)) for x in single_envs(envs)[:1]]
     return bool(states) and any(states[1].get(name) == x for name, x in states[0].items())
 
 
-def _report_seeding(trial: _Trial, opening: Opening, found: Findings) -> None:
-    """Play again as a second run would, and as `resume` would, in new copies if there are any."""
-    with opening(1) as opened:
-        repeats = _repeats(trial, on_host(opened))
-    with opening(1) as opened:
-        origin = trial.envs.reset_states[0] if isinstance(trial.envs, EnvList) else {}
-        resumes = _resumes(trial, rng_state.as_json(origin), on_host(opened))
-    with opening(1) as opened:
+def _report_seeding(rollout: _RandomRollout, opener: EnvOpener, findings: Findings) -> None:
+    """Repeat the rollout as a second run and as `resume` would, in new copies where possible."""
+    with opener(1) as opened:
+        repeats = _reproduces(rollout, on_host(opened))
+    with opener(1) as opened:
+        reset_state = rollout.envs.reset_states[0] if isinstance(rollout.envs, EnvList) else {}
+        resumes = _can_resume(rollout, rng_state.as_json(reset_state), on_host(opened))
+    with opener(1) as opened:
         envs = on_host(opened)
-        varies = not _repeats(trial, envs, _OTHER_SEED)
-        # An environment without any randomness also shows the same under every seed.
+        varies = not _reproduces(rollout, envs, _OTHER_SEED)
+        # An environment without any randomness also gives the same episodes for every seed.
         ignores = not varies and (
-            not _repeats(trial, envs) or _has_a_fixed_generator(envs, trial.problem)
+            not _reproduces(rollout, envs) or _has_a_fixed_generator(envs, rollout.problem)
         )
     answers = {
         "The same seed gives the same episodes": repeats and not ignores,
         "Another seed gives other episodes": varies,
         "A run would resume exactly": resumes,
     }
-    found.facts += [f"{question}: {'yes' if yes else 'no'}" for question, yes in answers.items()]
+    findings.facts += [f"{question}: {'yes' if yes else 'no'}" for question, yes in answers.items()]
     remedy = "Call super().reset(seed=seed), draw every random number from self.np_random"
     if ignores:
-        found.warnings.append(
-            "The environment ignores its seed: each new copy plays the same episodes, so copies "
+        findings.warnings.append(
+            "The environment ignores its seed: each new copy gives the same episodes, so copies "
             f"and runs do not differ as they should. {remedy}, and use no seed of its own."
         )
     elif not repeats:
-        found.warnings.append(
+        findings.warnings.append(
             "Seeding does not reproduce: the environment ignores its seed, or keeps state from "
             f"earlier episodes. {remedy}, and let reset clear all state."
         )
     elif not resumes:
-        found.facts.append(
-            "  That needs single environments with no state that outlives an episode."
-        )
+        note = "  That needs single environments with no state that outlives an episode."
+        findings.facts.append(note)
 
 
-def _fitting(problem: Problem) -> list[str]:
+def _compatible_algorithms(problem: Problem) -> list[str]:
     names = []
     for kind in CATALOG.values():
-        ways = [({}, kind.__name__), ({"bins": 3}, f"{kind.__name__} with bins")]
-        for settings, label in ways[: 1 + hasattr(kind, "bins")]:
+        variants: dict[str, dict[str, int]] = {kind.__name__: {}}
+        if hasattr(kind, "bins"):
+            variants[f"{kind.__name__} with bins"] = {"bins": 3}
+        for label, settings in variants.items():
             try:
                 kind().replace(**settings).resolve(problem)
             except TropismError:

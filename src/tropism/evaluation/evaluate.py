@@ -15,57 +15,58 @@ from tropism.agent.agent import Agent
 from tropism.envs.factory import CompiledEnvs, on_host, open_envs
 from tropism.envs.host import HostEnvs
 from tropism.evaluation.runner import EpisodeRunner, as_policy, step_limit
-from tropism.evaluation.video import film
+from tropism.evaluation.video import record_video
 from tropism.utils.errors import TropismWarning
 from tropism.utils.parsing import read_count
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
-    """What `evaluate` measured."""
+    """The result of `evaluate`."""
 
     returns: NDArray[np.float64]
-    """The undiscounted sum of raw rewards in each episode. That of a cut one is incomplete."""
+    """The undiscounted sum of raw rewards in each episode. It is partial if `cut` is set."""
     lengths: NDArray[np.int64]
     cut: NDArray[np.bool_]
-    """Whether each episode was stopped at `max_steps` before it had ended."""
+    """Whether each episode was truncated at `max_steps` before it had ended."""
     horizon: int | None = None
-    """`max_steps`, if it was given. The mean is then that of the returns within so many steps."""
+    """`max_steps`, if it was given. The mean then covers the rewards within that many steps."""
 
     @property
     def unfinished(self) -> int:
-        """How many episodes were cut."""
+        """The number of episodes that were truncated at `max_steps`."""
         return int(self.cut.sum())
 
     @property
-    def _counted(self) -> NDArray[np.float64]:
+    def _included(self) -> NDArray[np.float64]:
+        """The returns that enter the mean."""
         return self.returns if self.horizon else self.returns[~self.cut]
 
     @property
     def mean(self) -> float:
         """The mean return. Without a `horizon` it covers whole episodes, and is NaN without any."""
-        return float(self._counted.mean()) if len(self._counted) else math.nan
+        return float(self._included.mean()) if len(self._included) else math.nan
 
     @property
     def stderr(self) -> float:
-        """The standard error of that mean. It is NaN with fewer than two episodes."""
-        count = len(self._counted)
-        return float(self._counted.std(ddof=1)) / math.sqrt(count) if count > 1 else math.nan
+        """The standard error of `mean`. It is NaN with fewer than two episodes."""
+        count = len(self._included)
+        return float(self._included.std(ddof=1)) / math.sqrt(count) if count > 1 else math.nan
 
     def __repr__(self) -> str:
-        whole = len(self._counted)
-        error = f" ± {self.stderr:.2g}" if whole > 1 else ""
-        text = f"Mean return {self.mean:.6g}{error} over {whole} episodes"
+        count = len(self._included)
+        error = f" ± {self.stderr:.2g}" if count > 1 else ""
+        text = f"Mean return {self.mean:.6g}{error} over {count} episodes"
         if not self.unfinished:
             return text
         if self.horizon:
             return (
                 f"Mean of the first {self.horizon:,} steps' rewards {self.mean:.6g}{error} over "
-                f"{whole} episodes; {self.unfinished} were unfinished, and were cut there"
+                f"{count} episodes; {self.unfinished} were unfinished, and were cut there"
             )
         rate = self.returns[self.cut].sum() / self.lengths[self.cut].sum()
         return (
-            f"{text if whole else 'No episode ended'}; {self.unfinished} unfinished episodes were "
+            f"{text if count else 'No episode ended'}; {self.unfinished} unfinished episodes were "
             f"cut after {self.lengths.max():,} steps, with a mean reward of {rate:.4g} per step"
         )
 
@@ -80,39 +81,39 @@ def evaluate(
     env_kwargs: Mapping[str, Any] | None = None,
     video: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
-    """Play whole episodes without learning. Each has its own seed, the same for every actor.
+    """Run whole episodes without learning. Each has its own seed, the same for every actor.
 
     Args:
-        actor: An agent, which plays its deterministic policy; a policy; or any function from an
-            observation to an action. A function with a parameter `info` gets that too, with the
-            mask in it, and one with a method `reset` has it called before each episode.
+        actor: An agent, which uses its deterministic policy; a policy; or any function from an
+            observation to an action. A function with a parameter `info` is passed that too,
+            including the mask. A method `reset`, if it has one, is called before each episode.
         env: As for `train`.
-        episodes: How many episodes to play.
+        episodes: How many episodes to run.
         seed: Selects the episodes.
-        max_steps: An episode still running after this many steps is cut, with a warning. If
-            you give it, the mean is that of the rewards within so many steps. The default is the
+        max_steps: An episode still running after this many steps is truncated, with a warning.
+            If you give it, the mean covers the rewards within that many steps. The default is the
             largest of 10,000, the environment's time limit, and twice the longest episode of the
-            agent's training, and an episode that is cut there is left out of the mean.
+            agent's training, and an episode that is truncated there is left out of the mean.
         env_kwargs: Arguments for making the environment.
-        video: An `.mp4` or `.gif` file, into which the first episode is played and filmed.
+        video: An `.mp4` or `.gif` file in which to record the first episode.
     """
     episodes = read_count("episodes", episodes)
     max_steps = None if max_steps is None else read_count("max_steps", max_steps)
     seed = read_count("seed", seed, minimum=0)
-    player = as_policy(actor, "actor")
+    policy = as_policy(actor, "actor")
 
     if video is not None:
         path = Path(video).expanduser()
-        film(lambda envs: play(player, envs, 1, seed, max_steps), env, env_kwargs, path)
+        record_video(lambda envs: play(policy, envs, 1, seed, max_steps), env, env_kwargs, path)
     with open_envs(env, None, 1, env_kwargs) as opened:
-        result = play(player, opened, episodes, seed, max_steps)
+        result = play(policy, opened, episodes, seed, max_steps)
     result = dataclasses.replace(result, horizon=max_steps)
     if result.unfinished:
-        counted = "count for those steps alone" if max_steps else "are left out of the mean"
+        treatment = "count for those steps alone" if max_steps else "are left out of the mean"
         warnings.warn(
             f"{result.unfinished} of {episodes} episodes had not ended after "
-            f"{result.lengths.max()} steps. They were cut there, and {counted}. "
-            "Raise max_steps to play on.",
+            f"{result.lengths.max()} steps. They were truncated there, and {treatment}. "
+            "Raise max_steps to let them finish.",
             TropismWarning,
             stacklevel=2,
         )
@@ -120,14 +121,14 @@ def evaluate(
 
 
 def play(
-    player: Callable[..., Any],
+    policy: Callable[..., Any],
     opened: HostEnvs | CompiledEnvs,
     episodes: int,
     seed: int,
     max_steps: int | None = None,
 ) -> Evaluation:
-    limit = max_steps or step_limit(opened, getattr(player, "longest_episode", 0))
-    played = [e for _, e in EpisodeRunner(player, on_host(opened), limit, seed).episodes(episodes)]
-    columns = zip(*((e.total, e.length, not e.ended) for e in played), strict=True)
-    returns, lengths, cut = map(np.array, columns)
+    limit = max_steps or step_limit(opened, getattr(policy, "longest_episode", 0))
+    runner = EpisodeRunner(policy, on_host(opened), limit, seed)
+    results = [(x.total, x.length, not x.ended) for _, x in runner.episodes(episodes)]
+    returns, lengths, cut = map(np.array, zip(*results, strict=True))
     return Evaluation(returns, lengths, cut)

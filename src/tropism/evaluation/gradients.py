@@ -22,12 +22,12 @@ from tropism.utils.errors import TropismError
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Gradients:
-    """What `gradients` found. Printing it gives a table."""
+    """The result of `gradients`. Printing it gives a table."""
 
     terms: dict[str, float]
     """The algorithm's metrics for the batch: its losses, the entropy and so on."""
     layers: dict[str, NDArray[Any]]
-    """Before clipping, by names such as `actor/backbone/torso/layers/0/weight`."""
+    """The gradients before clipping, by names such as `actor/backbone/torso/layers/0/weight`."""
 
     def __repr__(self) -> str:
         norms = {f"norm of {name}": np.linalg.norm(x) for name, x in self.layers.items()}
@@ -36,63 +36,61 @@ class Gradients:
         return "\n".join(f"{name:{width}}  {value:.4g}" for name, value in lines.items())
 
 
-class _Noted(NamedTuple):
-    noted_sum: Any
-    noted_count: Array
+class _GradientSum(NamedTuple):
+    gradient_sum: Any
+    gradient_count: Array
 
 
-def _noting(learning_rate: Any) -> optax.GradientTransformation:
-    """An optimiser that adds its gradients up, and changes nothing."""
+def _gradient_recorder(learning_rate: Any) -> optax.GradientTransformation:
+    """Return an optimiser that sums the gradients and leaves the parameters unchanged."""
 
-    def init(parameters: Any) -> _Noted:
-        return _Noted(jax.tree.map(jnp.zeros_like, parameters), jnp.zeros((), jnp.float32))
+    def init(parameters: Any) -> _GradientSum:
+        return _GradientSum(jax.tree.map(jnp.zeros_like, parameters), jnp.zeros((), jnp.float32))
 
-    def update(slope: Any, noted: _Noted, parameters: Any = None) -> tuple[Any, _Noted]:
-        total = jax.tree.map(jnp.add, noted.noted_sum, slope)
-        return jax.tree.map(jnp.zeros_like, slope), _Noted(total, noted.noted_count + 1)
+    def update(grads: Any, state: _GradientSum, parameters: Any = None) -> tuple[Any, _GradientSum]:
+        total = jax.tree.map(jnp.add, state.gradient_sum, grads)
+        return jax.tree.map(jnp.zeros_like, grads), _GradientSum(total, state.gradient_count + 1)
 
     return optax.GradientTransformation(init, update)
 
 
 def gradients(agent: Agent, episodes: Any) -> Gradients:
-    """What an update on these episodes would measure, and its gradients. The agent is unchanged.
+    """Return the metrics and gradients of an update on these episodes, without changing the agent.
 
-    The episodes are as for `imitate`. An algorithm with a replay averages over random draws from
-    them.
+    `episodes` is as for `imitate`. An algorithm with a replay averages over samples from them.
     """
     learner = core_of(agent).learner
     actor = learner.actor
-    given = open_episodes(episodes)
-    recording = read_episodes(learner.problem, given, scaled=actor.scaled, masked=learner.masked)
-    rows = recording.to_trajectory(len(recording.lengths))
-    rows = rows.replace(carry=actor.carries(rows))
-    twin = _twin(learner, *rows.valid.shape)
-    twin.learn(rows, accumulator := MetricsAccumulator())
+    source = open_episodes(episodes)
+    batch = read_episodes(learner.problem, source, scaled=actor.scaled, masked=learner.masked)
+    trajectory = batch.to_trajectory(len(batch.lengths))
+    trajectory = trajectory.replace(carry=actor.carries(trajectory))
+    probe = _probe_learner(learner, *trajectory.valid.shape)
+    probe.learn(trajectory, accumulator := MetricsAccumulator())
     if not accumulator.updates:
         raise TropismError("The losses or gradients for these episodes are not finite.")
 
-    layers, noted = {}, naming.name_arrays(split_buffers(twin.state)[1])
-    for name, total in noted.items():
-        owner, found, path = name.partition("/noted_sum/")
-        if found:
+    layers, arrays = {}, naming.name_arrays(split_buffers(probe.state)[1])
+    for name, total in arrays.items():
+        owner, is_gradient, path = name.partition("/gradient_sum/")
+        if is_gradient:
             network = owner.rpartition("/")[2].removesuffix("optimizer").rstrip("_") or "actor"
-            layers[f"{network}/{path}"] = total / noted[f"{owner}/noted_count"]
+            layers[f"{network}/{path}"] = total / arrays[f"{owner}/gradient_count"]
     skipped = ("learning_rate", "gradient_steps")
-    return Gradients(
-        {k: x for k, x in sorted(accumulator.metrics.items()) if k not in skipped}, layers
-    )
+    metrics = sorted(accumulator.metrics.items())
+    return Gradients({name: x for name, x in metrics if name not in skipped}, layers)
 
 
-def _twin(learner: Learner, length: int, columns: int) -> Learner:
-    """A learner with the same networks, whose update takes one batch and holds them still."""
-    settings = learner.algorithm.for_gradients(length, columns)
-    settings = settings.replace(optimizer=_noting, max_grad_norm=None)
-    problem = dataclasses.replace(learner.problem, envs=columns)
-    twin = dataclasses.replace(learner, requested=settings, problem=problem)
-    buffers, fresh = split_buffers(twin.initial_state())
+def _probe_learner(learner: Learner, length: int, num_envs: int) -> Learner:
+    """Return a learner with the same weights, whose update only records one batch's gradients."""
+    settings = learner.algorithm.for_gradients(length, num_envs)
+    settings = settings.replace(optimizer=_gradient_recorder, max_grad_norm=None)
+    problem = dataclasses.replace(learner.problem, envs=num_envs)
+    probe = dataclasses.replace(learner, requested=settings, problem=problem)
+    buffers, fresh = split_buffers(probe.initial_state())
     arrays = naming.name_arrays(fresh)
     for name, trained in naming.name_arrays(split_buffers(learner.state)[1]).items():
         if name in arrays and arrays[name].shape == trained.shape:
             arrays[name] = trained
-    twin.state = join_buffers(buffers, naming.fill(fresh, arrays))
-    return twin
+    probe.state = join_buffers(buffers, naming.fill(fresh, arrays))
+    return probe

@@ -28,8 +28,8 @@ from tropism.spaces.space import Space
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_SHOWN = 12
-"""Of a longer list of fields or numbers, only this many are shown."""
+_MAX_NAMES = 12
+"""The most field names that a label lists."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,89 +38,91 @@ class Layer:
     parameters: int = 0
 
 
-def _count(module: Any) -> int:
+def _size(module: Any) -> int:
     return sum(x.size for x in jax.tree.leaves(eqx.filter(module, eqx.is_inexact_array)))
 
 
-def _dense(layer: Dense | Tree, what: str = "dense") -> str:
+def _dense_label(layer: Dense | Tree, role: str = "dense") -> str:
     if isinstance(layer, Tree):
         kind = "constant" if layer.leaf_weight is None else "linear"
         sizes = f"{len(layer.weight)} -> {layer.leaf_bias.shape[1]}"
         return f"soft tree {sizes}, depth {layer.depth}, {kind} leaves"
-    return "{} {} -> {}".format(what, *layer.weight.shape)
+    return "{} {} -> {}".format(role, *layer.weight.shape)
 
 
-def _names(space: Space) -> str:
+def _field_names(space: Space) -> str:
     names = [leaf.name.removeprefix(f"{space.name}.") for leaf in space.leaves]
-    return ", ".join(names[:_SHOWN]) + f" and {len(names) - _SHOWN} more" * (len(names) > _SHOWN)
+    text = ", ".join(names[:_MAX_NAMES])
+    return f"{text} and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else text
 
 
-def _torso(torso: MLP | UserModule) -> Iterator[Layer]:
+def _torso_layers(torso: MLP | UserModule) -> Iterator[Layer]:
     if isinstance(torso, UserModule):
-        yield Layer(f"your {type(torso.module.unpack()).__name__}", _count(torso))
+        yield Layer(f"your {type(torso.module.unpack()).__name__}", _size(torso))
         return
     for i, layer in enumerate(torso.layers):
         norm = torso.norms[i : i + 1]
-        label = ", ".join([_dense(layer), *["layer norm"] * len(norm), torso.activation])
-        yield Layer(label, _count((layer, norm)))
+        activation = f"layer norm, {torso.activation}" if norm else torso.activation
+        yield Layer(f"{_dense_label(layer)}, {activation}", _size((layer, norm)))
 
 
-def _backbone(backbone: Backbone) -> Iterator[Layer]:
+def _backbone_layers(backbone: Backbone) -> Iterator[Layer]:
     if isinstance(backbone.encoder, UserModule):
-        yield from _torso(backbone.encoder)
+        yield from _torso_layers(backbone.encoder)
     elif isinstance(backbone.encoder, Encoder):
         for name, image in backbone.encoder.images.items():
             if not isinstance(image, ImageEncoder):
-                yield Layer(f"{name}: {type(image).__name__}", _count(image))
+                yield Layer(f"{name}: {type(image).__name__}", _size(image))
                 continue
             for layer in image.layers:
                 size, _, inputs, outputs = layer.weight.shape
                 shape = f"{size}x{size}, stride {layer.stride}, {inputs} -> {outputs}"
-                yield Layer(f"{name}: convolution {shape}, relu", _count(layer))
-            yield Layer(f"{name}: {_dense(image.output)}, relu", _count(image.output))
-    yield from _memory(backbone.memory)
-    yield from _torso(backbone.torso)
+                yield Layer(f"{name}: convolution {shape}, relu", _size(layer))
+            yield Layer(f"{name}: {_dense_label(image.output)}, relu", _size(image.output))
+    yield from _recurrent_layers(backbone.memory)
+    yield from _torso_layers(backbone.torso)
 
 
-def _model(model: Dynamics, observations: Space) -> list[Layer]:
+def _model_layers(model: Dynamics, observations: Space) -> list[Layer]:
     torso, head = jax.tree.map(lambda x: x[0], (model.torsos, model.heads.output))
-    layers = [Layer(f"in: {_names(observations)}, the action"), *_memory(model.memory)]
-    layers += _copies(model.members, torso, head)
+    layers = [Layer(f"in: {_field_names(observations)}, the action")]
+    layers += [*_recurrent_layers(model.memory), *_ensemble_layers(model.members, torso, head)]
     return [*layers, Layer("out: next observation, reward, termination")]
 
 
-def _memory(cell: Cell | None) -> Iterator[Layer]:
+def _recurrent_layers(cell: Cell | None) -> Iterator[Layer]:
     if cell is not None:
         label = f"{type(cell).__name__} of {len(cell.recurrent)}, passed on beside its input"
-        yield Layer(label, _count(cell))
+        yield Layer(label, _size(cell))
 
 
-def _copies(count: int, torso: MLP | UserModule, head: Dense | Tree) -> Iterator[Layer]:
-    for layer in [*_torso(torso), Layer(_dense(head, "head"), _count(head))]:
-        yield Layer(f"{count} x " * (count > 1) + layer.label, count * layer.parameters)
+def _ensemble_layers(count: int, torso: MLP | UserModule, head: Dense | Tree) -> Iterator[Layer]:
+    for layer in [*_torso_layers(torso), Layer(_dense_label(head, "head"), _size(head))]:
+        label = f"{count} x {layer.label}" if count > 1 else layer.label
+        yield Layer(label, count * layer.parameters)
 
 
 def _layers(network: Actor | Critic | QCritic | Dynamics, observations: Space) -> list[Layer]:
     if isinstance(network, Dynamics):
-        return _model(network, observations)
-    layers = [Layer(f"in: {_names(observations)}"), *_backbone(network.backbone)]
+        return _model_layers(network, observations)
+    layers = [Layer(f"in: {_field_names(observations)}"), *_backbone_layers(network.backbone)]
     if isinstance(network, Actor):
-        head = Layer(_dense(network.head.output, "head"), _count(network.head))
-        return [*layers, head, Layer(f"out: {_names(network.actions)}")]
+        head = Layer(_dense_label(network.head.output, "head"), _size(network.head))
+        return [*layers, head, Layer(f"out: {_field_names(network.actions)}")]
     if isinstance(network, Critic):
-        head = Layer(_dense(network.output, "head"), _count(network.output))
+        head = Layer(_dense_label(network.output, "head"), _size(network.output))
         return [*layers, head, Layer("out: value")]
     if any(leaf.continuous for leaf in network.actions.leaves):
-        layers.append(Layer("in: the action's numbers"))
-    layers += _copies(len(network.heads), network.torsos[0], network.heads[0].output)
+        layers.append(Layer("in: the continuous actions"))
+    layers += _ensemble_layers(len(network.heads), network.torsos[0], network.heads[0].output)
     return [*layers, Layer("out: Q-values")]
 
 
 def networks(state: Any, observations: Space) -> dict[str, list[Layer]]:
-    """Those in an algorithm's state, apart from target networks, which are their copies."""
+    """Return the layers of each network in an algorithm's state, except for target networks."""
     kinds = Actor, Critic, QCritic, Dynamics
-    found = jax.tree.leaves_with_path(state, is_leaf=lambda node: isinstance(node, kinds))
-    named = {jax.tree_util.keystr(path[-1:], simple=True) or "actor": x for path, x in found}
+    nodes = jax.tree.leaves_with_path(state, is_leaf=lambda node: isinstance(node, kinds))
+    named = {jax.tree_util.keystr(path[-1:], simple=True) or "actor": x for path, x in nodes}
     return {
         name: _layers(network, observations)
         for name, network in named.items()
@@ -138,20 +140,21 @@ def as_text(name: str, layers: list[Layer]) -> list[str]:
     return lines
 
 
-def draw(found: dict[str, list[Layer]]) -> "Figure":
+def draw(by_name: dict[str, list[Layer]]) -> "Figure":
     from matplotlib.figure import Figure
 
-    depth = max(map(len, found.values()))
-    figure = Figure(figsize=(4.2 * len(found), 0.9 * depth + 0.6), layout="constrained")
-    columns = figure.subplots(1, len(found), squeeze=False)[0]
-    for axes, (name, layers) in zip(columns, found.items(), strict=True):
+    depth = max(map(len, by_name.values()))
+    figure = Figure(figsize=(4.2 * len(by_name), 0.9 * depth + 0.6), layout="constrained")
+    columns = figure.subplots(1, len(by_name), squeeze=False)[0]
+    for axes, (name, layers) in zip(columns, by_name.items(), strict=True):
         axes.set(xlim=(-1, 1), ylim=(depth - 0.5, -0.5))
         axes.set_axis_off()
         axes.set_title(as_text(name, layers)[0], parse_math=False)
         above = None
         for i, layer in enumerate(layers):
             label = textwrap.fill(layer.label.replace("->", "\N{RIGHTWARDS ARROW}"), 44)
-            label += f"\n{layer.parameters:,} parameters" * bool(layer.parameters)
+            if layer.parameters:
+                label += f"\n{layer.parameters:,} parameters"
             color = "#dbe9f6" if layer.parameters else "#f0f0f0"
             box = {"boxstyle": "round,pad=0.4", "facecolor": color, "edgecolor": "#555555"}
             text = axes.text(0, i, label, ha="center", va="center", bbox=box, parse_math=False)
@@ -165,11 +168,11 @@ def draw(found: dict[str, list[Layer]]) -> "Figure":
 
 
 def statistics(normalizer: Normalizer) -> list[str]:
-    """A line for each field that has been seen, and one that names the constant elements."""
+    """Return a line for each observed field, and one that names the constant elements."""
     lines = []
     for leaf in normalizer.space.leaves:
-        found, scaling = normalizer.statistics(leaf), normalizer.scaling(leaf)
-        moments = normalizer.pixels.get(leaf.name) if found is None else found.moments
+        stats, scaling = normalizer.statistics(leaf), normalizer.scaling(leaf)
+        moments = normalizer.pixels.get(leaf.name) if stats is None else stats.moments
         if scaling is not None and moments is not None and np.any(moments.count > 0):
             mean, std = format_numbers(scaling.mean), format_numbers(moments.std)
             lines.append(f"  {leaf.name}: mean {mean}, standard deviation {std}")

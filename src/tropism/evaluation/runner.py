@@ -1,4 +1,4 @@
-"""Plays whole episodes with an agent, a policy or any function, each from a seed of its own."""
+"""Runs whole episodes with an agent, a policy or any function, each from a seed of its own."""
 
 import dataclasses
 import inspect
@@ -19,7 +19,7 @@ from tropism.spaces.validation import TimeStep, locate_error
 from tropism.utils.errors import TropismError
 
 MAX_STEPS = 10_000
-"""Episodes are cut here, unless they are known to last longer."""
+"""The length at which episodes are truncated, unless they are known to last longer."""
 
 
 def time_limit(envs: HostEnvs | CompiledEnvs) -> int:
@@ -30,20 +30,20 @@ def time_limit(envs: HostEnvs | CompiledEnvs) -> int:
         while isinstance(env, gymnasium.Wrapper):
             holders.append(env := env.env)
     names = "max_episode_steps", "_max_episode_steps", "max_steps_in_episode"
-    found = [getattr(holder, name, None) for holder in holders for name in names]
-    return max((int(x) for x in found if isinstance(x, int | np.integer)), default=0)
+    limits = [getattr(holder, name, None) for holder in holders for name in names]
+    return max((int(x) for x in limits if isinstance(x, int | np.integer)), default=0)
 
 
 def step_limit(envs: HostEnvs | CompiledEnvs, longest: int = 0) -> int:
-    """Return the length at which an episode is cut, given the longest one seen in training."""
+    """Return the length at which to truncate episodes, given the longest one in training."""
     return max(MAX_STEPS, time_limit(envs), 2 * longest)
 
 
 def as_policy(actor: Agent | Callable[..., Any], argument: str) -> Callable[..., Any]:
-    player = actor.policy() if isinstance(actor, Agent) else actor
-    if not callable(player):
+    policy = actor.policy() if isinstance(actor, Agent) else actor
+    if not callable(policy):
         raise TropismError(f"{argument} must be an agent, a policy or a function, got {actor!r}.")
-    return player
+    return policy
 
 
 @dataclasses.dataclass
@@ -56,65 +56,64 @@ class Episode:
 
 
 class EpisodeRunner:
-    """Plays episode `i` in lane `i` modulo their number, since the lanes may differ.
+    """Runs episode `i` in environment `i` modulo their number, since the environments may differ.
 
-    The lanes of a vector play at once and wait for each other, so that short episodes are not
-    favoured. A controller that may have a memory plays in one lane at a time.
+    The copies in a vector environment run together and wait for each other, so that short episodes
+    are not favoured. A controller that may have state runs in one of them at a time.
     """
 
     def __init__(
         self,
-        player: Callable[..., Any],
+        policy: Callable[..., Any],
         envs: HostEnvs,
         max_steps: int,
         seed: int,
         budget: float = math.inf,
     ) -> None:
-        """The simulators take no more than `budget` steps in all."""
+        """Limit each episode to `max_steps`, and all of them together to `budget` steps."""
         self._groups: list[HostEnvs] = [envs]
         if isinstance(envs, EnvList) and envs.size > 1:  # They gain nothing by stepping together.
             self._groups = [EnvList([env]) for env in envs.envs]
         size = self._groups[0].size
-        self._player, self._max_steps, self._budget, self.steps = player, max_steps, budget, 0
+        self._policy, self._max_steps, self._budget, self.steps = policy, max_steps, budget, 0
         self._seed = int(np.random.SeedSequence(seed, spawn_key=(0, 0)).generate_state(1)[0] >> 2)
-        self._players, self._idle = [player] * size, None
-        if isinstance(player, Policy):
-            problem = Problem.of(player)
-            problem.require_spaces(envs.observation_space, envs.action_space)
-            self._players = [player.copy(seed=self._seed + env_index) for env_index in range(size)]
-        elif size > 1 and _may_remember(player):
-            self._idle = random_policy(envs.observation_space, envs.action_space)
-        self._takes_info = "info" in inspect.signature(player).parameters
+        self._policies, self._filler = [policy] * size, None
+        if isinstance(policy, Policy):
+            Problem.of(policy).require_spaces(envs.observation_space, envs.action_space)
+            self._policies = [policy.copy(seed=self._seed + i) for i in range(size)]
+        elif size > 1 and _may_have_state(policy):
+            self._filler = random_policy(envs.observation_space, envs.action_space)
+        self._takes_info = "info" in inspect.signature(policy).parameters
         self._actions: list[Any] = [None] * size
 
     def episodes(self, count: int, first: int = 0) -> Iterator[tuple[int, Episode]]:
-        """Each with its lane, which plays no other until the next is asked for."""
+        """Yield each episode and the index of its environment, before that starts another."""
         number, end = first, first + count
         while number < end:
             envs = self._groups[number % len(self._groups)]
-            lanes = range(envs.size)
-            if self._idle is not None:
-                lanes = range(number % envs.size, number % envs.size + 1)
-                self._players = [self._idle] * envs.size
-                self._players[lanes.start] = self._player
-            self.playing = [Episode(ended=env_index not in lanes) for env_index in range(envs.size)]
-            envs.reset(self._seed + number - lanes.start, self)
+            indices = range(envs.size)
+            if self._filler is not None:
+                indices = range(number % envs.size, number % envs.size + 1)
+                self._policies = [self._filler] * envs.size
+                self._policies[indices.start] = self._policy
+            self.current = [Episode(ended=i not in indices) for i in range(envs.size)]
+            envs.reset(self._seed + number - indices.start, self)
             for _ in range(int(min(self._max_steps, (self._budget - self.steps) / envs.size))):
                 envs.restart(self)
                 envs.step(self._actions, self)
                 self.steps += envs.size
-                if all(episode.ended for episode in self.playing):
+                if all(episode.ended for episode in self.current):
                     break
-            yield from ((env_index, self.playing[env_index]) for env_index in lanes[: end - number])
-            number += len(lanes)
+            yield from ((i, self.current[i]) for i in indices[: end - number])
+            number += len(indices)
 
     def started(self, env_index: int, step: TimeStep) -> None:
-        if hasattr(player := self._players[env_index], "reset"):
-            player.reset()
-        self._actions[env_index] = self.decide(env_index, step)
+        if hasattr(policy := self._policies[env_index], "reset"):
+            policy.reset()
+        self._actions[env_index] = self.choose_action(env_index, step)
 
     def stepped(self, env_index: int, step: TimeStep) -> None:
-        episode = self.playing[env_index]
+        episode = self.current[env_index]
         try:
             done = step.check()
         except TropismError as error:
@@ -125,17 +124,17 @@ class EpisodeRunner:
             episode.ended, episode.terminated = done, step.terminated
             episode.last_reward = step.reward
         if not done:
-            self._actions[env_index] = self.decide(env_index, step)
+            self._actions[env_index] = self.choose_action(env_index, step)
 
-    def decide(self, env_index: int, step: TimeStep) -> Any:
+    def choose_action(self, env_index: int, step: TimeStep) -> Any:
         info = step.info if step.mask is None else {**(step.info or {}), MASK_KEY: step.mask}
-        player = self._players[env_index]
-        informed = self._takes_info or player is self._idle
+        policy = self._policies[env_index]
+        takes_info = self._takes_info or policy is self._filler
         try:
-            return player(step.observation, info=info) if informed else player(step.observation)
+            return policy(step.observation, info=info) if takes_info else policy(step.observation)
         except TropismError as error:
-            raise locate_error(error, env_index, self.playing[env_index].length) from None
+            raise locate_error(error, env_index, self.current[env_index].length) from None
 
 
-def _may_remember(player: Callable[..., Any]) -> bool:
-    return not inspect.isfunction(player) or bool(player.__closure__) or hasattr(player, "reset")
+def _may_have_state(policy: Callable[..., Any]) -> bool:
+    return not inspect.isfunction(policy) or bool(policy.__closure__) or hasattr(policy, "reset")
