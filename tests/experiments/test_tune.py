@@ -24,7 +24,7 @@ from tropism.envs import env_spec
 from tropism.experiments import tune_report
 from tropism.experiments.search_space import SearchSpace
 from tropism.experiments.study import open_study
-from tropism.experiments.study_config import as_file
+from tropism.experiments.study_config import settings_to_json
 
 slow = pytest.mark.slow
 
@@ -143,7 +143,7 @@ def test_a_study_of_the_first_release_goes_on(tmp_path):
 def test_an_old_study_keeps_its_defaults_and_loses_its_credentials(tmp_path):
     """The plan is one that format 1 wrote for DQN(network=Network(hidden=4)) and a class."""
     old = tropism.DQN(network={"hidden": 4, "activation": "tanh", "layer_norm": False})
-    settings = as_file(old)
+    settings = settings_to_json(old)
     del settings["network"]["dropout"], settings["discount"]
     plan = {"format": 1, "env_name": "Scripted", "algorithm": settings, "seed": 0}
     plan |= {"env_kwargs": "{'token': 'hunter2', 'limits': (0, 2)}", "space": {"n_step": ["1"]}}

@@ -89,7 +89,7 @@ def broken():
 @pytest.mark.parametrize("call", [5, *range(345, 357), 1800, 1801])
 def test_an_exception_in_any_step_or_reset_leaves_a_run_that_resumes_exactly(whole, tmp_path, call):
     error = stopped(tmp_path, call, broken, ConnectionError)
-    assert error.__notes__ == [f"The run is kept. To go on: tropism resume {tmp_path}"]
+    assert error.__notes__ == [f"The run is kept. To continue: tropism resume {tmp_path}"]
     assert_same_arrays(resume(tmp_path, env=Walk), tropism.load(whole))
     assert_same_runs(tmp_path, whole)
 

@@ -10,35 +10,35 @@ from tropism.evaluation.runner import MAX_STEPS, EpisodeRunner, step_limit
 from tropism.training import evaluator
 
 HORIZON = 5 * MAX_STEPS
-"""Episodes are played this far, or further if they are known to last longer."""
+"""The length at which episodes are truncated, unless they are known to last longer."""
 SEED = evaluator.SEED + 16
-"""Selects episodes on which no policy was picked. `tune` uses the next few as well."""
+"""The seed of episodes that had no part in selecting a policy. `tune` also uses the next few."""
 
 
 class Score(NamedTuple):
     mean: float
     horizon: int | None = None
-    """If an episode was cut, its length. The mean is then of the returns within so many steps."""
+    """The step limit, if an episode reached it. The mean then covers the rewards within it."""
 
 
 def score(agent: Agent, envs: HostEnvs | CompiledEnvs, episodes: int, seed: int = SEED) -> Score:
     """Return the mean return of the agent's selected policy.
 
-    An episode that is cut is not dropped, since that would leave only the failures of a policy
-    whose task is to last. Playing ends early once the cut ones have taken `MAX_STEPS` an episode.
+    Truncated episodes count, since dropping them would leave only the failures of a policy whose
+    task is to survive. Scoring stops once they have taken `MAX_STEPS` per requested episode.
     """
-    limit = max(HORIZON, step_limit(envs, core_of(agent).longest_episode))
-    policy = core_of(agent).selected.policy()
-    returns, cut = [], 0
+    core = core_of(agent)
+    limit, policy = max(HORIZON, step_limit(envs, core.longest_episode)), core.selected.policy()
+    returns, truncated = [], 0
     for _, episode in EpisodeRunner(policy, on_host(envs), limit, seed).episodes(episodes):
         returns.append(episode.total)
-        cut += not episode.ended
-        if cut * limit >= episodes * MAX_STEPS:
+        truncated += not episode.ended
+        if truncated * limit >= episodes * MAX_STEPS:
             break
-    return Score(statistics.fmean(returns), limit if cut else None)
+    return Score(statistics.fmean(returns), limit if truncated else None)
 
 
-def cut_message(horizon: int) -> str:
+def truncation_message(horizon: int) -> str:
     return (
         f"Some episodes had not ended after {horizon:,} steps, so the scores are returns within "
         "that many steps, and not those of whole episodes. If episodes do end, declare their "

@@ -1,6 +1,7 @@
 """`train_many`: several seeds and settings at once."""
 
 import contextlib
+import dataclasses
 import os
 import re
 import warnings
@@ -21,10 +22,11 @@ from tropism.core.settings import flattened
 from tropism.envs import watchdog
 from tropism.envs.factory import CompiledEnvs, open_envs
 from tropism.experiments import scoring
-from tropism.experiments.runs import RunState, VectorizedTrainLoop, train_in_pool
+from tropism.experiments.pool_training import train_in_pool
+from tropism.experiments.runs import RunState, VectorizedTrainLoop
 from tropism.metrics.progress import ProgressBar
 from tropism.metrics.statistics import Summary
-from tropism.spaces.space import ActionSpace, Problem, Space
+from tropism.spaces.space import Problem
 from tropism.storage.run_group import RunGroup
 from tropism.storage.runs import RunFolder
 from tropism.training.config import RunConfig
@@ -33,10 +35,10 @@ from tropism.utils.parsing import read_count
 
 
 class Agents(list[Agent]):
-    """The first setting's agents in the order of their seeds, and then the next one's."""
+    """The result of `train_many`: a list of agents, ordered by setting and then by seed."""
 
     summaries: list[Summary]
-    """One for each setting: its `scores`, their `interquartile_mean`, and its `interval`."""
+    """A summary of each setting: its `scores`, their `interquartile_mean`, and its `interval`."""
 
 
 def train_many(
@@ -64,154 +66,153 @@ def train_many(
     Args:
         env: As for `train`.
         algorithm: Settings, or a list of them.
-        steps: For each run.
+        steps: The steps of each run.
         seeds: The seeds, or how many, counting from 0.
-        envs: For each run, as for `train`.
+        envs: The environments of each run, as for `train`.
         out: A folder to hold a run folder for each agent.
         progress: Whether to show progress on standard error.
         env_kwargs: As for `train`.
         eval_episodes: The episodes that score each selected policy. With 0, the returns of training
             select and score it.
-        cluster: Run each by itself on `"ray"`, a Ray address, `"spark"` or a Spark master.
-        processes: On the host or a cluster, the most at a time. By default, one for each core.
-        device: As for `train`. Several devices share the runs out.
+        cluster: Train each run separately on `"ray"`, a Ray address, `"spark"` or a Spark master.
+        processes: On the host or a cluster, the most runs at a time. By default, one for each core.
+        device: As for `train`. The runs are divided among several devices.
         step_seconds: On the host or a cluster, a run whose simulator takes longer for one step or
             reset counts as hung, and starts again. By default 600.
     """
     several = isinstance(algorithm, list | tuple)
     settings = [require_settings(x) for x in (algorithm if several else [algorithm])]  # type: ignore[union-attr]
-    counted = isinstance(seeds, str) or not np.iterable(seeds)
-    given: Any = range(read_count("seeds", seeds)) if counted else seeds
-    numbers = [read_count("seed", seed, minimum=0) for seed in given]
-    if not (settings and numbers) or len(set(numbers)) < len(numbers):
+    is_count = isinstance(seeds, str) or not np.iterable(seeds)
+    seed_values: Any = range(read_count("seeds", seeds)) if is_count else seeds
+    seed_list = [read_count("seed", seed, minimum=0) for seed in seed_values]
+    if not (settings and seed_list) or len(set(seed_list)) < len(seed_list):
         raise TropismError("train_many needs at least one setting and one seed, and no seed twice.")
     config = RunConfig(env, env_kwargs, steps, eval_episodes=eval_episodes)
     envs = None if envs is None else read_count("envs", envs)
-    most = None if processes is None else read_count("processes", processes)
+    max_processes = None if processes is None else read_count("processes", processes)
     cluster, limit = read_cluster(cluster), watchdog.read_seconds(step_seconds)
     folder = None if out is None else Path(out).expanduser()
     description = {} if folder is None else config.to_json()
-    here = None if cluster else device
-    with devices.as_default(here), open_envs(env, envs, 1, env_kwargs) as opened:
-        spaces = Space(opened.observation_space), ActionSpace(opened.action_space)
+    local_device = None if cluster else device
+    with devices.as_default(local_device), open_envs(env, envs, 1, env_kwargs) as opened:
+        problem = Problem.of(opened)
     envs = envs if isinstance(opened, CompiledEnvs) or opened.repeatable else opened.size
 
-    members = []
-    for place, chosen in enumerate(settings):
-        for seed in numbers:
-            name = f"settings-{place}-" * several + f"seed-{seed}"
-            run = None if folder is None else RunFolder(folder / name)
-            learner = Learner(chosen, Problem(*spaces, envs or chosen.default_envs), seed)
-            learner.prefer(here)
+    runs = []
+    for index, chosen in enumerate(settings):
+        for seed in seed_list:
+            name = f"settings-{index}-seed-{seed}" if several else f"seed-{seed}"
+            run_folder = None if folder is None else RunFolder(folder / name)
+            num_envs = envs or chosen.default_envs
+            learner = Learner(chosen, dataclasses.replace(problem, envs=num_envs), seed)
+            learner.prefer(local_device)
             learner.bind(config.steps)
-            members.append(RunState(agent_from(learner), run))
+            runs.append(RunState(agent_from(learner), run_folder))
 
-    bar = ProgressBar(config.steps * len(members), 0, enabled=progress)
-    with devices.as_default(here), bar, _handing_over(members), _kept(members, folder, description):
+    bar = ProgressBar(config.steps * len(runs), 0, enabled=progress)
+    folders = _run_folders(runs, folder, description)
+    with devices.as_default(local_device), bar, _attach_agents_on_error(runs), folders:
         if isinstance(opened, CompiledEnvs) and not cluster:
-            _vectorised(members, opened, config, device, bar)
+            for group in _vectorizable_groups(runs):
+                compiled = CompiledEnvs(opened.env, group[0].learner.problem.envs)
+                VectorizedTrainLoop(group, compiled, config, device).run(bar)
         else:
-            with open_pool(cluster, most, device) as pool:
-                places = [device] if cluster else devices.singly(device)
-                train_in_pool(members, config, pool, places, limit, bar)
-    return _gathered(members, _labels(settings))
+            with open_pool(cluster, max_processes, device) as pool:
+                placements = [device] if cluster else devices.singly(device)
+                train_in_pool(runs, config, pool, placements, limit, bar)
+    return _summarize_runs(runs, _labels(settings))
 
 
 @contextlib.contextmanager
-def _handing_over(members: list[RunState]) -> Iterator[None]:
+def _attach_agents_on_error(runs: list[RunState]) -> Iterator[None]:
     """Attach the agents to an exception, since the caller gets no other result."""
     try:
         yield
     except BaseException as error:
-        if trained := [x.agent for x in members if x.agent.steps]:
+        if trained := [x.agent for x in runs if x.agent.steps]:
             vars(error)["agents"] = trained
-            if members[0].run is None:
+            if runs[0].folder is None:
                 error.add_note(
-                    f"{len(trained)} of the {len(members)} agents are kept. Catch this exception "
+                    f"{len(trained)} of the {len(runs)} agents are kept. Catch this exception "
                     "as error and take error.agents, or at a prompt take sys.last_value.agents."
                 )
         raise
 
 
 @contextlib.contextmanager
-def _kept(
-    members: list[RunState], folder: Path | None, description: dict[str, Any]
+def _run_folders(
+    runs: list[RunState], folder: Path | None, description: dict[str, Any]
 ) -> Iterator[None]:
-    """Create the members' run folders, and be the one writer of the folder that holds them."""
+    """Create the run folders, and hold the lock of the folder that contains them."""
     if folder is None:
         yield
         return
-    runs, group = [x.run for x in members if x.run is not None], RunGroup(folder)
+    folders, group = [x.folder for x in runs if x.folder is not None], RunGroup(folder)
     RunFolder(folder).require_unused()
     with group.locked():
-        for run in runs:
-            run.require_unused()
+        for run_folder in folders:
+            run_folder.require_unused()
         with group.creating() as staging:
-            for member in members:
-                member.create(description, staging)
+            for run in runs:
+                run.create_folder(description, staging)
         try:
             yield
         except Exception as error:
-            if any(run.trained for run in runs):
+            if any(run_folder.trained for run_folder in folders):
                 error.add_note(f"To finish all the runs: {RunFolder(folder).resume_command}")
-            else:  # So that the corrected call can have the folder.
-                for run in runs:
-                    Checkpointer(run, None).discard()
+            else:  # Free the folder for a corrected call.
+                for run_folder in folders:
+                    Checkpointer(run_folder, None).discard()
             raise
 
 
-def _vectorised(
-    members: list[RunState],
-    opened: CompiledEnvs,
-    config: RunConfig,
-    device: str | None,
-    bar: ProgressBar,
-) -> None:
-    fleets: dict[Any, list[RunState]] = defaultdict(list)
-    for member in members:
-        fleets[member.learner.schedule_table.form, member.learner.problem].append(member)
-    for (_, problem), fleet in fleets.items():
-        VectorizedTrainLoop(fleet, CompiledEnvs(opened.env, problem.envs), config, device).run(bar)
+def _vectorizable_groups(runs: list[RunState]) -> list[list[RunState]]:
+    """Group the runs whose settings differ only in float values."""
+    groups: dict[Any, list[RunState]] = defaultdict(list)
+    for run in runs:
+        groups[run.learner.schedule_table.form, run.learner.problem].append(run)
+    return list(groups.values())
 
 
 def _labels(settings: list[Algorithm]) -> list[str]:
-    facts = [dict(flattened(x.to_json())) for x in settings]
+    """Label each setting with its algorithm, and the values in which it differs from the others."""
+    entries = [(type(x), dict(flattened(x.to_json()))) for x in settings]
     labels = []
-    for chosen, own in zip(settings, facts, strict=True):
-        peers = [other for x, other in zip(settings, facts, strict=True) if type(x) is type(chosen)]
-        differing = [f"{k}={x}" for k, x in own.items() if any(p.get(k) != x for p in peers)]
-        labels.append(", ".join([type(chosen).__name__, *differing]))
+    for kind, values in entries:
+        peers = [other for other_kind, other in entries if other_kind is kind]
+        differing = [f"{k}={x}" for k, x in values.items() if any(p.get(k) != x for p in peers)]
+        labels.append(", ".join([kind.__name__, *differing]))
     return labels
 
 
-def _gathered(members: list[RunState], labels: list[str]) -> Agents:
-    agents, each = Agents(x.agent for x in members), len(members) // len(labels)
+def _summarize_runs(runs: list[RunState], labels: list[str]) -> Agents:
+    agents, each = Agents(x.agent for x in runs), len(runs) // len(labels)
     agents.summaries, messages = [], list[str]()
-    for place, label in enumerate(labels):
-        own = members[place * each :][:each]
-        scores = [x.score for x in own]
+    for index, label in enumerate(labels):
+        group = runs[index * each :][:each]
+        scores = [x.score for x in group]
         horizon = max((x.horizon for x in scores if x.horizon), default=None)
         agents.summaries.append(Summary(label, [x.mean for x in scores], horizon))
-        messages += _warnings(own, label)
+        messages += _warning_messages(group, label)
     if horizons := [x.horizon for x in agents.summaries if x.horizon]:
-        messages.append(scoring.cut_message(max(horizons)))
+        messages.append(scoring.truncation_message(max(horizons)))
     for message in messages:
         warnings.warn(message, TropismWarning, stacklevel=3)
-    if not any(x.findings for x in members):  # Or else its own process has said so.
+    if not any(x.findings for x in runs):  # Otherwise the findings include this warning.
         core_of(agents[0]).warn_if_untrained()
     return agents
 
 
-def _warnings(members: list[RunState], label: str) -> Iterator[str]:
+def _warning_messages(runs: list[RunState], label: str) -> Iterator[str]:
     """Yield each failure, and each kind of finding once, with the seeds that it concerns."""
     kinds: dict[str, dict[int, str]] = defaultdict(dict)
-    for member in members:
-        if member.failure:
-            yield f"Seed {member.learner.seed} of {label} ended early. {member.failure}"
-        for text in member.findings:
-            kinds[re.sub(r"-?\d[\d.,e+-]*", "", text)].setdefault(member.learner.seed, text)
-    for found in kinds.values():
-        (seed, text), *others = found.items()
+    for run in runs:
+        if run.failure:
+            yield f"Seed {run.learner.seed} of {label} ended early. {run.failure}"
+        for text in run.findings:
+            kinds[re.sub(r"-?\d[\d.,e+-]*", "", text)].setdefault(run.learner.seed, text)
+    for by_seed in kinds.values():
+        (seed, text), *others = by_seed.items()
         if others:
-            text += f" The same holds for {len(others)} more of its {len(members)} seeds."
+            text += f" The same holds for {len(others)} more of its {len(runs)} seeds."
         yield f"Seed {seed} of {label}: {text}"

@@ -1,4 +1,4 @@
-"""The stretch of one training between two evaluations, as a job for any engine."""
+"""The job that trains one seed of a trial up to its next evaluation."""
 
 import dataclasses
 import math
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tropism.agent import saving
-from tropism.agent.agent import agent_from, core_of
+from tropism.agent.agent import Agent, agent_from, core_of
 from tropism.agent.learner import Learner
 from tropism.algorithms import Algorithm
 from tropism.cluster.remote import WorkerContext
@@ -15,7 +15,7 @@ from tropism.envs import watchdog
 from tropism.envs.factory import open_envs
 from tropism.envs.source import EnvSource
 from tropism.experiments import scoring
-from tropism.experiments.runs import take_agent
+from tropism.experiments.pool_training import take_agent
 from tropism.spaces.space import Problem
 from tropism.training.train import train
 from tropism.utils.errors import TropismWarning
@@ -24,15 +24,15 @@ from tropism.utils.errors import TropismWarning
 class Outcome(NamedTuple):
     score: float
     horizon: int | None
-    """As in `Score`."""
+    """The step limit, if an episode reached it."""
     steps: int
     saved: Any
-    """The agent, if it may go on."""
+    """The agent's arrays and header, if its training may continue."""
 
 
 @dataclasses.dataclass(frozen=True)
 class TrialRunner:
-    """What all the trainings of a study share."""
+    """Trains and scores the trials of a study, in any process."""
 
     source: EnvSource
     steps: int
@@ -40,7 +40,7 @@ class TrialRunner:
     device: str | None
     step_seconds: float
 
-    def _learner(self, settings: Algorithm, seed: int) -> Learner:
+    def _make_learner(self, settings: Algorithm, seed: int) -> Learner:
         env, kwargs = self.source.unpacked()
         with open_envs(env, self.envs, settings.default_envs, kwargs) as envs:
             problem = Problem.of(envs, envs.size)
@@ -49,51 +49,49 @@ class TrialRunner:
         learner.bind(self.steps)
         return learner
 
-    def check(self, home: WorkerContext, settings: Algorithm) -> None:
-        """Refuse an environment, or settings, with which no trial could begin."""
+    def check(self, context: WorkerContext, settings: Algorithm) -> None:
+        """Raise if no trial could start with this environment and these settings."""
         with watchdog.limit(self.step_seconds):
-            self._learner(settings, 0)
+            self._make_learner(settings, 0)
 
     def run(
         self,
-        home: WorkerContext,
+        context: WorkerContext,
         settings: Algorithm,
         seed: int,
         saved: Any,
         until: int,
-        *exam: int,
+        episodes: int,
+        seed_offset: int,
     ) -> Outcome:
-        """Train to `until` steps in all, and play the `exam`'s episodes, from its seed's offset."""
+        """Train to a total of `until` steps, and score the episodes that `seed_offset` selects."""
         with watchdog.limit(self.step_seconds):
             try:
-                return self._run(settings, seed, saved, until, *exam)
+                agent = self._load_or_create(settings, seed, saved)
+                return self._train_and_score(agent, until, episodes, scoring.SEED + seed_offset)
             except Exception as error:
                 take_agent(error)
                 raise
 
-    def _run(self, settings: Algorithm, seed: int, saved: Any, until: int, *exam: int) -> Outcome:
-        if saved is None:
-            agent = agent_from(learner := self._learner(settings, seed))
-            learner.state = learner.initial_state()
-        else:
+    def _load_or_create(self, settings: Algorithm, seed: int, saved: Any) -> Agent:
+        if saved is not None:
             arrays, header = saved
-            agent = agent_from(*saving.restore(Path(), arrays, header, settings))
-        env, kwargs = self.source.unpacked()
+            return agent_from(*saving.restore(Path(), arrays, header, settings))
+        agent = agent_from(learner := self._make_learner(settings, seed))
+        learner.state = learner.initial_state()
+        return agent
+
+    def _train_and_score(self, agent: Agent, until: int, episodes: int, seed: int) -> Outcome:
+        core, (env, kwargs) = core_of(agent), self.source.unpacked()
         if (left := until - agent.steps) > 0:
-            given: dict[str, Any] = {
-                "envs": core_of(agent).learner.problem.envs,
-                "device": self.device,
-            }
-            if until < self.steps:  # Candidates are played against each other only at the end.
-                given["eval_episodes"] = 0
+            options: dict[str, Any] = {"envs": core.learner.problem.envs, "device": self.device}
+            if until < self.steps:  # Candidates are compared only at the end.
+                options["eval_episodes"] = 0
             with warnings.catch_warnings(action="ignore", category=TropismWarning):
-                train(env, agent, steps=left, env_kwargs=kwargs, progress=False, **given)
-        episodes, offset = exam
+                train(env, agent, steps=left, env_kwargs=kwargs, progress=False, **options)
         with open_envs(env, None, 1, kwargs) as envs:
-            score = scoring.score(agent, envs, episodes, scoring.SEED + offset)
+            score = scoring.score(agent, envs, episodes, seed)
         saved = None
         if until < self.steps and math.isfinite(score.mean):
-            saved = saving.contents(
-                core_of(agent).learner, replay=True, progress=core_of(agent).resume_state()
-            )
+            saved = saving.contents(core.learner, replay=True, progress=core.resume_state())
         return Outcome(*score, agent.steps, saved)

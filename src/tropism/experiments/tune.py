@@ -1,4 +1,4 @@
-"""`tune`: a search for better settings, with a verdict on seeds that it never saw."""
+"""`tune`: search for better settings, and test the winner on seeds outside the search."""
 
 import functools
 import io
@@ -28,7 +28,6 @@ from tropism.experiments.trials import TrialRunner
 from tropism.experiments.tune_report import Trial, Tuning
 from tropism.metrics.fonts import set_fonts
 from tropism.metrics.statistics import Summary
-from tropism.training.config import RunConfig
 from tropism.utils.credentials import redact
 from tropism.utils.errors import Diverged, TropismError, TropismWarning
 from tropism.utils.files import write_atomically
@@ -36,13 +35,13 @@ from tropism.utils.optional import require_extra
 from tropism.utils.parsing import read_count
 
 _ATTEMPTS = 3
-_TRIALS_TO_A_FINALIST, _MOST_FINALISTS, _FINAL_SEEDS = 10, 5, 2
+_TRIALS_PER_FINALIST, _MAX_FINALISTS, _FINAL_SEEDS = 10, 5, 2
 _SEARCH_SEEDS = 1_000_000
-"""Where the seeds of trials start, far from those that judge them."""
-_TEST, _FINAL = 1, 2
-"""Each selects episodes of its own. Those of the search are 0."""
-_TEST_EPISODES = 5
-"""For each episode of an evaluation during the search."""
+"""The first seed of the trials, far from the seeds of the final tests."""
+_TEST_OFFSET, _FINAL_OFFSET = 1, 2
+"""The offsets of the episode seeds for the test and the finalists. The search uses 0."""
+_TEST_MULTIPLE = 5
+"""The final tests use this many times `eval_episodes`."""
 
 
 def tune(
@@ -66,27 +65,27 @@ def tune(
     progress: bool = True,
     step_seconds: float | None = None,
 ) -> Tuning:
-    """Search for the settings that score most after `steps`. The result's `algorithm` has them.
+    """Search for the settings that score best after `steps`. The result's `algorithm` has them.
 
     If the winner does worse than the defaults on fresh seeds, the result has the defaults.
 
     Args:
         env: As for `train`.
-        algorithm: The settings to vary, which are also the defaults that the winner is set beside.
-        steps: For each training.
-        trials: How many settings to try in all, with those that `out` holds already.
+        algorithm: The settings to vary, which are also the defaults to compare the winner with.
+        steps: The steps of each run.
+        trials: How many settings to try in all, including those that `out` holds already.
         space: For each setting's name, a list of choices or a range as `(low, high)`. By default,
             the algorithm's own space, without the settings that you have changed.
-        seeds: A trial's score is the mean of this many trainings.
+        seeds: A trial's score is the mean of this many runs.
         test_seeds: Further seeds, on which the winner and the defaults are trained at the end.
-        seed: Seeds the search and its trainings.
+        seed: Seeds the search and its runs.
         prune: Whether Hyperband stops trials that are behind.
         eval_episodes: The episodes of each evaluation. The final test has five times as many.
-        envs: For each training, as for `train`.
+        envs: The environments of each run, as for `train`.
         env_kwargs: As for `train`.
-        out: A folder for the study and its results. If it holds a study, that goes on.
+        out: A folder for the study and its results. A study that it holds is continued.
         cluster: As for `train_many`.
-        processes: The most trainings at a time. By default, one for each core.
+        processes: The most runs at a time. By default, one for each core.
         device: As for `train`, in each process.
         progress: Whether to show each trial's end on standard error.
         step_seconds: As for `train_many`. A trial that hangs in every attempt has failed.
@@ -95,121 +94,118 @@ def tune(
     from tropism.experiments import study as studies
 
     search_space = SearchSpace(require_settings(algorithm), space)
-    plan, count = RunConfig(env, env_kwargs, steps), read_count("trials", trials)
-    first, episodes = (
-        read_count("seed", seed, minimum=0),
-        read_count("eval_episodes", eval_episodes),
-    )
-    seen = range(first + _SEARCH_SEEDS, first + _SEARCH_SEEDS + read_count("seeds", seeds))
-    final = range(first, first + _FINAL_SEEDS)
-    fresh = range(final.stop, final.stop + read_count("test_seeds", test_seeds, minimum=0))
+    steps, count = read_count("steps", steps), read_count("trials", trials)
+    first = read_count("seed", seed, minimum=0)
+    episodes = read_count("eval_episodes", eval_episodes)
+    seeds, prune = read_count("seeds", seeds), bool(prune)
+    search_seeds = range(first + _SEARCH_SEEDS, first + _SEARCH_SEEDS + seeds)
+    final_seeds = range(first, first + _FINAL_SEEDS)
+    test_seeds = read_count("test_seeds", test_seeds, minimum=0)
+    fresh_seeds = range(final_seeds.stop, final_seeds.stop + test_seeds)
     envs = None if envs is None else read_count("envs", envs)
-    most = None if processes is None else read_count("processes", processes)
+    max_processes = None if processes is None else read_count("processes", processes)
     folder = None if out is None else Path(out).expanduser().absolute()
     limit = watchdog.read_seconds(step_seconds)
-    course = TrialRunner(EnvSource.of(env, env_kwargs), plan.steps, envs, device, limit)
-    about = {**env_spec.describe(env, env_kwargs), "steps": plan.steps, "envs": envs}
-    about |= {"seed": first, "seeds": len(seen), "eval_episodes": episodes, "prune": bool(prune)}
+    runner = TrialRunner(EnvSource.of(env, env_kwargs), steps, envs, device, limit)
+    description = {**env_spec.describe(env, env_kwargs), "steps": steps, "envs": envs}
+    description |= {"seed": first, "seeds": seeds, "eval_episodes": episodes, "prune": prune}
 
-    def described(found: Any) -> Trial:
-        notes, point = found.user_attrs, {name: found.params[name] for name in search_space.axes}
-        facts = notes["outcome"], dict(notes.get("scores", ())), notes["steps"]
-        return Trial(found.number, *facts, point, redact(notes.get("error", ""), env_kwargs))
+    def to_trial(optuna_trial: Any) -> Trial:
+        attrs = optuna_trial.user_attrs
+        point = {name: optuna_trial.params[name] for name in search_space.axes}
+        scores, error = dict(attrs.get("scores", ())), redact(attrs.get("error", ""), env_kwargs)
+        return Trial(optuna_trial.number, attrs["outcome"], scores, attrs["steps"], point, error)
 
-    def say(text: object) -> None:
+    def log(text: object) -> None:
         if progress:
             print(str(text).strip(), file=sys.stderr, flush=True)
 
-    with open_pool(read_cluster(cluster), most, device) as pool:
-        pool.submit(None, course.check, algorithm)
+    with open_pool(read_cluster(cluster), max_processes, device) as pool:
+        pool.submit(None, runner.check, algorithm)
         pool.next()[1].result()
-        with studies.open_study(folder, about, search_space) as study:
-            parts = study, search_space, course, pool, seen, episodes, bool(prune)
-            studies.Search(*parts, lambda x: say(described(x))).run(count)
-            ranked = _ranked(list(map(described, studies.finished(study))))
-            tested = functools.partial(_tested, study, course, pool, _TEST_EPISODES * episodes)
-            room = min(len(ranked) // _TRIALS_TO_A_FINALIST, _MOST_FINALISTS)
-            if len(finalists := [x for x in ranked[:room] if x.outcome == "complete"]) > 1:
-                say(f"Training the best {len(finalists)} trials on {len(final)} more seeds.")
+        with studies.open_study(folder, description, search_space) as study:
+            parts = study, search_space, runner, pool, search_seeds, episodes, prune
+            studies.Search(*parts, lambda x: log(to_trial(x))).run(count)
+            ranked = _rank_trials(list(map(to_trial, studies.finished_trials(study))))
+            test = functools.partial(_test_settings, study, runner, pool, _TEST_MULTIPLE * episodes)
+            max_finalists = min(len(ranked) // _TRIALS_PER_FINALIST, _MAX_FINALISTS)
+            if len(finalists := [x for x in ranked[:max_finalists] if x.outcome == "complete"]) > 1:
+                log(f"Training the best {len(finalists)} trials on {len(final_seeds)} more seeds.")
                 named = {f"trial {x.number}": search_space.settings(x.settings) for x in finalists}
-                means = [np.mean(x.scores) for x in tested(named, final, _FINAL)]
+                means = [np.mean(x.scores) for x in test(named, final_seeds, _FINAL_OFFSET)]
                 ranked.insert(0, ranked.pop(int(np.argmax(np.nan_to_num(means, nan=-np.inf)))))
             if folder is not None:
                 _write_trials(folder, ranked, search_space)
-            if fresh:
-                say(f"Training the winner and the defaults on {len(fresh)} fresh seeds.")
+            if fresh_seeds:
+                log(f"Training the winner and the defaults on {len(fresh_seeds)} fresh seeds.")
             best = search_space.settings(ranked[0].settings)
             pair = {f"trial {ranked[0].number}": best, "the defaults": search_space.base}
-            winner, defaults = tested(pair, fresh, _TEST)
+            winner, defaults = test(pair, fresh_seeds, _TEST_OFFSET)
             horizon = study.user_attrs.get("horizon")
     if horizon is not None:
-        warnings.warn(scoring.cut_message(horizon), TropismWarning, stacklevel=2)
+        warnings.warn(scoring.truncation_message(horizon), TropismWarning, stacklevel=2)
     if tune_report.loses(winner, defaults):
         best = search_space.base
-    whole = plan.steps * len(seen)
-    unspent = sum(max(whole - trial.steps, 0) for trial in ranked if trial.outcome == "pruned")
-    result = Tuning(best, ranked, winner, defaults, unspent / (whole * len(ranked)), horizon)
+    budget = steps * seeds
+    unspent = sum(max(budget - trial.steps, 0) for trial in ranked if trial.outcome == "pruned")
+    result = Tuning(best, ranked, winner, defaults, unspent / (budget * len(ranked)), horizon)
     if folder is not None:
-        _write_best(folder, {**study_config.as_file(best), "steps": plan.steps, "envs": envs})
+        _write_best(folder, {**study_config.settings_to_json(best), "steps": steps, "envs": envs})
         write_atomically(folder / "summary.txt", f"{result}\n".encode())
     return result
 
 
-def _ranked(trials: list[Trial]) -> list[Trial]:
-    def merit(trial: Trial) -> tuple[bool, float]:
+def _rank_trials(trials: list[Trial]) -> list[Trial]:
+    def rank(trial: Trial) -> tuple[bool, float]:
         return trial.outcome == "complete", trial.score if trial.scores else -math.inf
 
-    ranked = sorted(trials, key=merit, reverse=True)
+    ranked = sorted(trials, key=rank, reverse=True)
     if ranked[0].outcome != "complete":
         raise TropismError(f"No trial reached its end, so there is no winner. {ranked[0]}".strip())
     return ranked
 
 
-def _tested(
+def _test_settings(
     study: Any,
-    course: TrialRunner,
+    runner: TrialRunner,
     pool: Pool,
     episodes: int,
     named: dict[str, Algorithm],
     seeds: range,
-    purpose: int,
+    seed_offset: int,
 ) -> list[Summary]:
-    """The study keeps each score, so none is earned twice. A run that diverges has None."""
-    from tropism.experiments.study import note_horizon
+    """Train and score each setting on each seed, reusing the scores that the study has saved."""
+    from tropism.experiments.study import record_horizon
 
     scores = dict(study.user_attrs.get("tests", {}))
     runs = {f"{label}/{seed}": (x, seed) for label, x in named.items() for seed in seeds}
     for _ in range(_ATTEMPTS):
         for key in [key for key in runs if key not in scores]:
-            pool.submit(key, course.run, *runs[key], None, course.steps, episodes, purpose)
+            pool.submit(key, runner.run, *runs[key], None, runner.steps, episodes, seed_offset)
         while pool.running:
             key, reply = pool.next()
             if reply.error is None or isinstance(reply.error, Diverged):
-                scores[key] = None if reply.error else reply.result().score
+                scores[key] = None if reply.error else reply.result().score  # None if it diverged.
                 if reply.error is None:
-                    note_horizon(study, reply.value)
+                    record_horizon(study, reply.value)
                 study.set_user_attr("tests", scores)
             else:
                 failure = redact(last_line(str(reply.error)))
     if missing := [key for key in runs if key not in scores]:
         message = f"The test of {', '.join(missing)} failed, and has no score: {failure}."
         warnings.warn(message, TropismWarning, stacklevel=3)
-    known = {
-        key: math.nan if score is None else score
-        for key, score in (dict.fromkeys(runs) | scores).items()
-    }
+    known = {key: math.nan if scores.get(key) is None else scores[key] for key in runs}
     horizon = study.user_attrs.get("horizon")
     return [Summary(x.capitalize(), [known[f"{x}/{n}"] for n in seeds], horizon) for x in named]
 
 
 def _write_best(folder: Path, best: dict[str, Any]) -> None:
     if custom := custom_fields(best):
-        warnings.warn(
+        message = (
             f"A file cannot hold your own {' and '.join(custom)}, so best.json only names it. "
-            "Train with the result's algorithm.",
-            TropismWarning,
-            stacklevel=3,
+            "Train with the result's algorithm."
         )
+        warnings.warn(message, TropismWarning, stacklevel=3)
     write_atomically(folder / "best.json", (json.dumps(best, indent=2) + "\n").encode())
 
 

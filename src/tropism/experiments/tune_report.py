@@ -1,4 +1,4 @@
-"""What a search found, as text, as a table and as a picture."""
+"""The results of a search, as text, as a table and as a picture."""
 
 import csv
 import dataclasses
@@ -13,8 +13,8 @@ from tropism.metrics.statistics import Summary
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_SHOWN, _COLUMNS = 10, 3
-_LOOKS = {"pruned": "0.65", "diverged": "C3", "failed": "C3", "complete": "C0"}
+_MAX_TRIALS, _COLUMNS = 10, 3
+_COLORS = {"pruned": "0.65", "diverged": "C3", "failed": "C3", "complete": "C0"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,37 +25,34 @@ class Trial:
     scores: dict[int, float]
     """The mean return at each evaluation, by the steps of each seed."""
     steps: int
-    """Summed over its seeds."""
+    """The steps of training, summed over the seeds."""
     settings: dict[str, Any]
-    """A choice is given as text."""
+    """The values of the varied settings. A choice is given as text."""
     error: str = ""
 
     @property
     def score(self) -> float:
-        """The last, or NaN."""
+        """The last score, or NaN if there is none."""
         return self.scores[max(self.scores)] if self.scores else math.nan
 
     def __str__(self) -> str:
         score = f" with {self.score:.5g}" if self.scores else ""
-        return f"Trial {self.number}: {self.outcome}{score}. {_point(self.settings)}. {self.error}"
+        settings = ", ".join(f"{name}={_format_value(x)}" for name, x in self.settings.items())
+        return f"Trial {self.number}: {self.outcome}{score}. {settings}. {self.error}"
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
-def _point(settings: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={_shown(value)}" for name, value in settings.items())
-
-
 def loses(winner: Summary, defaults: Summary) -> bool:
-    """Return whether the winner did worse. Settings with fewer failed seeds are the better."""
+    """Return whether the winner did worse. Fewer failed seeds outrank a higher score."""
 
-    def merit(summary: Summary) -> tuple[int, float]:
+    def rank(summary: Summary) -> tuple[int, float]:
         scores = [x for x in summary.scores if not math.isnan(x)]
         return len(scores), Summary("", scores).interquartile_mean if scores else 0.0
 
-    return merit(winner) < merit(defaults)
+    return rank(winner) < rank(defaults)
 
 
 def _verdict(winner: Summary, defaults: Summary) -> str:
@@ -73,24 +70,24 @@ def _verdict(winner: Summary, defaults: Summary) -> str:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Tuning:
-    """What `tune` found. Printing it gives the best trials and the verdict."""
+    """The result of `tune`. Printing it gives the best trials and the verdict."""
 
     algorithm: Algorithm
     """The winner's settings, or the defaults if those did better on the fresh seeds."""
     trials: list[Trial]
-    """The winner, the other complete ones, and then the rest, each by score."""
+    """The trials: the winner, the other complete ones by score, and then the rest by score."""
     winner: Summary
     defaults: Summary
-    """These two are from seeds, and episodes, that the search never saw."""
+    """The scores of the winner and the defaults, on seeds and episodes outside the search."""
     saved: float
     """The share of the steps that trials did not take because they were pruned."""
     horizon: int | None = None
-    """If any episode was cut, the steps within which the returns were earned. Otherwise None."""
+    """The step limit, if any episode was truncated at it. Returns cover the steps within it."""
 
     def __repr__(self) -> str:
         rows = [["trial", "outcome", "score", *self.trials[0].settings]]
-        for trial in self.trials[:_SHOWN]:
-            cells = map(_shown, trial.settings.values())
+        for trial in self.trials[:_MAX_TRIALS]:
+            cells = map(_format_value, trial.settings.values())
             rows.append([str(trial.number), trial.outcome, f"{trial.score:.5g}", *cells])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -104,7 +101,7 @@ class Tuning:
 
 
 def table(trials: list[Trial]) -> str:
-    """As CSV. Text that a spreadsheet would take for a formula gets an apostrophe."""
+    """Return the trials as CSV. Text that a spreadsheet would run gets a leading apostrophe."""
 
     def cell(value: Any) -> Any:
         risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
@@ -114,14 +111,13 @@ def table(trials: list[Trial]) -> str:
     writer.writerow(["trial", "outcome", "score", "steps", *trials[0].settings, "error"])
     for x in trials:
         score = x.score if x.scores else ""
-        writer.writerow(
-            map(cell, [x.number, x.outcome, score, x.steps, *x.settings.values(), x.error])
-        )
+        values = [x.number, x.outcome, score, x.steps, *x.settings.values(), x.error]
+        writer.writerow(map(cell, values))
     return text.getvalue()
 
 
 def draw(trials: list[Trial], space: Mapping[str, Any]) -> "Figure":
-    """Each trial's curve, and its last score against each setting. One with none is at the foot."""
+    """Plot each trial's learning curve, and its last score against each setting."""
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
@@ -129,13 +125,13 @@ def draw(trials: list[Trial], space: Mapping[str, Any]) -> "Figure":
     figure = Figure(figsize=(4 * _COLUMNS, 3 * rows + 0.4), layout="constrained")
     first = figure.add_subplot(rows, _COLUMNS, 1, xlabel="steps", ylabel="return", xscale="log")
     first.tick_params("x", which="minor", labelbottom=False)
-    colors = ["C1", *(_LOOKS[trial.outcome] for trial in trials[1:])]
+    colors = ["C1", *(_COLORS[trial.outcome] for trial in trials[1:])]
     lowest = min(score for trial in trials for score in trial.scores.values())
     drawn = list(zip(trials, colors, strict=True))[::-1]
     for trial, color in drawn:
         first.plot(list(trial.scores), list(trial.scores.values()), ".-", color=color, linewidth=1)
-    for place, (name, axis) in enumerate(space.items(), 2):
-        axes = figure.add_subplot(rows, _COLUMNS, place, sharey=first)
+    for position, (name, axis) in enumerate(space.items(), 2):
+        axes = figure.add_subplot(rows, _COLUMNS, position, sharey=first)
         axes.set_xlabel(name, parse_math=False)
         if listed := isinstance(axis, list):
             axes.set_xticks(range(len(axis)), [x[:16] for x in axis], parse_math=False)
@@ -145,9 +141,9 @@ def draw(trials: list[Trial], space: Mapping[str, Any]) -> "Figure":
             axes.tick_params("x", which="minor", labelbottom=axis["high"] < 5 * axis["low"])
         for trial, color in drawn:
             x = axis.index(trial.settings[name]) if listed else trial.settings[name]
-            axes.plot(
-                x, trial.score if trial.scores else lowest, "o" if trial.scores else "x", c=color
-            )
+            # A trial without a score is drawn as a cross at the bottom.
+            y, marker = (trial.score, "o") if trial.scores else (lowest, "x")
+            axes.plot(x, y, marker, c=color)
     labels = {"winner": "C1", "complete": "C0", "pruned": "0.65", "diverged or failed": "C3"}
     marks = [Line2D([], [], color=x, marker="o", linestyle="", label=k) for k, x in labels.items()]
     figure.legend(handles=marks, loc="outside lower center", ncols=len(marks), frameon=False)

@@ -21,57 +21,56 @@ from tropism.metrics.significance import (
     with_variance,
 )
 
-_STRETCH_EPISODES = 8
-_STRETCH_SHARE = 1 / 16
-"""A stretch holds at least that many episodes, and this share of the steps before it."""
+_INTERVAL_EPISODES, _INTERVAL_SHARE = 8, 1 / 16
+"""The minimum length of an interval: in episodes, and as a share of the steps before it."""
 
 _EVALUATION_RISK = 0.002
-"""The highest of many evaluations is flattered by luck, so it must win clearly."""
+"""The significance level for evaluations. It is low because the best of many is biased upwards."""
 
-_SLOTS = ("start", "peak", "top", "opening")
-_PLAIN = ("origin", "next_step", "from_scratch", "longest", "open_steps", "evaluated")
+_SAVED_CANDIDATES = ("start", "peak", "top", "opening")
+_SAVED_VALUES = ("origin", "next_step", "from_scratch", "longest", "open_steps", "evaluated")
 
 
 @dataclasses.dataclass(eq=False)
 class Candidate:
     learner: Learner
-    """A snapshot."""
+    """A snapshot of the run's learner."""
     training: EpisodeStats = dataclasses.field(default_factory=EpisodeStats)
-    """The episodes of the stretch of training that began with it."""
+    """The episodes of the training interval that began with this policy."""
     evaluation: list[float] | None = None
-    """Its returns on the episodes that every evaluation plays."""
+    """The policy's returns on the fixed evaluation episodes."""
 
 
 class Candidates:
-    """Divides training into stretches, and credits each to the policy with which it began.
+    """Divides training into intervals, and credits each one's returns to its first policy.
 
-    Returns lag behind the policy that earned them, and a policy that collapses does so within a
-    stretch, so the first policy of a stretch is the safe one to credit. Stretches end at step
-    counts that do not depend on the clock, so a seed always gives the same candidates.
+    Returns lag behind the policy, which can collapse within an interval, so the first policy is
+    the safe one to credit. Intervals end at step counts, so a seed gives the same candidates.
     """
 
     def __init__(self, learner: Learner, selection: Selection | None, spacing: int = 0) -> None:
-        """`selection` is the agent's own. Later stretches last at least `spacing` steps."""
+        """Start from the agent's `selection`. Later intervals last at least `spacing` steps."""
         self._spacing = spacing
         self.origin = learner.steps
+        """The step at which the run began."""
         self.longest = 0
         self.begin(learner, selection)
         self.from_scratch = not self.start.learner.updates
-        """Whether the first stretch shows what random play earns."""
+        """Whether the first interval shows the return of an untrained policy."""
 
     def begin(self, learner: Learner, selection: Selection | None) -> None:
-        """Forget all scores, and start from the selected policy."""
+        """Discard all scores, and start from the selected policy."""
         self.start = Candidate(snapshot((selection and selection.earlier) or learner))
-        self._before = selection.training if selection else (EpisodeStats(), EpisodeStats())
+        self._previous_run = selection.training if selection else (EpisodeStats(), EpisodeStats())
         self.opening = Candidate(snapshot(learner))
-        """The policy with which the open stretch began."""
+        """The policy with which the current interval began."""
         self.peak: Candidate | None = None
         """The policy with the highest training return."""
         self.top: Candidate | None = None
         """The policy with the highest evaluation."""
         self.evaluated: tuple[int, list[float]] = (0, [])
         """The step and the returns of the latest evaluation."""
-        self.stretches: list[EpisodeStats] = []
+        self.intervals: list[EpisodeStats] = []
         self.next_step, self.open_steps, self.from_scratch = learner.steps + 1, 0, False
 
     def add(self, accumulator: MetricsAccumulator) -> None:
@@ -79,45 +78,44 @@ class Candidates:
         self.open_steps += accumulator.steps
         self.longest = max(self.longest, accumulator.longest)
 
-    def offer(self, learner: Learner) -> bool:
-        """End the open stretch if that is due, and return whether it was."""
+    def end_interval_if_due(self, learner: Learner) -> bool:
+        """End the current interval if it is long enough, and return whether it ended."""
         if learner.steps < self.next_step:
             return False
         done = learner.steps - self.origin
-        self.next_step = learner.steps + max(
-            int(done * _STRETCH_SHARE), min(done, self._spacing), 1
-        )
+        length = max(int(done * _INTERVAL_SHARE), min(done, self._spacing), 1)
+        self.next_step = learner.steps + length
         ended = self.opening
-        if ended.training.episodes < _STRETCH_EPISODES:
+        if ended.training.episodes < _INTERVAL_EPISODES:
             return False
-        self.stretches.append(ended.training)
-        if self.peak is None or _merit(ended) >= _merit(self.peak):
+        self.intervals.append(ended.training)
+        if self.peak is None or _training_score(ended) >= _training_score(self.peak):
             self.peak = ended
         self.opening, self.open_steps = Candidate(snapshot(learner)), 0
         return True
 
     def add_evaluation(self, learner: Learner, returns: list[float]) -> None:
         self.evaluated = learner.steps, returns
-        if self.top is None or _evaluation(self.top) <= mean(summarize(returns)):
+        if self.top is None or _evaluation_score(self.top) <= mean(summarize(returns)):
             self.top = Candidate(snapshot(learner), evaluation=returns)
 
     @property
     def final(self) -> EpisodeStats:
-        """The latest episodes of training. There are none if episodes have ceased to end."""
+        """The latest training episodes, or none if no episode has ended for a long time."""
         latest = self.opening.training
-        if latest.episodes >= _STRETCH_EPISODES or not self.stretches:
+        if latest.episodes >= _INTERVAL_EPISODES or not self.intervals:
             return latest
-        latest = self.stretches[-1].merged(latest)
+        latest = self.intervals[-1].merged(latest)
         return latest if self.open_steps <= 2 * latest.lengths + self._spacing else EpisodeStats()
 
     def rivals(self, learner: Learner) -> list[Candidate]:
         """Return the candidates other than the last policy, the most promising first."""
         trained = self.start.learner.updates > 0
-        found = [*self.proven(learner), self.start if trained else None, self.top]
-        if len(self.stretches) > 1:
-            found += [self.peak, self.start]
+        ordered = [*self.known_better(learner), self.start if trained else None, self.top]
+        if len(self.intervals) > 1:
+            ordered += [self.peak, self.start]
         distinct: dict[tuple[int, int], Candidate] = {}
-        for candidate in filter(None, found):
+        for candidate in filter(None, ordered):
             distinct.setdefault(version(candidate.learner), candidate)
         distinct.pop(version(learner), None)
         return list(distinct.values())
@@ -129,75 +127,75 @@ class Candidates:
         length = mean_length(self.final) if self.final.episodes else self.longest
         return length * float(jax.device_get(rewards).penalty_variance)
 
-    def proven(self, learner: Learner) -> dict[Candidate, str]:
-        """Return those that the records show to beat the last policy, best first, with reasons."""
-        found, final, (step, latest) = [], self.final, self.evaluated
-        self.start.training, variance = self._carried(), self.penalty_variance(learner)
+    def known_better(self, learner: Learner) -> dict[Candidate, str]:
+        """Return the candidates whose recorded returns beat the last policy's, best first.
+
+        Each one maps to the reason for selecting it.
+        """
+        better, final, (step, latest) = [], self.final, self.evaluated
+        self.start.training, variance = self._start_returns(), self.penalty_variance(learner)
         for candidate in filter(None, (self.peak, self.start)):
             if exceeds(with_variance(candidate.training, variance), final):
                 score = mean(candidate.training)
-                reason = (
-                    f"training returned {score:.4g} just after it, and {mean(final):.4g} at the end"
-                )
-                found.append((score, candidate, reason))
-        if self.peak is None or self.peak.learner.steps < step:  # Or else it has improved since.
+                text = f"training returned {score:.4g} just after it, and {mean(final):.4g}"
+                better.append((score, candidate, f"{text} at the end"))
+        if self.peak is None or self.peak.learner.steps < step:  # No higher peak has come since.
             for candidate in filter(None, (self.top, self.start)):
                 gain = with_variance(gains(candidate.evaluation or [], latest), variance)
                 if positive(gain, _EVALUATION_RISK):
-                    score, now = _evaluation(candidate), mean(summarize(latest))
+                    score, now = _evaluation_score(candidate), mean(summarize(latest))
                     reason = f"its evaluation was {score:.4g}, and the latest one {now:.4g}"
-                    found.append((score, candidate, reason))
-        found.sort(key=lambda x: -x[0])
-        return {x: reason for _, x, reason in found if version(x.learner) != version(learner)}
+                    better.append((score, candidate, reason))
+        better.sort(key=lambda x: -x[0])
+        return {x: reason for _, x, reason in better if version(x.learner) != version(learner)}
 
-    def _carried(self) -> EpisodeStats:
-        """Return what the starting policy earned earlier, if training goes on as it left off.
+    def _start_returns(self) -> EpisodeStats:
+        """Return the starting policy's returns in the previous run, if this run continues it.
 
-        The environment may be another one, in which the earlier returns mean nothing.
+        The environment may have changed, which would make those returns meaningless.
         """
-        earned, ending = self._before
-        first = self.stretches[0] if self.stretches else self.opening.training
-        if abs(mean(first) - mean(ending)) < (mean(earned) - mean(ending)) / 2:
-            return earned
-        return EpisodeStats()
+        selected, final = self._previous_run
+        first = self.intervals[0] if self.intervals else self.opening.training
+        continues = abs(mean(first) - mean(final)) < (mean(selected) - mean(final)) / 2
+        return selected if continues else EpisodeStats()
 
     def select(self, learner: Learner) -> Selection:
-        """Select a policy by the records alone."""
-        for candidate, reason in self.proven(learner).items():
+        """Select a policy by the recorded returns, without running further episodes."""
+        for candidate, reason in self.known_better(learner).items():
             return Selection.of(candidate.learner, learner, reason, candidate.training, self.final)
         return Selection.of(learner, learner, "no earlier one is known to be better")
 
-    def rescore(self, learner: Learner) -> None:
-        """Forget all scores, since the task has changed. The best candidate becomes the start."""
-        kept = next(iter(self.rivals(learner)), self.start)
+    def reset_scores(self, learner: Learner) -> None:
+        """Discard all scores, since the task has changed. The best candidate becomes the start."""
+        best = next(iter(self.rivals(learner)), self.start)
         self.begin(learner, None)
-        self.start = Candidate(kept.learner)
+        self.start = Candidate(best.learner)
 
-    def progress(self, learner: Learner) -> ResumeState:
+    def resume_state(self, learner: Learner) -> ResumeState:
         saved: ResumeState = {}
-        about: dict[str, Any] = {name: getattr(self, name) for name in _PLAIN}
-        for name in _SLOTS:
+        header: dict[str, Any] = {name: getattr(self, name) for name in _SAVED_VALUES}
+        for name in _SAVED_CANDIDATES:
             if (x := getattr(self, name)) is not None:
-                about[name] = pack(x.learner, learner, saved), x.training, x.evaluation
-        about |= {"stretches": self.stretches, "before": self._before}
-        return {**saved, "candidates": about}
+                header[name] = pack(x.learner, learner, saved), x.training, x.evaluation
+        header |= {"stretches": self.intervals, "before": self._previous_run}
+        return {**saved, "candidates": header}
 
     def restore(self, learner: Learner, progress: ResumeState) -> None:
-        about = progress["candidates"]
-        for name in _PLAIN:
-            setattr(self, name, about[name])
-        for name in about.keys() & _SLOTS:
-            counts, training, evaluation = about[name]
-            kept = unpack(counts, learner, progress)
-            setattr(self, name, Candidate(kept, EpisodeStats(*training), evaluation))
-        self.stretches = [EpisodeStats(*x) for x in about["stretches"]]
-        self._before = EpisodeStats(*about["before"][0]), EpisodeStats(*about["before"][1])
+        header = progress["candidates"]
+        for name in _SAVED_VALUES:
+            setattr(self, name, header[name])
+        for name in header.keys() & _SAVED_CANDIDATES:
+            counts, training, evaluation = header[name]
+            restored = unpack(counts, learner, progress)
+            setattr(self, name, Candidate(restored, EpisodeStats(*training), evaluation))
+        self.intervals = [EpisodeStats(*x) for x in header["stretches"]]
+        self._previous_run = EpisodeStats(*header["before"][0]), EpisodeStats(*header["before"][1])
 
 
-def _merit(candidate: Candidate) -> float:
-    """Take a standard error off the training return, so that a short, lucky stretch counts less."""
+def _training_score(candidate: Candidate) -> float:
+    """Return the mean training return less one standard error, to discount lucky intervals."""
     return mean(candidate.training) - standard_error(candidate.training)
 
 
-def _evaluation(candidate: Candidate) -> float:
+def _evaluation_score(candidate: Candidate) -> float:
     return mean(summarize(candidate.evaluation)) if candidate.evaluation else -math.inf

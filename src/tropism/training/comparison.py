@@ -23,99 +23,100 @@ from tropism.training.candidates import Candidate, Candidates
 _RISK, _EARLY_RISK, _DROP_RISK = 0.01, 0.001, 0.1
 """The levels of the paired t-tests that select a rival, end the comparison early, and drop one."""
 _START_RISK, _START_STEPS = 0.25, 5000
-"""A trained start needs less to win, if so many steps of training have shown no progress."""
-_FEWEST = 5
-_MOST = 10
-"""While a rival leads within the noise, it plays up to this many times `eval_episodes`."""
+"""The more lenient level for a trained start, and the steps without progress before it applies."""
+_MIN_EPISODES = 5
+_MAX_MULTIPLE = 10
+"""The comparison runs at most this many times `eval_episodes` while a rival's lead is unclear."""
 
-Play = Callable[[Learner, int, float], tuple[list[Episode], int]]
-"""Plays a policy's fresh episodes from a given one on, within a number of simulator steps. It
-returns one episode or more, and the steps that they took."""
+Runner = Callable[[Learner, int, float], tuple[list[Episode], int]]
+"""Maps a learner, a first episode's number and a step budget to episodes and the steps taken."""
 
 
 @dataclasses.dataclass
 class Comparison:
-    """All policies play the same episodes in turn. An episode that was cut counts for nothing."""
+    """Runs the last policy and its rivals on the same episodes, ignoring any unfinished ones."""
 
     candidates: Candidates
     learner: Learner
-    spent: int = 0
+    steps_used: int = 0
 
     def __post_init__(self) -> None:
         self.last = Candidate(self.learner, self.candidates.final)
         self.rivals = self.candidates.rivals(self.learner)
-        self.played: dict[Candidate, list[Episode]] = {x: [] for x in (self.last, *self.rivals)}
+        self.episodes: dict[Candidate, list[Episode]] = {x: [] for x in (self.last, *self.rivals)}
         self._variance = self.candidates.penalty_variance(self.learner) if self.rivals else 0.0
 
     def returns(self, candidate: Candidate) -> list[float]:
-        return [episode.total for episode in self.played[candidate]]
+        return [episode.total for episode in self.episodes[candidate]]
 
     def _gain(self, rival: Candidate) -> EpisodeStats:
         return with_variance(gains(self.returns(rival), self.returns(self.last)), self._variance)
 
     def _is_favoured(self, rival: Candidate) -> bool:
-        """Return whether it is a trained start that training is not known to have improved."""
+        """Return whether the rival is a trained start that this run has not clearly improved on."""
         candidates = self.candidates
-        first = candidates.stretches[0] if candidates.stretches else self.last.training
+        first = candidates.intervals[0] if candidates.intervals else self.last.training
         trained = self.learner.steps - candidates.origin >= _START_STEPS
         progress = exceeds(self.last.training, first, 2)
         return rival is candidates.start and rival.learner.updates > 0 and trained and not progress
 
     def run(
-        self, play: Play, budget: float, episodes: int, *, report: bool, stop: Callable[[], bool]
+        self, runner: Runner, budget: float, count: int, *, report: bool, stop: Callable[[], bool]
     ) -> None:
-        """Play within `budget` steps. With `report`, the last policy is evaluated in any case."""
-        playing = self._affordable(budget)
-        if not (playing or report) or not mean_length(self.last.training) <= budget:
+        """Compare within `budget` steps. With `report`, run `count` episodes even with no rival."""
+        active = self._rivals_within(budget)
+        if not (active or report) or not mean_length(self.last.training) <= budget:
             return
-        least = episodes if report else min(episodes, _FEWEST)
-        while (playing or len(self.played[self.last]) < least) and not stop():
-            if not self._play(play, self.last, budget - self.spent):
+        minimum = count if report else min(count, _MIN_EPISODES)
+        while (active or len(self.episodes[self.last]) < minimum) and not stop():
+            if not self._run_next(runner, self.last, budget - self.steps_used):
                 return
-            for rival in list(playing):  # One that never ends must leave steps for the others.
-                if not self._play(play, rival, (budget - self.spent) / len(playing)):
-                    playing.remove(rival)
-            playing = self._undecided(playing, max(episodes, 3))
+            for rival in list(active):
+                share = (budget - self.steps_used) / len(active)  # An episode may never end.
+                if not self._run_next(runner, rival, share):
+                    active.remove(rival)
+            active = self._remaining_rivals(active, max(count, 3))
 
-    def _affordable(self, budget: float) -> list[Candidate]:
-        """Return as many rivals as can play a few episodes each."""
-        usual = mean_length(self.last.training)
-        lengths = [mean_length(x.training) if x.training.episodes else usual for x in self.rivals]
-        count = len(lengths)
-        alone = 2 if count and self._is_favoured(self.rivals[0]) else 3
-        while count and (_FEWEST if count > 1 else alone) * (usual + sum(lengths[:count])) > budget:
-            count -= 1
-        return self.rivals[:count]
+    def _rivals_within(self, budget: float) -> list[Candidate]:
+        """Return as many rivals as can run a few episodes each within the budget."""
+        typical = mean_length(self.last.training)
+        lengths = [mean_length(x.training) if x.training.episodes else typical for x in self.rivals]
+        alone = 2 if lengths and self._is_favoured(self.rivals[0]) else 3
+        for count in range(len(lengths), 0, -1):
+            episodes = _MIN_EPISODES if count > 1 else alone
+            if not episodes * (typical + sum(lengths[:count])) > budget:
+                return self.rivals[:count]
+        return []
 
-    def _play(self, play: Play, candidate: Candidate, budget: float) -> bool:
+    def _run_next(self, runner: Runner, candidate: Candidate, budget: float) -> bool:
         if budget < 1:
             return False
-        episodes, steps = play(candidate.learner, len(self.played[candidate]), budget)
-        self.spent += steps
-        if whole := bool(episodes) and all(episode.ended for episode in episodes):
-            self.played[candidate] += episodes
-        return whole
+        episodes, steps = runner(candidate.learner, len(self.episodes[candidate]), budget)
+        self.steps_used += steps
+        if complete := bool(episodes) and all(episode.ended for episode in episodes):
+            self.episodes[candidate] += episodes
+        return complete
 
-    def _undecided(self, playing: list[Candidate], episodes: int) -> list[Candidate]:
-        count = len(self.played[self.last])
-        playing = [x for x in playing if not self._is_behind(x, count >= episodes)]
-        leader = max(playing, key=lambda x: mean(self._gain(x)), default=None)
-        if leader is None or count >= _MOST * episodes:
+    def _remaining_rivals(self, active: list[Candidate], episodes: int) -> list[Candidate]:
+        count = len(self.episodes[self.last])
+        active = [x for x in active if not self._is_behind(x, count >= episodes)]
+        leader = max(active, key=lambda x: mean(self._gain(x)), default=None)
+        if leader is None or count >= _MAX_MULTIPLE * episodes:
             return []
         risk = _EARLY_RISK if count % episodes else _RISK
-        return [] if count >= _FEWEST and positive(self._gain(leader), risk) else playing
+        return [] if count >= _MIN_EPISODES and positive(self._gain(leader), risk) else active
 
     def _is_behind(self, rival: Candidate, enough: bool) -> bool:
         gain = self._gain(rival)
-        tied = gain.episodes >= _FEWEST and not gain.squared_deviations
-        hopeless = enough or tied or not rival.learner.updates
+        tied = gain.episodes >= _MIN_EPISODES and not gain.squared_deviations
+        droppable = enough or tied or not rival.learner.updates
         loss = gain._replace(returns=-gain.returns)
-        return mean(gain) <= 0 and (hopeless or positive(loss, _DROP_RISK))
+        return mean(gain) <= 0 and (droppable or positive(loss, _DROP_RISK))
 
     def select(self) -> tuple[Candidate, Selection]:
-        """The last policy gives way only to one that is better beyond the noise."""
-        proven = self.candidates.proven(self.learner)
-        recorded = {version(x.learner): reason for x, reason in reversed(proven.items())}
+        """Select the last policy, unless a rival is significantly better."""
+        known_better = self.candidates.known_better(self.learner)
+        recorded = {version(x.learner): reason for x, reason in reversed(known_better.items())}
         chosen, best = self.last, -math.inf
         reason = "no earlier one is known to be better"
         if self.rivals:
@@ -127,12 +128,12 @@ class Comparison:
             favoured = self._is_favoured(rival) and lower_bound(gain, _START_RISK) > 0
             if gain.episodes >= 3 or favoured:
                 if (positive(gain, _RISK) or record or favoured) and mean(gain) > max(best, 0):
-                    chosen, best, reason = rival, mean(gain), self._result(rival, gain.episodes)
+                    chosen, best, reason = rival, mean(gain), self._reason(rival, gain.episodes)
             elif record and chosen is self.last:
                 chosen, reason = rival, record
         training = chosen.training, self.last.training
         return chosen, Selection.of(chosen.learner, self.learner, reason, *training)
 
-    def _result(self, rival: Candidate, count: int) -> str:
-        own, last = (mean(summarize(self.returns(x)[:count])) for x in (rival, self.last))
-        return f"on {count} fresh episodes it returned {own:.4g}, and the last policy {last:.4g}"
+    def _reason(self, rival: Candidate, count: int) -> str:
+        score, last = (mean(summarize(self.returns(x)[:count])) for x in (rival, self.last))
+        return f"on {count} fresh episodes it returned {score:.4g}, and the last policy {last:.4g}"

@@ -1,4 +1,4 @@
-"""What a run is to do, beside its algorithm's settings. `run.json` keeps it for `resume`."""
+"""A run's configuration apart from its algorithm's settings, as saved in `run.json`."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,7 @@ Envs = HostEnvs | CompiledEnvs | WorkerGroup
 
 @dataclasses.dataclass
 class RunConfig:
-    """The fields are `train`'s arguments, but `steps` is the agent's total at the end."""
+    """The arguments of `train`, except that `steps` is the agent's total at the end of the run."""
 
     env: Any
     env_kwargs: Mapping[str, Any] | None
@@ -38,13 +38,13 @@ class RunConfig:
         self.checkpoint_seconds = read_number("checkpoint_seconds", self.checkpoint_seconds, 0)
 
     def open(self, count: int | None, default: int) -> contextlib.AbstractContextManager[Envs]:
-        """The environments to train on, as from `open_envs`."""
+        """Open the training environments, in workers if there are any."""
         if self.staffing.workers:
             return open_workers(self.env, count, default, self.env_kwargs, self.staffing)
         return open_envs(self.env, count, default, self.env_kwargs)
 
     def to_json(self) -> dict[str, Any]:
-        """Return the plan as JSON data, without credentials."""
+        """Return the configuration as JSON data, without credentials."""
         cluster = self.staffing.cluster
         return {
             **vars(self),

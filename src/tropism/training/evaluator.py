@@ -1,4 +1,4 @@
-"""Plays episodes for a run: evaluations during training, and the comparison at its end."""
+"""Runs episodes for a run: evaluations during training, and the comparison at its end."""
 
 import contextlib
 import math
@@ -20,18 +20,18 @@ from tropism.training.config import Envs, RunConfig
 from tropism.utils.credentials import redact
 from tropism.utils.errors import TropismError, TropismWarning
 
-_FEWEST_STEPS = 5000
+_MIN_INTERVAL = 5000
 SPACING = {"host": 20, "compiled": 200}
-"""Steps of training for each one of evaluation, which always steps from Python."""
+"""Training steps per evaluation step. Evaluation always steps from Python, which is slower."""
 
-SHARE, _SHARE_BEFORE_THE_END = 0.09, 0.06
-"""All that is played unasked takes at most this share of the steps of training. With the few steps
-that test whether copies share state, it stays within a tenth."""
+STEP_SHARE, _PERIODIC_SHARE = 0.09, 0.06
+"""The most steps for automatic evaluation, as a share of training: in all, and before the end.
+With the few steps that test whether copies share state, the total stays within a tenth."""
 
 SEED = 2**31
-"""Every evaluation plays the same episodes, which no usual seed of `evaluate` selects."""
+"""The seed of every evaluation during training, far from the usual seeds of `evaluate`."""
 _FRESH_SEED = 2**32
-"""Selects the episodes of the comparison, on which no candidate was picked."""
+"""The seed of the final comparison, whose episodes had no part in choosing the candidates."""
 
 
 class _Request(NamedTuple):
@@ -39,185 +39,183 @@ class _Request(NamedTuple):
     seed: int
     first: int
     episodes: int | None
-    """None asks for one in each lane."""
+    """The number of episodes, or None for one in each environment."""
     longest: int
     budget: float
 
 
-class _Played(NamedTuple):
+class _Result(NamedTuple):
     episodes: list[Episode]
     steps: int
     time_limit: int
 
 
-def _play(request: _Request, envs: HostEnvs, declared: int) -> _Played:
-    """Play until the request is met, or an episode is cut."""
-    limit = max(step_limit(envs, request.longest), declared)
-    table, played = EpisodeRunner(request.policy, envs, limit, request.seed, request.budget), []
+def _run_episodes(request: _Request, envs: HostEnvs, declared_limit: int) -> _Result:
+    """Run the requested episodes, stopping at the first that reaches the step limit."""
+    limit = max(step_limit(envs, request.longest), declared_limit)
+    runner, episodes = EpisodeRunner(request.policy, envs, limit, request.seed, request.budget), []
     count = request.episodes or (envs.size if isinstance(envs, VectorEnvs) else 1)
-    for _, episode in table.episodes(count, request.first):
-        played.append(episode)
+    for _, episode in runner.episodes(count, request.first):
+        episodes.append(episode)
         if not episode.ended:
             break
-    return _Played(played, table.steps, declared)
+    return _Result(episodes, runner.steps, declared_limit)
 
 
-def _examine(
-    home: WorkerContext, source: EnvSource, seconds: float, request: _Request, finished: bool
-) -> _Played:
-    """Runs in a worker. If that has one simulator, the process may not allow a second."""
-    if "examined" not in home.kept:
-        own = home.kept["envs"]
-        if finished and own.size == 1:
-            own.on_crash, home.kept["examined"] = None, own
+def _run_in_worker(
+    context: WorkerContext, source: EnvSource, seconds: float, request: _Request, finished: bool
+) -> _Result:
+    """Run the request in a worker, reusing a single simulator, since a second may not open."""
+    if "eval_envs" not in context.kept:
+        train_envs = context.kept["envs"]
+        if finished and train_envs.size == 1:
+            train_envs.on_crash, context.kept["eval_envs"] = None, train_envs
         else:
-            made = RestartableEnvs(source, 1, seconds, own.making_seconds)
-            home.kept["examined"] = home.enter_context(contextlib.closing(made))
-    envs = home.kept["examined"]
+            envs = RestartableEnvs(source, 1, seconds, train_envs.making_seconds)
+            context.kept["eval_envs"] = context.enter_context(contextlib.closing(envs))
+    envs = context.kept["eval_envs"]
     try:
-        return _play(request, envs, time_limit(envs))
+        return _run_episodes(request, envs, time_limit(envs))
     except Exception:
         with contextlib.suppress(Exception):
-            home.kept.pop("examined").close()
+            context.kept.pop("eval_envs").close()
         raise
     finally:
         envs.rest()
 
 
-def _interfere(first: Envs, second: Envs) -> bool:
-    if isinstance(first, CompiledEnvs | WorkerGroup) or isinstance(
-        second, CompiledEnvs | WorkerGroup
-    ):
+def _share_state(first: Envs, second: Envs) -> bool:
+    isolated = CompiledEnvs, WorkerGroup
+    if isinstance(first, isolated) or isinstance(second, isolated):
         return False
     return shared_state.interfere(first, second)
 
 
 class Evaluator:
-    """When it evaluates depends on the steps alone, so a resumed run evaluates at the same ones."""
+    """Schedules and runs evaluations. It goes by steps, so a resumed run keeps the schedule."""
 
-    def __init__(self, config: RunConfig, trained_on: Envs, stack: contextlib.ExitStack) -> None:
+    def __init__(self, config: RunConfig, train_envs: Envs, stack: contextlib.ExitStack) -> None:
         self._config, self._stack = config, stack
-        self._spacing = SPACING["compiled" if isinstance(trained_on, CompiledEnvs) else "host"]
+        self._spacing = SPACING["compiled" if isinstance(train_envs, CompiledEnvs) else "host"]
         self._spacing *= max(config.staffing.workers, 1)
-        self._trained_on = trained_on
+        self._train_envs = train_envs
         self._envs: Envs | None = None
-        self._stepped: tuple[HostEnvs, int] | None = None
+        self._host_envs: tuple[HostEnvs, int] | None = None
         """The environments as Python steps them, and their time limit."""
         self.last_step = self.next_step = 0
-        self.spent = 0
-        """The simulator steps that count towards `SHARE`."""
+        self.steps_used = 0
+        """The simulator steps that count towards `STEP_SHARE`."""
         self.time_limit = 0
-        self._failed = self._warned_of_cut = False
+        self._failed = self._warned_of_truncation = False
         self._separate = True
-        """Whether episodes can be played while those of training are under way."""
+        """Whether evaluating leaves the training episodes in progress undisturbed."""
         if config.eval_env is not None:
             kwargs = config.env_kwargs if config.eval_env == config.env else None
             self._envs = stack.enter_context(open_envs(config.eval_env, None, 1, kwargs))
             refuse_running_statistics(self._envs)
-        elif isinstance(trained_on, CompiledEnvs):
-            self._envs = trained_on
+        elif isinstance(train_envs, CompiledEnvs):
+            self._envs = train_envs
 
     @staticmethod
-    def possible(config: RunConfig, trained_on: Envs) -> bool:
-        """An environment that the user holds is in mid-episode, and cannot be used."""
-        again = isinstance(trained_on, CompiledEnvs) or trained_on.repeatable
-        return config.eval_episodes > 0 and (config.eval_env is not None or again)
+    def is_possible(config: RunConfig, train_envs: Envs) -> bool:
+        """Return whether a separate environment is available. The user's own is in mid-episode."""
+        can_copy = isinstance(train_envs, CompiledEnvs) or train_envs.repeatable
+        return config.eval_episodes > 0 and (config.eval_env is not None or can_copy)
 
     def prepare(self, learner: Learner) -> None:
-        """Find out where to evaluate. This may reset environments, so call it before training."""
-        envs, trained_on = self._envs, self._trained_on
+        """Choose where to evaluate. This may reset environments, so call it before training."""
+        envs, train_envs = self._envs, self._train_envs
         if envs is not None:
-            if _interfere(trained_on, envs):
+            if _share_state(train_envs, envs):
                 raise TropismError(
-                    "eval_env must be separate from env, and share no state with it, for it would "
-                    "cut its episodes."
+                    "eval_env must be separate from env, and share no state with it, or evaluating "
+                    "would interrupt the training episodes."
                 )
             learner.problem.require_spaces(envs.observation_space, envs.action_space)
-        elif isinstance(trained_on, WorkerGroup):
-            self._separate = trained_on.can_evaluate()
-        elif trained_on.size == 1:  # With more, it is known that copies can run side by side.
-            self._envs = self._open_another(warn=True)
-            self._separate = self._envs is not trained_on and not _interfere(trained_on, self._envs)
+        elif isinstance(train_envs, WorkerGroup):
+            self._separate = train_envs.can_evaluate()
+        elif train_envs.size == 1:  # With more, copies are already known to be independent.
+            envs = self._envs = self._open_another(warn=True)
+            self._separate = envs is not train_envs and not _share_state(train_envs, envs)
 
-    def wait_from(self, steps: int) -> None:
+    def schedule_next(self, steps: int) -> None:
         every = self._config.eval_every
         self.last_step = steps
-        self.next_step = (steps // every + 1) * every if every else steps + _FEWEST_STEPS
+        self.next_step = (steps // every + 1) * every if every else steps + _MIN_INTERVAL
 
-    def due(self, steps: int, recent: EpisodeWindow, *, final: bool) -> bool:
-        """Return whether to evaluate now. Without `eval_every`, the comparison ends the run."""
+    def is_due(self, steps: int, recent: EpisodeWindow, *, final: bool) -> bool:
+        """Return whether to evaluate now. Without `eval_every`, the final row has none."""
         config = self._config
         if config.eval_every is not None:
             return final or steps >= self.next_step
         if final or steps < self.next_step:
             return False
-        if not recent.episodes:  # They may never end.
-            self.next_step = steps + _FEWEST_STEPS
+        if not recent.episodes:  # Episodes may never end.
+            self.next_step = steps + _MIN_INTERVAL
             return False
         cost = config.eval_episodes * recent.mean_length
         self.next_step = self.last_step + round(self._spacing * cost)
         return steps >= self.next_step
 
     def evaluate(self, learner: Learner, trained: int, longest: int) -> list[float]:
-        """Return the policy's returns on the usual episodes, after so many steps of training.
+        """Return the policy's returns on the fixed episodes, after `trained` steps of training.
 
-        There are fewer than `eval_episodes` if the steps ran out, and none if an episode was cut.
+        Only episodes that end within the step budget count. If one is truncated at the step limit,
+        the result is empty.
         """
-        unasked = self._config.eval_every is None
-        budget = trained * _SHARE_BEFORE_THE_END - self.spent if unasked else math.inf
+        automatic = self._config.eval_every is None
+        budget = trained * _PERIODIC_SHARE - self.steps_used if automatic else math.inf
         request = _Request(learner.policy(), SEED, 0, self._config.eval_episodes, longest, budget)
-        if self._envs is None and not isinstance(self._trained_on, WorkerGroup):
+        if self._envs is None and not isinstance(self._train_envs, WorkerGroup):
             self._envs = self._open_another(warn=True)
-            self._separate = self._envs is not self._trained_on
+            self._separate = self._envs is not self._train_envs
         if not self._separate:
             return []
-        episodes, steps = self._serve(request, finished=False)
-        if unasked:
-            self.spent += steps
+        episodes, steps = self._dispatch(request, finished=False)
+        if automatic:
+            self.steps_used += steps
         if episodes and not episodes[-1].ended and episodes[-1].length >= MAX_STEPS:
-            if not self._warned_of_cut:
-                warnings.warn(
+            if not self._warned_of_truncation:
+                _warn(
                     f"An episode of an evaluation had not ended after {episodes[-1].length:,} "
                     "steps, so that evaluation is left out. If episodes may last longer, declare "
-                    "their limit with max_episode_steps or Gymnasium's TimeLimit.",
-                    TropismWarning,
-                    stacklevel=1,
+                    "their limit with max_episode_steps or Gymnasium's TimeLimit."
                 )
-            self._warned_of_cut = True
+            self._warned_of_truncation = True
             return []
         return [episode.total for episode in episodes if episode.ended]
 
-    def play_fresh(
+    def run_fresh_episodes(
         self, longest: int, learner: Learner, first: int, budget: float
     ) -> tuple[list[Episode], int]:
-        """Play for the comparison. Training has ended, so its environments are free to be used."""
-        trained_on = self._trained_on
-        if self._envs is None and not isinstance(trained_on, WorkerGroup):
-            # Where training had one simulator, there may be no second to be had.
-            several = trained_on.size > 1 and getattr(trained_on, "repeatable", False)
-            self._envs = self._open_another(warn=False) if several else trained_on
+        """Run episodes for the comparison. Training has ended, so its environments may be used."""
+        train_envs = self._train_envs
+        if self._envs is None and not isinstance(train_envs, WorkerGroup):
+            # If training used a single simulator, a second one may fail to open.
+            several = train_envs.size > 1 and getattr(train_envs, "repeatable", False)
+            self._envs = self._open_another(warn=False) if several else train_envs
         request = _Request(learner.policy(), _FRESH_SEED, first, None, longest, budget)
-        episodes, steps = self._serve(request, finished=True)
-        self.spent += steps
+        episodes, steps = self._dispatch(request, finished=True)
+        self.steps_used += steps
         return episodes, steps
 
-    def _serve(self, request: _Request, *, finished: bool) -> tuple[list[Episode], int]:
+    def _dispatch(self, request: _Request, *, finished: bool) -> tuple[list[Episode], int]:
         if self._envs is None or isinstance(self._envs, WorkerGroup):
-            played = self._in_a_worker(request, finished)
+            result = self._send_to_worker(request, finished)
         else:
-            self._stepped = self._stepped or (on_host(self._envs), time_limit(self._envs))
-            played = _play(request, *self._stepped)
-        self.time_limit = played.time_limit
-        return played.episodes, played.steps
+            self._host_envs = self._host_envs or (on_host(self._envs), time_limit(self._envs))
+            result = _run_episodes(request, *self._host_envs)
+        self.time_limit = result.time_limit
+        return result.episodes, result.steps
 
-    def _in_a_worker(self, request: _Request, finished: bool) -> _Played:
-        """The simulator may crash, or be installed on the workers' machines alone."""
-        workers = self._trained_on
+    def _send_to_worker(self, request: _Request, finished: bool) -> _Result:
+        """Run the request in a worker, since the simulator may crash or be installed only there."""
+        workers = self._train_envs
         assert isinstance(workers, WorkerGroup)
         steps = (request.episodes or 1) * (request.longest or MAX_STEPS)
         try:
-            played = workers.borrow(
-                steps, _examine, workers.source, workers.step_seconds, request, finished
+            result = workers.borrow(
+                steps, _run_in_worker, workers.source, workers.step_seconds, request, finished
             )
         except (RemoteError, ProcessLost) as error:
             self._separate = not self._failed
@@ -225,23 +223,26 @@ class Evaluator:
             if self._failed and not finished:
                 message += " No more are made."
             self._failed = True
-            warnings.warn(redact(message, self._config.env_kwargs), TropismWarning, stacklevel=1)
-            return _Played([], 0, self.time_limit)
+            _warn(redact(message, self._config.env_kwargs))
+            return _Result([], 0, self.time_limit)
         self._failed = False
-        return played
+        return result
 
     def _open_another(self, *, warn: bool) -> Envs:
-        """A simulator may allow only so many instances, which is no reason to end the run."""
+        """Open a further environment, or return the training ones if the simulator refuses."""
         config = self._config
         try:
             return self._stack.enter_context(open_envs(config.env, None, 1, config.env_kwargs))
         except Exception as error:
             if warn:
-                cause = redact(repr(error), config.env_kwargs)
-                warnings.warn(
-                    f"No further environment could be made for evaluating ({cause}). Training "
-                    "goes on without evaluations, and the policy is selected at its end.",
-                    TropismWarning,
-                    stacklevel=1,
-                )
-            return self._trained_on
+                problem = "No further environment could be made for evaluating"
+                outcome = "Training continues without evaluations, and selects a policy at its end."
+                self.warn_of_error(problem, error, outcome)
+            return self._train_envs
+
+    def warn_of_error(self, problem: str, error: Exception, outcome: str) -> None:
+        _warn(f"{problem} ({redact(repr(error), self._config.env_kwargs)}). {outcome}")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TropismWarning, stacklevel=1)

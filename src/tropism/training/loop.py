@@ -1,4 +1,4 @@
-"""The loop that `train` and `resume` share: rows of metrics, evaluations, checkpoints and stops."""
+"""The training loop of `train` and `resume`, with its metrics, checkpoints and stopping rules."""
 
 import contextlib
 import dataclasses
@@ -6,7 +6,6 @@ import math
 import sys
 import time
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -33,17 +32,17 @@ from tropism.utils.parsing import read_number
 from tropism.utils.signals import deferred_signals
 
 TARGET_EPISODES = 20
-"""A target is reached by the mean of at least this many episodes of training."""
+"""The fewest training episodes whose mean return can reach a target."""
 _TARGET_RISK = 1e-4
 """The chance that one row or evaluation passes a target by luck. A run has hundreds of them."""
 
-_TICK = 0.2
-"""Seconds between two readings of the step count for the progress bar."""
+_BAR_SECONDS = 0.2
+"""Seconds between updates of the progress bar."""
 
 
 @dataclasses.dataclass
 class LoopOptions:
-    """The arguments that belong to one call, and not to the run."""
+    """The arguments that apply to one call of `train` or `resume`, and are not saved."""
 
     callback: Callable[[MetricsRow], bool | None] | None
     progress: bool
@@ -62,8 +61,17 @@ def describe_task(config: RunConfig, description: Mapping[str, Any]) -> list[Any
     return [description["env_digest"], description["env_kwargs"], evaluated]
 
 
+def metrics_row(
+    accumulator: MetricsAccumulator, steps: int, updates: int, seconds: float
+) -> MetricsRow:
+    """Return a row of metrics, given the run's totals at the end of the row."""
+    speed = accumulator.steps / max(accumulator.seconds, 1e-9)
+    totals = {"steps": steps, "updates": updates, "seconds": seconds, "steps_per_second": speed}
+    return {**totals, **accumulator.row()}
+
+
 class TrainLoop:
-    """Begin with `start` or `restore`, then `run`."""
+    """The loop of one run. Call `start` or `restore`, and then `run`."""
 
     def __init__(
         self,
@@ -75,19 +83,19 @@ class TrainLoop:
         *,
         task: list[Any] | None,
     ) -> None:
-        """A run with a folder gives its `task`, from `describe_task`."""
-        kept, self._task = task is not None, task
+        """Pass the `task` from `describe_task` if the run has a folder, and otherwise None."""
+        has_folder, self._task = task is not None, task
         self._agent, self._core, self._config = agent, core_of(agent), config
         self._learner, self._options = self._core.learner, options
-        self._driver = driver_for(self._learner, envs, resumable=kept)
+        self._driver = driver_for(self._learner, envs, resumable=has_folder)
         self._recent = EpisodeWindow(TARGET_EPISODES)
         self._streak = EpisodeStats()
         """The latest episodes, as far back as their mean has stayed at the target."""
-        self._selector = PolicySelector(self._core, envs, config, stack, kept=kept)
+        self._selector = PolicySelector(self._core, envs, config, stack, has_folder=has_folder)
         self._checkpointer: Checkpointer | None = None
         self._signals: list[int] = []
-        self._began = self._next_tick = time.monotonic()
-        self._reached = self._stopped = False
+        self._start_time = self._next_tick = time.monotonic()
+        self._reached_target = self._stopped = False
 
     def start(self) -> None:
         self._driver.start()
@@ -104,8 +112,8 @@ class TrainLoop:
         if reason := self._driver.restore(progress):
             warnings.warn(
                 f"Some environments cannot be put back where they were, because {reason}. Their "
-                "episodes end there as truncated. Training goes on, though not to the same weights "
-                "as a run that was never stopped.",
+                "episodes end there as truncated. Training continues, though not to the same "
+                "weights as a run that was never stopped.",
                 TropismWarning,
                 stacklevel=4,
             )
@@ -115,25 +123,25 @@ class TrainLoop:
             selection = self._selector.selection()
             progress = {
                 **self._driver.progress(),
-                **self._selector.progress(selection),
+                **self._selector.resume_state(selection),
                 "task": self._task,
                 "recent": list(self._recent.stretches),
                 "streak": self._streak,
-                "reached_target": self._reached,
+                "reached_target": self._reached_target,
             }
             self._checkpointer.checkpoint(self._learner, progress)
             if self._learner.steps > self._first_step:
                 self._selector.write_best(selection)
 
     def run(self, checkpointer: Checkpointer | None, first_step: int) -> None:
-        """With a keeper, a checkpoint is taken however training ends."""
+        """Train until the run ends. With a checkpointer, save a checkpoint however it ends."""
         self._checkpointer = self._selector.checkpointer = checkpointer
         self._first_step = first_step
         try:
             self._run()
         except BaseException as error:
             if self._learner.steps > first_step:
-                self._hand_over(error)
+                self._attach_agent(error)
             raise
         if self._options.progress and self._selector.had_rivals:
             print(self._agent.selection, file=sys.stderr)
@@ -143,19 +151,18 @@ class TrainLoop:
             if self._checkpointer is not None:
                 self._signals = stack.enter_context(deferred_signals())
             total, taken = (x - self._first_step for x in (self._config.steps, self._learner.steps))
-            self._bar = stack.enter_context(
-                ProgressBar(total, taken, enabled=self._options.progress)
-            )
+            bar = ProgressBar(total, taken, enabled=self._options.progress)
+            self._bar = stack.enter_context(bar)
             try:
                 self._loop()
                 if not (self._selector.finished or self._signals):
                     self._selector.finish(self._interrupted)
             except BaseException as error:
-                self._keep_after(error)
+                self._checkpoint_after(error)
                 raise
             self._checkpoint()
 
-    def _keep_after(self, error: BaseException) -> None:
+    def _checkpoint_after(self, error: BaseException) -> None:
         learner, checkpointer = self._learner, self._checkpointer
         try:
             self._checkpoint()
@@ -164,14 +171,15 @@ class TrainLoop:
             return
         if checkpointer and isinstance(error, Exception) and learner.steps > self._first_step:
             done = learner.steps >= self._config.steps and not self._driver.row_in_progress
-            then = "It is finished." if done else f"To go on: {checkpointer.run.resume_command}"
-            error.add_note(f"The run is kept. {then}")
+            command = checkpointer.run.resume_command
+            advice = "It is finished." if done else f"To continue: {command}"
+            error.add_note(f"The run is kept. {advice}")
 
-    def _hand_over(self, error: BaseException) -> None:
+    def _attach_agent(self, error: BaseException) -> None:
         """Attach the agent to the exception, since the caller gets no other result."""
         self._core.selection = self._selector.selection()
-        taken = not isinstance(getattr(error, "agent", self._agent), Agent)
-        name = "tropism_agent" if taken else "agent"
+        name_is_free = isinstance(getattr(error, "agent", self._agent), Agent)
+        name = "agent" if name_is_free else "tropism_agent"
         vars(error)[name] = self._agent
         if self._checkpointer is None:
             error.add_note(
@@ -180,7 +188,7 @@ class TrainLoop:
             )
 
     def warn(self) -> None:
-        """Say what went wrong in the run. Call it once the run is saved and closed."""
+        """Warn of any problems in the run. Call this once the run is saved and closed."""
         self._learner.warn_of_outliers()
         for message in self._selector.findings:
             warnings.warn(message, TropismWarning, stacklevel=3)
@@ -194,28 +202,26 @@ class TrainLoop:
     def _should_pause(self) -> bool:
         if time.monotonic() >= self._next_tick:
             self._bar.show(self._learner.steps - self._first_step)
-            self._next_tick = time.monotonic() + _TICK
+            self._next_tick = time.monotonic() + _BAR_SECONDS
         return self._must_stop() or (self._checkpointer is not None and self._checkpointer.due)
 
     def _loop(self) -> None:
         learner, driver, config = self._learner, self._driver, self._config
         rollout = math.prod(learner.rollout_shape)
-        watched = self._options.callback is not None or config.target_return is not None
-        while (left := config.steps - learner.steps) > 0 or driver.row_in_progress:
-            per_row = math.ceil(min(left, ROW_STEPS) / rollout)
-            # A driver may run ahead of the rows, but not past one that needs its own agent.
-            rows = 1 if watched else math.inf
+        needs_every_row = self._options.callback is not None or config.target_return is not None
+        while (remaining := config.steps - learner.steps) > 0 or driver.row_in_progress:
+            per_row = math.ceil(min(remaining, ROW_STEPS) / rollout)
+            # A driver may run several rows at once, but not past one whose weights are needed.
+            rows = 1 if needs_every_row else math.inf
             if per_row > 0:
-                to_go = self._selector.next_step - learner.steps
-                rows = min(rows, max(math.ceil(to_go / (per_row * rollout)), 1))
-            most = min(math.ceil(left / rollout), rows * max(per_row, 1))
-            self._report(driver.run(per_row, int(most), self._should_pause))
-            if self._stopped or self._reached:
+                until_selector = self._selector.next_step - learner.steps
+                rows = min(rows, max(math.ceil(until_selector / (per_row * rollout)), 1))
+            max_rollouts = min(math.ceil(remaining / rollout), rows * max(per_row, 1))
+            self._report(driver.run(per_row, int(max_rollouts), self._should_pause))
+            if self._stopped or self._reached_target:
                 return
             if self._must_stop():
-                if (
-                    self._checkpointer is None
-                ):  # Otherwise the unfinished rollout waits for `resume`.
+                if self._checkpointer is None:  # A checkpoint would keep the unfinished rollout.
                     self._report(driver.finish())
                 return
             if self._checkpointer is not None and self._checkpointer.due:
@@ -226,28 +232,24 @@ class TrainLoop:
         try:
             finished.extend(accumulators)
         finally:  # Rows that came before an error are reported too.
-            later = Counter[str]()
+            later_steps = sum(accumulator.steps for accumulator in finished)
+            later_updates = sum(accumulator.updates for accumulator in finished)
             for accumulator in finished:
-                later.update(steps=accumulator.steps, updates=accumulator.updates)
-            for accumulator in finished:
-                later.subtract({"steps": accumulator.steps, "updates": accumulator.updates})
-                counts = {name: getattr(learner, name) - later[name] for name in later}
-                self._report_row(accumulator, counts)
+                later_steps -= accumulator.steps
+                later_updates -= accumulator.updates
+                steps, updates = learner.steps - later_steps, learner.updates - later_updates
+                self._report_row(accumulator, steps, updates)
 
-    def _report_row(self, accumulator: MetricsAccumulator, counts: dict[str, int]) -> None:
-        learner, checkpointer, config = self._learner, self._checkpointer, self._config
+    def _report_row(self, accumulator: MetricsAccumulator, steps: int, updates: int) -> None:
+        learner, checkpointer = self._learner, self._checkpointer
         self._recent.add(accumulator)
         self._selector.add(accumulator)
         self._bar.add(accumulator)
-        row: MetricsRow = {
-            **counts,
-            "seconds": checkpointer.elapsed if checkpointer else time.monotonic() - self._began,
-            "steps_per_second": accumulator.steps / max(accumulator.seconds, 1e-9),
-            **accumulator.row(),
-        }
+        seconds = checkpointer.elapsed if checkpointer else time.monotonic() - self._start_time
+        row = metrics_row(accumulator, steps, updates, seconds)
         evaluation = EpisodeStats()
         try:
-            if counts["steps"] == learner.steps:
+            if steps == learner.steps:
                 self._bar.show(learner.steps - self._first_step)
                 evaluation = summarize(self._selector.end_row(self._recent, self._interrupted))
                 if evaluation.episodes:
@@ -256,19 +258,19 @@ class TrainLoop:
             self._core.metrics = row
             if checkpointer is not None:
                 checkpointer.log(row)
-        if config.target_return is not None:
-            self._reached = self._meets(config.target_return, accumulator, evaluation)
+        if (target := self._config.target_return) is not None:
+            self._reached_target = self._reaches_target(target, accumulator, evaluation)
         if self._options.callback is not None:
             answer: object = self._options.callback(dict(row))
             # Not merely truthy: a callback may end in `file.write`, which returns a count.
             self._stopped = answer is True or answer is np.True_
 
-    def _meets(
+    def _reaches_target(
         self, target: float, accumulator: MetricsAccumulator, evaluation: EpisodeStats
     ) -> bool:
-        """Return whether the return is at the target beyond the noise.
+        """Return whether the mean return is significantly at or above the target.
 
-        A streak gathers episodes, so a return just above the target gets there in the end.
+        The streak accumulates episodes, so a return just above the target passes eventually.
         """
         self._streak = self._streak.merged(accumulator.ended)
         if not mean(self._streak) >= target:

@@ -1,4 +1,4 @@
-"""`train`: from an environment and settings to an agent."""
+"""`train`: train an agent on an environment."""
 
 import contextlib
 import os
@@ -46,28 +46,28 @@ def train(
     """Train a new agent, or an existing one further, and return it.
 
     The agent uses the better of the run's best and last policies, as `agent.selection` says, and
-    trains on from the last. An exception or Ctrl-C carries the agent as its attribute `agent`.
+    further training starts from the last. An exception or Ctrl-C has the agent in `error.agent`.
 
     Args:
         env: A Gymnasium id (`"module:Id-v0"` too), an environment, a function that makes one, a
             vector environment, or a compiled environment such as `"tropism/CartPole-v1"`.
         algorithm: Settings such as `PPO()`, or an `Agent` to train for `steps` more.
         steps: Environment steps, summed over all environments and rounded up to a whole rollout.
-        seed: For a new agent the default is 0. An existing one goes on from its own generator.
+        seed: For a new agent the default is 0. An existing one continues its random stream.
         envs: How many environments to run. An instance fixes that; otherwise the algorithm chooses.
-        workers: Processes that share the environments out, and act in them.
+        workers: The number of processes among which the environments are divided.
         cluster: Where the workers run: by default on this machine, or on `"ray"` or a Ray address.
         out: A folder for metrics, checkpoints and the best policy. Without it no run is kept.
-        callback: Gets each row of metrics. If it returns True, training stops.
+        callback: Is called with each row of metrics. If it returns True, training stops.
         progress: Whether to show progress on standard error.
         env_kwargs: Arguments for making the environment.
         max_seconds: Stop after this much wall time, even if steps remain.
         target_return: Stop once 20 or more of the latest episodes, or an evaluation, reach this
-            mean return beyond the noise.
+            mean return with statistical significance.
         eval_env: Where to evaluate during training. By default a further `env` is made for that.
         eval_every: Steps between evaluations. By default they are made only with `out` or
             `eval_env`, and so rarely that they add about a twentieth to the run.
-        eval_episodes: Episodes in each evaluation. With 0 none are played, and the policy is
+        eval_episodes: Episodes in each evaluation. With 0 none are run, and the policy is
             selected by the returns of training.
         checkpoint_seconds: Wall time between checkpoints. By default it is a minute, or more if
             they would take over 1% of the time.
@@ -99,35 +99,35 @@ def train(
         opened = stack.enter_context(config.open(envs, settings.default_envs))
         spaces = opened.observation_space, opened.action_space
         if isinstance(algorithm, Agent):
-            agent = algorithm
-            if own := core_of(agent).checkpointer:
+            agent, core = algorithm, core_of(algorithm)
+            if core.checkpointer:
                 raise TropismError(
-                    f"The agent is saving your own loop in {own.run.folder}. Call "
+                    f"The agent is saving your own loop in {core.checkpointer.run.folder}. Call "
                     "agent.close() first, and give train a folder of its own."
                 )
-            core_of(agent).learner.problem.require_spaces(*spaces)
-            core_of(agent).leave_own_loop()
+            core.learner.problem.require_spaces(*spaces)
+            core.leave_own_loop()
         else:
             agent = Agent(settings, *spaces, seed=seed or 0, envs=opened.size, device=device)
-            agent.envs = 1
-        learner, first_step = core_of(agent).learner, agent.steps
+            agent.envs, core = 1, core_of(agent)
+        learner, first_step = core.learner, agent.steps
         learner.prefer(device)
         learner.reseed(learner.seed if seed is None else seed)
         learner.bind(config.steps)
         config.steps += first_step
-        training = TrainLoop(agent, opened, config, options, stack, task=task)
-        training.start()
+        loop = TrainLoop(agent, opened, config, options, stack, task=task)
+        loop.start()
         checkpointer = None
         if run is not None:
             checkpointer = stack.enter_context(Checkpointer(run, config.checkpoint_seconds))
             description |= {"steps": config.steps, "envs": opened.size}
-            checkpointer.create(learner, description, core_of(agent).resume_state())
+            checkpointer.create(learner, description, core.resume_state())
         try:
-            training.run(checkpointer, first_step)
+            loop.run(checkpointer, first_step)
         except Exception:
             if checkpointer is not None and learner.steps == first_step:
                 checkpointer.discard()
             raise
-    core_of(agent).warn_if_untrained()
-    training.warn()
+    core.warn_if_untrained()
+    loop.warn()
     return agent
