@@ -1,1 +1,1 @@
-"""The agent: an algorithm's state, the one way to update it, and the user's own loop."""
+"""The agent: an algorithm's state, its update step, and the act and observe loop."""

@@ -1,4 +1,4 @@
-"""The agent as users hold it, and their own act and observe loop."""
+"""The public `Agent` class, with its act and observe loop, and `load`."""
 
 import contextlib
 import os
@@ -32,10 +32,10 @@ Info = Mapping[str, Any] | None
 
 
 class Agent:
-    """An algorithm, and what it has learned about one problem.
+    """An algorithm together with its learned state for one problem.
 
-    `train` makes one. To drive the simulator yourself, make one here and alternate `act` and
-    `observe`; the agent updates itself whenever it has a whole rollout.
+    `train` returns one. To step the simulator yourself, create one and alternate `act` and
+    `observe`; the agent updates whenever a rollout is complete.
 
     Args:
         algorithm: Settings, such as `PPO()`.
@@ -43,11 +43,11 @@ class Agent:
         action_space: A Gymnasium space.
         seed: The same seed and the same experience give the same agent.
         envs: The number of simulators in your own loop. They may finish their steps in any order.
-        out: A run folder, to which the agent saves itself now and then. If it holds a run, the
-            agent goes on from there. End with `close`, or use the agent in a `with` block.
-            Otherwise it takes its last checkpoint when it is dropped, or the interpreter exits.
-        checkpoint_seconds: As for `train`.
-        device: As for `train`.
+        out: A run folder, to which checkpoints are written periodically. If it holds a run, the
+            agent resumes that run. End with `close`, or use the agent in a `with` block. Otherwise
+            the last checkpoint is taken when it is garbage-collected or the interpreter exits.
+        checkpoint_seconds: The time between checkpoints, as for `train`.
+        device: The device to train on, as for `train`.
     """
 
     def __init__(
@@ -92,7 +92,7 @@ class Agent:
         self.close()
 
     def close(self) -> None:
-        """With `out`, take a last checkpoint and let go of the folder. The agent stays usable."""
+        """Take a last checkpoint and unlock the run folder, if any. The agent stays usable."""
         self._core.close()
 
     def __repr__(self) -> str:
@@ -103,7 +103,7 @@ class Agent:
 
     @property
     def selection(self) -> Selection | None:
-        """Which policy of its last run the agent uses: its `steps`, and the `reason`.
+        """The policy that the last run selected: its `steps`, and the `reason`.
 
         It is None if no run has selected one, or if the agent has learned since.
         """
@@ -139,7 +139,7 @@ class Agent:
 
     @property
     def envs(self) -> int:
-        """The number of simulators in your own loop. Setting it cuts their episodes."""
+        """The number of simulators in your own loop. Setting it truncates their episodes."""
         return self._core.envs
 
     @envs.setter
@@ -149,7 +149,7 @@ class Agent:
         self._core.envs = envs
 
     def act(self, observation: Any, info: Info = None, *, mask: Any = None, env: int = 0) -> Any:
-        """An exploring action for simulator `env`. Follow it with `observe`.
+        """Return an exploratory action for simulator `env`. Follow it with `observe`.
 
         The action mask is `mask`, or else `observation["action_mask"]`, or else
         `info["action_mask"]`.
@@ -160,11 +160,11 @@ class Agent:
                 f"act was called twice for environment {env}. Call observe after each step, or "
                 "abort_episode if the step failed."
             )
-        reading = collector.read(env, TimeStep(observation, info, mask))
-        collector.amend(env, reading)
-        if collector.filled[env] == collector.length:  # It has outrun the other simulators.
+        checked = collector.check_observation(env, TimeStep(observation, info, mask))
+        collector.set_next_mask(env, checked)
+        if collector.filled[env] == collector.length:  # It is ahead of the other simulators.
             self._core.flush()
-        collector.show(env, reading)
+        collector.set_observation(env, checked)
         (action,) = collector.act(slice(env, env + 1))
         self._core.pending.add(env)
         return action
@@ -198,50 +198,50 @@ class Agent:
         self._core.checkpoint_if_due()
 
     def abort_episode(self, *, env: int = 0) -> None:
-        """Drop the pending action, if any, and cut the episode as a time limit would."""
-        self._core.collector_for(env).cut(env)
+        """Drop the pending action, if any, and truncate the episode as a time limit would."""
+        self._core.collector_for(env).truncate(env)
         self._core.pending.discard(env)
 
     def experience(self, episodes: Any) -> None:
-        """Hand over episodes that the agent did not act, for `update` to learn from.
+        """Add recorded episodes for `update` to learn from.
 
-        They are as for `imitate`, with rewards, and count as the agent's steps. An algorithm with a
-        replay stores them there. Episodes in your own loop are cut, as a time limit would cut them.
+        They have the format that `imitate` takes, with rewards, and count towards `steps`. An
+        algorithm with a replay stores them there. Episodes in your own loop are truncated.
         """
         self._core.require_no_pending_action("experience")
-        learner = self._core.learner
-        needs = {"scaled": learner.algorithm.scale_actions, "masked": learner.masked}
-        recording = read_episodes(learner.problem, open_episodes(episodes), **needs)  # type: ignore[arg-type]
+        problem, masked = self._core.learner.problem, self._core.learner.masked
+        scaled = self.algorithm.scale_actions
+        batch = read_episodes(problem, open_episodes(episodes), scaled=scaled, masked=masked)
         self._core.end_own_loop()
-        self._core.offline_queue.add(recording)
+        self._core.offline_queue.add(batch)
 
     def update(self, *, gradient_steps: int | None = None) -> None:
-        """Learn now from the steps observed or handed over since the last update, however few.
+        """Learn now from the steps observed or added since the last update, however few.
 
-        An algorithm with a replay takes the gradient steps that they have earned, or if nothing is
-        new and it has begun to learn, those of one update. `gradient_steps` sets their number.
+        An algorithm with a replay takes gradient steps in proportion to the new steps. If there are
+        none and learning has begun, it takes those of one update. `gradient_steps` sets the number.
         """
-        learner, accumulator = self._core.learner, MetricsAccumulator()
+        core, accumulator = self._core, MetricsAccumulator()
         if gradient_steps is not None:
             gradient_steps = read_count("gradient_steps", gradient_steps)
-            if not learner.algorithm.uses_replay:
+            if not self.algorithm.uses_replay:
                 raise TropismError(
-                    f"{type(learner.algorithm).__name__} takes no gradient_steps, because its "
+                    f"{type(self.algorithm).__name__} takes no gradient_steps, because its "
                     "settings, such as epochs, fix how much an update learns. Leave it out."
                 )
-        idle = not self._core.flush() and self.updates > 0
-        if learner.algorithm.uses_replay:
-            self._core.offline_queue.rehearse(gradient_steps, int(idle), accumulator)
-        elif self._core.offline_queue.waiting:
-            self._core.require_no_pending_action("update")
-            self._core.end_own_loop()
-            self._core.offline_queue.learn_waiting(accumulator)
+        idle = not core.flush() and self.updates > 0
+        if self.algorithm.uses_replay:
+            core.offline_queue.learn_from_replay(gradient_steps, int(idle), accumulator)
+        elif core.offline_queue.queued:
+            core.require_no_pending_action("update")
+            core.end_own_loop()
+            core.offline_queue.learn_from_queue(accumulator)
         if accumulator.updates:
-            self._core.publish(accumulator, log=True)
-            self._core.checkpoint_if_due()
+            core.publish(accumulator, log=True)
+            core.checkpoint_if_due()
 
     def policy(self, *, deterministic: bool = True, seed: int = 0, last: bool = False) -> Policy:
-        """A frozen copy of the policy. With `deterministic=False` it samples, seeded by `seed`.
+        """Return a frozen copy of the policy. With `deterministic=False` it samples, from `seed`.
 
         It is the policy that `selection` names. `last=True` gives the one that training ended with.
         """
@@ -253,26 +253,25 @@ class Agent:
         return policy
 
     def rules(self, names: Names = None) -> Rules:
-        """If the policy is a tree, its rules, to print or to draw.
+        """Return the rules of a tree policy, to print or to draw.
 
         `names` lists the elements of a flat observation. Or it maps the names of fields and of
-        action parts to a new name, or to a list for their elements, or for a choice's options.
+        action parts to a new name, or to a list of names for their elements or discrete options.
         """
         return rules_of(self._core.selected.actor, self._core.learner.masked, names)
 
     def explain(self, observation: Any, info: Info = None, *, mask: Any = None) -> Explanation:
-        """If the policy is a tree, the path behind its action. `Rules.explain` has your names."""
+        """Return the path to a tree policy's action. For your own names, use `Rules.explain`."""
         return self.rules().explain(observation, info, mask=mask)
 
     def save(self, path: str | os.PathLike[str], *, replay: bool = False) -> None:
         """Write the agent to one file, atomically. `load` reads it, ready to act or to train on.
 
-        With `replay`, the file also holds the experience that the algorithm has kept.
+        With `replay`, the file also holds the experience that the algorithm has stored.
         """
         self._core.warn_if_untrained()
-        saving.save(
-            self._core.learner, Path(path).expanduser(), self._core.resume_state(), replay=replay
-        )
+        path = Path(path).expanduser()
+        saving.save(self._core.learner, path, self._core.resume_state(), replay=replay)
 
 
 def require_settings(algorithm: Any) -> Algorithm:
@@ -282,9 +281,9 @@ def require_settings(algorithm: Any) -> Algorithm:
 
 
 def load(path: str | os.PathLike[str], *, algorithm: Algorithm | None = None) -> Agent:
-    """The agent in a file that `Agent.save` wrote, or the one in a run folder.
+    """Load an agent from a file that `Agent.save` wrote, or from a run folder.
 
-    It uses the policy that its run selected, and trains on from the last state.
+    It acts with the policy that its run selected, and continues training from the last state.
 
     Files hold no code. If the agent used your own module, optimiser or algorithm, pass its settings
     again as `algorithm`; they are checked against the names and shapes of the saved arrays.
@@ -293,19 +292,19 @@ def load(path: str | os.PathLike[str], *, algorithm: Algorithm | None = None) ->
     path = Path(path).expanduser()
     agent = agent_from(*saving.read(path, settings))
     if path.is_dir() and (best := read_best(RunFolder(path), agent._core.learner)):
-        kept, about = best
-        if about["at"] > agent.steps:  # The run was killed after it had written this.
-            agent._core.selection = Selection.of(kept, agent._core.learner, about["reason"])
+        snapshot, details = best
+        if details["at"] > agent.steps:  # The run was killed before its next checkpoint.
+            agent._core.selection = Selection.of(snapshot, agent._core.learner, details["reason"])
     return agent
 
 
 def core_of(agent: Agent) -> AgentCore:
-    """Return the agent's inside, which the rest of Tropism uses and users do not."""
+    """Return the agent's internal state, for use within Tropism."""
     return agent._core
 
 
-def agent_from(learner: Learner, progress: ResumeState | None = None) -> Agent:
+def agent_from(learner: Learner, resume_state: ResumeState | None = None) -> Agent:
     """Wrap an existing learner as an agent."""
     agent = Agent.__new__(Agent)
-    agent._core = AgentCore(learner, progress)
+    agent._core = AgentCore(learner, resume_state)
     return agent

@@ -1,4 +1,4 @@
-"""Writes a run folder as training goes, for `train` and for the user's own loop alike."""
+"""Writes checkpoints and metrics to a run folder, for `train` and for the user's own loop."""
 
 import contextlib
 import time
@@ -15,28 +15,28 @@ from tropism.storage.runs import RunFolder, versions
 from tropism.utils.errors import TropismError
 from tropism.utils.files import writing
 
-_SECONDS, _COST = 60.0, 0.01
-"""By default a checkpoint is taken this often, or as rarely as keeps it to this share of time."""
+_DEFAULT_SECONDS, _MAX_TIME_SHARE = 60.0, 0.01
+"""The default time between checkpoints, extended to keep them within this share of the time."""
 
 _FLUSH_SECONDS = 5.0
 
 
 class Checkpointer:
-    """Holds the folder's lock until it is closed. Begin with `create`, or `read` and `reopen`."""
+    """Writes a run folder, locked until `close`. Start with `create`, or `read` and `reopen`."""
 
     def __init__(self, run: RunFolder, seconds: float | None) -> None:
         self.run = run
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(run.locked())
-        self._began = self._flushed = time.monotonic()
+        self._start_time = self._last_flush = time.monotonic()
         self.pace(seconds)
         self._rows = 0
-        self._whole = True
+        self._log_intact = True
 
     def pace(self, seconds: float | None) -> None:
         """Set the time between checkpoints."""
         self._seconds = seconds
-        self._due = time.monotonic() + (_SECONDS if seconds is None else seconds)
+        self._due = time.monotonic() + (_DEFAULT_SECONDS if seconds is None else seconds)
 
     def __enter__(self) -> Self:
         return self
@@ -45,28 +45,29 @@ class Checkpointer:
         self.close()
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # Events are made again from the metrics on resuming.
+        with contextlib.suppress(OSError):  # Resuming rebuilds the events from the metrics.
             self._stack.close()
 
     def create(
-        self, learner: Learner, description: Mapping[str, Any], progress: ResumeState | None = None
+        self, learner: Learner, description: Mapping[str, Any], state: ResumeState | None = None
     ) -> None:
+        """Start a new run in the folder, with a first checkpoint and a description."""
         self.run.require_unused()
-        self.checkpoint(learner, progress or {})
+        self.checkpoint(learner, state or {})
         description = {**description, "seed": learner.seed, **saving.describe(learner)}
         self.run.write_description({**description, "versions": versions()})
         self._start_log([])
 
     def read(self, algorithm: Algorithm | None) -> tuple[Learner, ResumeState]:
-        """The newest whole checkpoint. Nothing in the folder changes."""
+        """Read the newest intact checkpoint, without changing the folder."""
         return saving.restore(*self.run.read_newest(), algorithm)
 
-    def reopen(self, learner: Learner, progress: ResumeState) -> MetricsRow:
-        """Take the folder back to the checkpoint that was read, and return its last row."""
-        self._began -= progress.get("seconds", 0.0)
+    def reopen(self, learner: Learner, saved: ResumeState) -> MetricsRow:
+        """Rewind the folder to the checkpoint that was read, and return its last row of metrics."""
+        self._start_time -= saved.get("seconds", 0.0)
         with writing(self.run.folder):
             self.run.rewind(learner.steps)
-        rows = self.run.rewind_rows(learner.steps, learner.updates, progress.get("rows"))
+        rows = self.run.rewind_rows(learner.steps, learner.updates, saved.get("rows"))
         self._start_log(rows)
         return rows[-1] if rows else {}
 
@@ -82,41 +83,41 @@ class Checkpointer:
 
     @property
     def elapsed(self) -> float:
-        """Seconds of training, over all the times that the run was resumed."""
-        return time.monotonic() - self._began
+        """Seconds of training, including those before the run was resumed."""
+        return time.monotonic() - self._start_time
 
     @property
     def due(self) -> bool:
         return time.monotonic() >= self._due
 
     def log(self, row: MetricsRow) -> None:
-        whole, self._whole = self._whole, False
+        intact, self._log_intact = self._log_intact, False
         self.run.add_row(row)
         self._rows += 1
         with writing(self.run.folder):
             self._events.add(row)
-            if self._rows == 1 or time.monotonic() >= self._flushed + _FLUSH_SECONDS:
+            if self._rows == 1 or time.monotonic() >= self._last_flush + _FLUSH_SECONDS:
                 self._events.flush()
-                self._flushed = time.monotonic()
-        self._whole = whole
+                self._last_flush = time.monotonic()
+        self._log_intact = intact
 
-    def checkpoint(self, learner: Learner, progress: ResumeState) -> None:
-        """Once a row could not be logged, none is taken: resuming from it would leave a gap."""
+    def checkpoint(self, learner: Learner, state: ResumeState) -> None:
+        """Write a checkpoint, unless a row failed to be logged: resuming would leave a gap."""
         began = time.monotonic()
         try:
-            if self._whole:
-                progress = {**progress, "rows": self._rows, "seconds": self.elapsed}
-                contents = saving.contents(learner, replay=learner.steps > 0, progress=progress)
+            if self._log_intact:
+                state = {**state, "rows": self._rows, "seconds": self.elapsed}
+                contents = saving.contents(learner, replay=learner.steps > 0, progress=state)
                 self.run.add_checkpoint(learner.steps, *contents)
         finally:
             now = time.monotonic()
-            frugal = max(_SECONDS, (now - began) / _COST)
-            self._due = now + (frugal if self._seconds is None else self._seconds)
+            default = max(_DEFAULT_SECONDS, (now - began) / _MAX_TIME_SHARE)
+            self._due = now + (default if self._seconds is None else self._seconds)
 
     def save_best(self, best: Learner, at: int, reason: str, longest: int = 0) -> None:
-        """Write the policy that is the best after `at` steps, as an agent of its own."""
-        about = {"best": {"at": at, "reason": reason}, "longest_episode": longest}
-        saving.save(best, self.run.best, about, replay=False)
+        """Save the best policy after `at` steps as a separate agent file."""
+        state = {"best": {"at": at, "reason": reason}, "longest_episode": longest}
+        saving.save(best, self.run.best, state, replay=False)
 
     def discard(self) -> None:
         """Remove a run that failed before its first step."""
@@ -129,9 +130,9 @@ class Checkpointer:
 
 
 def read_best(run: RunFolder, learner: Learner) -> tuple[Learner, dict[str, Any]] | None:
-    """Return the run's best policy as a snapshot, with when and why it was written.
+    """Return a snapshot of the run's best policy, and when and why it was written.
 
-    It returns None if the file is missing, damaged, or was not written by this learner's run.
+    Return None if the file is missing, damaged, or was not written by this learner's run.
     """
     with contextlib.suppress(TropismError, KeyError):
         arrays, header = tensor_file.read_arrays(run.best)

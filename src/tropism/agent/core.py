@@ -1,4 +1,4 @@
-"""The state behind an `Agent`, for the parts of Tropism that train, evaluate and save it."""
+"""The internal state of an `Agent`, for the code that trains, evaluates and saves it."""
 
 import math
 import os
@@ -19,40 +19,40 @@ from tropism.utils.errors import TropismError, TropismWarning
 class AgentCore:
     """Holds a learner, the policy selected from its last run, and the user's own loop."""
 
-    def __init__(self, learner: Learner, progress: ResumeState | None = None) -> None:
+    def __init__(self, learner: Learner, saved: ResumeState | None = None) -> None:
         self.learner, self.envs = learner, 1
-        self._selection: Selection | None = Selection.restore(learner, progress or {})
-        self.longest_episode: int = (progress or {}).get("longest_episode", 0)
+        self._selection: Selection | None = Selection.restore(learner, saved or {})
+        self.longest_episode: int = (saved or {}).get("longest_episode", 0)
         self.metrics: MetricsRow = {}
         self.offline_queue = OfflineQueue(learner)
         self.checkpointer: Checkpointer | None = None
-        """It writes the run folder of the user's own loop, if that has one."""
+        """The writer of the run folder, if the user's own loop has one."""
         self.pending: set[int] = set()
         """The environments of the user's own loop that have an action but no outcome yet."""
         self._collector: Collector | None = None
-        self._process = os.getpid()
+        self._pid = os.getpid()
 
     @classmethod
     def reopen(cls, checkpointer: Checkpointer, requested: Learner, device: str | None) -> Self:
-        """Continue the user's own loop from its folder. The saved episodes end as truncated."""
-        learner, progress = checkpointer.read(requested.requested)
+        """Resume the user's own loop from its folder, truncating the saved episodes."""
+        learner, saved = checkpointer.read(requested.requested)
         problem = requested.problem
         learner.problem.require_spaces(problem.observations.gymnasium, problem.actions.gymnasium)
         learner.prefer(device)
-        core = cls(learner, progress)
+        core = cls(learner, saved)
         core.envs = learner.problem.envs
-        if (collector := core.collector_for(0)).restore(progress):
+        if (collector := core.collector_for(0)).restore(saved):
             for env_index in range(core.envs):
-                collector.cut(env_index)
-        core.metrics = checkpointer.reopen(learner, progress)
+                collector.truncate(env_index)
+        core.metrics = checkpointer.reopen(learner, saved)
         settings = {**saving.describe(learner), "settings_apply": True}
         checkpointer.run.write_description({**checkpointer.run.describe(), **settings})
         return core
 
     @property
     def selection(self) -> Selection | None:
-        """The selection of the last run. It lapses once the learner has learned again."""
-        if self._selection is not None and self._selection.made_for != version(self.learner):
+        """The selection of the last run, or None once the learner has been updated again."""
+        if self._selection is not None and self._selection.last_version != version(self.learner):
             self._selection = None
         return self._selection
 
@@ -62,17 +62,17 @@ class AgentCore:
 
     @property
     def selected(self) -> Learner:
-        """The state whose policy the agent uses. It is for reading, and may have no replay."""
+        """The learner whose policy the agent uses. It is read-only, and may have no replay."""
         return (self.selection and self.selection.earlier) or self.learner
 
     def resume_state(self) -> ResumeState:
-        """Return what a file holds beside the learner, for the constructor to read."""
-        selected = self.selection.progress(self.learner) if self.selection else {}
+        """Return the state to save beside the learner, which the constructor reads back."""
+        selected = self.selection.resume_state(self.learner) if self.selection else {}
         return {**selected, "longest_episode": self.longest_episode}
 
     def checkpoint(self) -> None:
         if self.checkpointer is not None:
-            rollout = self._collector.progress() if self._collector else {}
+            rollout = self._collector.resume_state() if self._collector else {}
             self.checkpointer.checkpoint(self.learner, {**rollout, **self.resume_state()})
 
     def checkpoint_if_due(self) -> None:
@@ -89,8 +89,8 @@ class AgentCore:
         self.learner.warn_of_outliers()
 
     def close_if_abandoned(self) -> None:
-        """Close an agent that was dropped or is open at exit, unless this is a forked child."""
-        if os.getpid() == self._process and self.checkpointer and self.checkpointer.run.exists:
+        """Close an agent that is garbage-collected or open at exit, except in a forked child."""
+        if os.getpid() == self._pid and self.checkpointer and self.checkpointer.run.exists:
             self.close()
 
     def collector_for(self, env: int) -> Collector:
@@ -130,7 +130,7 @@ class AgentCore:
             self.publish(accumulator, log=complete)
 
     def publish(self, accumulator: MetricsAccumulator, *, log: bool) -> None:
-        """Make `metrics` from the accumulator, and with `log` write it to any run folder."""
+        """Set `metrics` from the accumulator. With `log`, also write it to any run folder."""
         self.longest_episode = max(self.longest_episode, accumulator.longest)
         counts = {"steps": self.learner.steps, "updates": self.learner.updates}
         seconds = {"seconds": self.checkpointer.elapsed} if self.checkpointer else {}
@@ -146,13 +146,13 @@ class AgentCore:
         self.pending.clear()
 
     def leave_own_loop(self) -> None:
-        """End the loop, and learn from queued episodes before the policy moves away from them."""
+        """End the user's own loop, and learn from queued episodes before the policy changes."""
         self.end_own_loop()
-        self.offline_queue.learn_waiting(MetricsAccumulator())
+        self.offline_queue.learn_from_queue(MetricsAccumulator())
 
     def warn_if_untrained(self) -> None:
         learner = self.learner
-        if self.offline_queue.waiting:
+        if self.offline_queue.queued:
             message = "The agent has yet to learn from the episodes it was given. Call update."
             warnings.warn(message, TropismWarning, stacklevel=3)
         elif learner.steps and not learner.updates:

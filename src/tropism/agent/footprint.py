@@ -1,4 +1,4 @@
-"""What an agent needs of a device's memory."""
+"""Estimates the device memory that an agent needs."""
 
 from typing import Any
 
@@ -14,25 +14,25 @@ from tropism.spaces.space import Problem
 def require_memory(
     shapes: Any, algorithm: Algorithm, problem: Problem, runs: int, device: Any
 ) -> None:
-    """Refuse settings that cannot fit. `shapes` describes the algorithm's state.
+    """Raise if the settings need more memory than the device has, given the state's `shapes`.
 
-    The estimate is a floor, since it counts the activations of only one layer. The state and a
-    rollout count twice, for their copies while they are updated or saved.
+    The estimate is a lower bound, since it counts the activations of only one layer. The state and
+    a rollout count twice, because they are copied while they are updated or saved.
     """
     buffers, rest = split_buffers(shapes)
-    row = zero_trajectory(problem, (1, 1), 0, np)
+    one_step = zero_trajectory(problem, (1, 1), 0, np)
     rollout = algorithm.rollout_length(problem.envs) * problem.envs
     needs = [
         Need(2 * bytes_of(buffers), "the stored experience", algorithm.buffer_setting),
         Need(2 * bytes_of(rest), "the networks", "network.hidden or network.recurrent_size"),
     ]
-    step = 2 * bytes_of(row)
+    step_bytes = 2 * bytes_of(one_step)
     if algorithm.uses_replay:
         slots, steps = algorithm.batch_slots()
-        batch = slots * bytes_of((row.observation, row.mask, row.action))
-        batch += steps * activation_bytes(rest)
-        needs.append(Need(batch, "a batch from the replay", "batch_size"))
+        batch_bytes = slots * bytes_of((one_step.observation, one_step.mask, one_step.action))
+        batch_bytes += steps * activation_bytes(rest)
+        needs.append(Need(batch_bytes, "a batch from the replay", "batch_size"))
     else:  # The whole rollout passes through a network.
-        step += activation_bytes(rest)
-    needs.append(Need(rollout * step, "a rollout", "envs, rollout_steps or update_every"))
+        step_bytes += activation_bytes(rest)
+    needs.append(Need(rollout * step_bytes, "a rollout", "envs, rollout_steps or update_every"))
     require_room(needs, device, runs)

@@ -1,4 +1,4 @@
-"""What an agent has learned so far, and the counters that go with it."""
+"""An algorithm's state, with its counters and devices."""
 
 import dataclasses
 import time
@@ -18,7 +18,7 @@ from tropism.core.flattened import Flattened, SubtreeSelector
 from tropism.core.pytrees import is_key
 from tropism.data.trajectory import Trajectory
 from tropism.metrics.accumulator import MetricsAccumulator
-from tropism.nn.field_warnings import drifting_fields, outlying_fields
+from tropism.nn import field_warnings
 from tropism.nn.normalization import Normalizer
 from tropism.policy.actor import Actor
 from tropism.policy.policy import Policy
@@ -28,19 +28,19 @@ from tropism.utils.errors import Diverged, TropismError, TropismWarning
 
 T = TypeVar("T")
 
-PATIENCE = 5
-"""This many updates in a row that are not finite end training."""
+_MAX_SKIPPED_UPDATES = 5
+"""Training ends after this many consecutive updates that are not finite."""
 
-_FIRST_LOOK = 4096
-"""The statistics are searched for outliers after this many steps, and whenever those double."""
+_FIRST_OUTLIER_CHECK = 4096
+"""The statistics are checked for outliers after this many steps, and whenever the steps double."""
 
-_WEIGHTS_FOR_A_GPU = 50_000
+_MIN_GPU_WEIGHTS = 50_000
 """With environments on the host, a smaller policy without images stays on the CPU."""
 
 
 @dataclasses.dataclass
 class Learner:
-    """Drivers produce trajectories for it; it knows none of them."""
+    """Holds an algorithm's state, and updates it from the trajectories of any driver."""
 
     requested: Algorithm
     """The settings as given. `algorithm` has them resolved for the problem."""
@@ -50,18 +50,18 @@ class Learner:
     rollouts: int = 0
     updates: int = 0
     budget: int | None = None
-    """The total of steps that schedules without a length were bound to, if there were any."""
+    """The total steps that schedules without a length were bound to, if there were any."""
     masked: set[str] = dataclasses.field(default_factory=set)
-    """The action leaves that have had a mask, and so must go on having one."""
+    """The action leaves that have had a mask, and so require one from then on."""
 
     def __post_init__(self) -> None:
         self._skipped = 0
         self._warned: set[str] = set()
-        self._next_look = self.steps + _FIRST_LOOK
-        self._last_look: Normalizer | None = None
+        self._next_outlier_check = self.steps + _FIRST_OUTLIER_CHECK
+        self._last_normalizer: Normalizer | None = None
         runtime.use_cache()
         self.devices = devices.host()
-        self._choice: devices.DeviceName = None
+        self._device_name: devices.DeviceName = None
         self._buffers, self._rest = update.split_state(None)
         self._actor: Flattened | None = None
         self.reseed(self.seed)
@@ -77,7 +77,7 @@ class Learner:
         self._select_actor = SubtreeSelector(self.algorithm.policy)
 
     def amend(self, settings: Algorithm) -> None:
-        """Take settings that need the same state."""
+        """Replace the settings by others that use the same state."""
         self.requested = settings
         self._resolve()
 
@@ -91,19 +91,20 @@ class Learner:
         self._key = np.random.SeedSequence(seed).generate_state(2)
 
     def require_memory(self, runs: int = 1) -> Any:
-        """Refuse a state that cannot fit, or else return its shapes."""
+        """Return the state's shapes, or raise if the state does not fit in device memory."""
         shapes = update.initializer(self.schedule_table, self.problem, self.counters).shapes
-        device = jax.local_devices()[0] if self._choice is None else devices.named(self._choice)[0]
+        name = self._device_name
+        device = jax.local_devices()[0] if name is None else devices.named(name)[0]
         require_memory(shapes, self.algorithm, self.problem, runs, device)
         return shapes
 
     def initial_state(self) -> Any:
         self.require_memory()
-        return update.initializer(self.schedule_table, self.problem, self.counters)(
-            self.schedule_table, self.counters
-        )
+        initialize = update.initializer(self.schedule_table, self.problem, self.counters)
+        return initialize(self.schedule_table, self.counters)
 
-    def bind(self, budget: int) -> None:
+    def bind_schedules(self, budget: int) -> None:
+        """Make the schedules that have no length end `budget` steps from now."""
         if schedules.unbound(self.algorithm):
             self.budget = self.steps + budget
             self._resolve()
@@ -112,9 +113,9 @@ class Learner:
         """Prepare for trajectories from this many environments."""
         if envs != self.problem.envs:
             problem = dataclasses.replace(self.problem, envs=envs)
-            trial = dataclasses.replace(self, problem=problem)
-            trial.prefer(self._choice)
-            trial.require_memory()  # It may refuse.
+            candidate = dataclasses.replace(self, problem=problem)
+            candidate.prefer(self._device_name)
+            candidate.require_memory()  # It raises before anything has changed.
             self.problem = problem
             self._resolve()
             self.state = self.algorithm.regroup(self.state, envs)
@@ -123,21 +124,21 @@ class Learner:
         self.regroup(envs)
         if schedules.unbound(self.algorithm):
             raise TropismError(schedules.UNBOUND)
-        self.place(compiled=False)
+        self.move_to_devices(compiled=False)
 
     def prefer(self, device: devices.DeviceName) -> None:
-        """The user's choice holds until they make another."""
+        """Record the user's choice of device. None keeps the previous choice."""
         if device is not None:
             devices.named(device)
-            self._choice = device
+            self._device_name = device
 
-    def place(self, *, compiled: bool) -> None:
-        """Move to the devices that suit this kind of environment."""
+    def move_to_devices(self, *, compiled: bool) -> None:
+        """Move the state to the devices that suit this kind of environment."""
         weights = sum(x.size for x in self.flattened_actor.leaves)
         images = any(leaf.image_axis is not None for leaf in self.problem.observations.leaves)
-        small = not (compiled or images or weights >= _WEIGHTS_FOR_A_GPU)
+        small = not (compiled or images or weights >= _MIN_GPU_WEIGHTS)
         envs = self.problem.envs if compiled else 1
-        chosen = devices.choose(self._choice, small=small, envs=envs)
+        chosen = devices.choose(self._device_name, small=small, envs=envs)
         if chosen != self.devices:
             self.devices, self.state = chosen, self.state
 
@@ -147,25 +148,23 @@ class Learner:
 
     @state.setter
     def state(self, state: Any) -> None:
-        # Copied, because programs use the buffers up.
-        parts = jax.device_put(
-            update.split_state(state), devices.on_each(self.devices), may_alias=False
-        )
-        (self._buffers, self._rest), self._actor = parts, None
+        parts, sharding = update.split_state(state), devices.on_each(self.devices)
+        # Copied, because the buffers are donated to each update.
+        self._buffers, self._rest = jax.device_put(parts, sharding, may_alias=False)
+        self._actor = None
 
     @property
     def flattened_actor(self) -> Flattened:
-        """The same object until the state changes."""
+        """The flattened actor, which is the same object until the state changes."""
         if self._actor is None:
             self._actor = self._select_actor(self._rest)
         return self._actor
 
     @property
     def actor(self) -> Actor:
-        """Its arrays are bound to no device."""
-        return jax.tree.map(
-            lambda x: x if is_key(x) else np.asarray(x), self.flattened_actor
-        ).tree()
+        """The actor, with its arrays on the host."""
+        on_host = jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), self.flattened_actor)
+        return on_host.tree()
 
     def policy(self, seed: int | None = None) -> Policy:
         """Return a frozen copy of the policy, which samples if it has a seed."""
@@ -174,7 +173,7 @@ class Learner:
     def run(self, program: Callable[..., tuple[Flattened, Flattened, T]], *arguments: Any) -> T:
         """Replace the state by `program(buffers, rest, *arguments)`, and return its third result.
 
-        The program uses the buffers up, so call this, and `record_updates`, in an `uninterrupted` block.
+        The buffers are donated, so call this and `record_updates` in an `uninterrupted` block.
         """
         self._buffers, self._rest, result = program(self._buffers, self._rest, *arguments)
         self._actor = None
@@ -194,7 +193,7 @@ class Learner:
         return update.Counters(self._key, rollouts, np.float32(self.steps))
 
     def env_seed(self, restarts: int = 0) -> int:
-        """Hashed, so that neighbouring seeds, and successive calls of `train`, share no stream."""
+        """Return a hashed seed, so nearby seeds and successive `train` calls share no stream."""
         key = (self.steps, restarts) if restarts else (self.steps,)
         entropy = np.random.SeedSequence(self.seed, spawn_key=key)
         return int(entropy.generate_state(1)[0] >> 2)
@@ -205,20 +204,20 @@ class Learner:
         accumulator: MetricsAccumulator,
         gradient_steps: int | None = None,
     ) -> None:
-        """Update from a trajectory whose steps have been counted already."""
-        began, earlier = time.perf_counter(), self._rest
+        """Run one update on a trajectory whose steps have already been counted."""
+        began, previous = time.perf_counter(), self._rest
         arguments = self.schedule_table, trajectory, self.counters, gradient_steps
         metrics = self.run(update.try_update_in_place, *arguments)
         sums = metrics.structure.unflatten(np.asarray(metrics.vector).tolist())
         if not sums["applied"]:
-            self._rest = earlier
+            self._rest = previous
         self.record_updates(1, sums, accumulator)
         accumulator.times["update"] += time.perf_counter() - began
 
     def record_updates(
         self, rollouts: int, sums: dict[str, float], accumulator: MetricsAccumulator
     ) -> None:
-        """Count rollouts, given the sums of their updates' metrics."""
+        """Count rollouts and updates from their summed metrics. Warn or raise if not finite."""
         applied = int(sums.pop("applied"))
         self.rollouts += rollouts
         updates = int(sums.pop("updates"))
@@ -227,33 +226,33 @@ class Learner:
         skipped_before = self._skipped
         self._skipped = 0 if applied else skipped_before + rollouts
         advice = "The agent keeps its last good weights. Lower learning_rate."
-        if self._skipped >= PATIENCE:
+        if self._skipped >= _MAX_SKIPPED_UPDATES:
             raise Diverged(
                 f"At step {self.steps}, {self._skipped} updates in a row were not finite. {advice}"
             )
         if applied < rollouts and not skipped_before:
             message = f"An update was not finite, so it was skipped. {advice}"
             warnings.warn(message, TropismWarning, stacklevel=2)
-        if self.steps >= self._next_look and self._rest.leaves:
-            self._next_look = 2 * self.steps
+        if self.steps >= self._next_outlier_check and self._rest.leaves:
+            self._next_outlier_check = 2 * self.steps
             self.warn_of_outliers()
 
     @property
     def rewards(self) -> RewardTransform | None:
         """The statistics of the rewards, if the algorithm has a critic that uses them."""
         nodes = jax.tree.leaves(self._rest.tree(), lambda x: isinstance(x, RewardTransform))
-        found = [node for node in nodes if isinstance(node, RewardTransform)]
-        return found[0] if found and self.algorithm.scale_rewards else None
+        transforms = [node for node in nodes if isinstance(node, RewardTransform)]
+        return transforms[0] if transforms and self.algorithm.scale_rewards else None
 
     def warn_of_outliers(self) -> None:
-        """Report outlying readings and rewards, once for each field."""
-        normalizer, earlier = self.flattened_actor.tree().normalizer, self._last_look
-        messages, self._last_look = outlying_fields(normalizer), normalizer
+        """Warn of outlying observations and rewards, once for each field."""
+        normalizer, previous = self.flattened_actor.tree().normalizer, self._last_normalizer
+        messages, self._last_normalizer = field_warnings.outlying_fields(normalizer), normalizer
         if (rewards := self.rewards) is not None:
             messages |= outlier_warnings(rewards)
-            found = jax.device_get(rewards).statistics
-            if earlier is not None and found.steps > 4 * self.problem.envs * found.longest:
-                messages |= drifting_fields(normalizer, earlier)
+            stats = jax.device_get(rewards).statistics
+            if previous is not None and stats.steps > 4 * self.problem.envs * stats.longest:
+                messages |= field_warnings.drifting_fields(normalizer, previous)
         for name in sorted(messages.keys() - self._warned):
             self._warned.add(name)
             warnings.warn(messages[name], TropismWarning, stacklevel=2)

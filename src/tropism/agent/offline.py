@@ -1,4 +1,4 @@
-"""Feeds a learner episodes that it did not act."""
+"""Trains a learner on recorded episodes, for `Agent.experience`."""
 
 import math
 from collections.abc import Iterator
@@ -17,87 +17,84 @@ from tropism.utils.signals import uninterrupted
 
 
 class OfflineQueue:
-    """What has been handed over since the last update.
+    """The recorded episodes that were added since the last update.
 
-    An algorithm with a replay stores episodes at once, and owes them gradient steps. For any other
-    they wait here.
+    An algorithm with a replay stores them immediately, and takes their gradient steps later. For
+    any other algorithm they are queued here.
     """
 
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
-        self.waiting: list[EpisodeBatch] = []
-        self._stored = self._slots = 0
+        self.queued: list[EpisodeBatch] = []
+        self._new_steps = self._new_slots = 0
 
-    def add(self, recording: EpisodeBatch) -> None:
+    def add(self, episodes: EpisodeBatch) -> None:
         learner = self._learner
         if schedules.unbound(learner.algorithm):
             raise TropismError(schedules.UNBOUND)
         if not learner.algorithm.uses_replay:
-            self.waiting.append(recording)
-            learner.steps += len(recording.steps.reward)
+            self.queued.append(episodes)
+            learner.steps += len(episodes.steps.reward)
         else:
-            rows = self._laid_out(recording)
-            slots = learner.problem.envs * ((rows.valid.sum(0) + rows.first.sum(0)).max() + 1)
-            slots += self._slots
+            batch = self._to_trajectory(episodes)
+            slots = learner.problem.envs * ((batch.valid.sum(0) + batch.first.sum(0)).max() + 1)
+            slots += self._new_slots
             if slots > (capacity := learner.state.replay.capacity):
                 raise TropismError(
                     f"replay_capacity={capacity} cannot hold the "
                     f"episodes since the last update. Raise it to at least {slots}, or give fewer."
                 )
-            self._slots = slots
-            for rollout in self._rollouts(rows):
-                self._stored += self._feed(rollout, MetricsAccumulator(), 0)
-        learner.masked.update(recording.masked)
+            self._new_slots = slots
+            for rollout in self._rollouts(batch):
+                self._new_steps += self._learn(rollout, MetricsAccumulator(), 0)
+        learner.masked.update(episodes.masked)
 
-    def learn_waiting(self, accumulator: MetricsAccumulator) -> None:
-        """On-policy, all episodes make one batch, so that none is older than the policy."""
-        if self.waiting:
-            rows = self._laid_out(EpisodeBatch.joined(self.waiting))
-            self.waiting = []
-            self._learner.steps -= int(rows.valid.sum())  # Each batch counts its own again.
-            whole = self._learner.algorithm.on_policy
-            for batch in [rows] if whole else self._rollouts(rows):
-                self._feed(batch, accumulator, None)
+    def learn_from_queue(self, accumulator: MetricsAccumulator) -> None:
+        """Learn from the queued episodes. On-policy, they form one batch, so that none is stale."""
+        if self.queued:
+            joined = self._to_trajectory(EpisodeBatch.joined(self.queued))
+            self.queued = []
+            self._learner.steps -= int(joined.valid.sum())  # `_learn` counts them again.
+            for batch in [joined] if self._learner.algorithm.on_policy else self._rollouts(joined):
+                self._learn(batch, accumulator, None)
 
-    def rehearse(
-        self, gradient_steps: int | None, least: int, accumulator: MetricsAccumulator
+    def learn_from_replay(
+        self, gradient_steps: int | None, min_updates: int, accumulator: MetricsAccumulator
     ) -> None:
-        """Learn from the replay. By default, as much as the new episodes have earned."""
+        """Take gradient steps on the replay, by default in proportion to the new steps."""
         learner, settings = self._learner, cast(Any, self._learner.algorithm)
         if not learner.state.replay.filled.any():
             if gradient_steps:
                 raise TropismError("The replay is empty. Give it episodes with agent.experience.")
             return
-        earned = math.ceil(self._stored / settings.update_every)
-        left, self._stored = gradient_steps or max(earned, least) * settings.gradient_steps, 0
-        self._slots = 0
-        nothing = zero_trajectory(learner.problem, learner.rollout_shape, self._carry_size, np)
+        updates = math.ceil(self._new_steps / settings.update_every)
+        left = gradient_steps or max(updates, min_updates) * settings.gradient_steps
+        self._new_steps = self._new_slots = 0
+        carry_size = learner.flattened_actor.tree().carry_size
+        empty = zero_trajectory(learner.problem, learner.rollout_shape, carry_size, np)
         while left:
             count = min(left, settings.gradient_steps)
-            self._feed(nothing.replace(log_prob=None), accumulator, count)
+            self._learn(empty.replace(log_prob=None), accumulator, count)
             left -= count
 
-    @property
-    def _carry_size(self) -> int:
-        return self._learner.flattened_actor.tree().carry_size
-
-    def _laid_out(self, recording: EpisodeBatch) -> Any:
+    def _to_trajectory(self, episodes: EpisodeBatch) -> Any:
+        """Arrange episodes as a trajectory with a column for each environment, and add carries."""
         length, envs = self._learner.rollout_shape
-        rows, actor = recording.to_trajectory(envs, length), self._learner.actor
+        batch, actor = episodes.to_trajectory(envs, length), self._learner.actor
         if actor.backbone.carry_size:
-            return rows.replace(carry=np.asarray(actor.carries(rows)))
-        return rows.replace(carry=np.zeros((*rows.valid.shape, actor.carry_size), np.float32))
+            return batch.replace(carry=np.asarray(actor.carries(batch)))
+        return batch.replace(carry=np.zeros((*batch.valid.shape, actor.carry_size), np.float32))
 
-    def _rollouts(self, rows: Trajectory) -> Iterator[Trajectory]:
+    def _rollouts(self, batch: Trajectory) -> Iterator[Trajectory]:
         length = self._learner.rollout_shape[0]
-        for start in range(0, int(rows.valid.sum(0).max()), length):
-            yield jax.tree.map(lambda x, start=start: x[start : start + length], rows)
+        for start in range(0, int(batch.valid.sum(0).max()), length):
+            yield jax.tree.map(lambda x, start=start: x[start : start + length], batch)
 
-    def _feed(
-        self, rows: Trajectory, accumulator: MetricsAccumulator, gradient_steps: int | None
+    def _learn(
+        self, batch: Trajectory, accumulator: MetricsAccumulator, gradient_steps: int | None
     ) -> int:
-        steps = int(rows.valid.sum())
+        steps = int(batch.valid.sum())
         with uninterrupted():
             self._learner.steps += steps
-            self._learner.learn(rows, accumulator, gradient_steps)
+            self._learner.learn(batch, accumulator, gradient_steps)
         return steps

@@ -1,4 +1,4 @@
-"""A learner as one file. docs/saving.md describes the format."""
+"""Saves and loads a learner as one file. docs/saving.md describes the format."""
 
 import dataclasses
 from importlib import metadata
@@ -23,12 +23,12 @@ _COUNTERS = ("seed", "steps", "rollouts", "updates", "budget")
 ResumeState = dict[str, Any]
 """What a checkpoint holds beside the agent. Each value is a NumPy array, or data for JSON."""
 
-_PROGRESS = "progress/"
-_UNDER_WAY = ("rollout/", "lanes/", "workers")
+_RESUME_PREFIX = "progress/"
+_EPISODE_KEYS = ("rollout/", "lanes/", "workers")
 
 
 def describe(learner: Learner) -> dict[str, Any]:
-    """The algorithm and its resolved settings, as plain data."""
+    """Return the algorithm's name and its resolved settings, as plain data."""
     kind = type(learner.algorithm)
     names = {built_in: name for name, built_in in CATALOG.items()}
     settings = learner.algorithm.to_json()
@@ -44,7 +44,7 @@ def describe(learner: Learner) -> dict[str, Any]:
 def contents(
     learner: Learner, *, replay: bool, progress: ResumeState | None = None
 ) -> tuple[dict[str, HostArray], dict[str, Any]]:
-    """The arrays and the header of a file."""
+    """Return the arrays and the header of a learner's file. `progress` is the resume state."""
     header = {
         "version": metadata.version("tropism"),
         **describe(learner),
@@ -59,54 +59,53 @@ def contents(
     arrays = naming.name_arrays(state)
     for name, value in (progress or {}).items():
         if isinstance(value, np.ndarray):
-            arrays[_PROGRESS + name] = value
+            arrays[_RESUME_PREFIX + name] = value
         else:
             header.setdefault("progress", {})[name] = value
     return arrays, header
 
 
-def save(learner: Learner, path: Path, progress: ResumeState, *, replay: bool) -> None:
-    tensor_file.write_arrays(path, *contents(learner, replay=replay, progress=progress))
+def save(learner: Learner, path: Path, resume_state: ResumeState, *, replay: bool) -> None:
+    tensor_file.write_arrays(path, *contents(learner, replay=replay, progress=resume_state))
 
 
 def read(path: Path, algorithm: Algorithm | None) -> tuple[Learner, ResumeState]:
-    found = (
-        RunFolder(path).read_newest() if path.is_dir() else (path, *tensor_file.read_arrays(path))
-    )
-    return restore(*found, algorithm)
+    if path.is_dir():
+        return restore(*RunFolder(path).read_newest(), algorithm)
+    return restore(path, *tensor_file.read_arrays(path), algorithm)
 
 
 def restore(
     path: Path, arrays: dict[str, HostArray], header: dict[str, Any], algorithm: Algorithm | None
 ) -> tuple[Learner, ResumeState]:
+    """Rebuild a learner and its resume state from the arrays and the header of a file."""
     try:
-        learner = _learner(header, algorithm, path)
-        progress = dict(header.get("progress", {}))
+        learner = _build_learner(header, algorithm, path)
+        resume_state = dict(header.get("progress", {}))
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise TropismError(f"{path} does not hold an agent that Tropism saved: {error!r}") from None
-    for name in [name for name in arrays if name.startswith(_PROGRESS)]:
-        progress[name.removeprefix(_PROGRESS)] = arrays.pop(name)
+    for name in [name for name in arrays if name.startswith(_RESUME_PREFIX)]:
+        resume_state[name.removeprefix(_RESUME_PREFIX)] = arrays.pop(name)
     shapes = learner.require_memory()
-    size = learner.algorithm.buffer_setting
-    saved_size = header["settings"].get(size)
-    if header.get("replay") and saved_size != getattr(learner.algorithm, size, None):
-        earlier = dataclasses.replace(
-            learner, requested=learner.requested.replace(**{size: saved_size})
-        )
-        state = naming.fill(earlier.require_memory(), arrays)
+    setting = learner.algorithm.buffer_setting
+    saved_size = header["settings"].get(setting)
+    if header.get("replay") and saved_size != getattr(learner.algorithm, setting, None):
+        as_saved = learner.requested.replace(**{setting: saved_size})
+        saved_shapes = dataclasses.replace(learner, requested=as_saved).require_memory()
+        state = naming.fill(saved_shapes, arrays)
         learner.state = map_buffers(lambda buffer, like: buffer.resized(like), state, shapes)
-        # Its episodes are cut, so the environments cannot go on from where they were.
-        progress = {k: x for k, x in progress.items() if not k.startswith(_UNDER_WAY)}
+        # Resizing truncates the stored episodes, so those in progress cannot continue.
+        resume_state = {k: x for k, x in resume_state.items() if not k.startswith(_EPISODE_KEYS)}
     elif header.get("replay"):
         learner.state = naming.fill(shapes, arrays)
     else:
         buffers, rest = split_buffers(shapes)
         empty = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), buffers)
         learner.state = join_buffers(empty, naming.fill(rest, arrays))
-    return learner, progress
+    return learner, resume_state
 
 
-def _learner(header: dict[str, Any], algorithm: Algorithm | None, path: Path) -> Learner:
+def _build_learner(header: dict[str, Any], algorithm: Algorithm | None, path: Path) -> Learner:
     saved = header["settings"]
     if algorithm is not None:
         algorithm = algorithm.completed("network", saved["network"])
@@ -133,17 +132,13 @@ def _learner(header: dict[str, Any], algorithm: Algorithm | None, path: Path) ->
 
 
 def _require_same_policy(saved: dict[str, Any], given: dict[str, Any], path: Path) -> None:
-    """Refuse settings under which the same arrays would mean another policy."""
-
-    def meaning(settings: dict[str, Any]) -> dict[str, Any]:
-        shared = {name: settings.get(name) for name in ("distribution", "scale_actions")}
-        return shared | {
-            f"network.{x}": settings["network"].get(x) for x in ("activation", "missing")
-        }
-
-    for (name, ours), theirs in zip(meaning(saved).items(), meaning(given).values(), strict=True):
-        if ours != theirs:
+    """Raise if the saved arrays would give a different policy under the given settings."""
+    pairs = {name: (saved.get(name), given.get(name)) for name in ("distribution", "scale_actions")}
+    for name in ("activation", "missing"):
+        pairs[f"network.{name}"] = saved["network"].get(name), given["network"].get(name)
+    for name, (saved_value, given_value) in pairs.items():
+        if saved_value != given_value:
             raise TropismError(
-                f"{path} was trained with {name}={ours!r}, not {theirs!r}. "
+                f"{path} was trained with {name}={saved_value!r}, not {given_value!r}. "
                 "Pass the settings that the agent was trained with."
             )

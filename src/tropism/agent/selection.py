@@ -1,4 +1,4 @@
-"""The policy that an agent acts with, and the earlier states from which it is selected."""
+"""The selection of the policy that an agent acts with, and snapshots of earlier learners."""
 
 import copy
 import dataclasses
@@ -15,7 +15,7 @@ _PREFIX = "candidates/{}-{}/"
 
 
 def snapshot(learner: Learner) -> Learner:
-    """Keep the learner's present state without copying an array. Its replay must not be read."""
+    """Copy the learner without copying any array. The copy's replay must not be read."""
     return copy.copy(learner)
 
 
@@ -24,47 +24,47 @@ def version(learner: Learner) -> tuple[int, int]:
     return learner.rollouts, learner.updates
 
 
-def pack(kept: Learner, learner: Learner, progress: ResumeState) -> dict[str, int]:
-    """Add a snapshot's arrays to `progress`, unless the learner has them, and return its counts."""
-    if version(kept) != version(learner):
-        arrays = naming.name_arrays(split_buffers(kept.state)[1])
-        progress |= {_PREFIX.format(*version(kept)) + name: x for name, x in arrays.items()}
-    return {"envs": kept.problem.envs, **{name: getattr(kept, name) for name in _COUNTERS}}
+def pack(earlier: Learner, learner: Learner, saved: ResumeState) -> dict[str, int]:
+    """Add a snapshot's arrays to `saved`, unless they are the learner's. Return its counters."""
+    if version(earlier) != version(learner):
+        arrays = naming.name_arrays(split_buffers(earlier.state)[1])
+        saved |= {_PREFIX.format(*version(earlier)) + name: x for name, x in arrays.items()}
+    return {"envs": earlier.problem.envs, **{name: getattr(earlier, name) for name in _COUNTERS}}
 
 
-def unpack(counts: dict[str, Any], learner: Learner, progress: ResumeState) -> Learner:
+def unpack(counters: dict[str, Any], learner: Learner, saved: ResumeState) -> Learner:
     """Return the snapshot that `pack` stored."""
-    own = counts["rollouts"], counts["updates"]
-    if own == version(learner):
-        kept = snapshot(learner)
-        kept.steps = counts["steps"]
-        return kept
-    prefix = _PREFIX.format(*own)
-    arrays = {k.removeprefix(prefix): x for k, x in progress.items() if k.startswith(prefix)}
-    return from_arrays(counts, learner, arrays)
+    saved_version = counters["rollouts"], counters["updates"]
+    if saved_version == version(learner):
+        restored = snapshot(learner)
+        restored.steps = counters["steps"]
+        return restored
+    prefix = _PREFIX.format(*saved_version)
+    arrays = {k.removeprefix(prefix): x for k, x in saved.items() if k.startswith(prefix)}
+    return from_arrays(counters, learner, arrays)
 
 
-def from_arrays(counts: dict[str, Any], learner: Learner, arrays: dict[str, Any]) -> Learner:
+def from_arrays(counters: dict[str, Any], learner: Learner, arrays: dict[str, Any]) -> Learner:
     """Return a snapshot with the learner's settings, and no replay."""
-    problem = dataclasses.replace(learner.problem, envs=counts["envs"])
-    kept = dataclasses.replace(learner, problem=problem, **{x: counts[x] for x in _COUNTERS})
-    kept.state = naming.fill(split_buffers(kept.require_memory())[1], arrays)
-    return kept
+    problem = dataclasses.replace(learner.problem, envs=counters["envs"])
+    restored = dataclasses.replace(learner, problem=problem, **{x: counters[x] for x in _COUNTERS})
+    restored.state = naming.fill(split_buffers(restored.require_memory())[1], arrays)
+    return restored
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Selection:
-    """Says which policy of a run the agent uses, and why. It prints as one sentence."""
+    """Which policy of a run the agent uses, and why. It prints as one sentence."""
 
     steps: int
     """The steps of training after which the policy was taken."""
     reason: str
     earlier: Learner | None
     """The snapshot that holds the policy, or None if it is the last one."""
-    made_for: tuple[int, int]
-    """The `version` of the last state. The selection lapses when that learns."""
+    last_version: tuple[int, int]
+    """The `version` of the last learner. The selection expires when that changes."""
     training: tuple[EpisodeStats, EpisodeStats] = (EpisodeStats(), EpisodeStats())
-    """What this policy and the last one earned in training."""
+    """The statistics of the training episodes of this policy and of the last one."""
 
     def __repr__(self) -> str:
         if self.earlier is None:
@@ -72,23 +72,23 @@ class Selection:
         return f"The best policy, of step {self.steps:,}, is used: {self.reason}."
 
     @classmethod
-    def of(cls, kept: Learner, last: Learner, reason: str, *training: EpisodeStats) -> Self:
+    def of(cls, chosen: Learner, last: Learner, reason: str, *training: EpisodeStats) -> Self:
         earlier = None
-        if version(kept) != version(last):
-            earlier = snapshot(kept)
-            earlier.state = split_buffers(kept.state)[1]  # Later updates have used its replay up.
-        own, final = training or (EpisodeStats(), EpisodeStats())
-        return cls(kept.steps, reason, earlier, version(last), (own, final))
+        if version(chosen) != version(last):
+            earlier = snapshot(chosen)
+            earlier.state = split_buffers(chosen.state)[1]  # Its replay was donated to an update.
+        selected_stats, last_stats = training or (EpisodeStats(), EpisodeStats())
+        return cls(chosen.steps, reason, earlier, version(last), (selected_stats, last_stats))
 
-    def progress(self, last: Learner) -> ResumeState:
+    def resume_state(self, last: Learner) -> ResumeState:
         saved: ResumeState = {}
-        counts = pack(self.earlier or last, last, saved)
-        about = {"policy": counts, "reason": self.reason, "training": self.training}
-        return {**saved, "selection": about}
+        counters = pack(self.earlier or last, last, saved)
+        entry = {"policy": counters, "reason": self.reason, "training": self.training}
+        return {**saved, "selection": entry}
 
     @classmethod
-    def restore(cls, last: Learner, progress: ResumeState) -> Self | None:
-        if (about := progress.get("selection")) is None:
+    def restore(cls, last: Learner, saved: ResumeState) -> Self | None:
+        if (entry := saved.get("selection")) is None:
             return None
-        training = (EpisodeStats(*x) for x in about["training"])
-        return cls.of(unpack(about["policy"], last, progress), last, about["reason"], *training)
+        training = (EpisodeStats(*x) for x in entry["training"])
+        return cls.of(unpack(entry["policy"], last, saved), last, entry["reason"], *training)

@@ -1,4 +1,4 @@
-"""The pure functions through which every driver initialises, explores and learns."""
+"""The pure functions that every driver uses to initialise a state, draw noise and update."""
 
 import contextlib
 import functools
@@ -29,22 +29,22 @@ from tropism.spaces.space import Problem
 from tropism.utils.errors import TropismError
 
 INIT, NOISE, UPDATE, ENVS = range(4)
-"""What a key is for."""
+"""The purposes of random keys. Each has its own stream."""
 
 COMPILER_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
-"""On a CPU that pass makes several kernels of each sum: a fifth of the compiling, for no speed."""
+"""On a CPU this pass splits each sum into several kernels: a fifth of compile time, for no gain."""
 
-_NUMPY_WORK = 10**8
-"""A state that takes more elements than this to compute is made on its device."""
+_MAX_NUMPY_ELEMENTS = 10**8
+"""A state whose initialisation computes more elements than this is made on its device."""
 
 
 class Counters(NamedTuple):
-    """Where a run stands. All its randomness follows from the first two fields."""
+    """A run's seed and counters. All of its randomness derives from the first two fields."""
 
     seed: UInt32[AnyArray, "2"]
     rollouts: UInt32[AnyArray, "*B"]
     steps: Float[AnyArray, ""]
-    """A float, which cannot overflow. It feeds schedules; the exact count stays on the host."""
+    """The steps for schedules, as a float, which cannot overflow. The host has the exact count."""
 
     def _words(self, purpose: int) -> randomness.Words:
         return randomness.folded(randomness.folded(self.seed, np.uint32(purpose)), self.rollouts)
@@ -53,44 +53,43 @@ class Counters(NamedTuple):
         return randomness.key_of(self._words(purpose))
 
     def noise(self, shape: tuple[int, int, int], xp: Any) -> Float[AnyArray, "*B T envs noise"]:
-        """For acting in this rollout. NumPy and JAX give the same."""
-        drawn = randomness.fractions(
-            self._words(NOISE), xp.arange(math.prod(shape), dtype="uint32")
-        )
-        return drawn.reshape(*self.rollouts.shape, *shape)
+        """Return this rollout's action noise, which is identical in NumPy and JAX."""
+        words, indices = self._words(NOISE), xp.arange(math.prod(shape), dtype="uint32")
+        return randomness.fractions(words, indices).reshape(*self.rollouts.shape, *shape)
 
 
 class Initializer(NamedTuple):
-    """How to make the first state, for settings of one form."""
+    """Creates the initial state for any settings with the same pytree structure."""
 
     shapes: Any
     make: Callable[[list[Any]], list[Any]]
 
-    def __call__(self, schedule_table: ScheduleTable, clock: Counters) -> Any:
-        leaves = self.make(jax.tree.leaves((schedule_table, clock)))
+    def __call__(self, schedule_table: ScheduleTable, counters: Counters) -> Any:
+        leaves = self.make(jax.tree.leaves((schedule_table, counters)))
         return jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
 
 
-def initializer(schedule_table: ScheduleTable, problem: Problem, clock: Counters) -> Initializer:
-    leaves, structure = jax.tree.flatten((schedule_table, clock))
-    return _start(problem, structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))
+def initializer(schedule_table: ScheduleTable, problem: Problem, counters: Counters) -> Initializer:
+    leaves, structure = jax.tree.flatten((schedule_table, counters))
+    types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
+    return _build_initializer(problem, structure, types)
 
 
 @functools.lru_cache(maxsize=256)
-def _start(
+def _build_initializer(
     problem: Problem, structure: Any, types: tuple[jax.ShapeDtypeStruct, ...]
 ) -> Initializer:
-    """In NumPy where it translates, for compiling it would take far longer than running it."""
+    """Build an initialiser, in NumPy if possible: compiling takes far longer than running it."""
 
     @jax.jit
     def initial(leaves: list[Any]) -> Any:
-        schedule_table, clock = structure.unflatten(leaves)
-        return schedule_table.at(0).init(problem, clock.key(INIT))
+        schedule_table, counters = structure.unflatten(leaves)
+        return schedule_table.at(0).init(problem, counters.key(INIT))
 
     shapes = initial.eval_shape(list(types))
     with contextlib.suppress(Unsupported):
         program = numpy_backend.Program(trace(initial, list(types)), 0)
-        if program.size <= _NUMPY_WORK:
+        if program.size <= _MAX_NUMPY_ELEMENTS:
             return Initializer(shapes, lambda leaves: program.bind([])(leaves))
     return Initializer(shapes, lambda leaves: jax.tree.leaves(initial(leaves)))
 
@@ -100,46 +99,46 @@ def try_update(
     schedule_table: ScheduleTable,
     state: Any,
     trajectory: Trajectory,
-    clock: Counters,
+    counters: Counters,
     gradient_steps: Any = None,
 ) -> tuple[Any, Flat]:
-    """One update and its metrics. An algorithm with a replay may be told its `gradient_steps`.
+    """Run one update, and return the new state and the metrics.
 
-    One that is not finite is not `applied`: all but its buffers must be discarded. That one reports
-    zeros, and so does one that takes no `gradient_steps`, as during a warm-up.
+    If the result is not finite, the metric `applied` is 0, and the caller must discard all but the
+    buffers. The metrics are then zeros, as they are when no gradient step is taken during a
+    warm-up. The argument `gradient_steps` is only for an algorithm with a replay.
     """
-    now: Algorithm = schedule_table.at(clock.steps)
-    actor = now.policy(state)
+    algorithm: Algorithm = schedule_table.at(counters.steps)
+    actor = algorithm.policy(state)
     if trajectory.log_prob is None:  # If the algorithm does not read it, it is never computed.
         log_prob = actor.distribution(trajectory).log_prob(trajectory.action)
         trajectory = trajectory.replace(log_prob=log_prob)
-    stuck = dead_ends(actor.actions, trajectory.next_mask).values()
-    terminated = trajectory.terminated | (trajectory.done & sum(stuck, jnp.array(False)))
+    no_legal_action = dead_ends(actor.actions, trajectory.next_mask).values()
+    terminated = trajectory.terminated | (trajectory.done & sum(no_legal_action, jnp.array(False)))
     trajectory = trajectory.replace(terminated=terminated)
 
-    told = () if gradient_steps is None else (gradient_steps,)
-    learned, metrics = now.update(state, trajectory, clock.key(UPDATE), *told)
+    extra = () if gradient_steps is None else (gradient_steps,)
+    new_state, metrics = algorithm.update(state, trajectory, counters.key(UPDATE), *extra)
     for name, metric in metrics.items():
         if jnp.ndim(metric):
             raise TropismError(f"The metric {name!r} has shape {metric.shape}. Return its mean.")
-    learned = map_actors(lambda actor: actor.count_visits(trajectory), learned)
-    applied = all_finite(split_buffers(learned)[1]) & (bool(told) or trajectory.valid.any())
-    report = Flat.of({**metrics, "learning_rate": now.learning_rate, "updates": 1.0})
-    counts = applied & (metrics.get("gradient_steps", 1) > 0)
-    report = jax.tree.map(lambda x: jnp.where(counts, x, 0.0), report)
-    return learned, Flat.of({**report.tree(), "applied": applied})
+    new_state = map_actors(lambda actor: actor.count_visits(trajectory), new_state)
+    applied = all_finite(split_buffers(new_state)[1]) & (bool(extra) or trajectory.valid.any())
+    report = Flat.of({**metrics, "learning_rate": algorithm.learning_rate, "updates": 1.0})
+    has_metrics = applied & (metrics.get("gradient_steps", 1) > 0)
+    report = jax.tree.map(lambda x: jnp.where(has_metrics, x, 0.0), report)
+    return new_state, Flat.of({**report.tree(), "applied": applied})
 
 
 def update_if_finite(
-    schedule_table: ScheduleTable, state: Any, trajectory: Trajectory, clock: Counters
+    schedule_table: ScheduleTable, state: Any, trajectory: Trajectory, counters: Counters
 ) -> tuple[Any, Flat]:
-    """`attempt`, with the discarding done."""
-    learned, report = try_update(schedule_table, state, trajectory, clock)
-    buffers, learned = split_buffers(learned)
-    kept = jax.lax.cond(
-        report.tree()["applied"] > 0, lambda: learned, lambda: split_buffers(state)[1]
-    )
-    return join_buffers(buffers, kept), report
+    """Run `try_update`, and keep the old state, except its buffers, if the result is not finite."""
+    new_state, report = try_update(schedule_table, state, trajectory, counters)
+    buffers, new_state = split_buffers(new_state)
+    applied = report.tree()["applied"] > 0
+    rest = jax.lax.cond(applied, lambda: new_state, lambda: split_buffers(state)[1])
+    return join_buffers(buffers, rest), report
 
 
 def join_state(buffers: Flattened, rest: Flattened) -> Any:
@@ -147,7 +146,7 @@ def join_state(buffers: Flattened, rest: Flattened) -> Any:
 
 
 def split_state(state: Any) -> tuple[Flattened, Flattened]:
-    """The buffers, which a program may use up, and the rest."""
+    """Split a state into its buffers, which a program may donate, and the rest."""
     buffers, rest = split_buffers(state)
     return Flattened.of(buffers), Flattened.of(rest)
 
@@ -156,6 +155,9 @@ def split_state(state: Any) -> tuple[Flattened, Flattened]:
 def try_update_in_place(
     buffers: Flattened, rest: Flattened, schedule_table: ScheduleTable, *arguments: Any
 ) -> tuple[Flattened, Flattened, Flat]:
-    """On a parted state. The host can discard a result without the copy that `learn` makes."""
+    """Run one update, reusing the buffers' arrays. The caller discards a non-finite result.
+
+    That avoids the copy that `update_if_finite` makes.
+    """
     state, report = try_update(schedule_table, join_state(buffers, rest), *arguments)
     return *split_state(state), report
