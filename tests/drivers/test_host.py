@@ -72,10 +72,10 @@ def test_every_autoreset_mode_and_mask_source_gives_the_same_transitions(
     assert agent.steps == sum(len(single.actions) for single in vector.envs) >= 60
     jax.effects_barrier()
     seen = Spy.seen
-    for lane, length in enumerate(lengths):
+    for env_index, length in enumerate(lengths):
         Spy.seen = seen
-        rows = Spy.take(lane)
-        assert len(rows.reward) == len(vector.envs[lane].actions)
+        rows = Spy.take(env_index)
+        assert len(rows.reward) == len(vector.envs[env_index].actions)
         assert_counts(rows, length)
     assert tropism.evaluate(agent, env, episodes=3).returns.tolist() == [6, 1, 6]
 

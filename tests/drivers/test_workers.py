@@ -58,15 +58,15 @@ def test_a_run_stopped_amid_a_rollout_resumes_to_the_same_bits(overlap, tmp_path
     settings = TINY.replace(network=SMALL.replace(recurrent="gru", recurrent_size=4))
     options = {"envs": 3, "workers": 2, "overlap": overlap, "eval_episodes": 2}
     train("CartPole-v1", settings, 192, out=tmp_path / "whole", **options)
-    hear, heard = distributed.DistributedDriver._hear, []
+    receive, signals = distributed.DistributedDriver._receive, []
 
-    def interrupted(driver, part):
-        hear(driver, part)
-        if driver._learner.updates >= 2 and part.rows is not None and not heard:
-            heard.append(signal.raise_signal(signal.SIGINT))
+    def interrupted(driver, shard):
+        receive(driver, shard)
+        if driver._learner.updates >= 2 and shard.batch is not None and not signals:
+            signals.append(signal.raise_signal(signal.SIGINT))
 
     with monkeypatch.context() as patch:
-        patch.setattr(distributed.DistributedDriver, "_hear", interrupted)
+        patch.setattr(distributed.DistributedDriver, "_receive", interrupted)
         with pytest.raises(KeyboardInterrupt):
             train("CartPole-v1", settings, 192, out=tmp_path / "parts", **options)
     assert 96 < tropism.load(tmp_path / "parts").steps < 192
@@ -115,11 +115,11 @@ def test_after_a_fault_the_episode_is_cut_and_training_goes_on(
     with pytest.warns(TropismWarning, match=message):
         agent = train(env, Spy(length=8), 32, envs=2, workers=2, step_seconds=1)
     assert (agent.steps, agent.metrics["restarts"]) == (32, 1)
-    seen, lanes = Spy.seen, []
-    for lane in (0, 1):
+    seen, columns = Spy.seen, []
+    for env_index in (0, 1):
         Spy.seen = seen
-        lanes.append(Spy.take(lane))
-    harmed, whole = sorted(lanes, key=lambda rows: -rows.truncated[2].astype(int))
+        columns.append(Spy.take(env_index))
+    harmed, whole = sorted(columns, key=lambda rows: -rows.truncated[2].astype(int))
     assert harmed.observation["observation"][:, 0].tolist() == [0, 1, 2, *[0, 1, 2, 3, 4] * 3][:16]
     assert np.flatnonzero(harmed.truncated).tolist() == [2, 7, 12]
     assert np.flatnonzero(harmed.first).tolist() == [0, 3, 8, 13]

@@ -1,4 +1,4 @@
-"""Brings host environments back to a checkpoint, by playing their episodes again."""
+"""Restores host environments to a checkpoint by replaying the actions of their episodes."""
 
 import time
 
@@ -10,90 +10,84 @@ from tropism.core.types import HostArray
 from tropism.envs import rng_state
 from tropism.envs.host import EnvList
 from tropism.spaces.space import Problem
-from tropism.spaces.validation import (
-    CheckedObservation,
-    TimeStep,
-)
+from tropism.spaces.validation import CheckedObservation, TimeStep
 
 LONGEST_EPISODE = 20_000
 LONGEST_SECONDS = 600.0
-"""No episode is played again if it has more steps, or once all together have taken this long."""
+"""An episode is not replayed if it has more steps, or once all replays have taken this long."""
 
 
 class ActionLog:
-    """The origin of each lane's latest episode, and its actions so far."""
+    """The reset state of each environment's latest episode, and its actions so far."""
 
     def __init__(self, envs: EnvList, collector: Collector) -> None:
         self._envs, self._collector = envs, collector
         self._actions: list[list[bytes] | None] = [[] for _ in range(envs.size)]
         envs.keep_reset_states = True
 
-    def started(self, env_index: int) -> None:
-        self._actions[env_index] = []
+    def started(self, env: int) -> None:
+        self._actions[env] = []
 
-    def stepped(self, env_index: int) -> None:
-        if (actions := self._actions[env_index]) is not None:
-            actions.append(self._collector.last_action(env_index).tobytes())
+    def stepped(self, env: int) -> None:
+        if (actions := self._actions[env]) is not None:
+            actions.append(self._collector.last_action(env).tobytes())
             if len(actions) > LONGEST_EPISODE:
-                self._actions[env_index] = None
+                self._actions[env] = None
 
-    def progress(self) -> ResumeState:
-        saved: ResumeState = {
-            "origins": [rng_state.as_json(origin) for origin in self._envs.reset_states]
-        }
+    def resume_state(self) -> ResumeState:
+        saved: ResumeState = {"origins": [rng_state.as_json(x) for x in self._envs.reset_states]}
         size = self._collector.learner.problem.actions.size
-        for env_index, actions in enumerate(self._actions):
+        for env, actions in enumerate(self._actions):
             if actions is not None:
                 vectors = np.frombuffer(b"".join(actions), np.float32)
-                saved[f"actions/{env_index}"] = vectors.reshape(-1, size)
+                saved[f"actions/{env}"] = vectors.reshape(-1, size)
         return saved
 
-    def replay(self, progress: ResumeState) -> dict[int, str]:
-        """Returns the lanes that are not back where they were, each with the reason."""
-        lost, deadline = {}, time.monotonic() + LONGEST_SECONDS
-        for env_index in range(self._envs.size):
-            actions = progress.get(f"actions/{env_index}")
-            if "origins" not in progress or actions is None:
-                lost[env_index] = "their episodes are too long to play again"
-            elif reason := self._replay(
-                env_index, progress["origins"][env_index], actions, deadline
-            ):
-                lost[env_index] = reason
+    def replay(self, saved: ResumeState) -> dict[int, str]:
+        """Replay the saved episodes. Return the environments that failed, each with the reason."""
+        failures, deadline = {}, time.monotonic() + LONGEST_SECONDS
+        for env in range(self._envs.size):
+            actions = saved.get(f"actions/{env}")
+            if "origins" not in saved or actions is None:
+                failures[env] = "their episodes are too long to play again"
+            elif reason := self._replay(env, saved["origins"][env], actions, deadline):
+                failures[env] = reason
             else:
-                self._actions[env_index] = [action.tobytes() for action in actions]
-        return lost
+                self._actions[env] = [action.tobytes() for action in actions]
+        return failures
 
     def _replay(
-        self, env_index: int, origin: rng_state.ResetState, actions: HostArray, deadline: float
+        self, env: int, reset_state: rng_state.ResetState, actions: HostArray, deadline: float
     ) -> str | None:
-        collector, differs = self._collector, "they did not repeat their episodes"
-        witness = _Witness(collector.learner.problem)
+        """Replay one episode. Return None if it reaches the saved state, or else the reason."""
+        collector, mismatch = self._collector, "they did not repeat their episodes"
+        episode = _ReplayedEpisode(collector.learner.problem)
         try:
-            self._envs.reset_to(env_index, origin, witness)
+            self._envs.reset_to(env, reset_state, episode)
             for action in collector.to_user(actions):
-                if witness.ended:
-                    return differs
+                if episode.ended:
+                    return mismatch
                 if time.monotonic() > deadline:
                     return "their episodes take too long to play again"
-                self._envs.step_env(env_index, action, witness)
-        except Exception as error:  # Such as an action that is illegal where the replay has led.
-            return f"{differs} ({type(error).__name__}: {error})"
-        assert witness.reading is not None
-        same = collector.matches(env_index, witness.reading, witness.earned, ended=witness.ended)
-        return None if same else differs
+                self._envs.step_env(env, action, episode)
+        except Exception as error:  # Such as an action that is illegal in a diverged replay.
+            return f"{mismatch} ({type(error).__name__}: {error})"
+        assert episode.checked is not None
+        same = collector.matches(env, episode.checked, episode.total, ended=episode.ended)
+        return None if same else mismatch
 
 
-class _Witness:
-    """Listens to one replayed episode."""
+class _ReplayedEpisode:
+    """A listener that keeps the latest observation and the return of a replayed episode."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self.reading: CheckedObservation | None = None
-        self.earned, self.ended = 0.0, False
+        self.checked: CheckedObservation | None = None
+        self.total, self.ended = 0.0, False
 
-    def stepped(self, env_index: int, step: TimeStep) -> None:
+    def stepped(self, env: int, step: TimeStep) -> None:
         self.ended = step.check()
-        self.earned += step.reward
-        self.reading = step.read(self._problem, None, self.reading.fields if self.reading else ())
+        self.total += step.reward
+        self.checked = step.read(self._problem, None, self.checked.fields if self.checked else ())
 
     started = stepped

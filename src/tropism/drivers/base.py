@@ -1,4 +1,4 @@
-"""The interface of a driver, and the choice of one for a kind of environment."""
+"""The `Driver` interface, and the choice of a driver for each kind of environment."""
 
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -16,31 +16,31 @@ from tropism.metrics.accumulator import MetricsAccumulator
 
 
 class Driver(Protocol):
-    """It begins with `start` or with `restore`."""
+    """Collects rollouts and updates a learner. Call `start` or `restore` first."""
 
     def start(self) -> None:
         """Start a new episode in every environment."""
 
-    def restore(self, progress: ResumeState) -> str | None:
-        """Go on from a checkpoint. If some episodes had to start afresh, it says why."""
+    def restore(self, saved: ResumeState) -> str | None:
+        """Continue from a checkpoint. If some episodes had to restart, return the reason."""
 
-    def progress(self) -> ResumeState:
-        """What `restore` needs."""
+    def resume_state(self) -> ResumeState:
+        """Return the state that `restore` needs."""
 
     def run(
-        self, per_row: int, most: int, should_pause: Callable[[], bool]
+        self, per_row: int, max_rollouts: int, should_pause: Callable[[], bool]
     ) -> Iterator[MetricsAccumulator]:
-        """Gather and learn from the `per_row` rollouts of a row of metrics, and yield its tally.
+        """Collect and learn from `per_row` rollouts, and yield their row's accumulator.
 
-        A driver may go on to further rows, up to `most` rollouts in all. One that can pause amid a
-        row asks whether to, and takes that row up again in the next call.
+        A driver may continue with further rows of metrics, up to `max_rollouts` in all. One that
+        can pause within a row calls `should_pause`, and continues that row in the next call.
         """
 
     @property
     def row_in_progress(self) -> bool: ...
 
     def finish(self) -> Iterator[MetricsAccumulator]:
-        """If it is amid a row, learn from the steps so far, and end the row there."""
+        """End any row in progress early, after learning from its steps so far."""
 
 
 def driver_for(

@@ -1,4 +1,4 @@
-"""Drives one agent through a compiled environment."""
+"""The driver for one agent in a compiled environment."""
 
 import math
 import time
@@ -24,9 +24,9 @@ from tropism.utils.errors import Diverged
 from tropism.utils.signals import uninterrupted
 
 _CALL_SECONDS = 0.2
-"""Returning to Python costs about a millisecond, so one call computes rows for about this long."""
+"""The target duration of one compiled call. Returning to Python costs about a millisecond."""
 
-_EVER = "lanes/ever/"
+_FLAGS = "lanes/ever/"
 
 _run = jax.jit(
     compiled_loop.run,
@@ -37,72 +37,74 @@ _run = jax.jit(
 
 
 class CompiledDriver:
+    """Runs rollouts and updates on the device, several rows of metrics in each call."""
+
+    row_in_progress = False
+
     def __init__(self, learner: Learner, env: CompiledEnv, envs: int) -> None:
         learner.regroup(envs)
-        learner.place(compiled=True)
+        learner.move_to_devices(compiled=True)
         self._learner = learner
         self._env = pack(env)
         problem = learner.problem
         masked = learner.masked | set(compiled_loop.masked_parts(self._env, problem))
         self._static = problem, tuple(sorted(masked))
         self._rows_per_call = 1
-        self._sound = True
-
-    row_in_progress = False
+        self._faulted = False
 
     def start(self) -> None:
         learner = self._learner
         seed = np.uint32(learner.env_seed())
-        self._hold(compiled_loop.start(self._env, seed, learner.actor.carry_size, *self._static))
+        self._put(compiled_loop.start(self._env, seed, learner.actor.carry_size, *self._static))
         learner.masked = set(self._static[1])
 
-    def progress(self) -> ResumeState:
-        """After a fault the states are left out, for they may hold what caused it."""
-        return named_lanes(self._lanes) if self._sound else {}
+    def resume_state(self) -> ResumeState:
+        """Return the environments' states, except after a fault, whose cause they may contain."""
+        return {} if self._faulted else name_env_states(self._states)
 
-    def restore(self, progress: ResumeState) -> str | None:
+    def restore(self, state: ResumeState) -> str | None:
         self.start()
-        leaves, structure = jax.tree.flatten(self._lanes)
-        fresh = self.progress()
-        # The flags in `info` are no part of the states, so other ones do not make those unfit.
-        saved = {k: x for k, x in progress.items() if k.startswith("lanes/") and _EVER not in k}
-        saved |= {k: progress.get(k, x) for k, x in fresh.items() if _EVER in k}
-        forms = [{k: (x.shape, x.dtype) for k, x in p.items()} for p in (saved, fresh)]
-        if forms[0] != forms[1]:
+        leaves, structure = jax.tree.flatten(self._states)
+        initial = self.resume_state()
+        # The flags in `info` are not part of the states, so they may differ from the checkpoint's.
+        saved = {k: x for k, x in state.items() if k.startswith("lanes/") and _FLAGS not in k}
+        saved |= {k: state.get(k, x) for k, x in initial.items() if _FLAGS in k}
+        old, new = ({k: (x.shape, x.dtype) for k, x in p.items()} for p in (saved, initial))
+        if old != new:
             return "the checkpoint holds no states that fit them"
-        arrays = (jnp.asarray(saved[name]) for name in fresh)
+        arrays = (jnp.asarray(saved[name]) for name in initial)
         restored = [
             jax.random.wrap_key_data(x, impl=jax.random.key_impl(like)) if is_key(like) else x
             for x, like in zip(arrays, leaves, strict=True)
         ]
-        self._hold(jax.tree.unflatten(structure, restored))
+        self._put(jax.tree.unflatten(structure, restored))
         return None
 
-    def _hold(self, lanes: EnvStates) -> None:
-        self._lanes = jax.device_put(lanes, devices.shared_out(self._learner.devices))
+    def _put(self, states: EnvStates) -> None:
+        self._states = jax.device_put(states, devices.shared_out(self._learner.devices))
 
     def finish(self) -> Iterator[MetricsAccumulator]:
         yield from ()
 
     def run(
-        self, per_row: int, most: int, should_pause: Callable[[], bool]
+        self, per_row: int, max_rollouts: int, should_pause: Callable[[], bool]
     ) -> Iterator[MetricsAccumulator]:
-        counts, accumulators = (per_row, min(most, per_row * self._rows_per_call)), []
-        try:  # The state is past all the rows, so all are counted before any is reported.
+        max_rollouts, accumulators = min(max_rollouts, per_row * self._rows_per_call), []
+        try:  # The state already includes every row, so all are counted before any is yielded.
             with uninterrupted():
-                rows, seconds = self._compute(*counts)
+                rows, seconds = self._run_rows(per_row, max_rollouts)
                 for row in rows:
-                    self._sound = not row.fault[0]
+                    self._faulted = bool(row.fault[0])
                     accumulators += [record_updates(self._learner, row, seconds)]
         finally:
             yield from accumulators
 
-    def _compute(self, per_row: int, most: int) -> tuple[list[Sums], float]:
-        """The rows, and the seconds that each took."""
+    def _run_rows(self, per_row: int, max_rollouts: int) -> tuple[list[Sums], float]:
+        """Make one compiled call. Return the sums of its rows, and the seconds per row."""
         learner, began = self._learner, time.perf_counter()
-        arguments = learner.schedule_table, self._env, self._lanes, learner.counters, per_row, most
+        arguments = learner.schedule_table, self._env, self._states, learner.counters, per_row
         with devices.across(learner.devices):
-            self._lanes, count, sums = learner.run(_run, *arguments, *self._static)
+            self._states, count, sums = learner.run(_run, *arguments, max_rollouts, *self._static)
         arrays, structure = jax.tree.flatten(sums)
         rows = list(zip(*map(np.asarray, arrays), strict=True))[: int(count)]
         seconds = (time.perf_counter() - began) / len(rows)
@@ -111,40 +113,36 @@ class CompiledDriver:
 
 
 def rows_per_call(seconds_each: float) -> int:
-    return min(math.ceil(_CALL_SECONDS / seconds_each), compiled_loop.MOST_ROWS)
+    return min(math.ceil(_CALL_SECONDS / seconds_each), compiled_loop.MAX_ROWS)
 
 
-def named_lanes(lanes: EnvStates) -> ResumeState:
-    """The arrays in the order of the leaves: the flags by their names, and the rest by number."""
+def name_env_states(states: EnvStates) -> ResumeState:
+    """Name the states' arrays for a checkpoint: flags by name, and the rest by leaf order."""
     numbered = {
         f"lanes/{i}": np.asarray(jax.random.key_data(x) if is_key(x) else x)
-        for i, x in enumerate(jax.tree.leaves(lanes._replace(ever={})))
+        for i, x in enumerate(jax.tree.leaves(states._replace(ever={})))
     }
-    return numbered | {_EVER + name: np.asarray(lanes.ever[name]) for name in sorted(lanes.ever)}
+    return numbered | {_FLAGS + name: np.asarray(states.ever[name]) for name in sorted(states.ever)}
 
 
 def record_updates(learner: Learner, sums: Sums, seconds: float) -> MetricsAccumulator:
-    """Count one row, and raise its fault if it has one."""
-    done = sums.rollouts.item()
-    steps = done * math.prod(learner.rollout_shape)
+    """Add one row's sums to the learner's counters, and raise the row's fault if it has one."""
+    rollouts = sums.rollouts.item()
+    steps = rollouts * math.prod(learner.rollout_shape)
     accumulator = MetricsAccumulator(steps, sums.rewards.item(), seconds=seconds)
-    accumulator.add_episodes(
-        EpisodeStats(*(getattr(sums, name).item() for name in EpisodeStats._fields))
-    )
+    stats = EpisodeStats(*(getattr(sums, name).item() for name in EpisodeStats._fields))
+    accumulator.add_episodes(stats)
     for name, total in sums.info.items():
         accumulator.add_info(name, total.item(), steps)
     for name, counts in sums.flags.items():
         accumulator.add_flag(name, *counts.tolist())
     learner.steps += steps
-    learner.record_updates(
-        done, sums.metrics.structure.unflatten(sums.metrics.vector.tolist()), accumulator
-    )
+    metrics = sums.metrics.structure.unflatten(sums.metrics.vector.tolist())
+    learner.record_updates(rollouts, metrics, accumulator)
     code, env_index, step = sums.fault.tolist()
     if code:
         message, after = fault_messages(learner.problem)[code - 1]
-        raise (
-            Diverged(message)
-            if message == DIVERGED
-            else locate_error(message, env_index, step - 1 + after)
-        )
+        if message == DIVERGED:
+            raise Diverged(message)
+        raise locate_error(message, env_index, step - 1 + after)
     return accumulator

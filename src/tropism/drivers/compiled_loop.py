@@ -16,19 +16,19 @@ from tropism.core.flattened import Flattened
 from tropism.core.pytrees import is_key
 from tropism.core.schedules import ScheduleTable
 from tropism.core.static import Partitioned
-from tropism.drivers.compiled_rollout import CompiledRollout, EnvStates, by_precedence
+from tropism.drivers.compiled_rollout import CompiledRollout, EnvStates, sort_info_names
 from tropism.envs.compiled.base import first_step
 from tropism.metrics.info import warn_of_left_out
 from tropism.spaces import masks
 from tropism.spaces.space import Problem
 from tropism.utils.limits import INFO_FIELDS
 
-MOST_ROWS = 32
-"""Of metrics, in one call."""
+MAX_ROWS = 32
+"""The most rows of metrics that one call computes."""
 
 
 class Sums(NamedTuple):
-    """Over the rollouts of one row of metrics."""
+    """Sums over the rollouts of one row of metrics."""
 
     rollouts: Int[Array, ""]
     rewards: Float[Array, ""]
@@ -38,22 +38,22 @@ class Sums(NamedTuple):
     squared_deviations: Float[Array, ""]
     terminated: Int[Array, ""]
     longest: Int[Array, ""]
-    """The six fields from `episodes` to here are those of `reports.accumulator.Episodes`."""
+    """The six fields from `episodes` to here are those of `EpisodeStats`."""
     info: dict[str, Float[Array, ""]]
     flags: dict[str, Float[Array, "2"]]
-    """As in `MetricsAccumulator`."""
+    """For each flag in `info`, the two counts that `MetricsAccumulator.flags` holds."""
     metrics: Flat
-    healthy: Int[Array, ""]
-    """The rollouts whose update was applied."""
+    applied: Int[Array, ""]
+    """The number of rollouts whose update was applied."""
     fault: Int[Array, "3"]
-    """1 + the index of the first fault's message, its lane and its step. Zeros if there is none."""
+    """The first fault, or zeros: 1 + the index of its message, its environment and its step."""
 
-    def merged(self, other: "Sums") -> "Sums":
-        """Add the sums, pooling the spread of the returns as `Episodes.merged` does."""
+    def merge(self, other: "Sums") -> "Sums":
+        """Add the sums, pooling the spread of the returns as `EpisodeStats.merged` does."""
         total: Sums = jax.tree.map(jnp.add, self, other)
-        ours, theirs = (x.returns / jnp.maximum(x.episodes, 1) for x in (self, other))
+        mean, other_mean = (x.returns / jnp.maximum(x.episodes, 1) for x in (self, other))
         weight = self.episodes * (other.episodes / jnp.maximum(total.episodes, 1))
-        between = weight * (theirs - ours) * (theirs - ours)
+        between = weight * (other_mean - mean) * (other_mean - mean)
         return total._replace(
             squared_deviations=total.squared_deviations + between,
             longest=jnp.maximum(self.longest, other.longest),
@@ -62,19 +62,19 @@ class Sums(NamedTuple):
 
 class Loop(NamedTuple):
     state: Any
-    lanes: EnvStates
+    env_states: EnvStates
     counters: Counters
 
 
 def masked_parts(env: Partitioned, problem: Problem) -> dict[str, Any]:
-    """The action leaves that have a mask. This trial step also warns of too large an `info`."""
+    """Trace a step to find the action leaves that have a mask. Warn if `info` is too large."""
 
     def parts(env: Partitioned) -> dict[str, Any]:
         results = first_step(env, problem.actions)
-        if left_out := by_precedence(results[1][-1])[INFO_FIELDS:]:
+        if left_out := sort_info_names(results[1][-1])[INFO_FIELDS:]:
             warn_of_left_out(left_out)
-        begun, stepped = (masks.split_mask(problem.actions, x[2], jnp) for x in results)
-        return begun | stepped
+        at_reset, stepped = (masks.split_mask(problem.actions, x[2], jnp) for x in results)
+        return at_reset | stepped
 
     return jax.eval_shape(parts, env)
 
@@ -83,23 +83,22 @@ def masked_parts(env: Partitioned, problem: Problem) -> dict[str, Any]:
 def start(
     env: Partitioned, seed: Array, carry_size: int, problem: Problem, masked: tuple[str, ...]
 ) -> EnvStates:
-    simulation = CompiledRollout(env.unpack(), problem, masked)
-    keys = randomness.key_of(
-        randomness.bits(jax.random.key(seed, impl="threefry2x32"), (problem.envs, 2))
-    )
-    seen = simulation.start(keys)
-    # Often a state starts as Python's 0 and goes on as floats. A loop needs one type.
-    step = jax.vmap(functools.partial(simulation.step, scaled=True))
+    """Reset all environments, and return their initial states."""
+    simulator = CompiledRollout(env.unpack(), problem, masked)
+    key = jax.random.key(seed, impl="threefry2x32")
+    keys = randomness.key_of(randomness.bits(key, (problem.envs, 2)))
+    output = simulator.start(keys)
+    # A state often starts as Python's 0 and becomes a float, but a loop needs a fixed dtype.
+    step = jax.vmap(functools.partial(simulator.step, scaled=True))
     actions = jnp.zeros((problem.envs, problem.actions.size), jnp.float32)
-    stepped, *_, flags = jax.eval_shape(step, seen.state, actions, keys)
-    seen = jax.tree.map(
-        lambda x, y: x if is_key(x) else x.astype(jnp.result_type(x, y.dtype)), seen, stepped
+    stepped, *_, flags = jax.eval_shape(step, output.state, actions, keys)
+    output = jax.tree.map(
+        lambda x, y: x if is_key(x) else x.astype(jnp.result_type(x, y.dtype)), output, stepped
     )
     carry = jnp.zeros((problem.envs, carry_size), jnp.float32)
-    age, earned = (jnp.zeros(problem.envs, t) for t in (jnp.int32, jnp.float32))
-    return EnvStates(
-        seen, carry, age, earned, {name: jnp.zeros(problem.envs, bool) for name in flags}
-    )
+    lengths, returns = (jnp.zeros(problem.envs, t) for t in (jnp.int32, jnp.float32))
+    ever = {name: jnp.zeros(problem.envs, bool) for name in flags}
+    return EnvStates(output, carry, lengths, returns, ever)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
@@ -110,42 +109,43 @@ def _iterate(
     problem: Problem,
     masked: tuple[str, ...],
 ) -> tuple[Loop, Sums]:
-    """One rollout and its update. After a fault no row is valid, so nothing is learned."""
+    """Run one rollout and its update. After a fault no step is valid, so nothing is learned."""
     algorithm: Algorithm = schedule_table.at(0)
-    actor, clock = algorithm.policy(loop.state), loop.counters
+    actor, counters = algorithm.policy(loop.state), loop.counters
     shape = algorithm.rollout_length(problem.envs), problem.envs
-    noise = devices.share_out(clock.noise((*shape, actor.noise_size), jnp), 1)
-    simulation = CompiledRollout(env.unpack(), problem, masked)
-    lanes, outcome = simulation.rollout(actor, loop.lanes, noise, clock.key(update.ENVS))
+    noise = devices.share_out(counters.noise((*shape, actor.noise_size), jnp), 1)
+    simulator = CompiledRollout(env.unpack(), problem, masked)
+    key = counters.key(update.ENVS)
+    env_states, outcome = simulator.rollout(actor, loop.env_states, noise, key)
 
-    sound = ~outcome.faults.any()
-    row, env_index, flag = jnp.unravel_index(outcome.faults.argmax(), outcome.faults.shape)
-    fault = jnp.where(sound, 0, jnp.stack([flag + 1, env_index, outcome.age[row, env_index]]))
+    ok = ~outcome.faults.any()
+    t, env_index, flag = jnp.unravel_index(outcome.faults.argmax(), outcome.faults.shape)
+    fault = jnp.where(ok, 0, jnp.stack([flag + 1, env_index, outcome.episode_length[t, env_index]]))
 
-    rows = outcome.row.replace(valid=outcome.row.valid & sound)
-    clock = clock._replace(steps=clock.steps + rows.valid.size)
-    state, metrics = update.update_if_finite(schedule_table, loop.state, rows, clock)
-    episodes, returns = rows.done.sum(), outcome.earned.sum(where=rows.done)
-    deviations = outcome.earned - returns / jnp.maximum(episodes, 1)
+    batch = outcome.transition.replace(valid=outcome.transition.valid & ok)
+    counters = counters._replace(steps=counters.steps + batch.valid.size)
+    state, metrics = update.update_if_finite(schedule_table, loop.state, batch, counters)
+    episodes, returns = batch.done.sum(), outcome.episode_return.sum(where=batch.done)
+    deviations = outcome.episode_return - returns / jnp.maximum(episodes, 1)
     sums = Sums(
-        rollouts=sound.astype(jnp.int32),
-        rewards=rows.reward.sum(),
+        rollouts=ok.astype(jnp.int32),
+        rewards=batch.reward.sum(),
         episodes=episodes,
         returns=returns,
-        lengths=outcome.age.sum(where=rows.done, dtype=jnp.float32),
-        squared_deviations=jnp.square(deviations).sum(where=rows.done),
-        terminated=rows.terminated.sum(),
-        longest=outcome.age.max(where=rows.done, initial=0),
+        lengths=outcome.episode_length.sum(where=batch.done, dtype=jnp.float32),
+        squared_deviations=jnp.square(deviations).sum(where=batch.done),
+        terminated=batch.terminated.sum(),
+        longest=outcome.episode_length.max(where=batch.done, initial=0),
         info=jax.tree.map(jnp.sum, outcome.info),
         flags={
-            name: jnp.stack([x, outcome.ever[name]]).sum((1, 2), where=rows.done)
+            name: jnp.stack([x, outcome.ever[name]]).sum((1, 2), where=batch.done)
             for name, x in outcome.flags.items()
         },
         metrics=metrics,
-        healthy=metrics.tree()["applied"].astype(jnp.int32),
+        applied=metrics.tree()["applied"].astype(jnp.int32),
         fault=fault,
     )
-    return Loop(state, lanes, clock._replace(rollouts=clock.rollouts + 1)), sums
+    return Loop(state, env_states, counters._replace(rollouts=counters.rollouts + 1)), sums
 
 
 def run(
@@ -153,14 +153,17 @@ def run(
     rest: Flattened,
     schedule_table: ScheduleTable,
     env: Partitioned,
-    lanes: EnvStates,
-    clock: Counters,
+    env_states: EnvStates,
+    counters: Counters,
     per_row: Array,
-    most: Array,
+    max_rollouts: Array,
     problem: Problem,
     masked: tuple[str, ...],
 ) -> tuple[Flattened, Flattened, tuple[EnvStates, Array, Sums]]:
-    """The sums of each row, and how many there are. A row that goes wrong is the last."""
+    """Run up to `max_rollouts` rollouts and updates, stopping after a row that fails.
+
+    Return the learner's buffers and other state, and `(env_states, number of rows, their sums)`.
+    """
 
     def iterate(loop: Loop) -> tuple[Loop, Sums]:
         return _iterate(schedule_table, env, loop, problem, masked)
@@ -168,18 +171,18 @@ def run(
     def body(carry: tuple[Array, Loop, Sums]) -> tuple[Array, Loop, Sums]:
         i, loop, rows = carry
         loop, sums = iterate(loop)
-        row = jax.tree.map(lambda xs: xs[i // per_row], rows).merged(sums)
+        row = jax.tree.map(lambda xs: xs[i // per_row], rows).merge(sums)
         rows = jax.tree.map(lambda xs, x: xs.at[i // per_row].set(x.astype(xs.dtype)), rows, row)
         return i + 1, loop, rows
 
     def unfinished(carry: tuple[Array, Loop, Sums]) -> Array:
         i, _, rows = carry
-        wrong = rows.fault.any() | ((i % per_row == 0) & (rows.healthy.sum() < i))
-        return (i < most) & ~devices.max_over_runs(wrong)
+        failed = rows.fault.any() | ((i % per_row == 0) & (rows.applied.sum() < i))
+        return (i < max_rollouts) & ~devices.max_over_runs(failed)
 
-    loop = Loop(update.join_state(buffers, rest), lanes, clock)
-    one = jax.eval_shape(iterate, loop)[1]
-    rows = jax.tree.map(lambda x: jnp.zeros((MOST_ROWS, *x.shape), x.dtype), one)
+    loop = Loop(update.join_state(buffers, rest), env_states, counters)
+    row_shapes = jax.eval_shape(iterate, loop)[1]
+    rows = jax.tree.map(lambda x: jnp.zeros((MAX_ROWS, *x.shape), x.dtype), row_shapes)
     done, loop, rows = jax.lax.while_loop(unfinished, body, (jnp.array(0), loop, rows))
-    parts, lanes = devices.share_out(update.split_state(loop.state), None), loop.lanes
-    return *parts, (devices.share_out(lanes, 0), -(-done // per_row), rows)
+    parts = devices.share_out(update.split_state(loop.state), None)
+    return *parts, (devices.share_out(loop.env_states, 0), -(-done // per_row), rows)

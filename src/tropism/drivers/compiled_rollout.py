@@ -26,32 +26,32 @@ from tropism.utils.limits import INFO_FIELDS
 
 
 class EnvOutput(NamedTuple):
-    """An environment's state and what it shows. Fields have a batch axis outside `vmap`."""
+    """An environment's state, observation and mask. Fields have a batch axis outside `vmap`."""
 
     state: Any
     observation: dict[str, Array]
     mask: Bool[Array, " options"]
     bad: Bool[Array, " fields"]
-    """For each field, and then the mask."""
+    """Whether each observation field, and then the mask, holds an invalid value."""
 
 
 class EnvStates(NamedTuple):
-    """What lasts from one step to the next in each environment."""
+    """The per-environment state between steps. Checkpoints depend on the order of the fields."""
 
-    seen: EnvOutput
+    output: EnvOutput
     carry: Float[Array, "B carry"]
-    age: Int[Array, " B"]
-    earned: Float[Array, " B"]
+    episode_length: Int[Array, " B"]
+    episode_return: Float[Array, " B"]
     ever: dict[str, Bool[Array, " B"]]
     """For each flag in `info`, whether it has been true in the episode so far."""
 
 
 class Outcome(NamedTuple):
-    """A step, with what the driver needs beside the trajectory's row."""
+    """One step's transition, with the statistics and faults that the driver needs."""
 
-    row: Trajectory
-    age: Int[Array, " B"]
-    earned: Float[Array, " B"]
+    transition: Trajectory
+    episode_length: Int[Array, " B"]
+    episode_return: Float[Array, " B"]
     faults: Bool[Array, "B faults"]
     info: dict[str, Float[Array, " B"]]
     flags: dict[str, Float[Array, " B"]]
@@ -59,23 +59,24 @@ class Outcome(NamedTuple):
 
 
 def fault_messages(problem: Problem) -> list[tuple[str, int]]:
-    """For each flag in `Outcome.faults`: what went wrong, and 1 if after the step, 0 if before."""
+    """List each fault flag's message, with 1 if it is found after the step and 0 if before."""
     fields = [leaf.bad_value_message("something else") for leaf in problem.observations.leaves]
     fields.append(masks.not_binary_message("action", "something else"))
-    choices = masks.dead_ends(problem.actions, np.ones(problem.actions.mask_size, bool))
-    before = [*fields, *map(masks.dead_end_message, choices), DIVERGED]
+    discrete_parts = masks.dead_ends(problem.actions, np.ones(problem.actions.mask_size, bool))
+    before = [*fields, *map(masks.dead_end_message, discrete_parts), DIVERGED]
     after = [*fields, bad_reward_message("something else")]
     return [(message, 0) for message in before] + [(message, 1) for message in after]
 
 
-def by_precedence(info: dict[str, Any]) -> list[str]:
-    """The names of the numbers in an `info`, flags first. The first `INFO_FIELDS` are reported."""
+def sort_info_names(info: dict[str, Any]) -> list[str]:
+    """Sort the names in an `info`, flags first. The first `INFO_FIELDS` are reported."""
     return sorted(info, key=lambda name: not is_flag(name, info[name]))
 
 
-def _see(
+def _make_output(
     problem: Problem, required: Collection[str], state: Any, observation: Any, mask: Any
 ) -> EnvOutput:
+    """Convert an observation and a mask to their stored format, and flag invalid values."""
     space = problem.observations
     traced = [leaf.trace(x) for leaf, x in zip(space.leaves, space.split(observation), strict=True)]
     fields = {leaf.name: value for leaf, (value, _) in zip(space.leaves, traced, strict=True)}
@@ -86,10 +87,10 @@ def _see(
     return EnvOutput(state, fields, masks.join_mask(problem.actions, parts, jnp), bad)
 
 
-def _mended(
+def _repair_terminal(
     after: EnvOutput, before: EnvOutput, terminated: Bool[Array, " B"], problem: Problem
 ) -> EnvOutput:
-    """As `read_terminal` does on the host: after a termination a bad field keeps its last value."""
+    """Keep the last value of a terminal observation's invalid fields, like `read_terminal`."""
     replaced = after.bad & terminated[:, None]
     names = [leaf.name for leaf in problem.observations.leaves]
     observation = {
@@ -100,7 +101,7 @@ def _mended(
 
 
 class CompiledRollout(NamedTuple):
-    """A compiled environment in Tropism's terms: stored observations and action vectors."""
+    """Runs a compiled environment with stored observations and action vectors."""
 
     env: CompiledEnv
     problem: Problem
@@ -109,19 +110,20 @@ class CompiledRollout(NamedTuple):
 
     def start(self, keys: PRNGKeyArray) -> EnvOutput:
         def one(key: PRNGKeyArray) -> EnvOutput:
-            return _see(self.problem, self.required, *base.begin(self.env, key))
+            return _make_output(self.problem, self.required, *base.begin(self.env, key))
 
         return jax.vmap(one)(keys)
 
     def step(self, state: Any, action: Array, key: PRNGKeyArray, scaled: bool) -> tuple[Any, ...]:
-        """For one environment: `(seen, reward, terminated, truncated, numbers, flags)`."""
+        """Step one environment. Return `(output, reward, terminated, truncated, info, flags)`."""
         actions = self.problem.actions
-        played = base.cast_action(actions, actions.to_user(action, scaled))
-        *shown, reward, terminated, truncated, info = base.advance(self.env, state, played, key)
-        reported = {name: jnp.float32(info[name]) for name in by_precedence(info)[:INFO_FIELDS]}
+        env_action = base.cast_action(actions, actions.to_user(action, scaled))
+        results = base.advance(self.env, state, env_action, key)
+        *raw_output, reward, terminated, truncated, info = results
+        reported = {name: jnp.float32(info[name]) for name in sort_info_names(info)[:INFO_FIELDS]}
         flags = {name: x for name, x in reported.items() if is_flag(name, info[name])}
         return (
-            _see(self.problem, self.required, *shown),
+            _make_output(self.problem, self.required, *raw_output),
             as_scalar("reward", reward, jnp).astype(jnp.float32),
             as_scalar("terminated", terminated, jnp).astype(bool),
             as_scalar("truncated", truncated, jnp).astype(bool),
@@ -130,21 +132,21 @@ class CompiledRollout(NamedTuple):
         )
 
     def rollout(
-        self, actor: Actor, lanes: EnvStates, noise: Float[Array, "T B noise"], key: PRNGKeyArray
+        self, actor: Actor, states: EnvStates, noise: Float[Array, "T B noise"], key: PRNGKeyArray
     ) -> tuple[EnvStates, Outcome]:
-        def advance(lanes: EnvStates, given: tuple[Array, Array]) -> tuple[EnvStates, Outcome]:
-            noise, keys = given
-            seen, first = lanes.seen, lanes.age == 0
-            carry = reset_carry(lanes.carry, first)
-            next_carry, action, log_prob = actor.act(carry, seen.observation, seen.mask, noise)
+        def advance(states: EnvStates, inputs: tuple[Array, Array]) -> tuple[EnvStates, Outcome]:
+            noise, keys = inputs
+            output, first = states.output, states.episode_length == 0
+            carry = reset_carry(states.carry, first)
+            next_carry, action, log_prob = actor.act(carry, output.observation, output.mask, noise)
             step = jax.vmap(self.step, (0, 0, 0, None))
             after, reward, terminated, truncated, info, flags = step(
-                seen.state, action, keys[1], actor.scaled
+                output.state, action, keys[1], actor.scaled
             )
-            after = _mended(after, seen, terminated, self.problem)
-            row = Trajectory(
-                observation=seen.observation,
-                mask=seen.mask,
+            after = _repair_terminal(after, output, terminated, self.problem)
+            transition = Trajectory(
+                observation=output.observation,
+                mask=output.mask,
                 carry=carry,
                 first=first,
                 action=action,
@@ -156,26 +158,25 @@ class CompiledRollout(NamedTuple):
                 next_mask=after.mask,
                 valid=jnp.ones_like(first),
             )
-            stuck = masks.dead_ends(actor.actions, seen.mask).values()
-            before = [seen.bad, *stuck, ~jnp.isfinite(log_prob)]
-            faults = jnp.column_stack([*before, after.bad, ~(abs(reward) <= LARGEST)])
-            ever = {name: lanes.ever[name] | (x > 0) for name, x in flags.items()}
-            outcome = Outcome(row, lanes.age + 1, lanes.earned + reward, faults, info, flags, ever)
+            dead_ends = masks.dead_ends(actor.actions, output.mask).values()
+            faults_before = [output.bad, *dead_ends, ~jnp.isfinite(log_prob)]
+            faults = jnp.column_stack([*faults_before, after.bad, ~(abs(reward) <= LARGEST)])
+            ever = {name: states.ever[name] | (x > 0) for name, x in flags.items()}
+            length, total = states.episode_length + 1, states.episode_return + reward
+            outcome = Outcome(transition, length, total, faults, info, flags, ever)
 
-            after = jax.tree.map(
-                lambda x, old: x if is_key(x) else x.astype(old.dtype), after, seen
-            )
-            # Most steps end no episode, and drawing first states costs more than a step does.
-            done = row.done
+            after = jax.tree.map(lambda x, y: x if is_key(x) else x.astype(y.dtype), after, output)
+            # Most steps end no episode, and a reset costs more than a step.
+            done = transition.done
             restarted = jax.lax.cond(
                 max_over_runs(done.any()),
                 lambda: select(done, self.start(keys[0]), after),
                 lambda: after,
             )
-            age, earned = (jnp.where(done, 0, x) for x in (outcome.age, outcome.earned))
+            length, total = jnp.where(done, 0, length), jnp.where(done, 0, total)
             ever = {name: x & ~done for name, x in ever.items()}
-            return EnvStates(restarted, next_carry, age, earned, ever), outcome
+            return EnvStates(restarted, next_carry, length, total, ever), outcome
 
         shape = len(noise), 2, self.problem.envs
         keys = randomness.key_of(randomness.bits(key, (*shape, 2)))
-        return jax.lax.scan(advance, lanes, (noise, keys))
+        return jax.lax.scan(advance, states, (noise, keys))

@@ -1,4 +1,4 @@
-"""Gathers each rollout from workers, which send their columns of it whole."""
+"""The driver that collects each rollout from workers, each of which fills some of its columns."""
 
 import dataclasses
 import time
@@ -23,218 +23,222 @@ from tropism.storage import naming
 from tropism.utils.signals import uninterrupted
 
 _SLICE_SECONDS = 1.0
-"""A worker reports at least this often. So the learner can stop or take a checkpoint amid a
-rollout, and a lost worker takes only the steps of this time with it."""
+"""A worker reports at least this often, so that the learner can stop or take a checkpoint within a
+rollout, and a lost worker loses only this much of its work."""
 
 
 @dataclasses.dataclass
-class _Part:
-    """What the learner knows of one worker's share of the rollout."""
+class _Shard:
+    """The driver's record of one worker's shard of the rollout."""
 
-    hand: WorkerHandle
-    progress: ResumeState = dataclasses.field(default_factory=dict)
-    rows: Trajectory | None = None
+    handle: WorkerHandle
+    resume_state: ResumeState = dataclasses.field(default_factory=dict)
+    batch: Trajectory | None = None
+    """The shard's steps. This and `accumulator` are set once the shard is complete."""
     accumulator: MetricsAccumulator = dataclasses.field(default_factory=MetricsAccumulator)
-    """These two are there once its share is complete."""
     call: Future[Reply] | None = None
-    informed: bool = False
-    """Whether it has this rollout's orders."""
+    has_weights: bool = False
+    """Whether the worker has been sent this rollout's weights."""
 
 
 class DistributedDriver:
-    """The reports that it has taken in are all that it saves, so no worker waits for that."""
+    """Learns from workers' rollouts. It saves their latest reports, so saving stalls no worker."""
 
     def __init__(self, learner: Learner, workers: WorkerGroup, *, resumable: bool) -> None:
         self._learner, self._workers, self._resumable = learner, workers, resumable
-        self._parts = [_Part(hand) for hand in workers.hands]
+        self._shards = [_Shard(handle) for handle in workers.handles]
         self._accumulator, self._rollouts_left = MetricsAccumulator(restarts=workers.restarts), 0
-        self._slice = _SLICE_SECONDS
-        self._give_orders(learner.flattened_actor.leaves)
+        self._slice_seconds = _SLICE_SECONDS
+        self._set_weights(learner.flattened_actor.leaves)
 
-    def _give_orders(self, weights: list[Any]) -> None:
+    def _set_weights(self, weights: list[Any]) -> None:
         weights = [x if is_key(x) else np.asarray(x) for x in weights]
-        self._orders = worker.WeightUpdate(weights, self._learner.masked)
+        self._weight_update = worker.WeightUpdate(weights, self._learner.masked)
         self._requests: dict[bool, bytes] = {}
-        for part in self._parts:
-            part.informed = False
+        for shard in self._shards:
+            shard.has_weights = False
 
     @property
-    def _acting(self) -> Any:
-        return self._learner.flattened_actor.form.structure.unflatten(self._orders.weights)
+    def _worker_actor(self) -> Any:
+        """The actor with the weights that the workers are using."""
+        return self._learner.flattened_actor.form.structure.unflatten(self._weight_update.weights)
 
-    def _beginning(self, part: _Part, progress: ResumeState | None) -> tuple[Any, ...]:
-        """The arguments of `worker.begin`."""
-        learner, workers, first = self._learner, self._workers, part.hand.lanes.start
-        understudy = worker.LearnerProxy(
+    def _begin_args(self, shard: _Shard, saved: ResumeState | None) -> tuple[Any, ...]:
+        """Return the arguments of `worker.begin`."""
+        learner, workers, first = self._learner, self._workers, shard.handle.env_indices.start
+        proxy = worker.LearnerProxy(
             learner.problem,
             learner.rollout_shape,
             learner.reads_next_mask,
             learner.counters,
-            learner.rollouts + (part.rows is not None),
+            learner.rollouts + (shard.batch is not None),
             learner.masked,
             learner.env_seed(workers.restarts) + first,
         )
-        return understudy, self._acting, EnvShard(first, workers.overlap), self._resumable, progress
+        return proxy, self._worker_actor, EnvShard(first, workers.overlap), self._resumable, saved
 
-    def _begin_all(self, saved: list[Any]) -> str | None:
-        calls = {
-            part.hand: part.hand.ask(
-                request(worker.begin, *self._beginning(part, progress)),
-                self._workers.patience(part.hand) + LONGEST_SECONDS,
-            )
-            for part, progress in zip(self._parts, saved, strict=True)
-        }
-        reports = self._workers.all_of(calls)
-        for part, report in zip(self._parts, reports, strict=True):
-            self._take(part, report)
-        return next(filter(None, (report.afresh for report in reports)), None)
+    def _begin_all(self, states: list[Any]) -> str | None:
+        calls = {}
+        for shard, saved in zip(self._shards, states, strict=True):
+            message = request(worker.begin, *self._begin_args(shard, saved))
+            seconds = self._workers.timeout(shard.handle) + LONGEST_SECONDS
+            calls[shard.handle] = shard.handle.submit(message, seconds)
+        reports = self._workers.wait_for_startup(calls)
+        for shard, report in zip(self._shards, reports, strict=True):
+            self._record_report(shard, report)
+        return next(filter(None, (report.restart_reason for report in reports)), None)
 
     def start(self) -> None:
-        self._begin_all([None] * len(self._parts))
+        self._begin_all([None] * len(self._shards))
 
     @property
     def row_in_progress(self) -> bool:
         return self._accumulator.steps > 0
 
     def run(
-        self, per_row: int, most: int, should_pause: Callable[[], bool]
+        self, per_row: int, max_rollouts: int, should_pause: Callable[[], bool]
     ) -> Iterator[MetricsAccumulator]:
         self._rollouts_left = self._rollouts_left if self.row_in_progress else per_row
         paused = False
         while self._rollouts_left and not paused:
             began = time.perf_counter()
-            self._workers.wait(self._set_going())
-            for part in self._parts:
-                if part.call is not None and part.call.done():
-                    self._hear(part)
+            self._workers.wait(self._request_steps())
+            for shard in self._shards:
+                if shard.call is not None and shard.call.done():
+                    self._receive(shard)
             self._accumulator.times["workers"] += time.perf_counter() - began
-            if all(part.rows is not None for part in self._parts):
+            if all(shard.batch is not None for shard in self._shards):
                 self._rollouts_left -= 1
-                self._learn(ahead=self._workers.overlap)
+                self._learn(overlap=self._workers.overlap)
             paused = should_pause()
         if not self._rollouts_left:
-            yield self._take_tally()
+            yield self._take_accumulator()
 
-    def _set_going(self) -> list[Future[Reply]]:
-        for part in self._parts:
-            if part.rows is None and part.call is None:
-                if part.informed not in self._requests:  # Packed once, for all workers.
-                    orders = None if part.informed else self._orders
-                    self._requests[part.informed] = request(worker.advance, orders, self._slice)
-                seconds = self._slice + self._workers.patience(part.hand)
-                part.call = part.hand.ask(self._requests[part.informed], seconds)
-                part.informed = True
-        return [part.call for part in self._parts if part.call is not None]
+    def _request_steps(self) -> list[Future[Reply]]:
+        """Request steps from each idle worker with an incomplete shard. Return all open calls."""
+        for shard in self._shards:
+            if shard.batch is None and shard.call is None:
+                if shard.has_weights not in self._requests:  # Pickled once for all workers.
+                    args = None if shard.has_weights else self._weight_update, self._slice_seconds
+                    self._requests[shard.has_weights] = request(worker.advance, *args)
+                seconds = self._slice_seconds + self._workers.timeout(shard.handle)
+                shard.call = shard.handle.submit(self._requests[shard.has_weights], seconds)
+                shard.has_weights = True
+        return [shard.call for shard in self._shards if shard.call is not None]
 
-    def _hear(self, part: _Part) -> None:
-        assert part.call is not None
-        call, part.call = part.call, None
+    def _receive(self, shard: _Shard) -> None:
+        """Wait for a worker's report and record it, or replace the worker if it failed."""
+        assert shard.call is not None
+        call, shard.call = shard.call, None
         try:
             report = self._workers.reply(call).result()
         except (ProcessLost, RemoteError) as error:
-            self._workers.replace(part.hand, error, self._learner.steps)
+            self._workers.replace(shard.handle, error, self._learner.steps)
             self._accumulator.restarts = (self._accumulator.restarts or 0) + 1
-            # Without its journal, which might only lead to the same crash again.
-            progress = {name: x for name, x in part.progress.items() if name != "origins"}
-            part.call = self._workers.take_over(part.hand, self._beginning(part, progress))
+            # Its episodes are not replayed, since that might repeat the crash.
+            saved = {name: x for name, x in shard.resume_state.items() if name != "origins"}
+            shard.call = self._workers.take_over(shard.handle, self._begin_args(shard, saved))
         else:
-            self._take(part, report)
+            self._record_report(shard, report)
 
-    def _take(self, part: _Part, report: worker.WorkerReport) -> None:
+    def _record_report(self, shard: _Shard, report: worker.WorkerReport) -> None:
         learner, accumulator = self._learner, self._accumulator
         with uninterrupted():
-            part.progress = report.progress
+            shard.resume_state = report.resume_state
             learner.steps += report.steps
             learner.masked |= report.masked
             accumulator.steps += report.steps
             if report.accumulator is not None:
-                part.rows, part.accumulator = report.rows, report.accumulator
-        for env_index, traceback in report.crashes[:1]:  # Those of one step count as one.
-            what = (
-                f"At step {learner.steps:,}, environment {env_index} raised {last_line(traceback)}"
-            )
-            self._workers.count(what, traceback)
+                shard.batch, shard.accumulator = report.batch, report.accumulator
+        for env_index, traceback in report.crashes[:1]:  # One step's crashes count as one.
+            error = last_line(traceback)
+            message = f"At step {learner.steps:,}, environment {env_index} raised {error}"
+            self._workers.count_restart(message, traceback)
             accumulator.restarts = (accumulator.restarts or 0) + 1
 
-    def _learn(self, *, ahead: bool) -> None:
-        """If the workers go `ahead`, they act with the weights from before this update."""
+    def _learn(self, *, overlap: bool) -> None:
+        """Update from the joined shards. With `overlap`, workers continue with the old weights."""
         learner, began = self._learner, time.perf_counter()
-        shares = [self._blank(part) if part.rows is None else part.rows for part in self._parts]
-        rows = jax.tree.map(lambda *columns: np.concatenate(columns, 1), *shares)
+        columns = [self._empty_batch(x) if x.batch is None else x.batch for x in self._shards]
+        batch = jax.tree.map(lambda *xs: np.concatenate(xs, 1), *columns)
         with uninterrupted():
-            for part in self._parts:  # In this order, so that the sums round alike in every run.
-                self._accumulator.add_experience(part.accumulator)
-                part.rows, part.accumulator = None, MetricsAccumulator()
-            if ahead:
-                self._give_orders(learner.flattened_actor.leaves)
-                self._set_going()
+            for shard in self._shards:  # A fixed order makes the rounding reproducible.
+                self._accumulator.add_experience(shard.accumulator)
+                shard.batch, shard.accumulator = None, MetricsAccumulator()
+            if overlap:
+                self._set_weights(learner.flattened_actor.leaves)
+                self._request_steps()
             self._accumulator.times["workers"] += time.perf_counter() - began
             try:
-                learner.learn(rows, self._accumulator)
+                learner.learn(batch, self._accumulator)
             finally:
-                if not ahead:
-                    self._give_orders(learner.flattened_actor.leaves)
-        if ahead:  # Nobody hears a report during an update.
-            self._slice = max(_SLICE_SECONDS, 1.5 * (time.perf_counter() - began))
+                if not overlap:
+                    self._set_weights(learner.flattened_actor.leaves)
+        if overlap:  # No report is received during an update.
+            self._slice_seconds = max(_SLICE_SECONDS, 1.5 * (time.perf_counter() - began))
 
-    def _blank(self, part: _Part) -> Any:
-        shape = self._learner.rollout_shape[0], len(part.hand.lanes)
-        rows: Any = zero_trajectory(self._learner.problem, shape, self._acting.carry_size, np)
-        rows.mask[:] = rows.next_mask[:] = True
-        return rows if self._workers.overlap else rows.replace(log_prob=None)
+    def _empty_batch(self, shard: _Shard) -> Any:
+        shape = self._learner.rollout_shape[0], len(shard.handle.env_indices)
+        carry_size = self._worker_actor.carry_size
+        batch: Any = zero_trajectory(self._learner.problem, shape, carry_size, np)
+        batch.mask[:] = batch.next_mask[:] = True
+        return batch if self._workers.overlap else batch.replace(log_prob=None)
 
-    def _take_tally(self) -> MetricsAccumulator:
+    def _take_accumulator(self) -> MetricsAccumulator:
         accumulator, self._accumulator = self._accumulator, MetricsAccumulator(restarts=0)
         accumulator.seconds = sum(accumulator.times.values())
         return accumulator
 
     def finish(self) -> Iterator[MetricsAccumulator]:
-        for part in self._parts:
-            for last in (False, True):
-                if last and part.rows is None:
-                    part.call = part.hand.ask(request(worker.finish), self._workers.step_seconds)
-                while part.call is not None:
-                    self._hear(part)
-        if any(part.rows is not None for part in self._parts):
-            self._learn(ahead=False)
+        for shard in self._shards:
+            while shard.call is not None:
+                self._receive(shard)
+            if shard.batch is None:
+                shard.call = shard.handle.submit(request(worker.finish), self._workers.step_seconds)
+            while shard.call is not None:
+                self._receive(shard)
+        if any(shard.batch is not None for shard in self._shards):
+            self._learn(overlap=False)
         if self.row_in_progress:
-            yield self._take_tally()
+            yield self._take_accumulator()
 
-    def progress(self) -> ResumeState:
-        saved: ResumeState = {"workers": self._form, "rollouts_left": self._rollouts_left}
+    def resume_state(self) -> ResumeState:
+        saved: ResumeState = {"workers": self._layout, "rollouts_left": self._rollouts_left}
         saved["tally"] = vars(self._accumulator)
         if self._workers.overlap:
-            saved |= _within("acting/", naming.name_arrays(self._acting))
-        for number, part in enumerate(self._parts):
-            saved |= _within(f"workers/{number}/", part.progress)
-            if part.rows is not None:
-                saved |= _within(f"complete/{number}/", naming.name_arrays(part.rows))
-                saved[f"tallies/{number}"] = vars(part.accumulator)
+            saved |= _add_prefix("acting/", naming.name_arrays(self._worker_actor))
+        for index, shard in enumerate(self._shards):
+            saved |= _add_prefix(f"workers/{index}/", shard.resume_state)
+            if shard.batch is not None:
+                saved |= _add_prefix(f"complete/{index}/", naming.name_arrays(shard.batch))
+                saved[f"tallies/{index}"] = vars(shard.accumulator)
         return saved
 
     @property
-    def _form(self) -> list[int]:
-        return [len(self._parts), *self._learner.rollout_shape, self._workers.overlap]
+    def _layout(self) -> list[int]:
+        """The worker and rollout sizes that a checkpoint must match."""
+        return [len(self._shards), *self._learner.rollout_shape, self._workers.overlap]
 
-    def restore(self, progress: ResumeState) -> str | None:
-        if progress.get("workers") != self._form:
+    def restore(self, saved: ResumeState) -> str | None:
+        if saved.get("workers") != self._layout:
             self.start()
             return "the checkpoint was taken with other workers or rollouts"
-        self._rollouts_left = progress["rollouts_left"]
-        self._accumulator = MetricsAccumulator.from_json(progress["tally"])
+        self._rollouts_left = saved["rollouts_left"]
+        self._accumulator = MetricsAccumulator.from_json(saved["tally"])
         if self._workers.overlap:
-            acting = naming.fill(self._acting, _under("acting/", progress))
-            self._give_orders(jax.tree.leaves(acting))
-        for number, part in enumerate(self._parts):
-            if complete := _under(f"complete/{number}/", progress):
-                part.rows = naming.fill(self._blank(part), complete)
-                part.accumulator = MetricsAccumulator.from_json(progress[f"tallies/{number}"])
-        return self._begin_all([_under(f"workers/{x.hand.number}/", progress) for x in self._parts])
+            actor = naming.fill(self._worker_actor, _strip_prefix("acting/", saved))
+            self._set_weights(jax.tree.leaves(actor))
+        for index, shard in enumerate(self._shards):
+            if complete := _strip_prefix(f"complete/{index}/", saved):
+                shard.batch = naming.fill(self._empty_batch(shard), complete)
+                shard.accumulator = MetricsAccumulator.from_json(saved[f"tallies/{index}"])
+        prefixes = (f"workers/{shard.handle.index}/" for shard in self._shards)
+        return self._begin_all([_strip_prefix(prefix, saved) for prefix in prefixes])
 
 
-def _within(prefix: str, entries: ResumeState) -> ResumeState:
+def _add_prefix(prefix: str, entries: ResumeState) -> ResumeState:
     return {prefix + name: x for name, x in entries.items()}
 
 
-def _under(prefix: str, entries: ResumeState) -> ResumeState:
+def _strip_prefix(prefix: str, entries: ResumeState) -> ResumeState:
     return {name.removeprefix(prefix): x for name, x in entries.items() if name.startswith(prefix)}

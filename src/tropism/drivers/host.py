@@ -1,4 +1,4 @@
-"""Steps Gymnasium environments from Python."""
+"""The driver that steps Gymnasium environments from Python."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -12,21 +12,21 @@ from tropism.spaces.validation import TimeStep
 
 
 class HostDriver:
-    """It can pause, and be saved, after any step of any one environment."""
+    """Steps environments on the host. It can pause and be saved after any environment's step."""
 
     def __init__(
-        self, learner: LearnerInterface, envs: HostEnvs, share: EnvShard, *, resumable: bool
+        self, learner: LearnerInterface, envs: HostEnvs, shard: EnvShard, *, resumable: bool
     ) -> None:
         self._learner, self._envs = learner, envs
-        self._collector = Collector(learner, envs.size, share, together=True)
+        self._collector = Collector(learner, envs.size, shard, together=True)
         self._action_log = None
         if resumable and isinstance(envs, EnvList):
             self._action_log = ActionLog(envs, self._collector)
         self._rollouts_left = 0
-        self._turn = 0
-        """How many lanes have taken the step in progress."""
+        self._num_stepped = 0
+        """The number of environments that have taken the step in progress."""
         self._lagging: list[int] = []
-        """After an exception amid a step, the lanes that have yet to take it."""
+        """The environments that have not taken a step that an exception interrupted."""
 
     def start(self) -> None:
         refuse_running_statistics(self._envs)
@@ -36,7 +36,8 @@ class HostDriver:
         self._envs.reset(self._learner.env_seed(), self)
 
     def started(self, env_index: int, step: TimeStep) -> None:
-        self._collector.show(env_index, self._collector.read(env_index, step))
+        checked = self._collector.check_observation(env_index, step)
+        self._collector.set_observation(env_index, checked)
         if self._action_log:
             self._action_log.started(env_index)
 
@@ -44,22 +45,22 @@ class HostDriver:
         self._collector.record(env_index, step)
         if self._action_log:
             self._action_log.stepped(env_index)
-            self._turn = env_index + 1
+            self._num_stepped = env_index + 1
 
-    def cut(self, env_index: int) -> None:
-        self._collector.cut(env_index)
+    def truncate(self, env_index: int) -> None:
+        self._collector.truncate(env_index)
 
     @property
     def row_in_progress(self) -> bool:
         return self._collector.accumulator.steps > 0
 
     def run(
-        self, per_row: int, most: int, should_pause: Callable[[], bool]
+        self, per_row: int, max_rollouts: int, should_pause: Callable[[], bool]
     ) -> Iterator[MetricsAccumulator]:
         collector, clock, paused = self._collector, time.perf_counter, False
         times = collector.accumulator.times
         self._rollouts_left = self._rollouts_left if self.row_in_progress else per_row
-        self._catch_up()
+        self._step_lagging()
         while self._rollouts_left and not paused:
             began = clock()
             self._envs.restart(self)
@@ -68,7 +69,7 @@ class HostDriver:
                 actions = collector.act()
                 acted = clock()
                 self._envs.step(actions, self)
-                self._turn = 0
+                self._num_stepped = 0
                 times["acting"] += acted - restarted
                 began += acted - restarted
             times["environment"] += clock() - began
@@ -79,13 +80,13 @@ class HostDriver:
         if not self._rollouts_left:
             yield from self.finish()
 
-    def _catch_up(self) -> None:
+    def _step_lagging(self) -> None:
         while self._lagging:
             assert isinstance(self._envs, EnvList)
             env_index = self._lagging[0]
             self._envs.step_env(env_index, self._collector.pending_action(env_index), self)
             del self._lagging[0]
-        self._turn = 0
+        self._num_stepped = 0
 
     def finish(self) -> Iterator[MetricsAccumulator]:
         if self.row_in_progress:
@@ -94,31 +95,30 @@ class HostDriver:
             accumulator.seconds = sum(accumulator.times.values())
             yield accumulator
 
-    def progress(self) -> ResumeState:
-        lagging = self._lagging or list(range(self._turn or self._envs.size, self._envs.size))
+    def resume_state(self) -> ResumeState:
+        size = self._envs.size
+        lagging = self._lagging or list(range(self._num_stepped or size, size))
         return {
-            **self._collector.progress(),
-            **(self._action_log.progress() if self._action_log else {}),
+            **self._collector.resume_state(),
+            **(self._action_log.resume_state() if self._action_log else {}),
             "rollouts_left": self._rollouts_left,
             "lagging": lagging,
         }
 
-    def restore(self, progress: ResumeState) -> str | None:
+    def restore(self, saved: ResumeState) -> str | None:
         envs, collector = self._envs, self._collector
-        if not collector.restore(progress):
+        if not collector.restore(saved):
             self._reset()
             return "the checkpoint holds no rollout that fits them"
-        self._rollouts_left = progress.get("rollouts_left", 1)
+        self._rollouts_left = saved.get("rollouts_left", 1)
         if not (self._action_log and isinstance(envs, EnvList)):
             for env_index in range(envs.size):
-                collector.cut(env_index)
+                collector.truncate(env_index)
             self._reset()
             return "a vector environment's episodes cannot be played again"
-        lost = self._action_log.replay(progress)
-        for env_index in lost:
-            collector.cut(env_index)
+        failures = self._action_log.replay(saved)
+        for env_index in failures:
+            collector.truncate(env_index)
             envs.reset_to(env_index, {"seed": self._learner.env_seed() + env_index}, self)
-        self._lagging = [
-            env_index for env_index in progress.get("lagging", ()) if env_index not in lost
-        ]
-        return next(iter(lost.values()), None)
+        self._lagging = [i for i in saved.get("lagging", ()) if i not in failures]
+        return next(iter(failures.values()), None)

@@ -1,4 +1,4 @@
-"""Runs environments with a fixed policy, and hands over what happened."""
+"""Collects trajectories with a fixed policy, without learning."""
 
 from typing import Any
 
@@ -20,15 +20,17 @@ from tropism.policy.actor import Actor
 from tropism.spaces.space import Problem
 
 
-class _Best(Head):
+class _ModeHead(Head):
+    """Wraps a head so that it always gives its distribution's mode."""
+
     inner: Head
 
     def given(self, features: Array, mask: Array) -> Distribution:
         return Deterministic(self.inner(features, mask).mode())
 
 
-class _Watching(Algorithm):
-    """Its state is an actor and the last trajectory, so any driver can do the gathering."""
+class _CollectOnly(Algorithm):
+    """An algorithm that only stores the last trajectory, so that any driver can collect it."""
 
     length: int
 
@@ -46,22 +48,26 @@ class _Watching(Algorithm):
 
 
 def deterministic(actor: Actor) -> Actor:
-    """One that plays its best whatever the noise."""
-    return Actor(actor.normalizer, actor.backbone, _Best(actor.head), actor.actions, actor.scaled)
+    """Return an actor that always takes the most likely action, whatever the noise."""
+    return Actor(
+        actor.normalizer, actor.backbone, _ModeHead(actor.head), actor.actions, actor.scaled
+    )
 
 
 class Sampler:
-    """Each call plays `length` steps of each environment, and its episodes go on in the next.
+    """Runs `length` steps of each environment in each call. Episodes continue in the next call.
 
-    The actors that it is given may differ in their weights, but not in their form.
+    The actors passed to it may differ in their weights, but not in their structure.
     """
 
     def __init__(
         self, actor: Actor, envs: HostEnvs | CompiledEnvs, masked: set[str], length: int, seed: int
     ) -> None:
-        """It adds to `masked` the action parts that turn out to have a mask."""
+        """Start the environments. Action parts found to have a mask are added to `masked`."""
         problem = Problem(actor.normalizer.space, actor.actions, envs.size)
-        settings = _Watching(length=length, network=Network(missing=problem.observations.missing))
+        settings = _CollectOnly(
+            length=length, network=Network(missing=problem.observations.missing)
+        )
         self._learner = Learner(settings, problem, seed, masked=masked)
         blank = zero_trajectory(problem, (length, envs.size), actor.carry_size, np)
         self._blank = blank.replace(log_prob=None)
@@ -70,7 +76,7 @@ class Sampler:
         self._driver.start()
 
     def __call__(self, actor: Actor) -> Trajectory:
-        """In NumPy."""
+        """Collect one trajectory with the actor, as NumPy arrays."""
         self._learner.state = actor, self._blank
         list(self._driver.run(1, 1, lambda: False))
         self._masked.update(self._learner.masked)

@@ -1,4 +1,4 @@
-"""Drives many agents of one form through a compiled environment, as one vectorised program."""
+"""The driver for many runs of the same structure in a compiled environment, as one `vmap`."""
 
 import functools
 import time
@@ -29,21 +29,21 @@ def _start(env: Any, seeds: Any, carry_size: int, static: Static) -> Any:
 @functools.partial(
     jax.jit, static_argnums=5, donate_argnums=0, compiler_options=update.COMPILER_OPTIONS
 )
-def _run(buffers: Any, own: Any, env: Any, per_row: Any, most: Any, static: Static) -> Any:
-    def one(buffers: Any, rest: Any, schedule_table: Any, lanes: Any, clock: Any) -> Any:
+def _run(buffers: Any, per_run: Any, env: Any, per_row: Any, limit: Any, static: Static) -> Any:
+    def one(buffers: Any, rest: Any, schedule_table: Any, states: Any, counters: Any) -> Any:
         return compiled_loop.run(
-            buffers, rest, schedule_table, env, lanes, clock, per_row, most, *static
+            buffers, rest, schedule_table, env, states, counters, per_row, limit, *static
         )
 
-    return jax.vmap(one)(buffers, *own)
+    return jax.vmap(one)(buffers, *per_run)
 
 
-def _stacked(trees: Sequence[Any]) -> Any:
+def _stack(trees: Sequence[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
 class VectorizedDriver:
-    """It holds the learners' states, stacked, and gives them back in `sync_learners`."""
+    """Trains the learners' states as one stack. `sync_learners` copies them back."""
 
     def __init__(
         self, learners: Sequence[Learner], env: CompiledEnv, device: devices.DeviceName
@@ -55,55 +55,53 @@ class VectorizedDriver:
         self._static = first.problem, tuple(sorted(masked))
         for learner in learners:
             learner.masked = set(masked)
-            learner._warned = first._warned  # So that one warning of an outlier speaks for all.
-        parts = _stacked([update.split_state(learner.initial_state()) for learner in learners])
+            learner._warned = first._warned  # Shared, so that each outlier is reported once.
+        parts = _stack([update.split_state(learner.initial_state()) for learner in learners])
         seeds = np.array([learner.env_seed() for learner in learners], np.uint32)
-        lanes = _start(self._env, seeds, first.algorithm.policy(shapes).carry_size, self._static)
-        everything = *parts, _stacked([learner.schedule_table for learner in learners]), lanes
-        placed = jax.device_put(everything, devices.shared_out(chosen))
-        self._buffers, self._rest, self._timetables, self._lanes = placed
+        states = _start(self._env, seeds, first.algorithm.policy(shapes).carry_size, self._static)
+        stacked = *parts, _stack([learner.schedule_table for learner in learners]), states
+        placed = jax.device_put(stacked, devices.shared_out(chosen))
+        self._buffers, self._rest, self._schedule_tables, self._states = placed
         self.failures: dict[int, Diverged] = {}
-        """By a run's number. Its weights stay as they were when they were last finite."""
+        """The errors of diverged runs, by index. Such a run keeps its last finite weights."""
         self.fault: TropismError | None = None
-        """The environment's first, after which no run should go on."""
+        """The environment's first fault, after which no run should continue."""
         self.rollouts = 0
         self._rows_per_call = 1
 
-    def run(self, per_row: int, most: int) -> Iterator[tuple[int, MetricsAccumulator]]:
-        """Up to `most` rollouts of every run. It yields each row with the number of its run."""
-        began, clocks = time.perf_counter(), _stacked([x.counters for x in self._learners])
-        own = self._rest, self._timetables, self._lanes, clocks
-        most = min(most, per_row * self._rows_per_call)
-        self._buffers, self._rest, (self._lanes, counts, sums) = _run(
-            self._buffers, own, self._env, per_row, most, self._static
+    def run(self, per_row: int, max_rollouts: int) -> Iterator[tuple[int, MetricsAccumulator]]:
+        """Advance every run by up to `max_rollouts`. Yield each row with the index of its run."""
+        began, counters = time.perf_counter(), _stack([x.counters for x in self._learners])
+        per_run = self._rest, self._schedule_tables, self._states, counters
+        max_rollouts = min(max_rollouts, per_row * self._rows_per_call)
+        self._buffers, self._rest, (self._states, counts, sums) = _run(
+            self._buffers, per_run, self._env, per_row, max_rollouts, self._static
         )
         rows, sums = int(np.asarray(counts)[0]), jax.device_get(sums)
         arrays, structure = jax.tree.flatten(sums)
         seconds = (time.perf_counter() - began) / rows
         self._rows_per_call = compiled.rows_per_call(seconds)
         self.rollouts += max(int(sums.rollouts.sum(1).max()), 1)
-        for number, learner in enumerate(self._learners):
+        for index, learner in enumerate(self._learners):
             try:
-                for row in range(0 if number in self.failures else rows):
-                    sums = jax.tree.unflatten(structure, [x[number, row] for x in arrays])
-                    yield number, compiled.record_updates(learner, sums, seconds)
+                for row in range(0 if index in self.failures else rows):
+                    sums = jax.tree.unflatten(structure, [x[index, row] for x in arrays])
+                    yield index, compiled.record_updates(learner, sums, seconds)
             except Diverged as error:
-                self.failures[number] = error
+                self.failures[index] = error
             except TropismError as error:
                 self.fault = self.fault or TropismError(f"With seed {learner.seed}: {error}")
 
     def sync_weights(self) -> None:
-        """Give each learner its state without the replay, which would take long to copy."""
+        """Copy each learner's state back without the replay, which is slow to copy."""
         rest = jax.device_get(self._rest)
-        for number, learner in enumerate(self._learners):
-            learner.state = jax.tree.map(lambda x, i=number: x[i], rest).tree()
+        for index, learner in enumerate(self._learners):
+            learner.state = jax.tree.map(lambda x, i=index: x[i], rest).tree()
 
     def sync_learners(self) -> Iterator[ResumeState]:
-        """Give each learner in turn its state, and yield what `resume` needs of its lanes."""
-        parts, lanes = (
-            jax.device_get((self._buffers, self._rest)),
-            compiled.named_lanes(self._lanes),
-        )
-        for number, learner in enumerate(self._learners):
-            learner.state = update.join_state(*jax.tree.map(lambda x, i=number: x[i], parts))
-            yield {name: x[number, ...] for name, x in lanes.items()}
+        """Copy each learner's state back in turn, and yield its environments' resume state."""
+        parts = jax.device_get((self._buffers, self._rest))
+        states = compiled.name_env_states(self._states)
+        for index, learner in enumerate(self._learners):
+            learner.state = update.join_state(*jax.tree.map(lambda x, i=index: x[i], parts))
+            yield {name: x[index, ...] for name, x in states.items()}

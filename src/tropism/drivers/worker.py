@@ -1,4 +1,4 @@
-"""What runs in a worker's process: the host driver, with a stand-in for the learner."""
+"""The functions that run in a worker process: a host driver with a proxy for the learner."""
 
 import dataclasses
 import time
@@ -19,31 +19,31 @@ from tropism.spaces.space import Problem
 
 
 class WeightUpdate(NamedTuple):
-    """What holds for one rollout, in all workers."""
+    """The weights and the masked action leaves that all workers use for one rollout."""
 
     weights: list[Any]
     masked: set[str]
 
 
 class WorkerReport(NamedTuple):
-    """A worker's answer to each call. From its `progress`, another can take over."""
+    """A worker's reply to each call. A replacement can continue from its `resume_state`."""
 
     steps: int
-    """Since the last report."""
+    """The steps taken since the last report."""
     masked: set[str]
-    progress: ResumeState
+    resume_state: ResumeState
     crashes: list[tuple[int, str]]
-    """The lane, counted over all workers, and the traceback."""
-    rows: Trajectory | None = None
+    """Each crashed environment's index among all workers, and its traceback."""
+    batch: Trajectory | None = None
+    """The shard's steps. This and `accumulator` are set once the shard is complete."""
     accumulator: MetricsAccumulator | None = None
-    """These two come once its share of the rollout is complete."""
-    afresh: str | None = None
-    """Why some episodes could not be taken up where they were."""
+    restart_reason: str | None = None
+    """Why some episodes could not be restored, if so."""
 
 
 @dataclasses.dataclass
 class LearnerProxy:
-    """It has the policy alone, and keeps a rollout where a learner would learn from it."""
+    """Replaces the learner in a worker. It has only the actor, and `learn` stores the rollout."""
 
     problem: Problem
     rollout_shape: tuple[int, int]
@@ -53,102 +53,99 @@ class LearnerProxy:
     masked: set[str]
     seed: int
     steps: int = 0
-    rows: Trajectory | None = None
+    batch: Trajectory | None = None
     flattened_actor: Any = None
 
-    def follow(self, orders: WeightUpdate) -> None:
-        self.flattened_actor = Flattened(orders.weights, self.flattened_actor.form)
-        self.masked |= orders.masked
+    def set_weights(self, update: WeightUpdate) -> None:
+        self.flattened_actor = Flattened(update.weights, self.flattened_actor.form)
+        self.masked |= update.masked
 
     def env_seed(self) -> int:
         return self.seed
 
     def learn(self, trajectory: Trajectory, accumulator: MetricsAccumulator) -> None:
-        self.rows = trajectory
+        self.batch = trajectory
         self.rollouts += 1
 
 
 def make(
-    home: WorkerContext, source: EnvSource, lanes: int, step_seconds: float
+    context: WorkerContext, source: EnvSource, num_envs: int, step_seconds: float
 ) -> tuple[Any, Any]:
-    """The first call. It returns the spaces."""
-    envs = home.kept["envs"] = RestartableEnvs(source, lanes, step_seconds)
-    home.callback(envs.close)
+    """Create the environments and return their spaces. This is a worker's first call."""
+    envs = context.kept["envs"] = RestartableEnvs(source, num_envs, step_seconds)
+    context.callback(envs.close)
     return envs.observation_space, envs.action_space
 
 
-def conflict(home: WorkerContext) -> str | None:
-    """Between the first call and the second: why two copies cannot run in one worker."""
-    envs: RestartableEnvs = home.kept["envs"]
-    return envs.conflict()
+def conflict(context: WorkerContext) -> str | None:
+    """Return why two environments cannot share this worker, or None. Call it before `begin`."""
+    return context.kept["envs"].conflict()
 
 
 def begin(
-    home: WorkerContext,
+    context: WorkerContext,
     learner: LearnerProxy,
     actor: Actor,
-    share: EnvShard,
+    shard: EnvShard,
     resumable: bool,
-    progress: ResumeState | None,
+    resume_state: ResumeState | None,
 ) -> WorkerReport:
-    """The second call. Without `progress` it starts new episodes."""
+    """Create the driver after `make`, and restore its episodes or start new ones."""
     learner.flattened_actor = Flattened.of(actor)
-    envs: RestartableEnvs = home.kept["envs"]
-    worker = home.kept["worker"] = _Worker(envs, learner, share, resumable)
-    afresh = None
-    if progress is None:
+    envs: RestartableEnvs = context.kept["envs"]
+    worker = context.kept["worker"] = _Worker(envs, learner, shard, resumable)
+    restart_reason = None
+    if resume_state is None:
         worker.driver.start()
     else:
-        afresh = worker.driver.restore(progress)
-    envs.on_crash = worker.crashed
-    return worker.report()._replace(afresh=afresh)
+        restart_reason = worker.driver.restore(resume_state)
+    envs.on_crash = worker.on_crash
+    return worker.report()._replace(restart_reason=restart_reason)
 
 
 def take_over(
-    home: WorkerContext, making: tuple[Any, ...], beginning: tuple[Any, ...]
+    context: WorkerContext, make_args: tuple[Any, ...], begin_args: tuple[Any, ...]
 ) -> WorkerReport:
-    """Both of the first calls, for a worker that replaces another."""
-    make(home, *making)
-    return begin(home, *beginning)._replace(afresh=None)
+    """Call `make` and `begin`, in a worker that replaces another."""
+    make(context, *make_args)
+    return begin(context, *begin_args)._replace(restart_reason=None)
 
 
-def advance(home: WorkerContext, orders: WeightUpdate | None, seconds: float) -> WorkerReport:
-    """Play until the rollout's share is complete, or a simulator crashes, or the time is up."""
-    worker: _Worker = home.kept["worker"]
-    if orders is not None:
-        worker.learner.follow(orders)
+def advance(context: WorkerContext, update: WeightUpdate | None, seconds: float) -> WorkerReport:
+    """Step until the shard is complete, a simulator crashes, or `seconds` have passed."""
+    worker: _Worker = context.kept["worker"]
+    if update is not None:
+        worker.learner.set_weights(update)
     until = time.monotonic() + seconds
-    accumulators = worker.driver.run(
-        1, 1, lambda: bool(worker.crashes) or time.monotonic() >= until
-    )
-    return worker.report(*accumulators)
+    metrics = worker.driver.run(1, 1, lambda: bool(worker.crashes) or time.monotonic() >= until)
+    return worker.report(*metrics)
 
 
-def finish(home: WorkerContext) -> WorkerReport:
-    """End the rollout's share where it stands."""
-    worker: _Worker = home.kept["worker"]
+def finish(context: WorkerContext) -> WorkerReport:
+    """End the shard's rollout at its current step."""
+    worker: _Worker = context.kept["worker"]
     return worker.report(*worker.driver.finish())
 
 
 class _Worker:
     def __init__(
-        self, envs: RestartableEnvs, learner: LearnerProxy, share: EnvShard, resumable: bool
+        self, envs: RestartableEnvs, learner: LearnerProxy, shard: EnvShard, resumable: bool
     ) -> None:
-        self.learner, self._envs, self._first = learner, envs, share.first
-        self.driver = HostDriver(learner, envs, share, resumable=resumable)
+        self.learner, self._envs, self._first = learner, envs, shard.first
+        self.driver = HostDriver(learner, envs, shard, resumable=resumable)
         self.crashes: list[tuple[int, str]] = []
         envs.next_seed = learner.seed
 
-    def crashed(self, env_index: int, traceback: str) -> None:
-        self.driver.cut(env_index)
+    def on_crash(self, env_index: int, traceback: str) -> None:
+        self.driver.truncate(env_index)
         self.crashes.append((self._first + env_index, traceback))
         self._envs.next_seed += self.learner.problem.envs  # The same episode might crash again.
 
     def report(self, accumulator: MetricsAccumulator | None = None) -> WorkerReport:
         self._envs.rest()
-        learner, progress = self.learner, self.driver.progress()
+        learner, state = self.learner, self.driver.resume_state()
         report = WorkerReport(
-            learner.steps, learner.masked, progress, self.crashes, learner.rows, accumulator
+            learner.steps, learner.masked, state, self.crashes, learner.batch, accumulator
         )
-        learner.steps, learner.rows, self.crashes = 0, None, []
+        learner.steps, learner.batch, self.crashes = 0, None, []
         return report

@@ -1,4 +1,4 @@
-"""The workers of one training: starting them, calling them, and replacing those that are lost."""
+"""Starts the workers of one run, calls them, and replaces those that are lost."""
 
 import contextlib
 import dataclasses
@@ -30,19 +30,19 @@ from tropism.utils.limits import HOST_ENVS, require_at_most
 from tropism.utils.parsing import read_count, read_number
 
 _STEP_SECONDS = 600.0
-_RESTARTS, _RESTARTS_EACH = 10, 3
-"""By default so many, and more for each worker: a lost node takes all of its own with it."""
-_START_SECONDS, _LONGEST_TIMER = 600.0, 1e6
+_RESTARTS, _RESTARTS_PER_WORKER = 10, 3
+"""The default `max_restarts`: a base, and more for each worker, since a lost node loses several."""
+_START_SECONDS, _MAX_TIMEOUT = 600.0, 1e6
 _MARGIN_SECONDS = 30.0
-"""A worker ends itself if a step takes too long. One that is silent for this much more is ended."""
+"""A worker exits if a step takes too long. One that is silent for this much longer is killed."""
 _GRACE_SECONDS = 5.0
 
-_LIGHT = {"JAX_PLATFORMS": "cpu", "OPENBLAS_NUM_THREADS": "1"}
+_ENVIRON = {"JAX_PLATFORMS": "cpu", "OPENBLAS_NUM_THREADS": "1"}
 
 
 @dataclasses.dataclass
 class WorkerConfig:
-    """The fields are `train`'s arguments."""
+    """The arguments of `train` that configure workers."""
 
     workers: int = 0
     cluster: str | None = None
@@ -69,29 +69,29 @@ class WorkerConfig:
 
 
 class WorkerHandle:
-    """One worker's place. A thread of its own waits for each answer, in the order of asking."""
+    """A connection to one worker. A dedicated thread makes its calls in order."""
 
-    def __init__(self, number: int, lanes: range, remote: Remote) -> None:
-        self.number, self.lanes, self.remote = number, lanes, remote
+    def __init__(self, index: int, env_indices: range, remote: Remote) -> None:
+        self.index, self.env_indices, self.remote = index, env_indices, remote
         self._thread = futures.ThreadPoolExecutor(1)
         self._deadline = math.inf
 
-    def ask(self, asked: bytes, seconds: float) -> futures.Future[Reply]:
-        return self._thread.submit(self._call, self.remote, asked, seconds)
+    def submit(self, message: bytes, seconds: float) -> futures.Future[Reply]:
+        return self._thread.submit(self._call, self.remote, message, seconds)
 
-    def _call(self, remote: Remote, asked: bytes, seconds: float) -> Reply:
+    def _call(self, remote: Remote, message: bytes, seconds: float) -> Reply:
         began = time.monotonic()
         self._deadline = began + seconds
         try:
-            return remote.call(asked)
+            return remote.call(message)
         except ProcessLost as lost:
-            silent = time.monotonic() - began
-            why = "it did not answer" if silent >= seconds else lost
-            return Reply(None, ProcessLost(why, silent), [])
+            elapsed = time.monotonic() - began
+            reason = "it did not answer" if elapsed >= seconds else lost
+            return Reply(None, ProcessLost(reason, elapsed), [])
         finally:
             self._deadline = math.inf
 
-    def watch(self) -> None:
+    def kill_if_overdue(self) -> None:
         if time.monotonic() > self._deadline:
             self.remote.end()
 
@@ -100,137 +100,140 @@ class WorkerHandle:
 
 
 class WorkerGroup:
-    """It stands for the environments, which exist in the workers alone."""
+    """The workers of one run. It represents the environments, which exist only in the workers."""
 
     repeatable = True
 
     def __init__(
-        self, engine: Engine, source: EnvSource, size: int, staffing: WorkerConfig, kwargs: Any
+        self, engine: Engine, source: EnvSource, size: int, config: WorkerConfig, kwargs: Any
     ) -> None:
-        """`kwargs` are the environment's arguments, whose credentials no warning may show."""
-        self._kwargs = kwargs
-        self.size, self.source, self.overlap = size, source, staffing.overlap
-        self.step_seconds = min(staffing.step_seconds or _STEP_SECONDS, _LONGEST_TIMER)
+        self._kwargs = kwargs  # The environment's arguments, to redact credentials from warnings.
+        self.size, self.source, self.overlap = size, source, config.overlap
+        self.step_seconds = min(config.step_seconds or _STEP_SECONDS, _MAX_TIMEOUT)
         self._start_seconds = max(_START_SECONDS, self.step_seconds)
-        usual = _RESTARTS + _RESTARTS_EACH * staffing.workers
-        self._most = usual if staffing.max_restarts is None else staffing.max_restarts
-        self._engine, self._workers, self.restarts = engine, staffing.workers, 0
-        self.hands: list[WorkerHandle] = []
+        default = _RESTARTS + _RESTARTS_PER_WORKER * config.workers
+        self._max_restarts = default if config.max_restarts is None else config.max_restarts
+        self._engine, self._num_workers, self.restarts = engine, config.workers, 0
+        self.handles: list[WorkerHandle] = []
 
     def start(self) -> None:
         # With fewer cores than workers, each claims a share that packs into whole cores.
-        share = math.floor(1e4 / math.ceil(self._workers / self._engine.cores)) / 1e4
-        ends = [self.size * number // self._workers for number in range(self._workers + 1)]
-        for number in range(self._workers):
-            remote = self._engine.start(_LIGHT, cores=share)
-            self.hands.append(WorkerHandle(number, range(ends[number], ends[number + 1]), remote))
-        asked = {hand: request(worker.make, *self._making(hand)) for hand in self.hands}
-        spaces = self.all_of({x: x.ask(asked[x], self._start_seconds) for x in self.hands})
-        self.observation_space, self.action_space = spaces[0]
-        self._crowded = self.size > self._workers
-        if self._crowded and (reason := self._conflict()):
+        share = math.floor(1e4 / math.ceil(self._num_workers / self._engine.cores)) / 1e4
+        bounds = [self.size * index // self._num_workers for index in range(self._num_workers + 1)]
+        for index in range(self._num_workers):
+            remote = self._engine.start(_ENVIRON, cores=share)
+            self.handles.append(WorkerHandle(index, range(*bounds[index : index + 2]), remote))
+        self.observation_space, self.action_space = self._make_envs(self.handles)[0]
+        self._multiple_per_worker = self.size > self._num_workers
+        if self._multiple_per_worker and (reason := self._conflict()):
             raise TropismError(f"{reason}. {ONE_EACH}")
 
     def can_evaluate(self) -> bool:
-        """Whether a worker can run a further copy beside its own. Call it before training."""
-        return self._crowded or self._conflict() is None
+        """Return whether a worker can run an extra environment. Call it before training."""
+        return self._multiple_per_worker or self._conflict() is None
 
     def _conflict(self) -> str | None:
-        hand = self.hands[-1]  # No other has more environments.
+        """Return why two copies of the environment cannot share a worker, or None if they can."""
+        handle = self.handles[-1]  # No other has more environments.
         calls = 4 * shared_state.MOST_CALLS * shared_state.MOST_ROUNDS
-        seconds = min(self._start_seconds + calls * self.step_seconds, _LONGEST_TIMER)
+        seconds = min(self._start_seconds + calls * self.step_seconds, _MAX_TIMEOUT)
         try:
-            reason: str | None = self.reply(hand.ask(request(worker.conflict), seconds)).result()
+            return self.reply(handle.submit(request(worker.conflict), seconds)).result()
         except ProcessLost as lost:
-            self.replace(hand, lost, 0)
-            asked = request(worker.make, *self._making(hand))
-            self.all_of({hand: hand.ask(asked, self._start_seconds)})
+            self.replace(handle, lost, 0)
+            self._make_envs([handle])
             return None
-        return reason
 
     def close(self) -> None:
-        end_all([hand.remote for hand in self.hands], _GRACE_SECONDS)
-        for hand in self.hands:
-            hand.close()
+        end_all([handle.remote for handle in self.handles], _GRACE_SECONDS)
+        for handle in self.handles:
+            handle.close()
 
-    def _making(self, hand: WorkerHandle) -> tuple[Any, ...]:
-        return self.source, len(hand.lanes), self.step_seconds
+    def _make_envs(self, handles: list[WorkerHandle]) -> list[Any]:
+        messages = {x: request(worker.make, *self._make_args(x)) for x in handles}
+        calls = {x: x.submit(messages[x], self._start_seconds) for x in handles}
+        return self.wait_for_startup(calls)
 
-    def take_over(self, hand: WorkerHandle, beginning: tuple[Any, ...]) -> futures.Future[Reply]:
-        """The first call of a replacement."""
-        asked = request(worker.take_over, self._making(hand), beginning)
-        return hand.ask(asked, self._start_seconds + self.patience(hand))
+    def _make_args(self, handle: WorkerHandle) -> tuple[Any, ...]:
+        return self.source, len(handle.env_indices), self.step_seconds
 
-    def patience(self, hand: WorkerHandle) -> float:
-        """Beyond a call's own time, each environment may be made anew, reset and stepped."""
-        return 3 * len(hand.lanes) * self.step_seconds + _MARGIN_SECONDS
+    def take_over(self, handle: WorkerHandle, begin_args: tuple[Any, ...]) -> futures.Future[Reply]:
+        """Submit a replacement worker's first call."""
+        message = request(worker.take_over, self._make_args(handle), begin_args)
+        return handle.submit(message, self._start_seconds + self.timeout(handle))
+
+    def timeout(self, handle: WorkerHandle) -> float:
+        """Return the extra time that a call gets to recreate, reset and step each environment."""
+        return 3 * len(handle.env_indices) * self.step_seconds + _MARGIN_SECONDS
 
     def wait(self, calls: Iterable[futures.Future[Reply]], seconds: float = 0.2) -> None:
-        """Until one is answered, or for so long."""
+        """Wait until a call completes or `seconds` pass, and kill any overdue worker."""
         futures.wait(calls, seconds, futures.FIRST_COMPLETED)
-        for hand in self.hands:
-            hand.watch()
+        for handle in self.handles:
+            handle.kill_if_overdue()
 
     def reply(self, call: futures.Future[Reply]) -> Reply:
         while not call.done():
             self.wait([call])
         return call.result()
 
-    def all_of(self, calls: dict[WorkerHandle, futures.Future[Reply]]) -> list[Any]:
-        """Before training has begun, when a fault is more likely a mistake than bad luck."""
-        found = []
-        for hand, call in calls.items():
+    def wait_for_startup(self, calls: dict[WorkerHandle, futures.Future[Reply]]) -> list[Any]:
+        """Return the calls' results. A worker lost at startup suggests a mistake, so it raises."""
+        results = []
+        for handle, call in calls.items():
             try:
-                found.append(self.reply(call).result())
+                results.append(self.reply(call).result())
             except ProcessLost as lost:
                 raise TropismError(
-                    f"Worker {hand.number} could not start: {self._why(lost)}. Try the environment "
-                    "without workers. A cluster needs free CPUs, and Tropism on each node."
+                    f"Worker {handle.index} could not start: {self._describe_loss(lost)}. Try the "
+                    "environment without workers. A cluster needs free CPUs, and Tropism on each "
+                    "node."
                 ) from None
-        return found
+        return results
 
-    def _why(self, lost: ProcessLost) -> str:
+    def _describe_loss(self, lost: ProcessLost) -> str:
         reason, seconds = lost.args
-        slow = f", perhaps because a step took over step_seconds={self.step_seconds:g}"
-        return f"{reason}{slow * (seconds >= self.step_seconds)}"
+        if seconds >= self.step_seconds:
+            return f"{reason}, perhaps because a step took over step_seconds={self.step_seconds:g}"
+        return str(reason)
 
-    def count(self, what: str, traceback: str = "") -> None:
-        """Allow one more restart, or else end training."""
-        if self.restarts >= self._most:
+    def count_restart(self, message: str, traceback: str = "") -> None:
+        """Count a restart and warn of it, or raise if `max_restarts` allows no more."""
+        if self.restarts >= self._max_restarts:
             raise TropismError(
-                f"{what}, and max_restarts={self._most} allows no more. Mend the simulator, or "
-                f"raise that.\n\n{traceback}".strip()
+                f"{message}, and max_restarts={self._max_restarts} allows no more. Fix the "
+                f"simulator, or raise max_restarts.\n\n{traceback}".strip()
             )
         self.restarts += 1
         warnings.warn(
-            f"{redact(what, self._kwargs)}. Its episodes are cut, and it starts anew "
-            f"({self.restarts} of at most {self._most} restarts).",
+            f"{redact(message, self._kwargs)}. Its episodes are truncated, and it restarts "
+            f"({self.restarts} of at most {self._max_restarts} restarts).",
             TropismWarning,
             stacklevel=1,
         )
 
-    def replace(self, hand: WorkerHandle, error: ProcessLost | RemoteError, steps: int) -> None:
-        """Give it a new process, whose first call must be `take_over`."""
+    def replace(self, handle: WorkerHandle, error: ProcessLost | RemoteError, steps: int) -> None:
+        """Replace a failed worker's process. The new one's first call must be `take_over`."""
+        prefix = f"At step {steps:,}, worker {handle.index}"
         if isinstance(error, ProcessLost):
-            self.count(f"At step {steps:,}, worker {hand.number} was lost: {self._why(error)}")
+            self.count_restart(f"{prefix} was lost: {self._describe_loss(error)}")
         else:
-            what = f"At step {steps:,}, worker {hand.number} raised {last_line(str(error))}"
-            self.count(what, str(error))
-        hand.remote.end()
-        hand.remote = self._engine.start(_LIGHT, cores=0)  # A lost node's cores are gone.
+            self.count_restart(f"{prefix} raised {last_line(str(error))}", str(error))
+        handle.remote.end()
+        handle.remote = self._engine.start(_ENVIRON, cores=0)  # A lost node's cores are gone.
 
     def borrow(self, steps: float, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call a function of so many steps in the first worker. The next rollout sees to a loss."""
+        """Run a function of `steps` steps in worker 0. If that dies, the next rollout replaces it."""
         seconds = self._start_seconds + steps * self.step_seconds
-        return self.reply(self.hands[0].ask(request(function, *arguments), seconds)).result()
+        return self.reply(self.handles[0].submit(request(function, *arguments), seconds)).result()
 
 
 @contextlib.contextmanager
 def open_workers(
-    source: Any, count: int | None, default: int, kwargs: Any, staffing: WorkerConfig
+    source: Any, count: int | None, default: int, kwargs: Any, config: WorkerConfig
 ) -> Iterator[WorkerGroup]:
-    """As `open_envs`. By default each worker gets as many environments as every other."""
-    workers = staffing.workers
+    """Open environments in workers, like `open_envs`. By default they are shared out evenly."""
+    workers = config.workers
     size = count or math.ceil(default / workers) * workers
     require_at_most("Environments on the host", size, HOST_ENVS, "Lower envs or workers.")
     if size < workers:
@@ -238,9 +241,9 @@ def open_workers(
             f"There are {size} environments in all, which cannot keep workers={workers} busy. "
             "Raise envs, or lower workers."
         )
-    portable = EnvSource.of(source, kwargs)
-    with redacting_errors(kwargs), open_engine(staffing.cluster) as engine:
-        group = WorkerGroup(engine, portable, size, staffing, kwargs)
+    env_source = EnvSource.of(source, kwargs)
+    with redacting_errors(kwargs), open_engine(config.cluster) as engine:
+        group = WorkerGroup(engine, env_source, size, config, kwargs)
         try:
             group.start()
             yield group
