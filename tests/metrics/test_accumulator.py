@@ -9,45 +9,48 @@ from gymnasium import spaces
 import tropism
 from tests.support import TWO, UNIT, Cue, Scripted, Spy, resume, train
 from tropism.metrics.accumulator import EpisodeStats, EpisodeWindow, MetricsAccumulator
+from tropism.metrics.significance import standard_error
 from tropism.spaces.space import Space
 from tropism.storage import migrations
 
 
 @pytest.fixture
-def tallies(monkeypatch):
-    """Every tally from which a row is made."""
+def accumulators(monkeypatch):
+    """Every accumulator from which a row is made."""
     found, row = [], MetricsAccumulator.row
-    monkeypatch.setattr(MetricsAccumulator, "row", lambda tally: found.append(tally) or row(tally))
+    monkeypatch.setattr(MetricsAccumulator, "row", lambda x: found.append(x) or row(x))
     return found
 
 
-def test_recent_pools_its_stretches_as_numpy_does():
+def test_the_window_pools_its_intervals_as_numpy_does():
     returns = 1e9 + np.random.default_rng(0).normal(size=30) + np.repeat([0, 5, -3], 10)
     recent = EpisodeWindow(30)
-    for stretch in returns.reshape(3, 10):
-        tally = MetricsAccumulator()
-        for length, earned in enumerate(stretch, 1):
-            tally.add_episodes(EpisodeStats(1, earned, length, 0.0, length > 7, length))
-        recent.add(tally)
+    for interval in returns.reshape(3, 10):
+        accumulator = MetricsAccumulator()
+        for length, episode_return in enumerate(interval, 1):
+            accumulator.add_episodes(
+                EpisodeStats(1, episode_return, length, 0.0, length > 7, length)
+            )
+        recent.add(accumulator)
     expected = returns.std(ddof=1) / math.sqrt(30)
-    assert recent.standard_error == pytest.approx(expected, rel=1e-5)
+    assert standard_error(recent.total) == pytest.approx(expected, rel=1e-5)
     assert (returns**2).mean() - returns.mean() ** 2 != pytest.approx(returns.var(), rel=0.5)
-    assert (recent.terminated_share, recent.longest, recent.mean_length) == (0.3, 10, 5.5)
-    assert EpisodeWindow(30, map(list, recent.stretches)).standard_error == recent.standard_error
-    assert EpisodeWindow(30, [[1, 5.0, 1, 0.0, 0, 1]]).standard_error == math.inf
+    assert (recent.total.terminated, recent.total.longest, recent.mean_length) == (9, 10, 5.5)
+    assert EpisodeWindow(30, map(list, recent.stretches)).total == recent.total
+    assert standard_error(EpisodeWindow(30, [[1, 5.0, 1, 0.0, 0, 1]]).total) == math.inf
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_the_spread_of_large_returns(compiled, tallies):
+def test_the_spread_of_large_returns(compiled, accumulators):
     env = Cue(bonus=1e4) if compiled else Scripted(pay=lambda action, t: 1e4 + action, length=1)
     Spy.take()
     train(env, Spy(), 400, envs=1)
     returns = Spy.take().reward.astype(float)
-    assert tallies[-1].squared_deviations == pytest.approx(400 * returns.var(), rel=5e-3)
+    assert accumulators[-1].squared_deviations == pytest.approx(400 * returns.var(), rel=5e-3)
     assert returns.var() > 0.2
 
 
-def test_the_share_that_terminates_and_the_longest_episode(tallies):
+def test_the_share_that_terminates_and_the_longest_episode(accumulators):
     class Uneven(Scripted):
         episodes = 0
 
@@ -57,11 +60,11 @@ def test_the_share_that_terminates_and_the_longest_episode(tallies):
             return super().reset(**options)
 
     assert train(Uneven(), Spy(), 32).metrics["terminated"] == 0.25
-    assert tallies[-1].longest == 5
+    assert accumulators[-1].longest == 5
     for terminated in (True, False):
         env = Cue(3, terminated=terminated, truncated=True)
         assert train(env, Spy(), 32, envs=1).metrics["terminated"] == terminated
-        assert tallies[-1].longest == 3
+        assert accumulators[-1].longest == 3
 
 
 def test_what_format_1_did_not_count_is_not_made_up():
@@ -69,8 +72,9 @@ def test_what_format_1_did_not_count_is_not_made_up():
     header = {"progress": progress}
     migrations.v2_rollout.agent(header, {})
     recent = EpisodeWindow(20, progress["recent"])
-    assert (recent.mean_return, recent.longest, recent.standard_error) == (2, 3, math.inf)
-    assert math.isnan(recent.terminated_share)
+    total = recent.total
+    assert (recent.mean_return, total.longest, standard_error(total)) == (2, 3, math.inf)
+    assert math.isnan(total.terminated)
 
 
 def test_a_wide_field_of_a_compiled_environment_gains_its_remainder():

@@ -30,7 +30,7 @@ def test_only_environments_that_are_known_to_be_equal_share_a_curve():
             curves.RunLog(f"run{i}", {"algorithm": "ppo", **x}, [])
             for i, x in enumerate(descriptions)
         ]
-        return list(curves.experiments(runs))
+        return list(curves.group_runs(runs))
 
     def plant(price):
         return env_spec.describe(lambda: ("Plant", price), {})
@@ -47,7 +47,7 @@ def test_only_environments_that_are_known_to_be_equal_share_a_curve():
 
 def test_returns_are_weighted_by_their_episodes():
     rows = [{"steps": 1, "return": 0, "episodes": 3}, {"steps": 2, "return": 8, "episodes": 1}]
-    assert curves.curve(curves.RunLog("", {}, rows), "return", "steps", np.array([2])) == [2]
+    assert curves.binned_curve(curves.RunLog("", {}, rows), "return", "steps", np.array([2])) == [2]
 
 
 def test_names_stay_text_and_a_missing_metric_is_named(tmp_path):

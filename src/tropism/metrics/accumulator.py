@@ -1,4 +1,4 @@
-"""Sums over a stretch of training, from which one row of metrics is made."""
+"""Sums over an interval of training, from which one row of metrics is made."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ ROW_STEPS = 1000
 
 
 class EpisodeStats(NamedTuple):
-    """Sums over whole episodes. One that is not known, as from an older checkpoint, is NaN."""
+    """Sums over complete episodes. An unknown sum, as from an older checkpoint, is NaN."""
 
     episodes: int = 0
     returns: float = 0.0
@@ -43,7 +43,7 @@ class EpisodeStats(NamedTuple):
 
 @dataclasses.dataclass
 class MetricsAccumulator:
-    """Rewards and returns are raw, in the user's unit."""
+    """The sums behind one row of metrics, with unscaled rewards. Checkpoints save its fields."""
 
     steps: int = 0
     rewards: float = 0.0
@@ -56,19 +56,21 @@ class MetricsAccumulator:
     """The six fields from `episodes` to here are those of `EpisodeStats`."""
     seconds: float = 0.0
     updates: int = 0
-    """Those that were applied."""
+    """The number of updates that were applied."""
     metrics: Counter[str] = dataclasses.field(default_factory=Counter)
     times: dict[str, float] = dataclasses.field(default_factory=lambda: defaultdict(float))
-    """Where the seconds went."""
+    """The seconds spent in each phase, such as acting or updating."""
     info: dict[str, list[float]] = dataclasses.field(default_factory=dict)
-    """For each numeric field of the environment's `info`, its sum and how often it came."""
+    """For each numeric field of the environment's `info`, its sum and its count."""
     flags: dict[str, list[float]] = dataclasses.field(default_factory=dict)
-    """For each flag in `info`, the episodes that ended with it true, and those that ever had it."""
+    """For each flag in `info`, the episodes that ended with it true, and those where it ever
+    was."""
     restarts: int | None = None
-    """Of simulators and workers, where there are workers."""
+    """The restarts of simulators and workers, or None without workers."""
 
     @property
     def ended(self) -> EpisodeStats:
+        """The statistics of the episodes that ended in this interval."""
         return EpisodeStats(
             self.episodes,
             self.returns,
@@ -78,18 +80,14 @@ class MetricsAccumulator:
             self.longest,
         )
 
-    def add_episodes(self, more: EpisodeStats) -> None:
-        (
-            self.episodes,
-            self.returns,
-            self.lengths,
-            self.squared_deviations,
-            self.terminated,
-            self.longest,
-        ) = self.ended.merged(more)
+    def add_episodes(self, stats: EpisodeStats) -> None:
+        total = self.ended.merged(stats)
+        self.episodes, self.returns, self.lengths = total.episodes, total.returns, total.lengths
+        self.squared_deviations = total.squared_deviations
+        self.terminated, self.longest = total.terminated, total.longest
 
     def add_experience(self, other: Self) -> None:
-        """All that came of another's steps, which have been counted here already."""
+        """Add another accumulator's rewards, episodes and `info`. Its steps are already counted."""
         self.rewards += other.rewards
         self.add_episodes(other.ended)
         for name, (total, count) in other.info.items():
@@ -114,7 +112,7 @@ class MetricsAccumulator:
         sums[1] += ever
 
     def row(self) -> MetricsRow:
-        """Means over the stretch. One of nothing, or one that is not finite, is None."""
+        """Return the means over the interval. An empty or non-finite mean is None."""
         return {
             **{f"seconds_{name}": seconds for name, seconds in sorted(self.times.items())},
             **({} if self.restarts is None else {"restarts": self.restarts}),
@@ -125,21 +123,21 @@ class MetricsAccumulator:
             "reward": _mean(self.rewards, self.steps),
             **{name: _mean(total, self.updates) for name, total in sorted(self.metrics.items())},
             **{f"info/{name}": _mean(*sums) for name, sums in sorted(self.info.items())},
-            **dict(self._shares_of_flags()),
+            **dict(self._flag_means()),
         }
 
-    def _shares_of_flags(self) -> Iterator[tuple[str, float | None]]:
+    def _flag_means(self) -> Iterator[tuple[str, float | None]]:
         for name, (at_end, ever) in sorted(self.flags.items()):
-            # A flag that was counted by step for part of the row has no share of its episodes.
+            # A flag that was counted by step for part of the row has no mean over episodes.
             episodes = 0 if name in self.info else self.episodes
             yield f"info/{name}", _mean(at_end, episodes)
             yield f"info/{name}/ever", _mean(ever, episodes)
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
-        """The inverse of `vars`."""
-        kept = {"metrics": Counter(data["metrics"]), "times": defaultdict(float, data["times"])}
-        return cls(**{**data, **kept})
+        """Rebuild an accumulator from its saved `vars`."""
+        typed = {"metrics": Counter(data["metrics"]), "times": defaultdict(float, data["times"])}
+        return cls(**{**data, **typed})
 
 
 def _mean(total: float, count: float) -> float | None:
@@ -147,50 +145,30 @@ def _mean(total: float, count: float) -> float | None:
 
 
 class EpisodeWindow:
-    """The latest stretches, as few as hold `episodes` episodes between them."""
+    """The fewest recent intervals of training that together hold `episodes` episodes."""
 
-    def __init__(self, episodes: int, earlier: Any = ()) -> None:
-        self._wanted = episodes
-        self.stretches = deque(EpisodeStats(*stretch) for stretch in earlier)
+    def __init__(self, episodes: int, saved: Any = ()) -> None:
+        self._min_episodes = episodes
+        self.stretches = deque(EpisodeStats(*stats) for stats in saved)
 
     def add(self, accumulator: MetricsAccumulator) -> None:
         if accumulator.episodes:
             self.stretches.append(accumulator.ended)
-            while self.episodes - self.stretches[0].episodes >= self._wanted:
+            while self.episodes - self.stretches[0].episodes >= self._min_episodes:
                 self.stretches.popleft()
 
     @property
-    def _pooled(self) -> EpisodeStats:
+    def total(self) -> EpisodeStats:
         return functools.reduce(EpisodeStats.merged, self.stretches, EpisodeStats())
 
     @property
     def episodes(self) -> int:
-        return sum(stretch.episodes for stretch in self.stretches)
-
-    @property
-    def full(self) -> bool:
-        return self.episodes >= self._wanted
+        return sum(stats.episodes for stats in self.stretches)
 
     @property
     def mean_return(self) -> float:
-        return self._pooled.returns / self.episodes
-
-    @property
-    def standard_error(self) -> float:
-        """The standard error of `mean_return`. It is infinite where the spread is not known."""
-        count, squares = self.episodes, self._pooled.squared_deviations
-        if count < 2 or math.isnan(squares):
-            return math.inf
-        return math.sqrt(squares / (count - 1) / count)
+        return self.total.returns / self.episodes
 
     @property
     def mean_length(self) -> float:
-        return self._pooled.lengths / self.episodes
-
-    @property
-    def terminated_share(self) -> float:
-        return self._pooled.terminated / self.episodes
-
-    @property
-    def longest(self) -> int:
-        return self._pooled.longest
+        return self.total.lengths / self.episodes

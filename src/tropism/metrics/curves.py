@@ -1,4 +1,4 @@
-"""Learning curves, with the seeds of one experiment as a median and a band."""
+"""Plots learning curves, showing the seeds of one experiment as a median and a band."""
 
 import dataclasses
 import warnings
@@ -17,14 +17,14 @@ from tropism.metrics.fonts import set_fonts
 from tropism.utils.errors import TropismError, TropismWarning, suggest
 
 _POINTS = 100
-_FOR_QUARTILES = 5
-"""From this many seeds the band is the middle half, and below it the whole range."""
-_BANDS = f"Median of the runs, and their range (from {_FOR_QUARTILES} runs, their middle half)"
+_IQR_RUNS = 5
+"""With at least this many seeds the band is the interquartile range, and otherwise the range."""
+_LEGEND_TITLE = f"Median of the runs, and their range (from {_IQR_RUNS} runs, their middle half)"
 
 
 @dataclasses.dataclass(frozen=True)
 class RunLog:
-    """What a run folder says."""
+    """The description and the rows of metrics of a run folder."""
 
     name: str
     description: Mapping[str, Any]
@@ -36,8 +36,8 @@ class RunLog:
 
 
 def _settings(run: RunLog) -> dict[str, str]:
-    about = run.description
-    return dict(flattened({"envs": about.get("envs"), **about.get("settings", {})}))
+    settings = run.description.get("settings", {})
+    return dict(flattened({"envs": run.description.get("envs"), **settings}))
 
 
 def _algorithm(run: RunLog) -> str:
@@ -45,13 +45,13 @@ def _algorithm(run: RunLog) -> str:
     return str(name["custom"] if isinstance(name, Mapping) else name).upper()
 
 
-def _are_seeds(first: RunLog, second: RunLog) -> bool:
+def _same_experiment(first: RunLog, second: RunLog) -> bool:
     alike = _algorithm(first) == _algorithm(second) and _settings(first) == _settings(second)
     return alike and env_spec.same(first.description, second.description)
 
 
 def _label(run: RunLog, others: Sequence[RunLog]) -> str:
-    """Return the run's algorithm, and whatever tells it from the others."""
+    """Return the run's algorithm, and whatever distinguishes it from the other runs."""
     words = [_algorithm(run)]
     if any(other.env != run.env for other in others):
         words.append(run.env)
@@ -66,12 +66,12 @@ def _label(run: RunLog, others: Sequence[RunLog]) -> str:
     return ", ".join(words)
 
 
-def experiments(runs: Sequence[RunLog]) -> dict[str, list[RunLog]]:
+def group_runs(runs: Sequence[RunLog]) -> dict[str, list[RunLog]]:
     """Group the runs that are known to differ only in seed and budget, and label each group."""
     groups: list[list[RunLog]] = []
     for run in runs:
-        # Each member is compared, since two environments may both equal one without a digest.
-        if group := next((x for x in groups if all(_are_seeds(run, y) for y in x)), None):
+        # Every run is compared, since two different environments may both equal one with no digest.
+        if group := next((x for x in groups if all(_same_experiment(run, y) for y in x)), None):
             group.append(run)
         else:
             groups.append([run])
@@ -84,16 +84,16 @@ def experiments(runs: Sequence[RunLog]) -> dict[str, list[RunLog]]:
     return labelled
 
 
-def curve(run: RunLog, metric: str, axis: str, edges: NDArray[Any]) -> NDArray[Any]:
-    """The metric at the edges, from its means between them. NaN beyond the run."""
+def binned_curve(run: RunLog, metric: str, axis: str, edges: NDArray[Any]) -> NDArray[Any]:
+    """Interpolate the metric's binned means at `edges`. Values outside the run are NaN."""
     rows = [row for row in run.rows if None not in (row.get(metric), row.get(axis))]
     x, y = (np.array([row[name] for row in rows], float) for name in (axis, metric))
     weight = np.array([row["episodes"] if metric in ("return", "length") else 1 for row in rows])
-    total, at, mean = (np.bincount(np.searchsorted(edges, x), weight * z) for z in (1, x, y))
-    used = total > 0
-    values = np.interp(edges, at[used] / total[used], mean[used] / total[used])
-    place = np.arange(len(edges))
-    return np.where((place >= used.argmax()) & (place < len(used)), values, np.nan)
+    weights, x_sum, y_sum = (np.bincount(np.searchsorted(edges, x), weight * z) for z in (1, x, y))
+    used = weights > 0
+    values = np.interp(edges, x_sum[used] / weights[used], y_sum[used] / weights[used])
+    index = np.arange(len(edges))
+    return np.where((index >= used.argmax()) & (index < len(used)), values, np.nan)
 
 
 def draw(runs: Sequence[RunLog], metric: str, axis: str) -> Figure:
@@ -110,11 +110,11 @@ def draw(runs: Sequence[RunLog], metric: str, axis: str) -> Figure:
     edges = np.linspace(0, end, _POINTS + 1)[1:]
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes, lines = figure.subplots(), {}
-    groups = experiments(runs)
-    for label, members in groups.items():
-        quartiles = [25, 50, 75] if len(members) >= _FOR_QUARTILES else [0, 50, 100]
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Where none ran.
-            curves = [curve(run, metric, axis, edges) for run in members]
+    groups = group_runs(runs)
+    for label, group in groups.items():
+        quartiles = [25, 50, 75] if len(group) >= _IQR_RUNS else [0, 50, 100]
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # All-NaN points.
+            curves = [binned_curve(run, metric, axis, edges) for run in group]
             low, median, high = np.nanpercentile(curves, quartiles, axis=0)
         marker = "o" if np.isfinite(median).sum() < 3 else ""
         (lines[label],) = axes.plot(edges, median, marker=marker)
@@ -127,8 +127,8 @@ def draw(runs: Sequence[RunLog], metric: str, axis: str) -> Figure:
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
     legend = figure.legend(lines.values(), lines, loc="outside lower center", frameon=False)
-    if any(len(members) > 1 for members in groups.values()):
-        legend.set_title(_BANDS)
+    if any(len(group) > 1 for group in groups.values()):
+        legend.set_title(_LEGEND_TITLE)
     for text in legend.get_texts():
         text.set_parse_math(False)
     return figure

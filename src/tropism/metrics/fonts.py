@@ -11,28 +11,28 @@ from tropism.utils.errors import TropismWarning
 
 
 def fonts_for(text: str) -> tuple[list[str], dict[int, str]]:
-    """Return the font families that show the text, and a table for `str.translate`.
+    """Return the font families needed to render the text, and a table for `str.translate`.
 
-    The table turns each character that no font has into its code, and one warning names those.
+    The table replaces each character that no font has by its code, and one warning lists those.
     """
     families = list(rcParams["font.family"])
-    lacking = {ord(x) for x in text if not x.isascii()}
+    missing = {ord(x) for x in text if not x.isascii()}
     for family in families:
-        lacking -= _characters(font_manager.FontProperties(family=[family]))
-    for family in _installed() if lacking else ():
-        if found := lacking & _characters(font_manager.FontProperties(family=[family])):
+        missing -= _characters(font_manager.FontProperties(family=[family]))
+    for family in _installed_families() if missing else ():
+        if covered := missing & _characters(font_manager.FontProperties(family=[family])):
             families.append(family)
-            lacking -= found
-        if not lacking:
+            missing -= covered
+        if not missing:
             break
-    if lacking:
+    if missing:
         warnings.warn(
-            f"No installed font has the characters {''.join(map(chr, sorted(lacking)[:10]))!r}, so "
+            f"No installed font has the characters {''.join(map(chr, sorted(missing)[:10]))!r}, so "
             "the picture shows their codes. Install one, such as Noto Sans, or give other names.",
             TropismWarning,
             stacklevel=4,
         )
-    return families, {code: f"<{code:X}>" for code in lacking}
+    return families, {code: f"<{code:X}>" for code in missing}
 
 
 def set_fonts(figure: Figure) -> None:
@@ -43,8 +43,8 @@ def set_fonts(figure: Figure) -> None:
         text.set(fontfamily=families, text=text.get_text().translate(codes))
 
 
-def _installed() -> list[str]:
-    """Return the families. Matplotlib's list is a cache, which lacks fonts that came after it."""
+def _installed_families() -> list[str]:
+    """Return the installed font families, including any that Matplotlib's cache lacks."""
     manager = font_manager.fontManager
     for path in sorted(set(font_manager.findSystemFonts()) - {x.fname for x in manager.ttflist}):
         with contextlib.suppress(OSError, RuntimeError):  # It is damaged, or has only bitmaps.

@@ -14,21 +14,21 @@ _FLAG_NAME = re.compile(
     r"(^|[./])((is|has)[_A-Z]\w*|(?!reward)(\w+_)?(?i:success|successful|succeeded|solved|failure"
     r"|failed|crashed|won|reached))$"
 )
-_MOST_REMEMBERED = 10_000
-"""An environment may invent a new name at every step, so only this many left-out names are kept."""
-_MOST_NAMED = 30
+_MAX_LEFT_OUT = 10_000
+"""The most left-out names to keep, since an environment may use a new name at every step."""
+_MAX_LISTED = 30
 
 
 def is_flag(name: str, value: Any) -> bool:
-    """Whether a field is a Boolean, or has a name under which 0 and 1 stand for one."""
+    """Return whether a field is a Boolean, or is named like one, such as `is_success`."""
     boolean = isinstance(value, bool) or getattr(value, "dtype", None) == "bool"
     return boolean or _FLAG_NAME.search(name) is not None
 
 
 def warn_of_left_out(names: Collection[str]) -> None:
-    listed = ", ".join(list(names)[:_MOST_NAMED])
-    if len(names) > _MOST_NAMED:
-        listed += f" and {len(names) - _MOST_NAMED:,} more"
+    listed = ", ".join(list(names)[:_MAX_LISTED])
+    if len(names) > _MAX_LISTED:
+        listed += f" and {len(names) - _MAX_LISTED:,} more"
     warnings.warn(
         f"The environment's info has more than {INFO_FIELDS} numbers, so these are not reported: "
         f"{listed}. Return fewer, or put those that need no metric into an array.",
@@ -40,21 +40,21 @@ def warn_of_left_out(names: Collection[str]) -> None:
 class InfoCounter:
     """Counts the numbers in `info` by step and the flags by episode, for several environments."""
 
-    def __init__(self, lanes: int) -> None:
+    def __init__(self, num_envs: int) -> None:
         self.fields: dict[str, list[bool]] = {}
-        """For each reported field, whether it first came at an episode's end, and whether it is a
-        flag. In that order they decide which field gives way when there are too many."""
+        """For each reported field, whether it first appeared at an episode's end, and whether it is
+        a flag. In that order, these decide which field is dropped when there are too many."""
         self.left_out: dict[str, None] = {}
         self.warned = False
-        self.flags: list[dict[str, list[float]]] = [{} for _ in range(lanes)]
-        """For each lane's episode so far, each flag's latest value and whether it was ever true."""
+        self.flags: list[dict[str, list[float]]] = [{} for _ in range(num_envs)]
+        """For each environment's episode, each flag's latest value and whether it was ever true."""
 
     def add(self, env_index: int, info: Any, done: bool, accumulator: MetricsAccumulator) -> None:
         flags = self.flags[env_index]
         for name, value in info_scalars(info):
-            field = self.fields.get(name) or self._admit(
-                name, [done, is_flag(name, value)], accumulator
-            )
+            field = self.fields.get(name)
+            if field is None:
+                field = self._add_field(name, [done, is_flag(name, value)], accumulator)
             if field is None:
                 continue
             if field[1] or isinstance(value, bool):
@@ -64,24 +64,25 @@ class InfoCounter:
                 accumulator.add_info(name, float(value))
 
     def end_episode(self, env_index: int, accumulator: MetricsAccumulator) -> None:
-        """A flag that has come before, but not in this episode, counts as false."""
+        """Add the episode's flags. A known flag that this episode lacked counts as false."""
         for name, (_, flag) in self.fields.items():
             if flag:
                 accumulator.add_flag(name, *self.flags[env_index].get(name, (0.0, 0.0)))
 
-    def _admit(
+    def _add_field(
         self, name: str, field: list[bool], accumulator: MetricsAccumulator
     ) -> list[bool] | None:
+        """Register a new field, dropping the lowest-priority one if there are too many."""
         if name in self.left_out:
             return None
         self.fields[name] = field
         if len(self.fields) > INFO_FIELDS:
-            least = min(reversed(self.fields), key=self.fields.__getitem__)
-            del self.fields[least]
+            dropped = min(reversed(self.fields), key=self.fields.__getitem__)
+            del self.fields[dropped]
             for names in (accumulator.info, accumulator.flags, *self.flags):
-                names.pop(least, None)
-            if len(self.left_out) < _MOST_REMEMBERED:
-                self.left_out[least] = None
+                names.pop(dropped, None)
+            if len(self.left_out) < _MAX_LEFT_OUT:
+                self.left_out[dropped] = None
         return self.fields.get(name)
 
     def warn_once(self) -> None:

@@ -13,7 +13,7 @@ _RECENT_EPISODES = 50
 
 
 class ProgressBar:
-    """Shows steps, recent return, speed and time left. In a log file, a line now and then."""
+    """Shows steps, recent return, speed and time left. In a log file, it prints periodic lines."""
 
     def __init__(self, total: int, done: int, *, enabled: bool) -> None:
         console = Console(stderr=True, quiet=not enabled, markup=False, highlight=False)
@@ -45,7 +45,7 @@ class ProgressBar:
             self._bar.stop()
 
     def add(self, accumulator: MetricsAccumulator) -> None:
-        """Take in a stretch of training. Until an episode ends, the mean reward stands in."""
+        """Update the recent return. Until an episode ends, the mean reward is shown instead."""
         self._recent.add(accumulator)
         if self._recent.episodes:
             self._score = f"  return {self._recent.mean_return:.5g}"

@@ -1,4 +1,4 @@
-"""Tests whether a difference between returns lies beyond their noise."""
+"""Tests whether a difference between returns is statistically significant."""
 
 import functools
 import math
@@ -9,12 +9,12 @@ import numpy as np
 from tropism.metrics.accumulator import EpisodeStats
 
 STANDARD_ERRORS = 4.0
-"""Two stretches of training differ if their means are this far apart. It is high because the
-stretch in question is the highest or the lowest of up to a few hundred."""
+"""Two intervals of training differ if their means are this many standard errors apart. It is high
+because the interval in question is the highest or the lowest of up to a few hundred."""
 
 
-def pooled(stretches: Iterable[EpisodeStats]) -> EpisodeStats:
-    return functools.reduce(EpisodeStats.merged, stretches, EpisodeStats())
+def pooled(samples: Iterable[EpisodeStats]) -> EpisodeStats:
+    return functools.reduce(EpisodeStats.merged, samples, EpisodeStats())
 
 
 def summarize(returns: Iterable[float]) -> EpisodeStats:
@@ -40,21 +40,21 @@ def standard_error(sample: EpisodeStats) -> float:
     return deviation(sample) / math.sqrt(max(sample.episodes, 1))
 
 
-def with_variance(sample: EpisodeStats, least: float) -> EpisodeStats:
-    """Return the sample with a variance of at least this."""
-    squares = max(sample.squared_deviations, (sample.episodes - 1) * least)
+def with_variance(sample: EpisodeStats, minimum: float) -> EpisodeStats:
+    """Return the sample with its variance raised to at least `minimum`."""
+    squares = max(sample.squared_deviations, (sample.episodes - 1) * minimum)
     return sample._replace(squared_deviations=squares)
 
 
 def exceeds(first: EpisodeStats, second: EpisodeStats, errors: float = STANDARD_ERRORS) -> bool:
-    """Return whether the first mean is the higher by more than so many standard errors."""
+    """Return whether the first mean exceeds the second by more than `errors` standard errors."""
     noise = errors * math.hypot(standard_error(first), standard_error(second))
     rounding = 1e-5 * abs(mean(first))  # Compiled environments sum in float32.
     return mean(first) - mean(second) > noise + rounding
 
 
 def lower_bound(sample: EpisodeStats, risk: float) -> float:
-    """Return Student's one-sided bound on the true mean, which is wrong with this probability."""
+    """Return Student's one-sided lower bound on the true mean, wrong with probability `risk`."""
     from scipy.special import stdtrit
 
     if sample.episodes < 2:
@@ -63,11 +63,11 @@ def lower_bound(sample: EpisodeStats, risk: float) -> float:
 
 
 def gains(first: Sequence[float], second: Sequence[float]) -> EpisodeStats:
-    """Return by how much the first policy beat the second, on the episodes that both played."""
+    """Summarise the paired differences in return, over the episodes that both policies ran."""
     count = min(len(first), len(second))
     return summarize(np.subtract(first[:count], second[:count]).tolist())
 
 
 def positive(gain: EpisodeStats, risk: float) -> bool:
-    """Return whether a mean gain is above 0 beyond the noise. Two episodes may agree by chance."""
+    """Return whether a mean gain is significantly above 0. Two episodes may agree by chance."""
     return gain.episodes >= 3 and mean(gain) > 0 and lower_bound(gain, risk) > 0

@@ -1,4 +1,4 @@
-"""Rows of metrics as TensorBoard events."""
+"""Writes rows of metrics as TensorBoard events."""
 
 import time
 from pathlib import Path
@@ -12,24 +12,23 @@ PATTERN = "events.out.tfevents.*.tropism"
 
 
 class TensorBoardWriter:
-    """Starts a file in the place of earlier ones, so that a resumed run shows no step twice.
+    """Writes an event file that replaces earlier ones, so a resumed run shows no step twice.
 
     It uses tensorboardX's records and not its writer, whose thread would hide a full disk.
     """
 
     def __init__(self, folder: Path, seconds: float) -> None:
-        """`seconds` is the training time so far, from which earlier rows get their wall times."""
         for old in folder.glob(PATTERN):
             old.unlink()
         now = time.time()
-        self._origin = now - seconds
+        self._start = now - seconds  # `seconds` of training have passed. This dates earlier rows.
         self._writer = RecordWriter(str(folder.absolute() / PATTERN.replace("*", f"{now:.0f}")))
-        self._write(Event(wall_time=self._origin, file_version="brain.Event:2"))
+        self._write(Event(wall_time=self._start, file_version="brain.Event:2"))
         # This tells a TensorBoard that is already open to forget the earlier file.
-        self._write(Event(wall_time=self._origin, session_log=SessionLog(status=SessionLog.START)))
+        self._write(Event(wall_time=self._start, session_log=SessionLog(status=SessionLog.START)))
 
     def add(self, row: MetricsRow) -> None:
-        event = Event(wall_time=self._origin + (row.get("seconds") or 0), step=row["steps"])
+        event = Event(wall_time=self._start + (row.get("seconds") or 0), step=row["steps"])
         for name, value in row.items():
             if value is not None and name != "steps":
                 event.summary.value.add(tag=name, simple_value=value)
