@@ -223,7 +223,7 @@ class WorkerGroup:
         handle.remote = self._engine.start(_ENVIRON, cores=0)  # A lost node's cores are gone.
 
     def borrow(self, steps: float, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Run a function of `steps` steps in worker 0. If that dies, the next rollout replaces it."""
+        """Run a function of `steps` steps in worker 0. The next rollout replaces it if lost."""
         seconds = self._start_seconds + steps * self.step_seconds
         return self.reply(self.handles[0].submit(request(function, *arguments), seconds)).result()
 
