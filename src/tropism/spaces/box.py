@@ -163,7 +163,7 @@ class BoxLeaf(Leaf):
 
     def to_json(self) -> dict[str, Any]:
         bounds = {"low": _array_to_json(self.space.low), "high": _array_to_json(self.space.high)}
-        return {"type": "BoxLeaf", "shape": list(self.shape), "dtype": self.dtype.name, **bounds}
+        return {"type": "Box", "shape": list(self.shape), "dtype": self.dtype.name, **bounds}
 
     @staticmethod
     def space_from_json(data: Mapping[str, Any]) -> Box:
