@@ -12,7 +12,7 @@ import tropism
 from benchmarks import kills
 from tropism import cli
 from tropism.agent import selection
-from tropism.cli.config_files import assign, read_file
+from tropism.cli.config_files import apply_assignments, read_file
 
 SMALL = "--steps 64 --envs 2 --set rollout_steps=16 --set network.hidden=8"
 
@@ -150,7 +150,7 @@ def test_a_bom_and_crlf_change_nothing(tmp_path, name, text):
     ],
 )
 def test_values_as_people_type_them(assignment, settings):
-    assert tropism.PPO(**assign({}, [assignment])) == tropism.PPO(**settings)
+    assert tropism.PPO(**apply_assignments({}, [assignment])) == tropism.PPO(**settings)
 
 
 def test_help_imports_no_jax():
@@ -213,7 +213,7 @@ def test_record_a_controller_imitate_it_and_train_on(run, monkeypatch):
     assert "12 episodes, with a mean return of 30," in output.out
     _, output = run(output.out.split("Next: ")[1] + " --out copy")
     assert float(re.search(r"agrees on ([\d.]+)%", output.out)[1]) > 85
-    assert run(output.out.split("train it on: ")[1].replace("100k", "1k"))[0] == 0
+    assert run(output.out.split("continue training: ")[1].replace("100k", "1k"))[0] == 0
     assert "mean return of 30," in run("tropism record copy --episodes 2 --out again")[1].out
 
 

@@ -9,7 +9,7 @@ import gymnasium
 import pytest
 
 from tropism import DQN, PPO, Cosine, Linear, Network, SoftTree, TropismError, TropismWarning
-from tropism.cli.config_files import assign, read_file, settings_and_plan
+from tropism.cli.config_files import apply_assignments, read_file, settings_and_plan
 from tropism.cli.env_arguments import read_env_args
 from tropism.core.settings import flattened
 from tropism.utils.literals import read_value
@@ -137,7 +137,11 @@ def test_a_spelling_that_is_lost_for_a_parameter_of_no_known_type_is_reported(te
 )
 def test_a_schedule_as_python_writes_it(text):
     expected = PPO(learning_rate=Linear(1e-3, 1e-4))
-    assert PPO(**assign({}, [f"learning_rate={text}"])) == PPO(learning_rate=text) == expected
+    assert (
+        PPO(**apply_assignments({}, [f"learning_rate={text}"]))
+        == PPO(learning_rate=text)
+        == expected
+    )
 
 
 @pytest.mark.parametrize("network", [Network(8, recurrent="gru"), SoftTree(depth=2)])
@@ -149,12 +153,14 @@ def test_printed_settings_are_read_back(network):
         [f"{name}={getattr(settings, name)!r}" for name in settings.to_json()],
     ]
     for assignments in printed:
-        assert DQN(**assign({}, assignments)) == settings
+        assert DQN(**apply_assignments({}, assignments)) == settings
 
 
 def test_the_key_of_a_mapping_keeps_its_dots_and_dashes():
     saved = {"network": {"missing": {"tank-a.flow": 1}}}
-    changed = assign(saved, ["network.missing.tank-a.flow=-9999", "network.layer-norm=true"])
+    changed = apply_assignments(
+        saved, ["network.missing.tank-a.flow=-9999", "network.layer-norm=true"]
+    )
     assert changed == {"network": {"missing": {"tank-a.flow": -9999}, "layer_norm": True}}
 
 

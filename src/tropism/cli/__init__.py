@@ -1,4 +1,4 @@
-"""The command line. JAX is imported only once a command runs, so `--help` answers at once."""
+"""The command line. JAX is imported only once a command runs, so `--help` is fast."""
 
 import sys
 import warnings
@@ -26,8 +26,8 @@ for _command in _COMMANDS:
     app.command()(_command)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(requested: bool) -> None:
+    if requested:
         print(tropism.__version__)
         raise typer.Exit
 
@@ -42,9 +42,9 @@ def _options(
 
 
 def main() -> None:
-    usual = warnings.formatwarning
+    default = warnings.formatwarning
     warnings.formatwarning = lambda message, category, *rest: (
-        f"Warning: {message}\n" if category is TropismWarning else usual(message, category, *rest)
+        f"Warning: {message}\n" if category is TropismWarning else default(message, category, *rest)
     )
     try:
         app(prog_name="tropism")

@@ -1,6 +1,5 @@
-"""Arguments that several commands take."""
+"""Arguments and options that several commands share."""
 
-import shlex
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +7,22 @@ from typing import Annotated, Any
 import typer
 
 import tropism
-from tropism.utils.errors import TropismError
+from tropism.utils.parsing import read_count
+
+
+def count(description: str, name: str | None = None, *, minimum: int = 1) -> Any:
+    """Declare an option that takes a whole number.
+
+    With `name`, the text (such as 1M) is parsed before the command runs, and errors use that name.
+    Without it, the command receives the annotated type, and the library validates the value.
+    """
+
+    def parse(text: str) -> int:
+        return read_count(str(name), text, minimum=minimum)
+
+    parser = parse if name else None
+    return typer.Option(metavar="N", help=description, show_default=False, parser=parser)
+
 
 Env = Annotated[
     str,
@@ -35,10 +49,10 @@ MaxSeconds = Annotated[
     float | None, typer.Option(metavar="S", help="Stop after this much wall time.")
 ]
 Device = Annotated[
-    str | None, typer.Option(metavar="NAME", help="cpu, gpu or gpu:0,1. Default: what suits.")
+    str | None, typer.Option(metavar="NAME", help="cpu, gpu or gpu:0,1. Default: automatic.")
 ]
 MemoryShare = Annotated[
-    float | None, typer.Option(metavar="S", help="The most of a GPU's memory to take, up to 1.")
+    float | None, typer.Option(metavar="S", help="Largest share of GPU memory to use, up to 1.")
 ]
 Workers = Annotated[
     int | None, typer.Option(metavar="N", help="Processes that step the environments.")
@@ -67,53 +81,21 @@ OutFolder = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 SavedAgent = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a saved agent.")]
-
-
-def count(description: str) -> Any:
-    return typer.Option(metavar="N", help=description, show_default=False)
+Last = Annotated[
+    bool, typer.Option("--last", help="Use the run's last policy instead of the selected one.")
+]
+Episodes = Annotated[int, count("Default: 100.", "episodes")]
+EpisodeSeed = Annotated[int, count("Selects the episodes. Default: 0.", "seed", minimum=0)]
+TrainingSeed = Annotated[str | None, count("Default: 0.")]
+MaxSteps = Annotated[
+    int | None,
+    count("Truncate episodes at this length. Default: 10k, or as long as they last.", "max-steps"),
+]
 
 
 def import_from_current_folder(*envs: str | None) -> None:
-    """Only for `module:Id`, and after our own imports, which the user's files must not shadow."""
+    """Put the current folder on `sys.path`, if an environment is given as `module:Id`."""
     if any(":" in (env or "") for env in envs):
-        for name in tropism.__all__:
+        for name in tropism.__all__:  # Import these first, so the user's files cannot shadow them.
             getattr(tropism, name)
         sys.path.insert(0, str(Path.cwd()))
-
-
-def environment_of(
-    run: Path, env: str | None, env_args: list[str] | None, command: list[str]
-) -> tuple[str, dict[str, Any]]:
-    """The environment and its arguments: as given, or else those of the agent's run folder."""
-    from tropism.cli.env_arguments import _parameters
-    from tropism.cli.saved import saved_arguments
-    from tropism.envs import env_spec
-    from tropism.storage.runs import RunFolder
-
-    near = [RunFolder(folder) for folder in (run, run.parent, run.parent.parent)]
-    inside = [True, run.name == near[1].best.name, run.parent.name == "checkpoints"]
-    folders = [folder for folder, fits in zip(near, inside, strict=True) if fits and folder.exists]
-    trained = folders[0].describe() if folders else {}
-    own = trained.get("env")
-    if env is None and not isinstance(own, str):
-        raise TropismError(f"{run} does not name its environment. Add --env ENV.")
-    if env is None and ":" in str(own):
-        raise TropismError(
-            f"The run's environment, {env_spec.shown(trained)}, needs an import, and nothing that "
-            "a file names is imported. If you trust it, run: "
-            + shlex.join([*command, "--env", str(own)])
-        )
-    import_from_current_folder(env)
-    env, names = env or str(own), env_spec.shown_arguments(trained).keys()
-    if names and env.rpartition(":")[2] != str(own or trained.get("env_name")).rpartition(":")[2]:
-        accepted = _parameters(env).keys()
-        if not (names <= accepted or (own is None and (names & accepted or "kwargs" in accepted))):
-            print(
-                f"{env} does not get the arguments of {env_spec.shown(trained)}.", file=sys.stderr
-            )
-            trained = {}
-    kwargs = saved_arguments(trained, env, env_args)
-    if kwargs:
-        call = env_spec.shown({"env": env, "env_kwargs": env_spec.encode(kwargs)})
-        print(f"The environment is {call}.", file=sys.stderr)
-    return env, kwargs

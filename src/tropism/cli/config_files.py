@@ -18,7 +18,7 @@ from tropism.utils.parsing import POINT_BETWEEN_THOUSANDS, read_count
 _LONG_KEY = re.compile(
     rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{NESTING + 1}}}"""
 )
-"""The TOML parser's time and memory grow with the square of the parts in a dotted key."""
+"""A dotted key that is too long. The TOML parser's time and RAM are quadratic in its parts."""
 
 
 def read_file(path: Path, parse_float: Callable[[str], Any] = float) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def read_file(path: Path, parse_float: Callable[[str], Any] = float) -> dict[str
         require_at_most(f"Bytes in {path}", size, SETTINGS_BYTES, "Is it a settings file?")
         text = path.read_text(encoding="utf-8-sig")
         if suffix == ".json":
-            settings = json.loads(text, parse_float=parse_float, object_pairs_hook=_without_repeats)
+            settings = json.loads(text, parse_float=parse_float, object_pairs_hook=_unique_keys)
         elif _LONG_KEY.search(text):
             raise TropismError(f"A key in {path} has over {NESTING} levels of nesting. Flatten it.")
         elif not (settings := tomllib.loads(text, parse_float=parse_float)):
@@ -42,10 +42,10 @@ def read_file(path: Path, parse_float: Callable[[str], Any] = float) -> dict[str
         raise TropismError(f"{path} is not valid {path.suffix[1:].upper()}: {error}") from None
     if not isinstance(settings, dict):
         raise TropismError(f"{path} must hold one object, with a key for each setting.")
-    return _with_nones(settings)
+    return _replace_nones(settings)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     table = {}
     for key, value in pairs:
         if key in table:
@@ -55,29 +55,29 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _float_or_text(text: str) -> float | str:
-    """Keep 100.000 as text, which a float setting reads and a whole number refuses."""
+    """Parse a float, but keep 100.000 as text, which only a float setting accepts."""
     ambiguous = POINT_BETWEEN_THOUSANDS.fullmatch(text) and float(text).is_integer()
     return text if ambiguous else float(text)
 
 
-def _with_nones(value: Any, depth: int = 0) -> Any:
-    """TOML has no null, so the string "none" stands for it."""
+def _replace_nones(value: Any, depth: int = 0) -> Any:
+    """Replace each string "none" with None, since TOML has no null."""
     if isinstance(value, dict):
         require_at_most("Levels of nesting in the settings", depth, NESTING, "Flatten them.")
-        return {key: _with_nones(inner, depth + 1) for key, inner in value.items()}
+        return {key: _replace_nones(inner, depth + 1) for key, inner in value.items()}
     return None if isinstance(value, str) and value.lower() == "none" else value
 
 
-def split(assignment: str) -> tuple[str, str]:
+def split_assignment(assignment: str) -> tuple[str, str]:
     """Return the key and the text of `KEY=VALUE`."""
     key, equals, text = assignment.partition("=")
-    if not equals or not key.strip():  # It is not shown, since it may be a credential.
+    if not equals or not key.strip():  # The message omits it, since it may be a credential.
         raise TropismError("Each --set and --env-arg takes KEY=VALUE, as one word.")
     return key.strip(), text
 
 
-def reach(table: dict[str, Any], path: list[str]) -> tuple[dict[str, Any], str]:
-    """Return the inner table that holds the path's last key, made if need be, and that key."""
+def parent_table(table: dict[str, Any], path: list[str]) -> tuple[dict[str, Any], str]:
+    """Return the table that holds the path's last key, creating it if needed, and that key."""
     require_at_most("Levels of nesting in a key", len(path), NESTING, "Flatten it.")
     for parent in path[:-1]:
         if not isinstance(table.get(parent), dict):
@@ -86,7 +86,7 @@ def reach(table: dict[str, Any], path: list[str]) -> tuple[dict[str, Any], str]:
     return table, path[-1]
 
 
-def assign(base: dict[str, Any], assignments: Iterable[str] | None) -> dict[str, Any]:
+def apply_assignments(base: dict[str, Any], assignments: Iterable[str] | None) -> dict[str, Any]:
     """Return a copy of the settings with each `KEY=VALUE` applied.
 
     The first two parts of a dotted key name settings. The rest is one key of a mapping, such as the
@@ -94,9 +94,9 @@ def assign(base: dict[str, Any], assignments: Iterable[str] | None) -> dict[str,
     """
     result = copy.deepcopy(base)
     for assignment in assignments or ():
-        key, text = split(assignment)
+        key, text = split_assignment(assignment)
         parts, text = key.split(".", 2), text.strip()
-        table, name = reach(result, [x.replace("-", "_") for x in parts[:2]] + parts[2:])
+        table, name = parent_table(result, [x.replace("-", "_") for x in parts[:2]] + parts[2:])
         value = read_value(text, calls=True)
         table[name] = _float_or_text(text) if isinstance(value, float) else value
     return result
@@ -105,27 +105,30 @@ def assign(base: dict[str, Any], assignments: Iterable[str] | None) -> dict[str,
 def settings_and_plan(
     config: Path | None, changes: Iterable[str] | None, flags: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
-    """The algorithm, and the run's `steps`, `seed` and `envs`. A flag wins over the others."""
-    settings = assign(read_file(config, _float_or_text) if config else {}, changes)
-    plan: dict[str, Any] = {"algorithm": "ppo", "steps": 100_000, "seed": 0, "envs": None}
+    """Return the algorithm, and the run's `steps`, `seed` and `envs`.
+
+    A flag overrides `--set`, which overrides the settings file.
+    """
+    settings = apply_assignments(read_file(config, _float_or_text) if config else {}, changes)
+    options: dict[str, Any] = {"algorithm": "ppo", "steps": 100_000, "seed": 0, "envs": None}
     for name, flag in flags.items():
-        plan[name] = settings.pop(name, plan[name])
-        plan[name] = plan[name] if flag is None else flag
-    plan["steps"] = read_count("steps", plan["steps"])
+        configured = settings.pop(name, options[name])
+        options[name] = configured if flag is None else flag
+    options["steps"] = read_count("steps", options["steps"])
 
     from tropism.algorithms import algorithm_class
 
-    return algorithm_class(str(plan.pop("algorithm")))(**settings), plan
+    return algorithm_class(str(options.pop("algorithm")))(**settings), options
 
 
 def new_run_folder(env: str) -> Path:
-    """The random ending keeps apart runs that a shell loop starts in the same second."""
+    """Return a path under runs/. A random suffix separates runs started in the same second."""
     name = re.sub(r"[^\w.-]+", "-", env.rpartition(":")[2]).strip("-.")
     return Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
 
 def read_names(assignments: Iterable[str] | None) -> dict[str, str | list[str]]:
-    """`FIELD=NAME` renames a field, and `FIELD=NAME,NAME` names its elements or its options."""
+    """Parse `FIELD=NAME` (renames a field) and `FIELD=NAME,NAME` (names elements or options)."""
     names: dict[str, str | list[str]] = {}
     for assignment in assignments or ():
         field, equals, text = assignment.partition("=")

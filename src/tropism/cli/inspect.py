@@ -1,4 +1,4 @@
-"""The commands that show things: `plot`, `inspect` and `check`."""
+"""The commands that examine runs, agents and environments: `plot`, `inspect` and `check`."""
 
 import json
 from pathlib import Path
@@ -7,14 +7,14 @@ from typing import Annotated
 import typer
 
 import tropism
-from tropism.cli import config_files
-from tropism.cli.arguments import Env, EnvArgs, SavedAgent, count, import_from_current_folder
+from tropism.cli import arguments, config_files
+from tropism.cli.arguments import count, import_from_current_folder
 from tropism.cli.env_arguments import read_env_args
 from tropism.cli.saved import load_agent
 from tropism.utils.errors import TropismError, suggest
-from tropism.utils.parsing import read_count
 
 _AXES = ("steps", "seconds")
+_DEFAULT_PLOT = Path("curves.png")
 
 
 def plot(
@@ -25,25 +25,23 @@ def plot(
     axis: Annotated[
         str, typer.Option("--against", metavar="NAME", help="steps or seconds.")
     ] = "steps",
-    out: Annotated[Path, typer.Option(metavar="FILE", help=".png, .svg or .pdf.")] = Path(
-        "curves.png"
-    ),
+    out: Annotated[Path, typer.Option(metavar="FILE", help=".png, .svg or .pdf.")] = _DEFAULT_PLOT,
 ) -> None:
-    """Draw learning curves. Runs that differ only in their seed make a median and a band."""
+    """Draw learning curves. Runs that differ only in their seed share a median and a band."""
     from tropism.metrics import curves
     from tropism.storage.runs import RunFolder
 
     if axis not in _AXES:
         raise TropismError(f"Curves cannot be drawn against {axis!r}. {suggest(axis, _AXES)}")
-    found = (run for given in runs for run in RunFolder(given).inner or [RunFolder(given)])
-    opened = {run.folder: run for run in found}.values()
-    logged = [curves.RunLog(str(run.folder), run.describe(), run.rows()) for run in opened]
-    curves.save(curves.draw(logged, metric, axis), out)
+    folders = (run for path in runs for run in RunFolder(path).inner or [RunFolder(path)])
+    unique = {run.folder: run for run in folders}.values()
+    logs = [curves.RunLog(str(run.folder), run.describe(), run.rows()) for run in unique]
+    curves.save(curves.draw(logs, metric, axis), out)
     print(f"The curves are in {out}.")
 
 
 def inspect(
-    run: SavedAgent,
+    run: arguments.SavedAgent,
     picture: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw the networks: .png, .svg or .pdf.")
     ] = None,
@@ -58,10 +56,8 @@ def inspect(
     lines = [f"{type(agent.algorithm).__name__}: {agent.steps:,} steps, {agent.updates:,} updates"]
     lines += ["", "Spaces"]
     for leaf in (*problem.observations.leaves, *problem.actions.leaves):
-        lines += [
-            f"  {leaf.name}: {model_summary.describe_leaf(leaf)}"
-            + ", masked" * (leaf.name in learner.masked)
-        ]
+        line = f"  {leaf.name}: {model_summary.describe_leaf(leaf)}"
+        lines.append(f"{line}, masked" if leaf.name in learner.masked else line)
     networks = model_summary.networks(learner.state, problem.observations)
     for name, layers in networks.items():
         lines += ["", *model_summary.as_text(name, layers)]
@@ -79,10 +75,10 @@ def inspect(
 
 
 def check(
-    env: Env,
-    steps: Annotated[str, count("Default: 5000.")] = "5000",
+    env: arguments.Env,
+    steps: Annotated[int, count("Default: 5000.", "steps")] = 5000,
     max_seconds: Annotated[float, typer.Option(metavar="S", help="Stop after this long.")] = 30.0,
-    env_args: EnvArgs = None,
+    env_args: arguments.EnvArgs = None,
     missing: Annotated[
         list[str] | None,
         typer.Option(metavar="FIELD=CODE", help="A field's code for no reading, or none for NaN."),
@@ -90,11 +86,11 @@ def check(
 ) -> None:
     """Try an environment with random actions, before training on it."""
     import_from_current_folder(env)
-    budget, kwargs = read_count("steps", steps), read_env_args(env, env_args)
-    settings = config_files.assign({}, [f"network.missing.{given}" for given in missing or ()])
-    codes = settings.get("network", {}).get("missing")
+    kwargs = read_env_args(env, env_args)
+    assignments = [f"network.missing.{code}" for code in missing or ()]
+    codes = config_files.apply_assignments({}, assignments).get("network", {}).get("missing")
     findings = tropism.check(
-        env, steps=budget, max_seconds=max_seconds, env_kwargs=kwargs, missing=codes
+        env, steps=steps, max_seconds=max_seconds, env_kwargs=kwargs, missing=codes
     )
     print(findings)
     raise typer.Exit(1 if findings.errors else 0)

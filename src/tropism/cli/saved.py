@@ -1,26 +1,23 @@
-"""Reads an agent, and its environment's arguments, from a run folder for a command."""
+"""Loads a saved agent, its environment and that environment's arguments for a command."""
 
 import contextlib
+import shlex
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 import tropism
-from tropism.cli.env_arguments import read_env_args
+from tropism.cli.arguments import import_from_current_folder
+from tropism.cli.env_arguments import parameter_types, read_env_args
+from tropism.utils.errors import TropismError
 
 if TYPE_CHECKING:
     from tropism.agent.agent import Agent
 
-Last = Annotated[
-    bool, typer.Option("--last", help="Use the run's last policy, and not the selected one.")
-]
-
 
 def load_agent(path: Path, *, last: bool = False) -> "Agent":
-    """Load an agent, and say on standard error which policy of its run is used."""
+    """Load an agent, and print on standard error which policy of its run is used."""
     from tropism.agent.agent import core_of
 
     agent = tropism.load(path)
@@ -33,14 +30,52 @@ def load_agent(path: Path, *, last: bool = False) -> "Agent":
     return agent
 
 
-def saved_arguments(
+def resolve_env(
+    path: Path, env: str | None, env_args: list[str] | None, command: list[str]
+) -> tuple[str, dict[str, Any]]:
+    """Return the environment and its arguments, by default those of the agent's run folder."""
+    from tropism.envs import env_spec
+    from tropism.storage.runs import RunFolder
+
+    candidates = [RunFolder(path)]
+    if path.name == RunFolder(path.parent).best.name:
+        candidates.append(RunFolder(path.parent))
+    if path.parent.name == "checkpoints":
+        candidates.append(RunFolder(path.parent.parent))
+    saved = next((run.describe() for run in candidates if run.exists), {})
+    saved_env = saved.get("env")
+    if env is None and not isinstance(saved_env, str):
+        raise TropismError(f"{path} does not name its environment. Add --env ENV.")
+    if env is None and ":" in str(saved_env):
+        raise TropismError(
+            f"The run's environment, {env_spec.shown(saved)}, needs an import, and nothing that "
+            "a file names is imported. If you trust it, run: "
+            + shlex.join([*command, "--env", str(saved_env)])
+        )
+    import_from_current_folder(env)
+    env, names = env or str(saved_env), env_spec.shown_arguments(saved).keys()
+    saved_name = str(saved_env or saved.get("env_name"))
+    if names and env.rpartition(":")[2] != saved_name.rpartition(":")[2]:
+        accepted = parameter_types(env).keys()
+        may_be_same_env = saved_env is None and (names & accepted or "kwargs" in accepted)
+        if not (names <= accepted or may_be_same_env):
+            print(f"{env} does not get the arguments of {env_spec.shown(saved)}.", file=sys.stderr)
+            saved = {}
+    kwargs = saved_env_kwargs(saved, env, env_args)
+    if kwargs:
+        call = env_spec.shown({"env": env, "env_kwargs": env_spec.encode(kwargs)})
+        print(f"The environment is {call}.", file=sys.stderr)
+    return env, kwargs
+
+
+def saved_env_kwargs(
     description: Mapping[str, Any], env: str | None, env_args: list[str] | None
 ) -> dict[str, Any]:
-    """Return the run's arguments with `--env-arg` applied, or ask for those that were withheld."""
+    """Return the run's arguments with `--env-arg` applied. Those not saved must be given again."""
     from tropism.envs import env_spec
 
     complete = None
-    with contextlib.suppress(tropism.TropismError):
+    with contextlib.suppress(TropismError):
         complete = env_spec.arguments(description)
-    given = read_env_args(env, env_args, complete)
-    return env_spec.arguments(description, given) if complete is None else given
+    kwargs = read_env_args(env, env_args, complete)
+    return env_spec.arguments(description, kwargs) if complete is None else kwargs

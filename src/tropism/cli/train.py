@@ -13,128 +13,109 @@ from typing import Annotated, Any
 import typer
 
 import tropism
-from tropism.cli import config_files
-from tropism.cli.arguments import (
-    AlgorithmName,
-    AsJson,
-    Changes,
-    Cluster,
-    Config,
-    Device,
-    Env,
-    EnvArgs,
-    EvalEnv,
-    MaxRestarts,
-    MaxSeconds,
-    MemoryShare,
-    OtherEnv,
-    OutFolder,
-    SavedAgent,
-    StepSeconds,
-    Workers,
-    count,
-    environment_of,
-    import_from_current_folder,
-)
+from tropism.cli import arguments, config_files
+from tropism.cli.arguments import count, import_from_current_folder
 from tropism.cli.env_arguments import read_env_args
-from tropism.cli.saved import Last, load_agent, saved_arguments
+from tropism.cli.saved import load_agent, resolve_env, saved_env_kwargs
+from tropism.utils.errors import TropismError
 from tropism.utils.parsing import read_count
 
 
 def train(
-    env: Env,
-    algorithm: AlgorithmName = None,
+    env: arguments.Env,
+    algorithm: arguments.AlgorithmName = None,
     steps: Annotated[str | None, count("Environment steps, such as 1M. Default: 100k.")] = None,
-    seed: Annotated[str | None, count("Default: 0.")] = None,
-    seeds: Annotated[str | None, count("Train this many seeds, counting from --seed.")] = None,
-    processes: Annotated[int | None, count("For --seeds. Default: one a core.")] = None,
-    config: Config = None,
-    changes: Changes = None,
+    seed: arguments.TrainingSeed = None,
+    seeds: Annotated[int | None, count("Train this many seeds, from --seed up.", "seeds")] = None,
+    processes: Annotated[int | None, count("For --seeds. Default: one per core.")] = None,
+    config: arguments.Config = None,
+    changes: arguments.Changes = None,
     envs: Annotated[str | None, count("How many environments to run.")] = None,
-    workers: Workers = None,
-    cluster: Cluster = None,
+    workers: arguments.Workers = None,
+    cluster: arguments.Cluster = None,
     overlap: Annotated[
-        bool, typer.Option("--overlap", help="Workers go on during each update.")
+        bool, typer.Option("--overlap", help="Workers keep stepping during each update.")
     ] = False,
-    step_seconds: StepSeconds = None,
-    max_restarts: MaxRestarts = None,
-    env_args: EnvArgs = None,
-    max_seconds: MaxSeconds = None,
+    step_seconds: arguments.StepSeconds = None,
+    max_restarts: arguments.MaxRestarts = None,
+    env_args: arguments.EnvArgs = None,
+    max_seconds: arguments.MaxSeconds = None,
     target_return: Annotated[
         float | None, typer.Option(metavar="R", help="Stop at this mean return.")
     ] = None,
-    eval_env: EvalEnv = None,
-    eval_every: Annotated[str | None, count("Steps between evaluations.")] = None,
-    eval_episodes: Annotated[str, count("Episodes in each. Default: 10; 0 for none.")] = "10",
+    eval_env: arguments.EvalEnv = None,
+    eval_every: Annotated[int | None, count("Steps between evaluations.", "eval-every")] = None,
+    eval_episodes: Annotated[
+        int, count("Episodes in each. Default: 10; 0 for none.", "eval-episodes", minimum=0)
+    ] = 10,
     checkpoint_seconds: Annotated[
         float | None, typer.Option(metavar="S", help="Between checkpoints. Default: a minute.")
     ] = None,
-    out: OutFolder = None,
-    device: Device = None,
-    memory_share: MemoryShare = None,
+    out: arguments.OutFolder = None,
+    device: arguments.Device = None,
+    memory_share: arguments.MemoryShare = None,
 ) -> None:
     """Train an agent, and save it in a run folder."""
     if memory_share is not None:
         tropism.configure(memory_share=memory_share)
     flags = {"algorithm": algorithm, "steps": steps, "seed": seed, "envs": envs}
-    chosen, run = config_files.settings_and_plan(config, changes, flags)
+    settings, options = config_files.settings_and_plan(config, changes, flags)
     import_from_current_folder(env, eval_env)
     kwargs = read_env_args(env, env_args)
     out = out or config_files.new_run_folder(env)
-    episodes = read_count("eval-episodes", eval_episodes, minimum=0)
-    shared = {"steps": run["steps"], "envs": run["envs"], "out": out, "env_kwargs": kwargs}
-    shared |= {"eval_episodes": episodes, "device": device, "cluster": cluster}
+    shared = {"steps": options["steps"], "envs": options["envs"], "out": out, "env_kwargs": kwargs}
+    shared |= {"eval_episodes": eval_episodes, "device": device, "cluster": cluster}
     shared["step_seconds"] = step_seconds
     if seeds is not None:
         single = {"max-seconds": max_seconds, "target-return": target_return, "eval-env": eval_env}
         single |= {"eval-every": eval_every, "checkpoint-seconds": checkpoint_seconds}
         single |= {"workers": workers or None, "overlap": overlap or None}
         single |= {"max-restarts": max_restarts}
-        if given := [name for name, option in single.items() if option is not None]:
-            raise tropism.TropismError(
-                f"--{given[0]} is for one run. Leave it out, or leave --seeds out."
-            )
-        first = read_count("seed", run["seed"], minimum=0)
-        numbers = range(first, first + read_count("seeds", seeds))
-        with _saying_how_to_go_on(out):
-            agents = tropism.train_many(env, chosen, seeds=numbers, processes=processes, **shared)
-        then = shlex.join(["tropism", "plot", str(out)])
-        print(f"{agents.summaries[0]}\nThe runs are in {out}. Next: {then}")
+        for name, value in single.items():
+            if value is not None:
+                raise TropismError(f"--{name} is for one run. Leave it out, or leave --seeds out.")
+        first = read_count("seed", options["seed"], minimum=0)
+        all_seeds = range(first, first + seeds)
+        with _resume_hint_on_interrupt(out):
+            runs = tropism.train_many(env, settings, seeds=all_seeds, processes=processes, **shared)
+        next_command = shlex.join(["tropism", "plot", str(out)])
+        print(f"{runs.summaries[0]}\nThe runs are in {out}. Next: {next_command}")
         return
     if processes is not None:
-        raise tropism.TropismError("--processes is for several runs. Add --seeds N.")
-    with _closing(out, env, max_seconds) as trained:
+        raise TropismError("--processes is for several runs. Add --seeds N.")
+    start = time.monotonic()
+    with _resume_hint_on_interrupt(out):
         agent = tropism.train(
             env,
-            chosen,
-            seed=run["seed"],
+            settings,
+            seed=options["seed"],
             max_seconds=max_seconds,
             target_return=target_return,
             eval_env=eval_env,
-            eval_every=None if eval_every is None else read_count("eval-every", eval_every),
+            eval_every=eval_every,
             checkpoint_seconds=checkpoint_seconds,
             workers=workers or 0,
             overlap=overlap,
             max_restarts=max_restarts,
             **shared,
         )
-        trained.append(agent)
+    _print_outcome(agent, out, env, start, max_seconds)
 
 
 def resume(
     run: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or a folder of them.")],
-    steps: Annotated[str | None, count("A new total. Default: the run's own.")] = None,
-    changes: Changes = None,
-    env: OtherEnv = None,
-    env_args: EnvArgs = None,
-    eval_env: EvalEnv = None,
-    max_seconds: MaxSeconds = None,
-    device: Device = None,
-    memory_share: MemoryShare = None,
-    workers: Workers = None,
-    cluster: Cluster = None,
-    step_seconds: StepSeconds = None,
-    max_restarts: MaxRestarts = None,
+    steps: Annotated[int | None, count("A new total. Default: the run's own.", "steps")] = None,
+    changes: arguments.Changes = None,
+    env: arguments.OtherEnv = None,
+    env_args: arguments.EnvArgs = None,
+    eval_env: arguments.EvalEnv = None,
+    max_seconds: arguments.MaxSeconds = None,
+    device: arguments.Device = None,
+    memory_share: arguments.MemoryShare = None,
+    workers: arguments.Workers = None,
+    cluster: arguments.Cluster = None,
+    step_seconds: arguments.StepSeconds = None,
+    max_restarts: arguments.MaxRestarts = None,
 ) -> None:
     """Finish a run that was stopped, or extend one that is finished."""
     if memory_share is not None:
@@ -144,81 +125,78 @@ def resume(
     from tropism.storage.runs import RunFolder
     from tropism.training.resume import is_finished
 
-    staffing: dict[str, Any] = {"workers": workers, "cluster": cluster}
-    staffing |= {"step_seconds": step_seconds, "max_restarts": max_restarts}
-    total = None if steps is None else read_count("steps", steps)
+    worker_options: dict[str, Any] = {"workers": workers, "cluster": cluster}
+    worker_options |= {"step_seconds": step_seconds, "max_restarts": max_restarts}
     if (group := RunGroup(run)).exists:
-        given = steps, changes, env, env_args, eval_env, max_seconds, device
+        options = steps, changes, env, env_args, eval_env, max_seconds, device
         with group.locked():
             runs = RunFolder(run).inner
-            for each in [x for x in runs if not is_finished(x, total)] or runs:
-                resume(each.folder, *given, **staffing)
+            for inner in [x for x in runs if not is_finished(x, steps)] or runs:
+                resume(inner.folder, *options, **worker_options)
         return
     saved, algorithm = RunFolder(run).describe(), None
-    if (total is None or total >= (saved.get("steps") or 0)) and is_finished(RunFolder(run), total):
+    if (steps is None or steps >= (saved.get("steps") or 0)) and is_finished(RunFolder(run), steps):
         finished = f"The run in {run} is finished"
         if changes or env_args:
-            raise tropism.TropismError(
-                f"{finished}, so --set and --env-arg would change nothing. To train it on with "
-                "them, add --steps with a higher total."
+            raise TropismError(
+                f"{finished}, so --set and --env-arg would change nothing. To continue training "
+                "with them, add --steps with a higher total."
             )
-        then = evaluate_command(run, env or "")
-        print(f"{finished}, and --steps with a higher total would extend it. Next: {then}")
+        command = _evaluate_command(run, env or "")
+        print(f"{finished}, and --steps with a higher total would extend it. Next: {command}")
         return
     if changes:
-        algorithm = algorithm_class(str(saved["algorithm"]))(
-            **config_files.assign(saved["settings"], changes)
-        )
+        algorithm_type = algorithm_class(str(saved["algorithm"]))
+        algorithm = algorithm_type(**config_files.apply_assignments(saved["settings"], changes))
     import_from_current_folder(env, eval_env)
-    own = str(saved.get("env"))
-    named_env = env or (own if saved.get("env") and ":" not in own else None)
-    with _closing(run, env or own, max_seconds) as trained:
+    saved_env = str(saved.get("env"))
+    trusted_env = env or (saved_env if saved.get("env") and ":" not in saved_env else None)
+    start = time.monotonic()
+    with _resume_hint_on_interrupt(run):
         agent = tropism.resume(
             run,
             env=env,
             algorithm=algorithm,
-            steps=total,
-            env_kwargs=saved_arguments(saved, named_env, env_args) if env_args else None,
+            steps=steps,
+            env_kwargs=saved_env_kwargs(saved, trusted_env, env_args) if env_args else None,
             eval_env=eval_env,
             max_seconds=max_seconds,
             device=device,
-            **staffing,
+            **worker_options,
         )
-        trained.append(agent)
+    _print_outcome(agent, run, env or saved_env, start, max_seconds)
 
 
 @contextlib.contextmanager
-def _saying_how_to_go_on(folder: Path) -> Iterator[None]:
+def _resume_hint_on_interrupt(folder: Path) -> Iterator[None]:
     from tropism.storage.runs import RunFolder
 
     try:
         yield
     except (KeyboardInterrupt, SystemExit):
         if (run := RunFolder(folder)).exists or run.inner:
-            print(f"Stopped. To go on: {run.resume_command}", file=sys.stderr)
+            print(f"Stopped. To continue: {run.resume_command}", file=sys.stderr)
         raise
 
 
-@contextlib.contextmanager
-def _closing(folder: Path, env: str, max_seconds: float | None) -> Iterator[list[Any]]:
-    """Says what to do next. The block puts the agent into the list."""
+def _print_outcome(
+    agent: "tropism.Agent", folder: Path, env: str, start: float, max_seconds: float | None
+) -> None:
+    """Print which policy was selected, and the command to run next."""
     from tropism.storage.runs import RunFolder
 
-    run, began, trained = RunFolder(folder), time.monotonic(), list[Any]()
-    with _saying_how_to_go_on(folder):
-        yield trained
-    late = max_seconds is not None and time.monotonic() - began >= max_seconds
-    agent = trained[0]
-    unfinished = late and agent.steps < run.describe()["steps"]
-    then = run.resume_command if unfinished else evaluate_command(folder, env)
-    used = "last policy"
+    run = RunFolder(folder)
+    timed_out = max_seconds is not None and time.monotonic() - start >= max_seconds
+    unfinished = timed_out and agent.steps < run.describe()["steps"]
+    next_command = run.resume_command if unfinished else _evaluate_command(folder, env)
+    selected = "last policy"
     if agent.selection is not None and agent.selection.earlier is not None:
-        used = f"best policy, of step {agent.selection.steps:,}"
-    print(f"Trained for {agent.steps:,} steps, and selected the {used}.")
-    print(f"The run is in {folder}. Next: {then}")
+        selected = f"best policy, of step {agent.selection.steps:,}"
+    print(f"Trained for {agent.steps:,} steps, and selected the {selected}.")
+    print(f"The run is in {folder}. Next: {next_command}")
 
 
-def evaluate_command(run: Path, env: str) -> str:
+def _evaluate_command(run: Path, env: str) -> str:
     from tropism.envs import env_spec
     from tropism.storage.runs import RunFolder
 
@@ -228,35 +206,32 @@ def evaluate_command(run: Path, env: str) -> str:
 
 
 def evaluate(
-    run: SavedAgent,
-    env: OtherEnv = None,
-    episodes: Annotated[str, count("Default: 100.")] = "100",
-    seed: Annotated[str, count("Selects the episodes. Default: 0.")] = "0",
-    max_steps: Annotated[
-        str | None, count("Cut an episode after this many. Default: 10k, or as long as they last.")
-    ] = None,
-    env_args: EnvArgs = None,
+    run: arguments.SavedAgent,
+    env: arguments.OtherEnv = None,
+    episodes: arguments.Episodes = 100,
+    seed: arguments.EpisodeSeed = 0,
+    max_steps: arguments.MaxSteps = None,
+    env_args: arguments.EnvArgs = None,
     stochastic: Annotated[
-        bool, typer.Option("--stochastic", help="Sample actions instead of playing the best.")
+        bool, typer.Option("--stochastic", help="Sample actions instead of taking the best.")
     ] = False,
-    last: Last = False,
-    as_json: AsJson = False,
+    last: arguments.Last = False,
+    as_json: arguments.AsJson = False,
     video: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Film the first episode: .mp4 or .gif.")
+        Path | None, typer.Option(metavar="FILE", help="Record the first episode: .mp4 or .gif.")
     ] = None,
 ) -> None:
     """Measure a trained agent's return."""
     from tropism.agent.agent import core_of
 
     agent = load_agent(run, last=last)
-    env, kwargs = environment_of(run, env, env_args, ["tropism", "evaluate", str(run)])
-    number = read_count("seed", seed, minimum=0)
+    env, kwargs = resolve_env(run, env, env_args, ["tropism", "evaluate", str(run)])
     result = tropism.evaluate(
-        agent.policy(deterministic=not stochastic, seed=number),
+        agent.policy(deterministic=not stochastic, seed=seed),
         env,
-        episodes=read_count("episodes", episodes),
-        seed=number,
-        max_steps=None if max_steps is None else read_count("max-steps", max_steps),
+        episodes=episodes,
+        seed=seed,
+        max_steps=max_steps,
         env_kwargs=kwargs,
         video=video,
     )

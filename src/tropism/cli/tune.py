@@ -7,58 +7,46 @@ from typing import Annotated, Any
 import typer
 
 import tropism
-from tropism.cli import config_files
-from tropism.cli.arguments import (
-    AlgorithmName,
-    Changes,
-    Cluster,
-    Config,
-    Device,
-    Env,
-    EnvArgs,
-    OutFolder,
-    StepSeconds,
-    count,
-    import_from_current_folder,
-)
+from tropism.cli import arguments, config_files
+from tropism.cli.arguments import count, import_from_current_folder
 from tropism.cli.env_arguments import read_env_args
 from tropism.utils.credentials import redact_command
 
 
 def tune(
-    env: Env,
-    algorithm: AlgorithmName = None,
-    steps: Annotated[str | None, count("For each training. Default: 100k.")] = None,
+    env: arguments.Env,
+    algorithm: arguments.AlgorithmName = None,
+    steps: Annotated[str | None, count("For each run. Default: 100k.")] = None,
     trials: Annotated[str, count("Settings to try in all. Default: 40.")] = "40",
     space: Annotated[
         Path | None, typer.Option(metavar="FILE", help="What to vary, in TOML or JSON.")
     ] = None,
-    seeds: Annotated[str, count("Trainings in each trial. Default: 1.")] = "1",
+    seeds: Annotated[str, count("Runs in each trial. Default: 1.")] = "1",
     test_seeds: Annotated[str, count("For the winner and the defaults. Default: 5.")] = "5",
-    seed: Annotated[str | None, count("Default: 0.")] = None,
+    seed: arguments.TrainingSeed = None,
     prune: Annotated[bool, typer.Option(help="Stop trials that are behind.")] = True,
     eval_episodes: Annotated[str, count("In each evaluation. Default: 20.")] = "20",
-    config: Config = None,
-    changes: Changes = None,
-    envs: Annotated[str | None, count("How many environments each training runs.")] = None,
-    env_args: EnvArgs = None,
-    out: OutFolder = None,
-    cluster: Cluster = None,
-    processes: Annotated[int | None, count("Trainings at a time. Default: one a core.")] = None,
-    device: Device = None,
-    step_seconds: StepSeconds = None,
+    config: arguments.Config = None,
+    changes: arguments.Changes = None,
+    envs: Annotated[str | None, count("How many environments each run uses.")] = None,
+    env_args: arguments.EnvArgs = None,
+    out: arguments.OutFolder = None,
+    cluster: arguments.Cluster = None,
+    processes: Annotated[int | None, count("Runs at a time. Default: one per core.")] = None,
+    device: arguments.Device = None,
+    step_seconds: arguments.StepSeconds = None,
 ) -> None:
-    """Search for better settings. The same command, with the same --out, goes on."""
+    """Search for better settings. Repeat the command with the same --out to continue."""
     flags = {"algorithm": algorithm, "steps": steps, "seed": seed, "envs": envs}
-    chosen, plan = config_files.settings_and_plan(config, changes, flags)
+    settings, options = config_files.settings_and_plan(config, changes, flags)
     import_from_current_folder(env)
     folder = out or config_files.new_run_folder(f"{env}-tuning")
     counts: dict[str, Any] = {"trials": trials, "seeds": seeds, "test_seeds": test_seeds}
-    counts |= {"eval_episodes": eval_episodes, "processes": processes, **plan}
+    counts |= {"eval_episodes": eval_episodes, "processes": processes, **options}
     try:
         result = tropism.tune(
             env,
-            chosen,
+            settings,
             space=None if space is None else config_files.read_file(space),
             prune=prune,
             env_kwargs=read_env_args(env, env_args),
@@ -69,9 +57,9 @@ def tune(
             **counts,
         )
     except KeyboardInterrupt:
-        again = ["tropism", *sys.argv[1:], *([] if out else ["--out", str(folder)])]
-        print(f"Stopped. To go on: {redact_command(again)}", file=sys.stderr)
+        command = ["tropism", *sys.argv[1:], *([] if out else ["--out", str(folder)])]
+        print(f"Stopped. To continue: {redact_command(command)}", file=sys.stderr)
         raise
-    then = ["tropism", "train", env, "--config", str(folder / "best.json")]
-    then += [word for argument in env_args or () for word in ("--env-arg", argument)]
-    print(f"{result}\nThe study is in {folder}. Next: {redact_command(then)}")
+    next_command = ["tropism", "train", env, "--config", str(folder / "best.json")]
+    next_command += [word for argument in env_args or () for word in ("--env-arg", argument)]
+    print(f"{result}\nThe study is in {folder}. Next: {redact_command(next_command)}")
