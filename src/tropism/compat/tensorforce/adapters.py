@@ -1,20 +1,28 @@
-"""The ways in which a Tensorforce agent's calls reach a native agent, or a plain function."""
+"""Adapters that pass a Tensorforce agent's calls to a native agent or to a plain function."""
 
 import collections
 import dataclasses
 import functools
+import random
+import secrets
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import tropism
+from tropism.compat.tensorforce.arguments import Arguments
+from tropism.compat.tensorforce.constant import PolicyFunction, fixed_policy
 from tropism.compat.tensorforce.specs import Flat, Interface
 from tropism.compat.tensorforce.translation.settings import Translation
 from tropism.data.episodes import EpisodeBatch, read_episodes
 from tropism.spaces.space import ActionSpace, Problem, Space
 from tropism.utils.errors import TropismError, TropismWarning
+
+_IGNORED_CONFIG = ("buffer_observe", "create_tf_assertions", "eager_mode", "tf_log_level")
+"""Keys that only tune how TensorFlow runs."""
 
 
 @dataclasses.dataclass
@@ -24,33 +32,33 @@ class Episode:
     rewards: list[float] = dataclasses.field(default_factory=list)
     terminal: int = 0
     final: Flat | None = None
-    """Tensorforce's `observe` does not pass it, and then the last state stands in."""
+    """The states after the last step. If None, as with `observe`, `states[-1]` is used instead."""
 
 
-class Player:
-    """It acts by a function of an observation and a mask, and learns nothing."""
+class Adapter:
+    """The base adapter, which acts by calling a fixed function and does not learn."""
 
     native: Any = None
 
-    def __init__(self, interface: Interface, function: Callable[[Any, Any], Any]) -> None:
+    def __init__(self, interface: Interface, function: PolicyFunction) -> None:
         self.interface, self._function = interface, function
 
-    def seen(self, states: Flat) -> tuple[Any, Any]:
+    def _inputs(self, states: Flat) -> tuple[Any, Any]:
         return self.interface.observation(states), self.interface.mask(states)
 
     def initial_carry(self) -> Any:
         return np.zeros(0, np.float32)
 
-    def alone(self, states: Flat, carry: Any, deterministic: bool) -> tuple[Any, Any]:
-        """An action that nothing is learned from, and the next carry."""
-        return self._function(*self.seen(states)), carry
+    def act_independently(self, states: Flat, carry: Any, deterministic: bool) -> tuple[Any, Any]:
+        """Return an action that is not used for learning, and the next carry."""
+        return self._function(*self._inputs(states)), carry
 
-    def act(self, lane: int, episode: Episode, states: Flat) -> Any:
-        """The episode does not hold the states yet."""
-        return self._function(*self.seen(states))
+    def act(self, env: int, episode: Episode, states: Flat) -> Any:
+        """Return a training action. `states` has not been added to `episode` yet."""
+        return self._function(*self._inputs(states))
 
-    def ended(self, lane: int, episode: Episode) -> None:
-        """With a `terminal` of 0, the episode was abandoned."""
+    def end_episode(self, env: int, episode: Episode) -> None:
+        """Handle the end of an episode. A `terminal` of 0 means that it was abandoned."""
 
     def experience(self, episodes: Sequence[Episode]) -> None:
         raise TropismError("This agent does not learn.")
@@ -58,7 +66,7 @@ class Player:
     def update(self) -> None:
         raise TropismError("This agent does not learn.")
 
-    def as_native(self, episode: Episode) -> dict[str, Any]:
+    def _episode_to_native(self, episode: Episode) -> dict[str, Any]:
         states = [*episode.states, episode.final or episode.states[-1]]
         return {
             "observations": list(map(self.interface.observation, states)),
@@ -69,121 +77,161 @@ class Player:
         }
 
 
-class Learning(Player):
-    """Step by step, through the native `act` and `observe`. A step is complete at the next act."""
+class StepAdapter(Adapter):
+    """An adapter that uses the native `act` and `observe`. A step is completed by the next act."""
 
     def __init__(self, interface: Interface, native: Any, seed: int) -> None:
         self.interface, self.native, self._seed = interface, native, seed
-        self._policy = functools.lru_cache(2)(self._frozen)
-        self._ahead: set[int] = set()
-        """The lanes whose last step the native agent has not been told the end of."""
+        self._policy = functools.lru_cache(2)(self._frozen_policy)
+        self._pending: set[int] = set()
+        """The environments whose latest step has not been passed to the native `observe` yet."""
 
-    def _frozen(self, updates: int, deterministic: bool) -> Any:
+    def _frozen_policy(self, updates: int, deterministic: bool) -> Any:
         with warnings.catch_warnings(action="ignore", category=TropismWarning):
             return self.native.policy(deterministic=deterministic, seed=self._seed + updates)
 
     def initial_carry(self) -> Any:
         return np.zeros_like(self._policy(self.native.updates, True).carry)
 
-    def alone(self, states: Flat, carry: Any, deterministic: bool) -> tuple[Any, Any]:
-        policy, (observation, mask) = (
-            self._policy(self.native.updates, deterministic),
-            self.seen(states),
-        )
+    def act_independently(self, states: Flat, carry: Any, deterministic: bool) -> tuple[Any, Any]:
+        policy = self._policy(self.native.updates, deterministic)
+        observation, mask = self._inputs(states)
         policy.carry = carry
         return policy(observation, mask=mask), policy.carry
 
-    def act(self, lane: int, episode: Episode, states: Flat) -> Any:
-        observation, mask = self.seen(states)
-        if lane in self._ahead:
-            self.native.observe(observation, episode.rewards[-1], False, False, mask=mask, env=lane)
-            self._ahead.remove(lane)
-        action = self.native.act(observation, mask=mask, env=lane)
-        self._ahead.add(lane)
+    def act(self, env: int, episode: Episode, states: Flat) -> Any:
+        observation, mask = self._inputs(states)
+        if env in self._pending:
+            self.native.observe(observation, episode.rewards[-1], False, False, mask=mask, env=env)
+            self._pending.remove(env)
+        action = self.native.act(observation, mask=mask, env=env)
+        self._pending.add(env)
         return action
 
-    def ended(self, lane: int, episode: Episode) -> None:
+    def end_episode(self, env: int, episode: Episode) -> None:
         if episode.terminal:
-            observation, mask = self.seen(episode.final or episode.states[-1])
+            observation, mask = self._inputs(episode.final or episode.states[-1])
             ends = episode.terminal == 1, episode.terminal == 2
-            self.native.observe(observation, episode.rewards[-1], *ends, mask=mask, env=lane)
+            self.native.observe(observation, episode.rewards[-1], *ends, mask=mask, env=env)
         else:
-            self.native.abort_episode(env=lane)
-        self._ahead.discard(lane)
+            self.native.abort_episode(env=env)
+        self._pending.discard(env)
 
     def experience(self, episodes: Sequence[Episode]) -> None:
-        self.native.experience(self.all_native(episodes))
+        self.native.experience(self.to_native(episodes))
 
     def update(self) -> None:
-        replayed = hasattr(self.native.algorithm, "replay_capacity")
-        self.native.update(gradient_steps=1 if replayed else None)
+        uses_replay = hasattr(self.native.algorithm, "replay_capacity")
+        self.native.update(gradient_steps=1 if uses_replay else None)
 
-    def all_native(self, episodes: Sequence[Episode]) -> list[dict[str, Any]]:
-        """A mask that first comes in a later episode is filled in for the earlier ones."""
-        known, found = len(self.interface.masked), list(map(self.as_native, episodes))
-        return found if len(self.interface.masked) == known else self.all_native(episodes)
+    def to_native(self, episodes: Sequence[Episode]) -> list[dict[str, Any]]:
+        """Convert episodes to native form. A mask first seen in one is filled in for all."""
+        num_masks = len(self.interface.masked)
+        converted = list(map(self._episode_to_native, episodes))
+        return converted if len(self.interface.masked) == num_masks else self.to_native(episodes)
 
 
-class Episodic(Learning):
-    """Through the native `experience` and `update`, with the latest episodes as each batch."""
+class EpisodeAdapter(StepAdapter):
+    """An adapter that uses the native `experience` and `update` on the latest whole episodes."""
 
-    def __init__(self, interface: Interface, native: Any, seed: int, plan: Translation) -> None:
+    def __init__(self, interface: Interface, native: Any, seed: int, translation: Translation):
         super().__init__(interface, native, seed)
-        self._batch = collections.deque[EpisodeBatch](maxlen=plan.batch_episodes)
-        """Each is checked once, though it may be in many batches."""
-        self._problem = Problem(
-            Space(native.observation_space), ActionSpace(native.action_space), 1
-        )
-        self._every, self._fresh = plan.update_episodes, 0
-        self._latest = collections.deque[Episode](maxlen=plan.batch_episodes)
-        """The same episodes as they were given, for saving."""
-        self._unlearned = False
+        self._batch = collections.deque[EpisodeBatch](maxlen=translation.batch_episodes)
+        """The latest episodes, each validated once although it may be in many batches."""
+        self._latest = collections.deque[Episode](maxlen=translation.batch_episodes)
+        """The episodes of `_batch` in their original form, for saving."""
+        spaces = Space(native.observation_space), ActionSpace(native.action_space)
+        self._problem = Problem(*spaces, 1)
+        self._update_every, self._since_update = translation.update_episodes, 0
+        self._has_new_data = False
         self._carries: dict[int, Any] = {}
 
-    def act(self, lane: int, episode: Episode, states: Flat) -> Any:
-        carry = self._carries[lane] if episode.states else self.initial_carry()
-        action, self._carries[lane] = self.alone(states, carry, False)
+    def act(self, env: int, episode: Episode, states: Flat) -> Any:
+        carry = self._carries[env] if episode.states else self.initial_carry()
+        action, self._carries[env] = self.act_independently(states, carry, False)
         return action
 
-    def ended(self, lane: int, episode: Episode) -> None:
+    def end_episode(self, env: int, episode: Episode) -> None:
         if episode.terminal:
             self.experience([episode])
-            self._fresh += 1
-            if self._fresh >= self._every and len(self._batch) == self._batch.maxlen:
+            self._since_update += 1
+            if self._since_update >= self._update_every and len(self._batch) == self._batch.maxlen:
                 self.update()
 
     def experience(self, episodes: Sequence[Episode]) -> None:
-        whole = read_episodes(self._problem, self.all_native(episodes), scaled=True, masked=())
-        self._batch.extend(whole.episodes())
+        batch = read_episodes(self._problem, self.to_native(episodes), scaled=True, masked=())
+        self._batch.extend(batch.episodes())
         self._latest.extend(episodes)
-        self._unlearned = True
+        self._has_new_data = True
 
-    def waiting(self) -> tuple[list[Episode], int]:
-        """Return the episodes that a coming update needs, and how many count towards it."""
-        overlaps = self._every < (self._batch.maxlen or 0)
-        return list(self._latest) if self._unlearned or overlaps else [], self._fresh
+    def pending_batch(self) -> tuple[list[Episode], int]:
+        """Return the episodes that the next update needs, and how many count towards it."""
+        overlaps = self._update_every < (self._batch.maxlen or 0)
+        return list(self._latest) if self._has_new_data or overlaps else [], self._since_update
 
-    def wait_with(self, episodes: Sequence[Episode], fresh: int) -> None:
-        """Take back what `waiting` returned."""
+    def restore_batch(self, episodes: Sequence[Episode], count: int) -> None:
+        """Restore what `pending_batch` returned."""
         self.experience(episodes)
-        self._fresh = fresh
+        self._since_update = count
 
     def update(self) -> None:
         if not self._batch:
             raise TropismError("There is no episode to learn from. Call experience first.")
         self.native.experience(self._batch)
         self.native.update()
-        self._fresh, self._unlearned = 0, False
+        self._since_update, self._has_new_data = 0, False
 
 
-def stretched(plan: Translation) -> Any:
-    """The native agent counts a step once for each batch that holds it, and so must schedules."""
-    if plan.batch_episodes is None or plan.update_episodes > 1e9:
-        return plan.algorithm
-    factor, kinds = plan.batch_episodes / plan.update_episodes, (tropism.Linear, tropism.Cosine)
+def make_adapter(
+    kind: Any,
+    interface: Interface,
+    translation: Translation | None,
+    config: Arguments,
+    action_values: Any,
+    envs: int,
+    weights: Path | None,
+) -> Adapter:
+    """Return the adapter for a fixed policy, or for a native agent that is new or loaded."""
+    seed, device = _apply_config(config)
+    if translation is None:
+        return Adapter(interface, fixed_policy(kind, interface, action_values, seed))
+    spaces = interface.states.space, interface.actions.space
+    algorithm, envs = _rescale_schedules(translation), translation.batch_episodes or envs
+    if weights is None:
+        native = tropism.Agent(algorithm, *spaces, seed=seed, envs=envs, device=device)
+    else:
+        native = tropism.load(weights, algorithm=algorithm)
+        if (native.observation_space, native.action_space) != spaces:
+            raise TropismError(f"{weights} was trained with other states or actions.")
+        native.envs = envs
+    if translation.batch_episodes is None:
+        return StepAdapter(interface, native, seed)
+    return EpisodeAdapter(interface, native, seed, translation)
+
+
+def _apply_config(config: Arguments) -> tuple[int, Any]:
+    """Consume the remaining keys, seed the global generators, and return the seed and device."""
+    seed, device = config.take("seed", None), config.take("device", None)
+    for name in _IGNORED_CONFIG:
+        config.take(name, None)
+    config.refuse("always_apply_exploration", "Act with deterministic=False", False)
+    config.refuse("always_apply_variable_noise", "Act with deterministic=False", False)
+    config.finish()
+    if seed is not None:  # As in Tensorforce, whose environments use the global generators.
+        random.seed(seed)
+        np.random.seed(seed)  # noqa: NPY002
+    seed = secrets.randbits(31) if seed is None else seed
+    return seed, device and str(device).strip("/").removeprefix("device:")
+
+
+def _rescale_schedules(translation: Translation) -> Any:
+    """Rescale the algorithm's schedules: the native agent counts a step in each of its batches."""
+    if translation.batch_episodes is None or translation.update_episodes > 1e9:
+        return translation.algorithm
+    factor = translation.batch_episodes / translation.update_episodes
     schedules = {
         name: x.replace(steps=(x.steps or 1) * factor)
-        for name, x in vars(plan.algorithm).items()
-        if isinstance(x, (*kinds, tropism.Exponential))
+        for name, x in vars(translation.algorithm).items()
+        if isinstance(x, tropism.Linear | tropism.Cosine | tropism.Exponential)
     }
-    return plan.algorithm.replace(**schedules)
+    return translation.algorithm.replace(**schedules)

@@ -1,4 +1,4 @@
-"""The names of `tensorforce.agents`. Each class makes what `Agent.create` makes of its key."""
+"""The names of `tensorforce.agents`. Each class equals `Agent.create` with its key."""
 
 from typing import Any, ClassVar
 
@@ -8,13 +8,14 @@ from tropism.utils.errors import TropismError
 
 _BY_EPISODES = ("max_episode_timesteps", "batch_size")
 _BY_TIMESTEPS = ("batch_size", "max_episode_timesteps")
-_WITH_MEMORY = ("memory", *_BY_TIMESTEPS)
+_WITH_REPLAY = ("memory", *_BY_TIMESTEPS)
+_GENERAL = ("update", "optimizer", "objective", "reward_estimation")
 
 
-class _OfOneKind(Agent):
+class _KeyedAgent(Agent):
     _key: ClassVar[str]
-    _positional: ClassVar[tuple[str, ...]] = ("max_episode_timesteps",)
-    """The arguments that may follow `states` and `actions` without their names."""
+    _positional: ClassVar[tuple[str, ...]]
+    """The arguments that may follow `states` and `actions` by position."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         names = ("states", "actions", *self._positional)
@@ -24,59 +25,29 @@ class _OfOneKind(Agent):
 
 
 class Recorder(Agent):
-    """An agent that acts by a function of the states."""
+    """An agent that acts by calling a function of the states."""
 
     def __init__(self, fn_act: Any, states: Any, actions: Any, **kwargs: Any) -> None:
         super().__init__(fn_act, {"states": states, "actions": actions, **kwargs})
 
 
-class ConstantAgent(_OfOneKind):
-    _key = "constant"
+def _agent_class(name: str, key: str, positional: tuple[str, ...]) -> type[_KeyedAgent]:
+    members = {"_key": key, "_positional": positional, "__module__": __name__}
+    return type(name, (_KeyedAgent,), members)
 
 
-class RandomAgent(_OfOneKind):
-    _key = "random"
-
-
-class TensorforceAgent(_OfOneKind):
-    _key, _positional = "tensorforce", ("update", "optimizer", "objective", "reward_estimation")
-
-
-class AdvantageActorCritic(_OfOneKind):
-    _key, _positional = "a2c", _BY_TIMESTEPS
-
-
-class ActorCritic(_OfOneKind):
-    _key, _positional = "ac", _BY_TIMESTEPS
-
-
-class DeterministicPolicyGradient(_OfOneKind):
-    _key, _positional = "dpg", _WITH_MEMORY
-
-
-class DeepQNetwork(_OfOneKind):
-    _key, _positional = "dqn", _WITH_MEMORY
-
-
-class DoubleDQN(_OfOneKind):
-    _key, _positional = "double_dqn", _WITH_MEMORY
-
-
-class DuelingDQN(_OfOneKind):
-    _key, _positional = "dueling_dqn", _WITH_MEMORY
-
-
-class ProximalPolicyOptimization(_OfOneKind):
-    _key, _positional = "ppo", _BY_EPISODES
-
-
-class TrustRegionPolicyOptimization(_OfOneKind):
-    _key, _positional = "trpo", _BY_EPISODES
-
-
-class VanillaPolicyGradient(_OfOneKind):
-    _key, _positional = "vpg", _BY_EPISODES
-
+ConstantAgent = _agent_class("ConstantAgent", "constant", ("max_episode_timesteps",))
+RandomAgent = _agent_class("RandomAgent", "random", ("max_episode_timesteps",))
+TensorforceAgent = _agent_class("TensorforceAgent", "tensorforce", _GENERAL)
+AdvantageActorCritic = _agent_class("AdvantageActorCritic", "a2c", _BY_TIMESTEPS)
+ActorCritic = _agent_class("ActorCritic", "ac", _BY_TIMESTEPS)
+DeterministicPolicyGradient = _agent_class("DeterministicPolicyGradient", "dpg", _WITH_REPLAY)
+DeepQNetwork = _agent_class("DeepQNetwork", "dqn", _WITH_REPLAY)
+DoubleDQN = _agent_class("DoubleDQN", "double_dqn", _WITH_REPLAY)
+DuelingDQN = _agent_class("DuelingDQN", "dueling_dqn", _WITH_REPLAY)
+ProximalPolicyOptimization = _agent_class("ProximalPolicyOptimization", "ppo", _BY_EPISODES)
+TrustRegionPolicyOptimization = _agent_class("TrustRegionPolicyOptimization", "trpo", _BY_EPISODES)
+VanillaPolicyGradient = _agent_class("VanillaPolicyGradient", "vpg", _BY_EPISODES)
 
 A2C = A2CAgent = AdvantageActorCritic
 AC = ACAgent = ActorCritic
@@ -91,7 +62,7 @@ REINFORCE = VPG = VPGAgent = VanillaPolicyGradient
 Tensorforce = TensorforceAgent
 TRPO = TRPOAgent = TrustRegionPolicyOptimization
 
-agents: dict[str, type[Agent]] = {kind._key: kind for kind in _OfOneKind.__subclasses__()}
+agents: dict[str, type[Agent]] = {kind._key: kind for kind in _KeyedAgent.__subclasses__()}
 alias(__name__, "agent", "recorder", *agents)
 agents |= {"ddpg": DDPG, "ddqn": DDQN, "default": Tensorforce, "recorder": Recorder}
 agents |= {"reinforce": REINFORCE}

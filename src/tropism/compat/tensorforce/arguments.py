@@ -1,4 +1,4 @@
-"""Reads specifications so that no argument can go unnoticed."""
+"""Reads Tensorforce's specifications, so that every argument is used, warned of or refused."""
 
 import itertools
 import json
@@ -16,8 +16,8 @@ from tropism.utils.limits import NESTING
 _REQUIRED: Any = object()
 
 
-def approximated(argument: str, how: str) -> None:
-    """The warning points at the user's own line."""
+def warn_inexact(argument: str, how: str) -> None:
+    """Warn, at the user's own line, that an argument is only approximated."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
     ours = itertools.takewhile(lambda file: Path(file).parent == Path(__file__).parent, files)
     level = len(list(ours)) + 1
@@ -29,7 +29,7 @@ def refusal(what: str, instead: str) -> TropismError:
 
 
 def from_file(value: Any) -> Any:
-    """What a JSON file holds, if the value names one, and otherwise the value."""
+    """Return the contents of the JSON file that the value names, or else the value itself."""
     if not (isinstance(value, os.PathLike) or (isinstance(value, str) and value.endswith(".json"))):
         return value
     try:
@@ -38,46 +38,48 @@ def from_file(value: Any) -> Any:
         raise TropismError(f"Cannot read {value}: {error}") from None
 
 
-def specified(value: Any, key: str, more: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The kind and the arguments, from a JSON file, a dict, or a kind by itself.
+def read_spec(value: Any, key: str, overrides: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Return the kind and the arguments, from a JSON file, a dict, or a kind by itself.
 
-    The kind in a file or a dict may again be a file or a dict, whose arguments the outer overrides.
+    The kind in a file or a dict may itself be a file or a dict. Outer arguments take precedence.
     """
-    given = dict(more)
+    arguments = dict(overrides)
     for _ in range(NESTING):
         if not isinstance(value := from_file(value), Mapping):
-            return value, given
-        given = {**value, **given}
-        value = given.pop(key if key in given else "type", None)
+            return value, arguments
+        arguments = {**value, **arguments}
+        value = arguments.pop(key if key in arguments else "type", None)
     raise TropismError(f"The files that specify the {key} name each other in a circle.")
 
 
 class Arguments:
-    """Each must be taken, or `finish` refuses it."""
+    """Keyword arguments that are consumed one by one. `finish` refuses any that remain."""
 
-    def __init__(self, owner: str, given: Mapping[str, Any]) -> None:
-        if not isinstance(given, Mapping):
-            raise TropismError(f"{owner} must be a dict, got {given!r}.")
-        self._owner, self._left, self._known = owner, dict(given), list[str]()
+    def __init__(self, owner: str, arguments: Mapping[str, Any]) -> None:
+        if not isinstance(arguments, Mapping):
+            raise TropismError(f"{owner} must be a dict, got {arguments!r}.")
+        self._owner, self._unused, self._known = owner, dict(arguments), list[str]()
 
     def __contains__(self, name: str) -> bool:
-        return self._left.get(name) is not None
+        return self._unused.get(name) is not None
 
     def take(self, name: str, default: Any = _REQUIRED) -> Any:
         self._known.append(name)
-        if (value := self._left.pop(name, default)) is _REQUIRED:
+        if (value := self._unused.pop(name, default)) is _REQUIRED:
             raise TropismError(f"{self._owner} needs the argument {name}.")
         return value
 
-    def approximate(self, name: str, how: str, usual: Any = None) -> None:
-        if self.take(name, usual) not in (usual, None):
-            approximated(name, how)
+    def approximate(self, name: str, how: str, default: Any = None) -> None:
+        """Consume an argument, and warn unless it is None or the default."""
+        if self.take(name, default) not in (default, None):
+            warn_inexact(name, how)
 
-    def refuse(self, name: str, instead: str, usual: Any = None) -> None:
-        if (value := self.take(name, usual)) not in (usual, None):
+    def refuse(self, name: str, instead: str, default: Any = None) -> None:
+        """Consume an argument, and raise unless it is None or the default."""
+        if (value := self.take(name, default)) not in (default, None):
             raise refusal(f"{name}={value!r}", instead)
 
     def finish(self) -> None:
-        for name in self._left:
+        for name in self._unused:
             hint = suggest(name, self._known)
             raise TropismError(f"{self._owner} has no argument {name!r}. {hint}")

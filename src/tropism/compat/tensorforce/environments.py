@@ -1,17 +1,21 @@
-"""The names of `tensorforce.environments`. Those that are not translated refuse to be made."""
+"""The names of `tensorforce.environments`. Unsupported adapters raise when they are created."""
 
 from typing import Any
 
 from tropism.compat.tensorforce.arguments import refusal
-from tropism.compat.tensorforce.environment import ADAPTERS, SOCKETS, Environment
-from tropism.compat.tensorforce.envs.cartpole import CartPole
-from tropism.compat.tensorforce.envs.gym_bridge import FromGymnasium
-from tropism.compat.tensorforce.envs.remote import InAProcess
+from tropism.compat.tensorforce.environment import (
+    ADAPTERS,
+    SOCKETS,
+    CartPole,
+    Environment,
+    FromGymnasium,
+    RemoteEnvironment,
+)
 from tropism.compat.tensorforce.submodules import alias
 
 
 class OpenAIGym(FromGymnasium):
-    """It keeps its own time limit, so it needs no `Environment.create`."""
+    """A Gymnasium environment that enforces its time limit without `Environment.create`."""
 
     def reset(self, num_parallel: int | None = None) -> Any:
         self.timestep = 0
@@ -25,28 +29,25 @@ class OpenAIGym(FromGymnasium):
         return states, terminal, reward
 
 
-class MultiprocessingEnvironment(InAProcess):
+class MultiprocessingEnvironment(RemoteEnvironment):
     def __init__(self, environment: Any, blocking: bool = False, **kwargs: Any) -> None:
         super().__init__(environment, **kwargs)
 
 
-RemoteEnvironment = InAProcess
-
-
-def _refused(name: str, instead: str = ADAPTERS) -> type[Environment]:
+def _unsupported(name: str, instead: str = ADAPTERS) -> type[Environment]:
     def refuse(self: Environment, *args: Any, **kwargs: Any) -> None:
         raise refusal(name, instead)
 
     return type(name, (Environment,), {"__init__": refuse, "__module__": __name__})
 
 
-ArcadeLearningEnvironment = _refused("ArcadeLearningEnvironment")
-CARLAEnvironment = _refused("CARLAEnvironment")
-OpenAIRetro = _refused("OpenAIRetro")
-OpenSim = _refused("OpenSim")
-PyGameLearningEnvironment = _refused("PyGameLearningEnvironment")
-SocketEnvironment = _refused("SocketEnvironment", SOCKETS)
-ViZDoom = _refused("ViZDoom")
+ArcadeLearningEnvironment = _unsupported("ArcadeLearningEnvironment")
+CARLAEnvironment = _unsupported("CARLAEnvironment")
+OpenAIRetro = _unsupported("OpenAIRetro")
+OpenSim = _unsupported("OpenSim")
+PyGameLearningEnvironment = _unsupported("PyGameLearningEnvironment")
+SocketEnvironment = _unsupported("SocketEnvironment", SOCKETS)
+ViZDoom = _unsupported("ViZDoom")
 
 environments: dict[str, type[Environment]] = {
     **dict.fromkeys(["default", "gym", "openai_gym"], OpenAIGym),

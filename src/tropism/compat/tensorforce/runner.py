@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tropism.compat.tensorforce.agent import Agent
-from tropism.compat.tensorforce.arguments import refusal
-from tropism.compat.tensorforce.environment import SOCKETS, Environment
+from tropism.compat.tensorforce.agent import Agent, act_step, interface_of, observe_step
+from tropism.compat.tensorforce.environment import Environment, refuse_sockets
 from tropism.compat.tensorforce.specs import Flat
 from tropism.utils.errors import TropismError
 from tropism.utils.parsing import read_count
@@ -22,26 +21,26 @@ _STATISTICS = ("returns", "timesteps", "seconds", "agent_seconds", "env_seconds"
 
 
 @dataclasses.dataclass
-class _Lane:
+class _Episode:
     """An episode in progress."""
 
-    number: int
+    env_index: int
     states: Flat
     internals: Any
-    """None while training."""
-    began: float = dataclasses.field(default_factory=time.perf_counter)
-    earned: float = 0.0
+    """The agent's internals in an evaluation episode, and None in a training episode."""
+    start: float = dataclasses.field(default_factory=time.perf_counter)
+    episode_return: float = 0.0
     timesteps: int = 0
     agent_seconds: float = 0.0
     env_seconds: float = 0.0
 
 
 class Runner:
-    """Plays an agent in environments, which step side by side.
+    """Runs an agent in one or more environments, which step together.
 
     After or during `run`, `episode_returns`, `episode_timesteps`, `episode_seconds`,
-    `episode_agent_seconds` and `episode_env_seconds` list its episodes, and the same with
-    `evaluation_` those that were evaluations. `timesteps`, `episodes` and `updates` count within
+    `episode_agent_seconds` and `episode_env_seconds` list its episodes. The same names with
+    `evaluation_` list its evaluation episodes. `timesteps`, `episodes` and `updates` count within
     the run, and `episode_return` and `episode_timestep` within each environment's latest episode.
     """
 
@@ -61,8 +60,7 @@ class Runner:
         host: Any = None,
         port: Any = None,
     ) -> None:
-        if remote not in (None, "multiprocessing") or host is not None or port is not None:
-            raise refusal("environments behind sockets", SOCKETS)
+        refuse_sockets(remote, host, port)
         if (environment is None) == (environments is None):
             raise TropismError("Runner needs either environment or environments.")
         count = 1 if num_parallel is None else read_count("num_parallel", num_parallel)
@@ -72,37 +70,42 @@ class Runner:
                 "num_parallel must match environments; evaluation needs two or more."
             )
         with contextlib.ExitStack() as stack:
-            self._each: Callable[..., Iterable[Any]] = map
+            self._map: Callable[..., Iterable[Any]] = map
             if remote is not None:
-                self._each = stack.enter_context(ThreadPoolExecutor(len(sources))).map
+                self._map = stack.enter_context(ThreadPoolExecutor(len(sources))).map
 
-            def made(source: Any) -> Environment:
-                found = Environment.create(source, max_episode_timesteps, remote=remote)
+            def create(source: Any) -> Environment:
+                env = Environment.create(source, max_episode_timesteps, remote=remote)
                 if remote or not isinstance(source, Environment):
-                    stack.callback(found.close)
-                return found
+                    stack.callback(env.close)
+                return env
 
-            first = made(sources[0])
+            first = create(sources[0])
             repeated = environments is None and count > 1
-            self._vector = repeated and not evaluation and first.is_vectorizable()
-            self._joint = self._vector or first.num_actors() > 1
-            if repeated and isinstance(environment, Environment) and not (self._vector or remote):
+            self._vectorized = repeated and not evaluation and first.is_vectorizable()
+            # If batched, the first environment steps all instances or actors in one call.
+            self._batched = self._vectorized or first.num_actors() > 1
+            if (
+                repeated
+                and isinstance(environment, Environment)
+                and not (self._vectorized or remote)
+            ):
                 raise TropismError("num_parallel needs a class or a specification, not an object.")
-            self.environments = [first, *self._each(made, [] if self._joint else sources[1:])]
+            self.environments = [first, *self._map(create, [] if self._batched else sources[1:])]
             self._size, self.evaluation = max(len(sources), first.num_actors()), evaluation
-            self.agent = self._agent(agent, self._size - evaluation)
+            self.agent = self._make_agent(agent, self._size - evaluation)
             if self.agent is not agent:
                 stack.callback(self.agent.close)
             self._stack = stack.pop_all()
 
-    def _agent(self, given: Any, lanes: int) -> Agent:
-        options: dict[str, Any] = {"parallel_interactions": lanes} if lanes > 1 else {}
-        if isinstance(given, Mapping) and "directory" in given:
-            return Agent.load(**{**options, **given}, environment=self.environments[0])
-        made = isinstance(given, Agent)
-        agent = given if made else Agent.create(given, self.environments[0], **options)
-        if agent.parallel_interactions < lanes:
-            raise TropismError(f"The agent needs parallel_interactions={lanes} or more.")
+    def _make_agent(self, spec: Any, envs: int) -> Agent:
+        options: dict[str, Any] = {"parallel_interactions": envs} if envs > 1 else {}
+        first = self.environments[0]
+        if isinstance(spec, Mapping) and "directory" in spec:
+            return Agent.load(**{**options, **spec}, environment=first)
+        agent = spec if isinstance(spec, Agent) else Agent.create(spec, first, **options)
+        if agent.parallel_interactions < envs:
+            raise TropismError(f"The agent needs parallel_interactions={envs} or more.")
         return agent
 
     def close(self) -> None:
@@ -127,9 +130,9 @@ class Runner:
         save_best_agent: Any = None,
         evaluation_callback: Callable[["Runner"], float | None] | None = None,
     ) -> None:
-        """Until a limit is reached, or a `callback(runner, parallel)` returns False.
+        """Run until a limit is reached, or a `callback(runner, parallel)` returns False.
 
-        All `num_episodes` are played out. `num_timesteps` ends episodes as a time limit does.
+        All `num_episodes` run to their end. `num_timesteps` truncates the episodes in progress.
         """
         from rich.console import Console
         from rich.progress import Progress
@@ -138,143 +141,141 @@ class Runner:
             raise TropismError("evaluation=True needs one environment, and makes no updates.")
         if save_best_agent is not None and not (evaluation or self.evaluation):
             raise TropismError("save_best_agent needs evaluation=True, here or for the Runner.")
-        given = {"episodes": num_episodes, "timesteps": num_timesteps, "updates": num_updates}
-        limits = {k: read_count(f"num_{k}", x) for k, x in given.items() if x is not None}
-        self.num_episodes, self.num_timesteps, self.num_updates = (
-            limits.get(unit, math.inf) for unit in given
-        )
+        units = {"episodes": num_episodes, "timesteps": num_timesteps, "updates": num_updates}
+        limits = {k: read_count(f"num_{k}", x) for k, x in units.items() if x is not None}
+        self.num_episodes = limits.get("episodes", math.inf)
+        self.num_timesteps = limits.get("timesteps", math.inf)
+        self.num_updates = limits.get("updates", math.inf)
         self._start(evaluation, save_best_agent, evaluation_callback, mean_horizon)
         callbacks = [] if callback is None else [callback] if callable(callback) else callback
         every = callback_episode_frequency or (math.inf if callback_timestep_frequency else 1)
         console = Console(stderr=True)
-        shown = use_tqdm and console.is_terminal
-        with Progress(console=console, redirect_stdout=False, disable=not shown) as bar:
+        show_bar = use_tqdm and console.is_terminal
+        with Progress(console=console, redirect_stdout=False, disable=not show_bar) as bar:
             unit = next(iter(limits), "episodes")
             task = bar.add_task(unit, total=limits.get(unit))
             try:
-                for lane, ended in self._steps(sync_episodes):
+                for episode, ended in self._steps(sync_episodes):
                     due = ended and self.episodes % every == 0
-                    due |= lane.timesteps % (callback_timestep_frequency or math.inf) == 0
-                    answers = [call(self, lane.number) for call in callbacks if due]
+                    due |= episode.timesteps % (callback_timestep_frequency or math.inf) == 0
+                    results = [call(self, episode.env_index) for call in callbacks if due]
                     if ended:
-                        text = (
-                            f"return {statistics.fmean(self.episode_returns[-mean_horizon:]):.5g}"
-                        )
+                        mean = statistics.fmean(self.episode_returns[-mean_horizon:])
+                        text = f"return {mean:.5g}"
                         bar.update(task, completed=getattr(self, unit), description=text)
-                    refused = any(x is False or x is np.False_ for x in answers)
-                    if refused or self.updates >= self.num_updates:
+                    stopped = any(x is False or x is np.False_ for x in results)
+                    if stopped or self.updates >= self.num_updates:
                         break
             finally:
                 self.agent.reset()
 
-    def _start(self, evaluation: bool, best: Any, judge: Any, horizon: int) -> None:
+    def _start(self, evaluation: bool, best_folder: Any, score_fn: Any, horizon: int) -> None:
         self.agent.reset()
         self.timesteps = self.episodes = self.updates = 0
         self.episode_return, self.episode_timestep = [0.0] * self._size, [0] * self._size
         for name in _STATISTICS:
-            setattr(self, f"episode_{name}", own := list[float]())
-            setattr(self, f"evaluation_{name}", [] if self.evaluation else own)
-        self.episode_rewards, self.evaluation_rewards = (
-            self.episode_returns,
-            self.evaluation_returns,
-        )
-        self._evaluated = self._size - 1 if evaluation or self.evaluation else None
-        self._best, self._judge, self._horizon = best, judge, horizon
+            setattr(self, f"episode_{name}", values := list[float]())
+            setattr(self, f"evaluation_{name}", [] if self.evaluation else values)
+        self.episode_rewards = self.episode_returns
+        self.evaluation_rewards = self.evaluation_returns
+        self._eval_index = self._size - 1 if evaluation or self.evaluation else None
+        self._best_folder, self._score_fn, self._horizon = best_folder, score_fn, horizon
         self.best_evaluation_score: float | None = None
 
-    def _steps(self, sync_episodes: bool) -> Iterator[tuple[_Lane, bool]]:
-        """Each step that counts towards the limits, and whether it ended its episode."""
-        lanes, updates = dict[int, _Lane](), self.agent.updates
-        aside = {self._evaluated} if self.evaluation else set()
+    def _steps(self, sync_episodes: bool) -> Iterator[tuple[_Episode, bool]]:
+        """Yield the episode of each step that counts towards the limits, and whether it ended."""
+        active, updates_before = dict[int, _Episode](), self.agent.updates
+        uncounted = {self._eval_index} if self.evaluation else set()
         while self.timesteps < self.num_timesteps and (
-            self.episodes < self.num_episodes or lanes.keys() - aside
+            self.episodes < self.num_episodes or active.keys() - uncounted
         ):
-            if not lanes or not (sync_episodes or self._joint):
-                free = [n for n in range(self._size) if n not in lanes]
-                room = self.num_episodes - self.episodes - len(lanes.keys() - aside)
-                lanes |= self._begun([n for i, n in enumerate(free) if i < room or n in aside])
-            acting = list(lanes.values())
-            last = self.timesteps + len(lanes.keys() - aside) >= self.num_timesteps
-            actions, began = list(map(self._act, acting)), time.perf_counter()
-            results = self._executed(acting, actions)
-            waited = time.perf_counter() - began
-            for lane, (states, terminal, reward) in zip(acting, results, strict=True):
-                counts = lane.number not in aside
-                terminal = terminal or 2 * (last and counts)
-                lane.env_seconds += waited
-                self._observe(lane, states, terminal, reward)
+            if not active or not (sync_episodes or self._batched):
+                idle = [n for n in range(self._size) if n not in active]
+                left = self.num_episodes - self.episodes - len(active.keys() - uncounted)
+                active |= self._reset([n for i, n in enumerate(idle) if i < left or n in uncounted])
+            episodes = list(active.values())
+            last = self.timesteps + len(active.keys() - uncounted) >= self.num_timesteps
+            actions, start = list(map(self._act, episodes)), time.perf_counter()
+            results = self._execute(episodes, actions)
+            env_seconds = time.perf_counter() - start
+            for episode, (states, terminal, reward) in zip(episodes, results, strict=True):
+                counted = episode.env_index not in uncounted
+                terminal = terminal or 2 * (last and counted)
+                episode.env_seconds += env_seconds
+                self._observe(episode, states, terminal, reward)
                 if terminal:
-                    self._end(lanes.pop(lane.number))
-                if counts:
+                    self._end_episode(active.pop(episode.env_index))
+                if counted:
                     self.timesteps += 1
                     self.episodes += bool(terminal)
-                    self.updates = self.agent.updates - updates
-                    yield lane, bool(terminal)
+                    self.updates = self.agent.updates - updates_before
+                    yield episode, bool(terminal)
 
-    def _begun(self, numbers: list[int]) -> dict[int, _Lane]:
-        spec = self.agent._interface.states
-        if self._joint:
-            indices, states = self.environments[0].reset(len(numbers) if self._vector else None)
-            numbers, rows = list(map(int, indices)), spec.rows(states) or []
+    def _reset(self, envs: list[int]) -> dict[int, _Episode]:
+        spec = interface_of(self.agent).states
+        if self._batched:
+            indices, states = self.environments[0].reset(len(envs) if self._vectorized else None)
+            envs, batch = list(map(int, indices)), spec.unstack(states) or []
         else:
-            rows = list(self._each(lambda n: spec.flat(self.environments[n].reset()), numbers))
+            batch = list(self._map(lambda n: spec.flatten(self.environments[n].reset()), envs))
         return {
-            n: _Lane(n, row, self.agent.initial_internals() if n == self._evaluated else None)
-            for n, row in zip(numbers, rows, strict=True)
+            n: _Episode(n, x, self.agent.initial_internals() if n == self._eval_index else None)
+            for n, x in zip(envs, batch, strict=True)
         }
 
-    def _observe(self, lane: _Lane, states: Any, terminal: Any, reward: float) -> None:
-        began = time.perf_counter()
-        if lane.internals is None:
-            self.agent._observe(lane.number, reward, terminal, states if terminal else None)
-        lane.agent_seconds += time.perf_counter() - began
-        lane.states, lane.timesteps, lane.earned = states, lane.timesteps + 1, lane.earned + reward
-        self.episode_return[lane.number] = lane.earned
-        self.episode_timestep[lane.number] = lane.timesteps
+    def _observe(self, episode: _Episode, states: Any, terminal: Any, reward: float) -> None:
+        env, start = episode.env_index, time.perf_counter()
+        if episode.internals is None:
+            observe_step(self.agent, env, reward, terminal, states if terminal else None)
+        episode.agent_seconds += time.perf_counter() - start
+        episode.states = states
+        self.episode_return[env] = episode.episode_return = episode.episode_return + reward
+        self.episode_timestep[env] = episode.timesteps = episode.timesteps + 1
 
-    def _act(self, lane: _Lane) -> Any:
-        began = time.perf_counter()
-        if lane.internals is None:
-            action = self.agent._act(lane.number, lane.states)
+    def _act(self, episode: _Episode) -> Any:
+        states, start = episode.states, time.perf_counter()
+        if episode.internals is None:
+            action = act_step(self.agent, episode.env_index, states)
         else:
-            action, lane.internals = self.agent.act(lane.states, lane.internals, independent=True)
-        lane.agent_seconds += time.perf_counter() - began
+            action, episode.internals = self.agent.act(states, episode.internals, independent=True)
+        episode.agent_seconds += time.perf_counter() - start
         return action
 
-    def _executed(self, lanes: list[_Lane], actions: list[Any]) -> list[tuple[Any, Any, float]]:
-        interface = self.agent._interface
-        if self._joint:
-            indices, states, *rest = self.environments[0].execute(
-                interface.actions.stacked(actions)
-            )
-            rows = interface.states.rows(states) if len(indices) else []
-            going = dict(zip(map(int, indices), rows or [], strict=True))
-            return [
-                (going.get(x.number), t, float(r)) for x, t, r in zip(lanes, *rest, strict=True)
-            ]
+    def _execute(
+        self, episodes: list[_Episode], actions: list[Any]
+    ) -> list[tuple[Any, Any, float]]:
+        """Step the environments, and return the states, terminal and reward of each episode."""
+        interface = interface_of(self.agent)
+        if self._batched:
+            indices, states, *rest = self.environments[0].execute(interface.actions.stack(actions))
+            batch = interface.states.unstack(states) if len(indices) else []
+            ongoing = dict(zip(map(int, indices), batch or [], strict=True))
+            steps = zip(episodes, *rest, strict=True)
+            return [(ongoing.get(x.env_index), end, float(reward)) for x, end, reward in steps]
 
-        def execute(lane: _Lane, action: Any) -> tuple[Any, Any, float]:
-            states, terminal, reward = self.environments[lane.number].execute(action)
-            flat = None if states is None else interface.states.flat(states)
+        def execute(episode: _Episode, action: Any) -> tuple[Any, Any, float]:
+            states, terminal, reward = self.environments[episode.env_index].execute(action)
+            flat = None if states is None else interface.states.flatten(states)
             return flat and {k: np.array(x) for k, x in flat.items()}, terminal, float(reward)
 
-        return list(self._each(execute, lanes, actions))
+        return list(self._map(execute, episodes, actions))
 
-    def _end(self, lane: _Lane) -> None:
-        kind = "episode" if lane.internals is None else "evaluation"
-        if self._joint:
-            own = self.environments[0].episode_return(parallel=lane.number)
+    def _end_episode(self, episode: _Episode) -> None:
+        """Record an episode's statistics. After an evaluation, save the agent if it is the best."""
+        kind = "episode" if episode.internals is None else "evaluation"
+        if self._batched:
+            reported = self.environments[0].episode_return(parallel=episode.env_index)
         else:
-            own = self.environments[lane.number].episode_return()
-        seconds = time.perf_counter() - lane.began, lane.agent_seconds, lane.env_seconds
-        values = lane.earned if own is None else own, lane.timesteps, *seconds
-        for name, value in zip(_STATISTICS, values, strict=True):
+            reported = self.environments[episode.env_index].episode_return()
+        seconds = time.perf_counter() - episode.start, episode.agent_seconds, episode.env_seconds
+        values = episode.episode_return if reported is None else reported, episode.timesteps
+        for name, value in zip(_STATISTICS, (*values, *seconds), strict=True):
             getattr(self, f"{kind}_{name}").append(value)
-        if lane.internals is not None:
-            score = None if self._judge is None else self._judge(self)
+        if episode.internals is not None:
+            score = None if self._score_fn is None else self._score_fn(self)
             if score is None:
                 score = statistics.fmean(self.evaluation_returns[-self._horizon :])
             if self.best_evaluation_score is None or score > self.best_evaluation_score:
                 self.best_evaluation_score = score
-                if self._best is not None:
-                    self.agent.save(self._best, "best-model")
+                if self._best_folder is not None:
+                    self.agent.save(self._best_folder, "best-model")

@@ -4,7 +4,7 @@ import sys
 
 
 def alias(package: str, *names: str) -> None:
-    """Make each `package.name` a further name of that module, as `os` does for `os.path`."""
+    """Register each `package.name` as an alias of the module, as `os` registers `os.path`."""
     for name in names:
         setattr(sys.modules[package], name, sys.modules[package])
         sys.modules[f"{package}.{name}"] = sys.modules[package]

@@ -1,1 +1,1 @@
-"""Implementations of Tensorforce's `Environment`."""
+"""Mixins that implement environments. `environment.py` combines each with `Environment`."""

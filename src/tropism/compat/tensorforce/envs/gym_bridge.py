@@ -1,4 +1,4 @@
-"""Gymnasium's environments as Tensorforce's, and back."""
+"""Adapts Gymnasium's environments to Tensorforce's interface, and the reverse."""
 
 import importlib
 from collections.abc import Callable, Mapping, Sequence
@@ -10,29 +10,29 @@ from gymnasium import spaces
 from gymnasium.envs.registration import find_highest_version, parse_env_id
 
 from tropism.compat.tensorforce.arguments import refusal
-from tropism.compat.tensorforce.environment import Environment
 from tropism.compat.tensorforce.specs import Interface
 from tropism.utils.errors import TropismError
 
 
-class _Form(NamedTuple):
+class _Converter(NamedTuple):
+    """A space's Tensorforce specification, and functions that convert its values each way."""
+
     spec: dict[str, Any]
-    theirs: Callable[[Any], Any]
-    """From Gymnasium's value to Tensorforce's."""
-    ours: Callable[[Any], Any]
+    from_gym: Callable[[Any], Any]
+    to_gym: Callable[[Any], Any]
 
 
-def _form(space: spaces.Space[Any]) -> _Form:
+def _converter(space: spaces.Space[Any]) -> _Converter:
     if isinstance(space, spaces.Dict):
         return _nested(dict(space), list(space), lambda parts: dict(zip(space, parts, strict=True)))
     if isinstance(space, spaces.Tuple):
         return _nested({f"gymtpl{i}": x for i, x in enumerate(space)}, range(len(space)), tuple)
     start = getattr(space, "start", 0)
     if isinstance(space, spaces.MultiDiscrete) and len(set(space.nvec.flat)) > 1:
-        places = list(np.ndindex(space.shape))
-        parts = [spaces.Discrete(int(space.nvec[i]), start=int(space.start[i])) for i in places]
+        indices = list(np.ndindex(space.shape))
+        parts = [spaces.Discrete(int(space.nvec[i]), start=int(space.start[i])) for i in indices]
         named = {f"gymmdc{i}": part for i, part in enumerate(parts)}
-        return _nested(named, places, lambda values: np.reshape(values, space.shape))
+        return _nested(named, indices, lambda values: np.reshape(values, space.shape))
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         count = space.n if isinstance(space, spaces.Discrete) else space.nvec.flat[0]
         spec: dict[str, Any] = {"type": "int", "num_values": int(count)}
@@ -42,24 +42,25 @@ def _form(space: spaces.Space[Any]) -> _Form:
         spec = {"type": "float", "min_value": space.low, "max_value": space.high}
     else:
         raise refusal(f"the space {space}", "Use Box, Discrete, MultiBinary, Dict or Tuple")
-    return _Form(
+    return _Converter(
         {**spec, "shape": space.shape},
         lambda x: np.asarray(x) - start,
         lambda x: np.asarray(x + start, space.dtype)[()],
     )
 
 
-def _nested(named: Mapping[str, Any], keys: Sequence[Any], join: Callable[[Any], Any]) -> _Form:
-    forms = {name: _form(space) for name, space in named.items()}
-    return _Form(
-        {name: form.spec for name, form in forms.items()},
-        lambda x: {n: f.theirs(x[k]) for (n, f), k in zip(forms.items(), keys, strict=True)},
-        lambda x: join([form.ours(x[name]) for name, form in forms.items()]),
+def _nested(named: Mapping[str, Any], keys: Sequence[Any], join: Callable[..., Any]) -> _Converter:
+    """Combine the converters of subspaces. `keys` index a Gymnasium value; `join` builds one."""
+    parts = {name: _converter(space) for name, space in named.items()}
+    return _Converter(
+        {name: part.spec for name, part in parts.items()},
+        lambda x: {n: p.from_gym(x[k]) for (n, p), k in zip(parts.items(), keys, strict=True)},
+        lambda x: join([part.to_gym(x[name]) for name, part in parts.items()]),
     )
 
 
-class FromGymnasium(Environment):
-    """Tensorforce's `"gym"`. Its seed is drawn from NumPy's global generator, as theirs are."""
+class GymnasiumMixin:
+    """Tensorforce's `"gym"` adapter. As there, the seed comes from NumPy's global generator."""
 
     def __init__(
         self,
@@ -77,19 +78,20 @@ class FromGymnasium(Environment):
         kwargs |= {"render_mode": "human"} if visualize else {}
         for module in [import_modules] if isinstance(import_modules, str) else import_modules or ():
             importlib.import_module(module)
-        self._longest, self._bonus, self._seeded = None, terminal_reward, False
+        self._time_limit, self._terminal_reward, self._seeded = None, terminal_reward, False
         if isinstance(level, str):
-            level, self._longest = _make(level, kwargs)
+            level, self._time_limit = _make(level, kwargs)
         elif isinstance(level, type):
             level = level(**kwargs)
         elif kwargs:
-            raise TropismError(f"The environment is made already, and cannot take {list(kwargs)}.")
+            raise TropismError(f"The environment already exists, and cannot take {list(kwargs)}.")
         elif level.spec is not None:
-            self._longest = level.spec.max_episode_steps
+            self._time_limit = level.spec.max_episode_steps
         if min_value is not None or max_value is not None:
-            level = _clipped(level, min_value, max_value)
+            level = _clip_observations(level, min_value, max_value)
         self.environment = level
-        self._states, self._actions = _form(level.observation_space), _form(level.action_space)
+        self._states = _converter(level.observation_space)
+        self._actions = _converter(level.action_space)
 
     def states(self) -> Any:
         return self._states.spec
@@ -98,7 +100,7 @@ class FromGymnasium(Environment):
         return self._actions.spec
 
     def max_episode_timesteps(self) -> int | None:
-        return self._longest
+        return self._time_limit
 
     def close(self) -> None:
         self.environment.close()
@@ -106,15 +108,17 @@ class FromGymnasium(Environment):
     def reset(self, num_parallel: int | None = None) -> Any:
         seed = None if self._seeded else int(np.random.randint(2**31))  # noqa: NPY002
         self._seeded = True
-        return self._seen(*self.environment.reset(seed=seed))
+        return self._to_states(*self.environment.reset(seed=seed))
 
     def execute(self, actions: Any) -> Any:
-        observation, reward, ended, cut, info = self.environment.step(self._actions.ours(actions))
-        terminal = 1 if ended else 2 * bool(cut)
-        return self._seen(observation, info), terminal, float(reward) + self._bonus * bool(ended)
+        action = self._actions.to_gym(actions)
+        observation, reward, terminated, truncated, info = self.environment.step(action)
+        terminal = 1 if terminated else 2 * bool(truncated)
+        states = self._to_states(observation, info)
+        return states, terminal, float(reward) + self._terminal_reward * bool(terminated)
 
-    def _seen(self, observation: Any, info: Mapping[str, Any]) -> Any:
-        states = self._states.theirs(observation)
+    def _to_states(self, observation: Any, info: Mapping[str, Any]) -> Any:
+        states = self._states.from_gym(observation)
         if (mask := info.get("action_mask")) is None:
             return states
         masks = mask if isinstance(mask, Mapping) else {"action": mask}
@@ -123,19 +127,19 @@ class FromGymnasium(Environment):
 
 
 def _make(level: str, kwargs: dict[str, Any]) -> tuple[gymnasium.Env[Any, Any], int | None]:
-    """Without its time limit, which the caller may raise."""
+    """Create the environment, and return its time limit separately so that it can be raised."""
     try:
         namespace, name, version = parse_env_id(level)
         if version is None and (newest := find_highest_version(namespace, name)) is not None:
             level = f"{level}-v{newest}"
-        longest = kwargs.pop("max_episode_steps", gymnasium.spec(level).max_episode_steps)
-        return gymnasium.make(level, -1, disable_env_checker=True, **kwargs), longest
+        limit = kwargs.pop("max_episode_steps", gymnasium.spec(level).max_episode_steps)
+        return gymnasium.make(level, -1, disable_env_checker=True, **kwargs), limit
     except gymnasium.error.Error as error:
         raise TropismError(f"Gymnasium cannot make {level!r}: {error}") from None
 
 
-def _clipped(env: Any, low: float | None, high: float | None) -> gymnasium.Env[Any, Any]:
-    """The bounds hold where the space has none."""
+def _clip_observations(env: Any, low: float | None, high: float | None) -> gymnasium.Env[Any, Any]:
+    """Clip observations to `low` and `high`, where the space has no bounds of its own."""
     if not isinstance(box := env.observation_space, spaces.Box):
         raise refusal("min_value and max_value for this space", "Clip in a Gymnasium wrapper")
     lows = np.where(box.bounded_below, box.low, -np.inf if low is None else low).astype("f")
@@ -146,11 +150,11 @@ def _clipped(env: Any, low: float | None, high: float | None) -> gymnasium.Env[A
 
 
 class AsGymnasium(gymnasium.Env[Any, Any]):
-    """A seed cannot reach a Tensorforce environment, so its episodes do not repeat."""
+    """A Tensorforce environment with Gymnasium's interface. Seeds do not affect its episodes."""
 
-    def __init__(self, environment: Environment) -> None:
+    def __init__(self, environment: Any) -> None:
         if environment.num_actors() > 1:
-            raise TropismError("An environment with several actors is no Gymnasium environment.")
+            raise TropismError("An environment with several actors has no Gymnasium equivalent.")
         self.environment = environment
         self._interface = Interface(environment.states(), environment.actions())
         self.observation_space = self._interface.states.space
@@ -158,19 +162,19 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        return self._seen(self.environment.reset())
+        return self._observation_and_info(self.environment.reset())
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        states, terminal, reward = self.environment.execute(self._interface.actions.typed(action))
-        observation, info = self._seen(states)
+        states, terminal, reward = self.environment.execute(self._interface.actions.cast(action))
+        observation, info = self._observation_and_info(states)
         return observation, reward, terminal == 1, terminal == 2, info
 
-    def _seen(self, states: Any) -> tuple[Any, dict[str, Any]]:
+    def _observation_and_info(self, states: Any) -> tuple[Any, dict[str, Any]]:
         spec = self._interface.states
-        flat = spec.flat(states)
+        flat = spec.flatten(states)
         self._interface.observation(flat)
         fields = spec.fields.items()
-        observation = spec.tree({k: np.array(flat[k], x.space.dtype)[()] for k, x in fields})
+        observation = spec.unflatten({k: np.array(flat[k], x.space.dtype)[()] for k, x in fields})
         mask = self._interface.mask(flat)
         return observation, {} if mask is None else {"action_mask": mask}
 

@@ -1,21 +1,20 @@
-"""Tensorforce's networks, as the fields of a `Network`."""
+"""Translates Tensorforce's networks into the fields of a `Network`."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tropism.compat.tensorforce.arguments import (
     Arguments,
-    approximated,
     from_file,
+    read_spec,
     refusal,
-    specified,
+    warn_inexact,
 )
 
-_OWN = "Write it as an Equinox module, and pass that to tropism.Network as encoder or torso"
-_ENCODED = {
+_USE_EQUINOX = "Write it as an Equinox module, and pass that to tropism.Network as encoder or torso"
+_APPROXIMATED_LAYERS = {
     "embedding": "a discrete state is one-hot encoded, and goes to the first dense layer",
-    "conv1d": "the state is flattened",
-    "pool1d": "the state is flattened",
+    **dict.fromkeys(["conv1d", "pool1d"], "the state is flattened"),
     **dict.fromkeys(
         ["conv2d", "pool2d", "pooling"],
         "an image gets Tropism's convolutions, and any other state is flattened",
@@ -24,57 +23,60 @@ _ENCODED = {
 }
 
 
-class Shape(NamedTuple):
+class NetworkSpec(NamedTuple):
     fields: dict[str, Any]
     horizon: int | None = None
-    """How far back a memory learns."""
+    """The number of steps that a recurrent layer backpropagates through."""
     flattens: bool = False
-    """Whether its layers are listed, and none of them is a convolution."""
+    """Whether the network is a list of layers without a convolution."""
 
 
-def network(given: Any, *, several_states: bool) -> Shape:
-    if isinstance(given := from_file(given), list | tuple):
-        return _layered(given)
-    kind, more = specified(given, "type", {})
-    spec = Arguments("network", more)
+def translate_network(source: Any, *, several_states: bool) -> NetworkSpec:
+    if isinstance(source := from_file(source), list | tuple):
+        return _translate_layers(source)
+    kind, arguments = read_spec(source, "type", {})
+    spec = Arguments("network", arguments)
     if kind in ("layered", "custom") or (kind is None and "layers" in spec):
-        found = _layered(spec.take("layers"))
+        result = _translate_layers(spec.take("layers"))
     elif kind in ("auto", None):
         size, horizon = spec.take("size", 64), spec.take("rnn", False)
         horizon = False if horizon is None else horizon
         hidden, last = [size] * spec.take("depth", 2), spec.take("final_size", None) or size
-        hidden += [last] * spec.take("final_depth", 1) * several_states
-        memory = {} if horizon is False else {"recurrent": "lstm", "recurrent_size": hidden[-1]}
-        found = Shape({"hidden": hidden, **memory}, None if horizon is False else max(horizon, 1))
+        final_layers = [last] * spec.take("final_depth", 1)
+        fields: dict[str, Any] = {"hidden": hidden + final_layers if several_states else hidden}
+        if horizon is not False:
+            fields |= {"recurrent": "lstm", "recurrent_size": fields["hidden"][-1]}
+        result = NetworkSpec(fields, None if horizon is False else max(horizon, 1))
     else:
-        raise refusal(f"the network {kind!r}", _OWN)
+        raise refusal(f"the network {kind!r}", _USE_EQUINOX)
     spec.refuse("l2_regularization", "Give it to the agent", 0.0)
     spec.refuse("device", "Give it in config")
     spec.finish()
-    return found
+    return result
 
 
-def _layered(layers: Any) -> Shape:
+def _translate_layers(layers: Any) -> NetworkSpec:
     if layers and isinstance(layers[0], list | tuple):
-        approximated("network", "all states are joined, and go through its first and last branch")
-        layers = [x for x in (*layers[0], *layers[-1] * (len(layers) > 1)) if not _routes(x)]
+        warn_inexact("network", "all states are joined, and go through its first and last branch")
+        joined = [*layers[0], *layers[-1]] if len(layers) > 1 else layers[0]
+        layers = [layer for layer in joined if not _is_routing_layer(layer)]
     fields: dict[str, Any] = {"hidden": []}
-    activations, horizon, noted = list[Any](), None, set()
+    activations, horizon, warned = list[Any](), None, set()
     for layer in layers:
-        kind, given = specified(layer, "type", {})
+        kind, arguments = read_spec(layer, "type", {})
         if not isinstance(kind, str):
-            raise refusal(f"the layer {kind!r}", _OWN)
-        if kind in _ENCODED:
-            if kind not in noted:
-                approximated(f"The layer {kind}", _ENCODED[kind])
-            noted.add(kind)
+            raise refusal(f"the layer {kind!r}", _USE_EQUINOX)
+        if kind in _APPROXIMATED_LAYERS:
+            if kind not in warned:
+                warn_inexact(f"The layer {kind}", _APPROXIMATED_LAYERS[kind])
+            warned.add(kind)
             continue
-        spec = Arguments(f"The layer {kind}", given)
+        spec = Arguments(f"The layer {kind}", arguments)
         spec.take("name", None)
         if kind in ("dense", "linear"):
-            if horizon is not None and "order" not in noted:
-                approximated("network", "the memory comes after all the dense layers")
-                noted.add("order")
+            if horizon is not None and "order" not in warned:
+                warn_inexact("network", "the recurrent layer comes after all the dense layers")
+                warned.add("order")
             fields["hidden"].append(spec.take("size"))
             activations.append(spec.take("activation", "tanh") if kind == "dense" else "none")
             spec.approximate("initialization_scale", "Tropism's initialisation is used", 1.0)
@@ -84,22 +86,23 @@ def _layered(layers: Any) -> Shape:
         elif kind in ("lstm", "gru", "rnn") and horizon is None:
             fields["recurrent"] = spec.take("cell") if kind == "rnn" else kind
             fields["recurrent_size"], horizon = spec.take("size"), max(spec.take("horizon"), 1)
-            spec.approximate("activation", "the memory uses tanh", "tanh")
+            spec.approximate("activation", "the recurrent layer uses tanh", "tanh")
         elif kind not in ("dropout", "flatten"):
-            raise refusal(f"the layer {kind!r} there", _OWN)
+            raise refusal(f"the layer {kind!r} there", _USE_EQUINOX)
         if rate := spec.take("rate" if kind == "dropout" else "dropout", 0.0):
             fields["dropout"] = rate
         spec.approximate("bias", "every layer has a bias", True)
-        spec.refuse("vars_trainable", _OWN, True)
+        spec.refuse("vars_trainable", _USE_EQUINOX, True)
         spec.refuse("l2_regularization", "Give it to the agent", 0.0)
         spec.finish()
     if "dropout" in fields:
-        approximated("dropout", "it applies after each dense layer, while the critic learns")
+        warn_inexact("dropout", "it applies after each dense layer, while the critic learns")
     used = [name.replace("-", "_") for name in activations if name not in ("none", None)]
+    fields["activation"] = used[0] if used else "tanh"
     if len(set(used)) > 1 or len(used) < len(activations):
-        approximated("activation", f"every dense layer uses {(used or ['tanh'])[0]}")
-    return Shape({**fields, "activation": (used or ["tanh"])[0]}, horizon, "conv2d" not in noted)
+        warn_inexact("activation", f"every dense layer uses {fields['activation']}")
+    return NetworkSpec(fields, horizon, "conv2d" not in warned)
 
 
-def _routes(layer: Any) -> bool:
+def _is_routing_layer(layer: Any) -> bool:
     return isinstance(layer, Mapping) and layer.get("type") in ("register", "retrieve")

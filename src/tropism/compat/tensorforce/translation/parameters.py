@@ -1,78 +1,78 @@
-"""Tensorforce's decaying parameters, as schedules."""
+"""Translates Tensorforce's decaying parameters into schedules."""
 
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import tropism
-from tropism.compat.tensorforce.arguments import Arguments, approximated, refusal
+from tropism.compat.tensorforce.arguments import Arguments, refusal, warn_inexact
 
 _INSTEAD = "Use 'linear', 'exponential' or 'cosine'"
 
 
 class Units(NamedTuple):
-    """Timesteps in an episode and in an update, where they are known, and whether exactly."""
+    """The timesteps per episode and per update, if known, and whether the latter is exact."""
 
     episodes: int | None
     updates: int | None
     exact_updates: bool
 
 
-def parameter(name: str, given: Any, units: Units, scale: float = 1.0) -> Any:
-    if not isinstance(given, Mapping):
-        return given * scale if isinstance(given, int | float) else given
-    spec = Arguments(name, given)
+def translate_parameter(name: str, value: Any, units: Units, scale: float = 1.0) -> Any:
+    if not isinstance(value, Mapping):
+        return value * scale if isinstance(value, int | float) else value
+    spec = Arguments(name, value)
     kind = spec.take("type")
     if kind == "constant":
-        found = spec.take("value") * scale
+        value = spec.take("value") * scale
         spec.finish()
-        return found
+        return value
     kind = spec.take("decay") if kind == "decaying" else kind
-    shape: Any = tropism.Linear
+    schedule: Any = tropism.Linear
     if kind == "piecewise_constant":
         values, count = spec.take("values"), spec.take("boundaries")[-1]
         start, end = values[0], values[-1]
-        approximated(name, "it goes from its first value to its last in a straight line")
+        warn_inexact(name, "it goes from its first value to its last in a straight line")
     else:
         count = spec.take("decay_steps", None) or spec.take("num_steps")
-        shape, start, end = _decay(name, kind, spec)
+        schedule, start, end = _read_decay(name, kind, spec)
     scale *= spec.take("scale", 1.0)
     if spec.take("increasing", False):
         if kind == "exponential":
             raise refusal(f"an increasing exponential {name}", "Use a 'linear' one")
         start, end = 1 - start, 1 - end
     spec.refuse("inverse", _INSTEAD, False)
-    steps = count * _timesteps(name, spec.take("unit"), units)
+    steps = count * _timesteps_per_unit(name, spec.take("unit"), units)
     spec.finish()
-    return shape(start * scale, end * scale, steps)
+    return schedule(start * scale, end * scale, steps)
 
 
-def _decay(name: str, kind: str, spec: Arguments) -> tuple[Any, float, float]:
+def _read_decay(name: str, kind: str, spec: Arguments) -> tuple[Any, float, float]:
     start = spec.take("initial_value")
     if kind in ("linear", "polynomial"):
         spec.refuse("cycle", _INSTEAD, False)
         if spec.take("power", 1) != 1:
-            approximated(name, "it decays in a straight line")
+            warn_inexact(name, "it decays in a straight line")
         return tropism.Linear, start, spec.take("final_value")
     if kind == "cosine":
         return tropism.Cosine, start, start * spec.take("alpha", 0.0)
     if kind == "exponential":
         spec.approximate("staircase", f"{name} decays smoothly", False)
-        return _unending, start, start * spec.take("decay_rate")
+        return _long_exponential, start, start * spec.take("decay_rate")
     raise refusal(f"a {name} of type {kind!r}", _INSTEAD)
 
 
-def _unending(start: float, end: float, steps: float) -> Any:
-    """Tensorforce's exponential decay goes on, so this holds its value only a millionth down."""
+def _long_exponential(start: float, end: float, steps: float) -> Any:
+    """Return an exponential schedule down to a millionth of `start`. Tensorforce's never stops."""
     periods = max(math.log(1e-6) / math.log(end / start), 1) if 0 < end < start else 1
     return tropism.Exponential(start, start * (end / start) ** periods, steps * periods)
 
 
-def _timesteps(name: str, unit: str, units: Units) -> int:
+def _timesteps_per_unit(name: str, unit: str, units: Units) -> int:
     if unit == "timesteps":
         return 1
     if (count := units._asdict().get(unit)) is None:
         raise refusal(f"a {name} that decays by {unit!r} here", "Give unit='timesteps'")
     if not (unit == "updates" and units.exact_updates):
-        approximated(name, f"it decays by timesteps, with {count} to each of the {unit}")
+        warn_inexact(name, f"it decays by timesteps, with {count} to each of the {unit}")
     return count
