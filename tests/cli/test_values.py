@@ -9,9 +9,9 @@ import gymnasium
 import pytest
 
 from tropism import DQN, PPO, Cosine, Linear, Network, SoftTree, TropismError, TropismWarning
-from tropism.cli.config_files import apply_assignments, read_file, settings_and_plan
+from tropism.cli.config_files import apply_assignments, read_file, read_settings
 from tropism.cli.env_arguments import read_env_args
-from tropism.core.settings import flattened
+from tropism.core.settings import flatten_settings
 from tropism.utils.literals import read_value
 
 PLANT = f"{__name__}:Plant"
@@ -148,7 +148,7 @@ def test_a_schedule_as_python_writes_it(text):
 def test_printed_settings_are_read_back(network):
     settings = DQN(learning_rate=Cosine(0.00123456789, 0, 10**6), network=network)
     printed = [
-        [f"{name}={text}" for name, text in flattened(settings.to_json())],
+        [f"{name}={text}" for name, text in flatten_settings(settings.to_json())],
         [f"{name} = {json.dumps(value)}" for name, value in settings.to_json().items()],
         [f"{name}={getattr(settings, name)!r}" for name in settings.to_json()],
     ]
@@ -174,7 +174,7 @@ def test_codes_for_missing_readings_in_every_form(tmp_path):
         (None, [f"network={expected.network!r}"]),
     ]
     for config, changes in forms:
-        assert settings_and_plan(config, changes, {})[0] == expected
+        assert read_settings(config, changes, {})[0] == expected
 
 
 @pytest.mark.parametrize("name", ["steps", "rollout_steps"])
@@ -183,8 +183,8 @@ def test_a_point_that_may_separate_thousands_is_refused_in_a_whole_number(name, 
     (tmp_path / "a.json").write_text(f'{{"{name}": 100.000}}')
     for config, changes in [("a.toml", []), ("a.json", []), (None, [f"{name}=100.000"])]:
         with pytest.raises(TropismError, match="separate thousands"):
-            settings_and_plan(config and tmp_path / config, changes, {"steps": None})
-    assert settings_and_plan(None, ["max_grad_norm=10.000"], {})[0].max_grad_norm == 10
+            read_settings(config and tmp_path / config, changes, {"steps": None})
+    assert read_settings(None, ["max_grad_norm=10.000"], {})[0].max_grad_norm == 10
 
 
 @pytest.mark.parametrize(

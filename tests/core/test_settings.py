@@ -11,7 +11,7 @@ import pytest
 from tropism import DQN, PPO, Cosine, Exponential, Linear, Network, SoftTree, TropismError
 from tropism.algorithms import CATALOG
 from tropism.core import schedules
-from tropism.core.settings import Settings, custom_fields, flattened
+from tropism.core.settings import Settings, custom_fields, flatten_settings
 from tropism.utils.parsing import read_count
 
 
@@ -108,7 +108,7 @@ def test_saved_values_fill_only_the_fields_that_were_left_out():
     saved = PPO(network=Network(8, dropout=0.5, torso=len)).network.to_json()
     given = DQN(network=Network(dropout=0.1, torso=abs)).replace(discount=0.5)
     expected = Network(8, "tanh", layer_norm=False, dropout=0.1, torso=abs)
-    assert given.completed("network", saved) == DQN(discount=0.5, network=expected)
+    assert given.with_saved("network", saved) == DQN(discount=0.5, network=expected)
 
 
 def test_a_mapping_is_taken_for_neither_code_nor_a_schedule():
@@ -118,7 +118,7 @@ def test_a_mapping_is_taken_for_neither_code_nor_a_schedule():
     data = Codes(codes={"custom": math.nan, "schedule": -1}).to_json()
     assert data == {"codes": {"custom": "nan", "schedule": -1}}
     assert custom_fields(data) == []
-    assert dict(flattened(data)) == {"codes.custom": "nan", "codes.schedule": "-1"}
+    assert dict(flatten_settings(data)) == {"codes.custom": "nan", "codes.schedule": "-1"}
     assert custom_fields(PPO(network=Network(torso=len)).to_json()) == ["network.torso"]
 
 

@@ -27,11 +27,11 @@ def saved(env, **kwargs):
 def test_plain_arguments_come_back_as_they_were():
     given = {"limits": (0, (1, 2)), "sizes": [1], "file": Path("a/b.csv"), "map": {1: {"$x": 2}}}
     given |= {"tags": {"a"}, "raw": b"\xff", "z": 1j, "top": float("inf"), "max_tokens": 5}
-    assert env_spec.arguments(saved("Plant-v0", **given)) == given
+    assert env_spec.restore_arguments(saved("Plant-v0", **given)) == given
     about = saved("Plant-v0", price=np.float32(0.5), gains=np.float32([[1, 2]]))
     assert about["env_kwargs"]["price"] == 0.5
     np.testing.assert_array_equal(
-        env_spec.arguments(about)["gains"], np.float32([[1, 2]]), strict=True
+        env_spec.restore_arguments(about)["gains"], np.float32([[1, 2]]), strict=True
     )
 
 
@@ -39,12 +39,12 @@ def test_what_was_left_out_is_asked_for_and_the_rest_is_kept():
     given = {"db": {"host": "h", "password": "hunter2"}, "url": "mqtt://anna:hunter2@broker"}
     given |= {"headers": [("X-Api-Key", "hunter2")], "model": Plant(api_key="hunter2"), "price": 2}
     about = saved("Plant-v0", **given)
-    assert "hunter2" not in json.dumps(about) + env_spec.shown(about)
-    assert "url=mqtt://anna:***@broker" in env_spec.shown(about)
+    assert "hunter2" not in json.dumps(about) + env_spec.format_env(about)
+    assert "url=mqtt://anna:***@broker" in env_spec.format_env(about)
     with pytest.raises(TropismError, match=r"(?s)withheld: db.password, url, headers.*model"):
-        env_spec.arguments(about)
+        env_spec.restore_arguments(about)
     again = {name: given[name] for name in ("url", "headers", "model")}
-    assert env_spec.arguments(about, {**again, "db": {"password": "hunter2"}}) == given
+    assert env_spec.restore_arguments(about, {**again, "db": {"password": "hunter2"}}) == given
 
 
 def closing_over(price, api_key):
@@ -73,15 +73,15 @@ def local_class(price, api_key):
     ],
 )
 def test_environments_differ_by_their_values_and_not_by_their_credentials(describe):
-    assert env_spec.same(describe(1, "old"), describe(1, "new"))
-    assert not env_spec.same(describe(1, "old"), describe(100, "old"))
+    assert env_spec.is_same_env(describe(1, "old"), describe(1, "new"))
+    assert not env_spec.is_same_env(describe(1, "old"), describe(100, "old"))
 
 
 def test_lambdas_differ_by_their_constants_and_what_cannot_be_pickled_equals_nothing():
-    assert env_spec.same(saved(lambda: Plant(price=1)), saved(lambda: Plant(price=1)))
-    assert not env_spec.same(saved(lambda: Plant(price=1)), saved(lambda: Plant(price=100)))
+    assert env_spec.is_same_env(saved(lambda: Plant(price=1)), saved(lambda: Plant(price=1)))
+    assert not env_spec.is_same_env(saved(lambda: Plant(price=1)), saved(lambda: Plant(price=100)))
     locked = saved("Plant-v0", lock=threading.Lock())
-    assert not env_spec.same(locked, locked)
+    assert not env_spec.is_same_env(locked, locked)
 
 
 SCRIPT = """
@@ -123,10 +123,10 @@ def test_the_encodings_of_format_1_come_through_without_their_credentials(kind):
         return migrations.upgrade(kind, old, Path())
 
     for old, limits in [({"limits": [0, 2]}, [0, 2]), ("{'limits': (0, 2)}", (0, 2))]:
-        assert env_spec.arguments(upgraded(old)) == {"limits": limits}
-        assert env_spec.same(upgraded(old), saved("Plant-v0", limits=limits))
+        assert env_spec.restore_arguments(upgraded(old)) == {"limits": limits}
+        assert env_spec.is_same_env(upgraded(old), saved("Plant-v0", limits=limits))
     for old in [{"token": "hunter2"}, "{'token': 'hunter2', 'limits': (0, 2)}"]:
         assert "hunter2" not in json.dumps(upgraded(old))
     with pytest.raises(TropismError, match="not plain data"):
-        env_spec.arguments(upgraded(None))
-    assert not env_spec.same(upgraded(None), saved("Plant-v0"))
+        env_spec.restore_arguments(upgraded(None))
+    assert not env_spec.is_same_env(upgraded(None), saved("Plant-v0"))

@@ -77,10 +77,10 @@ def test_an_agent_knows_which_elements_left_their_bounds():
     space = spaces.Box(0, 0.3, (3,))
     env = Scripted(lambda t: np.float32([0.1, 0.2, 0.05]) * t, observation_space=space, length=4)
     settings = tropism.PPO(rollout_steps=8, epochs=1, network={"hidden": ()})
-    assert field_checks.beyond_bounds(train(env, settings, 8)._core.learner.actor.normalizer) == [
-        "observation[1]"
-    ]
-    assert not field_checks.beyond_bounds(train(env, Spy(), 8)._core.learner.actor.normalizer)
+    assert field_checks.names_out_of_bounds(
+        train(env, settings, 8)._core.learner.actor.normalizer
+    ) == ["observation[1]"]
+    assert not field_checks.names_out_of_bounds(train(env, Spy(), 8)._core.learner.actor.normalizer)
 
 
 def test_a_float64_clock_and_a_terminal_nan_are_sound():

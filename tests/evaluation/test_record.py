@@ -13,7 +13,7 @@ from gymnasium import spaces
 import tropism
 from tests.support import Scripted, Tangle
 from tropism import TropismError, TropismWarning
-from tropism.cli.record import _how_to_train_on
+from tropism.cli.record import _resume_hint
 from tropism.data.episodes import read_episodes
 from tropism.spaces.space import ActionSpace, Problem, Space
 from tropism.storage.datasets import Dataset, open_episodes
@@ -154,9 +154,9 @@ def test_a_credential_is_neither_stored_nor_passed_on(tmp_path):
     metadata = json.loads((log / "data" / "metadata.json").read_text())
     first_format = {**metadata, "tropism": {"env": "plant:Plant", "env_kwargs": given}}
     (log / "data" / "metadata.json").write_text(json.dumps(first_format))
-    about = Dataset.open(log).about
+    about = Dataset.open(log).description
     assert "SECRET" not in str(about)
-    hint = _how_to_train_on(Path("run"), about)
+    hint = _resume_hint(Path("run"), about)
     assert "plant:Plant(api_key=***, length=2), which needs an import. If you trust it" in hint
     assert hint.endswith("tropism resume run --steps 100k --env plant:Plant")
 

@@ -199,7 +199,7 @@ def test_a_kill_leaves_all_the_runs_or_none(tmp_path, monkeypatch):
             with pytest.raises(KeyboardInterrupt):
                 many(Tangle(), TINY, 72, seeds=3, envs=3, out=out)
         with RunGroup(out).locked():
-            return [run.folder.name for run in RunFolder(out).inner]
+            return [run.folder.name for run in RunFolder(out).subruns]
 
     assert killed_at(0) == []
     assert killed_at(2) == ["seed-0", "seed-1", "seed-2"]

@@ -19,7 +19,7 @@ from tests.samples.store import AGENTS, STUDY
 from tests.support import Scripted, Spy
 from tropism import TropismError
 from tropism.algorithms import CATALOG
-from tropism.cli.config_files import settings_and_plan
+from tropism.cli.config_files import read_settings
 from tropism.envs import env_spec
 from tropism.experiments import tune_report
 from tropism.experiments.search_space import SearchSpace
@@ -105,7 +105,7 @@ def test_a_killed_study_goes_on_and_its_winner_trains(tmp_path):
     assert cut
     assert all(point in [x.params for x in trials if x.value is not None] for point in cut)
     flags = dict.fromkeys(["algorithm", "steps", "seed", "envs"])
-    settings, plan = settings_and_plan(tmp_path / "study" / "best.json", None, flags)
+    settings, plan = read_settings(tmp_path / "study" / "best.json", None, flags)
     discount = 0.99 if "worse" in printed else best["discount"]  # One test seed decides that.
     assert settings == tropism.A2C(discount=discount, network={"hidden": 4})
     assert plan["steps"] == 2000

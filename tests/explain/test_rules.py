@@ -11,7 +11,7 @@ from gymnasium import spaces
 import tropism
 from tests.support import Scripted, scrambled
 from tropism import PPO, SoftTree, TropismError
-from tropism.explain.rules import rules_of
+from tropism.explain.rules import actor_rules
 
 PLANT = spaces.Dict(
     kelvin=spaces.Box(290, 296, ()),
@@ -29,7 +29,7 @@ def plant(action_space):
 
 def rules_and_policy(settings, env, names=None):
     policy = scrambled(settings, env)
-    return rules_of(policy._actor, set(policy._masked), names), policy
+    return actor_rules(policy._actor, set(policy._masked), names), policy
 
 
 def follow(rules, observation):

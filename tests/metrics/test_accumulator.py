@@ -36,7 +36,7 @@ def test_the_window_pools_its_intervals_as_numpy_does():
     assert standard_error(recent.total) == pytest.approx(expected, rel=1e-5)
     assert (returns**2).mean() - returns.mean() ** 2 != pytest.approx(returns.var(), rel=0.5)
     assert (recent.total.terminated, recent.total.longest, recent.mean_length) == (9, 10, 5.5)
-    assert EpisodeWindow(30, map(list, recent.stretches)).total == recent.total
+    assert EpisodeWindow(30, map(list, recent.intervals)).total == recent.total
     assert standard_error(EpisodeWindow(30, [[1, 5.0, 1, 0.0, 0, 1]]).total) == math.inf
 
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from tropism import PPO
-from tropism.experiments.tune_report import Trial, Tuning, loses
+from tropism.experiments.tune_report import Trial, Tuning, winner_is_worse
 from tropism.metrics.statistics import Summary
 
 DRAWS = 2000
@@ -54,6 +54,6 @@ def test_a_gain_is_claimed_only_beyond_the_noise():
 
 def test_settings_that_diverge_lose():
     sound, diverging = Summary("", [1, 1]), Summary("", [9, math.nan])
-    assert loses(diverging, sound)
-    assert not loses(sound, diverging)
+    assert winner_is_worse(diverging, sound)
+    assert not winner_is_worse(sound, diverging)
     assert "1 of 2 seeds have no score" in str(diverging)

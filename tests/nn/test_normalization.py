@@ -4,7 +4,7 @@ import pytest
 from gymnasium import spaces
 
 from tropism.core.moments import RunningMeanStd
-from tropism.nn.field_warnings import constant_fields, drifting_fields, outlying_fields
+from tropism.nn.field_warnings import constant_fields, drift_warnings, outlier_warnings
 from tropism.nn.normalization import Normalizer
 from tropism.spaces.space import Space
 
@@ -54,8 +54,8 @@ def test_an_outlier_is_clipped_and_named():
     spoiled[3, 5] = 1e5
     normalizer = fitted(NUMBER, *spoiled)
     assert inputs(normalizer, 1, 1e5, -1e5) == pytest.approx([1, 10, -10], abs=0.08)
-    assert "missing={'observation': 100000}" in outlying_fields(normalizer)["observation"]
-    assert not outlying_fields(fitted(NUMBER, *NOISE))
+    assert "missing={'observation': 100000}" in outlier_warnings(normalizer)["observation"]
+    assert not outlier_warnings(fitted(NUMBER, *NOISE))
 
 
 def test_a_constant_has_no_influence_and_is_named():
@@ -94,7 +94,7 @@ def test_a_missing_reading_gives_a_flag_and_zero_and_is_in_no_statistic(space):
     expected = (60 - present.mean()) / present.std()
     assert found["observation"].tolist() == pytest.approx([0, 0, 0, expected], rel=1e-4)
     assert found["observation is missing"].tolist() == [1, 1, 1, 0]
-    assert not outlying_fields(normalizer)
+    assert not outlier_warnings(normalizer)
 
 
 def test_a_missing_choice_is_none_of_its_options():
@@ -168,5 +168,5 @@ def test_a_clock_is_told_from_a_number_that_wanders():
         (NOISE, False),
         (NOISE.cumsum().reshape(-1, 32), False),
     ]:
-        found = drifting_fields(fitted(WIDE, *values), fitted(WIDE, *values[:20]))
+        found = drift_warnings(fitted(WIDE, *values), fitted(WIDE, *values[:20]))
         assert bool(found) == drifts

@@ -48,7 +48,7 @@ def walk(tree, x):
 def test_levels_agree_with_a_walk(depth, linear):
     tree = random_tree(depth, linear=linear)
     xs = np.random.default_rng(0).normal(size=(8, 3)).astype("f")
-    computed = jax.jit(lambda x: (tree.levels(x)[-1], tree.reached(x), tree(x)))(xs)
+    computed = jax.jit(lambda x: (tree.reach_by_level(x)[-1], tree.leaf_one_hot(x), tree(x)))(xs)
     for x, chances, reached, outputs in zip(xs, *computed, strict=True):
         expected, best = walk(tree, x)
         np.testing.assert_allclose(chances, expected, atol=1e-6)
@@ -61,14 +61,14 @@ def test_a_gate_by_literal_values():
     tree = random_tree(1, inputs=2).replace(
         weight=np.float32([[0.1], [-0.2]]), bias=np.float32([0.05])
     )
-    chances = tree.levels(jnp.array([1.0, 0.25]))[-1]  # sigmoid(10 * 0.1)
+    chances = tree.reach_by_level(jnp.array([1.0, 0.25]))[-1]  # sigmoid(10 * 0.1)
     np.testing.assert_allclose(chances, [0.2689414, 0.7310586], rtol=1e-6)
 
 
 def test_leaves_are_capped():
     tree = random_tree(4, most=5)
     xs = np.random.default_rng(0).normal(0, 9, (4000, 3)).astype("f")
-    assert np.count_nonzero(tree.levels(xs)[-1].sum(0)) == 5
+    assert np.count_nonzero(tree.reach_by_level(xs)[-1].sum(0)) == 5
 
 
 def test_the_mixture_samples_as_it_says_and_never_a_masked_action():

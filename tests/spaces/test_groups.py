@@ -60,7 +60,12 @@ def hundred(count=100):
 
 
 def test_like_leaves_are_grouped_unless_padding_would_swell_them():
-    assert [group.places for group in groups_of(MANY)] == [(0, 3, 4), (1, 5, 8), (2, 7), (6, 9)]
+    assert [group.leaf_indices for group in groups_of(MANY)] == [
+        (0, 3, 4),
+        (1, 5, 8),
+        (2, 7),
+        (6, 9),
+    ]
     assert len(groups_of(hundred())) == 3
     assert len(groups_of(hundred(8))) == 8
     growing = ActionSpace(spaces.Tuple([spaces.Discrete(n) for n in range(2, 102)]))
@@ -76,7 +81,7 @@ def test_a_grouped_distribution_is_its_leaves_side_by_side(family, std):
     def given(actions, outputs, mask):
         if family == "uniform":
             return UniformHead(actions, bins=5)(outputs, mask)
-        return ProductHead(1, actions, family, std, KEY).given(outputs, mask)
+        return ProductHead(1, actions, family, std, KEY).from_outputs(outputs, mask)
 
     def facts(policy, other, noise):
         action = policy.sample(noise)
@@ -113,7 +118,7 @@ def test_grouped_options_keep_each_leafs_values_and_best_choice():
     head, outputs = QHead(1, options, True, KEY), draw(1 + options.width)
 
     def facts(x, mask):
-        tables = head.given(x)[1]
+        tables = head.from_outputs(x)[1]
         return options.by_name(tables), options.best(tables, mask)
 
     tables, best = computed(facts, outputs, mask)
@@ -137,7 +142,7 @@ def test_sac_and_cloning_give_the_same_with_and_without_groups(monkeypatch):
     shown[:, MANY.slices[1]] = -1, 1
 
     def losses(outputs, values, mask, noise):
-        policy = head.given(outputs, mask)
+        policy = head.from_outputs(outputs, mask)
         critic = SimpleNamespace(branches=lambda *_: [(0.0, options.tables(values))])
         action = policy.sample(noise).at[:, MANY.slices[1]].set(shown[:, MANY.slices[1]])
         cloned = cloning_loss(head, shown, doubt=0.1)(outputs, (action, mask))
@@ -158,7 +163,7 @@ def test_sac_and_cloning_give_the_same_with_and_without_groups(monkeypatch):
 def test_the_work_to_compile_does_not_grow_with_the_leaves():
     def operations(actions):
         def act(outputs, mask):
-            policy = ProductHead(1, actions, "squashed", None, KEY).given(outputs, mask)
+            policy = ProductHead(1, actions, "squashed", None, KEY).from_outputs(outputs, mask)
             return policy.log_prob(policy.sample(draw(policy.noise_size))), policy.entropy()
 
         return len(trace(act, draw(400), draw(actions.mask_size) > 0).nodes)

@@ -319,11 +319,11 @@ def test_a_target_counts_only_beyond_the_noise():
 def test_bounds_and_tests_agree_with_scipy():
     first, second = np.random.default_rng(0).normal([[1], [0]], 1, (2, 12))
     bound = stats.ttest_rel(first, second, alternative="greater").confidence_interval(0.99).low
-    gain = significance.gains(first, [*second, 99.0])
+    gain = significance.paired_differences(first, [*second, 99.0])
     assert significance.lower_bound(gain, 0.01) == pytest.approx(bound)
     chance = stats.ttest_rel(first, second, alternative="greater").pvalue
-    assert significance.positive(gain, 1.01 * chance)
-    assert not significance.positive(gain, 0.99 * chance)
+    assert significance.is_significant_gain(gain, 1.01 * chance)
+    assert not significance.is_significant_gain(gain, 0.99 * chance)
     low = EpisodeStats(9, 0.0, 0, 72.0)  # Its standard error is 1.
     assert significance.exceeds(EpisodeStats(9, 9 * 4.1), low)
     assert not significance.exceeds(EpisodeStats(9, 9 * 3.9), low)

@@ -18,7 +18,7 @@ from tropism.agent.selection import Selection
 from tropism.algorithms import Algorithm
 from tropism.data.episodes import read_episodes
 from tropism.explain.conditions import Names
-from tropism.explain.rules import Explanation, Rules, rules_of
+from tropism.explain.rules import Explanation, Rules, actor_rules
 from tropism.metrics.accumulator import MetricsAccumulator, MetricsRow
 from tropism.policy.policy import Policy
 from tropism.spaces.space import ActionSpace, Problem, Space
@@ -65,7 +65,7 @@ class Agent:
         envs = read_count("envs", envs)
         problem = Problem(Space(observation_space), ActionSpace(action_space), envs)
         learner = Learner(require_settings(algorithm), problem, read_count("seed", seed, minimum=0))
-        learner.prefer(device)
+        learner.set_device(device)
         seconds = read_number("checkpoint_seconds", checkpoint_seconds, 0)
         run = None if out is None else RunFolder(Path(out).expanduser())
         if run is None or not run.exists:
@@ -258,7 +258,7 @@ class Agent:
         `names` lists the elements of a flat observation. Or it maps the names of fields and of
         action parts to a new name, or to a list of names for their elements or discrete options.
         """
-        return rules_of(self._core.selected.actor, self._core.learner.masked, names)
+        return actor_rules(self._core.selected.actor, self._core.learner.masked, names)
 
     def explain(self, observation: Any, info: Info = None, *, mask: Any = None) -> Explanation:
         """Return the path to a tree policy's action. For your own names, use `Rules.explain`."""

@@ -13,7 +13,7 @@ from tropism.metrics.accumulator import MetricsRow
 from tropism.storage import tensor_file
 from tropism.storage.runs import RunFolder, versions
 from tropism.utils.errors import TropismError
-from tropism.utils.files import writing
+from tropism.utils.files import reporting_write_errors
 
 _DEFAULT_SECONDS, _MAX_TIME_SHARE = 60.0, 0.01
 """The default time between checkpoints, extended to keep them within this share of the time."""
@@ -29,11 +29,11 @@ class Checkpointer:
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(run.locked())
         self._start_time = self._last_flush = time.monotonic()
-        self.pace(seconds)
+        self.set_interval(seconds)
         self._rows = 0
         self._log_intact = True
 
-    def pace(self, seconds: float | None) -> None:
+    def set_interval(self, seconds: float | None) -> None:
         """Set the time between checkpoints."""
         self._seconds = seconds
         self._due = time.monotonic() + (_DEFAULT_SECONDS if seconds is None else seconds)
@@ -65,7 +65,7 @@ class Checkpointer:
     def reopen(self, learner: Learner, saved: ResumeState) -> MetricsRow:
         """Rewind the folder to the checkpoint that was read, and return its last row of metrics."""
         self._start_time -= saved.get("seconds", 0.0)
-        with writing(self.run.folder):
+        with reporting_write_errors(self.run.folder):
             self.run.rewind(learner.steps)
         rows = self.run.rewind_rows(learner.steps, learner.updates, saved.get("rows"))
         self._start_log(rows)
@@ -74,7 +74,7 @@ class Checkpointer:
     def _start_log(self, rows: list[MetricsRow]) -> None:
         from tropism.metrics.tensorboard import TensorBoardWriter
 
-        with writing(self.run.folder):
+        with reporting_write_errors(self.run.folder):
             self._events = TensorBoardWriter(self.run.folder, self.elapsed)
             self._stack.callback(self._events.close)
             for row in rows:
@@ -94,7 +94,7 @@ class Checkpointer:
         intact, self._log_intact = self._log_intact, False
         self.run.add_row(row)
         self._rows += 1
-        with writing(self.run.folder):
+        with reporting_write_errors(self.run.folder):
             self._events.add(row)
             if self._rows == 1 or time.monotonic() >= self._last_flush + _FLUSH_SECONDS:
                 self._events.flush()

@@ -148,7 +148,7 @@ class Collector:
         aligned = filled.count(filled[0]) == len(filled)  # Then slices suffice, which are faster.
         at: Any = (filled[0], envs) if aligned else (np.array(filled), self._env_indices[envs])
         if (actor := self.learner.flattened_actor) is not self._act.actor:
-            self._act.adopt(actor)
+            self._act.set_weights(actor)
         fields = [x[at] for x in self._fields]
         mask = rollout.mask[at] if self.learner.masked else None
         carry, action, *log_prob = self._act(rollout.carry[at], fields, mask, self._noise[at])

@@ -38,7 +38,7 @@ class AgentCore:
         learner, saved = checkpointer.read(requested.requested)
         problem = requested.problem
         learner.problem.require_spaces(problem.observations.gymnasium, problem.actions.gymnasium)
-        learner.prefer(device)
+        learner.set_device(device)
         core = cls(learner, saved)
         core.envs = learner.problem.envs
         if (collector := core.collector_for(0)).restore(saved):

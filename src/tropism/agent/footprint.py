@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tropism.algorithms import Algorithm
-from tropism.core.memory import Need, activation_bytes, bytes_of, require_room
+from tropism.core.memory import MemoryNeed, activation_bytes, bytes_of, require_fits
 from tropism.data.buffers import split_buffers
 from tropism.data.trajectory import zero_trajectory
 from tropism.spaces.space import Problem
@@ -23,16 +23,18 @@ def require_memory(
     one_step = zero_trajectory(problem, (1, 1), 0, np)
     rollout = algorithm.rollout_length(problem.envs) * problem.envs
     needs = [
-        Need(2 * bytes_of(buffers), "the stored experience", algorithm.buffer_setting),
-        Need(2 * bytes_of(rest), "the networks", "network.hidden or network.recurrent_size"),
+        MemoryNeed(2 * bytes_of(buffers), "the stored experience", algorithm.buffer_setting),
+        MemoryNeed(2 * bytes_of(rest), "the networks", "network.hidden or network.recurrent_size"),
     ]
     step_bytes = 2 * bytes_of(one_step)
     if algorithm.uses_replay:
         slots, steps = algorithm.batch_slots()
         batch_bytes = slots * bytes_of((one_step.observation, one_step.mask, one_step.action))
         batch_bytes += steps * activation_bytes(rest)
-        needs.append(Need(batch_bytes, "a batch from the replay", "batch_size"))
+        needs.append(MemoryNeed(batch_bytes, "a batch from the replay", "batch_size"))
     else:  # The whole rollout passes through a network.
         step_bytes += activation_bytes(rest)
-    needs.append(Need(rollout * step_bytes, "a rollout", "envs, rollout_steps or update_every"))
-    require_room(needs, device, runs)
+    needs.append(
+        MemoryNeed(rollout * step_bytes, "a rollout", "envs, rollout_steps or update_every")
+    )
+    require_fits(needs, device, runs)

@@ -60,7 +60,7 @@ class Learner:
         self._next_outlier_check = self.steps + _FIRST_OUTLIER_CHECK
         self._last_normalizer: Normalizer | None = None
         runtime.use_cache()
-        self.devices = devices.host()
+        self.devices = devices.host_devices()
         self._device_name: devices.DeviceName = None
         self._buffers, self._rest = update.split_state(None)
         self._actor: Flattened | None = None
@@ -76,13 +76,13 @@ class Learner:
         self.schedule_table = schedules.ScheduleTable.of(self.algorithm)
         self._select_actor = SubtreeSelector(self.algorithm.policy)
 
-    def amend(self, settings: Algorithm) -> None:
+    def replace_settings(self, settings: Algorithm) -> None:
         """Replace the settings by others that use the same state."""
         self.requested = settings
         self._resolve()
 
     @property
-    def now(self) -> Algorithm:
+    def current_settings(self) -> Algorithm:
         """The settings with each schedule at its present value."""
         return self.schedule_table.at(self.steps)
 
@@ -94,7 +94,7 @@ class Learner:
         """Return the state's shapes, or raise if the state does not fit in device memory."""
         shapes = update.initializer(self.schedule_table, self.problem, self.counters).shapes
         name = self._device_name
-        device = jax.local_devices()[0] if name is None else devices.named(name)[0]
+        device = jax.local_devices()[0] if name is None else devices.parse_devices(name)[0]
         require_memory(shapes, self.algorithm, self.problem, runs, device)
         return shapes
 
@@ -105,7 +105,7 @@ class Learner:
 
     def bind_schedules(self, budget: int) -> None:
         """Make the schedules that have no length end `budget` steps from now."""
-        if schedules.unbound(self.algorithm):
+        if schedules.has_unbound(self.algorithm):
             self.budget = self.steps + budget
             self._resolve()
 
@@ -114,7 +114,7 @@ class Learner:
         if envs != self.problem.envs:
             problem = dataclasses.replace(self.problem, envs=envs)
             candidate = dataclasses.replace(self, problem=problem)
-            candidate.prefer(self._device_name)
+            candidate.set_device(self._device_name)
             candidate.require_memory()  # It raises before anything has changed.
             self.problem = problem
             self._resolve()
@@ -122,14 +122,14 @@ class Learner:
 
     def prepare_for_host(self, envs: int) -> None:
         self.regroup(envs)
-        if schedules.unbound(self.algorithm):
-            raise TropismError(schedules.UNBOUND)
+        if schedules.has_unbound(self.algorithm):
+            raise TropismError(schedules.UNBOUND_MESSAGE)
         self.move_to_devices(compiled=False)
 
-    def prefer(self, device: devices.DeviceName) -> None:
+    def set_device(self, device: devices.DeviceName) -> None:
         """Record the user's choice of device. None keeps the previous choice."""
         if device is not None:
-            devices.named(device)
+            devices.parse_devices(device)
             self._device_name = device
 
     def move_to_devices(self, *, compiled: bool) -> None:
@@ -148,7 +148,7 @@ class Learner:
 
     @state.setter
     def state(self, state: Any) -> None:
-        parts, sharding = update.split_state(state), devices.on_each(self.devices)
+        parts, sharding = update.split_state(state), devices.replicated_sharding(self.devices)
         # Copied, because the buffers are donated to each update.
         self._buffers, self._rest = jax.device_put(parts, sharding, may_alias=False)
         self._actor = None
@@ -247,12 +247,12 @@ class Learner:
     def warn_of_outliers(self) -> None:
         """Warn of outlying observations and rewards, once for each field."""
         normalizer, previous = self.flattened_actor.tree().normalizer, self._last_normalizer
-        messages, self._last_normalizer = field_warnings.outlying_fields(normalizer), normalizer
+        messages, self._last_normalizer = field_warnings.outlier_warnings(normalizer), normalizer
         if (rewards := self.rewards) is not None:
             messages |= outlier_warnings(rewards)
             stats = jax.device_get(rewards).statistics
             if previous is not None and stats.steps > 4 * self.problem.envs * stats.longest:
-                messages |= field_warnings.drifting_fields(normalizer, previous)
+                messages |= field_warnings.drift_warnings(normalizer, previous)
         for name in sorted(messages.keys() - self._warned):
             self._warned.add(name)
             warnings.warn(messages[name], TropismWarning, stacklevel=2)

@@ -30,8 +30,8 @@ class OfflineQueue:
 
     def add(self, episodes: EpisodeBatch) -> None:
         learner = self._learner
-        if schedules.unbound(learner.algorithm):
-            raise TropismError(schedules.UNBOUND)
+        if schedules.has_unbound(learner.algorithm):
+            raise TropismError(schedules.UNBOUND_MESSAGE)
         if not learner.algorithm.uses_replay:
             self.queued.append(episodes)
             learner.steps += len(episodes.steps.reward)
@@ -52,7 +52,7 @@ class OfflineQueue:
     def learn_from_queue(self, accumulator: MetricsAccumulator) -> None:
         """Learn from the queued episodes. On-policy, they form one batch, so that none is stale."""
         if self.queued:
-            joined = self._to_trajectory(EpisodeBatch.joined(self.queued))
+            joined = self._to_trajectory(EpisodeBatch.concatenate(self.queued))
             self.queued = []
             self._learner.steps -= int(joined.valid.sum())  # `_learn` counts them again.
             for batch in [joined] if self._learner.algorithm.on_policy else self._rollouts(joined):

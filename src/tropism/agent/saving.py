@@ -93,7 +93,7 @@ def restore(
         as_saved = learner.requested.replace(**{setting: saved_size})
         saved_shapes = dataclasses.replace(learner, requested=as_saved).require_memory()
         state = naming.fill(saved_shapes, arrays)
-        learner.state = map_buffers(lambda buffer, like: buffer.resized(like), state, shapes)
+        learner.state = map_buffers(lambda buffer, like: buffer.resize_like(like), state, shapes)
         # Resizing truncates the stored episodes, so those in progress cannot continue.
         resume_state = {k: x for k, x in resume_state.items() if not k.startswith(_EPISODE_KEYS)}
     elif header.get("replay"):
@@ -108,7 +108,7 @@ def restore(
 def _build_learner(header: dict[str, Any], algorithm: Algorithm | None, path: Path) -> Learner:
     saved = header["settings"]
     if algorithm is not None:
-        algorithm = algorithm.completed("network", saved["network"])
+        algorithm = algorithm.with_saved("network", saved["network"])
         _require_same_policy(saved, algorithm.to_json(), path)
     elif custom := custom_fields({"algorithm": header["algorithm"], **saved}):
         raise TropismError(

@@ -46,16 +46,18 @@ class Counters(NamedTuple):
     steps: Float[AnyArray, ""]
     """The steps for schedules, as a float, which cannot overflow. The host has the exact count."""
 
-    def _words(self, purpose: int) -> randomness.Words:
-        return randomness.folded(randomness.folded(self.seed, np.uint32(purpose)), self.rollouts)
+    def _words(self, purpose: int) -> randomness.KeyData:
+        return randomness.fold_key_data(
+            randomness.fold_key_data(self.seed, np.uint32(purpose)), self.rollouts
+        )
 
     def key(self, purpose: int) -> PRNGKeyArray:
-        return randomness.key_of(self._words(purpose))
+        return randomness.wrap_key(self._words(purpose))
 
     def noise(self, shape: tuple[int, int, int], xp: Any) -> Float[AnyArray, "*B T envs noise"]:
         """Return this rollout's action noise, which is identical in NumPy and JAX."""
         words, indices = self._words(NOISE), xp.arange(math.prod(shape), dtype="uint32")
-        return randomness.fractions(words, indices).reshape(*self.rollouts.shape, *shape)
+        return randomness.uniform_at(words, indices).reshape(*self.rollouts.shape, *shape)
 
 
 class Initializer(NamedTuple):

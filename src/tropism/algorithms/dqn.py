@@ -73,7 +73,7 @@ class DQN(off_policy.OffPolicy):
         return super().resolve(problem)
 
     def with_exploration(self, amount: float) -> Self:
-        return self.replace(epsilon=schedules.clipped(self.epsilon, high=amount))
+        return self.replace(epsilon=schedules.clip_setting(self.epsilon, high=amount))
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State[DQNNetworks]:
         backbone_key, head_key = randomness.split(key)
@@ -103,7 +103,7 @@ class DQN(off_policy.OffPolicy):
         actor: Any = state.networks.actor
         features = actor.backbone.unroll_episodes(actor.normalizer, episodes)
         estimate = actor.head.values(features)
-        return q_critic.action_values(self, state, actor.head.options, estimate, episodes)
+        return q_critic.action_values(self, state, actor.head.branches, estimate, episodes)
 
     def rescale_values(self, networks: DQNNetworks, change: Rescaling) -> DQNNetworks:
         actor, target = q_critic.rescale_heads((networks.actor, networks.target), change)
@@ -117,7 +117,7 @@ class DQN(off_policy.OffPolicy):
 
         def loss(parameters: Any) -> tuple[Array, Metrics]:
             features, _ = batch.features(parameters["backbone"], actor.normalizer, key=key)
-            options = parameters["head"].options
+            options = parameters["head"].branches
             shared, tables = parameters["head"].values(features)
             value = shared + options.total(tables, sample.action)
             error = value - target

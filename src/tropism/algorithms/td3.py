@@ -73,7 +73,7 @@ class TD3(off_policy.OffPolicy):
         return super().resolve(problem)
 
     def with_exploration(self, amount: float) -> Self:
-        return self.replace(noise_std=schedules.clipped(self.noise_std, low=amount))
+        return self.replace(noise_std=schedules.clip_setting(self.noise_std, low=amount))
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State[TD3Networks]:
         backbone_key, head_key, critic_key = randomness.split(key, 3)

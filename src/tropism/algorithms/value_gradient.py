@@ -21,7 +21,7 @@ from tropism.core.devices import max_over_runs
 from tropism.core.moments import RunningMeanStd
 from tropism.core.pytrees import zeros_like_result
 from tropism.core.schedules import Fraction, Weight
-from tropism.core.settings import Count, Whole
+from tropism.core.settings import Count, NonNegativeInt
 from tropism.core.types import Metrics, Scalar
 from tropism.data.returns import generalized_advantages
 from tropism.data.trajectory import Trajectory
@@ -87,14 +87,14 @@ class ValueGradient(off_policy.OffPolicy):
 
     learning_rate: Weight = 2e-3
     network: Network = Network(activation="silu")
-    warmup_steps: Whole = 100
+    warmup_steps: NonNegativeInt = 100
     update_every: Count = 10
     target_rate: Fraction = 0.2
     horizon: off_policy.Steps = 10
     trace_decay: Fraction = 0.95
     models: Annotated[int, pydantic.Field(ge=1, le=64)] = 4
     model_hidden: tuple[Count, ...] = (64, 64)
-    model_lead: Whole = 400
+    model_lead: NonNegativeInt = 400
     prior_weight: Weight = 1.0
     policy_delay: Count = 2
     noise_std: Weight = 0.3
@@ -165,7 +165,7 @@ class ValueGradient(off_policy.OffPolicy):
             scaler, transformed = self._scaler(state), self._transform_rewards(state, steps)
             errors = prediction_errors(networks.model, scaler, carry, transformed)
         state = off_policy.add_to_replay(self, state, steps)
-        deltas = self._scaler(state).changes_in(steps)
+        deltas = self._scaler(state).field_changes(steps)
         changes = {k: x.update(deltas[k], steps.valid) for k, x in networks.changes.items()}
         rewards = jnp.where(steps.valid, self._transform_rewards(state, steps).reward, 0.0)
         rewards = jnp.append(rewards, networks.extremes)

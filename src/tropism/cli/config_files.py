@@ -102,7 +102,7 @@ def apply_assignments(base: dict[str, Any], assignments: Iterable[str] | None) -
     return result
 
 
-def settings_and_plan(
+def read_settings(
     config: Path | None, changes: Iterable[str] | None, flags: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """Return the algorithm, and the run's `steps`, `seed` and `envs`.

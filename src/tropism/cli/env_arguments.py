@@ -85,9 +85,9 @@ def parameter_types(env: str) -> dict[str, set[type]]:
     import gymnasium
     from gymnasium.envs import registration
 
-    from tropism.envs.factory import _resolve
+    from tropism.envs.factory import resolve_env
 
-    factory, registered = _resolve(env), {}
+    factory, registered = resolve_env(env), {}
     if isinstance(factory, functools.partial) and factory.func is gymnasium.make:
         try:
             space, name, version = registration.parse_env_id(factory.args[0])

@@ -33,7 +33,7 @@ def plot(
 
     if axis not in _AXES:
         raise TropismError(f"Curves cannot be drawn against {axis!r}. {suggest(axis, _AXES)}")
-    folders = (run for path in runs for run in RunFolder(path).inner or [RunFolder(path)])
+    folders = (run for path in runs for run in RunFolder(path).subruns or [RunFolder(path)])
     unique = {run.folder: run for run in folders}.values()
     logs = [curves.RunLog(str(run.folder), run.describe(), run.rows()) for run in unique]
     curves.save(curves.draw(logs, metric, axis), out)
@@ -62,7 +62,7 @@ def inspect(
     for name, layers in networks.items():
         lines += ["", *model_summary.as_text(name, layers)]
     lines += ["", "Statistics", *(model_summary.statistics(learner.actor.normalizer) or ["  none"])]
-    if beyond := field_checks.beyond_bounds(learner.actor.normalizer):
+    if beyond := field_checks.names_out_of_bounds(learner.actor.normalizer):
         lines.append(f"  Seen outside the declared bounds: {', '.join(beyond)}")
     lines += ["", "Settings"]
     lines += [f"  {name} = {json.dumps(x)}" for name, x in agent.algorithm.to_json().items()]

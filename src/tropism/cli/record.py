@@ -59,12 +59,12 @@ def record(
 
 def _import_policy(name: str) -> Any:
     """Import `module:function`. If it names a class, return an instance."""
-    from tropism.envs.factory import imported
+    from tropism.envs.factory import import_module
 
     import_from_current_folder(name)
     module, _, path = name.rpartition(":")
     try:
-        policy = functools.reduce(getattr, path.split("."), imported(module, name))
+        policy = functools.reduce(getattr, path.split("."), import_module(module, name))
     except AttributeError as error:
         raise TropismError(f"There is no {name}: {error}.") from None
     try:
@@ -95,7 +95,7 @@ def imitate(
     from tropism.storage.runs import RunFolder
 
     flags = {"algorithm": algorithm, "steps": None, "seed": seed, "envs": envs}
-    settings, options = config_files.settings_and_plan(config, changes, flags)
+    settings, options = config_files.read_settings(config, changes, flags)
     dataset = Dataset.open(data)
     run = RunFolder(out or config_files.new_run_folder(f"{dataset.folder.resolve().name}-imitated"))
     run.require_unused()
@@ -105,23 +105,23 @@ def imitate(
     report = tropism.imitate(
         agent, dataset, exploration=exploration, seed=options["seed"], progress=False
     )
-    env_info = {name: dataset.about.get(name) for name in env_spec.KEYS}
+    env_info = {name: dataset.description.get(name) for name in env_spec.KEYS}
     description = {**env_info, "steps": None, "envs": num_envs, "imitated": report}
     with Checkpointer(run, None) as checkpointer:
         checkpointer.create(core_of(agent).learner, description)
-    location = f"The agent is in {run.folder}. {_how_to_train_on(run.folder, env_info)}"
+    location = f"The agent is in {run.folder}. {_resume_hint(run.folder, env_info)}"
     if as_json:
         print(json.dumps({**report, "out": str(run.folder)}))
     else:
         print(f"{summary(report)}\n{location}")
 
 
-def _how_to_train_on(run: Path, env_info: dict[str, Any]) -> str:
+def _resume_hint(run: Path, env_info: dict[str, Any]) -> str:
     """Return the `resume` command and name its environment, since the data may be untrusted."""
     from tropism.envs import env_spec
 
     env, command = env_info["env"], ["tropism", "resume", str(run), "--steps", "100k"]
-    named = f"The data set names the environment {env_spec.shown(env_info)}"
+    named = f"The data set names the environment {env_spec.format_env(env_info)}"
     if isinstance(env, str) and ":" in env:
         resume = shlex.join([*command, "--env", env])
         return f"{named}, which needs an import. If you trust it, continue training: {resume}"

@@ -48,22 +48,25 @@ def resolve_env(
         raise TropismError(f"{path} does not name its environment. Add --env ENV.")
     if env is None and ":" in str(saved_env):
         raise TropismError(
-            f"The run's environment, {env_spec.shown(saved)}, needs an import, and nothing that "
+            f"The run's environment, {env_spec.format_env(saved)}, needs an import, and nothing that "
             "a file names is imported. If you trust it, run: "
             + shlex.join([*command, "--env", str(saved_env)])
         )
     import_from_current_folder(env)
-    env, names = env or str(saved_env), env_spec.shown_arguments(saved).keys()
+    env, names = env or str(saved_env), env_spec.format_arguments(saved).keys()
     saved_name = str(saved_env or saved.get("env_name"))
     if names and env.rpartition(":")[2] != saved_name.rpartition(":")[2]:
         accepted = parameter_types(env).keys()
         may_be_same_env = saved_env is None and (names & accepted or "kwargs" in accepted)
         if not (names <= accepted or may_be_same_env):
-            print(f"{env} does not get the arguments of {env_spec.shown(saved)}.", file=sys.stderr)
+            print(
+                f"{env} does not get the arguments of {env_spec.format_env(saved)}.",
+                file=sys.stderr,
+            )
             saved = {}
     kwargs = saved_env_kwargs(saved, env, env_args)
     if kwargs:
-        call = env_spec.shown({"env": env, "env_kwargs": env_spec.encode(kwargs)})
+        call = env_spec.format_env({"env": env, "env_kwargs": env_spec.encode(kwargs)})
         print(f"The environment is {call}.", file=sys.stderr)
     return env, kwargs
 
@@ -76,6 +79,6 @@ def saved_env_kwargs(
 
     complete = None
     with contextlib.suppress(TropismError):
-        complete = env_spec.arguments(description)
+        complete = env_spec.restore_arguments(description)
     kwargs = read_env_args(env, env_args, complete)
-    return env_spec.arguments(description, kwargs) if complete is None else kwargs
+    return env_spec.restore_arguments(description, kwargs) if complete is None else kwargs

@@ -59,7 +59,7 @@ def train(
     if memory_share is not None:
         tropism.configure(memory_share=memory_share)
     flags = {"algorithm": algorithm, "steps": steps, "seed": seed, "envs": envs}
-    settings, options = config_files.settings_and_plan(config, changes, flags)
+    settings, options = config_files.read_settings(config, changes, flags)
     import_from_current_folder(env, eval_env)
     kwargs = read_env_args(env, env_args)
     out = out or config_files.new_run_folder(env)
@@ -130,7 +130,7 @@ def resume(
     if (group := RunGroup(run)).exists:
         options = steps, changes, env, env_args, eval_env, max_seconds, device
         with group.locked():
-            runs = RunFolder(run).inner
+            runs = RunFolder(run).subruns
             for inner in [x for x in runs if not is_finished(x, steps)] or runs:
                 resume(inner.folder, *options, **worker_options)
         return
@@ -174,7 +174,7 @@ def _resume_hint_on_interrupt(folder: Path) -> Iterator[None]:
     try:
         yield
     except (KeyboardInterrupt, SystemExit):
-        if (run := RunFolder(folder)).exists or run.inner:
+        if (run := RunFolder(folder)).exists or run.subruns:
             print(f"Stopped. To continue: {run.resume_command}", file=sys.stderr)
         raise
 
@@ -201,7 +201,7 @@ def _evaluate_command(run: Path, env: str) -> str:
     from tropism.storage.runs import RunFolder
 
     words = ["tropism", "evaluate", str(run), *(["--env", env] if ":" in env else [])]
-    withheld = env_spec.withheld(RunFolder(run).describe()) if RunFolder(run).exists else []
+    withheld = env_spec.withheld_names(RunFolder(run).describe()) if RunFolder(run).exists else []
     return " ".join([shlex.join(words), *(f"--env-arg {name}=..." for name in withheld)])
 
 

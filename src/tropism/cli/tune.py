@@ -38,7 +38,7 @@ def tune(
 ) -> None:
     """Search for better settings. Repeat the command with the same --out to continue."""
     flags = {"algorithm": algorithm, "steps": steps, "seed": seed, "envs": envs}
-    settings, options = config_files.settings_and_plan(config, changes, flags)
+    settings, options = config_files.read_settings(config, changes, flags)
     import_from_current_folder(env)
     folder = out or config_files.new_run_folder(f"{env}-tuning")
     counts: dict[str, Any] = {"trials": trials, "seeds": seeds, "test_seeds": test_seeds}

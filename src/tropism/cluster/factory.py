@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tropism.cluster import ray_engine, spark_engine
-from tropism.cluster.local import Local
+from tropism.cluster.local import LocalEngine
 from tropism.cluster.pool import Pool
 from tropism.cluster.remote import Engine
 from tropism.utils.credentials import redact
@@ -38,7 +38,7 @@ def is_spark(cluster: str | None) -> bool:
 
 def open_engine(cluster: str | None) -> contextlib.AbstractContextManager[Engine]:
     if cluster is None:
-        return contextlib.nullcontext(Local())
+        return contextlib.nullcontext(LocalEngine())
     if is_spark(cluster):
         return spark_engine.connect(None if cluster == "spark" else cluster)
     return ray_engine.connect(None if cluster == "ray" else cluster)

@@ -43,7 +43,7 @@ def _signal_group(leader: int, *, graceful: bool) -> None:
             os.killpg(leader, signal.SIGTERM if graceful else signal.SIGKILL)
 
 
-class Local(Engine):
+class LocalEngine(Engine):
     shares_files = True
 
     @property

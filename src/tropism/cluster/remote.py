@@ -65,7 +65,7 @@ class WorkerContext(contextlib.ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self.kept: dict[str, Any] = {}
+        self.objects: dict[str, Any] = {}
 
 
 class Reply(NamedTuple):
@@ -88,7 +88,7 @@ def request(function: Callable[..., Any], *arguments: Any) -> bytes:
     return pack((function, arguments))
 
 
-def sendable(error: Exception) -> Exception:
+def to_picklable(error: Exception) -> Exception:
     """Return a `TropismError` unchanged, and any other exception as a picklable `RemoteError`."""
     if isinstance(error, TropismError):
         return error
@@ -112,7 +112,7 @@ def answer(context: WorkerContext, payload: bytes) -> bytes:
         function, arguments = unpack(payload)
         value = function(context, *arguments)
     except Exception as caught:
-        error = sendable(caught)
+        error = to_picklable(caught)
     finally:
         warnings.showwarning = show
     return pickle.dumps(Reply(value, error, recorded))

@@ -24,7 +24,7 @@ _MIN_ENVS = 1024
 """Several devices are chosen automatically only if each gets this many environments."""
 
 
-def host() -> Devices:
+def host_devices() -> Devices:
     """Return the first CPU device, as a tuple."""
     try:
         return (jax.local_devices(backend="cpu")[0],)
@@ -32,7 +32,7 @@ def host() -> Devices:
         return (jax.local_devices()[0],)
 
 
-def named(device: str) -> Devices:
+def parse_devices(device: str) -> Devices:
     """Return the devices that a name selects: `"gpu"` all GPUs, `"gpu:1"` or `"gpu:0,2"` some."""
     match = _NAME.fullmatch(re.sub(r"\s", "", str(device).lower()))
     if match is None:
@@ -51,22 +51,24 @@ def named(device: str) -> Devices:
 
 def as_default(device: DeviceName) -> contextlib.AbstractContextManager[Any]:
     """Return a context in which new arrays are placed on the first selected device."""
-    return contextlib.nullcontext() if device is None else jax.default_device(named(device)[0])
+    return (
+        contextlib.nullcontext() if device is None else jax.default_device(parse_devices(device)[0])
+    )
 
 
-def singly(device: DeviceName) -> list[DeviceName]:
+def split_device_name(device: DeviceName) -> list[DeviceName]:
     """Split a name that selects several devices into one name for each."""
     if device is None:
         return [None]
     kind = device.partition(":")[0]
-    return [f"{kind}:{named(kind).index(one)}" for one in named(device)]
+    return [f"{kind}:{parse_devices(kind).index(one)}" for one in parse_devices(device)]
 
 
 def choose(device: DeviceName, *, small: bool, envs: int, least_each: int = _MIN_ENVS) -> Devices:
     """Select the devices for a number of environments, or of vectorised runs."""
     if device is None and small:
-        return host()
-    chosen = tuple(jax.local_devices()) if device is None else named(device)
+        return host_devices()
+    chosen = tuple(jax.local_devices()) if device is None else parse_devices(device)
     if ":" not in str(device):
         use_all = envs % len(chosen) == 0 and envs >= least_each * len(chosen)
         return chosen if use_all else chosen[:1]
@@ -82,28 +84,28 @@ def _mesh(devices: Devices) -> Mesh:
     return Mesh(np.array(devices), (_AXIS,))
 
 
-def on_each(devices: Devices) -> Sharding:
+def replicated_sharding(devices: Devices) -> Sharding:
     """Return the sharding that puts a full copy on every device."""
     if len(devices) == 1:
         return jax.sharding.make_single_device_sharding(devices[0])
     return NamedSharding(_mesh(devices), PartitionSpec())
 
 
-def shared_out(devices: Devices) -> Sharding:
+def batch_sharding(devices: Devices) -> Sharding:
     """Return the sharding that splits the first axis equally among the devices."""
     if len(devices) == 1:
-        return on_each(devices)
+        return replicated_sharding(devices)
     return NamedSharding(_mesh(devices), PartitionSpec(_AXIS))
 
 
 @contextlib.contextmanager
-def across(devices: Sequence[Any]) -> Iterator[None]:
+def use_mesh(devices: Sequence[Any]) -> Iterator[None]:
     """Set the device mesh for sharding in the programs that are called in this block."""
     with jax.set_mesh(_mesh(tuple(devices))) if len(devices) > 1 else contextlib.nullcontext():
         yield
 
 
-def share_out(tree: T, axis: int | None) -> T:
+def shard_along(tree: T, axis: int | None) -> T:
     """Shard a pytree along an axis in compiled code, or replicate it if the axis is None."""
     if _AXIS not in jax.sharding.get_abstract_mesh().axis_names:
         return tree

@@ -24,7 +24,7 @@ class Flattened:
     """A pytree as leaves and structure. Flattening modules can cost more than a small update."""
 
     leaves: list[Any]
-    form: TreeDef = dataclasses.field(metadata={"static": True})
+    treedef: TreeDef = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, tree: Any) -> Self:
@@ -32,7 +32,7 @@ class Flattened:
         return cls(leaves, intern_treedef(structure))
 
     def tree(self) -> Any:
-        return self.form.structure.unflatten(self.leaves)
+        return self.treedef.structure.unflatten(self.leaves)
 
 
 class SubtreeSelector:
@@ -43,11 +43,11 @@ class SubtreeSelector:
         self._selections: dict[TreeDef, Flattened] = {}
 
     def __call__(self, source: Flattened) -> Flattened:
-        if (selection := self._selections.get(source.form)) is not None:
-            return Flattened([source.leaves[i] for i in selection.leaves], selection.form)
+        if (selection := self._selections.get(source.treedef)) is not None:
+            return Flattened([source.leaves[i] for i in selection.leaves], selection.treedef)
         part = Flattened.of(self._function(source.tree()))
         index_of = {id(leaf): i for i, leaf in enumerate(source.leaves)}
         if len(index_of) == len(source.leaves) and all(id(x) in index_of for x in part.leaves):
             indices = [index_of[id(leaf)] for leaf in part.leaves]
-            self._selections[source.form] = Flattened(indices, part.form)
+            self._selections[source.treedef] = Flattened(indices, part.treedef)
         return part

@@ -10,7 +10,7 @@ from tropism.utils.errors import TropismError
 from tropism.utils.limits import host_memory
 
 
-class Need(NamedTuple):
+class MemoryNeed(NamedTuple):
     """The bytes that one part of the work takes, and the setting that lowers them."""
 
     size: int
@@ -28,7 +28,7 @@ def activation_bytes(networks: Any) -> int:
     return 4 * max((x.shape[1] for x in jax.tree.leaves(networks) if x.ndim == 2), default=0)
 
 
-def require_room(needs: Sequence[Need], device: Any, runs: int = 1) -> None:
+def require_fits(needs: Sequence[MemoryNeed], device: Any, runs: int = 1) -> None:
     """Raise an error that names the largest need, if the device cannot hold them all."""
     needed = runs * sum(need.size for need in needs)
     available = (device.memory_stats() or {}).get("bytes_limit") or host_memory()

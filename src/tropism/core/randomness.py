@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
 from tropism.core.types import AnyArray
 
-Words = UInt32[AnyArray, "*B 2"]
+KeyData = UInt32[AnyArray, "*B 2"]
 """The raw data of a key, as `jax.random.key_data` returns it."""
 
 _ROUNDS = (np.uint32(16), np.uint32(0x7FEB352D)), (np.uint32(15), np.uint32(0x846CA68B))
@@ -27,28 +27,28 @@ def _mix(x: AnyArray) -> AnyArray:
     return x ^ (x >> np.uint32(16))
 
 
-def _hash(key_data: Words, counter: UInt32[AnyArray, "*B n"]) -> UInt32[AnyArray, "*B n"]:
+def _hash(key_data: KeyData, counter: UInt32[AnyArray, "*B n"]) -> UInt32[AnyArray, "*B n"]:
     return _mix(_mix(counter + key_data[..., :1]) ^ key_data[..., 1:])
 
 
-def folded(key_data: Words, number: UInt32[AnyArray, "*B"]) -> Words:
+def fold_key_data(key_data: KeyData, number: UInt32[AnyArray, "*B"]) -> KeyData:
     """Derive new key data from key data and an integer, in NumPy or JAX."""
     return _hash(key_data, number[..., None] * np.uint32(2) + np.arange(2, dtype=np.uint32))
 
 
-def fractions(key_data: Words, counter: UInt32[AnyArray, " n"]) -> Float[AnyArray, "*B n"]:
+def uniform_at(key_data: KeyData, counter: UInt32[AnyArray, " n"]) -> Float[AnyArray, "*B n"]:
     """Draw one uniform number in the open interval (0, 1) for each counter, in NumPy or JAX."""
     odd = (_hash(key_data, counter) >> np.uint32(8)) | np.uint32(1)
     return odd.astype(np.float32) * np.float32(2.0**-24)
 
 
-def key_of(key_data: Words) -> PRNGKeyArray:
+def wrap_key(key_data: KeyData) -> PRNGKeyArray:
     return jax.random.wrap_key_data(key_data, impl="threefry2x32")
 
 
 def fold(key: PRNGKeyArray, number: AnyArray) -> PRNGKeyArray:
     """Derive a new key from a key and an integer, like `jax.random.fold_in`."""
-    return key_of(folded(jax.random.key_data(key), jnp.asarray(number, jnp.uint32)))
+    return wrap_key(fold_key_data(jax.random.key_data(key), jnp.asarray(number, jnp.uint32)))
 
 
 def split(key: PRNGKeyArray, count: int = 2) -> list[PRNGKeyArray]:
@@ -63,4 +63,4 @@ def bits(key: PRNGKeyArray, shape: tuple[int, ...]) -> UInt32[Array, "..."]:
 def uniform(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "..."]:
     """Draw uniform numbers in the open interval (0, 1)."""
     counter = jnp.arange(math.prod(shape), dtype=jnp.uint32)
-    return fractions(jax.random.key_data(key), counter).reshape(shape)
+    return uniform_at(jax.random.key_data(key), counter).reshape(shape)

@@ -20,7 +20,7 @@ from tropism.utils.parsing import read_count
 
 T = TypeVar("T")
 
-UNBOUND = (
+UNBOUND_MESSAGE = (
     "A schedule without steps takes its length from the budget of train, and there is none here. "
     "Give it a length, as in Linear(start, end, steps=100_000)."
 )
@@ -42,7 +42,7 @@ class Schedule(Settings, kw_only=False):
     def __call__(self, steps: ArrayLike) -> Array:
         """Return the value after `steps` environment steps."""
         if self.steps is None:
-            raise TropismError(UNBOUND)
+            raise TropismError(UNBOUND_MESSAGE)
         return ScheduleTable.of(self).at(steps)
 
     def with_defaults(self, default: Settings) -> Self:
@@ -114,11 +114,11 @@ else:
     Limit = Annotated[float | Schedule, _POSITIVE]
 
 
-def clipped(setting: float | Schedule, low: float = 0.0, high: float = math.inf) -> Any:
+def clip_setting(setting: float | Schedule, low: float = 0.0, high: float = math.inf) -> Any:
     """Clip a number, or both ends of a schedule, to a range."""
     if not isinstance(setting, Schedule):
         return min(max(setting, low), high)
-    start, end = (clipped(x, low, high) for x in (setting.start, setting.end))
+    start, end = (clip_setting(x, low, high) for x in (setting.start, setting.end))
     return start if start == end else setting.replace(start=start, end=end)
 
 
@@ -126,7 +126,7 @@ def _is_schedule(node: Any) -> bool:
     return isinstance(node, Schedule)
 
 
-def unbound(settings: Any) -> bool:
+def has_unbound(settings: Any) -> bool:
     """Return whether any schedule in the settings has no length."""
     nodes = jax.tree.leaves(settings, is_leaf=_is_schedule)
     return any(_is_schedule(node) and node.steps is None for node in nodes)
@@ -151,7 +151,7 @@ class ScheduleTable:
 
     rows: Any
     """For each float: its kind (0 for a constant), start, end and steps."""
-    form: TreeDef = dataclasses.field(metadata={"static": True})
+    treedef: TreeDef = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, settings: Any) -> Self:
@@ -169,4 +169,4 @@ class ScheduleTable:
         progress = jnp.minimum(jnp.asarray(steps, jnp.float32) / length, 1.0)
         left = jnp.where(kind == 1, 1 - progress, (1 + jnp.cos(jnp.pi * progress)) / 2)
         value = jnp.where(kind == 3, start * (end / start) ** progress, end + (start - end) * left)
-        return self.form.structure.unflatten(list(jnp.where(kind == 0, start, value)))
+        return self.treedef.structure.unflatten(list(jnp.where(kind == 0, start, value)))

@@ -47,7 +47,7 @@ def _parse_count(value: Any) -> Any:
 
 
 Count = Annotated[int, pydantic.Field(ge=1), pydantic.BeforeValidator(_parse_count)]
-Whole = Annotated[int, pydantic.Field(ge=0), pydantic.BeforeValidator(_parse_count)]
+NonNegativeInt = Annotated[int, pydantic.Field(ge=0), pydantic.BeforeValidator(_parse_count)]
 Positive = Annotated[float, pydantic.Field(gt=0)]
 AnyCase = pydantic.BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name)
 
@@ -97,7 +97,7 @@ class Settings:
             for name, default in nested.items():
                 if isinstance(value := values.get(name, {}), dict):
                     omitted = default.__dataclass_fields__.keys() - value.keys()
-                    merged = default.amended(value) if value else default
+                    merged = default.with_changes(value) if value else default
                     values[name] = _all_explicit(merged) if isinstance(merged, Settings) else merged
                 elif isinstance(value, Settings):
                     omitted, values[name] = set(value._unset), value.with_defaults(default)
@@ -122,7 +122,7 @@ class Settings:
         vars(changed)["_unset"] = changed._unset | unset
         return changed
 
-    def amended(self, changes: Mapping[str, Any]) -> Any:
+    def with_changes(self, changes: Mapping[str, Any]) -> Any:
         """Merge a dict of changes into these settings, and return a dict of fields or settings."""
         return {f.name: getattr(self, f.name) for f in dataclasses.fields(self)} | dict(changes)
 
@@ -137,7 +137,7 @@ class Settings:
         }
         return _all_explicit(self.replace(**inherited) if inherited else self)
 
-    def completed(self, name: str, saved: Mapping[str, Any]) -> Self:
+    def with_saved(self, name: str, saved: Mapping[str, Any]) -> Self:
         """Return these settings, with saved values for the unset fields of the nested `name`."""
         custom = custom_fields(saved)
         unset = (key for key in saved if f"{name}.{key}" in self._unset)
@@ -174,14 +174,14 @@ def _is_tagged(value: Any, tag: str) -> bool:
     return isinstance(name, str) and name not in ("nan", "inf", "-inf")
 
 
-def flattened(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def flatten_settings(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     """Yield the fields of `to_json` output as dotted names and text that `--set` can read."""
     for name, value in data.items():
         if _is_tagged(value, "schedule"):
             numbers = (str(value.get(key)).removesuffix(".0") for key in ("start", "end", "steps"))
             yield f"{prefix}{name}", f"{value['schedule']}({', '.join(numbers)})"
         elif isinstance(value, Mapping):
-            yield from flattened(value, f"{prefix}{name}.")
+            yield from flatten_settings(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value if isinstance(value, str) else json.dumps(value)
 

@@ -21,7 +21,7 @@ class Buffer(eqx.Module):
         """Adapt the buffer to another number of environments, which all start new episodes."""
         raise NotImplementedError
 
-    def resized(self, like: Self) -> Self:
+    def resize_like(self, like: Self) -> Self:
         """Return a buffer shaped as `like`, keeping what experience it can. Episodes restart."""
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
 

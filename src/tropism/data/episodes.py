@@ -46,7 +46,7 @@ class EpisodeBatch(NamedTuple):
         return cls(steps.replace(truncated=np.append(steps.first[1:], True) & ~steps.terminated))
 
     @classmethod
-    def joined(cls, parts: Collection["EpisodeBatch"]) -> "EpisodeBatch":
+    def concatenate(cls, parts: Collection["EpisodeBatch"]) -> "EpisodeBatch":
         steps = jax.tree.map(lambda *xs: np.concatenate(xs), *(part.steps for part in parts))
         masked = frozenset[str]().union(*(part.masked for part in parts))
         return cls(steps, masked, all(part.has_rewards for part in parts))
@@ -107,7 +107,7 @@ def read_episodes(
             raise TropismError(f"Episode 0 has no 'rewards', but episode {number} has. {_FORMAT}")
     if not parts:
         raise TropismError(f"There are no episodes. {_FORMAT}")
-    return EpisodeBatch.joined(parts)
+    return EpisodeBatch.concatenate(parts)
 
 
 def _read_episode(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, UInt32
 
 from tropism.core import randomness
-from tropism.core.devices import share_out
+from tropism.core.devices import shard_along
 from tropism.core.flat import Flat
 from tropism.core.pytrees import zeros_like_result
 from tropism.core.types import Metrics
@@ -83,7 +83,7 @@ def run_epochs(
         index = orders.at[epoch, positions].get(mode="clip")
         minibatch, active = jax.tree.map(lambda x: x.take(index, 1, mode="clip"), (batch, valid))
         active &= jnp.arange(width) < size + (part < larger)
-        minibatch, active = share_out((minibatch, active), 1)
+        minibatch, active = shard_along((minibatch, active), 1)
         state, metrics, stop = step(state, minibatch, active, randomness.fold(step_key, i))
         return state, Flat.of(metrics), stop
 

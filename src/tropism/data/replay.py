@@ -163,7 +163,7 @@ class Replay(Buffer):
         total, known = jax.lax.scan(backward, start, newest_first)[1]
         return slots.reward.at[at].set(total), slots.live.at[at].set(known)
 
-    def resized(self, like: Self) -> Self:
+    def resize_like(self, like: Self) -> Self:
         return self._redistribute(len(self.head), like.capacity)
 
     def regroup(self, envs: int) -> Self:

@@ -81,7 +81,7 @@ class CompiledDriver:
         return None
 
     def _put(self, states: EnvStates) -> None:
-        self._states = jax.device_put(states, devices.shared_out(self._learner.devices))
+        self._states = jax.device_put(states, devices.batch_sharding(self._learner.devices))
 
     def finish(self) -> Iterator[MetricsAccumulator]:
         yield from ()
@@ -103,7 +103,7 @@ class CompiledDriver:
         """Make one compiled call. Return the sums of its rows, and the seconds per row."""
         learner, began = self._learner, time.perf_counter()
         arguments = learner.schedule_table, self._env, self._states, learner.counters, per_row
-        with devices.across(learner.devices):
+        with devices.use_mesh(learner.devices):
             self._states, count, sums = learner.run(_run, *arguments, max_rollouts, *self._static)
         arrays, structure = jax.tree.flatten(sums)
         rows = list(zip(*map(np.asarray, arrays), strict=True))[: int(count)]

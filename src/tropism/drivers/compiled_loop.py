@@ -49,7 +49,7 @@ class Sums(NamedTuple):
     """The first fault, or zeros: 1 + the index of its message, its environment and its step."""
 
     def merge(self, other: "Sums") -> "Sums":
-        """Add the sums, pooling the spread of the returns as `EpisodeStats.merged` does."""
+        """Add the sums, pooling the spread of the returns as `EpisodeStats.merge` does."""
         total: Sums = jax.tree.map(jnp.add, self, other)
         mean, other_mean = (x.returns / jnp.maximum(x.episodes, 1) for x in (self, other))
         weight = self.episodes * (other.episodes / jnp.maximum(total.episodes, 1))
@@ -86,7 +86,7 @@ def start(
     """Reset all environments, and return their initial states."""
     simulator = CompiledRollout(env.unpack(), problem, masked)
     key = jax.random.key(seed, impl="threefry2x32")
-    keys = randomness.key_of(randomness.bits(key, (problem.envs, 2)))
+    keys = randomness.wrap_key(randomness.bits(key, (problem.envs, 2)))
     output = simulator.start(keys)
     # A state often starts as Python's 0 and becomes a float, but a loop needs a fixed dtype.
     step = jax.vmap(functools.partial(simulator.step, scaled=True))
@@ -113,7 +113,7 @@ def _iterate(
     algorithm: Algorithm = schedule_table.at(0)
     actor, counters = algorithm.policy(loop.state), loop.counters
     shape = algorithm.rollout_length(problem.envs), problem.envs
-    noise = devices.share_out(counters.noise((*shape, actor.noise_size), jnp), 1)
+    noise = devices.shard_along(counters.noise((*shape, actor.noise_size), jnp), 1)
     simulator = CompiledRollout(env.unpack(), problem, masked)
     key = counters.key(update.ENVS)
     env_states, outcome = simulator.rollout(actor, loop.env_states, noise, key)
@@ -184,5 +184,5 @@ def run(
     row_shapes = jax.eval_shape(iterate, loop)[1]
     rows = jax.tree.map(lambda x: jnp.zeros((MAX_ROWS, *x.shape), x.dtype), row_shapes)
     done, loop, rows = jax.lax.while_loop(unfinished, body, (jnp.array(0), loop, rows))
-    parts = devices.share_out(update.split_state(loop.state), None)
-    return *parts, (devices.share_out(loop.env_states, 0), -(-done // per_row), rows)
+    parts = devices.shard_along(update.split_state(loop.state), None)
+    return *parts, (devices.shard_along(loop.env_states, 0), -(-done // per_row), rows)

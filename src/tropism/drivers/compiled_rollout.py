@@ -110,7 +110,7 @@ class CompiledRollout(NamedTuple):
 
     def start(self, keys: PRNGKeyArray) -> EnvOutput:
         def one(key: PRNGKeyArray) -> EnvOutput:
-            return _make_output(self.problem, self.required, *base.begin(self.env, key))
+            return _make_output(self.problem, self.required, *base.reset_env(self.env, key))
 
         return jax.vmap(one)(keys)
 
@@ -118,7 +118,7 @@ class CompiledRollout(NamedTuple):
         """Step one environment. Return `(output, reward, terminated, truncated, info, flags)`."""
         actions = self.problem.actions
         env_action = base.cast_action(actions, actions.to_user(action, scaled))
-        results = base.advance(self.env, state, env_action, key)
+        results = base.step_env(self.env, state, env_action, key)
         *raw_output, reward, terminated, truncated, info = results
         reported = {name: jnp.float32(info[name]) for name in sort_info_names(info)[:INFO_FIELDS]}
         flags = {name: x for name, x in reported.items() if is_flag(name, info[name])}
@@ -178,5 +178,5 @@ class CompiledRollout(NamedTuple):
             return EnvStates(restarted, next_carry, length, total, ever), outcome
 
         shape = len(noise), 2, self.problem.envs
-        keys = randomness.key_of(randomness.bits(key, (*shape, 2)))
+        keys = randomness.wrap_key(randomness.bits(key, (*shape, 2)))
         return jax.lax.scan(advance, states, (noise, keys))

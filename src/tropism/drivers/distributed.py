@@ -61,7 +61,9 @@ class DistributedDriver:
     @property
     def _worker_actor(self) -> Any:
         """The actor with the weights that the workers are using."""
-        return self._learner.flattened_actor.form.structure.unflatten(self._weight_update.weights)
+        return self._learner.flattened_actor.treedef.structure.unflatten(
+            self._weight_update.weights
+        )
 
     def _begin_args(self, shard: _Shard, saved: ResumeState | None) -> tuple[Any, ...]:
         """Return the arguments of `worker.begin`."""

@@ -25,7 +25,7 @@ class _ModeHead(Head):
 
     inner: Head
 
-    def given(self, features: Array, mask: Array) -> Distribution:
+    def from_outputs(self, features: Array, mask: Array) -> Distribution:
         return Deterministic(self.inner(features, mask).mode())
 
 
@@ -47,7 +47,7 @@ class _CollectOnly(Algorithm):
         return (state[0], trajectory.replace(log_prob=None)), {}
 
 
-def deterministic(actor: Actor) -> Actor:
+def as_deterministic(actor: Actor) -> Actor:
     """Return an actor that always takes the most likely action, whatever the noise."""
     return Actor(
         actor.normalizer, actor.backbone, _ModeHead(actor.head), actor.actions, actor.scaled

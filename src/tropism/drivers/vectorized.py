@@ -60,7 +60,7 @@ class VectorizedDriver:
         seeds = np.array([learner.env_seed() for learner in learners], np.uint32)
         states = _start(self._env, seeds, first.algorithm.policy(shapes).carry_size, self._static)
         stacked = *parts, _stack([learner.schedule_table for learner in learners]), states
-        placed = jax.device_put(stacked, devices.shared_out(chosen))
+        placed = jax.device_put(stacked, devices.batch_sharding(chosen))
         self._buffers, self._rest, self._schedule_tables, self._states = placed
         self.failures: dict[int, Diverged] = {}
         """The errors of diverged runs, by index. Such a run keeps its last finite weights."""

@@ -57,7 +57,7 @@ class LearnerProxy:
     flattened_actor: Any = None
 
     def set_weights(self, update: WeightUpdate) -> None:
-        self.flattened_actor = Flattened(update.weights, self.flattened_actor.form)
+        self.flattened_actor = Flattened(update.weights, self.flattened_actor.treedef)
         self.masked |= update.masked
 
     def env_seed(self) -> int:
@@ -72,14 +72,14 @@ def make(
     context: WorkerContext, source: EnvSource, num_envs: int, step_seconds: float
 ) -> tuple[Any, Any]:
     """Create the environments and return their spaces. This is a worker's first call."""
-    envs = context.kept["envs"] = RestartableEnvs(source, num_envs, step_seconds)
+    envs = context.objects["envs"] = RestartableEnvs(source, num_envs, step_seconds)
     context.callback(envs.close)
     return envs.observation_space, envs.action_space
 
 
 def conflict(context: WorkerContext) -> str | None:
     """Return why two environments cannot share this worker, or None. Call it before `begin`."""
-    return context.kept["envs"].conflict()
+    return context.objects["envs"].conflict()
 
 
 def begin(
@@ -92,8 +92,8 @@ def begin(
 ) -> WorkerReport:
     """Create the driver after `make`, and restore its episodes or start new ones."""
     learner.flattened_actor = Flattened.of(actor)
-    envs: RestartableEnvs = context.kept["envs"]
-    worker = context.kept["worker"] = _Worker(envs, learner, shard, resumable)
+    envs: RestartableEnvs = context.objects["envs"]
+    worker = context.objects["worker"] = _Worker(envs, learner, shard, resumable)
     restart_reason = None
     if resume_state is None:
         worker.driver.start()
@@ -113,7 +113,7 @@ def take_over(
 
 def advance(context: WorkerContext, update: WeightUpdate | None, seconds: float) -> WorkerReport:
     """Step until the shard is complete, a simulator crashes, or `seconds` have passed."""
-    worker: _Worker = context.kept["worker"]
+    worker: _Worker = context.objects["worker"]
     if update is not None:
         worker.learner.set_weights(update)
     until = time.monotonic() + seconds
@@ -123,7 +123,7 @@ def advance(context: WorkerContext, update: WeightUpdate | None, seconds: float)
 
 def finish(context: WorkerContext) -> WorkerReport:
     """End the shard's rollout at its current step."""
-    worker: _Worker = context.kept["worker"]
+    worker: _Worker = context.objects["worker"]
     return worker.report(*worker.driver.finish())
 
 
@@ -142,7 +142,7 @@ class _Worker:
         self._envs.next_seed += self.learner.problem.envs  # The same episode might crash again.
 
     def report(self, accumulator: MetricsAccumulator | None = None) -> WorkerReport:
-        self._envs.rest()
+        self._envs.disarm_watchdog()
         learner, state = self.learner, self.driver.resume_state()
         report = WorkerReport(
             learner.steps, learner.masked, state, self.crashes, learner.batch, accumulator

@@ -22,7 +22,7 @@ from tropism.cluster.remote import (
 )
 from tropism.drivers import worker
 from tropism.envs import shared_state
-from tropism.envs.restartable import ONE_EACH
+from tropism.envs.restartable import ONE_PER_WORKER
 from tropism.envs.source import EnvSource
 from tropism.utils.credentials import redact, redacting_errors
 from tropism.utils.errors import TropismError, TropismWarning
@@ -126,7 +126,7 @@ class WorkerGroup:
         self.observation_space, self.action_space = self._make_envs(self.handles)[0]
         self._multiple_per_worker = self.size > self._num_workers
         if self._multiple_per_worker and (reason := self._conflict()):
-            raise TropismError(f"{reason}. {ONE_EACH}")
+            raise TropismError(f"{reason}. {ONE_PER_WORKER}")
 
     def can_evaluate(self) -> bool:
         """Return whether a worker can run an extra environment. Call it before training."""
@@ -135,7 +135,7 @@ class WorkerGroup:
     def _conflict(self) -> str | None:
         """Return why two copies of the environment cannot share a worker, or None if they can."""
         handle = self.handles[-1]  # No other has more environments.
-        calls = 4 * shared_state.MOST_CALLS * shared_state.MOST_ROUNDS
+        calls = 4 * shared_state.MAX_CALLS * shared_state.MAX_ROUNDS
         seconds = min(self._start_seconds + calls * self.step_seconds, _MAX_TIMEOUT)
         try:
             return self.reply(handle.submit(request(worker.conflict), seconds)).result()
@@ -222,7 +222,7 @@ class WorkerGroup:
         handle.remote.end()
         handle.remote = self._engine.start(_ENVIRON, cores=0)  # A lost node's cores are gone.
 
-    def borrow(self, steps: float, function: Callable[..., Any], *arguments: Any) -> Any:
+    def call_first_worker(self, steps: float, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run a function of `steps` steps in worker 0. The next rollout replaces it if lost."""
         seconds = self._start_seconds + steps * self.step_seconds
         return self.reply(self.handles[0].submit(request(function, *arguments), seconds)).result()

@@ -131,7 +131,7 @@ def _merge(saved: Any, overrides: Any) -> Any:
     return saved | {name: _merge(saved.get(name), x) for name, x in overrides.items()}
 
 
-def arguments(
+def restore_arguments(
     description: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
     """Return the saved arguments, with the overrides merged into them at any depth.
@@ -158,25 +158,25 @@ def arguments(
     return merged
 
 
-def withheld(description: Mapping[str, Any]) -> list[str]:
+def withheld_names(description: Mapping[str, Any]) -> list[str]:
     """Return the dotted names of the arguments that hold a credential."""
     absent = _find_absent(_decode(description))
     return list(dict.fromkeys(name for name, x in absent if x.tag == _WITHHELD))
 
 
-def shown_arguments(description: Mapping[str, Any]) -> dict[str, str]:
+def format_arguments(description: Mapping[str, Any]) -> dict[str, str]:
     """Return the text of each argument, for a message or a legend."""
     return {name: repr(x) for name, x in _decode(description).items()}
 
 
-def shown(description: Mapping[str, Any]) -> str:
+def format_env(description: Mapping[str, Any]) -> str:
     """Return the environment as a call, such as `motor:Plant(price=2.0, api_key=***)`."""
     name = description.get("env") or description.get("env_name") or "the environment"
-    listed = ", ".join(f"{k}={x}" for k, x in shown_arguments(description).items())
+    listed = ", ".join(f"{k}={x}" for k, x in format_arguments(description).items())
     return f"{name}({listed})" if listed else str(name)
 
 
-def same(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+def is_same_env(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     """Return whether two described environments are known to be equal, credentials aside."""
     if first.get("env_digest") and second.get("env_digest"):
         return bool(first["env_digest"] == second["env_digest"])

@@ -45,7 +45,7 @@ class CompiledEnvs:
         self.action_space = env.action_space
 
 
-def on_host(envs: HostEnvs | CompiledEnvs) -> HostEnvs:
+def as_host_envs(envs: HostEnvs | CompiledEnvs) -> HostEnvs:
     """Return host environments unchanged, or one copy of a compiled one that Python can step."""
     return EnvList([AsGymnasium(envs.env)]) if isinstance(envs, CompiledEnvs) else envs
 
@@ -71,7 +71,7 @@ def open_envs(
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(redacting_errors(kwargs))
-        source = _resolve(source) if isinstance(source, str) else source
+        source = resolve_env(source) if isinstance(source, str) else source
         factory = source if is_factory(source) else None
         if factory is None and kwargs:
             raise TropismError("env_kwargs needs an id or a factory, not a finished environment.")
@@ -174,7 +174,7 @@ def _require_gymnasium_interface(env: gymnasium.Env[Any, Any]) -> None:
         raise TropismError(f"{name} must define reset(self, *, seed=None, options=None).")
 
 
-def _resolve(source: str) -> Any:
+def resolve_env(source: str) -> Any:
     """Return the factory or the environment that a string names."""
     if source.startswith("tropism/"):
         if source not in BUILT_IN:
@@ -182,7 +182,7 @@ def _resolve(source: str) -> Any:
         return BUILT_IN[source]
     module, _, name = source.rpartition(":")
     if module:
-        namespace = imported(module, source)
+        namespace = import_module(module, source)
         if hasattr(namespace, name):
             return getattr(namespace, name)
         if not any(known.startswith(name) for known in gymnasium.registry):
@@ -195,7 +195,7 @@ def _resolve(source: str) -> Any:
     return functools.partial(gymnasium.make, name, disable_env_checker=True)
 
 
-def imported(module: str, source: str) -> Any:
+def import_module(module: str, source: str) -> Any:
     """Import the module that the string `source` names, by its dotted name or its file path."""
     try:
         return importlib.import_module(re.sub(r"[/\\]", ".", module.removesuffix(".py")).strip("."))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tropism.envs import shared_state
-from tropism.envs.factory import on_host
+from tropism.envs.factory import as_host_envs
 from tropism.envs.host import Env, EnvList, Listener, mask_function
 from tropism.envs.rng_state import ResetState
 from tropism.envs.seeding import Seeder
@@ -20,7 +20,7 @@ _SLACK = 0.1
 _PAUSES = (0.0, 2.0, 8.0, 30.0)
 """Seconds to wait before recreating an environment, by its failures since its last good step."""
 
-ONE_EACH = "Give each worker a single copy, by setting envs to the number of workers."
+ONE_PER_WORKER = "Give each worker a single copy, by setting envs to the number of workers."
 
 
 class RestartableEnvs(EnvList):
@@ -44,7 +44,7 @@ class RestartableEnvs(EnvList):
             self.close()
             if self._copies:
                 reason = f"A second copy of the environment could not be made ({error!r})"
-                raise TropismError(f"{reason}. {ONE_EACH}") from error
+                raise TropismError(f"{reason}. {ONE_PER_WORKER}") from error
             raise
         self.making_seconds = making_seconds or max(seconds, 5 + 10 * (time.monotonic() - start))
         if len({id(env.unwrapped) for env in self._copies}) < size:
@@ -60,9 +60,9 @@ class RestartableEnvs(EnvList):
         if self.making_seconds is not None:
             faulthandler.dump_traceback_later(self.making_seconds, exit=True, file=2)
         try:
-            opened = on_host(self._stacks[env_index].enter_context(self._source.open()))
+            opened = as_host_envs(self._stacks[env_index].enter_context(self._source.open()))
         finally:
-            self.rest()
+            self.disarm_watchdog()
         if not isinstance(opened, EnvList) or opened.size > 1:
             raise TropismError(
                 "Workers make their own environments, so env cannot be a vector of them. Pass an "
@@ -71,12 +71,12 @@ class RestartableEnvs(EnvList):
         return opened.envs[0]
 
     def close(self) -> None:
-        self.rest()
+        self.disarm_watchdog()
         with contextlib.ExitStack() as closing:
             for stack in self._stacks:
                 closing.push(stack)
 
-    def rest(self) -> None:
+    def disarm_watchdog(self) -> None:
         """Disarm the watchdog. Call this whenever no simulator is running."""
         faulthandler.cancel_dump_traceback_later()
         self._armed_at = -float("inf")
@@ -96,7 +96,7 @@ class RestartableEnvs(EnvList):
                 self._remake(0)
             return reason
         finally:
-            self.rest()
+            self.disarm_watchdog()
 
     def _arm_watchdog(self) -> None:
         if (now := time.monotonic()) > self._armed_at + _SLACK * self._seconds:
@@ -128,7 +128,7 @@ class RestartableEnvs(EnvList):
 
     def restart(self, listener: Listener) -> None:
         if self._broken:  # A server that is down needs time, not more attempts.
-            self.rest()
+            self.disarm_watchdog()
             failures = min(max(self._failures[i] for i in self._broken), len(_PAUSES))
             time.sleep(min(_PAUSES[failures - 1], self._seconds))
         for env_index in sorted(self._broken):

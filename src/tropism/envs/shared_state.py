@@ -19,9 +19,9 @@ from tropism.envs.wrappers import Env, is_standard
 from tropism.spaces import masks
 from tropism.spaces.space import ActionSpace
 
-MOST_CALLS, _MIN_CALLS, _SECONDS = 17, 3, 0.25
+MAX_CALLS, _MIN_CALLS, _SECONDS = 17, 3, 0.25
 """Each copy runs a reset and 16 steps, or as many steps as fit in this time, but at least 2."""
-MOST_ROUNDS = 14
+MAX_ROUNDS = 14
 """In each round, a random element is mistaken for a shared one with probability at most 1/4."""
 
 SHARED_STATE_REASON = (
@@ -51,7 +51,7 @@ def conflict(a: Env, b: Env, before_call: Callable[[], None] = lambda: None) -> 
         if sorted(trial.failed_resets) == [0, 2]:
             return f"Of two copies of the environment, only one can be reset ({trial.error!r})"
         exact = True
-        for round_index in range(1, MOST_ROUNDS):
+        for round_index in range(1, MAX_ROUNDS):
             # The order alternates, so that it cannot coincide with a period of the simulator.
             for interleaved in (True, False) if round_index % 2 else (False, True):
                 if not suspects.any():
@@ -103,7 +103,7 @@ class _Trial:
     def _take_timed(results: Iterator[HostArray]) -> list[HostArray]:
         taken = [next(results), next(results)]  # These may include starting up or compiling.
         deadline = time.monotonic() + _SECONDS
-        while len(taken) < _MIN_CALLS or (len(taken) < MOST_CALLS and time.monotonic() < deadline):
+        while len(taken) < _MIN_CALLS or (len(taken) < MAX_CALLS and time.monotonic() < deadline):
             taken.append(next(results))
         return taken
 

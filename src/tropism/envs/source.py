@@ -33,7 +33,7 @@ class EnvSource:
                 registry[name] = pack(spec)
         return cls(pack((source, dict(kwargs or {}), specs)), registry)
 
-    def unpacked(self) -> tuple[Any, dict[str, Any]]:
+    def load(self) -> tuple[Any, dict[str, Any]]:
         """Unpickle the source and its arguments, and make its registrations available here."""
         source, kwargs, specs = unpack(self._packed)
         gymnasium.registry.update(specs)
@@ -44,7 +44,7 @@ class EnvSource:
     @contextlib.contextmanager
     def open(self) -> Iterator[HostEnvs | CompiledEnvs]:
         """Open one environment, or the vector of them that the source makes."""
-        source, kwargs = self.unpacked()
+        source, kwargs = self.load()
         with contextlib.ExitStack() as stack:
             if isinstance(source, gymnasium.Env):
                 stack.callback(source.close)

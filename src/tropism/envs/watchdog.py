@@ -55,7 +55,7 @@ def _watch(thread_id: int, seconds: float, done: threading.Event) -> None:
 
 
 @contextlib.contextmanager
-def limit(seconds: float) -> Iterator[None]:
+def time_limit(seconds: float) -> Iterator[None]:
     """End the process if making, resetting, stepping or closing an environment takes longer."""
     done = threading.Event()
     arguments = threading.get_ident(), seconds, done

@@ -18,11 +18,11 @@ from gymnasium.spaces import Discrete
 from tropism.algorithms import CATALOG
 from tropism.core.types import HostArray
 from tropism.envs import rng_state
-from tropism.envs.factory import CompiledEnvs, on_host, open_envs
+from tropism.envs.factory import CompiledEnvs, as_host_envs, open_envs
 from tropism.envs.host import EnvList, HostEnvs, refuse_running_statistics, single_envs
 from tropism.evaluation import field_checks
 from tropism.evaluation.model_summary import describe_leaf
-from tropism.nn.field_warnings import named_elements
+from tropism.nn.field_warnings import format_elements
 from tropism.nn.network import Network
 from tropism.policy.random_policy import random_policy
 from tropism.spaces.leaf import Leaf, format_numbers
@@ -92,7 +92,7 @@ def _check(
     opener: EnvOpener, steps: int, seconds: float | None, missing: Mapping[str, float | None]
 ) -> Findings:
     with opener(1) as opened:
-        envs = on_host(opened)
+        envs = as_host_envs(opened)
         try:
             problem = Problem.of(envs, missing=missing)
         except TropismError as error:
@@ -117,7 +117,7 @@ def _check(
         _report_seeding(rollout, opener, findings)
         if envs.repeatable:
             with opener(2) as two:  # Opening warns if the copies share state.
-                answer = "yes" if on_host(two).repeatable else "no"
+                answer = "yes" if as_host_envs(two).repeatable else "no"
             findings.facts.append(f"Copies can run in one process: {answer}")
     findings.facts.append(f"Algorithms that fit: {', '.join(_compatible_algorithms(problem))}")
     return findings
@@ -260,20 +260,20 @@ def _field_warnings(rollout: _RandomRollout, leaf: Leaf, *, complete: bool) -> I
     if not (box := rollout.problem.observations.boxes.get(name)):
         return
     if complete and 0 < constant.sum() < constant.size and leaf.image_axis is None:
-        yield f"{named_elements(leaf, constant)} never changed."
+        yield f"{format_elements(leaf, constant)} never changed."
     if rollout.out_of_bounds[name]:
         beyond = field_checks.out_of_bounds(box, low) | field_checks.out_of_bounds(box, high)
-        names, count = named_elements(leaf, beyond), rollout.out_of_bounds[name]
+        names, count = format_elements(leaf, beyond), rollout.out_of_bounds[name]
         yield f"{names} left the declared bounds {count:,} times. That is accepted."
     samples = np.array(rollout.samples.get(name, [0]))
     for code, places in field_checks.missing_codes(samples).items():
         field = name.partition(".")[2] or name
         yield (
-            f"{named_elements(leaf, places)} was {code:.10g}, far from every other value. If that "
+            f"{format_elements(leaf, places)} was {code:.10g}, far from every other value. If that "
             f'means "no reading", use Network(missing={{{field!r}: {code:.10g}}}).'
         )
     if leaf.dtype == np.float32 and (imprecise := _lacks_precision(low, high)).any():
-        yield f"{named_elements(leaf, imprecise)} {_IMPRECISE} Declare and return it as float64."
+        yield f"{format_elements(leaf, imprecise)} {_IMPRECISE} Declare and return it as float64."
 
 
 def _report_episodes(rollout: _RandomRollout, findings: Findings, *, compiled: bool) -> None:
@@ -335,12 +335,12 @@ def _has_a_fixed_generator(envs: HostEnvs, problem: Problem) -> bool:
 def _report_seeding(rollout: _RandomRollout, opener: EnvOpener, findings: Findings) -> None:
     """Repeat the rollout as a second run and as `resume` would, in new copies where possible."""
     with opener(1) as opened:
-        repeats = _reproduces(rollout, on_host(opened))
+        repeats = _reproduces(rollout, as_host_envs(opened))
     with opener(1) as opened:
         reset_state = rollout.envs.reset_states[0] if isinstance(rollout.envs, EnvList) else {}
-        resumes = _can_resume(rollout, rng_state.as_json(reset_state), on_host(opened))
+        resumes = _can_resume(rollout, rng_state.as_json(reset_state), as_host_envs(opened))
     with opener(1) as opened:
-        envs = on_host(opened)
+        envs = as_host_envs(opened)
         varies = not _reproduces(rollout, envs, _OTHER_SEED)
         # An environment without any randomness also gives the same episodes for every seed.
         ignores = not varies and (

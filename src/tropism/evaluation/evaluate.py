@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tropism.agent.agent import Agent
-from tropism.envs.factory import CompiledEnvs, on_host, open_envs
+from tropism.envs.factory import CompiledEnvs, as_host_envs, open_envs
 from tropism.envs.host import HostEnvs
 from tropism.evaluation.runner import EpisodeRunner, as_policy, step_limit
 from tropism.evaluation.video import record_video
@@ -104,9 +104,11 @@ def evaluate(
 
     if video is not None:
         path = Path(video).expanduser()
-        record_video(lambda envs: play(policy, envs, 1, seed, max_steps), env, env_kwargs, path)
+        record_video(
+            lambda envs: evaluate_policy(policy, envs, 1, seed, max_steps), env, env_kwargs, path
+        )
     with open_envs(env, None, 1, env_kwargs) as opened:
-        result = play(policy, opened, episodes, seed, max_steps)
+        result = evaluate_policy(policy, opened, episodes, seed, max_steps)
     result = dataclasses.replace(result, horizon=max_steps)
     if result.unfinished:
         treatment = "count for those steps alone" if max_steps else "are left out of the mean"
@@ -120,7 +122,7 @@ def evaluate(
     return result
 
 
-def play(
+def evaluate_policy(
     policy: Callable[..., Any],
     opened: HostEnvs | CompiledEnvs,
     episodes: int,
@@ -128,7 +130,7 @@ def play(
     max_steps: int | None = None,
 ) -> Evaluation:
     limit = max_steps or step_limit(opened, getattr(policy, "longest_episode", 0))
-    runner = EpisodeRunner(policy, on_host(opened), limit, seed)
+    runner = EpisodeRunner(policy, as_host_envs(opened), limit, seed)
     results = [(x.total, x.length, not x.ended) for _, x in runner.episodes(episodes)]
     returns, lengths, cut = map(np.array, zip(*results, strict=True))
     return Evaluation(returns, lengths, cut)

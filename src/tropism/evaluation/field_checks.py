@@ -3,7 +3,7 @@
 import numpy as np
 
 from tropism.core.types import HostArray
-from tropism.nn.field_warnings import named_elements
+from tropism.nn.field_warnings import format_elements
 from tropism.nn.normalization import Normalizer
 from tropism.spaces.box import BoxLeaf
 
@@ -19,7 +19,7 @@ def out_of_bounds(leaf: BoxLeaf, values: HostArray) -> HostArray:
     return np.asarray((cast < leaf.space.low) | (cast > leaf.space.high))
 
 
-def beyond_bounds(normalizer: Normalizer) -> list[str]:
+def names_out_of_bounds(normalizer: Normalizer) -> list[str]:
     """Return the names of the elements that an agent has seen outside their declared bounds."""
     names = []
     for leaf in normalizer.space.boxes.values():
@@ -30,7 +30,7 @@ def beyond_bounds(normalizer: Normalizer) -> list[str]:
             slack = 1e-6 * np.maximum(abs(lowest), abs(highest))  # The statistics are float32.
             beyond = (lowest < low - slack) | (highest > high + slack)
             if (beyond := (np.asarray(moments.seen) > 0) & beyond).any():
-                names.append(named_elements(leaf, beyond))
+                names.append(format_elements(leaf, beyond))
     return names
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tropism.agent.agent import Agent
 from tropism.envs import env_spec
-from tropism.envs.factory import on_host, open_envs
+from tropism.envs.factory import as_host_envs, open_envs
 from tropism.envs.host import HostEnvs
 from tropism.evaluation.runner import EpisodeRunner, as_policy, step_limit
 from tropism.nn.network import Network
@@ -19,7 +19,7 @@ from tropism.spaces.leaf import Leaf
 from tropism.spaces.masks import require_legal, to_user_mask
 from tropism.spaces.space import Problem, Space
 from tropism.spaces.validation import CheckedObservation, TimeStep
-from tropism.storage.datasets import Writer
+from tropism.storage.datasets import DatasetWriter
 from tropism.utils.errors import TropismError, TropismWarning
 from tropism.utils.parsing import read_count
 from tropism.utils.signals import uninterrupted
@@ -62,9 +62,9 @@ def record(
     description = {} if out is None else env_spec.describe(env, env_kwargs)
     with open_envs(env, None, 1, env_kwargs) as opened:
         max_steps = max_steps or step_limit(opened, getattr(controller, "longest_episode", 0))
-        recorder, writer = _Recorder(controller, on_host(opened), max_steps, seed, codes), None
+        recorder, writer = _Recorder(controller, as_host_envs(opened), max_steps, seed, codes), None
         if out is not None:
-            writer = Writer(Path(out).expanduser(), recorder.problem, description)
+            writer = DatasetWriter(Path(out).expanduser(), recorder.problem, description)
         try:
             for env_index, episode in recorder.episodes(count):
                 with uninterrupted():

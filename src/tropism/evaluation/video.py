@@ -10,7 +10,7 @@ import gymnasium
 from tropism.envs.factory import open_envs, takes_arguments
 from tropism.envs.host import Env, EnvList
 from tropism.utils.errors import TropismError
-from tropism.utils.files import writing
+from tropism.utils.files import reporting_write_errors
 from tropism.utils.optional import require_extra
 
 _CANNOT_RENDER = (
@@ -61,7 +61,7 @@ def record_video(
         options: dict[str, Any] = {"fps": rate, "macro_block_size": 2}
         if path.suffix.lower() == ".gif":
             options = {"duration": 1000 / rate, "loop": 0}
-        with writing(path):
+        with reporting_write_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             writer = imageio.get_writer(path.absolute(), mode="I", **options)
         with writer:

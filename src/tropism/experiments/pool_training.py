@@ -11,7 +11,7 @@ from tropism.agent import saving
 from tropism.agent.agent import Agent, agent_from
 from tropism.agent.learner import Learner
 from tropism.cluster.pool import Pool
-from tropism.cluster.remote import WorkerContext, sendable
+from tropism.cluster.remote import WorkerContext, to_picklable
 from tropism.envs import watchdog
 from tropism.envs.factory import open_envs
 from tropism.envs.source import EnvSource
@@ -59,7 +59,7 @@ class _Job:
     """The run folder, or its files if there may be no shared file system."""
 
     def __call__(self, context: WorkerContext) -> _Result:
-        with watchdog.limit(self.step_seconds):
+        with watchdog.time_limit(self.step_seconds):
             if not isinstance(self.folder, dict):
                 return self._run(self.folder)
             with tempfile.TemporaryDirectory() as folder:
@@ -70,7 +70,7 @@ class _Job:
 
     def _run(self, out: Path | None) -> _Result:
         run, result = RunState(agent_from(Learner(**self.learner_fields)), None), _Result()
-        env, kwargs = self.source.unpacked()
+        env, kwargs = self.source.load()
         try:
             try:
                 self._train(run, env, kwargs, out)
@@ -83,7 +83,7 @@ class _Job:
             run.agent = take_agent(error) or run.agent
             if out is not None:
                 error.__notes__ = []  # They name this run's folder, which may be a temporary one.
-            result.error = sendable(error)
+            result.error = to_picklable(error)
         if result.error is None or run.learner.steps:
             progress = run.core.resume_state()
             result.contents = saving.contents(run.learner, replay=True, progress=progress)

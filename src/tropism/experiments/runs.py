@@ -113,7 +113,7 @@ class RunState:
                 selector.checkpointer.reopen(self.learner, {"seconds": seconds})
                 while self._unsaved:
                     selector.checkpointer.log(self._unsaved.pop(0))
-                progress["recent"] = list(self.recent.stretches)
+                progress["recent"] = list(self.recent.intervals)
                 selector.checkpointer.checkpoint(self.learner, progress)
                 if self.learner.steps:
                     selector.write_best(selection)

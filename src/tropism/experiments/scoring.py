@@ -4,7 +4,7 @@ import statistics
 from typing import NamedTuple
 
 from tropism.agent.agent import Agent, core_of
-from tropism.envs.factory import CompiledEnvs, on_host
+from tropism.envs.factory import CompiledEnvs, as_host_envs
 from tropism.envs.host import HostEnvs
 from tropism.evaluation.runner import MAX_STEPS, EpisodeRunner, step_limit
 from tropism.training import evaluator
@@ -30,7 +30,7 @@ def score(agent: Agent, envs: HostEnvs | CompiledEnvs, episodes: int, seed: int 
     core = core_of(agent)
     limit, policy = max(HORIZON, step_limit(envs, core.longest_episode)), core.selected.policy()
     returns, truncated = [], 0
-    for _, episode in EpisodeRunner(policy, on_host(envs), limit, seed).episodes(episodes):
+    for _, episode in EpisodeRunner(policy, as_host_envs(envs), limit, seed).episodes(episodes):
         returns.append(episode.total)
         truncated += not episode.ended
         if truncated * limit >= episodes * MAX_STEPS:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tropism.algorithms import CATALOG, Algorithm
-from tropism.core.settings import flattened
+from tropism.core.settings import flatten_settings
 from tropism.envs import env_spec
 from tropism.experiments.search_space import SearchSpace
 from tropism.utils.errors import TropismError, TropismWarning
@@ -51,9 +51,9 @@ def _mismatch_error(folder: Path, name: str, old: Any, new: Any) -> TropismError
 def _require_same_environment(
     saved: Mapping[str, Any], current: Mapping[str, Any], folder: Path
 ) -> None:
-    if env_spec.same(saved, current):
+    if env_spec.is_same_env(saved, current):
         return
-    old, new = env_spec.shown(saved), env_spec.shown(current)
+    old, new = env_spec.format_env(saved), env_spec.format_env(current)
     unknown = saved["env_kwargs"] == env_spec.UNKNOWN_ARGUMENTS
     same_name = old == new or (unknown and saved["env_name"] == current["env_name"])
     if "env_digest" not in saved and same_name:
@@ -79,16 +79,16 @@ def _left_at_default(settings: Algorithm) -> list[str]:
         for x in dataclasses.fields(settings)
         if x.default is dataclasses.MISSING and x.default_factory is dataclasses.MISSING
     }
-    defaults = dict(flattened(type(settings)(**required).to_json()))
-    values = flattened(settings.to_json())
+    defaults = dict(flatten_settings(type(settings)(**required).to_json()))
+    values = flatten_settings(settings.to_json())
     return [k for k, x in values if defaults.get(k) == x and k.partition(".")[0] not in required]
 
 
 def _adopt_saved_defaults(
     saved: Mapping[str, Any], space: SearchSpace, unset: list[str], folder: Path
 ) -> None:
-    old = dict(flattened(saved["algorithm"]))
-    new = dict(flattened(settings_to_json(space.base)))
+    old = dict(flatten_settings(saved["algorithm"]))
+    new = dict(flatten_settings(settings_to_json(space.base)))
     for name in old | new:
         if old.get(name) == new.get(name) or (name in unset and name not in old):
             continue

@@ -18,7 +18,7 @@ from tropism.agent.learner import Learner
 from tropism.algorithms import Algorithm
 from tropism.cluster.factory import open_pool, read_cluster
 from tropism.core import devices
-from tropism.core.settings import flattened
+from tropism.core.settings import flatten_settings
 from tropism.envs import watchdog
 from tropism.envs.factory import CompiledEnvs, open_envs
 from tropism.experiments import scoring
@@ -105,8 +105,8 @@ def train_many(
             run_folder = None if folder is None else RunFolder(folder / name)
             num_envs = envs or chosen.default_envs
             learner = Learner(chosen, dataclasses.replace(problem, envs=num_envs), seed)
-            learner.prefer(local_device)
-            learner.bind(config.steps)
+            learner.set_device(local_device)
+            learner.bind_schedules(config.steps)
             runs.append(RunState(agent_from(learner), run_folder))
 
     bar = ProgressBar(config.steps * len(runs), 0, enabled=progress)
@@ -118,7 +118,7 @@ def train_many(
                 VectorizedTrainLoop(group, compiled, config, device).run(bar)
         else:
             with open_pool(cluster, max_processes, device) as pool:
-                placements = [device] if cluster else devices.singly(device)
+                placements = [device] if cluster else devices.split_device_name(device)
                 train_in_pool(runs, config, pool, placements, limit, bar)
     return _summarize_runs(runs, _labels(settings))
 
@@ -158,7 +158,7 @@ def _run_folders(
         try:
             yield
         except Exception as error:
-            if any(run_folder.trained for run_folder in folders):
+            if any(run_folder.has_trained for run_folder in folders):
                 error.add_note(f"To finish all the runs: {RunFolder(folder).resume_command}")
             else:  # Free the folder for a corrected call.
                 for run_folder in folders:
@@ -170,13 +170,13 @@ def _vectorizable_groups(runs: list[RunState]) -> list[list[RunState]]:
     """Group the runs whose settings differ only in float values."""
     groups: dict[Any, list[RunState]] = defaultdict(list)
     for run in runs:
-        groups[run.learner.schedule_table.form, run.learner.problem].append(run)
+        groups[run.learner.schedule_table.treedef, run.learner.problem].append(run)
     return list(groups.values())
 
 
 def _labels(settings: list[Algorithm]) -> list[str]:
     """Label each setting with its algorithm, and the values in which it differs from the others."""
-    entries = [(type(x), dict(flattened(x.to_json()))) for x in settings]
+    entries = [(type(x), dict(flatten_settings(x.to_json()))) for x in settings]
     labels = []
     for kind, values in entries:
         peers = [other for other_kind, other in entries if other_kind is kind]

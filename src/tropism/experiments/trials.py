@@ -41,17 +41,17 @@ class TrialRunner:
     step_seconds: float
 
     def _make_learner(self, settings: Algorithm, seed: int) -> Learner:
-        env, kwargs = self.source.unpacked()
+        env, kwargs = self.source.load()
         with open_envs(env, self.envs, settings.default_envs, kwargs) as envs:
             problem = Problem.of(envs, envs.size)
         learner = Learner(settings, problem, seed)
-        learner.prefer(self.device)
-        learner.bind(self.steps)
+        learner.set_device(self.device)
+        learner.bind_schedules(self.steps)
         return learner
 
     def check(self, context: WorkerContext, settings: Algorithm) -> None:
         """Raise if no trial could start with this environment and these settings."""
-        with watchdog.limit(self.step_seconds):
+        with watchdog.time_limit(self.step_seconds):
             self._make_learner(settings, 0)
 
     def run(
@@ -65,7 +65,7 @@ class TrialRunner:
         seed_offset: int,
     ) -> Outcome:
         """Train to a total of `until` steps, and score the episodes that `seed_offset` selects."""
-        with watchdog.limit(self.step_seconds):
+        with watchdog.time_limit(self.step_seconds):
             try:
                 agent = self._load_or_create(settings, seed, saved)
                 return self._train_and_score(agent, until, episodes, scoring.SEED + seed_offset)
@@ -82,7 +82,7 @@ class TrialRunner:
         return agent
 
     def _train_and_score(self, agent: Agent, until: int, episodes: int, seed: int) -> Outcome:
-        core, (env, kwargs) = core_of(agent), self.source.unpacked()
+        core, (env, kwargs) = core_of(agent), self.source.load()
         if (left := until - agent.steps) > 0:
             options: dict[str, Any] = {"envs": core.learner.problem.envs, "device": self.device}
             if until < self.steps:  # Candidates are compared only at the end.

@@ -144,7 +144,7 @@ def tune(
             horizon = study.user_attrs.get("horizon")
     if horizon is not None:
         warnings.warn(scoring.truncation_message(horizon), TropismWarning, stacklevel=2)
-    if tune_report.loses(winner, defaults):
+    if tune_report.winner_is_worse(winner, defaults):
         best = search_space.base
     budget = steps * seeds
     unspent = sum(max(budget - trial.steps, 0) for trial in ranked if trial.outcome == "pruned")

@@ -45,7 +45,7 @@ def _format_value(value: Any) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
-def loses(winner: Summary, defaults: Summary) -> bool:
+def winner_is_worse(winner: Summary, defaults: Summary) -> bool:
     """Return whether the winner did worse. Fewer failed seeds outrank a higher score."""
 
     def rank(summary: Summary) -> tuple[int, float]:
@@ -56,7 +56,7 @@ def loses(winner: Summary, defaults: Summary) -> bool:
 
 
 def _verdict(winner: Summary, defaults: Summary) -> str:
-    if loses(winner, defaults):
+    if winner_is_worse(winner, defaults):
         return "The winner did worse there, so the result holds the defaults."
     # Two margins in quadrature make a margin for the difference, which errs on the wide side.
     gain = winner.interquartile_mean - defaults.interquartile_mean

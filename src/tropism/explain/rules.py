@@ -15,7 +15,7 @@ from tropism.core.types import HostArray
 from tropism.explain import conditions
 from tropism.explain.conditions import Variable, format_percent
 from tropism.explain.decisions import DiscreteOutput, Output, action_outputs, format_output
-from tropism.nn.tree import LEAF_GAIN, Tree, children, past_pruned
+from tropism.nn.tree import LEAF_GAIN, Tree, children, skip_pruned
 from tropism.policy.actor import Actor
 from tropism.policy.policy import Policy
 from tropism.spaces.space import Problem
@@ -59,7 +59,7 @@ class Rules:
         self._variables, self._outputs, self._decide = inputs, outputs, decide
         self._masked = any(isinstance(x, DiscreteOutput) and x.masked for x in outputs)
         self._weight = (self._tree.weight * self._tree.terms).astype(float)
-        self._root = past_pruned(self._tree.forced, 0)
+        self._root = skip_pruned(self._tree.forced, 0)
         self._gates, visits = len(tree.bias), self._tree.visits
         self._share = np.append(np.zeros(self._gates), visits / max(visits.sum(), 1))
         for gate in reversed(range(self._gates)):
@@ -126,7 +126,7 @@ class Rules:
     def _branches(self, node: int) -> list[int]:
         """Return the nodes for no and for yes, or none for a leaf."""
         nodes = children(node) if node < self._gates else ()
-        return [past_pruned(self._tree.forced, child) for child in nodes]
+        return [skip_pruned(self._tree.forced, child) for child in nodes]
 
     def _leaf_count(self, node: int) -> int:
         return sum(map(self._leaf_count, self._branches(node))) or 1
@@ -155,7 +155,7 @@ class Rules:
             yield from self._lines(child, indent + "    ")
 
 
-def rules_of(actor: Actor, masked: set[str], names: conditions.Names) -> Rules:
+def actor_rules(actor: Actor, masked: set[str], names: conditions.Names) -> Rules:
     remedy = "Make one with tropism.distill, or train one with network=tropism.SoftTree(depth=3)."
     tree, namer = require_tree(actor.tree, remedy), conditions.Namer(names)
     inputs = conditions.variables(actor.backbone, actor.normalizer, namer)

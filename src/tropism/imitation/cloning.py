@@ -93,8 +93,12 @@ class StochasticCloningLoss(Loss):
         (action, mask), actions = targets, self.head.actions
         all_legal = jnp.ones(actions.mask_size, bool)
         mask = all_legal if mask is None else mask
-        prior = self.head.given(self.prior, mask)
-        policies = self.head.given(outputs, mask), self.head.given(outputs, all_legal), prior
+        prior = self.head.from_outputs(self.prior, mask)
+        policies = (
+            self.head.from_outputs(outputs, mask),
+            self.head.from_outputs(outputs, all_legal),
+            prior,
+        )
         loss = miss = jnp.zeros((), jnp.float32)
         parts = zip(groups_of(actions), *(x.groups for x in policies), strict=True)
         for group, part, unmasked, prior_part in parts:
@@ -132,7 +136,7 @@ class DeterministicCloningLoss(Loss):
     head: Head
 
     def __call__(self, outputs: Array, targets: _Targets) -> Terms:
-        cost = _huber(self.head.given(outputs, jnp.ones(0, bool)).mode() - targets[0])
+        cost = _huber(self.head.from_outputs(outputs, jnp.ones(0, bool)).mode() - targets[0])
         return {"loss": cost, "miss": cost}
 
 
@@ -142,7 +146,7 @@ class RankingLoss(Loss):
     head: QHead
 
     def __call__(self, outputs: Array, targets: _Targets) -> Terms:
-        (action, mask), options = targets, self.head.options
+        (action, mask), options = targets, self.head.branches
         mask = jnp.ones(options.actions.mask_size, bool) if mask is None else mask
         tables = options.tables(outputs[..., 1:] / _TEMPERATURE)
         parts = map(Categorical, tables, options.legal(mask))

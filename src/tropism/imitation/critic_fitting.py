@@ -24,7 +24,7 @@ from tropism.nn.q_head import QHead
 from tropism.nn.tree import Tree
 from tropism.policy.actor import Actor
 from tropism.supervised.predictor import Examples, Loss, Predictor, Terms
-from tropism.supervised.trainer import FitConfig, epochs_for, fit_predictor, in_blocks
+from tropism.supervised.trainer import FitConfig, epochs_for, fit_predictor, map_blocks
 
 _BATCH, _MIN_SEQUENCES, _RATE, _MAX_EPOCHS = 256, 4, 3e-3, 1000
 _PASSES = 3
@@ -76,7 +76,7 @@ class ImitationData:
             for name, x in steps.observation.items()
         }
         examples = self._examples(inputs, targets, self.episodes.lengths + 1)
-        outputs = np.concatenate([x[:count] for x, count in in_blocks(function, examples)])
+        outputs = np.concatenate([x[:count] for x, count in map_blocks(function, examples)])
         outputs, finals = outputs[examples.valid], ends + np.arange(len(ends))
         return np.delete(outputs, finals, 0), outputs[finals]
 
@@ -180,11 +180,11 @@ class QHeadLoss(ValueLoss):
     head: QHead
 
     def value(self, outputs: Array, action: Array) -> Array:
-        shared, tables = self.head.values_given(outputs)
-        return self.unit * (shared + self.head.options.total(tables, action))[None]
+        shared, tables = self.head.values_from_outputs(outputs)
+        return self.unit * (shared + self.head.branches.total(tables, action))[None]
 
     def shift_output(self, output: Any, amount: float, action: Array) -> Any:
-        ones = jnp.ones(1 + self.head.options.width, jnp.float32)
+        ones = jnp.ones(1 + self.head.branches.width, jnp.float32)
         return _add_bias(output, amount / self.value(ones, action)[0])
 
     def auxiliary_loss(self, outputs: Array, step: _Targets) -> Scalar:

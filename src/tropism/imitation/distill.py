@@ -22,10 +22,10 @@ from tropism.algorithms.ppo import PPO
 from tropism.core.schedules import Linear
 from tropism.data.episodes import EpisodeBatch
 from tropism.data.trajectory import Trajectory
-from tropism.drivers.sampler import Sampler, deterministic
+from tropism.drivers.sampler import Sampler, as_deterministic
 from tropism.envs.factory import CompiledEnvs, open_envs
 from tropism.envs.host import HostEnvs
-from tropism.evaluation.evaluate import play
+from tropism.evaluation.evaluate import evaluate_policy
 from tropism.evaluation.runner import step_limit
 from tropism.imitation import cloning
 from tropism.imitation.critic_fitting import CriticFitter, ImitationData
@@ -34,7 +34,7 @@ from tropism.policy.actor import Actor
 from tropism.storage.runs import RunFolder
 from tropism.supervised import tree_fitting
 from tropism.supervised.predictor import Examples, Predictor
-from tropism.supervised.trainer import FitConfig, epochs_for, with_statistics
+from tropism.supervised.trainer import FitConfig, epochs_for, fit_normalizer
 from tropism.training.config import RunConfig
 from tropism.utils.errors import TropismError, TropismWarning
 from tropism.utils.parsing import read_count
@@ -124,7 +124,7 @@ def distill(
                 log(f"Round {number + 1} of {_ROUNDS}: agreement {agreement:.1%}")
         student, report = dagger.finish(limit)
         for prefix, learner in [("", student), ("teacher_", teacher)]:
-            result = play(learner.policy(), opened, episodes, seed, limit)
+            result = evaluate_policy(learner.policy(), opened, episodes, seed, limit)
             report |= {f"{prefix}return": result.mean, f"{prefix}stderr": result.stderr}
             if result.unfinished:
                 report[f"{prefix}unfinished"] = result.unfinished
@@ -206,12 +206,12 @@ class _Dagger:
     def _reset_envs(self, actor: Actor) -> None:
         seed, envs = int(self._rng.integers(2**31)), self._envs
         masked = self._student.masked
-        self._sampler = Sampler(deterministic(actor), envs, masked, self._length, seed)
+        self._sampler = Sampler(as_deterministic(actor), envs, masked, self._length, seed)
         self._teacher_carry = np.zeros((envs.size, self._teacher.backbone.carry_size), np.float32)
 
     def _collect(self, actor: Actor) -> tuple[Trajectory, Any]:
         """Collect the next rollout, and return it with the teacher's actions as labels."""
-        steps = self._sampler(deterministic(actor))
+        steps = self._sampler(as_deterministic(actor))
         self._teacher_carry, labels = _teacher_actions(self._teacher, self._teacher_carry, steps)
         return steps, self._as_executed(labels)
 
@@ -238,7 +238,7 @@ class _Dagger:
         self._dataset.append(_step_examples(steps, targets))
         examples = jax.tree.map(lambda *xs: np.concatenate(xs), *self._dataset)
         if len(self._dataset) <= 2:  # The first tree visits states that the teacher does not.
-            actor = actor.with_normalizer(with_statistics(actor.normalizer, self._dataset[-1]))
+            actor = actor.with_normalizer(fit_normalizer(actor.normalizer, self._dataset[-1]))
         predictor = Predictor(actor.normalizer, actor.backbone, actor.head.output)
         loss = cloning.cloning_loss(actor.head, labels)
         config = _fit_config(_LAST_STEPS if last else _STEPS, len(examples.valid))

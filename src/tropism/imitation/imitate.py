@@ -27,7 +27,7 @@ from tropism.policy.actor import Actor, map_actors
 from tropism.storage.datasets import open_episodes
 from tropism.supervised import tree_fitting
 from tropism.supervised.predictor import Predictor
-from tropism.supervised.trainer import with_statistics
+from tropism.supervised.trainer import fit_normalizer
 from tropism.utils.errors import TropismError, TropismWarning
 from tropism.utils.parsing import read_count, read_number
 from tropism.utils.signals import uninterrupted
@@ -81,7 +81,10 @@ def imitate(
     core_of(agent).leave_own_loop()
 
     exploring = learner.requested.with_exploration(exploration)
-    settings, actor = dataclasses.replace(learner, requested=exploring).now, learner.actor
+    settings, actor = (
+        dataclasses.replace(learner, requested=exploring).current_settings,
+        learner.actor,
+    )
     recurrent = actor.backbone.carry_size > 0
     data = ImitationData(batch, recurrent, _choose_held_out(batch, recurrent, share, rng))
     steps = gradient_steps or max(_STEPS, len(data.held_out) // 25)
@@ -109,7 +112,7 @@ def imitate(
     for name, same in cloning.agreement(actor.actions, cloned, recorded).items():
         report[name] = float(same[data.held_out].mean()) if data.held_out.any() else None
     with uninterrupted():
-        learner.amend(exploring)
+        learner.replace_settings(exploring)
         learner.state = join_buffers(buffers, state)
         learner.masked.update(batch.masked)
         learner.updates += 1
@@ -173,7 +176,7 @@ def _clone_behavior(
     steps = data.episodes.steps
     loss = cloning.cloning_loss(actor.head, steps.action, exploration, actor.scaled)
     examples, held_out = data.split((steps.action, steps.mask))
-    actor = actor.with_normalizer(with_statistics(actor.normalizer, examples))
+    actor = actor.with_normalizer(fit_normalizer(actor.normalizer, examples))
     predictor = Predictor(actor.normalizer, actor.backbone, actor.head.output)
     network, config = settings.network, data.fit_config(gradient_steps)
     fitted, _ = tree_fitting.train(predictor, network, loss, examples, held_out, config, rng)

@@ -25,7 +25,7 @@ class EpisodeStats(NamedTuple):
     """The number that terminated. The others were truncated."""
     longest: int = 0
 
-    def merged(self, other: "EpisodeStats") -> "EpisodeStats":
+    def merge(self, other: "EpisodeStats") -> "EpisodeStats":
         """Pool two sets of episodes without squaring a return (Chan, Golub and LeVeque 1979)."""
         count, between = self.episodes + other.episodes, 0.0
         if self.episodes and other.episodes:
@@ -69,7 +69,7 @@ class MetricsAccumulator:
     """The restarts of simulators and workers, or None without workers."""
 
     @property
-    def ended(self) -> EpisodeStats:
+    def episode_stats(self) -> EpisodeStats:
         """The statistics of the episodes that ended in this interval."""
         return EpisodeStats(
             self.episodes,
@@ -81,7 +81,7 @@ class MetricsAccumulator:
         )
 
     def add_episodes(self, stats: EpisodeStats) -> None:
-        total = self.ended.merged(stats)
+        total = self.episode_stats.merge(stats)
         self.episodes, self.returns, self.lengths = total.episodes, total.returns, total.lengths
         self.squared_deviations = total.squared_deviations
         self.terminated, self.longest = total.terminated, total.longest
@@ -89,7 +89,7 @@ class MetricsAccumulator:
     def add_experience(self, other: Self) -> None:
         """Add another accumulator's rewards, episodes and `info`. Its steps are already counted."""
         self.rewards += other.rewards
-        self.add_episodes(other.ended)
+        self.add_episodes(other.episode_stats)
         for name, (total, count) in other.info.items():
             self.add_info(name, total, int(count))
         for name, sums in other.flags.items():
@@ -149,21 +149,21 @@ class EpisodeWindow:
 
     def __init__(self, episodes: int, saved: Any = ()) -> None:
         self._min_episodes = episodes
-        self.stretches = deque(EpisodeStats(*stats) for stats in saved)
+        self.intervals = deque(EpisodeStats(*stats) for stats in saved)
 
     def add(self, accumulator: MetricsAccumulator) -> None:
         if accumulator.episodes:
-            self.stretches.append(accumulator.ended)
-            while self.episodes - self.stretches[0].episodes >= self._min_episodes:
-                self.stretches.popleft()
+            self.intervals.append(accumulator.episode_stats)
+            while self.episodes - self.intervals[0].episodes >= self._min_episodes:
+                self.intervals.popleft()
 
     @property
     def total(self) -> EpisodeStats:
-        return functools.reduce(EpisodeStats.merged, self.stretches, EpisodeStats())
+        return functools.reduce(EpisodeStats.merge, self.intervals, EpisodeStats())
 
     @property
     def episodes(self) -> int:
-        return sum(stats.episodes for stats in self.stretches)
+        return sum(stats.episodes for stats in self.intervals)
 
     @property
     def mean_return(self) -> float:

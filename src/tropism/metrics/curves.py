@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from numpy.typing import NDArray
 
-from tropism.core.settings import flattened
+from tropism.core.settings import flatten_settings
 from tropism.envs import env_spec
 from tropism.metrics.fonts import set_fonts
 from tropism.utils.errors import TropismError, TropismWarning, suggest
@@ -37,7 +37,7 @@ class RunLog:
 
 def _settings(run: RunLog) -> dict[str, str]:
     settings = run.description.get("settings", {})
-    return dict(flattened({"envs": run.description.get("envs"), **settings}))
+    return dict(flatten_settings({"envs": run.description.get("envs"), **settings}))
 
 
 def _algorithm(run: RunLog) -> str:
@@ -47,7 +47,7 @@ def _algorithm(run: RunLog) -> str:
 
 def _same_experiment(first: RunLog, second: RunLog) -> bool:
     alike = _algorithm(first) == _algorithm(second) and _settings(first) == _settings(second)
-    return alike and env_spec.same(first.description, second.description)
+    return alike and env_spec.is_same_env(first.description, second.description)
 
 
 def _label(run: RunLog, others: Sequence[RunLog]) -> str:
@@ -55,8 +55,8 @@ def _label(run: RunLog, others: Sequence[RunLog]) -> str:
     words = [_algorithm(run)]
     if any(other.env != run.env for other in others):
         words.append(run.env)
-    peers = [env_spec.shown_arguments(x.description) for x in others if x.env == run.env]
-    for name, text in env_spec.shown_arguments(run.description).items():
+    peers = [env_spec.format_arguments(x.description) for x in others if x.env == run.env]
+    for name, text in env_spec.format_arguments(run.description).items():
         if any(peer.get(name) != text for peer in peers):
             words.append(f"{name}={text}")
     peers = [_settings(x) for x in others if _algorithm(x) == _algorithm(run)]

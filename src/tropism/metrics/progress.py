@@ -53,9 +53,9 @@ class ProgressBar:
             self._score = f"  reward per step {accumulator.rewards / accumulator.steps:.4g}"
 
     def advance(self, steps: int) -> None:
-        self.show(int(self._bar.tasks[0].completed) + steps)
+        self.set_steps(int(self._bar.tasks[0].completed) + steps)
 
-    def show(self, steps: int) -> None:
+    def set_steps(self, steps: int) -> None:
         self._bar.update(self._task, completed=min(steps, self._total))
         speed = self._bar.tasks[0].speed
         rate = f"  {speed:,.{0 if speed >= 10 else 2}f} steps/s" if speed else ""

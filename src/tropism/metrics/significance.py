@@ -13,12 +13,12 @@ STANDARD_ERRORS = 4.0
 because the interval in question is the highest or the lowest of up to a few hundred."""
 
 
-def pooled(samples: Iterable[EpisodeStats]) -> EpisodeStats:
-    return functools.reduce(EpisodeStats.merged, samples, EpisodeStats())
+def pool_stats(samples: Iterable[EpisodeStats]) -> EpisodeStats:
+    return functools.reduce(EpisodeStats.merge, samples, EpisodeStats())
 
 
 def summarize(returns: Iterable[float]) -> EpisodeStats:
-    return pooled(EpisodeStats(1, x) for x in returns)
+    return pool_stats(EpisodeStats(1, x) for x in returns)
 
 
 def mean(sample: EpisodeStats) -> float:
@@ -29,7 +29,7 @@ def mean_length(sample: EpisodeStats) -> float:
     return sample.lengths / sample.episodes if sample.episodes else math.nan
 
 
-def deviation(sample: EpisodeStats) -> float:
+def standard_deviation(sample: EpisodeStats) -> float:
     """Return the standard deviation of one return, which is infinite if it is not known."""
     if sample.episodes < 2 or math.isnan(sample.squared_deviations):
         return math.inf
@@ -37,10 +37,10 @@ def deviation(sample: EpisodeStats) -> float:
 
 
 def standard_error(sample: EpisodeStats) -> float:
-    return deviation(sample) / math.sqrt(max(sample.episodes, 1))
+    return standard_deviation(sample) / math.sqrt(max(sample.episodes, 1))
 
 
-def with_variance(sample: EpisodeStats, minimum: float) -> EpisodeStats:
+def with_min_variance(sample: EpisodeStats, minimum: float) -> EpisodeStats:
     """Return the sample with its variance raised to at least `minimum`."""
     squares = max(sample.squared_deviations, (sample.episodes - 1) * minimum)
     return sample._replace(squared_deviations=squares)
@@ -62,12 +62,12 @@ def lower_bound(sample: EpisodeStats, risk: float) -> float:
     return mean(sample) + float(stdtrit(sample.episodes - 1, risk)) * standard_error(sample)
 
 
-def gains(first: Sequence[float], second: Sequence[float]) -> EpisodeStats:
+def paired_differences(first: Sequence[float], second: Sequence[float]) -> EpisodeStats:
     """Summarise the paired differences in return, over the episodes that both policies ran."""
     count = min(len(first), len(second))
     return summarize(np.subtract(first[:count], second[:count]).tolist())
 
 
-def positive(gain: EpisodeStats, risk: float) -> bool:
+def is_significant_gain(gain: EpisodeStats, risk: float) -> bool:
     """Return whether a mean gain is significantly above 0. Two episodes may agree by chance."""
     return gain.episodes >= 3 and mean(gain) > 0 and lower_bound(gain, risk) > 0

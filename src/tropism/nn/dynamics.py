@@ -110,7 +110,7 @@ class Dynamics(eqx.Module):
         x = x.reshape(self.members, -1, x.shape[-1]) if dealt else x
         outputs = jax.vmap(_predict, (0, 0, 0 if dealt else None))(self.torsos, self.heads, x)
         outputs = jax.lax.collapse(outputs, 0, 2) if dealt else outputs
-        return carry, self.heads.given(outputs, jnp.ones(self.heads.actions.mask_size, bool))
+        return carry, self.heads.from_outputs(outputs, jnp.ones(self.heads.actions.mask_size, bool))
 
 
 class OutcomeScaler(eqx.Module):
@@ -121,7 +121,7 @@ class OutcomeScaler(eqx.Module):
     """The statistics of each continuous field's change in one step."""
     rewards: RunningMeanStd
 
-    def changes_in(self, steps: Trajectory) -> dict[str, Array]:
+    def field_changes(self, steps: Trajectory) -> dict[str, Array]:
         """Return each continuous field's change in user units, with outliers clipped as inputs."""
         old, new = self.normalizer(steps.observation), self.normalizer(steps.next_observation)
         boxes, scaling = self.normalizer.space.boxes.items(), self.normalizer.input_scaling
@@ -133,7 +133,7 @@ class OutcomeScaler(eqx.Module):
 
     def outcome(self, steps: Trajectory) -> list[Array]:
         """Return the model's targets: each field, then the reward, then termination."""
-        shape, changes = (*steps.valid.shape, -1), self.changes_in(steps)
+        shape, changes = (*steps.valid.shape, -1), self.field_changes(steps)
         fields = [
             changes[leaf.name].reshape(shape) / self._rms_change(leaf)
             if leaf.name in changes
@@ -143,7 +143,9 @@ class OutcomeScaler(eqx.Module):
         scalars = self.rewards.standardize(steps.reward), steps.terminated.astype(jnp.float32)
         return [*fields, *(x[..., None] for x in scalars)]
 
-    def follow(self, inputs: Inputs, outcome: Product, noise: Array) -> tuple[Inputs, Array, Array]:
+    def sample_step(
+        self, inputs: Inputs, outcome: Product, noise: Array
+    ) -> tuple[Inputs, Array, Array]:
         """Return a sampled next input, the expected reward and the probability of termination.
 
         A discrete or binary sample has the gradient of its probabilities (straight-through). No

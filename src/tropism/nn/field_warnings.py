@@ -12,7 +12,7 @@ _OUTLIER_DISTANCE, _OUTLIER_SHARE = 100, 0.01
 _MAX_NAMES = 6
 
 
-def outlying_fields(normalizer: Normalizer) -> dict[str, str]:
+def outlier_warnings(normalizer: Normalizer) -> dict[str, str]:
     """Return a warning for each field that has had values far from all its others."""
     messages = {}
     for leaf, (moments, scaling) in _field_statistics(normalizer):
@@ -32,7 +32,7 @@ def outlying_fields(normalizer: Normalizer) -> dict[str, str]:
         least, most = (f"{origin + float(x[i]):.{digits}g}" for x in (moments.least, moments.most))
         path = leaf.name.partition(".")[2] or leaf.name
         messages[leaf.name] = (
-            f"{named_elements(leaf, outlying)} has had readings as far out as {value:g}, where the "
+            f"{format_elements(leaf, outlying)} has had readings as far out as {value:g}, where the "
             f"others lie from {least} to {most}. They are left out of its statistics, and the "
             'policy sees them as very high or low. If a code means "no reading", declare it, as in '
             f"Network(missing={{{path!r}: {value:g}}}). Otherwise check the sensor."
@@ -40,7 +40,7 @@ def outlying_fields(normalizer: Normalizer) -> dict[str, str]:
     return messages
 
 
-def drifting_fields(normalizer: Normalizer, earlier: Normalizer) -> dict[str, str]:
+def drift_warnings(normalizer: Normalizer, earlier: Normalizer) -> dict[str, str]:
     """Return a warning for each field whose range grows in proportion to its number of values."""
     messages = {}
     pairs = zip(_field_statistics(normalizer), _field_statistics(earlier), strict=True)
@@ -51,7 +51,7 @@ def drifting_fields(normalizer: Normalizer, earlier: Normalizer) -> dict[str, st
         drifts = np.asarray(uniform & (ratio > 1.5) & (abs(growth / ratio - 1) < 0.1))
         if drifts.any():
             messages[f"drift of {leaf.name}"] = (
-                f"{named_elements(leaf, drifts)} grows or falls steadily across episodes, as a "
+                f"{format_elements(leaf, drifts)} grows or falls steadily across episodes, as a "
                 "clock or a counter does. The policy is fitted to its latest values, and may do "
                 "badly at others. Leave it out, or give it relative to the episode or the day."
             )
@@ -61,7 +61,7 @@ def drifting_fields(normalizer: Normalizer, earlier: Normalizer) -> dict[str, st
 def constant_fields(normalizer: Normalizer) -> list[str]:
     """Return the names of continuous elements that have never varied, and so have no influence."""
     return [
-        named_elements(leaf, constant)
+        format_elements(leaf, constant)
         for leaf, (_, scaling) in _field_statistics(normalizer)
         if (constant := scaling.lower == scaling.upper).any()
     ]
@@ -73,7 +73,7 @@ def _field_statistics(normalizer: Normalizer) -> list[tuple[Leaf, FieldStatistic
     return [(leaf, x) for leaf in leaves if (x := normalizer.statistics(leaf)) is not None]
 
 
-def named_elements(leaf: Leaf, selected: HostArray) -> str:
+def format_elements(leaf: Leaf, selected: HostArray) -> str:
     """Return the field's name if all elements are selected, or else the first few with indices."""
     if selected.all():
         return leaf.name

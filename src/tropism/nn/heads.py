@@ -31,10 +31,10 @@ class Head(eqx.Module):
     outputs_q_values: ClassVar[bool] = False
 
     def __call__(self, features: Float[Array, "*B size"], mask: Array) -> Distribution:
-        return self.given(self.output(features) if self.output else features, mask)
+        return self.from_outputs(self.output(features) if self.output else features, mask)
 
     @abc.abstractmethod
-    def given(self, outputs: Array, mask: Bool[Array, "*B options"]) -> Distribution:
+    def from_outputs(self, outputs: Array, mask: Bool[Array, "*B options"]) -> Distribution:
         """Return the distribution for these outputs of the last layer."""
 
     @property
@@ -57,7 +57,7 @@ class UniformHead(Head):
     def noise_size(self) -> int:
         return sum(leaf.size * most_options(leaf) for leaf in self.actions.leaves)
 
-    def given(self, outputs: Array, mask: Array) -> Distribution:
+    def from_outputs(self, outputs: Array, mask: Array) -> Distribution:
         def uniform(group: Group) -> Distribution:
             return network_for(group.leaf).uniform(group.mask(self.actions, mask), self.bins)
 
@@ -78,7 +78,7 @@ class TanhHead(Head):
     def output_slices(self) -> tuple[slice, ...]:
         return self.actions.slices
 
-    def given(self, outputs: Array, mask: Array) -> Distribution:
+    def from_outputs(self, outputs: Array, mask: Array) -> Distribution:
         return Deterministic(jnp.tanh(outputs))
 
 
@@ -126,15 +126,15 @@ class ProductHead(Head):
 
     def __call__(self, features: Array, mask: Array) -> Distribution:
         if not (isinstance(tree := self.output, Tree) and self.mixes):
-            return self.given(self.output(features), mask)
-        weights, outputs = tree.levels(features)[-1], tree.leaves(features)
+            return self.from_outputs(self.output(features), mask)
+        weights, outputs = tree.reach_by_level(features)[-1], tree.leaves(features)
         outputs, mask = (
             jnp.broadcast_to(x, (*weights.shape, x.shape[-1]))
             for x in (outputs, mask[..., None, :])
         )
-        return Mixture(weights, tree.reached(features), self.given(outputs, mask))
+        return Mixture(weights, tree.leaf_one_hot(features), self.from_outputs(outputs, mask))
 
-    def given(self, outputs: Array, mask: Array) -> Product:
+    def from_outputs(self, outputs: Array, mask: Array) -> Product:
         pieces, parts = self.output_slices, []
         for group in groups_of(self.actions):
             legal, log_std = group.mask(self.actions, mask), None

@@ -33,7 +33,7 @@ class Product(Distribution):
         """A distribution for each leaf. With many leaves, `groups` compiles much faster."""
         parts = {}
         for group, dist in self._pairs:
-            for i, (leaf, piece) in zip(group.places, group.pieces, strict=True):
+            for i, (leaf, piece) in zip(group.leaf_indices, group.pieces, strict=True):
                 columns = [slice(most_options(leaf))] if isinstance(dist, Categorical) else []
                 parts[i] = jax.tree.map(operator.itemgetter((..., piece, *columns)), dist)
         return tuple(parts[i] for i in range(len(parts)))
@@ -51,7 +51,7 @@ class Product(Distribution):
         """The noise size of each leaf on its own, so that grouping does not change the samples."""
         sizes = [leaf.size * most_options(leaf) for leaf in self.actions.leaves]
         for group, dist in self._pairs:
-            for place in () if isinstance(dist, Categorical) else group.places:
+            for place in () if isinstance(dist, Categorical) else group.leaf_indices:
                 sizes[place] *= dist.noise_size // dist.size
         return sizes
 

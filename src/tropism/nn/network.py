@@ -62,9 +62,9 @@ class Network(Settings, static=True, kw_only=False):
     def for_critic(self) -> "Network":
         return self
 
-    def amended(self, changes: Mapping[str, Any]) -> Any:
+    def with_changes(self, changes: Mapping[str, Any]) -> Any:
         """Apply changes to the settings. The result is a `SoftTree` if they include `depth`."""
-        changed = super().amended(changes)
+        changed = super().with_changes(changes)
         return SoftTree(**changed) if "depth" in changed else changed
 
 

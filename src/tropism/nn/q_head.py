@@ -87,7 +87,9 @@ class ActionBranches:
             parts.append(network_for(group.leaf).option_to_action(index, table.shape[-1]))
         return in_action_order(self.actions, parts)
 
-    def chosen(self, values: BranchValues, action: Array) -> list[Float[Array, "*B elements"]]:
+    def chosen_values(
+        self, values: BranchValues, action: Array
+    ) -> list[Float[Array, "*B elements"]]:
         """Return the values of the options that the action takes."""
         chosen = []
         for group, table in zip(self._groups, values, strict=True):
@@ -99,7 +101,7 @@ class ActionBranches:
     def regret(self, values: BranchValues, action: Array, mask: Array) -> Float[Array, "*B"]:
         """Return the value of the best legal action minus the value of `action`."""
         regret = jnp.zeros(action.shape[:-1], jnp.float32)
-        parts = zip(values, self.chosen(values, action), self.legal(mask), strict=True)
+        parts = zip(values, self.chosen_values(values, action), self.legal(mask), strict=True)
         for table, chosen, legal in parts:
             regret += jnp.where(legal, table - chosen[..., None], 0.0).max(-1).sum(-1)
         return regret
@@ -107,7 +109,7 @@ class ActionBranches:
     def total(self, values: BranchValues, action: Float[Array, "*B action"]) -> Float[Array, "*B"]:
         """Return the sum over branches of the values of the options that the action takes."""
         zeros = jnp.zeros(action.shape[:-1], jnp.float32)
-        return sum((x.sum(-1) for x in self.chosen(values, action)), zeros)
+        return sum((x.sum(-1) for x in self.chosen_values(values, action)), zeros)
 
 
 class QHead(Head):
@@ -118,7 +120,7 @@ class QHead(Head):
     """
 
     output: Dense | Tree
-    options: ActionBranches = eqx.field(static=True)
+    branches: ActionBranches = eqx.field(static=True)
     dueling: bool = eqx.field(static=True)
     outputs_q_values: ClassVar[bool] = True
 
@@ -126,26 +128,26 @@ class QHead(Head):
         self, inputs: int, branches: ActionBranches, dueling: bool, key: PRNGKeyArray
     ) -> None:
         self.output = Dense(inputs, 1 + branches.width, gain=0.1, key=key)
-        self.options, self.dueling = branches, dueling
+        self.branches, self.dueling = branches, dueling
 
-    def given(self, outputs: Array, mask: Array) -> Distribution:
-        return Deterministic(self.options.best(self.options.tables(outputs[..., 1:]), mask))
+    def from_outputs(self, outputs: Array, mask: Array) -> Distribution:
+        return Deterministic(self.branches.best(self.branches.tables(outputs[..., 1:]), mask))
 
     @property
     def output_slices(self) -> tuple[slice, ...]:
-        return tuple(slice(1 + piece.start, 1 + piece.stop) for piece in self.options.slices)
+        return tuple(slice(1 + piece.start, 1 + piece.stop) for piece in self.branches.slices)
 
     def values(self, features: Array) -> tuple[Float[Array, "*B"], BranchValues]:
         """Return the state value (0 without `dueling`) and the value that each option adds."""
-        return self.values_given(self.output(features))
+        return self.values_from_outputs(self.output(features))
 
-    def values_given(self, x: Array) -> tuple[Float[Array, "*B"], BranchValues]:
+    def values_from_outputs(self, x: Array) -> tuple[Float[Array, "*B"], BranchValues]:
         """Return the state value and the options' values, given the last layer's outputs."""
-        tables = self.options.tables(x[..., 1:])
+        tables = self.branches.tables(x[..., 1:])
         if not self.dueling:
             return jnp.zeros(x.shape[:-1], jnp.float32), tables
-        return x[..., 0], self.options.subtract_mean(tables)
+        return x[..., 0], self.branches.subtract_mean(tables)
 
     def value(self, features: Array, action: Array) -> Float[Array, "*B"]:
         state_value, tables = self.values(features)
-        return state_value + self.options.total(tables, action)
+        return state_value + self.branches.total(tables, action)

@@ -32,7 +32,7 @@ def children(node: int) -> tuple[int, int]:
     return node + width, node + 2 * width
 
 
-def past_pruned(forced: AnyArray, node: int) -> int:
+def skip_pruned(forced: AnyArray, node: int) -> int:
     """Follow pruned gates from `node`, and return the first leaf or unpruned gate."""
     while node < len(forced) and forced[node]:
         node = children(node)[int(forced[node] > 0)]
@@ -101,11 +101,11 @@ class Tree(eqx.Module):
         bias = jnp.where(free, self.bias, 1e3 * self.forced)
         return _product(x, jnp.where(self.terms & free, self.weight, 0.0)) + bias
 
-    def levels(self, x: Float[Array, "*B inputs"]) -> list[Array]:
+    def reach_by_level(self, x: Float[Array, "*B inputs"]) -> list[Array]:
         """Return the probability of reaching each node, by level. The last level is the leaves."""
         return _route(jax.nn.sigmoid(jax.lax.stop_gradient(self.beta) * self._margins(x)))
 
-    def reached(self, x: Float[Array, "*B inputs"]) -> Float[Array, "*B leaves"]:
+    def leaf_one_hot(self, x: Float[Array, "*B inputs"]) -> Float[Array, "*B leaves"]:
         """Return a one-hot vector for the most probable leaf."""
         return _route((self._margins(x) > 0).astype(jnp.float32))[-1]
 
@@ -117,7 +117,7 @@ class Tree(eqx.Module):
 
     def __call__(self, x: Float[Array, "*B inputs"]) -> Float[Array, "*B outputs"]:
         """Return the most probable leaf's outputs. The gates get the soft mixture's gradient."""
-        chosen = _straight_through(self.reached(x), self.levels(x)[-1])
+        chosen = _straight_through(self.leaf_one_hot(x), self.reach_by_level(x)[-1])
         if self.leaf_weight is None:
             return _product(chosen, self.leaves(x))
         return (chosen[..., None] * self.leaves(x)).sum(-2)
@@ -125,7 +125,7 @@ class Tree(eqx.Module):
     def count_visits(self, x: Float[Array, "T B inputs"], valid: Bool[Array, "T B"]) -> Self:
         """Add a batch's leaf visits, halving the old counts if they exceed `_RECENT_VISITS`."""
         earlier = self.visits >> (self.visits.sum() > _RECENT_VISITS)
-        counts = (self.reached(x) * valid[..., None]).sum((0, 1))
+        counts = (self.leaf_one_hot(x) * valid[..., None]).sum((0, 1))
         return self.replace(visits=earlier + counts.astype(jnp.int32))
 
 

@@ -75,15 +75,15 @@ class HostActor:
 
     def __init__(self, actor: Flattened, batch: int, *, noisy: bool, scored: bool = False) -> None:
         types = tuple((weight.shape, weight.dtype) for weight in actor.leaves)
-        self._program = functools.partial(_program, actor.form, types, batch, noisy, scored)
+        self._program = functools.partial(_program, actor.treedef, types, batch, noisy, scored)
         self._programs: dict[bool, _Program] = {}
         self._no_mask, tree = np.zeros((batch, 0), bool), actor.tree()
         self.carry_size, self.noise_size = tree.carry_size, tree.noise_size
         self._actions, self._scaled = tree.actions, tree.scaled
         self._continuous = any(leaf.continuous for leaf in self._actions.leaves)
-        self.adopt(actor)
+        self.set_weights(actor)
 
-    def adopt(self, actor: Flattened) -> None:
+    def set_weights(self, actor: Flattened) -> None:
         """Replace the weights by those of another actor with the same structure."""
         self.actor = actor
         self._bound: dict[bool, BoundAct] = {}

@@ -24,11 +24,11 @@ _MAX_PADDING = 4
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """Leaves merged into one `leaf`. `places` holds the `members`' indices in the action."""
+    """Leaves merged into one `leaf`. `leaf_indices` holds the `members`' indices in the action."""
 
     leaf: Leaf
     members: tuple[Leaf, ...]
-    places: tuple[int, ...]
+    leaf_indices: tuple[int, ...]
 
     @property
     def pieces(self) -> Iterator[tuple[Leaf, slice]]:
@@ -45,14 +45,14 @@ class Group:
         Each piece may consist of several equal `blocks`, such as its means and then its deviations.
         The result then has the first blocks of all members, then the second ones, and so on.
         """
-        if len(self.places) == 1:
-            return x[..., pieces[self.places[0]]]
+        if len(self.leaf_indices) == 1:
+            return x[..., pieces[self.leaf_indices[0]]]
         indices = [index.reshape(blocks, index.size // blocks) for index in self.indices(pieces)]
         return take(x, np.concatenate(indices, 1).ravel())
 
     def indices(self, pieces: Sequence[slice]) -> list[HostArray]:
         """Return, for each member, the indices that its slice among `pieces` covers."""
-        return [np.arange(pieces[i].start, pieces[i].stop) for i in self.places]
+        return [np.arange(pieces[i].start, pieces[i].stop) for i in self.leaf_indices]
 
 
 def take(x: AnyArray, index: HostArray) -> AnyArray:

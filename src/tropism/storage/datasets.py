@@ -14,7 +14,7 @@ import numpy as np
 from tropism.spaces.space import MASK_KEY, Node, Problem
 from tropism.storage import migrations
 from tropism.utils.errors import TropismError
-from tropism.utils.files import writing
+from tropism.utils.files import reporting_write_errors
 from tropism.utils.optional import require_extra
 
 _DATASET_ID = re.compile(r"[-\w/]+-v\d+")
@@ -35,7 +35,7 @@ class Dataset:
     folder: Path
     observation_space: gymnasium.Space[Any]
     action_space: gymnasium.Space[Any]
-    about: dict[str, Any]
+    description: dict[str, Any]
     """The environment's description, as in a run folder, if Tropism recorded the data set."""
     _storage: Any
 
@@ -85,7 +85,7 @@ def open_episodes(episodes: Any) -> Any:
     return Dataset.open(episodes) if isinstance(episodes, str | os.PathLike) else episodes
 
 
-class Writer:
+class DatasetWriter:
     """A writer of data sets. Every added episode survives, whenever the process is killed.
 
     Minari changes its files in place, so a kill during a write corrupts them. The writer therefore
@@ -98,7 +98,7 @@ class Writer:
             raise TropismError(f"{folder} is in use. Record into a new folder.")
         for space in (problem.observations, problem.actions):
             _require_plain_keys(space.tree, space.name)
-        with writing(folder):
+        with reporting_write_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._problem, self._description = folder, problem, description
         self._storage: Any = None
@@ -133,7 +133,7 @@ class Writer:
             truncations=_stack(list(last & (not episode["terminated"]))),
             infos={MASK_KEY: _stack(episode["masks"])} if "masks" in episode else {},
         )
-        with writing(self._folder):
+        with reporting_write_errors(self._folder):
             if not (self._folder / _NEXT).exists():
                 self._storage = self._create_storage()
             self._storage.update_episodes([*self._pending, buffer])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tropism.storage.runs import RunFolder
-from tropism.utils.files import writing
+from tropism.utils.files import reporting_write_errors
 
 
 class RunGroup:
@@ -17,7 +17,7 @@ class RunGroup:
 
     @property
     def exists(self) -> bool:
-        return bool(self._run.inner) or self._created.exists()
+        return bool(self._run.subruns) or self._created.exists()
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -32,14 +32,14 @@ class RunGroup:
         shutil.rmtree(self._creating, ignore_errors=True)
         try:
             yield self._creating
-            with writing(self._folder):
+            with reporting_write_errors(self._folder):
                 self._creating.rename(self._created)
         finally:
             shutil.rmtree(self._creating, ignore_errors=True)
         self._publish()
 
     def _publish(self) -> None:
-        with writing(self._folder):
+        with reporting_write_errors(self._folder):
             for run in sorted(self._created.glob("*")):
                 if (target := self._folder / run.name).exists():  # The user's files in it stay.
                     shutil.copytree(run, target, dirs_exist_ok=True)

@@ -14,7 +14,7 @@ from tropism.envs import env_spec
 from tropism.storage import migrations, tensor_file
 from tropism.utils.credentials import redact_command
 from tropism.utils.errors import TropismError, TropismWarning
-from tropism.utils.files import write_atomically, writing
+from tropism.utils.files import reporting_write_errors, write_atomically
 
 _LIBRARIES = ("tropism", "jax", "equinox", "optax", "gymnasium", "numpy")
 _KEPT_CHECKPOINTS = 3
@@ -40,13 +40,13 @@ class RunFolder:
         """The command that resumes the run, with the options that the user must give again."""
         words, withheld = ["tropism", "resume", str(self._path_as_given)], []
         with contextlib.suppress(TropismError):
-            description = (self.inner or [self])[0].describe()
+            description = (self.subruns or [self])[0].describe()
             for option, key in [("--env", "env"), ("--eval-env", "eval_env")]:
                 if isinstance(env := description.get(key), str) and ":" in env:
                     words += [option, env]
             if (cluster := description.get("staffing", {}).get("cluster")) not in (None, "ray"):
                 words += ["--cluster", str(cluster)]
-            withheld = [f"--env-arg {name}=..." for name in env_spec.withheld(description)]
+            withheld = [f"--env-arg {name}=..." for name in env_spec.withheld_names(description)]
         return " ".join([redact_command(words), *withheld])
 
     @contextlib.contextmanager
@@ -55,7 +55,7 @@ class RunFolder:
         import filelock
 
         lock = filelock.FileLock(self._lock, thread_local=False)
-        with writing(self.folder):
+        with reporting_write_errors(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             try:
                 lock.acquire(blocking=False)
@@ -71,22 +71,22 @@ class RunFolder:
             lock.release()
 
     @property
-    def trained(self) -> bool:
+    def has_trained(self) -> bool:
         return any(path != self._checkpoint_path(0) for path in self.checkpoints())
 
     @property
-    def inner(self) -> list["RunFolder"]:
+    def subruns(self) -> list["RunFolder"]:
         """The runs in the subfolders, unless this folder is a run itself."""
         paths = [] if self.exists else sorted(self._path_as_given.glob("*/run.json"))
         return [RunFolder(path.parent) for path in paths]
 
     @property
     def _hint(self) -> str:
-        return f" It holds runs, such as {runs[0].folder.name}." if (runs := self.inner) else ""
+        return f" It holds runs, such as {runs[0].folder.name}." if (runs := self.subruns) else ""
 
     def require_unused(self) -> None:
         """Refuse a used folder. A lone checkpoint at step 0, left by a kill, does not count."""
-        if self.exists or self._metrics.exists() or self.best.exists() or self.trained:
+        if self.exists or self._metrics.exists() or self.best.exists() or self.has_trained:
             raise TropismError(
                 f"{self.folder} already holds a run. Choose another folder, or continue that "
                 f"run with tropism.resume, or: {self.resume_command}"
@@ -156,7 +156,7 @@ class RunFolder:
         return rows
 
     def add_row(self, row: Mapping[str, Any]) -> None:
-        with writing(self._metrics), self._metrics.open("ab") as file:
+        with reporting_write_errors(self._metrics), self._metrics.open("ab") as file:
             file.write(json.dumps(row, allow_nan=False).encode() + b"\n")
 
     def _checkpoint_path(self, steps: int) -> Path:
@@ -171,7 +171,7 @@ class RunFolder:
     ) -> None:
         """Flush the metrics to disk, write a checkpoint, and only then delete old ones."""
         if self._metrics.exists():
-            with writing(self._metrics), self._metrics.open("ab") as file:
+            with reporting_write_errors(self._metrics), self._metrics.open("ab") as file:
                 os.fsync(file.fileno())
         tensor_file.write_arrays(self._checkpoint_path(steps), arrays, header)
         for old in self.checkpoints()[_KEPT_CHECKPOINTS:]:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tropism.nn.field_warnings import outlying_fields
+from tropism.nn.field_warnings import outlier_warnings
 from tropism.nn.network import Network
 from tropism.optim.optimizer import OPTIMIZERS
 from tropism.supervised import tree_fitting
@@ -17,7 +17,7 @@ from tropism.supervised.inputs import Inputs, named_arrays
 from tropism.supervised.model import Model
 from tropism.supervised.predictor import Predictor
 from tropism.supervised.targets import Target
-from tropism.supervised.trainer import FitConfig, epochs_for, with_statistics
+from tropism.supervised.trainer import FitConfig, epochs_for, fit_normalizer
 from tropism.utils.errors import TropismError, TropismWarning, suggest
 from tropism.utils.parsing import read_count, read_number
 from tropism.utils.runtime import use_cache
@@ -96,9 +96,9 @@ def fit(
 
     predictor, count = model._predictor, len(examples.valid)
     if model is not network:
-        normalizer = with_statistics(predictor.normalizer, examples)
+        normalizer = fit_normalizer(predictor.normalizer, examples)
         predictor = Predictor(normalizer, predictor.backbone, predictor.output)
-        for message in outlying_fields(normalizer).values():
+        for message in outlier_warnings(normalizer).values():
             warnings.warn(message, TropismWarning, stacklevel=2)
     else:
         require_memory(predictor, batch_size * examples.valid.shape[1])

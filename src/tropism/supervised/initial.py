@@ -6,7 +6,7 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from tropism.core import randomness
-from tropism.core.memory import Need, activation_bytes, bytes_of, require_room
+from tropism.core.memory import MemoryNeed, activation_bytes, bytes_of, require_fits
 from tropism.nn.layers import Dense
 from tropism.nn.network import Backbone, Network, last_layer
 from tropism.nn.normalization import Normalizer
@@ -34,7 +34,9 @@ def predictor_shapes(network: Network, space: Space, width: int) -> Predictor:
 def require_memory(shapes: Predictor, batch_steps: int) -> None:
     weights = _COPIES * bytes_of(shapes)
     needs = [
-        Need(weights, "the network", "network.hidden, network.recurrent_size or network.depth"),
-        Need(2 * batch_steps * activation_bytes(shapes.parameters), "a batch", "batch_size"),
+        MemoryNeed(
+            weights, "the network", "network.hidden, network.recurrent_size or network.depth"
+        ),
+        MemoryNeed(2 * batch_steps * activation_bytes(shapes.parameters), "a batch", "batch_size"),
     ]
-    require_room(needs, jax.numpy.zeros(()).device)
+    require_fits(needs, jax.numpy.zeros(()).device)

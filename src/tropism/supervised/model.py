@@ -21,7 +21,7 @@ from tropism.supervised import model_file
 from tropism.supervised.inputs import Inputs, named_arrays, pad, require_names
 from tropism.supervised.predictor import Examples, Predictor
 from tropism.supervised.targets import CROSS_ENTROPY, Target, WeightedLoss
-from tropism.supervised.trainer import History, in_blocks, mean_terms
+from tropism.supervised.trainer import History, map_blocks, mean_terms
 from tropism.utils.errors import TropismError
 from tropism.utils.runtime import use_cache
 
@@ -135,7 +135,7 @@ class Model:
     def _predict(self, inputs: Any, lengths: Any, mixture: bool) -> list[HostArray]:
         fields, valid = self._inputs.read(inputs, lengths)
         predict = functools.partial(_predict_block, self._predictor, self._loss, mixture=mixture)
-        blocks = in_blocks(predict, Examples(fields, None, valid))
+        blocks = map_blocks(predict, Examples(fields, None, valid))
         parts = zip(*([x[:count] for x in block] for block, count in blocks), strict=True)
         predictions = []
         for target, x in zip(self._targets, map(np.concatenate, parts), strict=True):
@@ -156,7 +156,7 @@ def _predict_block(
 ) -> list[Array]:
     output, features = predictor.output, predictor.features(block)
     if mixture and isinstance(output, Tree):
-        weights, outputs = output.levels(features)[-1], output.leaves(features)
+        weights, outputs = output.reach_by_level(features)[-1], output.leaves(features)
     else:
         weights, outputs = jnp.ones(1), output(features)[..., None, :]
     predictions = []

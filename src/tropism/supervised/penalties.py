@@ -45,7 +45,7 @@ class Traffic(NamedTuple):
         return cls(jnp.zeros_like(tree.bias), jnp.zeros_like(tree.bias))
 
     def update(self, reach: list[Array]) -> Self:
-        """Update the means with `reach`, a minibatch's mean of `Tree.levels`."""
+        """Update the means with `reach`, a minibatch's mean of `Tree.reach_by_level`."""
         yes = [level[len(level) // 2 :] for level in reach[1:]]
         latest, rate = map(jnp.concatenate, (reach[:-1], yes)), _depth_weights(len(self.yes))
         means = (old + rate * (new - old) for old, new in zip(self, latest, strict=True))

@@ -72,7 +72,7 @@ class Predictor(eqx.Module):
         features, valid = self.features(examples, key), examples.valid
         if not isinstance(self.output, Tree):
             return mean(loss(self.output(features), examples.targets)["loss"], valid), []
-        levels = self.output.levels(features)
+        levels = self.output.reach_by_level(features)
         expected = (levels[-1] * leaf_losses(self.output, features, loss, examples)["loss"]).sum(-1)
         share = valid / jnp.maximum(valid.sum(), 1)
         return mean(expected, valid), [jnp.tensordot(share, level, 2) for level in levels]

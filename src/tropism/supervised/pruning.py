@@ -10,9 +10,9 @@ from jaxtyping import Array, Float
 
 from tropism.core.types import HostArray
 from tropism.nn.encoders import FlattenEncoder
-from tropism.nn.tree import Tree, children, past_pruned
+from tropism.nn.tree import Tree, children, skip_pruned
 from tropism.supervised.predictor import Examples, Loss, Predictor, leaf_losses
-from tropism.supervised.trainer import in_blocks, sum_blocks
+from tropism.supervised.trainer import map_blocks, sum_blocks
 
 _MAX_ADDED_ERROR = 0.01
 """Pruning every gate that is within the tolerance adds at most this to the mean error."""
@@ -33,7 +33,7 @@ def _leaf_errors(
     """Count the steps that reach each leaf, and total the error they would have at every leaf."""
     tree, features = predictor.output, predictor.features(block)
     assert isinstance(tree, Tree)
-    reached = tree.reached(features) * block.valid[..., None]
+    reached = tree.leaf_one_hot(features) * block.valid[..., None]
     error = jnp.where(block.valid[..., None], leaf_losses(tree, features, loss, block)["miss"], 0.0)
     leaf_index, count = reached.argmax(-1).ravel(), reached.shape[-1]
     return reached.sum((0, 1)), jax.ops.segment_sum(error.reshape(-1, count), leaf_index, count)
@@ -66,7 +66,7 @@ def prune(
         no, yes = (traffic[child] for child in children(gate))
         traffic[gate], forced[gate] = no + yes, 0 if no and yes else 1 if yes else -1
 
-    follow = functools.partial(past_pruned, forced)
+    follow = functools.partial(skip_pruned, forced)
 
     def push_candidate(gate: int) -> None:
         no, yes = ends = [follow(child) - gates for child in children(gate)]
@@ -98,7 +98,7 @@ def sparsify_gates(predictor: Predictor, examples: Examples, tolerance: float) -
     assert isinstance(predictor.backbone.encoder, FlattenEncoder)
     tree, widths = numpy_tree(predictor), predictor.backbone.encoder.widths
     sample = examples.take(slice(None, None, 1 + examples.valid.size * sum(widths) // _SAMPLE_SIZE))
-    blocks = in_blocks(functools.partial(_features, predictor), sample)
+    blocks = map_blocks(functools.partial(_features, predictor), sample)
     x = np.concatenate([block[:count] for block, count in blocks])[sample.valid]
     weight, bias = np.array(tree.weight * tree.terms), np.array(tree.bias)
     arriving = {0: x}

@@ -129,7 +129,7 @@ def _run_block(
             predictor = predictor.with_parameters({"output": tree})
 
         def objective(parameters: Any) -> tuple[Array, Any]:
-            dropout = randomness.fold(randomness.key_of(key), i)
+            dropout = randomness.fold(randomness.wrap_key(key), i)
             current = predictor.with_parameters(parameters)
             value, reach = current.objective(loss, batches.take(i), dropout)
             if penalties is None or traffic is None:
@@ -154,7 +154,9 @@ def _block_size(examples: Examples, width: int, limit: int) -> int:
     return min(max(_BLOCK_BYTES // (size * width), 1), limit)
 
 
-def in_blocks(function: Callable[[Examples], Any], examples: Examples) -> Iterator[tuple[Any, int]]:
+def map_blocks(
+    function: Callable[[Examples], Any], examples: Examples
+) -> Iterator[tuple[Any, int]]:
     """Apply `function` to equally sized blocks. Yield each result and its unpadded length."""
     count, length = examples.valid.shape
     size = _block_size(examples, 1, max(_BLOCK_EXAMPLES // length, 1))
@@ -167,7 +169,7 @@ def in_blocks(function: Callable[[Examples], Any], examples: Examples) -> Iterat
 
 def sum_blocks(function: Callable[[Examples], Any], examples: Examples) -> Any:
     """Sum the results of `function` over all blocks."""
-    results = (result for result, _ in in_blocks(function, examples))
+    results = (result for result, _ in map_blocks(function, examples))
     return functools.reduce(functools.partial(jax.tree.map, np.add), results)
 
 
@@ -184,7 +186,7 @@ def _sum_terms(predictor: Predictor, loss: Loss, block: Examples) -> dict[str, A
 
 
 @in_float32
-def with_statistics(normalizer: Normalizer, examples: Examples) -> Normalizer:
+def fit_normalizer(normalizer: Normalizer, examples: Examples) -> Normalizer:
     """Update the normaliser's statistics with the examples.
 
     The examples are added in several interleaved parts, each spanning the whole data. So their

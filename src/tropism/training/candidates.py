@@ -12,13 +12,13 @@ from tropism.agent.selection import Selection, pack, snapshot, unpack, version
 from tropism.metrics.accumulator import EpisodeStats, MetricsAccumulator
 from tropism.metrics.significance import (
     exceeds,
-    gains,
+    is_significant_gain,
     mean,
     mean_length,
-    positive,
+    paired_differences,
     standard_error,
     summarize,
-    with_variance,
+    with_min_variance,
 )
 
 _INTERVAL_EPISODES, _INTERVAL_SHARE = 8, 1 / 16
@@ -74,7 +74,7 @@ class Candidates:
         self.next_step, self.open_steps, self.from_scratch = learner.steps + 1, 0, False
 
     def add(self, accumulator: MetricsAccumulator) -> None:
-        self.opening.training = self.opening.training.merged(accumulator.ended)
+        self.opening.training = self.opening.training.merge(accumulator.episode_stats)
         self.open_steps += accumulator.steps
         self.longest = max(self.longest, accumulator.longest)
 
@@ -105,7 +105,7 @@ class Candidates:
         latest = self.opening.training
         if latest.episodes >= _INTERVAL_EPISODES or not self.intervals:
             return latest
-        latest = self.intervals[-1].merged(latest)
+        latest = self.intervals[-1].merge(latest)
         return latest if self.open_steps <= 2 * latest.lengths + self._spacing else EpisodeStats()
 
     def rivals(self, learner: Learner) -> list[Candidate]:
@@ -135,14 +135,16 @@ class Candidates:
         better, final, (step, latest) = [], self.final, self.evaluated
         self.start.training, variance = self._start_returns(), self.penalty_variance(learner)
         for candidate in filter(None, (self.peak, self.start)):
-            if exceeds(with_variance(candidate.training, variance), final):
+            if exceeds(with_min_variance(candidate.training, variance), final):
                 score = mean(candidate.training)
                 text = f"training returned {score:.4g} just after it, and {mean(final):.4g}"
                 better.append((score, candidate, f"{text} at the end"))
         if self.peak is None or self.peak.learner.steps < step:  # No higher peak has come since.
             for candidate in filter(None, (self.top, self.start)):
-                gain = with_variance(gains(candidate.evaluation or [], latest), variance)
-                if positive(gain, _EVALUATION_RISK):
+                gain = with_min_variance(
+                    paired_differences(candidate.evaluation or [], latest), variance
+                )
+                if is_significant_gain(gain, _EVALUATION_RISK):
                     score, now = _evaluation_score(candidate), mean(summarize(latest))
                     reason = f"its evaluation was {score:.4g}, and the latest one {now:.4g}"
                     better.append((score, candidate, reason))

@@ -10,13 +10,13 @@ from tropism.evaluation.runner import Episode
 from tropism.metrics.accumulator import EpisodeStats
 from tropism.metrics.significance import (
     exceeds,
-    gains,
+    is_significant_gain,
     lower_bound,
     mean,
     mean_length,
-    positive,
+    paired_differences,
     summarize,
-    with_variance,
+    with_min_variance,
 )
 from tropism.training.candidates import Candidate, Candidates
 
@@ -50,7 +50,9 @@ class Comparison:
         return [episode.total for episode in self.episodes[candidate]]
 
     def _gain(self, rival: Candidate) -> EpisodeStats:
-        return with_variance(gains(self.returns(rival), self.returns(self.last)), self._variance)
+        return with_min_variance(
+            paired_differences(self.returns(rival), self.returns(self.last)), self._variance
+        )
 
     def _is_favoured(self, rival: Candidate) -> bool:
         """Return whether the rival is a trained start that this run has not clearly improved on."""
@@ -104,14 +106,18 @@ class Comparison:
         if leader is None or count >= _MAX_MULTIPLE * episodes:
             return []
         risk = _EARLY_RISK if count % episodes else _RISK
-        return [] if count >= _MIN_EPISODES and positive(self._gain(leader), risk) else active
+        return (
+            []
+            if count >= _MIN_EPISODES and is_significant_gain(self._gain(leader), risk)
+            else active
+        )
 
     def _is_behind(self, rival: Candidate, enough: bool) -> bool:
         gain = self._gain(rival)
         tied = gain.episodes >= _MIN_EPISODES and not gain.squared_deviations
         droppable = enough or tied or not rival.learner.updates
         loss = gain._replace(returns=-gain.returns)
-        return mean(gain) <= 0 and (droppable or positive(loss, _DROP_RISK))
+        return mean(gain) <= 0 and (droppable or is_significant_gain(loss, _DROP_RISK))
 
     def select(self) -> tuple[Candidate, Selection]:
         """Select the last policy, unless a rival is significantly better."""
@@ -127,7 +133,9 @@ class Comparison:
             gain, record = self._gain(rival), recorded.get(version(rival.learner))
             favoured = self._is_favoured(rival) and lower_bound(gain, _START_RISK) > 0
             if gain.episodes >= 3 or favoured:
-                if (positive(gain, _RISK) or record or favoured) and mean(gain) > max(best, 0):
+                if (is_significant_gain(gain, _RISK) or record or favoured) and mean(gain) > max(
+                    best, 0
+                ):
                     chosen, best, reason = rival, mean(gain), self._reason(rival, gain.episodes)
             elif record and chosen is self.last:
                 chosen, reason = rival, record

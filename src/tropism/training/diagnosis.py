@@ -6,11 +6,11 @@ from tropism.evaluation.runner import Episode
 from tropism.metrics.accumulator import EpisodeStats
 from tropism.metrics.significance import (
     STANDARD_ERRORS,
-    deviation,
     exceeds,
     mean,
     mean_length,
-    pooled,
+    pool_stats,
+    standard_deviation,
     summarize,
 )
 from tropism.training.candidates import Candidate
@@ -69,7 +69,9 @@ class Diagnosis:
         if not self._enough_data or peak is None or not exceeds(peak.training, final):
             return None
         high, low = mean(peak.training), mean(final)
-        if high - low < max(self._return_scale(peak.training) / 2, deviation(peak.training)):
+        if high - low < max(
+            self._return_scale(peak.training) / 2, standard_deviation(peak.training)
+        ):
             return None
         if self._last_is_used and not mean(self._returns) < (high + low) / 2:
             return None  # Fresh episodes show no harm to the deterministic policy.
@@ -94,9 +96,9 @@ class Diagnosis:
         sampling, fresh = self._chosen.training, self._returns
         if fresh.episodes < 3 or not sampling.episodes:
             return None
-        gap, spread = mean(sampling) - mean(fresh), deviation(sampling)
+        gap, spread = mean(sampling) - mean(fresh), standard_deviation(sampling)
         error = math.sqrt(1 / fresh.episodes + 1 / sampling.episodes)
-        noise = max(spread, deviation(fresh)) * error
+        noise = max(spread, standard_deviation(fresh)) * error
         large = max(spread, self._return_scale(sampling) / 2, 0.1 * abs(mean(sampling)))
         if not gap > max(STANDARD_ERRORS * noise, large):
             return None
@@ -109,18 +111,22 @@ class Diagnosis:
 
     def _no_progress_warning(self) -> str | None:
         peak, first = self._candidates.peak, self._intervals[0]
-        late = pooled(self._intervals[len(self._intervals) // 2 :])
+        late = pool_stats(self._intervals[len(self._intervals) // 2 :])
         if not self._candidates.from_scratch or self._steps < _STEPS_TO_LEARN or peak is None:
             return None
         if late.episodes < _MIN_EPISODES or not self._never_improved:
             return None
-        early = pooled(self._intervals[: len(self._intervals) // 4 + 1])  # The first may be lucky.
+        early = pool_stats(
+            self._intervals[: len(self._intervals) // 4 + 1]
+        )  # The first may be lucky.
         recent = late, self._final, self._returns
         if exceeds(late, early, 2) or any(exceeds(x, first, 2) for x in recent):
             return None
-        if first.lengths > self._steps / 4 or deviation(first) > 3 * deviation(late):
+        if first.lengths > self._steps / 4 or standard_deviation(first) > 3 * standard_deviation(
+            late
+        ):
             return None  # It may have learned within the first interval.
-        if deviation(pooled(self._intervals)) > 3 * deviation(peak.training):
+        if standard_deviation(pool_stats(self._intervals)) > 3 * standard_deviation(peak.training):
             return None  # Rare, large rewards would hide any progress.
         return (
             f"After {self._steps:,} steps the policy is no better than random play, as far as the "
@@ -152,9 +158,9 @@ class Diagnosis:
         """
         early, rest = EpisodeStats(), list(self._intervals)
         while rest and early.episodes < _MIN_EPISODES:
-            early = early.merged(rest.pop(0))
+            early = early.merge(rest.pop(0))
         rate = early.returns / early.lengths
-        for later in (pooled(rest[i : i + 3]) for i in range(len(rest))):
+        for later in (pool_stats(rest[i : i + 3]) for i in range(len(rest))):
             margin = 1.1 if mean_length(later) >= 2 else 0.999  # No goal is one step away.
             worse = later.returns / later.lengths < margin * rate
             shorter = mean_length(later) < 0.7 * mean_length(early)
@@ -164,7 +170,7 @@ class Diagnosis:
 
     def _ends_in_penalty(self, horizon: int) -> bool:
         """Return whether fresh episodes have negative step rewards, and end in a large penalty."""
-        overall = pooled(self._intervals)
+        overall = pool_stats(self._intervals)
         survivable = self._time_limit > 0 or overall.terminated < overall.episodes
         if not survivable or len(self._fresh) < 5 or self._steps < 2 * _MIN_STEPS:
             return False

@@ -9,7 +9,7 @@ from tropism.agent.learner import Learner
 from tropism.cluster.remote import ProcessLost, RemoteError, WorkerContext, last_line
 from tropism.drivers.worker_group import WorkerGroup
 from tropism.envs import shared_state
-from tropism.envs.factory import CompiledEnvs, on_host, open_envs
+from tropism.envs.factory import CompiledEnvs, as_host_envs, open_envs
 from tropism.envs.host import HostEnvs, VectorEnvs, refuse_running_statistics
 from tropism.envs.restartable import RestartableEnvs
 from tropism.envs.source import EnvSource
@@ -66,22 +66,22 @@ def _run_in_worker(
     context: WorkerContext, source: EnvSource, seconds: float, request: _Request, finished: bool
 ) -> _Result:
     """Run the request in a worker, reusing a single simulator, since a second may not open."""
-    if "eval_envs" not in context.kept:
-        train_envs = context.kept["envs"]
+    if "eval_envs" not in context.objects:
+        train_envs = context.objects["envs"]
         if finished and train_envs.size == 1:
-            train_envs.on_crash, context.kept["eval_envs"] = None, train_envs
+            train_envs.on_crash, context.objects["eval_envs"] = None, train_envs
         else:
             envs = RestartableEnvs(source, 1, seconds, train_envs.making_seconds)
-            context.kept["eval_envs"] = context.enter_context(contextlib.closing(envs))
-    envs = context.kept["eval_envs"]
+            context.objects["eval_envs"] = context.enter_context(contextlib.closing(envs))
+    envs = context.objects["eval_envs"]
     try:
         return _run_episodes(request, envs, time_limit(envs))
     except Exception:
         with contextlib.suppress(Exception):
-            context.kept.pop("eval_envs").close()
+            context.objects.pop("eval_envs").close()
         raise
     finally:
-        envs.rest()
+        envs.disarm_watchdog()
 
 
 def _share_state(first: Envs, second: Envs) -> bool:
@@ -203,7 +203,7 @@ class Evaluator:
         if self._envs is None or isinstance(self._envs, WorkerGroup):
             result = self._send_to_worker(request, finished)
         else:
-            self._host_envs = self._host_envs or (on_host(self._envs), time_limit(self._envs))
+            self._host_envs = self._host_envs or (as_host_envs(self._envs), time_limit(self._envs))
             result = _run_episodes(request, *self._host_envs)
         self.time_limit = result.time_limit
         return result.episodes, result.steps
@@ -214,7 +214,7 @@ class Evaluator:
         assert isinstance(workers, WorkerGroup)
         steps = (request.episodes or 1) * (request.longest or MAX_STEPS)
         try:
-            result = workers.borrow(
+            result = workers.call_first_worker(
                 steps, _run_in_worker, workers.source, workers.step_seconds, request, finished
             )
         except (RemoteError, ProcessLost) as error:

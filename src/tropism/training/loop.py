@@ -24,7 +24,7 @@ from tropism.metrics.accumulator import (
     MetricsRow,
 )
 from tropism.metrics.progress import ProgressBar
-from tropism.metrics.significance import lower_bound, mean, pooled, summarize
+from tropism.metrics.significance import lower_bound, mean, pool_stats, summarize
 from tropism.training.config import Envs, RunConfig
 from tropism.training.selector import PolicySelector
 from tropism.utils.errors import TropismError, TropismWarning
@@ -122,10 +122,10 @@ class TrainLoop:
         if self._checkpointer is not None:
             selection = self._selector.selection()
             progress = {
-                **self._driver.progress(),
+                **self._driver.resume_state(),
                 **self._selector.resume_state(selection),
                 "task": self._task,
-                "recent": list(self._recent.stretches),
+                "recent": list(self._recent.intervals),
                 "streak": self._streak,
                 "reached_target": self._reached_target,
             }
@@ -201,7 +201,7 @@ class TrainLoop:
 
     def _should_pause(self) -> bool:
         if time.monotonic() >= self._next_tick:
-            self._bar.show(self._learner.steps - self._first_step)
+            self._bar.set_steps(self._learner.steps - self._first_step)
             self._next_tick = time.monotonic() + _BAR_SECONDS
         return self._must_stop() or (self._checkpointer is not None and self._checkpointer.due)
 
@@ -250,7 +250,7 @@ class TrainLoop:
         evaluation = EpisodeStats()
         try:
             if steps == learner.steps:
-                self._bar.show(learner.steps - self._first_step)
+                self._bar.set_steps(learner.steps - self._first_step)
                 evaluation = summarize(self._selector.end_row(self._recent, self._interrupted))
                 if evaluation.episodes:
                     row["evaluation"] = mean(evaluation)
@@ -272,9 +272,9 @@ class TrainLoop:
 
         The streak accumulates episodes, so a return just above the target passes eventually.
         """
-        self._streak = self._streak.merged(accumulator.ended)
+        self._streak = self._streak.merge(accumulator.episode_stats)
         if not mean(self._streak) >= target:
             self._streak = EpisodeStats()
-        training = [self._streak, pooled(self._recent.stretches)]
+        training = [self._streak, pool_stats(self._recent.intervals)]
         samples = [evaluation, *(x for x in training if x.episodes >= TARGET_EPISODES)]
         return any(mean(x) >= target and lower_bound(x, _TARGET_RISK) >= target for x in samples)

@@ -82,7 +82,7 @@ def resume(
                 "budget. Give steps to train it further, or run your program again."
             )
         learner, resume_state = _read_checkpoint(run, saved, algorithm)
-        learner.prefer(device)
+        learner.set_device(device)
         agent = agent_from(learner, resume_state)
         core = core_of(agent)
         fields = {"env": None, "env_kwargs": {}, **_saved_fields(RunConfig, saved)}
@@ -107,8 +107,8 @@ def resume(
         changes: dict[str, Any] = {"workers": workers, "cluster": cluster}
         changes |= {"step_seconds": step_seconds, "max_restarts": max_restarts}
         config.staffing = _worker_config(run, saved.get("staffing", {}), changes)
-        learner.bind(config.steps - learner.steps)
-        checkpointer.pace(config.checkpoint_seconds)
+        learner.bind_schedules(config.steps - learner.steps)
+        checkpointer.set_interval(config.checkpoint_seconds)
         description = config.to_json()
         task = describe_task(config, description)
         num_envs = learner.problem.envs
@@ -196,12 +196,12 @@ def _resolve_env_kwargs(
     saved: dict[str, Any], env: Any, kwargs: Mapping[str, Any] | None
 ) -> Mapping[str, Any] | None:
     if kwargs is None:
-        return env_spec.arguments(saved) if takes_arguments(env) else None
+        return env_spec.restore_arguments(saved) if takes_arguments(env) else None
     with contextlib.suppress(TropismError):
-        env_spec.arguments(saved)
+        env_spec.restore_arguments(saved)
         return kwargs
     # Some arguments were not saved, and the caller probably passed only those.
-    return env_spec.arguments(saved, kwargs)
+    return env_spec.restore_arguments(saved, kwargs)
 
 
 def _update_description(
@@ -246,7 +246,7 @@ def _resolve_env(run: RunFolder, argument: str, description: dict[str, Any], env
             f"{run.folder} does not name its environment. Give it as {argument}= or {option}."
         )
     if ":" in saved:
-        call = env_spec.shown(description) if argument == "env" else saved
+        call = env_spec.format_env(description) if argument == "env" else saved
         raise TropismError(
             f"The run's environment, {call}, needs an import, and nothing that a file names is "
             f"imported. If you trust it, pass {argument}={saved!r}, or run: {run.resume_command}"

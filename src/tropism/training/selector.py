@@ -151,7 +151,7 @@ class PolicySelector:
         periodic = self._periodic
         return {
             **self.candidates.resume_state(self._learner),
-            **selection.progress(self._learner),
+            **selection.resume_state(self._learner),
             "longest_episode": self.candidates.longest,
             "evaluations": periodic and [periodic.last_step, periodic.next_step],
             "evaluation_steps": self._evaluator.steps_used if self._evaluator else 0,

@@ -111,9 +111,9 @@ def train(
             agent = Agent(settings, *spaces, seed=seed or 0, envs=opened.size, device=device)
             agent.envs, core = 1, core_of(agent)
         learner, first_step = core.learner, agent.steps
-        learner.prefer(device)
+        learner.set_device(device)
         learner.reseed(learner.seed if seed is None else seed)
-        learner.bind(config.steps)
+        learner.bind_schedules(config.steps)
         config.steps += first_step
         loop = TrainLoop(agent, opened, config, options, stack, task=task)
         loop.start()

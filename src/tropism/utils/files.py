@@ -10,7 +10,7 @@ from tropism.utils.errors import TropismError
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
+def reporting_write_errors(path: Path) -> Iterator[None]:
     """Convert an `OSError`, such as a full disk, to a `TropismError` that names the path."""
     try:
         yield
@@ -23,7 +23,7 @@ def writing(path: Path) -> Iterator[None]:
 def write_atomically(path: Path, data: bytes) -> None:
     """Write a file so that, even after a crash, it holds all the old bytes or all the new."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    with writing(path):
+    with reporting_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("xb") as file:

@@ -68,7 +68,7 @@ class ModelBatch(eqx.Module):
             action += jax.lax.stop_gradient(action.clip(-1, 1) - action)
             carry, outcome = self.model(carry, inputs, action, dealt=True)
             noise = randomness.uniform(outcome_key, (len(pre_tanh), outcome.noise_size))
-            inputs, reward, termination = scaler.follow(inputs, outcome, noise)
+            inputs, reward, termination = scaler.sample_step(inputs, outcome, noise)
             saturation = (pre_tanh**2).mean(-1)
             return (actor_carry, carry, inputs), (inputs, reward, termination, saturation)
 

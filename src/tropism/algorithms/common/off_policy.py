@@ -19,7 +19,7 @@ from tropism.core.devices import max_over_runs
 from tropism.core.flat import Flat, consecutive
 from tropism.core.pytrees import zeros_like_result
 from tropism.core.schedules import Exponential, Fraction, Limit, Weight
-from tropism.core.settings import Count, Whole
+from tropism.core.settings import Count, NonNegativeInt
 from tropism.core.types import Metrics, Scalar
 from tropism.data.replay import Replay, Transitions
 from tropism.data.sample import SequenceSample
@@ -70,7 +70,7 @@ class OffPolicy(Algorithm):
     max_grad_norm: Limit | None = 10.0
     batch_size: Annotated[Count, pydantic.Field(le=2**20)] = 128
     replay_capacity: Count = 100_000
-    warmup_steps: Whole = 1000
+    warmup_steps: NonNegativeInt = 1000
     update_every: Count = 32
     gradient_steps: Count | None = None
     n_step: Steps = 1

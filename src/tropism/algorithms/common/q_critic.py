@@ -69,7 +69,7 @@ class QCritic(eqx.Module):
     def __call__(
         self, features: Array, action: Array, key: PRNGKeyArray | None = None
     ) -> Float[Array, "estimates L N"]:
-        total = self.heads[0].options.total
+        total = self.heads[0].branches.total
         estimates = self.branches(features, action, key)
         return jnp.stack([shared + total(tables, action) for shared, tables in estimates])
 
@@ -81,8 +81,8 @@ def rescale_heads(networks: Any, change: Rescaling) -> Any:
     def rescale(head: Any) -> Any:
         if not isinstance(head, QHead):
             return head
-        layer, branches = head.output, head.options.actions.size
-        added = shift * (jnp.arange(1 + head.options.width) == 0 if head.dueling else 1 / branches)
+        layer, branches = head.output, head.branches.actions.size
+        added = shift * (jnp.arange(1 + head.branches.width) == 0 if head.dueling else 1 / branches)
         if isinstance(layer, Tree):
             weight = None if layer.leaf_weight is None else factor * layer.leaf_weight
             bias = factor * layer.leaf_bias + added / LEAF_GAIN
@@ -105,7 +105,9 @@ def action_values(
     """Convert the output of `QHead.values` to unscaled `Values` of the actions taken."""
     (shared, tables), unit, action = estimate, settings.reward_unit(state), steps.action
     value = shared + branches.total(tables, action)
-    parts = zip(tables, branches.chosen(tables, action), branches.legal(steps.mask), strict=True)
+    parts = zip(
+        tables, branches.chosen_values(tables, action), branches.legal(steps.mask), strict=True
+    )
     alternatives = [
         jnp.where(legal, unit * (value[..., None, None] + table - chosen[..., None]), jnp.nan)
         for table, chosen, legal in parts
@@ -119,7 +121,7 @@ def q_values(settings: OffPolicy, state: State[Any], episodes: Trajectory) -> Va
     critic = state.networks.critic
     features = critic.backbone.unroll_episodes(state.networks.actor.normalizer, episodes)
     mean = jax.tree.map(lambda *x: sum(x) / len(x), *critic.branches(features, episodes.action))
-    return action_values(settings, state, critic.heads[0].options, mean, episodes)
+    return action_values(settings, state, critic.heads[0].branches, mean, episodes)
 
 
 def q_critic_step(
@@ -136,7 +138,7 @@ def q_critic_step(
     target = sample.reward + sample.discount * next_value
 
     def loss(critic: Any) -> tuple[Array, Metrics]:
-        features, options = critic.features(batch, normalizer, keys[0])[0], critic.heads[0].options
+        features, options = critic.features(batch, normalizer, keys[0])[0], critic.heads[0].branches
         estimates = critic.branches(features, sample.action, keys[1])
         values = jnp.stack([x + options.total(tables, sample.action) for x, tables in estimates])
         relevance = batch.relevance(options, estimates[0][1])

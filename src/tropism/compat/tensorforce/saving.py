@@ -9,7 +9,7 @@ from typing import Any
 
 from tropism.compat.tensorforce.arguments import Arguments, from_file, refusal
 from tropism.utils.errors import TropismError
-from tropism.utils.files import write_atomically, writing
+from tropism.utils.files import reporting_write_errors, write_atomically
 from tropism.utils.parsing import read_count
 
 UNITS = ("timesteps", "episodes", "updates")
@@ -110,7 +110,7 @@ class Summarizer:
         spec.approximate("labels", how, "all")
         spec.approximate("max_summaries", "no earlier summary is deleted")
         spec.finish()
-        with writing(folder):
+        with reporting_write_errors(folder):
             self._writer = SummaryWriter(str(folder), flush_secs=seconds)
 
     def add(self, values: Mapping[str, float | None], timesteps: int) -> None:

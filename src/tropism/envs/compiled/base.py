@@ -40,13 +40,13 @@ class CompiledEnv(Protocol):
         """Return `(state, observation, reward, terminated, truncated, info)`, without resetting."""
 
 
-def begin(env: CompiledEnv, key: PRNGKeyArray) -> tuple[Any, Any, Any]:
+def reset_env(env: CompiledEnv, key: PRNGKeyArray) -> tuple[Any, Any, Any]:
     """Call `env.reset`, and return `(state, observation, mask)`."""
     state, observation, info = require_result(env.reset(key), "reset", ("state", *RESET))
     return state, observation, _find_env_mask(env, state, observation, info)
 
 
-def advance(env: CompiledEnv, state: Any, action: Any, key: PRNGKeyArray) -> tuple[Any, ...]:
+def step_env(env: CompiledEnv, state: Any, action: Any, key: PRNGKeyArray) -> tuple[Any, ...]:
     """Step, and return `(state, observation, mask, reward, terminated, truncated, scalars)`."""
     result = require_result(env.step(state, action, key), "step", ("state", *STEP))
     next_state, observation, *outcome, info = result
@@ -68,9 +68,9 @@ def _find_env_mask(env: CompiledEnv, state: Any, observation: Any, info: Any) ->
 def first_step(env: Partitioned, actions: ActionSpace) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """Return the results of one reset and one step, which run all of the environment's code."""
     unpacked, key = env.unpack(), jax.random.key(0)
-    initial = begin(unpacked, key)
+    initial = reset_env(unpacked, key)
     action = cast_action(actions, [jnp.zeros(leaf.shape) for leaf in actions.leaves])
-    return initial, advance(unpacked, initial[0], action, key)
+    return initial, step_env(unpacked, initial[0], action, key)
 
 
 def pack(env: CompiledEnv) -> Partitioned:
@@ -105,13 +105,13 @@ def _hash_jaxpr(jaxpr: Any, digest: Any) -> None:
 @jax.jit
 def _reset(env: Partitioned, seed: Array) -> tuple[Any, ...]:
     key, reset_key = jax.random.split(jax.random.PRNGKey(seed))
-    return key, *begin(env.unpack(), reset_key)
+    return key, *reset_env(env.unpack(), reset_key)
 
 
 @jax.jit
 def _step(env: Partitioned, state: Any, action: Any, key: PRNGKeyArray) -> tuple[Any, ...]:
     key, step_key = jax.random.split(key)
-    return key, *advance(env.unpack(), state, action, step_key)[:-1]
+    return key, *step_env(env.unpack(), state, action, step_key)[:-1]
 
 
 class AsGymnasium(gymnasium.Env[Any, Any]):

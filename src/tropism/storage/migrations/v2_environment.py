@@ -8,7 +8,7 @@ import ast
 import re
 from typing import Any
 
-from tropism.core.settings import flattened
+from tropism.core.settings import flatten_settings
 from tropism.core.types import HostArray
 from tropism.envs import env_spec
 from tropism.utils.credentials import redact
@@ -36,5 +36,5 @@ def study(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
     """Derive a study's `env` from its label, an id or a name, and list its default settings."""
     name = header["env_name"]
     header["env"] = None if re.fullmatch(r"[\w.<>]+", name) else name
-    settings = dict(flattened(header["algorithm"]))
+    settings = dict(flatten_settings(header["algorithm"]))
     header["left_at_default"] = [k for k, x in _DEFAULTS.items() if settings.get(k) == x]

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from tropism.cluster.local import Local
+from tropism.cluster.local import LocalEngine
 from tropism.cluster.remote import ProcessLost, WorkerContext, request
 from tropism.utils.errors import TropismError
 
@@ -12,17 +12,17 @@ _GRACE_SECONDS = 5.0
 
 
 def _create(context: WorkerContext, factory: Callable[[], Any]) -> None:
-    context.kept["environment"] = environment = factory()
+    context.objects["environment"] = environment = factory()
     context.callback(environment.close)
 
 
 def _call_method(context: WorkerContext, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    return getattr(context.kept["environment"], name)(*args, **kwargs)
+    return getattr(context.objects["environment"], name)(*args, **kwargs)
 
 
 def _get_attribute(context: WorkerContext, name: str) -> tuple[bool, Any]:
     """Return whether the attribute is a method, and else its value (AttributeError if missing)."""
-    value = getattr(context.kept["environment"], name, AttributeError)
+    value = getattr(context.objects["environment"], name, AttributeError)
     return (True, None) if callable(value) and value is not AttributeError else (False, value)
 
 
@@ -31,7 +31,7 @@ class RemoteMixin:
 
     def __init__(self, factory: Callable[[], Any]) -> None:
         message = request(_create, factory)
-        vars(self)["_remote"] = Local().start({}, cores=1)
+        vars(self)["_remote"] = LocalEngine().start({}, cores=1)
         try:
             self._send(message)
         except BaseException:
