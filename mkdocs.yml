@@ -38,6 +38,7 @@ nav:
       - getting-started.md
       - environments.md
       - untidy-values.md
+      - stable-baselines3.md
       - tensorforce.md
   - Train:
       - training.md
@@ -64,6 +65,7 @@ nav:
       - trees.md
       - fit.md
   - Reference:
+      - glossary.md
       - api.md
       - command-line.md
       - extending.md
