@@ -12,7 +12,7 @@ from tests.support import Tangle
 from tropism import PPO, Network
 from tropism.backends.numpy_backend import Program
 from tropism.backends.tracing import Unsupported, trace
-from tropism.core.flattened import Flattened
+from tropism.core.jit_arguments import Flattened
 from tropism.nn.layers import ACTIVATIONS
 from tropism.policy.host import HostActor
 from tropism.spaces.space import ActionSpace, Problem, Space

@@ -12,7 +12,7 @@ from tests.support import SMALL, Scripted, assert_same_exported, scrambled
 from tropism.algorithms.sac import expected_value
 from tropism.backends import numpy_backend
 from tropism.backends.tracing import trace
-from tropism.core.flat import consecutive
+from tropism.core.pytrees import consecutive
 from tropism.imitation.cloning import cloning_loss
 from tropism.nn.heads import ProductHead, UniformHead
 from tropism.nn.q_head import ActionBranches, QHead

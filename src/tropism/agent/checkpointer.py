@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 from tropism.agent import saving, selection
 from tropism.agent.learner import Learner
@@ -21,7 +21,7 @@ _DEFAULT_SECONDS, _MAX_TIME_SHARE = 60.0, 0.01
 _FLUSH_SECONDS = 5.0
 
 
-class Checkpointer:
+class Checkpointer(contextlib.AbstractContextManager["Checkpointer"]):
     """Writes a run folder, locked until `close`. Start with `create`, or `read` and `reopen`."""
 
     def __init__(self, run: RunFolder, seconds: float | None) -> None:
@@ -37,9 +37,6 @@ class Checkpointer:
         """Set the time between checkpoints."""
         self._seconds = seconds
         self._due = time.monotonic() + (_DEFAULT_SECONDS if seconds is None else seconds)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

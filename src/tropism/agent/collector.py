@@ -1,7 +1,6 @@
 """Selects actions and records steps on the host, for the user's own loop and the host driver."""
 
 import math
-import warnings
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 
 from tropism.agent.saving import ResumeState
 from tropism.agent.update import Counters
-from tropism.core.flattened import Flattened
+from tropism.core.jit_arguments import Flattened
 from tropism.core.types import HostArray
 from tropism.data.trajectory import Trajectory, zero_trajectory
 from tropism.metrics.accumulator import EpisodeStats, MetricsAccumulator
@@ -18,7 +17,7 @@ from tropism.policy.host import HostActor
 from tropism.spaces.space import Problem
 from tropism.spaces.validation import CheckedObservation, TimeStep, locate_error
 from tropism.storage.naming import name_arrays
-from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.errors import TropismError, warn
 from tropism.utils.signals import uninterrupted
 
 _SPARE_STEPS = 2
@@ -186,7 +185,7 @@ class Collector:
         reward, continues = step.reward, acts_next and not done
         bootstraps = done and not step.terminated and learner.reads_next_mask
         if bootstraps and learner.masked.difference(checked.masked):
-            warnings.warn(_UNMASKED_END, TropismWarning, stacklevel=1)
+            warn(_UNMASKED_END)
 
         next_at = at[0] + 1, env
         for i, field in enumerate(checked.fields):

@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from typing import Self
 
 from tropism.agent import saving
@@ -13,7 +12,7 @@ from tropism.agent.offline import OfflineQueue
 from tropism.agent.saving import ResumeState
 from tropism.agent.selection import Selection, version
 from tropism.metrics.accumulator import ROW_STEPS, MetricsAccumulator, MetricsRow
-from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.errors import TropismError, warn
 
 
 class AgentCore:
@@ -154,13 +153,12 @@ class AgentCore:
         learner = self.learner
         if self.offline_queue.queued:
             message = "The agent has yet to learn from the episodes it was given. Call update."
-            warnings.warn(message, TropismWarning, stacklevel=3)
+            warn(message, stacklevel=3)
         elif learner.steps and not learner.updates:
-            warnings.warn(
+            warn(
                 f"The agent has learned nothing yet: it has taken {learner.steps} steps, and "
                 f"updates after every {math.prod(learner.rollout_shape)}, once any warm-up is "
                 "over. VPG also waits for whole episodes. Take more steps, or after experience "
                 "call update.",
-                TropismWarning,
                 stacklevel=3,
             )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,8 +13,8 @@ from tropism.agent.footprint import require_memory
 from tropism.algorithms import Algorithm
 from tropism.algorithms.common.rewards import RewardTransform, outlier_warnings
 from tropism.core import devices, schedules
-from tropism.core.flattened import Flattened, SubtreeSelector
-from tropism.core.pytrees import is_key
+from tropism.core.jit_arguments import Flattened, SubtreeSelector
+from tropism.core.pytrees import find_nodes, is_key
 from tropism.data.trajectory import Trajectory
 from tropism.metrics.accumulator import MetricsAccumulator
 from tropism.nn import field_warnings
@@ -24,7 +23,7 @@ from tropism.policy.actor import Actor
 from tropism.policy.policy import Policy
 from tropism.spaces.space import Problem
 from tropism.utils import runtime
-from tropism.utils.errors import Diverged, TropismError, TropismWarning
+from tropism.utils.errors import Diverged, TropismError, warn
 
 T = TypeVar("T")
 
@@ -232,7 +231,7 @@ class Learner:
             )
         if applied < rollouts and not skipped_before:
             message = f"An update was not finite, so it was skipped. {advice}"
-            warnings.warn(message, TropismWarning, stacklevel=2)
+            warn(message, stacklevel=2)
         if self.steps >= self._next_outlier_check and self._rest.leaves:
             self._next_outlier_check = 2 * self.steps
             self.warn_of_outliers()
@@ -240,8 +239,7 @@ class Learner:
     @property
     def rewards(self) -> RewardTransform | None:
         """The statistics of the rewards, if the algorithm has a critic that uses them."""
-        nodes = jax.tree.leaves(self._rest.tree(), lambda x: isinstance(x, RewardTransform))
-        transforms = [node for node in nodes if isinstance(node, RewardTransform)]
+        transforms = find_nodes(RewardTransform, self._rest.tree())
         return transforms[0] if transforms and self.algorithm.scale_rewards else None
 
     def warn_of_outliers(self) -> None:
@@ -255,4 +253,4 @@ class Learner:
                 messages |= field_warnings.drift_warnings(normalizer, previous)
         for name in sorted(messages.keys() - self._warned):
             self._warned.add(name)
-            warnings.warn(messages[name], TropismWarning, stacklevel=2)
+            warn(messages[name], stacklevel=2)

@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from tropism.agent.learner import Learner
-from tropism.algorithms import CATALOG, Algorithm
+from tropism.algorithms import CATALOG, Algorithm, algorithm_name
+from tropism.core.pytrees import map_nodes
 from tropism.core.settings import custom_fields
 from tropism.core.types import HostArray
-from tropism.data.buffers import join_buffers, map_buffers, split_buffers
+from tropism.data.buffers import Buffer, join_buffers, split_buffers
 from tropism.spaces.space import ActionSpace, Problem, Space, space_from_json
 from tropism.storage import naming, tensor_file
 from tropism.storage.runs import RunFolder
@@ -29,15 +30,13 @@ _EPISODE_KEYS = ("rollout/", "lanes/", "workers")
 
 def describe(learner: Learner) -> dict[str, Any]:
     """Return the algorithm's name and its resolved settings, as plain data."""
-    kind = type(learner.algorithm)
-    names = {built_in: name for name, built_in in CATALOG.items()}
     settings = learner.algorithm.to_json()
     automatic = [
         name
         for name, value in learner.requested.to_json().items()
         if value is None and settings[name] is not None
     ]
-    algorithm = names.get(kind, {"custom": kind.__name__})
+    algorithm = algorithm_name(learner.algorithm)
     return {"algorithm": algorithm, "settings": settings, "automatic": automatic}
 
 
@@ -93,7 +92,9 @@ def restore(
         as_saved = learner.requested.replace(**{setting: saved_size})
         saved_shapes = dataclasses.replace(learner, requested=as_saved).require_memory()
         state = naming.fill(saved_shapes, arrays)
-        learner.state = map_buffers(lambda buffer, like: buffer.resize_like(like), state, shapes)
+        learner.state = map_nodes(
+            Buffer, lambda buffer, like: buffer.resize_like(like), state, shapes
+        )
         # Resizing truncates the stored episodes, so those in progress cannot continue.
         resume_state = {k: x for k, x in resume_state.items() if not k.startswith(_EPISODE_KEYS)}
     elif header.get("replay"):

@@ -16,14 +16,13 @@ from tropism.backends import numpy_backend
 from tropism.backends.tracing import Unsupported, trace
 from tropism.core import randomness
 from tropism.core.devices import in_float32
-from tropism.core.flat import Flat
-from tropism.core.flattened import Flattened
-from tropism.core.pytrees import all_finite
+from tropism.core.jit_arguments import Flattened
+from tropism.core.pytrees import Flat, all_finite, map_nodes
 from tropism.core.schedules import ScheduleTable
 from tropism.core.types import AnyArray
 from tropism.data.buffers import join_buffers, split_buffers
 from tropism.data.trajectory import Trajectory
-from tropism.policy.actor import map_actors
+from tropism.policy.actor import Actor
 from tropism.spaces.masks import dead_ends
 from tropism.spaces.space import Problem
 from tropism.utils.errors import TropismError
@@ -124,7 +123,7 @@ def try_update(
     for name, metric in metrics.items():
         if jnp.ndim(metric):
             raise TropismError(f"The metric {name!r} has shape {metric.shape}. Return its mean.")
-    new_state = map_actors(lambda actor: actor.count_visits(trajectory), new_state)
+    new_state = map_nodes(Actor, lambda actor: actor.count_visits(trajectory), new_state)
     applied = all_finite(split_buffers(new_state)[1]) & (bool(extra) or trajectory.valid.any())
     report = Flat.of({**metrics, "learning_rate": algorithm.learning_rate, "updates": 1.0})
     has_metrics = applied & (metrics.get("gradient_steps", 1) > 0)

@@ -13,8 +13,8 @@ from tropism.algorithms.common import on_policy
 from tropism.algorithms.common.base import Algorithm, optimizer_for
 from tropism.algorithms.common.critic import Critic
 from tropism.algorithms.common.on_policy import estimate_advantages
-from tropism.core.flat import Flat
 from tropism.core.moments import mean
+from tropism.core.pytrees import Flat
 from tropism.core.schedules import Fraction, Weight
 from tropism.core.settings import Count
 from tropism.core.types import Metrics

@@ -19,7 +19,7 @@ from tropism.algorithms.common.rewards import Rescaling
 from tropism.core import randomness
 from tropism.core.devices import max_over_runs
 from tropism.core.moments import RunningMeanStd
-from tropism.core.pytrees import zeros_like_result
+from tropism.core.pytrees import find_nodes, zeros_like_result
 from tropism.core.schedules import Fraction, Weight
 from tropism.core.settings import Count, NonNegativeInt
 from tropism.core.types import Metrics, Scalar
@@ -211,8 +211,7 @@ class ValueGradient(off_policy.OffPolicy):
         return networks, metrics | {name: delay * x for name, x in actor_metrics.items()}, error
 
     def _weight_penalty(self, module: Any, scaler: OutcomeScaler) -> Scalar:
-        layers = jax.tree.leaves(module, lambda node: isinstance(node, Dense))
-        size = sum((x.weight**2).sum() for x in layers if isinstance(x, Dense))
+        size = sum((layer.weight**2).sum() for layer in find_nodes(Dense, module))
         return self.prior_weight * size / jnp.maximum(scaler.rewards.count, 1)
 
     def lambda_returns(

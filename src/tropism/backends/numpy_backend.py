@@ -9,8 +9,7 @@ import numpy as np
 from jax.lax import GatherDimensionNumbers, GatherScatterMode
 
 from tropism.backends.tracing import Graph, Node, Unsupported
-from tropism.core.flat import consecutive
-from tropism.core.pytrees import is_key
+from tropism.core.pytrees import consecutive, is_key
 from tropism.core.types import HostArray
 
 Kernel = Callable[..., Any]

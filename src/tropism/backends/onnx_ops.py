@@ -12,7 +12,7 @@ from jax import lax
 
 from tropism.backends.onnx_builder import Builder, Tensor, Value
 from tropism.backends.tracing import Node, Unsupported, fold_constants, trace, without_control_flow
-from tropism.core.flat import consecutive
+from tropism.core.pytrees import consecutive
 from tropism.core.types import HostArray
 
 _SAME_NAME = (

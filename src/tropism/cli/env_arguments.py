@@ -8,12 +8,11 @@ import os
 import re
 import types
 import typing
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tropism.cli import config_files
-from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.errors import TropismError, warn
 from tropism.utils.literals import read_value
 
 _NONE = type(None)
@@ -76,7 +75,7 @@ def _parse(key: str, text: str, kinds: set[type]) -> Any:
             raise TropismError(f"--env-arg {key} must be a number. {advice}") from None
     if not only(int, float) and _LOSSY_NUMBER.fullmatch(stripped) and value != text:
         message = f"--env-arg {key} was read as a number, which loses its spelling. {advice}"
-        warnings.warn(message, TropismWarning, stacklevel=2)
+        warn(message, stacklevel=2)
     return value
 
 

@@ -1,11 +1,12 @@
 """A pool that runs jobs, such as complete training runs, in an engine's processes."""
 
+import contextlib
 import queue
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any
 
 from tropism.cluster.remote import PLACEMENT_SECONDS, Engine, ProcessLost, Remote, Reply, request
 from tropism.utils.errors import TropismError
@@ -25,7 +26,7 @@ def end_all(remotes: Iterable[Remote], grace: float) -> None:
         thread.join()
 
 
-class Pool:
+class Pool(contextlib.AbstractContextManager["Pool"]):
     """A pool of processes that retries a job whose process is lost. Exiting ends running jobs."""
 
     def __init__(self, engine: Engine, size: int | None, *, gpus: int = 0) -> None:
@@ -37,9 +38,6 @@ class Pool:
         self._idle: list[Remote] = []
         self._lock, self._open = threading.Lock(), True
         self._finished = queue.SimpleQueue[tuple[Any, Any]]()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:

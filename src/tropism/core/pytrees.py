@@ -1,14 +1,18 @@
-"""Small operations on pytrees of arrays."""
+"""Operations on pytrees of arrays, and their flattening into one vector."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any, Self, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from tropism.core.flat import Flat
+from tropism.core.types import AnyArray
 
 T = TypeVar("T")
 _LARGE = 2**15
@@ -21,6 +25,21 @@ def select(condition: Bool[Array, "*batch"], on_true: T, on_false: T) -> T:
         return jnp.where(jnp.expand_dims(condition, range(condition.ndim, jnp.ndim(a))), a, b)
 
     return jax.tree.map(choose, on_true, on_false)
+
+
+def find_nodes(kind: Any, tree: Any) -> list[Any]:
+    """Return the outermost subtrees that are instances of `kind`."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+def map_nodes(kind: Any, function: Callable[..., Any], tree: T, *others: Any) -> T:
+    """Apply a function to the outermost subtrees of a kind, and the same ones of `others`."""
+
+    def apply(node: Any, *rest: Any) -> Any:
+        return function(node, *rest) if isinstance(node, kind) else node
+
+    return jax.tree.map(apply, tree, *others, is_leaf=lambda node: isinstance(node, kind))
 
 
 def is_key(x: Any) -> bool:
@@ -46,3 +65,32 @@ def batch_apply(function: Callable[..., Any], shape: tuple[int, ...], *arguments
 def zeros_like_result(function: Callable[..., T], *arguments: Any) -> T:
     """Return zeros shaped like the function's result, without computing it."""
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(function, *arguments))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Flat:
+    """A pytree of float arrays held as one vector, since XLA runs a kernel for each array.
+
+    A saved file holds the arrays of `tree()`, and never the vector.
+    """
+
+    vector: AnyArray
+    structure: Any = dataclasses.field(metadata={"static": True})
+    shapes: tuple[tuple[int, ...], ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, tree: Any, xp: ModuleType = jnp) -> Self:
+        leaves, structure = jax.tree.flatten(tree)
+        vector = xp.concatenate([xp.asarray(leaf, xp.float32).reshape(-1) for leaf in leaves])
+        return cls(vector, structure, tuple(xp.shape(leaf) for leaf in leaves))
+
+    def tree(self) -> Any:
+        pieces = zip(consecutive(map(math.prod, self.shapes)), self.shapes, strict=True)
+        return self.structure.unflatten(self.vector[at].reshape(shape) for at, shape in pieces)
+
+
+def consecutive(sizes: Iterable[int]) -> tuple[slice, ...]:
+    """Return the slices that split a vector into pieces of these sizes."""
+    edges = itertools.accumulate(sizes, initial=0)
+    return tuple(slice(start, stop) for start, stop in itertools.pairwise(edges))

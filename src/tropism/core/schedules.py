@@ -12,7 +12,8 @@ import pydantic
 from jax import Array
 from jax.typing import ArrayLike
 
-from tropism.core.flattened import TreeDef, intern_treedef
+from tropism.core.jit_arguments import TreeDef, intern_treedef
+from tropism.core.pytrees import find_nodes, map_nodes
 from tropism.core.settings import Positive, Settings
 from tropism.utils.errors import TropismError, suggest
 from tropism.utils.literals import read_value
@@ -128,17 +129,12 @@ def _is_schedule(node: Any) -> bool:
 
 def has_unbound(settings: Any) -> bool:
     """Return whether any schedule in the settings has no length."""
-    nodes = jax.tree.leaves(settings, is_leaf=_is_schedule)
-    return any(_is_schedule(node) and node.steps is None for node in nodes)
+    return any(schedule.steps is None for schedule in find_nodes(Schedule, settings))
 
 
 def bind(settings: T, budget: int) -> T:
     """Return the settings with `budget` as the length of each schedule that has none."""
-
-    def bind_one(node: Any) -> Any:
-        return node.replace(steps=node.steps or budget) if _is_schedule(node) else node
-
-    return jax.tree.map(bind_one, settings, is_leaf=_is_schedule)
+    return map_nodes(Schedule, lambda x: x.replace(steps=x.steps or budget), settings)
 
 
 @jax.tree_util.register_dataclass

@@ -13,7 +13,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar, dataclass_transform
 import jax
 import pydantic
 
-from tropism.core.static import Static
+from tropism.core.jit_arguments import Static
 from tropism.utils.errors import TropismError, suggest
 from tropism.utils.parsing import POINT_BETWEEN_THOUSANDS, read_count
 

@@ -1,6 +1,5 @@
 """Stored experience within an algorithm's state."""
 
-from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 import equinox as eqx
@@ -33,15 +32,6 @@ def _is_buffer(node: Any) -> bool:
 def split_buffers(state: T) -> tuple[T, T]:
     """Partition a state into its buffers and the rest, with None for the missing leaves."""
     return eqx.partition(state, _is_buffer, is_leaf=_is_buffer)
-
-
-def map_buffers(function: Callable[..., Buffer], state: T, *others: T) -> T:
-    """Replace each buffer in the state by `function(buffer, *matching nodes of others)`."""
-
-    def apply(node: Any, *rest: Any) -> Any:
-        return function(node, *rest) if _is_buffer(node) else node
-
-    return jax.tree.map(apply, state, *others, is_leaf=_is_buffer)
 
 
 def join_buffers(buffers: T, rest: T) -> T:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tropism.core.flat import consecutive
+from tropism.core.pytrees import consecutive
 from tropism.core.types import HostArray
 from tropism.data.trajectory import Trajectory, zero_trajectory
 from tropism.spaces.leaf import as_numeric, is_sequence

@@ -9,8 +9,7 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray, UInt32
 
 from tropism.core import randomness
 from tropism.core.devices import shard_along
-from tropism.core.flat import Flat
-from tropism.core.pytrees import zeros_like_result
+from tropism.core.pytrees import Flat, zeros_like_result
 from tropism.core.types import Metrics
 
 State = TypeVar("State")

@@ -11,11 +11,9 @@ from tropism.agent import update
 from tropism.agent.update import Counters
 from tropism.algorithms import Algorithm
 from tropism.core import devices, randomness
-from tropism.core.flat import Flat
-from tropism.core.flattened import Flattened
-from tropism.core.pytrees import is_key
+from tropism.core.jit_arguments import Flattened, Partitioned
+from tropism.core.pytrees import Flat, is_key
 from tropism.core.schedules import ScheduleTable
-from tropism.core.static import Partitioned
 from tropism.drivers.compiled_rollout import CompiledRollout, EnvStates, sort_info_names
 from tropism.envs.compiled.base import first_step
 from tropism.metrics.info import warn_of_left_out

@@ -8,7 +8,7 @@ from tropism.agent.collector import EnvShard
 from tropism.agent.saving import ResumeState
 from tropism.agent.update import Counters
 from tropism.cluster.remote import WorkerContext
-from tropism.core.flattened import Flattened
+from tropism.core.jit_arguments import Flattened
 from tropism.data.trajectory import Trajectory
 from tropism.drivers.host import HostDriver
 from tropism.envs.restartable import RestartableEnvs

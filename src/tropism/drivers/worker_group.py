@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from typing import Any
@@ -25,7 +24,7 @@ from tropism.envs import shared_state
 from tropism.envs.restartable import ONE_PER_WORKER
 from tropism.envs.source import EnvSource
 from tropism.utils.credentials import redact, redacting_errors
-from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.errors import TropismError, warn
 from tropism.utils.limits import HOST_ENVS, require_at_most
 from tropism.utils.parsing import read_count, read_number
 
@@ -205,11 +204,9 @@ class WorkerGroup:
                 f"simulator, or raise max_restarts.\n\n{traceback}".strip()
             )
         self.restarts += 1
-        warnings.warn(
+        warn(
             f"{redact(message, self._kwargs)}. Its episodes are truncated, and it restarts "
-            f"({self.restarts} of at most {self._max_restarts} restarts).",
-            TropismWarning,
-            stacklevel=1,
+            f"({self.restarts} of at most {self._max_restarts} restarts)."
         )
 
     def replace(self, handle: WorkerHandle, error: ProcessLost | RemoteError, steps: int) -> None:

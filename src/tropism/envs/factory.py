@@ -5,7 +5,6 @@ import functools
 import importlib
 import inspect
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -21,7 +20,7 @@ from tropism.envs.compiled.gymnax import from_gymnax, is_gymnax
 from tropism.envs.host import Env, EnvList, HostEnvs
 from tropism.envs.vectors import open_vector
 from tropism.utils.credentials import redact, redacting_errors
-from tropism.utils.errors import TropismError, TropismWarning, suggest
+from tropism.utils.errors import TropismError, suggest, warn
 from tropism.utils.limits import HOST_ENVS, require_at_most
 
 BUILT_IN: dict[str, Callable[..., Any]] = {
@@ -132,7 +131,7 @@ def _open_copies(
             if count is not None:
                 raise TropismError(f"{reason}. Pass envs={usable}. {remedy}")
             message = f"{reason}. Tropism continues with envs={usable}. {remedy}"
-            warnings.warn(redact(message, kwargs), TropismWarning, stacklevel=1)
+            warn(redact(message, kwargs))
         if conflict:  # Closing one copy may close what they all use, so a new one is made.
             with contextlib.suppress(Exception):
                 stack.close()

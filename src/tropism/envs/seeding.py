@@ -2,7 +2,6 @@
 
 import hashlib
 import time
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from tropism.envs.rng_state import ResetState, generator_states, set_generator_states
 from tropism.envs.wrappers import Env, call_env, is_standard, layers
 from tropism.spaces.validation import RESET, require_result
-from tropism.utils.errors import TropismWarning
+from tropism.utils.errors import warn
 
 METADATA_KEY = "seed_every_reset"
 """The key in an environment's `metadata` that states whether to seed every reset."""
@@ -101,12 +100,10 @@ class Seeder:
     def _warn_if_slow(self) -> None:
         first, unseeded, *others = self._seconds
         if min(first, *others) > _SLOW_SECONDS + 10 * unseeded:
-            warnings.warn(
+            warn(
                 f"{type(self._env.unwrapped).__name__} takes much longer to reset with a seed, and "
                 f"every reset has one. If its episodes repeat from one seed, give it metadata = "
-                f'{{"{METADATA_KEY}": False}}.',
-                TropismWarning,
-                stacklevel=1,
+                f'{{"{METADATA_KEY}": False}}.'
             )
 
     def _reset_and_snapshot(self, seed: int | None) -> tuple[_Result, dict[str, Any]]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +16,7 @@ from tropism.envs.seeding import Seeder
 from tropism.envs.wrappers import Env
 from tropism.spaces.space import Space
 from tropism.spaces.validation import STEP, require_result
-from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.errors import TropismError, warn
 
 
 @contextlib.contextmanager
@@ -32,7 +31,7 @@ def open_vector(env: VectorEnv[Any, Any, Any]) -> Iterator[HostEnvs]:
     singles, reason = inner.envs, _conflict(inner.envs)
     if type(env) is SyncVectorEnv:  # Bypassed, as it only adds overhead and dummy steps.
         if reason:
-            warnings.warn(f"{reason}. Only the first is used.", TropismWarning, stacklevel=1)
+            warn(f"{reason}. Only the first is used.")
         yield EnvList(singles[:1] if reason else singles)
         return
     if reason:

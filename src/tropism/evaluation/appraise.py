@@ -1,7 +1,6 @@
 """`appraise`: an agent's action, probabilities and values for one observation."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,7 +15,7 @@ from tropism.core.schedules import ScheduleTable
 from tropism.data.buffers import split_buffers
 from tropism.data.trajectory import Trajectory, zero_trajectory
 from tropism.spaces.validation import read_observation
-from tropism.utils.errors import TropismWarning
+from tropism.utils.errors import warn
 
 ByPart = dict[str, NDArray[np.float32]]
 
@@ -87,14 +86,14 @@ def _warn_if_values_mislead(rewards: RewardTransform, step: int) -> None:
             f"Each step gives about {rewards.offset:.4g} whatever the action, and the values count "
             f"that for a whole episode. For a later step, give the earlier observations as history."
         )
-        warnings.warn(message, TropismWarning, stacklevel=3)
+        warn(message, stacklevel=3)
     effect = rewards.effect
     if effect.penalty_scale < 1 and not (rewards.statistics.fixed_length and rewards.unexplained):
         message = (
             "Rare penalties outweigh all other rewards by so much that they were scaled by "
             f"{effect.penalty_scale:.2g} for learning. The values understate them by that factor."
         )
-        warnings.warn(message, TropismWarning, stacklevel=3)
+        warn(message, stacklevel=3)
 
 
 @jax.jit

@@ -24,7 +24,7 @@ from tropism.evaluation import field_checks
 from tropism.evaluation.model_summary import describe_leaf
 from tropism.nn.field_warnings import format_elements
 from tropism.nn.network import Network
-from tropism.policy.random_policy import random_policy
+from tropism.policy.policy import random_policy
 from tropism.spaces.leaf import Leaf, format_numbers
 from tropism.spaces.masks import find_mask
 from tropism.spaces.space import Problem

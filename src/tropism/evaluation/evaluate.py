@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from tropism.envs.factory import CompiledEnvs, as_host_envs, open_envs
 from tropism.envs.host import HostEnvs
 from tropism.evaluation.runner import EpisodeRunner, as_policy, step_limit
 from tropism.evaluation.video import record_video
-from tropism.utils.errors import TropismWarning
+from tropism.utils.errors import warn
 from tropism.utils.parsing import read_count
 
 
@@ -112,11 +111,10 @@ def evaluate(
     result = dataclasses.replace(result, horizon=max_steps)
     if result.unfinished:
         treatment = "count for those steps alone" if max_steps else "are left out of the mean"
-        warnings.warn(
+        warn(
             f"{result.unfinished} of {episodes} episodes had not ended after "
             f"{result.lengths.max()} steps. They were truncated there, and {treatment}. "
             "Raise max_steps to let them finish.",
-            TropismWarning,
             stacklevel=2,
         )
     return result

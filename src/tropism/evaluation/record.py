@@ -1,7 +1,6 @@
 """`record`: episodes of an agent or of any controller, to learn from later."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from tropism.spaces.masks import require_legal, to_user_mask
 from tropism.spaces.space import Problem, Space
 from tropism.spaces.validation import CheckedObservation, TimeStep
 from tropism.storage.datasets import DatasetWriter
-from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.errors import TropismError, warn
 from tropism.utils.parsing import read_count
 from tropism.utils.signals import uninterrupted
 
@@ -84,7 +83,7 @@ def record(
             f"{unfinished} of {count} episodes had not ended after {max_steps} steps, and were "
             "truncated there. Raise max_steps to let them finish."
         )
-        warnings.warn(message, TropismWarning, stacklevel=2)
+        warn(message, stacklevel=2)
     return recorded
 
 

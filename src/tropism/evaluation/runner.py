@@ -12,8 +12,7 @@ import numpy as np
 from tropism.agent.agent import Agent
 from tropism.envs.factory import CompiledEnvs
 from tropism.envs.host import EnvList, HostEnvs, single_envs
-from tropism.policy.policy import Policy
-from tropism.policy.random_policy import random_policy
+from tropism.policy.policy import Policy, random_policy
 from tropism.spaces.space import MASK_KEY, Problem
 from tropism.spaces.validation import TimeStep, locate_error
 from tropism.utils.errors import TropismError

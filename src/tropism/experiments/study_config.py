@@ -2,16 +2,15 @@
 
 import dataclasses
 import json
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tropism.algorithms import CATALOG, Algorithm
+from tropism.algorithms import Algorithm, algorithm_name
 from tropism.core.settings import flatten_settings
 from tropism.envs import env_spec
 from tropism.experiments.search_space import SearchSpace
-from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.errors import TropismError, warn
 from tropism.utils.literals import read_value
 
 _REMEDY = "Give the same to continue it, or choose another folder."
@@ -19,9 +18,7 @@ _REMEDY = "Give the same to continue it, or choose another folder."
 
 def settings_to_json(settings: Algorithm) -> dict[str, Any]:
     """Return all the settings, so that a saved file means the same if a default changes."""
-    names = {kind: name for name, kind in CATALOG.items()}
-    name = names.get(type(settings), {"custom": type(settings).__name__})
-    return {"algorithm": name, **settings.to_json()}
+    return {"algorithm": algorithm_name(settings), **settings.to_json()}
 
 
 def reconcile(
@@ -61,7 +58,7 @@ def _require_same_environment(
             f"The study in {folder} knows its environment only as {old}, so this one is assumed "
             "to be the same. From now on it is identified by its digest."
         )
-        warnings.warn(message, TropismWarning, stacklevel=6)
+        warn(message, stacklevel=6)
     elif old == new:
         raise TropismError(
             f"{folder} holds a study of another environment. Both are {new}, but their code or the "

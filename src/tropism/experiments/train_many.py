@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -30,7 +29,7 @@ from tropism.spaces.space import Problem
 from tropism.storage.run_group import RunGroup
 from tropism.storage.runs import RunFolder
 from tropism.training.config import RunConfig
-from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.errors import TropismError, warn
 from tropism.utils.parsing import read_count
 
 
@@ -197,7 +196,7 @@ def _summarize_runs(runs: list[RunState], labels: list[str]) -> Agents:
     if horizons := [x.horizon for x in agents.summaries if x.horizon]:
         messages.append(scoring.truncation_message(max(horizons)))
     for message in messages:
-        warnings.warn(message, TropismWarning, stacklevel=3)
+        warn(message, stacklevel=3)
     if not any(x.findings for x in runs):  # Otherwise the findings include this warning.
         core_of(agents[0]).warn_if_untrained()
     return agents

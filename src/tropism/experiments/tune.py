@@ -6,7 +6,6 @@ import json
 import math
 import os
 import sys
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,7 @@ from tropism.experiments.tune_report import Trial, Tuning
 from tropism.metrics.fonts import set_fonts
 from tropism.metrics.statistics import Summary
 from tropism.utils.credentials import redact
-from tropism.utils.errors import Diverged, TropismError, TropismWarning
+from tropism.utils.errors import Diverged, TropismError, warn
 from tropism.utils.files import write_atomically
 from tropism.utils.optional import require_extra
 from tropism.utils.parsing import read_count
@@ -143,7 +142,7 @@ def tune(
             winner, defaults = test(pair, fresh_seeds, _TEST_OFFSET)
             horizon = study.user_attrs.get("horizon")
     if horizon is not None:
-        warnings.warn(scoring.truncation_message(horizon), TropismWarning, stacklevel=2)
+        warn(scoring.truncation_message(horizon), stacklevel=2)
     if tune_report.winner_is_worse(winner, defaults):
         best = search_space.base
     budget = steps * seeds
@@ -193,7 +192,7 @@ def _test_settings(
                 failure = redact(last_line(str(reply.error)))
     if missing := [key for key in runs if key not in scores]:
         message = f"The test of {', '.join(missing)} failed, and has no score: {failure}."
-        warnings.warn(message, TropismWarning, stacklevel=3)
+        warn(message, stacklevel=3)
     known = {key: math.nan if scores.get(key) is None else scores[key] for key in runs}
     horizon = study.user_attrs.get("horizon")
     return [Summary(x.capitalize(), [known[f"{x}/{n}"] for n in seeds], horizon) for x in named]
@@ -205,7 +204,7 @@ def _write_best(folder: Path, best: dict[str, Any]) -> None:
             f"A file cannot hold your own {' and '.join(custom)}, so best.json only names it. "
             "Train with the result's algorithm."
         )
-        warnings.warn(message, TropismWarning, stacklevel=3)
+        warn(message, stacklevel=3)
     write_atomically(folder / "best.json", (json.dumps(best, indent=2) + "\n").encode())
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tropism.core.flat import consecutive
+from tropism.core.pytrees import consecutive
 from tropism.core.types import HostArray
 from tropism.explain.conditions import Namer, Variable, format_linear, format_number
 from tropism.policy.actor import Actor

@@ -5,7 +5,6 @@ import dataclasses
 import math
 import os
 import sys
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -36,7 +35,7 @@ from tropism.supervised import tree_fitting
 from tropism.supervised.predictor import Examples, Predictor
 from tropism.supervised.trainer import FitConfig, epochs_for, fit_normalizer
 from tropism.training.config import RunConfig
-from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.errors import TropismError, warn
 from tropism.utils.parsing import read_count
 
 _ROUNDS, _ENVS = 10, 4
@@ -135,7 +134,7 @@ def distill(
             checkpointer.create(student, description, core_of(tree).resume_state())
     log(summary(tree))
     if "memory" in report:
-        warnings.warn(_recurrent_teacher_warning(report), TropismWarning, stacklevel=2)
+        warn(_recurrent_teacher_warning(report), stacklevel=2)
     return tree
 
 
@@ -260,7 +259,7 @@ class _Dagger:
         steps = steps.replace(valid=steps.valid & (finished | ~ended))
         report = self._agreement_with_teacher(steps, labels)
         if ended.any() and not self._saw_episode_end:
-            warnings.warn(_UNFINISHED, TropismWarning, stacklevel=3)
+            warn(_UNFINISHED, stacklevel=3)
         assert actor.tree is not None
         actor = actor.with_output(actor.tree.replace(visits=0 * actor.tree.visits))
         actor = cloning.count_visits(actor, steps)

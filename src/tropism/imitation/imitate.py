@@ -1,10 +1,8 @@
 """`imitate`: behaviour cloning, with a fitted critic so that training can continue."""
 
 import dataclasses
-import functools
 import math
 import sys
-import warnings
 from typing import Any
 
 import jax
@@ -16,6 +14,7 @@ from tropism.algorithms.common.critic import Critic
 from tropism.algorithms.common.q_critic import QCritic
 from tropism.algorithms.common.rewards import RewardTransform
 from tropism.core.devices import in_float32
+from tropism.core.pytrees import find_nodes, map_nodes
 from tropism.data.buffers import join_buffers, split_buffers
 from tropism.data.episodes import EpisodeBatch, read_episodes
 from tropism.data.trajectory import Trajectory
@@ -23,12 +22,12 @@ from tropism.imitation import cloning
 from tropism.imitation.critic_fitting import CriticFitter, ImitationData
 from tropism.metrics.accumulator import MetricsRow
 from tropism.nn.field_warnings import constant_fields
-from tropism.policy.actor import Actor, map_actors
+from tropism.policy.actor import Actor
 from tropism.storage.datasets import open_episodes
 from tropism.supervised import tree_fitting
 from tropism.supervised.predictor import Predictor
 from tropism.supervised.trainer import fit_normalizer
-from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.errors import TropismError, warn
 from tropism.utils.parsing import read_count, read_number
 from tropism.utils.signals import uninterrupted
 
@@ -105,7 +104,7 @@ def imitate(
     actor = actor.with_parameters({**actor.parameters, "head": head})
     if actor.tree is not None:
         actor = cloning.count_visits(actor, batch.to_trajectory(1))
-    state = settings.after_pretraining(map_actors(lambda _: actor, state))
+    state = settings.after_pretraining(map_nodes(Actor, lambda _: actor, state))
 
     cloned = cloning.as_executed(actor.actions, greedy, actor.scaled)
     recorded = cloning.as_executed(actor.actions, batch.steps.action, actor.scaled)
@@ -119,10 +118,9 @@ def imitate(
         core_of(agent).metrics = report
     learner.warn_of_outliers()
     if constant := constant_fields(actor.normalizer):
-        warnings.warn(
+        warn(
             f"These readings never varied in the episodes, so the policy ignores them: "
             f"{', '.join(constant)}. If they matter, record episodes in which they vary.",
-            TropismWarning,
             stacklevel=3,
         )
     if progress:
@@ -190,12 +188,7 @@ def _update_reward_statistics(
 
     This also ends the warm-up, which a cloned policy does not need.
     """
-
-    def is_transform(node: Any) -> bool:
-        return isinstance(node, RewardTransform)
-
-    transforms = [node for node in jax.tree.leaves(state, is_transform) if is_transform(node)]
-    if not transforms:
+    if not (transforms := find_nodes(RewardTransform, state)):
         return state, batch
     rewards, steps = transforms[0], batch.steps
     if batch.has_rewards:
@@ -204,8 +197,7 @@ def _update_reward_statistics(
     if batch.has_rewards and settings.scale_rewards:
         steps = steps.replace(reward=np.asarray(rewards(steps.reward, steps.action)))
     rewards = settings.end_warmup(rewards)
-    state = jax.tree.map(lambda x: rewards if is_transform(x) else x, state, is_leaf=is_transform)
-    return state, batch._replace(steps=steps)
+    return map_nodes(RewardTransform, lambda _: rewards, state), batch._replace(steps=steps)
 
 
 @jax.jit
@@ -217,10 +209,5 @@ def _update_transform(rewards: RewardTransform, actor: Actor, steps: Trajectory)
 def _fit_critics(settings: Algorithm, state: Any, fitter: CriticFitter) -> Any:
     """Fit the state's critic, and copy it to any target network."""
     fitter.unit = float(settings.reward_unit(state))
-
-    def is_critic(node: Any) -> bool:
-        return isinstance(node, Critic | QCritic)
-
-    critics = [node for node in jax.tree.leaves(state, is_critic) if is_critic(node)]
-    fitted = functools.cache(lambda: fitter.fit_critic(critics[0]))
-    return jax.tree.map(lambda x: fitted() if is_critic(x) else x, state, is_leaf=is_critic)
+    fitted = [fitter.fit_critic(first) for first in find_nodes(Critic | QCritic, state)[:1]]
+    return map_nodes(Critic | QCritic, lambda _: fitted[0], state)

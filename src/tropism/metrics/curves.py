@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tropism.core.settings import flatten_settings
 from tropism.envs import env_spec
 from tropism.metrics.fonts import set_fonts
-from tropism.utils.errors import TropismError, TropismWarning, suggest
+from tropism.utils.errors import TropismError, suggest, warn
 
 _POINTS = 100
 _IQR_RUNS = 5
@@ -99,7 +99,7 @@ def binned_curve(run: RunLog, metric: str, axis: str, edges: NDArray[Any]) -> ND
 def draw(runs: Sequence[RunLog], metric: str, axis: str) -> Figure:
     if any(run.rows for run in runs):
         for name in [run.name for run in runs if not run.rows]:
-            warnings.warn(f"{name} has no rows yet, and is left out.", TropismWarning, stacklevel=2)
+            warn(f"{name} has no rows yet, and is left out.", stacklevel=2)
         runs = [run for run in runs if run.rows]
     for run in runs:
         if not any(None not in (row.get(metric), row.get(axis)) for row in run.rows):

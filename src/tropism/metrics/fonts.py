@@ -1,13 +1,12 @@
 """Finds installed fonts for the characters that Matplotlib's own font lacks, such as Chinese."""
 
 import contextlib
-import warnings
 
 from matplotlib import font_manager, rcParams
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from tropism.utils.errors import TropismWarning
+from tropism.utils.errors import warn
 
 
 def fonts_for(text: str) -> tuple[list[str], dict[int, str]]:
@@ -26,10 +25,9 @@ def fonts_for(text: str) -> tuple[list[str], dict[int, str]]:
         if not missing:
             break
     if missing:
-        warnings.warn(
+        warn(
             f"No installed font has the characters {''.join(map(chr, sorted(missing)[:10]))!r}, so "
             "the picture shows their codes. Install one, such as Noto Sans, or give other names.",
-            TropismWarning,
             stacklevel=4,
         )
     return families, {code: f"<{code:X}>" for code in missing}

@@ -1,13 +1,12 @@
 """Which fields of an environment's `info` become metrics, and how each is counted."""
 
 import re
-import warnings
 from collections.abc import Collection
 from typing import Any
 
 from tropism.metrics.accumulator import MetricsAccumulator
 from tropism.spaces.validation import info_scalars
-from tropism.utils.errors import TropismWarning
+from tropism.utils.errors import warn
 from tropism.utils.limits import INFO_FIELDS
 
 _FLAG_NAME = re.compile(
@@ -29,11 +28,9 @@ def warn_of_left_out(names: Collection[str]) -> None:
     listed = ", ".join(list(names)[:_MAX_LISTED])
     if len(names) > _MAX_LISTED:
         listed += f" and {len(names) - _MAX_LISTED:,} more"
-    warnings.warn(
+    warn(
         f"The environment's info has more than {INFO_FIELDS} numbers, so these are not reported: "
-        f"{listed}. Return fewer, or put those that need no metric into an array.",
-        TropismWarning,
-        stacklevel=1,
+        f"{listed}. Return fewer, or put those that need no metric into an array."
     )
 
 

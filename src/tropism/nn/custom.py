@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from tropism.core.static import Partitioned
+from tropism.core.jit_arguments import Partitioned
 from tropism.nn.encoders import missing_flags
 from tropism.spaces.space import Space
 from tropism.utils.errors import TropismError

@@ -33,9 +33,9 @@ class Distribution(eqx.Module):
     """Whether it has `probabilities` and `legal_counts` for each element's options."""
 
     @property
-    @abc.abstractmethod
     def size(self) -> int:
-        """The length of a sample."""
+        """The length of a sample. By default it is the last axis of the first parameter."""
+        return jax.tree.leaves(self)[0].shape[-1]
 
     @property
     def noise_size(self) -> int:
@@ -127,10 +127,6 @@ class Bernoulli(Distribution):
         self.logits = jnp.where(legal, logits, MASKED_LOGIT)
 
     @property
-    def size(self) -> int:
-        return self.logits.shape[-1]
-
-    @property
     def probabilities(self) -> Float[Array, "*B size 2"]:
         return jax.nn.sigmoid(jnp.stack([-self.logits, self.logits], -1))
 
@@ -161,10 +157,6 @@ class Gaussian(Distribution):
 
     mean: Float[Array, "*B size"]
     log_std: Float[Array, "*B size"]
-
-    @property
-    def size(self) -> int:
-        return self.mean.shape[-1]
 
     @property
     def noise_size(self) -> int:
@@ -198,10 +190,6 @@ class SquashedGaussian(Distribution):
     """The tanh of a Gaussian, on -1..1."""
 
     inner: Gaussian
-
-    @property
-    def size(self) -> int:
-        return self.inner.size
 
     @property
     def noise_size(self) -> int:
@@ -240,10 +228,6 @@ class Beta(Distribution):
 
     alpha: Float[Array, "*B size"]
     beta: Float[Array, "*B size"]
-
-    @property
-    def size(self) -> int:
-        return self.alpha.shape[-1]
 
     @property
     def noise_size(self) -> int:
@@ -297,10 +281,6 @@ class Uniform(Distribution):
     zeros: Float[Array, "*B size"]
     bins: int | None = eqx.field(static=True)
 
-    @property
-    def size(self) -> int:
-        return self.zeros.shape[-1]
-
     def sample(self, noise: Array) -> Array:
         if self.bins:
             noise = jnp.minimum(jnp.floor(noise * self.bins) / (self.bins - 1), 1.0)
@@ -323,10 +303,6 @@ class Deterministic(Distribution):
     """The distribution that always gives one action."""
 
     action: Float[Array, "*B size"]
-
-    @property
-    def size(self) -> int:
-        return self.action.shape[-1]
 
     @property
     def noise_size(self) -> int:

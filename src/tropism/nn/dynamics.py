@@ -11,8 +11,8 @@ from gymnasium import spaces
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from tropism.core import randomness
-from tropism.core.flat import consecutive
 from tropism.core.moments import RunningMeanStd
+from tropism.core.pytrees import consecutive
 from tropism.data.trajectory import Trajectory
 from tropism.nn.heads import ProductHead
 from tropism.nn.joint import Product

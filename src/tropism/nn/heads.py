@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from tropism.core.flat import consecutive
+from tropism.core.pytrees import consecutive
 from tropism.core.types import AnyArray, Scalar
 from tropism.nn.distributions import Deterministic, Distribution
 from tropism.nn.joint import Mixture, Product

@@ -11,9 +11,8 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from tropism.core.devices import max_over_runs
-from tropism.core.flat import Flat, consecutive
 from tropism.core.moments import RunningMeanStd
-from tropism.core.pytrees import select
+from tropism.core.pytrees import Flat, consecutive, select
 from tropism.core.robust_moments import CLIP, RobustMeanStd, quartiles
 from tropism.core.types import AnyArray, HostArray, Scalar
 from tropism.nn.convolution import pixels_first

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from tropism.core.flat import consecutive
+from tropism.core.pytrees import consecutive
 from tropism.nn.distributions import Deterministic, Distribution
 from tropism.nn.heads import Head
 from tropism.nn.layers import Dense

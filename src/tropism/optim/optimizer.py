@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from tropism.core.flat import Flat
+from tropism.core.pytrees import Flat
 from tropism.core.types import Scalar
 from tropism.optim.sign import add_sign, power_sign
 

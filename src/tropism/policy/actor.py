@@ -1,6 +1,5 @@
 """The policy as a pure function of its carry, an observation and noise."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import equinox as eqx
@@ -120,12 +119,3 @@ class Actor(eqx.Module):
 
     def with_normalizer(self, normalizer: Normalizer) -> Self:
         return eqx.tree_at(lambda actor: actor.normalizer, self, normalizer)
-
-
-def map_actors(function: Callable[[Actor], Actor], state: Any) -> Any:
-    """Apply `function` to every actor in a pytree."""
-
-    def is_actor(node: Any) -> bool:
-        return isinstance(node, Actor)
-
-    return jax.tree.map(lambda x: function(x) if is_actor(x) else x, state, is_leaf=is_actor)

@@ -4,7 +4,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tropism.core.flat import consecutive
+from tropism.core.pytrees import consecutive
 from tropism.nn.distributions import standard_normal
 from tropism.nn.heads import UniformHead
 

@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from tropism.backends import numpy_backend
 from tropism.backends.tracing import Unsupported, trace
-from tropism.core.flattened import Flattened, TreeDef
+from tropism.core.jit_arguments import Flattened, TreeDef
 from tropism.core.types import HostArray
 from tropism.spaces.leaf import all_true
 from tropism.utils.errors import Diverged

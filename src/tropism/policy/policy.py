@@ -6,16 +6,21 @@ from pathlib import Path
 from typing import Any, Self
 
 import gymnasium
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from tropism.core.flattened import Flattened
+from tropism.core.jit_arguments import Flattened
+from tropism.nn.heads import UniformHead
+from tropism.nn.network import Backbone, Network
+from tropism.nn.normalization import Normalizer
 from tropism.policy.actor import Actor
 from tropism.policy.host import HostActor
-from tropism.spaces.space import Problem
+from tropism.spaces.space import ActionSpace, Problem, Space
 from tropism.spaces.validation import read_observation
 from tropism.utils.errors import TropismError
 from tropism.utils.optional import require_extra
+from tropism.utils.parsing import read_count
 
 
 class Policy:
@@ -110,3 +115,17 @@ class Policy:
 def missing_codes(policy: Policy) -> dict[str, float | None]:
     """Return the `Network.missing` with which the policy was trained."""
     return policy._problem.observations.missing
+
+
+def random_policy(
+    observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any], *, seed: int = 0
+) -> Policy:
+    """Return a policy that picks uniformly among the legal actions, as a baseline for `evaluate`.
+
+    An unbounded continuous action is drawn within 1 of 0, or within 2 of its only bound.
+    """
+    space, actions = Space(observation_space), ActionSpace(action_space)
+    backbone = Backbone(Network(hidden=()), space, jax.random.key(0, impl="threefry2x32"))
+    normalizer = Normalizer.initial(space, enabled=False)
+    actor = Actor(normalizer, backbone, UniformHead(actions), actions, scaled=True)
+    return Policy(actor, (), read_count("seed", seed, minimum=0))

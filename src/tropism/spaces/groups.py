@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from tropism.core.flat import consecutive
+from tropism.core.pytrees import consecutive
 from tropism.core.types import AnyArray, HostArray
 from tropism.spaces.leaf import Leaf
 from tropism.spaces.space import ActionSpace

@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from tropism.core.flat import consecutive
+from tropism.core.pytrees import consecutive
 from tropism.core.types import AnyArray, HostArray
 from tropism.spaces import nesting
 from tropism.spaces.box import BoxLeaf

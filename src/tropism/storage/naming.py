@@ -6,19 +6,15 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from tropism.core.flat import Flat
+from tropism.core.pytrees import Flat, map_nodes
 from tropism.core.types import HostArray
 from tropism.utils.errors import TropismError
 
 T = TypeVar("T")
 
 
-def _is_flat(node: Any) -> bool:
-    return isinstance(node, Flat)
-
-
 def _expand_flat(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x.tree() if _is_flat(x) else x, tree, is_leaf=_is_flat)
+    return map_nodes(Flat, Flat.tree, tree)
 
 
 def name_arrays(tree: Any) -> dict[str, HostArray]:
@@ -41,6 +37,6 @@ def fill(shapes: T, arrays: Mapping[str, HostArray]) -> T:
                 "Pass the settings that the agent was trained with."
             )
     filled = jax.tree.unflatten(jax.tree.structure(_expand_flat(blank)), map(arrays.get, expected))
-    return jax.tree.map(
-        lambda node, x: Flat.of(x, np) if _is_flat(node) else x, blank, filled, is_leaf=_is_flat
-    )
+    nodes, structure = jax.tree.flatten(blank, is_leaf=lambda node: isinstance(node, Flat))
+    pairs = zip(nodes, structure.flatten_up_to(filled), strict=True)
+    return structure.unflatten(Flat.of(x, np) if isinstance(node, Flat) else x for node, x in pairs)

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
@@ -13,7 +12,7 @@ from tropism.core.types import HostArray
 from tropism.envs import env_spec
 from tropism.storage import migrations, tensor_file
 from tropism.utils.credentials import redact_command
-from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.errors import TropismError, warn
 from tropism.utils.files import reporting_write_errors, write_atomically
 
 _LIBRARIES = ("tropism", "jax", "equinox", "optax", "gymnasium", "numpy")
@@ -188,7 +187,7 @@ class RunFolder:
                 continue
             for skipped in damaged:
                 message = f"{skipped.path} is damaged, so {path.name} is used instead."
-                warnings.warn(message, TropismWarning, stacklevel=2)
+                warn(message, stacklevel=2)
             return path, arrays, header
         if damaged:
             raise damaged[0]

@@ -1,7 +1,6 @@
 """`fit`: supervised training of a network or a tree."""
 
 import numbers
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -18,7 +17,7 @@ from tropism.supervised.model import Model
 from tropism.supervised.predictor import Predictor
 from tropism.supervised.targets import Target
 from tropism.supervised.trainer import FitConfig, epochs_for, fit_normalizer
-from tropism.utils.errors import TropismError, TropismWarning, suggest
+from tropism.utils.errors import TropismError, suggest, warn
 from tropism.utils.parsing import read_count, read_number
 from tropism.utils.runtime import use_cache
 
@@ -99,7 +98,7 @@ def fit(
         normalizer = fit_normalizer(predictor.normalizer, examples)
         predictor = Predictor(normalizer, predictor.backbone, predictor.output)
         for message in outlier_warnings(normalizer).values():
-            warnings.warn(message, TropismWarning, stacklevel=2)
+            warn(message, stacklevel=2)
     else:
         require_memory(predictor, batch_size * examples.valid.shape[1])
     default = min(max(epochs_for(_DEFAULT_STEPS, count, batch_size), _MIN_EPOCHS), _MAX_EPOCHS)

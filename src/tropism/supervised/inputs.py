@@ -4,7 +4,6 @@ import dataclasses
 import math
 import re
 import reprlib
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
@@ -16,7 +15,7 @@ from tropism.core.types import HostArray
 from tropism.spaces.box import needs_two_floats
 from tropism.spaces.leaf import LARGEST
 from tropism.spaces.space import Space
-from tropism.utils.errors import TropismError, TropismWarning, suggest
+from tropism.utils.errors import TropismError, suggest, warn
 
 Arrays = dict[str, HostArray]
 
@@ -139,7 +138,7 @@ def check_numeric_text(name: str, values: HostArray, label_advice: str) -> None:
     message = f"{name} is text, but holds {count} different numbers."
     if all(x.strip().isdigit() for x in distinct):
         message = f"{message} They are taken as labels. {remedy}"
-        warnings.warn(message, TropismWarning, stacklevel=4)
+        warn(message, stacklevel=4)
         return
     for i, x in enumerate(values.ravel().tolist()):
         try:
@@ -177,7 +176,7 @@ def _box_space(name: str, values: HostArray) -> spaces.Box:
         known = np.ma.masked_invalid(values.astype(float))
         if np.any((known.ptp(0) > 0) & (known.std(0) < 1e-6 * abs(known.mean(0)))):
             message = f"{name} varies too little for its size to show in float32."
-            warnings.warn(f"{message} Subtract its mean.", TropismWarning, stacklevel=4)
+            warn(f"{message} Subtract its mean.", stacklevel=4)
     return spaces.Box(-np.inf, np.inf, shape)
 
 

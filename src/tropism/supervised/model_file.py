@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from tropism.core.jit_arguments import Static
 from tropism.core.settings import custom_fields
-from tropism.core.static import Static
 from tropism.core.types import HostArray
 from tropism.nn.network import Network, SoftTree
 from tropism.spaces.space import Space, space_from_json

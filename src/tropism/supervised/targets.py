@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -13,8 +12,8 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from tropism.core.flat import consecutive
-from tropism.core.static import Static
+from tropism.core.jit_arguments import Static
+from tropism.core.pytrees import consecutive
 from tropism.core.types import AnyArray, HostArray
 from tropism.supervised.inputs import (
     FEW_LABELS,
@@ -26,7 +25,7 @@ from tropism.supervised.inputs import (
     unpad,
 )
 from tropism.supervised.predictor import Loss, Terms
-from tropism.utils.errors import TropismError, TropismWarning, suggest
+from tropism.utils.errors import TropismError, suggest, warn
 
 CROSS_ENTROPY = "cross_entropy"
 
@@ -174,4 +173,4 @@ def _check_integer_labels(name: str, distinct: int) -> None:
     if distinct > 2 * FEW_LABELS:
         raise TropismError(message)
     if distinct > FEW_LABELS:
-        warnings.warn(f"{message} They are taken as classes.", TropismWarning, stacklevel=5)
+        warn(f"{message} They are taken as classes.", stacklevel=5)

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 
 from tropism.core import randomness
 from tropism.core.devices import in_float32
-from tropism.core.static import Static
+from tropism.core.jit_arguments import Static
 from tropism.nn.normalization import Normalizer
 from tropism.nn.tree import Tree
 from tropism.optim.optimizer import Factory, Optimizer, OptState

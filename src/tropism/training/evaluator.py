@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import warnings
 from typing import NamedTuple
 
 from tropism.agent.learner import Learner
@@ -18,7 +17,7 @@ from tropism.metrics.accumulator import EpisodeWindow
 from tropism.policy.policy import Policy
 from tropism.training.config import Envs, RunConfig
 from tropism.utils.credentials import redact
-from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.errors import TropismError, warn
 
 _MIN_INTERVAL = 5000
 SPACING = {"host": 20, "compiled": 200}
@@ -245,4 +244,4 @@ class Evaluator:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, TropismWarning, stacklevel=1)
+    warn(message)

@@ -5,7 +5,6 @@ import dataclasses
 import math
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -27,7 +26,7 @@ from tropism.metrics.progress import ProgressBar
 from tropism.metrics.significance import lower_bound, mean, pool_stats, summarize
 from tropism.training.config import Envs, RunConfig
 from tropism.training.selector import PolicySelector
-from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.errors import TropismError, warn
 from tropism.utils.parsing import read_number
 from tropism.utils.signals import deferred_signals
 
@@ -110,11 +109,10 @@ class TrainLoop:
         if same_task:
             self._streak = EpisodeStats(*progress.get("streak", ()))
         if reason := self._driver.restore(progress):
-            warnings.warn(
+            warn(
                 f"Some environments cannot be put back where they were, because {reason}. Their "
                 "episodes end there as truncated. Training continues, though not to the same "
                 "weights as a run that was never stopped.",
-                TropismWarning,
                 stacklevel=4,
             )
 
@@ -191,7 +189,7 @@ class TrainLoop:
         """Warn of any problems in the run. Call this once the run is saved and closed."""
         self._learner.warn_of_outliers()
         for message in self._selector.findings:
-            warnings.warn(message, TropismWarning, stacklevel=3)
+            warn(message, stacklevel=3)
 
     def _interrupted(self) -> bool:
         return bool(self._signals)

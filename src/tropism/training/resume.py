@@ -5,7 +5,6 @@ import dataclasses
 import json
 import math
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from tropism.storage.runs import RunFolder, versions
 from tropism.training.config import RunConfig
 from tropism.training.loop import LoopOptions, TrainLoop, describe_task
 from tropism.utils.credentials import MASK
-from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.errors import TropismError, warn
 from tropism.utils.parsing import read_count
 
 
@@ -189,7 +188,7 @@ def _warn_of_unused(
             f"{run.folder} is finished, so it was only loaded, and was not trained with the new "
             f"{', '.join(changed)}. Give steps to train it further."
         )
-        warnings.warn(message, TropismWarning, stacklevel=3)
+        warn(message, stacklevel=3)
 
 
 def _resolve_env_kwargs(
@@ -216,7 +215,7 @@ def _update_description(
     earlier = saved.get("versions", {})
     if changed := [name for name, x in versions().items() if earlier.get(name, x) != x]:
         message = f"The run used other versions of {', '.join(changed)}, so rounding may differ."
-        warnings.warn(message, TropismWarning, stacklevel=3)
+        warn(message, stacklevel=3)
 
 
 def _worker_config(run: RunFolder, saved: dict[str, Any], changes: dict[str, Any]) -> WorkerConfig:

@@ -1,6 +1,7 @@
 """The errors and warnings that Tropism raises."""
 
 import difflib
+import warnings
 from collections.abc import Iterable
 
 
@@ -14,6 +15,11 @@ class Diverged(TropismError):
 
 class TropismWarning(UserWarning):
     """A warning that execution continued, but perhaps not as the caller intended."""
+
+
+def warn(message: str, stacklevel: int = 1) -> None:
+    """Issue a `TropismWarning`. `stacklevel` counts from the caller, as in `warnings.warn`."""
+    warnings.warn(message, TropismWarning, stacklevel=stacklevel + 1)
 
 
 def suggest(name: object, known: Iterable[object]) -> str:

@@ -3,10 +3,9 @@
 import functools
 import os
 import sys
-import warnings
 from pathlib import Path
 
-from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.errors import TropismError, warn
 from tropism.utils.parsing import read_number
 
 _CACHE_VARIABLE = "TROPISM_CACHE"
@@ -61,11 +60,9 @@ def use_cache() -> None:
             raise PermissionError("it cannot be written")
         _remove_torn_entries(folder)
     except OSError as error:
-        warnings.warn(
+        warn(
             f"Compiled programs are not kept in {folder}: {error}. Set {_CACHE_VARIABLE} to a "
-            "folder of your own, or to off.",
-            TropismWarning,
-            stacklevel=1,
+            "folder of your own, or to off."
         )
         return
     jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)

@@ -11,10 +11,11 @@ import pydantic
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.algorithms.common.rewards import RewardTransform
+from tropism.core.pytrees import map_nodes
 from tropism.core.schedules import Fraction, Limit, Weight
 from tropism.core.settings import Positive, Settings, one_of
 from tropism.core.types import Metrics, Scalar
-from tropism.data.buffers import map_buffers
+from tropism.data.buffers import Buffer
 from tropism.data.trajectory import Trajectory
 from tropism.nn.heads import Head
 from tropism.nn.network import Backbone, Network, last_layer
@@ -115,7 +116,7 @@ class Algorithm(Settings, abc.ABC):
 
     def regroup(self, state: Any, envs: int) -> Any:
         """Adapt the state to another number of environments, which all start new episodes."""
-        return map_buffers(lambda buffer: buffer.regroup(envs), state)
+        return map_nodes(Buffer, lambda buffer: buffer.regroup(envs), state)
 
     def with_exploration(self, amount: float) -> Self:
         """Return settings whose exploration matches the `exploration` given to `imitate`."""

@@ -16,8 +16,7 @@ from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.algorithms.common.rewards import Rescaling, RewardTransform
 from tropism.core import randomness
 from tropism.core.devices import max_over_runs
-from tropism.core.flat import Flat, consecutive
-from tropism.core.pytrees import zeros_like_result
+from tropism.core.pytrees import Flat, consecutive, zeros_like_result
 from tropism.core.schedules import Exponential, Fraction, Limit, Weight
 from tropism.core.settings import Count, NonNegativeInt
 from tropism.core.types import Metrics, Scalar

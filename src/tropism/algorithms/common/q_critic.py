@@ -12,7 +12,7 @@ from tropism.algorithms.common.off_policy import OffPolicy, State
 from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.algorithms.common.rewards import Rescaling
 from tropism.core import randomness
-from tropism.core.pytrees import batch_apply
+from tropism.core.pytrees import batch_apply, map_nodes
 from tropism.core.types import Metrics
 from tropism.data.trajectory import Trajectory
 from tropism.nn.custom import UserModule
@@ -78,9 +78,7 @@ def rescale_heads(networks: Any, change: Rescaling) -> Any:
     """Apply a change of reward scale to the last layer of every `QHead` in a pytree."""
     factor, shift, _ = change
 
-    def rescale(head: Any) -> Any:
-        if not isinstance(head, QHead):
-            return head
+    def rescale(head: QHead) -> QHead:
         layer, branches = head.output, head.branches.actions.size
         added = shift * (jnp.arange(1 + head.branches.width) == 0 if head.dueling else 1 / branches)
         if isinstance(layer, Tree):
@@ -92,7 +90,7 @@ def rescale_heads(networks: Any, change: Rescaling) -> Any:
             layer = eqx.tree_at(lambda x: (x.weight, x.bias), layer, changed)
         return eqx.tree_at(lambda x: x.output, head, layer)
 
-    return jax.tree.map(rescale, networks, is_leaf=lambda node: isinstance(node, QHead))
+    return map_nodes(QHead, rescale, networks)
 
 
 def action_values(

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from tropism.algorithms.common import rare_rewards
 from tropism.algorithms.common.rare_rewards import RareRewards
 from tropism.core.devices import max_over_runs
-from tropism.core.flat import Flat
+from tropism.core.pytrees import Flat
 from tropism.core.robust_moments import RobustMeanStd
 from tropism.core.types import Scalar
 from tropism.data.trajectory import Trajectory

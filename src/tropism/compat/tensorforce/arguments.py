@@ -5,12 +5,11 @@ import json
 import os
 import sys
 import traceback
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tropism.utils.errors import TropismError, TropismWarning, suggest
+from tropism.utils.errors import TropismError, suggest, warn
 from tropism.utils.limits import NESTING
 
 _REQUIRED: Any = object()
@@ -19,9 +18,9 @@ _REQUIRED: Any = object()
 def warn_inexact(argument: str, how: str) -> None:
     """Warn, at the user's own line, that an argument is only approximated."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-    ours = itertools.takewhile(lambda file: Path(file).parent == Path(__file__).parent, files)
+    ours = itertools.takewhile(lambda file: Path(__file__).parent in Path(file).parents, files)
     level = len(list(ours)) + 1
-    warnings.warn(f"{argument} is approximated: {how}.", TropismWarning, stacklevel=level)
+    warn(f"{argument} is approximated: {how}.", stacklevel=level)
 
 
 def refusal(what: str, instead: str) -> TropismError:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from tropism.core.jit_arguments import Partitioned
 from tropism.core.pytrees import is_key
-from tropism.core.static import Partitioned
 from tropism.envs.compiled import constants
 from tropism.spaces.masks import find_mask
 from tropism.spaces.space import MASK_KEY, ActionSpace

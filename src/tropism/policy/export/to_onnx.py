@@ -15,7 +15,7 @@ import numpy as np
 from tropism.backends.onnx_builder import Builder, Value
 from tropism.backends.onnx_ops import translate
 from tropism.backends.tracing import Unsupported
-from tropism.core.flat import consecutive
+from tropism.core.pytrees import consecutive
 from tropism.policy.actor import Actor
 from tropism.policy.export.signature import Signature
 from tropism.policy.export.verify import verify_onnx

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 from numpy.random import Generator
 
-from tropism.core.flattened import Flattened
+from tropism.core.jit_arguments import Flattened
 from tropism.core.types import HostArray
 from tropism.policy.export.signature import Signature
 from tropism.policy.host import HostActor

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tropism.core.types import HostArray
-from tropism.storage.migrations import v2_environment, v2_rollout, v2_selection, v2_state
+from tropism.storage.migrations import v2
 from tropism.utils.errors import TropismError
 
 FORMAT = 2
@@ -21,10 +21,10 @@ Migration = Callable[[dict[str, Any], dict[str, HostArray]], None]
 
 _CHAIN: dict[int, dict[Kind, list[Migration]]] = {
     1: {
-        "agent": [v2_state.agent, v2_rollout.agent, v2_selection.agent],
-        "run": [v2_environment.env_kwargs, v2_environment.run, v2_selection.run],
-        "study": [v2_environment.env_kwargs, v2_environment.study],
-        "dataset": [v2_environment.env_kwargs],
+        "agent": [v2.state, v2.rollout, v2.selection],
+        "run": [v2.redact_env_kwargs, v2.run_environment, v2.run_selection],
+        "study": [v2.redact_env_kwargs, v2.study],
+        "dataset": [v2.redact_env_kwargs],
     },
 }
 """The migrations from each format to the next."""

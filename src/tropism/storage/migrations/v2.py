@@ -1,22 +1,30 @@
-"""From format 1 to 2: an algorithm's state.
+"""The migrations from format 1 to format 2.
 
 Format 1 had a mean and a variance for each field, and for the rewards. A migrated policy
 standardises its inputs exactly as it did before, until its next update.
+
+Format 1 had no digest of the environment. It held the arguments, credentials included, as a JSON
+object, or as the text of a Python literal, or as null if one of them was not plain data.
 """
 
+import ast
 import dataclasses
+import math
 import re
 from typing import Any
 
 import numpy as np
 
 from tropism.algorithms.common.rewards import RewardTransform
-from tropism.core.flat import Flat
+from tropism.core.pytrees import Flat
 from tropism.core.robust_moments import RobustMeanStd
+from tropism.core.settings import flatten_settings
 from tropism.core.types import HostArray
+from tropism.envs import env_spec
 from tropism.nn.normalization import FieldStatistics, Normalizer, Scaling
 from tropism.spaces.space import ActionSpace, Problem, Space, space_from_json
 from tropism.storage.naming import name_arrays
+from tropism.utils.credentials import redact
 
 Arrays = dict[str, HostArray]
 
@@ -26,7 +34,7 @@ _RANGE_STDS = 3.0
 _MOMENTS = ("count", "mean", "variance")
 
 
-def agent(header: dict[str, Any], arrays: Arrays) -> None:
+def state(header: dict[str, Any], arrays: Arrays) -> None:
     problem = Problem(
         Space(space_from_json(header["observation_space"])),
         ActionSpace(space_from_json(header["action_space"])),
@@ -95,3 +103,83 @@ def _convert_rewards(problem: Problem, network: dict[str, Any], arrays: Arrays) 
 
 def _is_critic(name: str, arrays: Arrays) -> bool:
     return name.endswith("/scale/count") and name.removesuffix("scale/count") + "carry" in arrays
+
+
+def rollout(header: dict[str, Any], arrays: Arrays) -> None:
+    """Convert a checkpoint's unfinished rollout and row of metrics."""
+    progress = header.get("progress", {})
+    for name, value in progress.items():
+        if name.rpartition("/")[2] == "tally" or name.startswith("tallies/"):
+            value.update(_missing_statistics(value["episodes"], value["lengths"]))
+    for name in [name for name in progress if name.rpartition("/")[2] == "filled"]:
+        collector = name.removesuffix("filled")
+        progress |= {f"{collector}info": {}, f"{collector}cuts": 0}
+    for interval in progress.get("recent", ()):
+        interval.extend(_missing_statistics(interval[0], interval[2]).values())
+    if count := sum(name.startswith("progress/lanes/") for name in arrays):
+        _widen_env_states(Space(space_from_json(header["observation_space"])), count, arrays)
+
+
+def _widen_env_states(space: Space, count: int, arrays: Arrays) -> None:
+    """Add a remainder of 0 to a compiled environment's observations of each wide field.
+
+    The arrays are numbered: those of the state, then the fields in order of name, then five more.
+    """
+    leaves = sorted(space.leaves, key=lambda leaf: leaf.name)
+    for index, leaf in enumerate(leaves, count - 5 - len(leaves)):
+        if leaf.name in space.boxes and space.boxes[leaf.name].wide:
+            name = f"progress/lanes/{index}"
+            arrays[name] = np.stack([arrays[name], np.zeros_like(arrays[name])], -1)
+
+
+def _missing_statistics(episodes: int, lengths: float) -> dict[str, float]:
+    """Return the episode statistics that format 1 lacked. The mean length bounds the longest."""
+    unknown = math.nan if episodes else 0
+    longest = math.ceil(lengths / max(episodes, 1))
+    return {"squared_deviations": unknown, "terminated": unknown, "longest": longest}
+
+
+def selection(header: dict[str, Any], arrays: Arrays) -> None:
+    """Mark a distilled tree as trained, and turn a best policy's score into a reason.
+
+    Checkpoints had no candidates, and need none, because `resume` then starts from the best policy.
+    """
+    visited = any(name.endswith("/visits") and x.any() for name, x in arrays.items())
+    if visited and not header.get("steps"):
+        header["updates"] = header.get("updates") or 1
+    if "evaluation" in header:
+        reason = f"its evaluation was {header.pop('evaluation'):.4g}"
+        header.setdefault("progress", {})["best"] = {"at": header["steps"], "reason": reason}
+
+
+def run_selection(header: dict[str, Any], arrays: Arrays) -> None:
+    """Mark the settings of a user's own loop as unreliable: format 1 kept only its first ones."""
+    if header.get("steps") is None and not header.keys() & {"distilled", "imitated"}:
+        header["settings_apply"] = False
+
+
+_DEFAULTS = {"network.activation": "tanh", "network.layer_norm": "false", "huber": "10.0"}
+"""Format 1's defaults for the settings whose current default may differ."""
+
+
+def redact_env_kwargs(header: dict[str, Any], arrays: Arrays) -> None:
+    saved = header.get("env_kwargs", {})
+    try:
+        header["env_kwargs"] = env_spec.encode(
+            ast.literal_eval(saved) if isinstance(saved, str) else saved
+        )
+    except (AttributeError, SyntaxError, TypeError, ValueError):
+        header["env_kwargs"] = dict(env_spec.UNKNOWN_ARGUMENTS)
+
+
+def run_environment(header: dict[str, Any], arrays: Arrays) -> None:
+    if cluster := header.get("staffing", {}).get("cluster"):
+        header["staffing"]["cluster"] = redact(cluster)
+
+
+def study(header: dict[str, Any], arrays: Arrays) -> None:
+    """Derive a study's `env` from its label, an id or a name, and list its default settings."""
+    name = header["env_name"]
+    header["env"] = None if re.fullmatch(r"[\w.<>]+", name) else name
+    settings = dict(flatten_settings(header["algorithm"]))
+    header["left_at_default"] = [k for k, x in _DEFAULTS.items() if settings.get(k) == x]
