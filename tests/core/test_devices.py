@@ -101,7 +101,10 @@ print(arrays(train("CartPole-v1", SETTINGS, 64))["actor/head/output/bias"].tolis
     assert python(off + PREAMBLE + program + shown, TROPISM_CACHE=str(tmp_path)) == first + "0.25\n"
 
 
-def test_a_cache_that_others_can_write_is_not_used(tmp_path, monkeypatch):
+def test_a_cache_that_others_can_write_is_not_used(tmp_path, monkeypatch, request):
+    in_use = jax.config.jax_compilation_cache_dir
+    request.addfinalizer(lambda: jax.config.update("jax_compilation_cache_dir", in_use))
+    jax.config.update("jax_compilation_cache_dir", None)
     (tmp_path / "xla").mkdir()
     (tmp_path / "xla").chmod(0o777)
     monkeypatch.setenv("TROPISM_CACHE", str(tmp_path))

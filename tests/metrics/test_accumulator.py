@@ -70,7 +70,7 @@ def test_the_share_that_terminates_and_the_longest_episode(accumulators):
 def test_what_format_1_did_not_count_is_not_made_up():
     progress = {"recent": [[4, 8.0, 10.0]]}
     header = {"progress": progress}
-    migrations.v2_rollout.agent(header, {})
+    migrations.v2.rollout(header, {})
     recent = EpisodeWindow(20, progress["recent"])
     total = recent.total
     assert (recent.mean_return, total.longest, standard_error(total)) == (2, 3, math.inf)
@@ -80,7 +80,7 @@ def test_what_format_1_did_not_count_is_not_made_up():
 def test_a_wide_field_of_a_compiled_environment_gains_its_remainder():
     space = spaces.Dict(b=spaces.Box(0, 1e9, (), np.float64), a=UNIT, c=TWO)
     arrays = {f"progress/lanes/{i}": np.ones(3) for i in range(2 + 3 + 5)}
-    migrations.v2_rollout.agent({"observation_space": Space(space).to_json()}, arrays)
+    migrations.v2.rollout({"observation_space": Space(space).to_json()}, arrays)
     assert [x.ndim for x in arrays.values()] == [1, 1, 1, 2, 1, 1, 1, 1, 1, 1]
     assert arrays["progress/lanes/3"][0].tolist() == [1, 0]
 

@@ -118,11 +118,11 @@ def test_grouped_options_keep_each_leafs_values_and_best_choice():
     head, outputs = QHead(1, options, True, KEY), draw(1 + options.width)
 
     def facts(x, mask):
-        tables = head.from_outputs(x)[1]
+        tables = head.values_from_outputs(x)[1]
         return options.by_name(tables), options.best(tables, mask)
 
     tables, best = computed(facts, outputs, mask)
-    pieces = consecutive(map(options.output_size, MANY.leaves))
+    pieces = options.slices
     for place, (leaf, piece) in enumerate(zip(MANY.leaves, pieces, strict=True)):
         own, chosen = outputs[:, 1:][:, piece], best[:, MANY.slices[place]]
         if place == 3:  # Its elements have 2 and 4 options, and the first row is padded with zeros.
@@ -145,7 +145,7 @@ def test_sac_and_cloning_give_the_same_with_and_without_groups(monkeypatch):
         policy = head.from_outputs(outputs, mask)
         critic = SimpleNamespace(branches=lambda *_: [(0.0, options.tables(values))])
         action = policy.sample(noise).at[:, MANY.slices[1]].set(shown[:, MANY.slices[1]])
-        cloned = cloning_loss(head, shown, doubt=0.1)(outputs, (action, mask))
+        cloned = cloning_loss(head, shown, exploration=0.1)(outputs, (action, mask))
         total = options.total(options.tables(values), action)
         return expected_value(critic, None, policy, noise), cloned, total
 

@@ -19,7 +19,7 @@ from tests.support import TWO, UNIT, Scripted, Spy, assert_same_runs, resume, tr
 from tropism import TropismError, TropismWarning
 from tropism.metrics import significance
 from tropism.metrics.accumulator import EpisodeStats
-from tropism.storage.migrations import v2_selection
+from tropism.storage.migrations import v2
 from tropism.storage.runs import RunFolder
 from tropism.storage.tensor_file import read_arrays, write_arrays
 
@@ -369,9 +369,9 @@ def test_resume_asks_for_a_credential_and_keeps_the_other_arguments(tmp_path):
 def test_format_1_trees_count_as_trained_and_own_loops_keep_their_checkpoints_settings():
     for visits, updates in [(0.0, 0), (3.0, 1)]:
         header = {"steps": 0, "updates": 0}
-        v2_selection.agent(header, {"actor/head/output/visits": np.full(2, visits)})
+        v2.selection(header, {"actor/head/output/visits": np.full(2, visits)})
         assert header["updates"] == updates
     own, trained = {"steps": None}, {"steps": 100}
     for description in (own, trained):
-        v2_selection.run(description, {})
+        v2.run_selection(description, {})
     assert (own["settings_apply"], "settings_apply" in trained) == (False, False)

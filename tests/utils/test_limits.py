@@ -10,13 +10,13 @@ import json, resource, sys
 import gymnasium, numpy as np, safetensors.numpy, tropism
 from gymnasium import spaces
 from tropism import DQN, PPO, VPG, Agent, Network
-from tropism.cli.options import read_file
-from tropism.storage import files
+from tropism.cli.config_files import read_file
+from tropism.storage import tensor_file
 from pathlib import Path
 
 UNIT, TWO, path = spaces.Box(0, 1, (100,)), spaces.Discrete(2), Path("agent")
 Agent(PPO(network=Network(hidden=())), UNIT, TWO).save(path)
-arrays, header = files.read_arrays(path)
+arrays, header = tensor_file.read_arrays(path)
 import psutil
 cap = psutil.Process().memory_info().vms + 2**30
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
@@ -29,7 +29,7 @@ def nested(levels, width):
     return space
 
 def altered(**changes):
-    files.write_arrays(path, arrays, {**header, **changes})
+    tensor_file.write_arrays(path, arrays, {**header, **changes})
     tropism.load(path)
 
 def written(name, data):
