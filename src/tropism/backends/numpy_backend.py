@@ -14,7 +14,7 @@ from tropism.core.types import HostArray
 
 Kernel = Callable[..., Any]
 Step = tuple[Kernel, Kernel | None, int, int]
-"""A kernel, a getter for its inputs (None for one input), that input's index, the output's."""
+"""A kernel, a getter for its inputs (None if only one), its first input and its output."""
 
 _ONE = np.ones((), np.float32)
 _SAME_NAME = "abs add cos exp expm1 floor log log1p sin sqrt square tanh"

@@ -79,21 +79,21 @@ class Builder:
     def integers(self, *numbers: int) -> str:
         return self.constant(numbers, np.int64)
 
-    def nodes(self, kind: str, inputs: Sequence[str], count: int, **attributes: Any) -> list[str]:
+    def nodes(self, kind: str, inputs: Sequence[str], count: int, **attrs: Any) -> list[str]:
         outputs = list(itertools.islice(self._names, count))
-        self._nodes.append(helper.make_node(kind, inputs, outputs, **attributes))
+        self._nodes.append(helper.make_node(kind, inputs, outputs, **attrs))
         return outputs
 
-    def node(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        key = kind, inputs, repr(attributes)
+    def node(self, kind: str, *inputs: str, **attrs: Any) -> str:
+        key = kind, inputs, repr(attrs)
         if key not in self._cache:
-            (self._cache[key],) = self.nodes(kind, inputs, 1, **attributes)
+            (self._cache[key],) = self.nodes(kind, inputs, 1, **attrs)
         return self._cache[key]
 
     def tensor(
-        self, kind: str, inputs: Sequence[str], shape: Sequence[int], dtype: Any, **attributes: Any
+        self, kind: str, inputs: Sequence[str], shape: Sequence[int], dtype: Any, **attrs: Any
     ) -> Tensor:
-        name = self.node(kind, *inputs, **attributes)
+        name = self.node(kind, *inputs, **attrs)
         return Tensor(name, tuple(shape), tuple(shape), np.dtype(dtype))
 
     def view(self, value: Value, shape: Sequence[int] | None = None) -> str:
@@ -132,15 +132,13 @@ class Builder:
         axes = [0, *(1 + int(axis) for axis in order)]
         return self.tensor("Transpose", [self.view(value)], shape, value.dtype, perm=axes)
 
-    def elementwise(
-        self, kind: str, values: Sequence[Value], dtype: Any, **attributes: Any
-    ) -> Tensor:
+    def elementwise(self, kind: str, values: Sequence[Value], dtype: Any, **attrs: Any) -> Tensor:
         """Add an operator on scalars or values of one rank, without unit axes to save reshapes."""
         shape = np.broadcast_shapes(*(value.shape for value in values))
         axes = [axis for axis, size in enumerate(shape) if size != 1]
         names = [self.view(x, [x.shape[i] if x.shape else 1 for i in axes]) for x in values]
         squeezed = [shape[axis] for axis in axes]
-        return self.tensor(kind, names, squeezed, dtype, **attributes).reshape(shape)
+        return self.tensor(kind, names, squeezed, dtype, **attrs).reshape(shape)
 
     def squeeze(self, shape: Shape, axis: int) -> tuple[list[int], int]:
         """Drop the other axes of size 1. Return the shape, and the ONNX index of `axis` in it."""

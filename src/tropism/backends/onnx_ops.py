@@ -92,12 +92,8 @@ def _multi_output(builder: Builder, node: Node, inputs: list[Any]) -> Sequence[V
         case "split" | "unstack":
             axis = int(params["axis"])
             pieces = consecutive(params.get("sizes") or [1] * x.shape[axis])
-            return [
-                builder.slice(x, axis, range(piece.start, piece.stop))
-                if piece.stop > piece.start
-                else np.zeros(0, x.dtype)
-                for piece in pieces
-            ]
+            ranges = [range(piece.start, piece.stop) for piece in pieces]
+            return [builder.slice(x, axis, at) if at else np.zeros(0, x.dtype) for at in ranges]
         case "top_k":
             return _top_k(builder, x, params["k"], params["axis"], largest=True)
         case "sort" if params["num_keys"] == 1:
@@ -302,14 +298,10 @@ def _convolve(
     ends = zip(params["padding"], params["lhs_dilation"], strict=True)
     config = [(0, 0, 0)] * 2 + [(low, high, step - 1) for (low, high), step in ends]
     x = _pad(builder, builder.transpose(x, layout), np.zeros((), x.dtype), config)
-    name = builder.node(
-        "Conv",
-        builder.view(x, x.shape[1:]),
-        builder.constant(kernel.transpose(kernel_layout)),
-        strides=list(params["window_strides"]),
-        dilations=list(params["rhs_dilation"]),
-        group=params["feature_group_count"],
-    )
+    inputs = builder.view(x, x.shape[1:]), builder.constant(kernel.transpose(kernel_layout))
+    strides, dilations = list(params["window_strides"]), list(params["rhs_dilation"])
+    group = params["feature_group_count"]
+    name = builder.node("Conv", *inputs, strides=strides, dilations=dilations, group=group)
     ordered = tuple(shape[axis] for axis in result_layout)
     result = Tensor(name, ordered[1:], ordered, x.dtype)
     if ordered[0] > 1:

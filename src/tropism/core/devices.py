@@ -1,8 +1,8 @@
 """The choice of devices for training, and sharding across several of them."""
 
-import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import jax
@@ -49,11 +49,9 @@ def parse_devices(device: str) -> Devices:
         raise TropismError(message) from None
 
 
-def as_default(device: DeviceName) -> contextlib.AbstractContextManager[Any]:
+def as_default(device: DeviceName) -> AbstractContextManager[Any]:
     """Return a context in which new arrays are placed on the first selected device."""
-    return (
-        contextlib.nullcontext() if device is None else jax.default_device(parse_devices(device)[0])
-    )
+    return nullcontext() if device is None else jax.default_device(parse_devices(device)[0])
 
 
 def split_device_name(device: DeviceName) -> list[DeviceName]:
@@ -98,11 +96,9 @@ def batch_sharding(devices: Devices) -> Sharding:
     return NamedSharding(_mesh(devices), PartitionSpec(_AXIS))
 
 
-@contextlib.contextmanager
-def use_mesh(devices: Sequence[Any]) -> Iterator[None]:
-    """Set the device mesh for sharding in the programs that are called in this block."""
-    with jax.set_mesh(_mesh(tuple(devices))) if len(devices) > 1 else contextlib.nullcontext():
-        yield
+def use_mesh(devices: Sequence[Any]) -> AbstractContextManager[Any]:
+    """Return a context in which compiled programs are sharded over these devices."""
+    return jax.set_mesh(_mesh(tuple(devices))) if len(devices) > 1 else nullcontext()
 
 
 def shard_along(tree: T, axis: int | None) -> T:

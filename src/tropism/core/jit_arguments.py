@@ -1,4 +1,4 @@
-"""Wrappers that pass a value through `jax.jit`: quickly, or although it is no array."""
+"""Wrappers for arguments of `jax.jit`: objects that are not arrays, and pre-flattened pytrees."""
 
 import dataclasses
 import functools

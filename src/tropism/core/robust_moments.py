@@ -22,6 +22,8 @@ _SHARE_WINDOW = 6000
 """The approximate number of recent values over which the share of far values is measured."""
 
 Vector = Float[Array, " n"]
+Batch = Float[Array, "n batch"]
+Flags = Bool[Array, "n batch"]
 
 
 class RobustMeanStd(eqx.Module):
@@ -65,20 +67,11 @@ class RobustMeanStd(eqx.Module):
     def ordinary(self) -> tuple[Vector, Vector]:
         """The range outside which a value is an outlier."""
         radius = CLIP * self.std
-        return (
-            jnp.minimum(self.mean - radius, self.least),
-            jnp.maximum(self.mean + radius, self.most),
-        )
+        low = jnp.minimum(self.mean - radius, self.least)
+        return low, jnp.maximum(self.mean + radius, self.most)
 
     @functools.partial(jax.jit, static_argnames="sparse")
-    def update(
-        self,
-        x: Float[Array, "n batch"],
-        valid: Bool[Array, "n batch"],
-        keep: Scalar = 1.0,
-        *,
-        sparse: bool = True,
-    ) -> Self:
+    def update(self, x: Batch, valid: Flags, keep: Scalar = 1.0, *, sparse: bool = True) -> Self:
         """Merge in the valid values, after scaling the weight of the past by `keep`.
 
         With `sparse`, far values need only be common among the distinct values, which suits a
@@ -95,20 +88,17 @@ class RobustMeanStd(eqx.Module):
         inner = [(self.seen > 0) & (end > lowest) & (end < highest) for end in earlier]
         starting = (self.varied == 0) & ((num_distinct > 0) | inner[0] | inner[1])
         varied = starting | (self.varied > 0)
+        bounds = jnp.where(varied, jnp.stack(self.ordinary), jnp.stack([lowest, highest]))
 
-        def first_range() -> Array:
+        def with_first_range() -> Array:
             low, high = quartiles(x, distinct, num_distinct.astype(jnp.int32))
             low = jnp.where(num_distinct > 0, low, jnp.where(inner[0], *earlier))
             high = jnp.where(num_distinct > 0, high, jnp.where(inner[1], *earlier[::-1]))
             spread = jnp.where(high > low, high - low, jnp.minimum(low - lowest, highest - low))
-            return jnp.stack([low - CLIP * spread, high + CLIP * spread])
+            first_range = jnp.stack([low - CLIP * spread, high + CLIP * spread])
+            return jnp.where(starting, first_range, bounds)
 
-        bounds = jnp.where(varied, jnp.stack(self.ordinary), jnp.stack([lowest, highest]))
-        low, high = jax.lax.cond(
-            max_over_runs(starting.any()),
-            lambda: jnp.where(starting, first_range(), bounds),
-            lambda: bounds,
-        )
+        low, high = jax.lax.cond(max_over_runs(starting.any()), with_first_range, lambda: bounds)
         center = jnp.where(starting, (low + high) / 2, jnp.where(varied, self.mean, lowest))
         centered, inside = x - center[:, None], (x >= low[:, None]) & (x <= high[:, None])
 
@@ -154,7 +144,7 @@ class RobustMeanStd(eqx.Module):
         )
 
 
-def quartiles(x: Array, valid: Array, count: Array) -> tuple[Vector, Vector]:
+def quartiles(x: Batch, valid: Flags, count: Array) -> tuple[Vector, Vector]:
     """Return the lower and upper quartiles of the valid values, rounded towards the median."""
     ordered = jnp.where(valid, x, jnp.inf).sort(1, stable=False)
     rank = jnp.minimum((count + 2) // 4, (count - 1) // 2)
@@ -163,7 +153,7 @@ def quartiles(x: Array, valid: Array, count: Array) -> tuple[Vector, Vector]:
     return values[:, 0], values[:, 1]
 
 
-def _reduce(terms: list[Array], x: Array | None = None, where: Array | None = None) -> list[Vector]:
+def _reduce(terms: list[Array], x: Batch | None = None, where: Flags | None = None) -> list[Vector]:
     """Sum each term, and append the minimum and maximum of `x` if it is given.
 
     This is one kernel, because each reduction takes long to compile.

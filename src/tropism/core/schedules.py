@@ -123,10 +123,6 @@ def clip_setting(setting: float | Schedule, low: float = 0.0, high: float = math
     return start if start == end else setting.replace(start=start, end=end)
 
 
-def _is_schedule(node: Any) -> bool:
-    return isinstance(node, Schedule)
-
-
 def has_unbound(settings: Any) -> bool:
     """Return whether any schedule in the settings has no length."""
     return any(schedule.steps is None for schedule in find_nodes(Schedule, settings))
@@ -152,11 +148,11 @@ class ScheduleTable:
     @classmethod
     def of(cls, settings: Any) -> Self:
         def row(x: Any) -> tuple[float, ...]:
-            if not _is_schedule(x):
+            if not isinstance(x, Schedule):
                 return 0, x, x, 1
             return 1 + list(_SCHEDULES).index(x.name), x.start, x.end, x.steps or math.inf
 
-        leaves, structure = jax.tree.flatten(settings, is_leaf=_is_schedule)
+        leaves, structure = jax.tree.flatten(settings, is_leaf=lambda x: isinstance(x, Schedule))
         return cls(np.array([row(leaf) for leaf in leaves], np.float32), intern_treedef(structure))
 
     def at(self, steps: ArrayLike) -> Any:

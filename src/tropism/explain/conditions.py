@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tropism.core.robust_moments import CLIP
 from tropism.core.types import HostArray
 from tropism.nn.encoders import FlattenEncoder
 from tropism.nn.leaf_networks import network_for
 from tropism.nn.network import Backbone
-from tropism.nn.normalization import Normalizer, is_out_of_range, missing_flag_fields
+from tropism.nn.normalization import Normalizer, missing_flag_fields
 from tropism.spaces.leaf import Leaf
 from tropism.utils.errors import TropismError, suggest
 
@@ -95,8 +96,8 @@ class Variable:
         if self.options:
             return f"{self.name} is {self.options[int(self.by_option(inputs).argmax())]}"
         (x,) = inputs[self.columns]
-        verb = "is out of range and counts as" if is_out_of_range(x) else "is"
-        verb = "counts as" if verb == "is" and x in self.limits else verb
+        verb = "counts as" if x in self.limits else "is"
+        verb = "is out of range and counts as" if abs(x) == CLIP else verb
         return f"{self.name} {verb} {format_number(self.mean + self.std * x, self.std)}"
 
 

@@ -30,12 +30,10 @@ class Convolution(eqx.Module):
     bias: Float[Array, " outputs"]
     stride: int = eqx.field(static=True)
 
-    def __init__(
-        self, inputs: int, outputs: int, size: int, stride: int, key: PRNGKeyArray
-    ) -> None:
-        std = math.sqrt(2 / max(size * size * inputs, outputs))
-        self.weight = random_weights(key, (size, size, inputs, outputs), std)
-        self.bias = jnp.zeros(outputs, jnp.float32)
+    def __init__(self, n_in: int, n_out: int, size: int, stride: int, key: PRNGKeyArray) -> None:
+        std = math.sqrt(2 / max(size * size * n_in, n_out))
+        self.weight = random_weights(key, (size, size, n_in, n_out), std)
+        self.bias = jnp.zeros(n_out, jnp.float32)
         self.stride = stride
 
     def __call__(self, x: Float[Array, "B H W inputs"]) -> Float[Array, "B h w outputs"]:

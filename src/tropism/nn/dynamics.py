@@ -1,6 +1,7 @@
 """An ensemble of learned dynamics models."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from tropism.core import randomness
 from tropism.core.moments import RunningMeanStd
@@ -20,7 +21,7 @@ from tropism.nn.layers import MLP
 from tropism.nn.leaf_networks import network_for
 from tropism.nn.network import Inputs, Network
 from tropism.nn.normalization import Normalizer, missing_flag_fields
-from tropism.nn.recurrent import CELLS, Cell
+from tropism.nn.recurrent import CELLS, Carries, Carry, Cell, Flags
 from tropism.spaces.leaf import Leaf
 from tropism.spaces.space import ActionSpace, Problem
 
@@ -50,21 +51,16 @@ class Dynamics(eqx.Module):
     """The arrays of `torsos` and `heads` have a first axis over the members."""
 
     def __init__(
-        self,
-        network: Network,
-        hidden: tuple[int, ...],
-        members: int,
-        problem: Problem,
-        key: PRNGKeyArray,
+        self, net: Network, hidden: Sequence[int], members: int, problem: Problem, key: PRNGKeyArray
     ) -> None:
         space, (cell_key, *keys) = problem.observations, randomness.split(key, 1 + members)
         size = problem.actions.size
         size += sum(sum(network_for(leaf).input_sizes) for leaf in space.leaves)
         size += sum(leaf.size for leaf in missing_flag_fields(space).values())
         self.memory = None
-        if network.recurrent:
-            self.memory = CELLS[network.recurrent](size, network.recurrent_size, cell_key)
-            size += network.recurrent_size
+        if net.recurrent:
+            self.memory = CELLS[net.recurrent](size, net.recurrent_size, cell_key)
+            size += net.recurrent_size
         sizes, reward, end = (size, *hidden), spaces.Box(-np.inf, np.inf, ()), spaces.MultiBinary(1)
         outcome = ActionSpace(spaces.Tuple((*(leaf.space for leaf in space.leaves), reward, end)))
 
@@ -83,20 +79,15 @@ class Dynamics(eqx.Module):
         return 0 if self.memory is None else self.memory.carry_size
 
     def carries(
-        self,
-        carry: Float[Array, "B carry"],
-        inputs: Inputs,
-        action: Float[Array, "T B action"],
-        first: Bool[Array, "T B"],
-        valid: Bool[Array, "T B"],
-    ) -> Float[Array, "T B carry"]:
-        """Return the carry after each step."""
+        self, carry: Carry, inputs: Inputs, action: Array, first: Flags, valid: Flags
+    ) -> Carries:
+        """Return the carry after each step, for `[T, B]` inputs and actions."""
         if self.memory is None:
             return jnp.zeros((*first.shape, 0), jnp.float32)
         return self.memory.unroll(carry, _concatenate(inputs, action), first, valid)[0]
 
     def __call__(
-        self, carry: Float[Array, "B carry"], inputs: Inputs, action: Array, *, dealt: bool
+        self, carry: Carry, inputs: Inputs, action: Array, *, dealt: bool
     ) -> tuple[Array, Product]:
         """Return the next carry and the distribution of the outcome.
 

@@ -32,8 +32,8 @@ def outlier_warnings(normalizer: Normalizer) -> dict[str, str]:
         least, most = (f"{origin + float(x[i]):.{digits}g}" for x in (moments.least, moments.most))
         path = leaf.name.partition(".")[2] or leaf.name
         messages[leaf.name] = (
-            f"{format_elements(leaf, outlying)} has had readings as far out as {value:g}, where the "
-            f"others lie from {least} to {most}. They are left out of its statistics, and the "
+            f"{format_elements(leaf, outlying)} has had readings as far out as {value:g}, where "
+            f"the others lie from {least} to {most}. They are left out of its statistics, and the "
             'policy sees them as very high or low. If a code means "no reading", declare it, as in '
             f"Network(missing={{{path!r}: {value:g}}}). Otherwise check the sensor."
         )
@@ -60,11 +60,9 @@ def drift_warnings(normalizer: Normalizer, earlier: Normalizer) -> dict[str, str
 
 def constant_fields(normalizer: Normalizer) -> list[str]:
     """Return the names of continuous elements that have never varied, and so have no influence."""
-    return [
-        format_elements(leaf, constant)
-        for leaf, (_, scaling) in _field_statistics(normalizer)
-        if (constant := scaling.lower == scaling.upper).any()
-    ]
+    fields = _field_statistics(normalizer)
+    flags = [(leaf, scaling.lower == scaling.upper) for leaf, (_, scaling) in fields]
+    return [format_elements(leaf, constant) for leaf, constant in flags if constant.any()]
 
 
 def _field_statistics(normalizer: Normalizer) -> list[tuple[Leaf, FieldStatistics]]:

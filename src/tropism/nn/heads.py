@@ -127,11 +127,9 @@ class ProductHead(Head):
     def __call__(self, features: Array, mask: Array) -> Distribution:
         if not (isinstance(tree := self.output, Tree) and self.mixes):
             return self.from_outputs(self.output(features), mask)
-        weights, outputs = tree.reach_by_level(features)[-1], tree.leaves(features)
-        outputs, mask = (
-            jnp.broadcast_to(x, (*weights.shape, x.shape[-1]))
-            for x in (outputs, mask[..., None, :])
-        )
+        weights = tree.reach_by_level(features)[-1]
+        arrays = tree.leaves(features), mask[..., None, :]
+        outputs, mask = (jnp.broadcast_to(x, (*weights.shape, x.shape[-1])) for x in arrays)
         return Mixture(weights, tree.leaf_one_hot(features), self.from_outputs(outputs, mask))
 
     def from_outputs(self, outputs: Array, mask: Array) -> Product:

@@ -51,8 +51,8 @@ class Product(Distribution):
         """The noise size of each leaf on its own, so that grouping does not change the samples."""
         sizes = [leaf.size * most_options(leaf) for leaf in self.actions.leaves]
         for group, dist in self._pairs:
-            for place in () if isinstance(dist, Categorical) else group.leaf_indices:
-                sizes[place] *= dist.noise_size // dist.size
+            for i in () if isinstance(dist, Categorical) else group.leaf_indices:
+                sizes[i] *= dist.noise_size // dist.size
         return sizes
 
     @property
@@ -66,10 +66,8 @@ class Product(Distribution):
             if isinstance(dist, Categorical):
                 # A padding option is illegal, so it may reuse another option's noise.
                 options = np.arange(most_options(group.leaf))
-                tables = [
-                    index.reshape(leaf.size, -1).take(options, 1, mode="clip")
-                    for leaf, index in zip(group.members, group.indices(pieces), strict=True)
-                ]
+                members = zip(group.members, group.indices(pieces), strict=True)
+                tables = [i.reshape(x.size, -1).take(options, 1, mode="clip") for x, i in members]
                 noises.append(take(noise, np.concatenate(tables).ravel()))
             else:
                 noises.append(group.take(noise, pieces, dist.noise_size // dist.size))

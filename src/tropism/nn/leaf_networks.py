@@ -10,16 +10,9 @@ import numpy as np
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from tropism.core.types import AnyArray, HostArray
+from tropism.nn import distributions
 from tropism.nn.convolution import ImageEncoder
-from tropism.nn.distributions import (
-    Bernoulli,
-    Beta,
-    Categorical,
-    Distribution,
-    Gaussian,
-    SquashedGaussian,
-    Uniform,
-)
+from tropism.nn.distributions import Distribution
 from tropism.spaces.box import BoxLeaf
 from tropism.spaces.discrete import BinaryLeaf, DiscreteLeaf
 from tropism.spaces.leaf import Leaf
@@ -98,16 +91,19 @@ class BoxNetwork(LeafNetwork):
     def distribution(self, x: Array, mask: Array, family: str, log_std: Any) -> Distribution:
         if family == "beta":
             # Starts as Beta(2, 2), and grows fast enough to become as narrow as a Gaussian can.
-            return Beta(*jnp.split(1 + jax.nn.softplus(x + math.log(math.e - 1)) ** 2, 2, -1))
+            concentrations = 1 + jax.nn.softplus(x + math.log(math.e - 1)) ** 2
+            return distributions.Beta(*jnp.split(concentrations, 2, -1))
         if log_std is None:
             x, log_std = jnp.split(x, 2, -1)
-            gaussian = Gaussian(x, log_std.clip(-10.0, 2.0))
+            log_std = log_std.clip(-10.0, 2.0)
         else:
-            gaussian = Gaussian(x, jnp.broadcast_to(log_std.clip(-20.0, 20.0), x.shape))
-        return SquashedGaussian(gaussian) if family == "squashed" else gaussian
+            log_std = jnp.broadcast_to(log_std.clip(-20.0, 20.0), x.shape)
+        gaussian = distributions.Gaussian(x, log_std)
+        return distributions.SquashedGaussian(gaussian) if family == "squashed" else gaussian
 
     def uniform(self, mask: Array, bins: int | None) -> Distribution:
-        return Uniform(jnp.zeros((*mask.shape[:-1], self.leaf.size), jnp.float32), bins)
+        zeros = jnp.zeros((*mask.shape[:-1], self.leaf.size), jnp.float32)
+        return distributions.Uniform(zeros, bins)
 
     def legal_options(self, mask: Array, bins: int | None) -> AnyArray:
         return np.ones((self.leaf.size, bins or 0), bool)
@@ -142,7 +138,7 @@ class DiscreteNetwork(LeafNetwork):
 
     def distribution(self, x: Array, mask: Array, family: str, log_std: Any) -> Distribution:
         logits = option_table(self.leaf.option_counts(), x, 0.0)
-        return Categorical(logits, self.legal_options(mask, None))
+        return distributions.Categorical(logits, self.legal_options(mask, None))
 
     def prior_outputs(self, actions: HostArray) -> HostArray:
         columns = zip(actions.T.astype(int), self.leaf.option_counts(), strict=True)
@@ -160,7 +156,7 @@ class BinaryNetwork(LeafNetwork):
         return distribution.probabilities[..., 1], sample
 
     def distribution(self, x: Array, mask: Array, family: str, log_std: Any) -> Distribution:
-        return Bernoulli(x, mask)
+        return distributions.Bernoulli(x, mask)
 
     def prior_outputs(self, actions: HostArray) -> HostArray:
         return np.log((0.5 + actions.mean(0)) / (1.5 - actions.mean(0)))

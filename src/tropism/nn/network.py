@@ -17,7 +17,7 @@ from tropism.nn.custom import UserModule
 from tropism.nn.encoders import Encoder, FlattenEncoder
 from tropism.nn.layers import ACTIVATIONS, MLP, Dense
 from tropism.nn.normalization import Normalizer
-from tropism.nn.recurrent import CELLS, Cell
+from tropism.nn.recurrent import CELLS, Carries, Carry, Cell, Flags, Outputs
 from tropism.nn.tree import Tree
 from tropism.spaces.missing import Missing, MissingCodes
 from tropism.spaces.space import Space
@@ -91,7 +91,7 @@ class SoftTree(Network, static=True):
     def __post_init__(self) -> None:
         if self.recurrent:
             raise TropismError(
-                "A tree cannot be recurrent, since rules over its memory would explain nothing. "
+                "A tree cannot be recurrent, since rules over hidden state would explain nothing. "
                 "Leave recurrent out, and put what the tree needs into the observation."
             )
 
@@ -164,7 +164,7 @@ class Backbone(eqx.Module):
     def carry_size(self) -> int:
         return 0 if self.memory is None else self.memory.carry_size
 
-    def __call__(self, carry: Float[Array, "B carry"], inputs: Inputs) -> tuple[Array, Array]:
+    def __call__(self, carry: Carry, inputs: Inputs) -> tuple[Array, Array]:
         """Run one step, and return the next carry and the features."""
         x = self.encoder(inputs)
         if self.memory is not None:
@@ -178,21 +178,16 @@ class Backbone(eqx.Module):
         return self.unroll(carry, normalizer(steps.observation), steps.first, steps.valid)[1]
 
     def unroll(
-        self,
-        carry: Float[Array, "B carry"],
-        inputs: Inputs,
-        first: Bool[Array, "T B"],
-        valid: Bool[Array, "T B"],
-        key: PRNGKeyArray | None = None,
-    ) -> tuple[Float[Array, "T B carry"], Float[Array, "T B size"]]:
-        """Return the carry after each step, and the features, for `[T, B]` inputs.
+        self, carry: Carry, xs: Inputs, first: Flags, valid: Flags, key: PRNGKeyArray | None = None
+    ) -> tuple[Carries, Outputs]:
+        """Return the carry after each step, and the features, for `[T, B]` inputs `xs`.
 
         The carry is reset at `first` steps and unchanged over padding. A key turns dropout on. Only
         the recurrent cell is scanned; the encoder and the torso take all steps at once.
         """
         shape = first.shape
         encoder_key, torso_key = (None, None) if key is None else randomness.split(key)
-        x = batch_apply(lambda inputs: self.encoder(inputs, encoder_key), shape, inputs)
+        x = batch_apply(lambda inputs: self.encoder(inputs, encoder_key), shape, xs)
         carries = jnp.zeros((*shape, 0), jnp.float32)
         if self.memory is not None:
             carries, cell_output = self.memory.unroll(carry, x, first, valid)

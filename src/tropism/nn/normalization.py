@@ -62,11 +62,6 @@ class Scaling(NamedTuple):
         return jnp.minimum(jnp.maximum((x - self.center) / self.scale, self.lower), self.upper)
 
 
-def is_out_of_range(x: float) -> bool:
-    """Return whether a standardised input was clipped as an outlier."""
-    return abs(x) == CLIP
-
-
 class FieldStatistics(NamedTuple):
     """The concatenated statistics of continuous fields except pixels, relative to the origin."""
 

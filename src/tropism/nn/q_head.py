@@ -52,10 +52,8 @@ class ActionBranches:
     def tables(self, x: Float[Array, "*B width"]) -> BranchValues:
         """Arrange a vector of all options' values by group, element and option."""
         pieces = self.slices
-        return [
-            option_table(group.leaf.option_counts(self.bins), group.take(x, pieces), 0.0)
-            for group in self._groups
-        ]
+        parts = ((group.leaf, group.take(x, pieces)) for group in self._groups)
+        return [option_table(leaf.option_counts(self.bins), part, 0.0) for leaf, part in parts]
 
     def by_name(self, tables: BranchValues) -> dict[str, Array]:
         """Split the groups' tables into one table for each leaf, keyed by its name."""
@@ -74,10 +72,8 @@ class ActionBranches:
         return centered
 
     def legal(self, mask: Bool[Array, "*B options"]) -> BranchValues:
-        return [
-            network_for(group.leaf).legal_options(group.mask(self.actions, mask), self.bins)
-            for group in self._groups
-        ]
+        masks = ((group.leaf, group.mask(self.actions, mask)) for group in self._groups)
+        return [network_for(leaf).legal_options(flags, self.bins) for leaf, flags in masks]
 
     def best(self, values: BranchValues, mask: Array) -> Float[Array, "*B action"]:
         """Return the legal action of the highest value. Every leaf must have options."""
@@ -87,9 +83,7 @@ class ActionBranches:
             parts.append(network_for(group.leaf).option_to_action(index, table.shape[-1]))
         return in_action_order(self.actions, parts)
 
-    def chosen_values(
-        self, values: BranchValues, action: Array
-    ) -> list[Float[Array, "*B elements"]]:
+    def chosen_values(self, values: BranchValues, action: Array) -> list[Float[Array, "*B branch"]]:
         """Return the values of the options that the action takes."""
         chosen = []
         for group, table in zip(self._groups, values, strict=True):

@@ -14,6 +14,10 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from tropism.core import randomness
 from tropism.nn.layers import Dense, random_weights, transposed, weight_tangent
 
+Carry = Float[Array, "B carry"]
+Carries = Float[Array, "T B carry"]
+Outputs = Float[Array, "T B size"]
+Flags = Bool[Array, "T B"]
 State = tuple[Array, ...]
 """The parts of a carry, each of the cell's size. The first is the cell's output."""
 Gates = Callable[[State, Array], State]
@@ -48,15 +52,13 @@ class Cell(eqx.Module):
     def _terms(self, x: Array) -> tuple[Float[Array, "*B sums"], Float[Array, "size sums"]]:
         return self.input(x), self.recurrent
 
-    def __call__(self, carry: Float[Array, "B carry"], x: Array) -> tuple[Array, Array]:
+    def __call__(self, carry: Carry, x: Array) -> tuple[Array, Array]:
         """Run one step, and return the next carry and the output."""
         (from_input, from_output), state = self._terms(x), tuple(jnp.split(carry, self.parts, -1))
         state = self.gates(state, from_input + state[0] @ from_output)
         return jnp.concatenate(state, -1), state[0]
 
-    def unroll(
-        self, carry: Array, x: Array, first: Bool[Array, "T B"], valid: Bool[Array, "T B"]
-    ) -> tuple[Float[Array, "T B carry"], Float[Array, "T B size"]]:
+    def unroll(self, carry: Carry, x: Array, first: Flags, valid: Flags) -> tuple[Carries, Outputs]:
         """Return each step's carry and output. The carry resets at `first` and skips padding."""
         state, flags = tuple(jnp.split(carry, self.parts, -1)), (first & valid, valid)
         states = _unroll(self.gates, state, *self._terms(x), *(flag[..., None] for flag in flags))

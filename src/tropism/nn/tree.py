@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from tropism.core.types import AnyArray, HostArray
+from tropism.core.types import AnyArray
 from tropism.nn.layers import random_weights
 
 BETA, GATE_NORM, LEAF_GAIN = 10.0, 0.15, 4.0
@@ -48,11 +48,6 @@ def _route(yes: Float[Array, "*B gates"]) -> list[Array]:
     return levels
 
 
-def _initial_forced(depth: int, leaves: int) -> HostArray:
-    """Return a `forced` that keeps this many leaves reachable, as near the root as possible."""
-    return np.where(np.arange(2**depth - 1) < leaves - 1, 0, -1).astype(np.int8)
-
-
 class Tree(eqx.Module):
     """A tree whose gate i takes its yes branch with probability sigmoid(beta (w_i.x + b_i)).
 
@@ -76,14 +71,15 @@ class Tree(eqx.Module):
     def initial(
         cls, inputs: int, outputs: int, depth: int, linear: bool, cap: int | None, key: PRNGKeyArray
     ) -> Self:
-        """Create an untrained tree. `cap` limits the number of reachable leaves."""
+        """Create an untrained tree. With `cap`, only that many leaves are reachable."""
         leaves = 2**depth
+        free = np.arange(leaves - 1) < (cap or leaves) - 1  # The gates nearest to the root.
         return cls(
             weight=random_weights(key, (inputs, leaves - 1), GATE_NORM / inputs**0.5),
             bias=jnp.zeros(leaves - 1, jnp.float32),
             beta=jnp.full((), BETA, jnp.float32),
             terms=jnp.ones((inputs, leaves - 1), bool),
-            forced=jnp.asarray(_initial_forced(depth, cap or leaves)),
+            forced=jnp.asarray(np.where(free, 0, -1).astype(np.int8)),
             leaf_bias=jnp.zeros((leaves, outputs), jnp.float32),
             leaf_weight=jnp.zeros((inputs, leaves, outputs), jnp.float32) if linear else None,
             visits=jnp.zeros(leaves, jnp.int32),

@@ -15,14 +15,11 @@ Vector = Float[Array, " n"]
 def conjugate_gradient(
     multiply: Callable[[Vector], Vector], b: Vector, *, damping: Scalar, iterations: int
 ) -> Vector:
-    """Solve `(A + damping I) x = b` approximately, for a positive semi-definite `A`.
-
-    The iteration stops early once the residual's norm is a millionth of that of `b`.
-    """
+    """Solve `(A + damping I) x = b` approximately, for a positive semi-definite `A`."""
 
     def unfinished(loop: tuple[Array, ...]) -> Array:
         i, _, residual, _ = loop
-        return (i < iterations) & (residual @ residual > 1e-12 * (b @ b))
+        return (i < iterations) & (residual @ residual > 1e-12 * (b @ b))  # 1e-6 of the norm of b.
 
     def iterate(loop: Any) -> Any:
         i, x, residual, direction = loop

@@ -57,17 +57,13 @@ class Optimizer:
         layout, structure = _flatten_state(self._transformation.init(trainable), trainable)
         state = structure.unflatten(opt_state[name] for name in layout)
         updates, state = self._transformation.update(grads, state, trainable)
-        if isinstance(updates, Flat):
-            updates = updates.tree()
+        updates = updates.tree() if isinstance(updates, Flat) else updates
         return eqx.apply_updates(parameters, updates), _flatten_state(state, trainable)[0], norm
 
     def minimize(
         self, loss: Callable[[Any], tuple[Array, Any]], parameters: Any, state: OptState, name: str
     ) -> tuple[Any, OptState, dict[str, Any]]:
-        """Take one gradient step on a function that returns a loss and a dict of metrics.
-
-        The metrics are returned with the norm of the gradient, as `{name}_grad_norm`.
-        """
+        """Take a gradient step on `loss`, and add `{name}_grad_norm` to its metrics."""
         (_, metrics), gradients = eqx.filter_value_and_grad(loss, has_aux=True)(parameters)
         parameters, state, norm = self.step(parameters, gradients, state)
         return parameters, state, {**metrics, f"{name}_grad_norm": norm}

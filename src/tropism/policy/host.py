@@ -26,6 +26,7 @@ _MAX_NUMPY_WORK = 100_000
 """Above this many elements computed per call, XLA is faster than NumPy despite its dispatch."""
 
 BoundAct = Callable[[Sequence[HostArray]], Sequence[Any]]
+OptionalArray = HostArray | None
 
 
 class _Program:
@@ -94,11 +95,7 @@ class HostActor:
         return self._bound.setdefault(masked, self._programs[masked].bind(self.actor.leaves))
 
     def __call__(
-        self,
-        carry: HostArray,
-        fields: list[HostArray],
-        mask: HostArray | None,
-        noise: HostArray | None,
+        self, carry: HostArray, fields: list[HostArray], mask: OptionalArray, noise: OptionalArray
     ) -> Sequence[HostArray]:
         """Return the next carry, the action and any log-probability, given stored-form fields."""
         run = self._bound.get(mask is not None) or self._bind(mask is not None)

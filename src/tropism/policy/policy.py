@@ -38,7 +38,7 @@ class Policy:
         self._act = HostActor(Flattened.of(actor), 1, noisy=seed is not None)
         self._problem = Problem(actor.normalizer.space, actor.actions, envs=1)
         self._masked = sorted(masked)
-        self._random = None if seed is None else np.random.default_rng(seed)
+        self._rng = None if seed is None else np.random.default_rng(seed)
         self._fields = list(actor.normalizer.space.zeros(1).values())
         self.reset()
 
@@ -90,7 +90,7 @@ class Policy:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the policy for another process. To store a policy, save its agent instead."""
-        state = {name: getattr(self, name) for name in ("_carry", "_random", "longest_episode")}
+        state = {name: getattr(self, name) for name in ("_carry", "_rng", "longest_episode")}
         return type(self), (self._actor, self._masked, self._seed), state
 
     def __call__(
@@ -106,8 +106,8 @@ class Policy:
             buffer[0] = field
         legal = None if checked.mask is None else checked.mask[None]
         noise = None
-        if self._random is not None:
-            noise = self._random.random((1, self._act.noise_size), np.float32) + 2.0**-26
+        if self._rng is not None:
+            noise = self._rng.random((1, self._act.noise_size), np.float32) + 2.0**-26
         self._carry, action = self._act(self._carry, self._fields, legal, noise)
         return self._act.to_user(action)[0]
 

@@ -12,14 +12,8 @@ from gymnasium.spaces import Box
 from jaxtyping import Array
 
 from tropism.core.types import AnyArray, HostArray
-from tropism.spaces.leaf import (
-    LARGEST,
-    Leaf,
-    all_true,
-    array_module,
-    format_numbers,
-    is_integer_between,
-)
+from tropism.spaces.discrete import is_integer_between
+from tropism.spaces.leaf import LARGEST, Leaf, all_true, array_module, format_numbers
 from tropism.utils.errors import TropismError
 
 _MAX_WIDE_SIZE = 2**14
@@ -167,11 +161,9 @@ class BoxLeaf(Leaf):
 
     @staticmethod
     def space_from_json(data: Mapping[str, Any]) -> Box:
-        low, high = (
-            np.broadcast_to(np.array(data[end], object).astype(data["dtype"]), data["shape"])
-            for end in ("low", "high")
-        )
-        return Box(low.copy(), high.copy(), dtype=data["dtype"])
+        ends = (np.array(data[end], object).astype(data["dtype"]) for end in ("low", "high"))
+        low, high = (np.broadcast_to(end, data["shape"]).copy() for end in ends)
+        return Box(low, high, dtype=data["dtype"])
 
     def signature(self) -> Any:
         if self.name.startswith("observation"):  # A policy does not rely on their bounds.

@@ -1,6 +1,6 @@
 """The leaves for Gymnasium's `Discrete`, `MultiDiscrete` and `MultiBinary`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, Self
 
@@ -8,17 +8,19 @@ import gymnasium
 import numpy as np
 
 from tropism.core.types import AnyArray, HostArray
-from tropism.spaces.leaf import (
-    Leaf,
-    all_true,
-    array_module,
-    as_numeric,
-    format_numbers,
-    is_binary_bytes,
-    is_integer_between,
-    is_sequence,
-)
+from tropism.spaces.leaf import Leaf, all_true, array_module, as_numeric, format_numbers
+from tropism.spaces.nesting import innermost
 from tropism.utils.errors import TropismError
+
+
+def is_integer_between(array: AnyArray, low: Any, high: Any) -> AnyArray:
+    inside = (array >= low) & (array <= high)
+    return inside & (array == array.round()) if array.dtype.kind == "f" else inside
+
+
+def is_binary_bytes(array: HostArray) -> bool:
+    """Return quickly whether an array has a one-byte dtype and holds only zeros and ones."""
+    return array.dtype.char in "?bB" and not array.tobytes().strip(b"\0\1")
 
 
 class DiscreteLeaf(Leaf):
@@ -100,7 +102,7 @@ class DiscreteLeaf(Leaf):
         return self.counts.ravel()
 
     def read_mask(self, label: str, mask: Any, xp: ModuleType) -> AnyArray:
-        parts = [as_numeric(label, part, xp) for part in _innermost(mask)]
+        parts = [as_numeric(label, part, xp) for part in innermost(mask)]
         shapes = [part.shape for part in parts]
         if shapes == [(self.mask_size,)]:
             return parts[0]
@@ -186,12 +188,3 @@ class BinaryLeaf(Leaf):
 
     def merged(self, members: Sequence[Self]) -> Leaf:
         return BinaryLeaf(self.name, gymnasium.spaces.MultiBinary(sum(x.size for x in members)))
-
-
-def _innermost(mask: Any) -> Iterator[Any]:
-    """Yield the innermost sequences of a nested one."""
-    if is_sequence(mask) and len(mask) and is_sequence(mask[0]):
-        for part in mask:
-            yield from _innermost(part)
-    else:
-        yield mask

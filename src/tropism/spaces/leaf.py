@@ -23,11 +23,6 @@ def all_true(flags: HostArray) -> bool:
     return np.count_nonzero(flags) == flags.size
 
 
-def is_binary_bytes(array: HostArray) -> bool:
-    """Return quickly whether an array has a one-byte dtype and holds only zeros and ones."""
-    return array.dtype.char in "?bB" and not array.tobytes().strip(b"\0\1")
-
-
 def as_numeric(name: str, value: Any, xp: ModuleType = np) -> AnyArray:
     """Convert `value` to a numeric array of the module `xp`, copying only if necessary."""
     try:
@@ -171,10 +166,8 @@ class Leaf:
 
     def read_mask(self, label: str, mask: Any, xp: ModuleType) -> AnyArray:
         """Check the shape of a user's mask, and return it as `mask_size` flags."""
-        kind = type(self.space).__name__
-        raise TropismError(
-            f"{label} cannot apply to a {kind}. Leave that part out, or give None for it."
-        )
+        remedy = "Leave that part out, or give None for it."
+        raise TropismError(f"{label} cannot apply to a {type(self.space).__name__}. {remedy}")
 
     def dead_ends(self, mask: AnyArray) -> AnyArray | None:
         """Flag each element that has no legal option, or return None if that cannot happen."""
@@ -198,11 +191,6 @@ class Leaf:
 
 def array_module(array: AnyArray) -> ModuleType:
     return np if isinstance(array, np.ndarray | np.generic) else jnp
-
-
-def is_integer_between(array: AnyArray, low: Any, high: Any) -> AnyArray:
-    inside = (array >= low) & (array <= high)
-    return inside & (array == array.round()) if array.dtype.kind == "f" else inside
 
 
 def format_numbers(array: Any) -> str:

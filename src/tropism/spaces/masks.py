@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from tropism.core.types import AnyArray, HostArray
+from tropism.spaces.discrete import is_binary_bytes
 from tropism.spaces.groups import groups_of
-from tropism.spaces.leaf import Leaf, is_binary_bytes, is_sequence
+from tropism.spaces.leaf import Leaf, is_sequence
 from tropism.spaces.space import MASK_KEY, ActionSpace, Node
 from tropism.utils.errors import TropismError, suggest
 
@@ -45,10 +46,8 @@ def split_mask(actions: ActionSpace, mask: Any, xp: ModuleType = np) -> dict[str
 
 def join_mask(actions: ActionSpace, parts: Mapping[str, AnyArray], xp: ModuleType = np) -> AnyArray:
     """Join the leaves' masks into one bool vector. A leaf without a mask is entirely legal."""
-    flags = [
-        parts[leaf.name] if leaf.name in parts else xp.ones(leaf.mask_size, bool)
-        for leaf in actions.leaves
-    ]
+    leaves = actions.leaves
+    flags = [parts[x.name] if x.name in parts else xp.ones(x.mask_size, bool) for x in leaves]
     return xp.concatenate(flags).astype(bool)
 
 
@@ -156,9 +155,8 @@ def _split_node(node: Node, mask: Any, name: str, xp: ModuleType) -> Iterator[tu
             )
         for key, part in mask.items():
             if key not in node:
-                raise TropismError(
-                    f"The action mask names {key!r}, which is not in {name}. {suggest(key, node)}"
-                )
+                hint = suggest(key, node)
+                raise TropismError(f"The action mask names {key!r}, which is not in {name}. {hint}")
             yield from _split_node(node[key], part, f"{name}.{key}", xp)
     else:
         if not is_sequence(mask) or len(mask) != len(node):

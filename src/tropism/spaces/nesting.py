@@ -78,3 +78,12 @@ def join(node: _Node, parts: Mapping[Leaf, Any]) -> Any:
     if isinstance(node, dict):
         return {key: join(child, parts) for key, child in node.items()}
     return tuple(join(child, parts) for child in node)
+
+
+def innermost(value: Any) -> Iterator[Any]:
+    """Yield the innermost sequences of a nested one."""
+    if is_sequence(value) and len(value) and is_sequence(value[0]):
+        for part in value:
+            yield from innermost(part)
+    else:
+        yield value

@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Self, TypeAlias
 
-import gymnasium
 import numpy as np
 from gymnasium import spaces
 
@@ -22,6 +21,8 @@ from tropism.utils.errors import TropismError, suggest
 
 MASK_KEY = "action_mask"
 
+GymSpace = spaces.Space[Any]
+Codes = Mapping[str, float | None]
 Node: TypeAlias = Leaf | dict[Any, "Node"] | tuple["Node", ...]
 
 LEAF_TYPES: dict[type, type[Leaf]] = {
@@ -32,7 +33,7 @@ LEAF_TYPES: dict[type, type[Leaf]] = {
 }
 
 
-def _leaf_type(space: gymnasium.Space[Any]) -> type[Leaf] | None:
+def _leaf_type(space: GymSpace) -> type[Leaf] | None:
     return next((LEAF_TYPES[base] for base in type(space).__mro__ if base in LEAF_TYPES), None)
 
 
@@ -45,10 +46,7 @@ class Space:
     """
 
     def __init__(
-        self,
-        space: gymnasium.Space[Any],
-        name: str = "observation",
-        missing: Mapping[str, float | None] | None = None,
+        self, space: GymSpace, name: str = "observation", missing: Codes | None = None
     ) -> None:
         self.gymnasium = space
         self.name = name
@@ -84,31 +82,28 @@ class Space:
         code = self.missing[max(paths, key=lambda path: len(path.removeprefix(self.name)))]
         return math.nan if code is None else code
 
-    def _build(self, space: gymnasium.Space[Any], name: str) -> Node:
+    def _build(self, space: GymSpace, name: str) -> Node:
         if isinstance(space, spaces.Dict):
             if not all(isinstance(key, str | int) for key in space.spaces):
                 raise TropismError(f"The keys of {name} must be strings or integers.")
             return {key: self._build(space[key], f"{name}.{key}") for key in space.spaces}
         if isinstance(space, spaces.Tuple):
             return tuple(self._build(part, f"{name}.{i}") for i, part in enumerate(space.spaces))
-        if 0 in (getattr(space, "shape", None) or ()):
-            raise TropismError(
-                f"{name} has the empty shape {space.shape}. Leave it out of the space."
-            )
+        if 0 in (shape := getattr(space, "shape", None) or ()):
+            raise TropismError(f"{name} has the empty shape {shape}. Leave it out of the space.")
+        type_name = type(space).__name__
         if (kind := _leaf_type(space)) is None:
             *others, last = (x.__name__ for x in LEAF_TYPES)
             raise TropismError(
-                f"{name} is a {type(space).__name__} space, which Tropism cannot use. Express it "
+                f"{name} is a {type_name} space, which Tropism cannot use. Express it "
                 f"with Gymnasium's {', '.join(others)} and {last}, nested in Dict and Tuple."
             )
         leaf = kind.create(name, space, self._missing_code(name), not isinstance(self, ActionSpace))
         if leaf.missing is None and self.missing.keys() & {name, name.partition(".")[2]}:
-            raise TropismError(
-                f"{name} is {type(space).__name__}, and cannot be missing. Make it a Box."
-            )
+            raise TropismError(f"{name} is {type_name}, and cannot be missing. Make it a Box.")
         return leaf
 
-    def with_missing(self, missing: Mapping[str, float | None]) -> "Space":
+    def with_missing(self, missing: Codes) -> "Space":
         """Return the same space with these codes for missing readings."""
         return self if dict(missing) == self.missing else Space(self.gymnasium, self.name, missing)
 
@@ -153,7 +148,7 @@ class ActionSpace(Space):
     continuous ones scaled to -1..1. The mask has a flag for each discrete option or binary element.
     """
 
-    def __init__(self, space: gymnasium.Space[Any]) -> None:
+    def __init__(self, space: GymSpace) -> None:
         super().__init__(space, "action")
         self.size = sum(leaf.size for leaf in self.leaves)
         self.mask_size = sum(leaf.mask_size for leaf in self.leaves)
@@ -164,11 +159,8 @@ class ActionSpace(Space):
 
     def to_user(self, action: AnyArray, scaled: bool) -> list[AnyArray]:
         """Split `[..., size]` vectors by leaf and convert them to the user's units, as floats."""
-        batch = action.shape[:-1]
-        return [
-            leaf.to_user(action[..., part].reshape(batch + leaf.shape), scaled)
-            for leaf, part in zip(self.leaves, self.slices, strict=True)
-        ]
+        batch, pairs = action.shape[:-1], zip(self.leaves, self.slices, strict=True)
+        return [x.to_user(action[..., part].reshape(batch + x.shape), scaled) for x, part in pairs]
 
     def to_vector(self, action: Any, scaled: bool) -> HostArray:
         """Validate a user's action and convert it to a vector."""
@@ -198,9 +190,7 @@ class Problem:
         observations = Space(env.observation_space, missing=missing)
         return cls(observations, ActionSpace(env.action_space), envs)
 
-    def require_spaces(
-        self, observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]
-    ) -> None:
+    def require_spaces(self, observation_space: GymSpace, action_space: GymSpace) -> None:
         """Raise an error if a policy for this problem cannot be used with these spaces."""
         others = Space(observation_space), ActionSpace(action_space)
         for expected, actual in zip((self.observations, self.actions), others, strict=True):
@@ -213,7 +203,7 @@ class Problem:
                     )
 
 
-def _require_within_limits(space: gymnasium.Space[Any], name: str) -> None:
+def _require_within_limits(space: GymSpace, name: str) -> None:
     """Check a space's size. Iterate and stop early, since it may contain itself or share parts."""
     pending, fields, size = [(space, 0)], 0, 0
     while pending:
@@ -248,7 +238,7 @@ def _size_in_json(data: Mapping[str, Any]) -> int:
     return sum(map(_size_in_json, children)) + math.prod(map(int, data.get("shape", [0])))
 
 
-def space_from_json(data: Mapping[str, Any]) -> gymnasium.Space[Any]:
+def space_from_json(data: Mapping[str, Any]) -> GymSpace:
     """Rebuild the Gymnasium space that `Space.to_json` described."""
     _require_size("the saved space", _size_in_json(data))  # Before it is allocated.
     if data["type"] == "Dict":

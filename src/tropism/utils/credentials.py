@@ -85,10 +85,8 @@ def named_items(value: Any) -> list[tuple[Any, Any]]:
         return list(value.items())
     items = list(value)
     is_pair = len(items) == 2
-    names = [
-        x if isinstance(x, str) and (is_pair or x.startswith("--")) and "=" not in x else None
-        for x in items
-    ]
+    texts = (x if isinstance(x, str) and "=" not in x else None for x in items)
+    names = [x if is_pair or (x and x.startswith("--")) else None for x in texts]
     return list(zip([None, *names], items, strict=False))
 
 

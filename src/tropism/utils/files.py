@@ -15,9 +15,8 @@ def reporting_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise TropismError(
-            f"Cannot write {path}: {error.strerror}. What was saved earlier is unchanged."
-        ) from error
+        message = f"Cannot write {path}: {error.strerror}. What was saved earlier is unchanged."
+        raise TropismError(message) from error
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -29,12 +29,10 @@ def verify_onnx(signature: Signature, data: bytes) -> None:
     carry = np.zeros((_EPISODES, policy.carry_size), np.float32)
     onnx_carry = {"carry": carry[:, : signature.carry_size]} if signature.carry_size else {}
     rng, misses = np.random.default_rng(0), dict.fromkeys(actions.leaves, 0)
+    observed = signature.space.leaves
     for _ in range(_STEPS):
         feed, mask = _random_inputs(signature, rng)
-        fields = [
-            np.array([leaf.read(x) for x in feed[leaf.name]], leaf.storage)
-            for leaf in signature.space.leaves
-        ]
+        fields = [np.array(list(map(x.read, feed[x.name])), x.storage) for x in observed]
         carry, action = policy(carry, fields, mask, feed.get("noise"))
         outputs = session.run(None, feed | onnx_carry)
         onnx_carry = dict.fromkeys(onnx_carry, outputs[-2 if signature.valid else -1])
