@@ -17,7 +17,7 @@ from tropism.policy.actor import Actor
 from tropism.spaces.space import Problem
 
 
-class A2CState(eqx.Module):
+class State(eqx.Module):
     actor: Actor
     critic: Critic
     actor_optimizer: OptState
@@ -39,14 +39,12 @@ class A2C(on_policy.OnPolicy):
     epochs: on_policy.Epochs = 2
     gae_lambda: Fraction = 0.9
 
-    def init(self, problem: Problem, key: PRNGKeyArray) -> A2CState:
+    def init(self, problem: Problem, key: PRNGKeyArray) -> State:
         actor, critic = on_policy.initial_networks(self, problem, key)
         init = optimizer_for(self).init
-        return A2CState(actor, critic, init(actor.parameters), init(critic.parameters))
+        return State(actor, critic, init(actor.parameters), init(critic.parameters))
 
-    def update(
-        self, state: A2CState, rollout: Trajectory, key: PRNGKeyArray
-    ) -> tuple[A2CState, Metrics]:
+    def update(self, state: State, rollout: Trajectory, key: PRNGKeyArray) -> tuple[State, Metrics]:
         actor, new_stats, critic, batch = estimate_advantages(self, state, rollout, self.gae_lambda)
         critic, critic_opt, value_metrics = on_policy.fit_critic(
             self, critic, state.critic_optimizer, actor.normalizer, batch, key
@@ -54,5 +52,5 @@ class A2C(on_policy.OnPolicy):
         actor, actor_opt, metrics = on_policy.policy_gradient_step(
             self, actor, state.actor_optimizer, rollout, batch.advantage
         )
-        state = A2CState(actor.with_normalizer(new_stats), critic, actor_opt, critic_opt)
+        state = State(actor.with_normalizer(new_stats), critic, actor_opt, critic_opt)
         return state, {**metrics, **value_metrics}

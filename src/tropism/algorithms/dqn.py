@@ -9,8 +9,8 @@ import optax
 import pydantic
 from jaxtyping import Array, PRNGKeyArray
 
-from tropism.algorithms.common import off_policy, q_critic
-from tropism.algorithms.common.base import Values, actor_for, optimizer_for, require_bounds
+from tropism.algorithms.common import base, off_policy, q_critic
+from tropism.algorithms.common.base import Values, optimizer_for
 from tropism.algorithms.common.off_policy import State
 from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.algorithms.common.rewards import Rescaling
@@ -63,7 +63,7 @@ class DQN(off_policy.OffPolicy):
     bins: Annotated[int, pydantic.Field(ge=2, le=10_000)] | None = None
 
     def resolve(self, problem: Problem) -> Self:
-        require_bounds(self, problem, "DQN", "use PPO")
+        base.require_bounds(self, problem, "DQN", "use PPO")
         for leaf in problem.actions.leaves:
             if leaf.continuous and self.bins is None:
                 raise TropismError(
@@ -81,7 +81,7 @@ class DQN(off_policy.OffPolicy):
         branches = ActionBranches(problem.actions, self.bins)
         head = QHead(backbone.size, branches, self.dueling, head_key)
         exploration = Exploration(jnp.ones(()), None, None, UniformHead(problem.actions, self.bins))
-        actor = actor_for(self, problem, backbone, head, head_key, exploration)
+        actor = base.actor_for(self, problem, backbone, head, head_key, exploration)
         networks = DQNNetworks(actor, actor.parameters, optimizer_for(self).init(actor.parameters))
         return off_policy.initial_state(self, problem, networks)
 
@@ -103,7 +103,7 @@ class DQN(off_policy.OffPolicy):
         actor: Any = state.networks.actor
         features = actor.backbone.unroll_episodes(actor.normalizer, episodes)
         estimate = actor.head.values(features)
-        return q_critic.action_values(self, state, actor.head.branches, estimate, episodes)
+        return q_critic.action_values(self, state, actor.head, estimate, episodes)
 
     def rescale_values(self, networks: DQNNetworks, change: Rescaling) -> DQNNetworks:
         actor, target = q_critic.rescale_heads((networks.actor, networks.target), change)
@@ -117,20 +117,17 @@ class DQN(off_policy.OffPolicy):
 
         def loss(parameters: Any) -> tuple[Array, Metrics]:
             features, _ = batch.features(parameters["backbone"], actor.normalizer, key=key)
-            options = parameters["head"].branches
+            branches = parameters["head"].branches
             shared, tables = parameters["head"].values(features)
-            value = shared + options.total(tables, sample.action)
+            value = shared + branches.total(tables, sample.action)
             error = value - target
             cost = error**2 / 2 if self.huber is None else optax.huber_loss(error, delta=self.huber)
-            total = batch.mean(batch.relevance(options, tables) * cost)
+            total = batch.mean(batch.relevance(branches, tables) * cost)
             return total, {"q_loss": total, "q_value": batch.mean(value), "error": error}
 
-        parameters, opt_state, metrics = optimizer_for(self).minimize(
-            loss, actor.parameters, networks.optimizer, "q"
-        )
-        target_parameters = off_policy.polyak_update(self, networks.target, parameters, batch)
-        networks = DQNNetworks(actor.with_parameters(parameters), target_parameters, opt_state)
-        return networks, metrics, metrics.pop("error")
+        actor, opt_state, metrics = base.optimize(self, loss, actor, networks.optimizer, "q")
+        averaged = off_policy.polyak_update(self, networks.target, actor.parameters, batch)
+        return DQNNetworks(actor, averaged, opt_state), metrics, metrics.pop("error")
 
     def td_targets(self, networks: DQNNetworks, batch: ReplayBatch) -> Array:
         normalizer, sample, target = networks.actor.normalizer, batch.sample, networks.target

@@ -25,7 +25,7 @@ from tropism.spaces.space import Problem
 _Minibatch = tuple[AdvantageBatch, Distribution | None]
 
 
-class PPOState(eqx.Module):
+class State(eqx.Module):
     actor: Actor
     critic: Critic
     actor_optimizer: OptState
@@ -64,15 +64,13 @@ class PPO(on_policy.OnPolicy):
     max_kl: Limit | None = None
     value_clip: Limit | None = None
 
-    def init(self, problem: Problem, key: PRNGKeyArray) -> PPOState:
+    def init(self, problem: Problem, key: PRNGKeyArray) -> State:
         actor, critic = on_policy.initial_networks(self, problem, key)
         init = optimizer_for(self).init
         opt_states = init(actor.parameters), init(critic.parameters)
-        return PPOState(actor, critic, *opt_states, kl_weight=jnp.ones((), jnp.float32))
+        return State(actor, critic, *opt_states, kl_weight=jnp.ones((), jnp.float32))
 
-    def update(
-        self, state: PPOState, rollout: Trajectory, key: PRNGKeyArray
-    ) -> tuple[PPOState, Metrics]:
+    def update(self, state: State, rollout: Trajectory, key: PRNGKeyArray) -> tuple[State, Metrics]:
         actor, new_stats, critic, batch = estimate_advantages(self, state, rollout, self.gae_lambda)
         old = actor.distribution(rollout) if self.objective == "kl" else None
         state = dataclasses.replace(state, actor=actor, critic=critic)
@@ -88,8 +86,8 @@ class PPO(on_policy.OnPolicy):
         return state, {**metrics, "explained_variance": batch.explained_variance}
 
     def _minibatch_step(
-        self, state: PPOState, minibatch: _Minibatch, valid: Array, key: PRNGKeyArray
-    ) -> tuple[PPOState, Metrics, Array]:
+        self, state: State, minibatch: _Minibatch, valid: Array, key: PRNGKeyArray
+    ) -> tuple[State, Metrics, Array]:
         actor, batch, old = state.actor, minibatch[0].with_valid(valid), minibatch[1]
 
         def actor_loss(parameters: Any) -> tuple[Array, Metrics]:
@@ -109,7 +107,7 @@ class PPO(on_policy.OnPolicy):
             self, critic, critic_opt, actor.normalizer, batch, key, self.value_clip
         )
         actor = actor.with_parameters(parameters)
-        state = PPOState(actor, critic, actor_opt, critic_opt, state.kl_weight)
+        state = State(actor, critic, actor_opt, critic_opt, state.kl_weight)
         return state, {**metrics, **value_metrics}, stop
 
     def _actor_loss(

@@ -105,10 +105,8 @@ class SAC(off_policy.OffPolicy):
             bonus = self._intermediate_entropies(actor, batch, randomness.fold(noise_key, 0))
             reward = sample.reward + sample.discounted_sum(bonus @ temperature, self.discount)
             batch = eqx.tree_at(lambda x: x.sample.reward, batch, reward)
+        networks, metrics, error = q_critic_step(self, networks, batch, next_value, dropout_key)
         critic, critic_opt = networks.critic, networks.critic_optimizer
-        critic, critic_opt, metrics, error = q_critic_step(
-            self, critic, critic_opt, normalizer, batch, next_value, dropout_key
-        )
         features = critic.features(batch, normalizer)[0]
 
         def loss(parameters: Any) -> tuple[Array, Metrics]:
@@ -121,11 +119,9 @@ class SAC(off_policy.OffPolicy):
             entropy = batch.mean(entropies.sum(-1))
             return total, {"policy_loss": total, "entropy": entropy, "excess": excess}
 
-        parameters, actor_opt, policy_metrics = optimizer_for(self).minimize(
-            loss, actor.parameters, networks.actor_optimizer, "policy"
-        )
+        actor_opt = networks.actor_optimizer
+        actor, actor_opt, policy_metrics = base.optimize(self, loss, actor, actor_opt, "policy")
         decrease = self.temperature_rate * policy_metrics.pop("excess").clip(-1, 1)
-        actor = actor.with_parameters(parameters)
         target = off_policy.polyak_update(self, networks.target, critic, batch)
         log_temperature = (networks.log_temperature - decrease).clip(-15, 5)
         networks = SACNetworks(actor, critic, target, actor_opt, critic_opt, log_temperature)

@@ -113,11 +113,7 @@ class TD3(off_policy.OffPolicy):
     ) -> tuple[TD3Networks, Metrics, Array]:
         noise_key, dropout_key = randomness.split(key)
         next_value = self.target_value(networks, batch, noise_key)
-        critic, opt_state = networks.critic, networks.critic_optimizer
-        critic, opt_state, metrics, error = q_critic_step(
-            self, critic, opt_state, networks.actor.normalizer, batch, next_value, dropout_key
-        )
-        networks = dataclasses.replace(networks, critic=critic, critic_optimizer=opt_state)
+        networks, metrics, error = q_critic_step(self, networks, batch, next_value, dropout_key)
         delay = 1 if self.ddpg else self.policy_delay
         due = max_over_runs(batch.number) % delay == 0
         batch = dataclasses.replace(batch, number=batch.number // delay)
@@ -140,7 +136,7 @@ class TD3(off_policy.OffPolicy):
 
     def _actor_step(self, networks: TD3Networks, batch: ReplayBatch) -> tuple[TD3Networks, Metrics]:
         """Take a gradient step on the policy, and update both target networks."""
-        actor, critic = networks.actor, networks.critic
+        actor, critic, opt_state = networks.actor, networks.critic, networks.actor_optimizer
 
         def loss(parameters: Any) -> tuple[Array, Metrics]:
             features = batch.features(parameters["backbone"], actor.normalizer)[0]
@@ -151,10 +147,7 @@ class TD3(off_policy.OffPolicy):
             total = self.cloning_weight * q_size * distance - batch.mean(value)
             return total, {"policy_loss": total}
 
-        parameters, opt_state, metrics = optimizer_for(self).minimize(
-            loss, actor.parameters, networks.actor_optimizer, "policy"
-        )
+        actor, opt_state, metrics = base.optimize(self, loss, actor, opt_state, "policy")
         targets = networks.actor_target, networks.critic_target
-        targets = off_policy.polyak_update(self, targets, (parameters, critic), batch)
-        actor = actor.with_parameters(parameters)
+        targets = off_policy.polyak_update(self, targets, (actor.parameters, critic), batch)
         return TD3Networks(actor, critic, *targets, opt_state, networks.critic_optimizer), metrics

@@ -29,7 +29,7 @@ from tropism.spaces.space import Problem
 _BACKTRACKS, _SHRINK = 10, 0.8
 
 
-class TRPOState(eqx.Module):
+class State(eqx.Module):
     actor: Actor
     critic: Critic
     critic_optimizer: OptState
@@ -59,20 +59,18 @@ class TRPO(on_policy.OnPolicy):
     damping: Weight = 0.1
     solver_steps: Count = 10
 
-    def init(self, problem: Problem, key: PRNGKeyArray) -> TRPOState:
+    def init(self, problem: Problem, key: PRNGKeyArray) -> State:
         actor, critic = on_policy.initial_networks(self, problem, key)
-        return TRPOState(actor, critic, optimizer_for(self).init(critic.parameters))
+        return State(actor, critic, optimizer_for(self).init(critic.parameters))
 
-    def update(
-        self, state: TRPOState, rollout: Trajectory, key: PRNGKeyArray
-    ) -> tuple[TRPOState, Metrics]:
+    def update(self, state: State, rollout: Trajectory, key: PRNGKeyArray) -> tuple[State, Metrics]:
         actor, new_stats, critic, batch = estimate_advantages(self, state, rollout, self.gae_lambda)
         critic, critic_opt, value_metrics = on_policy.fit_critic(
             self, critic, state.critic_optimizer, actor.normalizer, batch, key
         )
         length = min(self.chunk_length, len(rollout.valid))
-        actor, metrics = self._actor_step(actor, *chunks((rollout, batch.advantage), length))
-        state = TRPOState(actor.with_normalizer(new_stats), critic, critic_opt)
+        actor, metrics = self._npg_step(actor, *chunks((rollout, batch.advantage), length))
+        state = State(actor.with_normalizer(new_stats), critic, critic_opt)
         return state, {**metrics, **value_metrics}
 
     def for_gradients(self, steps: int, envs: int) -> Algorithm:
@@ -80,9 +78,8 @@ class TRPO(on_policy.OnPolicy):
         shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(A2C)}
         return A2C(**shared).for_gradients(steps, envs)
 
-    def _actor_step(
-        self, actor: Actor, steps: Trajectory, advantage: Array
-    ) -> tuple[Actor, Metrics]:
+    def _npg_step(self, actor: Actor, steps: Trajectory, advantage: Array) -> tuple[Actor, Metrics]:
+        """Take a natural policy gradient step, shortened by a backtracking line search."""
         weights = eqx.filter(actor.parameters, eqx.is_inexact_array)
         layout = Flat.of(weights)
 

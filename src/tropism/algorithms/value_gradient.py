@@ -132,12 +132,10 @@ class ValueGradient(off_policy.OffPolicy):
         sizes = super().carry_sizes(networks)
         return {"actor": sizes["actor"], "model": networks.model.carry_size} | sizes
 
-    def critic_carries(
-        self, networks: Any, carry: Array, inputs: Inputs, steps: Trajectory
-    ) -> Array:
-        model, critic = jnp.split(carry, [networks.model.carry_size], -1)
-        model = networks.model.carries(model, inputs, steps.action, steps.first, steps.valid)
-        return jnp.concatenate([model, super().critic_carries(networks, critic, inputs, steps)], -1)
+    def critic_carries(self, nets: Any, carry: Array, inputs: Inputs, steps: Trajectory) -> Array:
+        model, critic = jnp.split(carry, [nets.model.carry_size], -1)
+        model = nets.model.carries(model, inputs, steps.action, steps.first, steps.valid)
+        return jnp.concatenate([model, super().critic_carries(nets, critic, inputs, steps)], -1)
 
     def exploration_amounts(self) -> dict[str, Scalar]:
         return {"std": self.noise_std}
@@ -162,12 +160,12 @@ class ValueGradient(off_policy.OffPolicy):
         networks, errors = state.networks, {}
         if gradient_steps is None:
             carry = state.critic_carry[:, : networks.model.carry_size]
-            scaler, transformed = self._scaler(state), self._transform_rewards(state, steps)
-            errors = prediction_errors(networks.model, scaler, carry, transformed)
+            transformed = steps.replace(reward=self.transformed_rewards(state, steps))
+            errors = prediction_errors(networks.model, self._scaler(state), carry, transformed)
         state = off_policy.add_to_replay(self, state, steps)
         deltas = self._scaler(state).field_changes(steps)
         changes = {k: x.update(deltas[k], steps.valid) for k, x in networks.changes.items()}
-        rewards = jnp.where(steps.valid, self._transform_rewards(state, steps).reward, 0.0)
+        rewards = jnp.where(steps.valid, self.transformed_rewards(state, steps), 0.0)
         rewards = jnp.append(rewards, networks.extremes)
         updated = changes, jnp.stack([rewards.min(), rewards.max()])
         state = eqx.tree_at(lambda x: (x.networks.changes, x.networks.extremes), state, updated)
@@ -181,9 +179,6 @@ class ValueGradient(off_policy.OffPolicy):
         mean = stats.mean if self.scale_rewards else stats.mean - stats.shift
         rewards = RunningMeanStd(stats.steps, mean, jnp.where(stats.steps > 0, stats.std**2, 1.0))
         return OutcomeScaler(state.networks.actor.normalizer, state.networks.changes, rewards)
-
-    def _transform_rewards(self, state: State[Networks], steps: Trajectory) -> Trajectory:
-        return steps.replace(reward=off_policy.transformed_rewards(self, state, steps))
 
     def gradient_step(
         self, networks: Networks, batch: ReplayBatch, key: PRNGKeyArray, scaler: Any = None
@@ -230,6 +225,7 @@ class ValueGradient(off_policy.OffPolicy):
     ) -> tuple[Networks, Metrics]:
         """Take a gradient step on the policy and on the critic, with the same imagined rollouts."""
         actor, critic, target = networks.actor, networks.critic, networks.target
+        actor_opt, critic_opt = networks.actor_optimizer, networks.critic_optimizer
         rollout_key, dropout_key = randomness.split(key)
         unit = model_batch.scaler.rewards.std if self.scale_rewards else 1.0
 
@@ -242,10 +238,8 @@ class ValueGradient(off_policy.OffPolicy):
             loss += self._weight_penalty(parameters, model_batch.scaler)
             return loss, {"imagined": (rollout, returns, weight)}
 
-        parameters, actor_opt, policy_metrics = optimizer_for(self).minimize(
-            policy_loss, actor.parameters, networks.actor_optimizer, "policy"
-        )
-        rollout, returns, weight = policy_metrics.pop("imagined")
+        actor, actor_opt, metrics = base.optimize(self, policy_loss, actor, actor_opt, "policy")
+        rollout, returns, weight = metrics.pop("imagined")
         # Without bounds, a critic that is wrong far from the data would amplify its own errors.
         returns = returns.clip(*networks.extremes / jnp.maximum(1 - self.discount, 1e-6))
         if self.scale_rewards:
@@ -257,20 +251,13 @@ class ValueGradient(off_policy.OffPolicy):
             total = _weighted_mean(((values[:-1] - returns) / critic.scale.std) ** 2 / 2, weight)
             return total, {"value_loss": total}
 
-        fitted, critic_opt, metrics = optimizer_for(self).minimize(
-            critic_loss, critic.parameters, networks.critic_optimizer, "value"
-        )
-        averaged = off_policy.polyak_update(self, target.parameters, fitted, model_batch.batch)
-        networks = dataclasses.replace(
-            networks,
-            actor=actor.with_parameters(parameters),
-            critic=critic.with_parameters(fitted),
-            target=target.with_parameters(averaged),
-            actor_optimizer=actor_opt,
-            critic_optimizer=critic_opt,
-        )
-        value = _weighted_mean(returns[0], weight[0])
-        return networks, {**metrics, **policy_metrics, "value": value}
+        critic, critic_opt, fit = base.optimize(self, critic_loss, critic, critic_opt, "value")
+        pair = target.parameters, critic.parameters
+        target = target.with_parameters(off_policy.polyak_update(self, *pair, model_batch.batch))
+        unchanged = networks.model, networks.changes, networks.extremes
+        opt_states = actor_opt, critic_opt, networks.model_optimizer
+        metrics = {**fit, **metrics, "value": _weighted_mean(returns[0], weight[0])}
+        return Networks(actor, critic, target, *unchanged, *opt_states), metrics
 
 
 def _weighted_mean(x: Array, weight: Array) -> Array:

@@ -22,7 +22,7 @@ from tropism.policy.actor import Actor
 from tropism.spaces.space import Problem
 
 
-class VPGState(eqx.Module):
+class State(eqx.Module):
     actor: Actor
     actor_optimizer: OptState
     critic: Critic | None
@@ -50,17 +50,15 @@ class VPG(on_policy.OnPolicy):
     baseline: bool = True
     longest_episode: Count = 1000
 
-    def init(self, problem: Problem, key: PRNGKeyArray) -> VPGState:
+    def init(self, problem: Problem, key: PRNGKeyArray) -> State:
         actor, critic = on_policy.initial_networks(self, problem, key)
         init = optimizer_for(self).init
         episodes = EpisodeBuffer.empty(problem, actor.carry_size, self.longest_episode)
         if not self.baseline:
-            return VPGState(actor, init(actor.parameters), None, None, episodes)
-        return VPGState(actor, init(actor.parameters), critic, init(critic.parameters), episodes)
+            return State(actor, init(actor.parameters), None, None, episodes)
+        return State(actor, init(actor.parameters), critic, init(critic.parameters), episodes)
 
-    def update(
-        self, state: VPGState, rollout: Trajectory, key: PRNGKeyArray
-    ) -> tuple[VPGState, Metrics]:
+    def update(self, state: State, rollout: Trajectory, key: PRNGKeyArray) -> tuple[State, Metrics]:
         actor, new_stats = on_policy.frozen_actor(self, state.actor, rollout)
         episodes, steps = state.episodes.add(rollout)
 
@@ -84,5 +82,5 @@ class VPG(on_policy.OnPolicy):
         before = actor, state.actor_optimizer
         actor, actor_opt, metrics = on_policy.policy_gradient_step(self, *before, steps, advantage)
         actor, actor_opt = select(steps.valid.any(), (actor, actor_opt), before)
-        state = VPGState(actor.with_normalizer(new_stats), actor_opt, critic, critic_opt, episodes)
+        state = State(actor.with_normalizer(new_stats), actor_opt, critic, critic_opt, episodes)
         return state, {**metrics, **value_metrics}

@@ -104,11 +104,9 @@ class Replay(Buffer):
     def reprioritize(self, index: Int[Array, " n"], priority: Float[Array, " n"]) -> Self:
         """Set the priorities of indices just drawn, ignoring any that is not finite and above 0."""
         usable = jnp.isfinite(priority) & (priority > 0)
-        return dataclasses.replace(
-            self,
-            priorities=self.priorities.set(jnp.where(usable, index, -1), priority),
-            highest=jnp.maximum(self.highest, priority.max(where=usable, initial=0.0)),
-        )
+        priorities = self.priorities.set(jnp.where(usable, index, -1), priority)
+        highest = jnp.maximum(self.highest, priority.max(where=usable, initial=0.0))
+        return dataclasses.replace(self, priorities=priorities, highest=highest)
 
     def window(
         self, index: Int[Array, " n"], before: int, after: int

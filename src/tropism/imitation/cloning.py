@@ -94,11 +94,7 @@ class StochasticCloningLoss(Loss):
         all_legal = jnp.ones(actions.mask_size, bool)
         mask = all_legal if mask is None else mask
         prior = self.head.from_outputs(self.prior, mask)
-        policies = (
-            self.head.from_outputs(outputs, mask),
-            self.head.from_outputs(outputs, all_legal),
-            prior,
-        )
+        policies = *(self.head.from_outputs(outputs, legal) for legal in (mask, all_legal)), prior
         loss = miss = jnp.zeros((), jnp.float32)
         parts = zip(groups_of(actions), *(x.groups for x in policies), strict=True)
         for group, part, unmasked, prior_part in parts:
@@ -146,11 +142,11 @@ class RankingLoss(Loss):
     head: QHead
 
     def __call__(self, outputs: Array, targets: _Targets) -> Terms:
-        (action, mask), options = targets, self.head.branches
-        mask = jnp.ones(options.actions.mask_size, bool) if mask is None else mask
-        tables = options.tables(outputs[..., 1:] / _TEMPERATURE)
-        parts = map(Categorical, tables, options.legal(mask))
-        loss = -options.total([part.log_probs for part in parts], action)
+        (action, mask), branches = targets, self.head.branches
+        mask = jnp.ones(branches.actions.mask_size, bool) if mask is None else mask
+        tables = branches.tables(outputs[..., 1:] / _TEMPERATURE)
+        parts = map(Categorical, tables, branches.legal(mask))
+        loss = -branches.total([part.log_probs for part in parts], action)
         return {"loss": loss, "miss": 1 - jnp.exp(-jax.lax.stop_gradient(loss))}
 
 

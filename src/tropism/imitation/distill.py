@@ -41,7 +41,7 @@ from tropism.utils.parsing import read_count
 _ROUNDS, _ENVS = 10, 4
 _STEPS, _LAST_STEPS, _CRITIC_STEPS = 1000, 6000, 1200
 """Gradient steps in each round, in the last round, and for the critic."""
-_BATCH, _RATE = 256, 3e-3
+_BATCH, _RATE, _MAX_EPOCHS = 256, 3e-3, 300
 
 _FINE_TUNING = {
     "learning_rate": Linear(3e-4, 1e-4, 200_000),
@@ -184,15 +184,10 @@ class _Dagger:
     """DAgger: each round collects steps, adds the teacher's labels, and refits the tree."""
 
     def __init__(
-        self,
-        teacher: Learner,
-        network: SoftTree,
-        envs: HostEnvs | CompiledEnvs,
-        length: int,
-        seed: int,
+        self, teacher: Learner, tree: SoftTree, envs: HostEnvs | CompiledEnvs, steps: int, seed: int
     ) -> None:
-        self._network = network = network.replace(missing=teacher.problem.observations.missing)
-        self._teacher, self._envs, self._length = teacher.actor, envs, length
+        self._network = network = tree.replace(missing=teacher.problem.observations.missing)
+        self._teacher, self._envs, self._length = teacher.actor, envs, steps
         self._discount = float(teacher.schedule_table.at(teacher.steps).discount)
         settings = PPO(network=network, discount=round(self._discount, 6), **_FINE_TUNING)  # type: ignore[arg-type]
         problem = dataclasses.replace(teacher.problem, envs=envs.size)
@@ -234,13 +229,15 @@ class _Dagger:
         steps, labels = self._collect(policy)
         self._saw_episode_end |= bool(steps.done.any())
         targets = labels, steps.mask if self._student.masked else None
-        self._dataset.append(_step_examples(steps, targets))
+        fields = steps.observation, targets, steps.valid
+        self._dataset.append(Examples(*jax.tree.map(lambda x: x[steps.valid][:, None], fields)))
         examples = jax.tree.map(lambda *xs: np.concatenate(xs), *self._dataset)
         if len(self._dataset) <= 2:  # The first tree visits states that the teacher does not.
             actor = actor.with_normalizer(fit_normalizer(actor.normalizer, self._dataset[-1]))
         predictor = Predictor(actor.normalizer, actor.backbone, actor.head.output)
         loss = cloning.cloning_loss(actor.head, labels)
-        config = _fit_config(_LAST_STEPS if last else _STEPS, len(examples.valid))
+        epochs = epochs_for(_LAST_STEPS if last else _STEPS, len(examples.valid), _BATCH)
+        config = FitConfig(min(epochs, _MAX_EPOCHS), _BATCH, _RATE)
         fit = tree_fitting.train if last else tree_fitting.harden
         predictor, _ = fit(predictor, self._network, loss, examples, None, config, self._rng)
         self._actor = actor.with_output(predictor.output)
@@ -275,16 +272,6 @@ class _Dagger:
             for name, x in self._agreement(steps, labels, self._as_executed(memoryless)).items():
                 report[name.replace("agreement", "memory", 1)] = 1 - x
         return student, report
-
-
-def _step_examples(steps: Trajectory, targets: Any) -> Examples:
-    """Convert each valid step to an example."""
-    fields = steps.observation, targets, steps.valid
-    return Examples(*jax.tree.map(lambda x: x[steps.valid][:, None], fields))
-
-
-def _fit_config(gradient_steps: int, examples: int) -> FitConfig:
-    return FitConfig(min(epochs_for(gradient_steps, examples, _BATCH), 300), _BATCH, _RATE)
 
 
 @jax.jit

@@ -80,12 +80,9 @@ def imitate(
     core_of(agent).leave_own_loop()
 
     exploring = learner.requested.with_exploration(exploration)
-    settings, actor = (
-        dataclasses.replace(learner, requested=exploring).current_settings,
-        learner.actor,
-    )
-    recurrent = actor.backbone.carry_size > 0
-    data = ImitationData(batch, recurrent, _choose_held_out(batch, recurrent, share, rng))
+    settings = dataclasses.replace(learner, requested=exploring).current_settings
+    actor, recurrent = learner.actor, learner.actor.backbone.carry_size > 0
+    data = ImitationData(batch, recurrent, _hold_out(batch, recurrent, share, rng))
     steps = gradient_steps or max(_STEPS, len(data.held_out) // 25)
     actor = _clone_behavior(actor, settings, data, exploration, steps, rng)
     buffers, state = split_buffers(learner.state)
@@ -94,8 +91,11 @@ def imitate(
     if batch.has_rewards:
         critic_steps = math.ceil(steps * _CRITIC_STEPS / _STEPS)
         data = dataclasses.replace(data, episodes=transformed)
-        fitter = CriticFitter(data, actor, float(settings.discount), critic_steps, rng)
-        state = _fit_critics(settings, state, fitter)
+        unit = float(settings.reward_unit(state))
+        fitter = CriticFitter(data, actor, float(settings.discount), critic_steps, rng, unit)
+        if critics := find_nodes(Critic | QCritic, state):  # Any target network becomes a copy.
+            critic = fitter.fit_critic(critics[0])
+            state = map_nodes(Critic | QCritic, lambda _: critic, state)
         actor = fitter.fit_q_network() if actor.head.outputs_q_values else actor
         report["explained_variance"] = fitter.explained_variance
     greedy = data.greedy_actions(actor)[0]
@@ -148,9 +148,7 @@ def _read_fraction(name: str, value: Any) -> float:
     return share
 
 
-def _choose_held_out(
-    batch: EpisodeBatch, recurrent: bool, share: float, rng: np.random.Generator
-) -> Any:
+def _hold_out(batch: EpisodeBatch, recurrent: bool, share: float, rng: np.random.Generator) -> Any:
     """Select the steps to hold out.
 
     Neighbouring steps are alike, so it selects whole episodes, unless they are few and the network
@@ -204,10 +202,3 @@ def _update_reward_statistics(
 def _update_transform(rewards: RewardTransform, actor: Actor, steps: Trajectory) -> RewardTransform:
     carry = actor.carries(steps)[..., : actor.backbone.carry_size]
     return rewards.update(steps, actor.normalizer(steps.observation), carry)
-
-
-def _fit_critics(settings: Algorithm, state: Any, fitter: CriticFitter) -> Any:
-    """Fit the state's critic, and copy it to any target network."""
-    fitter.unit = float(settings.reward_unit(state))
-    fitted = [fitter.fit_critic(first) for first in find_nodes(Critic | QCritic, state)[:1]]
-    return map_nodes(Critic | QCritic, lambda _: fitted[0], state)

@@ -112,13 +112,12 @@ class DatasetWriter:
         folder = self._folder.resolve()  # Minari cannot measure a data set by a relative path.
         storage = MinariStorage.new(folder / _NEXT, *spaces, jpeg_encoding=False)
         name = re.sub(r"[^-\w]", "_", folder.name)
-        storage.update_metadata(
-            {
-                "dataset_id": name if _DATASET_ID.fullmatch(name) else f"{name}-v0",
-                "minari_version": minari.__version__,
-                _METADATA_KEY: {"format": migrations.FORMAT, **self._description},
-            }
-        )
+        metadata = {
+            "dataset_id": name if _DATASET_ID.fullmatch(name) else f"{name}-v0",
+            "minari_version": minari.__version__,
+            _METADATA_KEY: {"format": migrations.FORMAT, **self._description},
+        }
+        storage.update_metadata(metadata)
         return storage
 
     def add(self, episode: Mapping[str, Any]) -> None:

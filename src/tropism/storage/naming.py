@@ -13,12 +13,8 @@ from tropism.utils.errors import TropismError
 T = TypeVar("T")
 
 
-def _expand_flat(tree: Any) -> Any:
-    return map_nodes(Flat, Flat.tree, tree)
-
-
 def name_arrays(tree: Any) -> dict[str, HostArray]:
-    leaves = jax.tree.leaves_with_path(_expand_flat(jax.device_get(tree)))
+    leaves = jax.tree.leaves_with_path(map_nodes(Flat, Flat.tree, jax.device_get(tree)))
     return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
 
 
@@ -36,7 +32,8 @@ def fill(shapes: T, arrays: Mapping[str, HostArray]) -> T:
                 f"The settings need {needs} for {name}, but the file has {has}. "
                 "Pass the settings that the agent was trained with."
             )
-    filled = jax.tree.unflatten(jax.tree.structure(_expand_flat(blank)), map(arrays.get, expected))
+    structure: Any = jax.tree.structure(map_nodes(Flat, Flat.tree, blank))
+    filled = structure.unflatten(map(arrays.get, expected))
     nodes, structure = jax.tree.flatten(blank, is_leaf=lambda node: isinstance(node, Flat))
     pairs = zip(nodes, structure.flatten_up_to(filled), strict=True)
     return structure.unflatten(Flat.of(x, np) if isinstance(node, Flat) else x for node, x in pairs)

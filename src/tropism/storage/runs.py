@@ -165,9 +165,7 @@ class RunFolder:
         """List the checkpoints, newest first, ignoring the user's other files in their folder."""
         return sorted(self._checkpoints.glob(f"step-{'[0-9]' * 12}.safetensors"), reverse=True)
 
-    def add_checkpoint(
-        self, steps: int, arrays: Mapping[str, Any], header: Mapping[str, Any]
-    ) -> None:
+    def add_checkpoint(self, steps: int, arrays: Mapping[str, Any], header: dict[str, Any]) -> None:
         """Flush the metrics to disk, write a checkpoint, and only then delete old ones."""
         if self._metrics.exists():
             with reporting_write_errors(self._metrics), self._metrics.open("ab") as file:

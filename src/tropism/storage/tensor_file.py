@@ -11,23 +11,22 @@ import safetensors
 import safetensors.numpy
 
 from tropism.core.types import HostArray
-from tropism.storage import migrations
+from tropism.storage.migrations import FORMAT, Kind, upgrade
 from tropism.utils.errors import TropismError
 from tropism.utils.files import write_atomically
 
 
 class DamagedFile(TropismError):
     def __init__(self, path: Path, cause: object) -> None:
-        super().__init__(
-            f"{path} is damaged, or is not a Tropism file ({cause}). Use another copy."
-        )
+        problem = f"{path} is damaged, or is not a Tropism file ({cause})."
+        super().__init__(f"{problem} Use another copy.")
         self.path = path
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any], header: Mapping[str, Any]) -> None:
     # safetensors scrambles an array that is not C-contiguous.
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    text = json.dumps({"format": migrations.FORMAT, **header})
+    text = json.dumps({"format": FORMAT, **header})
     metadata = {"tropism": text, "sha256": _checksum(text, tensors)}
     try:
         data = safetensors.numpy.save(tensors, metadata)
@@ -38,9 +37,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Any], header: Mapping[str, Any
     write_atomically(path, data)
 
 
-def read_arrays(
-    path: Path, kind: migrations.Kind = "agent"
-) -> tuple[dict[str, HostArray], dict[str, Any]]:
+def read_arrays(path: Path, kind: Kind = "agent") -> tuple[dict[str, HostArray], dict[str, Any]]:
     if not path.is_file():
         raise TropismError(f"There is no file or run folder at {path}.")
     try:
@@ -58,7 +55,7 @@ def read_arrays(
         opener = "tropism.Model.load" if saved == "model" else "tropism.load"
         raise TropismError(f"{path} holds a saved {saved}, and no {kind}. Open it with {opener}.")
     # Upgrade only after the checksum, because the format number may itself be damaged.
-    return arrays, migrations.upgrade(kind, header, path, arrays)
+    return arrays, upgrade(kind, header, path, arrays)
 
 
 def _checksum(text: str, arrays: Mapping[str, HostArray]) -> str:

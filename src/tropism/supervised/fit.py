@@ -105,10 +105,9 @@ def fit(
     epochs = default if epochs is None else read_count("epochs", epochs)
     max_wait = epochs / 3 if patience is None else read_count("patience", patience)
     config = FitConfig(epochs, batch_size, rate or 0.0, optimizer, max_wait)
-    trained = tree_fitting.train(
-        predictor, model.network, model._loss, examples, held_out, config, rng
-    )
-    return Model(model.network, model._inputs, model._targets, *trained)
+    settings = model.network
+    trained = tree_fitting.train(predictor, settings, model._loss, examples, held_out, config, rng)
+    return Model(settings, model._inputs, model._targets, *trained)
 
 
 def _make_targets(

@@ -32,11 +32,8 @@ def predictor_shapes(network: Network, space: Space, width: int) -> Predictor:
 
 
 def require_memory(shapes: Predictor, batch_steps: int) -> None:
-    weights = _COPIES * bytes_of(shapes)
-    needs = [
-        MemoryNeed(
-            weights, "the network", "network.hidden, network.recurrent_size or network.depth"
-        ),
-        MemoryNeed(2 * batch_steps * activation_bytes(shapes.parameters), "a batch", "batch_size"),
-    ]
+    settings = "network.hidden, network.recurrent_size or network.depth"
+    network = MemoryNeed(_COPIES * bytes_of(shapes), "the network", settings)
+    batch_bytes = 2 * batch_steps * activation_bytes(shapes.parameters)
+    needs = [network, MemoryNeed(batch_bytes, "a batch", "batch_size")]
     require_fits(needs, jax.numpy.zeros(()).device)

@@ -22,9 +22,7 @@ Arrays = dict[str, HostArray]
 _LARGE = 256
 FEW_LABELS = 10
 """Up to this many different numbers are accepted as labels without a warning."""
-_LIKE_A_NUMBER = re.compile(
-    r"\s*[-+\u2212$€£]?\s?[.,]?\d[\d.,' \u00a0]*(e[-+]?\d+)?\s*[%$€£]?\s*", re.I
-)
+_NUMERIC = re.compile(r"\s*[-+\u2212$€£]?\s?[.,]?\d[\d.,' \u00a0]*(e[-+]?\d+)?\s*[%$€£]?\s*", re.I)
 
 
 def named_arrays(data: Any, name: str) -> Arrays:
@@ -131,14 +129,13 @@ def check_numeric_text(name: str, values: HostArray, label_advice: str) -> None:
     Text that is all integers may be category codes, so it gives only a warning.
     """
     distinct = np.unique(values).tolist()
-    count = sum(bool(_LIKE_A_NUMBER.fullmatch(x)) for x in distinct)
+    count = sum(bool(_NUMERIC.fullmatch(x)) for x in distinct)
     if count <= max(FEW_LABELS, len(distinct) / 2):
         return
     remedy = f"Convert it to numbers, or if they are labels, {label_advice}."
     message = f"{name} is text, but holds {count} different numbers."
     if all(x.strip().isdigit() for x in distinct):
-        message = f"{message} They are taken as labels. {remedy}"
-        warn(message, stacklevel=4)
+        warn(f"{message} They are taken as labels. {remedy}", stacklevel=4)
         return
     for i, x in enumerate(values.ravel().tolist()):
         try:

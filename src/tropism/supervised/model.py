@@ -49,7 +49,7 @@ class Model:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, which holds no code, for `Model.load`."""
         parts = self.network, self._inputs, self._targets, self._predictor, self.history
-        model_file.save(Path(path).expanduser(), model_file.Parts(*parts))
+        model_file.save(Path(path).expanduser(), parts)
 
     @classmethod
     def load(

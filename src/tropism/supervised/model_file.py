@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -20,24 +20,18 @@ from tropism.supervised.targets import OutputLoss, Target
 from tropism.supervised.trainer import History
 from tropism.utils.errors import TropismError
 
-
-class Parts(NamedTuple):
-    """The arguments of `Model`."""
-
-    network: Network
-    inputs: Inputs
-    targets: list[Target]
-    predictor: Predictor
-    history: History
+Parts = tuple[Network, Inputs, list[Target], Predictor, History]
+"""The arguments of `Model`."""
 
 
-def save(path: Path, model: Parts) -> None:
-    arrays, targets = naming.name_arrays(model.predictor), []
-    for number, target in enumerate(model.targets):
+def save(path: Path, parts: Parts) -> None:
+    network, inputs, targets, predictor, history = parts
+    arrays, descriptions = naming.name_arrays(predictor), []
+    for number, target in enumerate(targets):
         loss, kind = target.loss, target.loss.kind.value
         stats = {"mean": loss.mean, "std": loss.std, "weight": loss.weight, "offset": target.offset}
         arrays |= {f"targets/{number}/{name}": np.asarray(x) for name, x in stats.items()}
-        targets.append(
+        descriptions.append(
             {
                 "name": target.name,
                 "loss": None if callable(kind) else kind,
@@ -49,12 +43,12 @@ def save(path: Path, model: Parts) -> None:
     header = {
         "kind": "model",
         "version": metadata.version("tropism"),
-        "network": model.network.to_json(),
-        "input_space": model.inputs.space.to_json(),
-        "options": {name: _labels_to_json(x) for name, x in model.inputs.options.items()},
-        "sequences": model.inputs.sequences,
-        "targets": targets,
-        "history": model.history,
+        "network": network.to_json(),
+        "input_space": inputs.space.to_json(),
+        "options": {name: _labels_to_json(x) for name, x in inputs.options.items()},
+        "sequences": inputs.sequences,
+        "targets": descriptions,
+        "history": history,
     }
     tensor_file.write_arrays(path, arrays, header)
 
@@ -72,7 +66,7 @@ def load(path: Path, network: Network | None, loss: Any) -> Parts:
         raise TropismError(f"{path} does not hold a model that Tropism saved: {error!r}") from None
     width = sum(len(target.loss.mean) for target in targets)
     predictor = naming.fill(predictor_shapes(network, space, width), arrays)
-    return Parts(network, inputs, targets, predictor, history)
+    return network, inputs, targets, predictor, history
 
 
 def _load_network(saved: dict[str, Any], network: Network | None, path: Path) -> Network:

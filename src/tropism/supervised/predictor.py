@@ -52,11 +52,9 @@ class Predictor(eqx.Module):
     def with_parameters(self, parameters: dict[str, Any]) -> Self:
         return dataclasses.replace(self, **parameters)
 
-    def features(
-        self, examples: Examples, key: PRNGKeyArray | None = None
-    ) -> Float[Array, "N T size"]:
+    def features(self, data: Examples, key: PRNGKeyArray | None = None) -> Float[Array, "N T size"]:
         """Run the normaliser and the backbone. Dropout is applied only if a key is given."""
-        inputs, valid = jax.tree.map(lambda x: x.swapaxes(0, 1), (examples.inputs, examples.valid))
+        inputs, valid = jax.tree.map(lambda x: x.swapaxes(0, 1), (data.inputs, data.valid))
         carry = jnp.zeros((valid.shape[1], self.backbone.carry_size), jnp.float32)
         first = jnp.zeros_like(valid)
         _, features = self.backbone.unroll(carry, self.normalizer(inputs), first, valid, key)

@@ -39,14 +39,12 @@ def _leaf_errors(
     return reached.sum((0, 1)), jax.ops.segment_sum(error.reshape(-1, count), leaf_index, count)
 
 
-def prune_tree(
-    predictor: Predictor, loss: Loss, examples: Examples, max_leaves: int | None
-) -> Predictor:
-    """Prune the predictor's tree, and count its leaves' visits, on these examples."""
+def prune_tree(predictor: Predictor, loss: Loss, data: Examples, limit: int | None) -> Predictor:
+    """Prune the tree to at most `limit` leaves, and count their visits, on these examples."""
     tree = numpy_tree(predictor)
-    visits, errors = sum_blocks(functools.partial(_leaf_errors, predictor, loss), examples)
+    visits, errors = sum_blocks(functools.partial(_leaf_errors, predictor, loss), data)
     tolerance = _MAX_ADDED_ERROR * visits.mean()
-    forced, visits = prune(visits, errors, tolerance, max_leaves or len(visits))
+    forced, visits = prune(visits, errors, tolerance, limit or len(visits))
     tree = tree.replace(forced=forced, visits=visits)
     return predictor.with_parameters({"output": jax.device_put(tree)})
 

@@ -15,15 +15,7 @@ from jaxtyping import Array, Float
 from tropism.core.jit_arguments import Static
 from tropism.core.pytrees import consecutive
 from tropism.core.types import AnyArray, HostArray
-from tropism.supervised.inputs import (
-    FEW_LABELS,
-    check_numeric_text,
-    encode,
-    pad,
-    require_numbers,
-    require_shape,
-    unpad,
-)
+from tropism.supervised import inputs
 from tropism.supervised.predictor import Loss, Terms
 from tropism.utils.errors import TropismError, suggest, warn
 
@@ -116,12 +108,12 @@ class Target:
     def of(
         cls, name: str, array: HostArray, valid: HostArray, stepwise: bool, loss: Any, weight: float
     ) -> Self:
-        values = unpad(name, array, valid, stepwise=stepwise)
+        values = inputs.unpad(name, array, valid, stepwise=stepwise)
         shape, classes, labels = values.shape[1:], None, values.dtype.kind != "f"
         if loss is None and values.dtype.kind in "iu":
             _check_integer_labels(name, len(np.unique(values)))
         elif loss is None and values.dtype.kind == "U":
-            check_numeric_text(name, values, f"give loss={CROSS_ENTROPY!r}")
+            inputs.check_numeric_text(name, values, f"give loss={CROSS_ENTROPY!r}")
         loss = loss or (CROSS_ENTROPY if labels else "squared")
         loss = loss.lower() if isinstance(loss, str) else loss
         if not callable(loss) and loss not in (known := [*_REGRESSION_LOSSES, CROSS_ENTROPY]):
@@ -134,7 +126,7 @@ class Target:
             shape = (*shape, len(classes)) if labels else shape
             mean, std = np.zeros(math.prod(shape)), np.ones(math.prod(shape))
         else:
-            flat = require_numbers(name, values).reshape(len(values), -1).astype(float)
+            flat = inputs.require_numbers(name, values).reshape(len(values), -1).astype(float)
             mean, std = flat.mean(0), flat.std(0)
         large = (std > 0) & (abs(mean) > _LARGE_MEAN * std) & (not callable(loss))
         mean, offset = np.where(large, 0.0, mean), np.where(large, mean, 0.0)
@@ -149,18 +141,19 @@ class Target:
     def read(self, array: HostArray, valid: HostArray) -> tuple[HostArray, HostArray]:
         """Return the `[N, T, width]` values, and weights for averaging them over valid steps."""
         name, shape = self.name, self.loss.shape
-        values = unpad(name, array, valid, stepwise=self.stepwise)
+        values = inputs.unpad(name, array, valid, stepwise=self.stepwise)
         if self.classes is None:
-            values = require_numbers(name, values)
+            values = inputs.require_numbers(name, values)
         elif values.dtype.kind != "f" or values.ndim <= len(shape):
-            index = encode(name, require_shape(name, values, shape[:-1]), self.classes)
+            labels = inputs.require_shape(name, values, shape[:-1])
+            index = inputs.encode(name, labels, self.classes)
             values = index[..., None] == np.arange(len(self.classes))
         elif values.min() < 0 or not np.allclose(values.sum(-1), 1, atol=0.01):
             raise TropismError(f"For {CROSS_ENTROPY}, {name} must hold {_CLASSES}.")
-        values = require_shape(name, values, shape).reshape(len(values), -1)
+        values = inputs.require_shape(name, values, shape).reshape(len(values), -1)
         values = (values - self.offset if self.offset.any() else values).astype(np.float32)
         where = valid if self.stepwise else valid & (valid[:, ::-1].cumsum(1)[:, ::-1] == 1)
-        padded = np.where(where[..., None], pad(values, where), self.loss.mean)
+        padded = np.where(where[..., None], inputs.pad(values, where), self.loss.mean)
         return padded, where * np.float32(valid.sum() / where.sum())
 
 
@@ -170,7 +163,7 @@ def _check_integer_labels(name: str, distinct: int) -> None:
         f"{name} holds {distinct} different whole numbers. Give loss='squared' if they are "
         f"amounts, or loss={CROSS_ENTROPY!r} if they are classes."
     )
-    if distinct > 2 * FEW_LABELS:
+    if distinct > 2 * inputs.FEW_LABELS:
         raise TropismError(message)
-    if distinct > FEW_LABELS:
+    if distinct > inputs.FEW_LABELS:
         warn(f"{message} They are taken as classes.", stacklevel=5)

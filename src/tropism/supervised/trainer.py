@@ -154,22 +154,20 @@ def _block_size(examples: Examples, width: int, limit: int) -> int:
     return min(max(_BLOCK_BYTES // (size * width), 1), limit)
 
 
-def map_blocks(
-    function: Callable[[Examples], Any], examples: Examples
-) -> Iterator[tuple[Any, int]]:
-    """Apply `function` to equally sized blocks. Yield each result and its unpadded length."""
+def map_blocks(apply: Callable[[Examples], Any], examples: Examples) -> Iterator[tuple[Any, int]]:
+    """Call `apply` on equally sized blocks. Yield each result and its unpadded length."""
     count, length = examples.valid.shape
     size = _block_size(examples, 1, max(_BLOCK_EXAMPLES // length, 1))
     for first in range(0, count, size):
         index = first + np.arange(size)
         block = examples.take(np.minimum(index, count - 1))
         block = block._replace(valid=block.valid & (index < count)[:, None])
-        yield jax.device_get(function(block)), min(size, count - first)
+        yield jax.device_get(apply(block)), min(size, count - first)
 
 
-def sum_blocks(function: Callable[[Examples], Any], examples: Examples) -> Any:
-    """Sum the results of `function` over all blocks."""
-    results = (result for result, _ in map_blocks(function, examples))
+def sum_blocks(apply: Callable[[Examples], Any], examples: Examples) -> Any:
+    """Sum the results of `apply` over all blocks."""
+    results = (result for result, _ in map_blocks(apply, examples))
     return functools.reduce(functools.partial(jax.tree.map, np.add), results)
 
 

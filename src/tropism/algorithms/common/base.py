@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import optax
 import pydantic
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from tropism.algorithms.common.critic import Critic
 from tropism.algorithms.common.rewards import RewardTransform
 from tropism.core.pytrees import map_nodes
 from tropism.core.schedules import Fraction, Limit, Weight
@@ -20,11 +21,13 @@ from tropism.data.trajectory import Trajectory
 from tropism.nn.heads import Head
 from tropism.nn.network import Backbone, Network, last_layer
 from tropism.nn.normalization import Normalizer
-from tropism.optim.optimizer import OPTIMIZERS, Optimizer
+from tropism.optim.optimizer import OPTIMIZERS, Optimizer, OptState
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
 from tropism.spaces.space import Problem
 from tropism.utils.errors import TropismError
+
+Net = TypeVar("Net", Actor, Critic)
 
 
 def _require_factory(optimizer: Any) -> Any:
@@ -161,6 +164,15 @@ def optimizer_for(settings: Algorithm) -> Optimizer:
     return Optimizer(settings.optimizer, settings.learning_rate, settings.max_grad_norm)
 
 
+def optimize(
+    settings: Algorithm, loss: Callable[[Any], Any], network: Net, opt_state: OptState, name: str
+) -> tuple[Net, OptState, dict[str, Any]]:
+    """Take one step of `Optimizer.minimize` on the parameters of an actor or a critic."""
+    optimizer = optimizer_for(settings)
+    parameters, opt_state, metrics = optimizer.minimize(loss, network.parameters, opt_state, name)
+    return network.with_parameters(parameters), opt_state, metrics
+
+
 def actor_for(
     settings: Algorithm,
     problem: Problem,
@@ -170,9 +182,7 @@ def actor_for(
     exploration: Exploration | None = None,
 ) -> Actor:
     """Build an actor, replacing the head's last layer by a tree if the network is a `SoftTree`."""
-    head = eqx.tree_at(
-        lambda x: x.output, head, replace_fn=lambda x: last_layer(settings.network, x, key)
-    )
+    head = eqx.tree_at(lambda x: x.output, head, last_layer(settings.network, head.output, key))
     normalizer = Normalizer.initial(problem.observations, enabled=settings.normalize_observations)
     return Actor(normalizer, backbone, head, problem.actions, settings.scale_actions, exploration)
 

@@ -28,7 +28,7 @@ from tropism.policy.actor import Actor
 from tropism.spaces.space import Problem
 from tropism.utils.errors import TropismError
 
-Networks = TypeVar("Networks")
+Nets = TypeVar("Nets")
 Steps = Annotated[int, pydantic.Field(ge=1, le=200)]
 
 _MAX_SENSITIVITY = 30.0
@@ -116,11 +116,9 @@ class OffPolicy(Algorithm):
         """Return the size of each carry in a replay slot, in order, starting with the actor's."""
         return {name: getattr(networks, name).backbone.carry_size for name in ("actor", "critic")}
 
-    def critic_carries(
-        self, networks: Any, carry: Array, inputs: Inputs, steps: Trajectory
-    ) -> Array:
+    def critic_carries(self, nets: Any, carry: Array, inputs: Inputs, steps: Trajectory) -> Array:
         """Unroll all recurrent states except the actor's, and return them after each step."""
-        return networks.critic.backbone.unroll(carry, inputs, steps.first, steps.valid)[0]
+        return nets.critic.backbone.unroll(carry, inputs, steps.first, steps.valid)[0]
 
     def exploration_amounts(self) -> dict[str, Scalar]:
         """Return the current values for the fields of the actor's `Exploration`."""
@@ -141,6 +139,10 @@ class OffPolicy(Algorithm):
     def reward_unit(self, state: "State[Any]") -> Scalar:
         size = jnp.hypot(state.rewards.statistics.mean, state.rewards.statistics.std)
         return jnp.where(size > 0, size, 1.0) if self.scale_rewards else 1.0
+
+    def transformed_rewards(self, state: "State[Any]", steps: Trajectory | Transitions) -> Array:
+        """Return the rewards to learn from, not yet divided by `reward_unit`."""
+        return state.rewards(steps.reward, steps.action) if self.scale_rewards else steps.reward
 
     def end_warmup(self, rewards: RewardTransform) -> RewardTransform:
         return rewards.with_steps(max(rewards.statistics.steps, self.warmup_steps))
@@ -164,8 +166,8 @@ class OffPolicy(Algorithm):
         return dataclasses.replace(state, critic_carry=carry, rewards=state.rewards.regroup(envs))
 
 
-class State(eqx.Module, Generic[Networks]):
-    networks: Networks
+class State(eqx.Module, Generic[Nets]):
+    networks: Nets
     """The algorithm's networks, which include an `actor`."""
     replay: Replay
     """Each slot's carry is the actor's, followed by the critic's."""
@@ -219,22 +221,15 @@ def with_reward_transform(
     return dataclasses.replace(changed, networks=networks)
 
 
-def transformed_rewards(
-    settings: OffPolicy, state: State[Any], steps: Trajectory | Transitions
-) -> Array:
-    """Return the rewards to learn from, not yet divided by `reward_unit`."""
-    return state.rewards(steps.reward, steps.action) if settings.scale_rewards else steps.reward
-
-
 def learn_from_replay(
     settings: OffPolicy,
-    state: State[Networks],
+    state: State[Nets],
     rollout: Trajectory,
     key: Array,
     gradient_steps: Scalar = None,
     extra_first_steps: int = 0,
     **context: Any,
-) -> tuple[State[Networks], Metrics]:
+) -> tuple[State[Nets], Metrics]:
     """Take `gradient_steps` steps, or by default those due for the rollout after the warm-up.
 
     The first call that takes any adds `extra_first_steps`. `context` is passed to `gradient_step`.
@@ -249,11 +244,11 @@ def learn_from_replay(
     sensitivity = jnp.minimum(sensitivity, _MAX_SENSITIVITY)
     sizes = settings.carry_sizes(state.networks)
     carry_slices = dict(zip(sizes, consecutive(sizes.values()), strict=True))
-    reward_of = functools.partial(transformed_rewards, settings, state)
+    reward_of = functools.partial(settings.transformed_rewards, state)
     shape = {"burn_in": burn_in, "length": length, "n_step": settings.n_step}
 
     @jax.jit  # So that finding the shapes of the metrics does not trace it a second time.
-    def replay_step(networks: Networks, replay: Replay, i: Array) -> tuple[Networks, Replay, Flat]:
+    def replay_step(networks: Nets, replay: Replay, i: Array) -> tuple[Nets, Replay, Flat]:
         draw_key, step_key = randomness.split(randomness.fold(key, i))
         index = replay.draw(draw_key, -(-settings.batch_size // length))
         sample = SequenceSample.at(
@@ -299,9 +294,7 @@ def learn_from_replay(
     return state, {**sums.tree(), "gradient_steps": count}
 
 
-def polyak_update(
-    settings: OffPolicy, target: Networks, online: Networks, batch: ReplayBatch
-) -> Networks:
+def polyak_update(settings: OffPolicy, target: Nets, online: Nets, batch: ReplayBatch) -> Nets:
     """Return the target network after Polyak averaging, which runs every `target_every` steps."""
     rate = jnp.where(batch.number % settings.target_every == 0, settings.target_rate, 0.0)
 

@@ -9,7 +9,7 @@ import pydantic
 from jaxtyping import Array, PRNGKeyArray
 
 from tropism.algorithms.common import base
-from tropism.algorithms.common.base import Algorithm, Values, optimizer_for
+from tropism.algorithms.common.base import Algorithm, Values
 from tropism.algorithms.common.critic import AdvantageBatch, Critic
 from tropism.core import randomness
 from tropism.core.moments import mean, standardize
@@ -134,9 +134,7 @@ def critic_step(
         total = critic.with_parameters(parameters).loss(normalizer, batch, clip, key)
         return total, {"value_loss": total}
 
-    optimizer = optimizer_for(settings)
-    parameters, opt_state, metrics = optimizer.minimize(loss, critic.parameters, opt_state, "value")
-    return critic.with_parameters(parameters), opt_state, metrics
+    return base.optimize(settings, loss, critic, opt_state, "value")
 
 
 def over_minibatches(
@@ -185,6 +183,4 @@ def policy_gradient_step(
         metrics = {"policy_loss": -objective, "entropy": entropy}
         return -objective - settings.entropy_weight * entropy, metrics
 
-    optimizer = optimizer_for(settings)
-    parameters, opt_state, metrics = optimizer.minimize(loss, actor.parameters, opt_state, "policy")
-    return actor.with_parameters(parameters), opt_state, metrics
+    return base.optimize(settings, loss, actor, opt_state, "policy")

@@ -1,5 +1,6 @@
 """The Q critic of SAC and TD3, and the operations on Q heads that DQN shares with them."""
 
+import dataclasses
 from typing import Any
 
 import equinox as eqx
@@ -21,8 +22,9 @@ from tropism.nn.network import Backbone, Network, build_torso
 from tropism.nn.normalization import Normalizer
 from tropism.nn.q_head import ActionBranches, BranchValues, QHead
 from tropism.nn.tree import LEAF_GAIN, Tree
-from tropism.optim.optimizer import OptState
 from tropism.spaces.space import ActionSpace, Problem
+
+Estimate = tuple[Float[Array, "L N"], BranchValues]
 
 
 class QCritic(eqx.Module):
@@ -55,7 +57,7 @@ class QCritic(eqx.Module):
 
     def branches(
         self, features: Array, action: Array, key: PRNGKeyArray | None = None
-    ) -> list[tuple[Float[Array, "L N"], BranchValues]]:
+    ) -> list[Estimate]:
         """Return `QHead.values` of each Q-function, given the continuous parts of the action."""
         parts = zip(self.actions.leaves, self.actions.slices, strict=True)
         continuous = [action[..., piece] for leaf, piece in parts if leaf.continuous]
@@ -94,21 +96,15 @@ def rescale_heads(networks: Any, change: Rescaling) -> Any:
 
 
 def action_values(
-    settings: OffPolicy,
-    state: State[Any],
-    branches: ActionBranches,
-    estimate: tuple[Array, BranchValues],
-    steps: Trajectory,
+    settings: OffPolicy, state: State[Any], head: QHead, estimate: Estimate, steps: Trajectory
 ) -> Values:
     """Convert the output of `QHead.values` to unscaled `Values` of the actions taken."""
-    (shared, tables), unit, action = estimate, settings.reward_unit(state), steps.action
-    value = shared + branches.total(tables, action)
-    parts = zip(
-        tables, branches.chosen_values(tables, action), branches.legal(steps.mask), strict=True
-    )
+    (shared, tables), unit, branches = estimate, settings.reward_unit(state), head.branches
+    value = shared + branches.total(tables, steps.action)
+    taken = branches.chosen_values(tables, steps.action)
     alternatives = [
         jnp.where(legal, unit * (value[..., None, None] + table - chosen[..., None]), jnp.nan)
-        for table, chosen, legal in parts
+        for table, chosen, legal in zip(tables, taken, branches.legal(steps.mask), strict=True)
     ]
     values = Values(unit * value, branches.by_name(alternatives))
     return settings.add_reward_offset(values, state.rewards)
@@ -119,30 +115,26 @@ def q_values(settings: OffPolicy, state: State[Any], episodes: Trajectory) -> Va
     critic = state.networks.critic
     features = critic.backbone.unroll_episodes(state.networks.actor.normalizer, episodes)
     mean = jax.tree.map(lambda *x: sum(x) / len(x), *critic.branches(features, episodes.action))
-    return action_values(settings, state, critic.heads[0].branches, mean, episodes)
+    return action_values(settings, state, critic.heads[0], mean, episodes)
 
 
 def q_critic_step(
-    settings: OffPolicy,
-    critic: QCritic,
-    opt_state: OptState,
-    normalizer: Normalizer,
-    batch: ReplayBatch,
-    next_value: Float[Array, "L N"],
-    key: PRNGKeyArray,
-) -> tuple[QCritic, OptState, Metrics, Float[Array, "L N"]]:
-    """Take a gradient step on all Q-functions, and also return their mean TD errors."""
-    sample, keys = batch.sample, randomness.split(key)
+    settings: OffPolicy, networks: Any, batch: ReplayBatch, next_value: Array, key: PRNGKeyArray
+) -> tuple[Any, Metrics, Float[Array, "L N"]]:
+    """Take a gradient step on `networks.critic`, and also return its mean TD errors."""
+    sample, keys, branches = batch.sample, randomness.split(key), networks.critic.heads[0].branches
     target = sample.reward + sample.discount * next_value
 
-    def loss(critic: Any) -> tuple[Array, Metrics]:
-        features, options = critic.features(batch, normalizer, keys[0])[0], critic.heads[0].branches
+    def loss(critic: QCritic) -> tuple[Array, Metrics]:
+        features = critic.features(batch, networks.actor.normalizer, keys[0])[0]
         estimates = critic.branches(features, sample.action, keys[1])
-        values = jnp.stack([x + options.total(tables, sample.action) for x, tables in estimates])
-        relevance = batch.relevance(options, estimates[0][1])
+        values = jnp.stack([x + branches.total(tables, sample.action) for x, tables in estimates])
+        relevance = batch.relevance(branches, estimates[0][1])
         total = batch.mean(relevance * ((values - target) ** 2).mean(0) / 2)
         value = values.mean(0)
         return total, {"q_loss": total, "q_value": batch.mean(value), "error": value - target}
 
-    critic, opt_state, metrics = optimizer_for(settings).minimize(loss, critic, opt_state, "q")
-    return critic, opt_state, metrics, metrics.pop("error")
+    minimize = optimizer_for(settings).minimize
+    critic, opt_state, metrics = minimize(loss, networks.critic, networks.critic_optimizer, "q")
+    updated = dataclasses.replace(networks, critic=critic, critic_optimizer=opt_state)
+    return updated, metrics, metrics.pop("error")

@@ -155,9 +155,8 @@ class RewardTransform(eqx.Module):
         by_option = jnp.zeros(rare_rewards.option_count(problem.actions), jnp.float32)
         effect = Effect(pair, zero, by_option, zero, zero, zero + 1, zero, pair)
         tail = Tail(Outliers(pair, pair, pair, pair, pair, pair, table), effect)
-        body = Statistics(
-            zero, by_option, RobustMeanStd.initial(1), zero - LARGEST, zero + LARGEST, *[zero] * 6
-        )
+        unbounded = zero - LARGEST, zero + LARGEST
+        body = Statistics(zero, by_option, RobustMeanStd.initial(1), *unbounded, *[zero] * 6)
         return cls(Flat.of(body), Flat.of(tail), jnp.zeros(problem.envs, jnp.int32))
 
     @property

@@ -35,17 +35,16 @@ _MOMENTS = ("count", "mean", "variance")
 
 
 def state(header: dict[str, Any], arrays: Arrays) -> None:
-    problem = Problem(
-        Space(space_from_json(header["observation_space"])),
-        ActionSpace(space_from_json(header["action_space"])),
-        header["envs"],
-    )
+    """Convert an algorithm's stored observations, normalisers and reward statistics."""
+    observations = Space(space_from_json(header["observation_space"]))
+    actions = ActionSpace(space_from_json(header["action_space"]))
+    problem = Problem(observations, actions, header["envs"])
     header["settings"]["network"]["missing"] = {}
-    _widen_observations(problem.observations, arrays)
+    _widen_observations(observations, arrays)
     for name in [name for name in arrays if name.startswith("networks/changes/statistics/")]:
         arrays[name.replace("statistics/", "", 1)] = arrays.pop(name)
     for prefix in {name.partition("statistics/observation")[0] for name in arrays} - {*arrays}:
-        _convert_normalizer(problem.observations, prefix, arrays)
+        _convert_normalizer(observations, prefix, arrays)
     _convert_rewards(problem, header["settings"]["network"], arrays)
 
 
@@ -76,9 +75,7 @@ def _convert_normalizer(space: Space, prefix: str, arrays: Arrays) -> None:
         arrays[f"{prefix}numbers/{name}"] = np.concatenate(parts, dtype=np.float32)
 
 
-def _to_robust(
-    count: Any, mean: Any, variance: Any, low: Any = -np.inf, high: Any = np.inf
-) -> RobustMeanStd:
+def _to_robust(count: Any, mean: Any, variance: Any, low: Any, high: Any) -> RobustMeanStd:
     radius, zero = _RANGE_STDS * np.sqrt(variance), 0 * mean
     ends = np.clip(low, mean - radius, mean), np.clip(high, mean, mean + radius)
     varied = (count > 0) & (variance > 0)
@@ -94,7 +91,8 @@ def _convert_rewards(problem: Problem, network: dict[str, Any], arrays: Arrays) 
     prefixes = [name.removesuffix("scale/count") for name in arrays if _is_critic(name, arrays)]
     if "rewards/count" in arrays:
         count, mean, variance = (arrays.pop(f"rewards/{x}") for x in _MOMENTS)
-        ordinary, prefixes = _to_robust(count[None], mean[None], variance[None]), [""]
+        ordinary = _to_robust(count[None], mean[None], variance[None], -np.inf, np.inf)
+        prefixes = [""]
         values |= {"steps": count, "ordinary": ordinary, "mean": mean, "std": np.sqrt(variance)}
     rewards = dataclasses.replace(rewards, body=Flat.of(rewards.statistics._replace(**values), np))
     for prefix in prefixes:
@@ -165,9 +163,8 @@ _DEFAULTS = {"network.activation": "tanh", "network.layer_norm": "false", "huber
 def redact_env_kwargs(header: dict[str, Any], arrays: Arrays) -> None:
     saved = header.get("env_kwargs", {})
     try:
-        header["env_kwargs"] = env_spec.encode(
-            ast.literal_eval(saved) if isinstance(saved, str) else saved
-        )
+        kwargs = ast.literal_eval(saved) if isinstance(saved, str) else saved
+        header["env_kwargs"] = env_spec.encode(kwargs)
     except (AttributeError, SyntaxError, TypeError, ValueError):
         header["env_kwargs"] = dict(env_spec.UNKNOWN_ARGUMENTS)
 
