@@ -8,7 +8,6 @@ from typing import Any
 from tropism.agent import saving, selection
 from tropism.agent.learner import Learner
 from tropism.agent.saving import ResumeState
-from tropism.algorithms import Algorithm
 from tropism.metrics.accumulator import MetricsRow
 from tropism.storage import tensor_file
 from tropism.storage.runs import RunFolder, versions
@@ -22,7 +21,7 @@ _FLUSH_SECONDS = 5.0
 
 
 class Checkpointer(contextlib.AbstractContextManager["Checkpointer"]):
-    """Writes a run folder, locked until `close`. Start with `create`, or `read` and `reopen`."""
+    """Writes a run folder, locked until `close`. Start with `create` or `reopen`."""
 
     def __init__(self, run: RunFolder, seconds: float | None) -> None:
         self.run = run
@@ -34,7 +33,6 @@ class Checkpointer(contextlib.AbstractContextManager["Checkpointer"]):
         self._log_intact = True
 
     def set_interval(self, seconds: float | None) -> None:
-        """Set the time between checkpoints."""
         self._seconds = seconds
         self._due = time.monotonic() + (_DEFAULT_SECONDS if seconds is None else seconds)
 
@@ -55,12 +53,8 @@ class Checkpointer(contextlib.AbstractContextManager["Checkpointer"]):
         self.run.write_description({**description, "versions": versions()})
         self._start_log([])
 
-    def read(self, algorithm: Algorithm | None) -> tuple[Learner, ResumeState]:
-        """Read the newest intact checkpoint, without changing the folder."""
-        return saving.restore(*self.run.read_newest(), algorithm)
-
     def reopen(self, learner: Learner, saved: ResumeState) -> MetricsRow:
-        """Rewind the folder to the checkpoint that was read, and return its last row of metrics."""
+        """Rewind the folder to a restored checkpoint, and return its last row of metrics."""
         self._start_time -= saved.get("seconds", 0.0)
         with reporting_write_errors(self.run.folder):
             self.run.rewind(learner.steps)

@@ -23,16 +23,10 @@ from tropism.utils.signals import uninterrupted
 _SPARE_STEPS = 2
 """Extra steps for a full rollout's next observation, and the carry after a step in progress."""
 
-_NOISE_BATCH_SIZE = 4096
-
-_UNMASKED_END = (
-    "An episode was truncated without an action mask for its final observation, so the estimate of "
-    "what follows counts every action as legal. Give the mask there too; in your own loop, pass "
-    "info or mask= to observe."
-)
+_NOISE_BATCH_SIZE = 4096  # Small rollouts draw about this many noise values at a time.
 
 
-class LearnerInterface(Protocol):
+class LearnerLike(Protocol):
     """What a collector needs from a `Learner`, or from its proxy in a worker."""
 
     problem: Problem
@@ -49,7 +43,7 @@ class LearnerInterface(Protocol):
     @property
     def counters(self) -> Counters: ...
     def env_seed(self) -> int: ...
-    def learn(self, trajectory: Trajectory, accumulator: MetricsAccumulator) -> None: ...
+    def learn(self, batch: Trajectory, accumulator: MetricsAccumulator) -> None: ...
 
 
 class EnvShard(NamedTuple):
@@ -67,24 +61,22 @@ class Collector:
     has passed every check. All values from an environment are copied immediately.
     """
 
-    def __init__(
-        self, learner: LearnerInterface, num_envs: int, shard: EnvShard, *, together: bool
-    ) -> None:
+    def __init__(self, learner: LearnerLike, envs: int, shard: EnvShard, *, together: bool) -> None:
         """Allocate the rollout. With `together` all environments act at once, otherwise singly."""
         self.learner, self._first = learner, shard.first
         self.length = learner.rollout_shape[0]
-        self.filled = [0] * num_envs
+        self.filled = [0] * envs
         self.accumulator = MetricsAccumulator()
-        self._env_indices = np.arange(num_envs)
-        self._returns = [0.0] * num_envs
-        self._episode_lengths = [0] * num_envs
-        self._last_returns: list[float | None] = [None] * num_envs
+        self._env_indices = np.arange(envs)
+        self._returns = [0.0] * envs
+        self._episode_lengths = [0] * envs
+        self._last_returns: list[float | None] = [None] * envs
         """The return of each environment's ended episode, until its next one starts."""
-        self._info = InfoCounter(num_envs)
+        self._info = InfoCounter(envs)
         self._truncations = 0
-        batch_size = num_envs if together else 1
+        batch_size = envs if together else 1
         self._act = HostActor(learner.flattened_actor, batch_size, noisy=True, scored=shard.stale)
-        shape = self.length + _SPARE_STEPS, num_envs
+        shape = self.length + _SPARE_STEPS, envs
         rollout: Any = zero_trajectory(learner.problem, shape, self._act.carry_size, np)
         rollout.mask[:] = rollout.next_mask[:] = rollout.first[0] = True
         self._rollout = rollout if shard.stale else rollout.replace(log_prob=None)
@@ -185,7 +177,11 @@ class Collector:
         reward, continues = step.reward, acts_next and not done
         bootstraps = done and not step.terminated and learner.reads_next_mask
         if bootstraps and learner.masked.difference(checked.masked):
-            warn(_UNMASKED_END)
+            warn(
+                "An episode was truncated without an action mask for its final observation, so the "
+                "estimate of what follows counts every action as legal. Give the mask there too; "
+                "in your own loop, pass info or mask= to observe."
+            )
 
         next_at = at[0] + 1, env
         for i, field in enumerate(checked.fields):
@@ -282,17 +278,14 @@ class Collector:
         self._truncations = saved["cuts"]
         return True
 
-    def matches(
-        self, env: int, checked: CheckedObservation, episode_return: float, *, ended: bool
-    ) -> bool:
-        """Return whether a replayed episode reached the stored observation and return."""
+    def matches(self, env: int, checked: CheckedObservation, total: float, *, ended: bool) -> bool:
+        """Return whether a replayed episode reached the stored observation and return, `total`."""
         if ended or self._last_returns[env] is not None:
-            return ended and episode_return == self._last_returns[env]
+            return ended and total == self._last_returns[env]
         at, leaves = (self.filled[env], env), self.learner.problem.observations.leaves
         pairs = [] if checked.mask is None else [(self._rollout.mask[at], checked.mask)]
         for leaf, stored, x in zip(leaves, self._fields, checked.fields, strict=True):
             wide = leaf.stored_shape != leaf.shape  # Comparing its nearest float32 is enough.
             pairs.append((stored[at][..., 0], x[..., 0]) if wide else (stored[at], x))
-        return episode_return == self._returns[env] and all(
-            np.array_equal(stored, x.astype(stored.dtype)) for stored, x in pairs
-        )
+        equal = (np.array_equal(stored, x.astype(stored.dtype)) for stored, x in pairs)
+        return total == self._returns[env] and all(equal)

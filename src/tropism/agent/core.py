@@ -34,7 +34,7 @@ class AgentCore:
     @classmethod
     def reopen(cls, checkpointer: Checkpointer, requested: Learner, device: str | None) -> Self:
         """Resume the user's own loop from its folder, truncating the saved episodes."""
-        learner, saved = checkpointer.read(requested.requested)
+        learner, saved = saving.restore(*checkpointer.run.read_newest(), requested.requested)
         problem = requested.problem
         learner.problem.require_spaces(problem.observations.gymnasium, problem.actions.gymnasium)
         learner.set_device(device)

@@ -11,9 +11,7 @@ from tropism.data.trajectory import zero_trajectory
 from tropism.spaces.space import Problem
 
 
-def require_memory(
-    shapes: Any, algorithm: Algorithm, problem: Problem, runs: int, device: Any
-) -> None:
+def check_fits(shapes: Any, algorithm: Algorithm, problem: Problem, runs: int, device: Any) -> None:
     """Raise if the settings need more memory than the device has, given the state's `shapes`.
 
     The estimate is a lower bound, since it counts the activations of only one layer. The state and
@@ -21,7 +19,6 @@ def require_memory(
     """
     buffers, rest = split_buffers(shapes)
     one_step = zero_trajectory(problem, (1, 1), 0, np)
-    rollout = algorithm.rollout_length(problem.envs) * problem.envs
     needs = [
         MemoryNeed(2 * bytes_of(buffers), "the stored experience", algorithm.buffer_setting),
         MemoryNeed(2 * bytes_of(rest), "the networks", "network.hidden or network.recurrent_size"),
@@ -34,7 +31,6 @@ def require_memory(
         needs.append(MemoryNeed(batch_bytes, "a batch from the replay", "batch_size"))
     else:  # The whole rollout passes through a network.
         step_bytes += activation_bytes(rest)
-    needs.append(
-        MemoryNeed(rollout * step_bytes, "a rollout", "envs, rollout_steps or update_every")
-    )
+    rollout_bytes = algorithm.rollout_length(problem.envs) * problem.envs * step_bytes
+    needs.append(MemoryNeed(rollout_bytes, "a rollout", "envs, rollout_steps or update_every"))
     require_fits(needs, device, runs)

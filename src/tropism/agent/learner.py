@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from tropism.agent import update
-from tropism.agent.footprint import require_memory
+from tropism.agent import footprint, update
 from tropism.algorithms import Algorithm
 from tropism.algorithms.common.rewards import RewardTransform, outlier_warnings
 from tropism.core import devices, schedules
@@ -94,7 +93,7 @@ class Learner:
         shapes = update.initializer(self.schedule_table, self.problem, self.counters).shapes
         name = self._device_name
         device = jax.local_devices()[0] if name is None else devices.parse_devices(name)[0]
-        require_memory(shapes, self.algorithm, self.problem, runs, device)
+        footprint.check_fits(shapes, self.algorithm, self.problem, runs, device)
         return shapes
 
     def initial_state(self) -> Any:
@@ -198,14 +197,11 @@ class Learner:
         return int(entropy.generate_state(1)[0] >> 2)
 
     def learn(
-        self,
-        trajectory: Trajectory,
-        accumulator: MetricsAccumulator,
-        gradient_steps: int | None = None,
+        self, batch: Trajectory, accumulator: MetricsAccumulator, gradient_steps: int | None = None
     ) -> None:
         """Run one update on a trajectory whose steps have already been counted."""
         began, previous = time.perf_counter(), self._rest
-        arguments = self.schedule_table, trajectory, self.counters, gradient_steps
+        arguments = self.schedule_table, batch, self.counters, gradient_steps
         metrics = self.run(update.try_update_in_place, *arguments)
         sums = metrics.structure.unflatten(np.asarray(metrics.vector).tolist())
         if not sums["applied"]:
@@ -217,11 +213,11 @@ class Learner:
         self, rollouts: int, sums: dict[str, float], accumulator: MetricsAccumulator
     ) -> None:
         """Count rollouts and updates from their summed metrics. Warn or raise if not finite."""
-        applied = int(sums.pop("applied"))
+        applied, updates = int(sums.pop("applied")), int(sums.pop("updates"))
         self.rollouts += rollouts
-        updates = int(sums.pop("updates"))
         self.updates += updates
-        accumulator.add_updates(updates, sums)
+        accumulator.updates += updates
+        accumulator.metrics.update(sums)
         skipped_before = self._skipped
         self._skipped = 0 if applied else skipped_before + rollouts
         advice = "The agent keeps its last good weights. Lower learning_rate."
@@ -230,8 +226,7 @@ class Learner:
                 f"At step {self.steps}, {self._skipped} updates in a row were not finite. {advice}"
             )
         if applied < rollouts and not skipped_before:
-            message = f"An update was not finite, so it was skipped. {advice}"
-            warn(message, stacklevel=2)
+            warn(f"An update was not finite, so it was skipped. {advice}", stacklevel=2)
         if self.steps >= self._next_outlier_check and self._rest.leaves:
             self._next_outlier_check = 2 * self.steps
             self.warn_of_outliers()

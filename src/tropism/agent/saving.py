@@ -28,14 +28,19 @@ _RESUME_PREFIX = "progress/"
 _EPISODE_KEYS = ("rollout/", "lanes/", "workers")
 
 
+def add_prefix(prefix: str, entries: ResumeState) -> ResumeState:
+    return {prefix + name: x for name, x in entries.items()}
+
+
+def strip_prefix(prefix: str, entries: ResumeState) -> ResumeState:
+    """Return only the entries whose names start with `prefix`, and remove it from those names."""
+    return {name.removeprefix(prefix): x for name, x in entries.items() if name.startswith(prefix)}
+
+
 def describe(learner: Learner) -> dict[str, Any]:
     """Return the algorithm's name and its resolved settings, as plain data."""
-    settings = learner.algorithm.to_json()
-    automatic = [
-        name
-        for name, value in learner.requested.to_json().items()
-        if value is None and settings[name] is not None
-    ]
+    settings, requested = learner.algorithm.to_json(), learner.requested.to_json()
+    automatic = [name for name, x in requested.items() if x is None and settings[name] is not None]
     algorithm = algorithm_name(learner.algorithm)
     return {"algorithm": algorithm, "settings": settings, "automatic": automatic}
 
@@ -92,9 +97,7 @@ def restore(
         as_saved = learner.requested.replace(**{setting: saved_size})
         saved_shapes = dataclasses.replace(learner, requested=as_saved).require_memory()
         state = naming.fill(saved_shapes, arrays)
-        learner.state = map_nodes(
-            Buffer, lambda buffer, like: buffer.resize_like(like), state, shapes
-        )
+        learner.state = map_nodes(Buffer, lambda old, new: old.resize_like(new), state, shapes)
         # Resizing truncates the stored episodes, so those in progress cannot continue.
         resume_state = {k: x for k, x in resume_state.items() if not k.startswith(_EPISODE_KEYS)}
     elif header.get("replay"):

@@ -5,7 +5,7 @@ import dataclasses
 from typing import Any, Self
 
 from tropism.agent.learner import Learner
-from tropism.agent.saving import ResumeState
+from tropism.agent.saving import ResumeState, add_prefix, strip_prefix
 from tropism.data.buffers import split_buffers
 from tropism.metrics.accumulator import EpisodeStats
 from tropism.storage import naming
@@ -28,7 +28,7 @@ def pack(earlier: Learner, learner: Learner, saved: ResumeState) -> dict[str, in
     """Add a snapshot's arrays to `saved`, unless they are the learner's. Return its counters."""
     if version(earlier) != version(learner):
         arrays = naming.name_arrays(split_buffers(earlier.state)[1])
-        saved |= {_PREFIX.format(*version(earlier)) + name: x for name, x in arrays.items()}
+        saved |= add_prefix(_PREFIX.format(*version(earlier)), arrays)
     return {"envs": earlier.problem.envs, **{name: getattr(earlier, name) for name in _COUNTERS}}
 
 
@@ -39,9 +39,7 @@ def unpack(counters: dict[str, Any], learner: Learner, saved: ResumeState) -> Le
         restored = snapshot(learner)
         restored.steps = counters["steps"]
         return restored
-    prefix = _PREFIX.format(*saved_version)
-    arrays = {k.removeprefix(prefix): x for k, x in saved.items() if k.startswith(prefix)}
-    return from_arrays(counters, learner, arrays)
+    return from_arrays(counters, learner, strip_prefix(_PREFIX.format(*saved_version), saved))
 
 
 def from_arrays(counters: dict[str, Any], learner: Learner, arrays: dict[str, Any]) -> Learner:

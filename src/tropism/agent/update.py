@@ -32,6 +32,8 @@ INIT, NOISE, UPDATE, ENVS = range(4)
 
 COMPILER_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 """On a CPU this pass splits each sum into several kernels: a fifth of compile time, for no gain."""
+jit_in_place = functools.partial(jax.jit, donate_argnums=0, compiler_options=COMPILER_OPTIONS)
+"""`jax.jit` for a program that updates a state. Its first argument, the buffers, is donated."""
 
 _MAX_NUMPY_ELEMENTS = 10**8
 """A state whose initialisation computes more elements than this is made on its device."""
@@ -45,18 +47,17 @@ class Counters(NamedTuple):
     steps: Float[AnyArray, ""]
     """The steps for schedules, as a float, which cannot overflow. The host has the exact count."""
 
-    def _words(self, purpose: int) -> randomness.KeyData:
-        return randomness.fold_key_data(
-            randomness.fold_key_data(self.seed, np.uint32(purpose)), self.rollouts
-        )
+    def _key_data(self, purpose: int) -> randomness.KeyData:
+        stream = randomness.fold_key_data(self.seed, np.uint32(purpose))
+        return randomness.fold_key_data(stream, self.rollouts)
 
     def key(self, purpose: int) -> PRNGKeyArray:
-        return randomness.wrap_key(self._words(purpose))
+        return randomness.wrap_key(self._key_data(purpose))
 
     def noise(self, shape: tuple[int, int, int], xp: Any) -> Float[AnyArray, "*B T envs noise"]:
         """Return this rollout's action noise, which is identical in NumPy and JAX."""
-        words, indices = self._words(NOISE), xp.arange(math.prod(shape), dtype="uint32")
-        return randomness.uniform_at(words, indices).reshape(*self.rollouts.shape, *shape)
+        key_data, indices = self._key_data(NOISE), xp.arange(math.prod(shape), dtype="uint32")
+        return randomness.uniform_at(key_data, indices).reshape(*self.rollouts.shape, *shape)
 
 
 class Initializer(NamedTuple):
@@ -152,7 +153,7 @@ def split_state(state: Any) -> tuple[Flattened, Flattened]:
     return Flattened.of(buffers), Flattened.of(rest)
 
 
-@functools.partial(jax.jit, donate_argnames="buffers", compiler_options=COMPILER_OPTIONS)
+@jit_in_place
 def try_update_in_place(
     buffers: Flattened, rest: Flattened, schedule_table: ScheduleTable, *arguments: Any
 ) -> tuple[Flattened, Flattened, Flat]:

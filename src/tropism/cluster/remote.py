@@ -58,10 +58,7 @@ def unpack(data: bytes) -> Any:
 
 
 class WorkerContext(contextlib.ExitStack):
-    """The objects that a process keeps between calls, and closes on exit.
-
-    Every remote function receives the context as its first argument.
-    """
+    """A remote function's first argument: objects kept between calls, and closed on exit."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -143,10 +140,7 @@ class Remote(abc.ABC):
 
     @abc.abstractmethod
     def end(self, grace: float = 0.0) -> None:
-        """End the process, allowing it `grace` seconds to close its `WorkerContext`.
-
-        A call in progress raises `ProcessLost`.
-        """
+        """End the process, with `grace` seconds to clean up. An open call raises `ProcessLost`."""
 
 
 class Engine(abc.ABC):

@@ -61,14 +61,11 @@ def connect(master: str | None) -> Iterator[Engine]:
 
 
 def _task(variables: Mapping[str, str], path: list[str], payload: Any, _: object) -> bytes | None:
-    """Run the broadcast request, or return None if Spark is retrying a failed task.
-
-    The pool has retries of its own, which Spark's retries would multiply.
-    """
+    """Run the broadcast request, or return None if Spark is retrying a failed task."""
     from pyspark import TaskContext
 
     task: Any = TaskContext.get()
-    if task.attemptNumber():
+    if task.attemptNumber():  # The pool has its own retries, which Spark's would multiply.
         return None
     if gpus := task.resources().get("gpu"):  # Spark assigns them, but leaves all visible.
         variables = {"CUDA_VISIBLE_DEVICES": ",".join(gpus.addresses), **variables}

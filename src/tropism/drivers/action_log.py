@@ -7,8 +7,8 @@ import numpy as np
 from tropism.agent.collector import Collector
 from tropism.agent.saving import ResumeState
 from tropism.core.types import HostArray
-from tropism.envs import rng_state
 from tropism.envs.host import EnvList
+from tropism.envs.rng_state import ResetState, as_json
 from tropism.spaces.space import Problem
 from tropism.spaces.validation import CheckedObservation, TimeStep
 
@@ -35,7 +35,7 @@ class ActionLog:
                 self._actions[env] = None
 
     def resume_state(self) -> ResumeState:
-        saved: ResumeState = {"origins": [rng_state.as_json(x) for x in self._envs.reset_states]}
+        saved: ResumeState = {"origins": [as_json(x) for x in self._envs.reset_states]}
         size = self._collector.learner.problem.actions.size
         for env, actions in enumerate(self._actions):
             if actions is not None:
@@ -56,18 +56,16 @@ class ActionLog:
                 self._actions[env] = [action.tobytes() for action in actions]
         return failures
 
-    def _replay(
-        self, env: int, reset_state: rng_state.ResetState, actions: HostArray, deadline: float
-    ) -> str | None:
+    def _replay(self, env: int, start: ResetState, actions: HostArray, until: float) -> str | None:
         """Replay one episode. Return None if it reaches the saved state, or else the reason."""
         collector, mismatch = self._collector, "they did not repeat their episodes"
         episode = _ReplayedEpisode(collector.learner.problem)
         try:
-            self._envs.reset_to(env, reset_state, episode)
+            self._envs.reset_to(env, start, episode)
             for action in collector.to_user(actions):
                 if episode.ended:
                     return mismatch
-                if time.monotonic() > deadline:
+                if time.monotonic() > until:
                     return "their episodes take too long to play again"
                 self._envs.step_env(env, action, episode)
         except Exception as error:  # Such as an action that is illegal in a diverged replay.

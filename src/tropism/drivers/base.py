@@ -1,6 +1,6 @@
 """The `Driver` interface, and the choice of a driver for each kind of environment."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Protocol
 
 from tropism.agent.collector import EnvShard
@@ -12,7 +12,7 @@ from tropism.drivers.host import HostDriver
 from tropism.drivers.worker_group import WorkerGroup
 from tropism.envs.factory import CompiledEnvs
 from tropism.envs.host import HostEnvs
-from tropism.metrics.accumulator import MetricsAccumulator
+from tropism.metrics.accumulator import Intervals
 
 
 class Driver(Protocol):
@@ -27,9 +27,7 @@ class Driver(Protocol):
     def resume_state(self) -> ResumeState:
         """Return the state that `restore` needs."""
 
-    def run(
-        self, per_row: int, max_rollouts: int, should_pause: Callable[[], bool]
-    ) -> Iterator[MetricsAccumulator]:
+    def run(self, per_row: int, max_rollouts: int, should_pause: Callable[[], bool]) -> Intervals:
         """Collect and learn from `per_row` rollouts, and yield their row's accumulator.
 
         A driver may continue with further rows of metrics, up to `max_rollouts` in all. One that
@@ -39,7 +37,7 @@ class Driver(Protocol):
     @property
     def row_in_progress(self) -> bool: ...
 
-    def finish(self) -> Iterator[MetricsAccumulator]:
+    def finish(self) -> Intervals:
         """End any row in progress early, after learning from its steps so far."""
 
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from tropism.drivers import compiled_loop
 from tropism.drivers.compiled_loop import Sums
 from tropism.drivers.compiled_rollout import EnvStates, fault_messages
 from tropism.envs.compiled.base import CompiledEnv, pack
-from tropism.metrics.accumulator import EpisodeStats, MetricsAccumulator
+from tropism.metrics.accumulator import EpisodeStats, Intervals, MetricsAccumulator
 from tropism.policy.host import DIVERGED
 from tropism.spaces.validation import locate_error
 from tropism.utils.errors import Diverged
@@ -26,14 +26,9 @@ from tropism.utils.signals import uninterrupted
 _CALL_SECONDS = 0.2
 """The target duration of one compiled call. Returning to Python costs about a millisecond."""
 
-_FLAGS = "lanes/ever/"
+_FLAGS = "lanes/ever/"  # In a checkpoint, the states of the environments are under "lanes/".
 
-_run = jax.jit(
-    compiled_loop.run,
-    static_argnums=(8, 9),
-    donate_argnums=0,
-    compiler_options=update.COMPILER_OPTIONS,
-)
+_run = update.jit_in_place(compiled_loop.run, static_argnums=8)
 
 
 class CompiledDriver:
@@ -55,7 +50,7 @@ class CompiledDriver:
     def start(self) -> None:
         learner = self._learner
         seed = np.uint32(learner.env_seed())
-        self._put(compiled_loop.start(self._env, seed, learner.actor.carry_size, *self._static))
+        self._put(compiled_loop.start(self._env, seed, learner.actor.carry_size, self._static))
         learner.masked = set(self._static[1])
 
     def resume_state(self) -> ResumeState:
@@ -83,12 +78,10 @@ class CompiledDriver:
     def _put(self, states: EnvStates) -> None:
         self._states = jax.device_put(states, devices.batch_sharding(self._learner.devices))
 
-    def finish(self) -> Iterator[MetricsAccumulator]:
+    def finish(self) -> Intervals:
         yield from ()
 
-    def run(
-        self, per_row: int, max_rollouts: int, should_pause: Callable[[], bool]
-    ) -> Iterator[MetricsAccumulator]:
+    def run(self, per_row: int, max_rollouts: int, should_pause: Callable[[], bool]) -> Intervals:
         max_rollouts, accumulators = min(max_rollouts, per_row * self._rows_per_call), []
         try:  # The state already includes every row, so all are counted before any is yielded.
             with uninterrupted():
@@ -104,7 +97,7 @@ class CompiledDriver:
         learner, began = self._learner, time.perf_counter()
         arguments = learner.schedule_table, self._env, self._states, learner.counters, per_row
         with devices.use_mesh(learner.devices):
-            self._states, count, sums = learner.run(_run, *arguments, max_rollouts, *self._static)
+            self._states, count, sums = learner.run(_run, *arguments, max_rollouts, self._static)
         arrays, structure = jax.tree.flatten(sums)
         rows = list(zip(*map(np.asarray, arrays), strict=True))[: int(count)]
         seconds = (time.perf_counter() - began) / len(rows)

@@ -24,6 +24,9 @@ from tropism.utils.limits import INFO_FIELDS
 MAX_ROWS = 32
 """The most rows of metrics that one call computes."""
 
+StaticArgs = tuple[Problem, tuple[str, ...]]
+"""What a program is compiled for: the problem, and the action leaves that must have a mask."""
+
 
 class Sums(NamedTuple):
     """Sums over the rollouts of one row of metrics."""
@@ -77,12 +80,10 @@ def masked_parts(env: Partitioned, problem: Problem) -> dict[str, Any]:
     return jax.eval_shape(parts, env)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def start(
-    env: Partitioned, seed: Array, carry_size: int, problem: Problem, masked: tuple[str, ...]
-) -> EnvStates:
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def start(env: Partitioned, seed: Array, carry_size: int, static: StaticArgs) -> EnvStates:
     """Reset all environments, and return their initial states."""
-    simulator = CompiledRollout(env.unpack(), problem, masked)
+    problem, simulator = static[0], CompiledRollout(env.unpack(), *static)
     key = jax.random.key(seed, impl="threefry2x32")
     keys = randomness.wrap_key(randomness.bits(key, (problem.envs, 2)))
     output = simulator.start(keys)
@@ -99,20 +100,16 @@ def start(
     return EnvStates(output, carry, lengths, returns, ever)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@functools.partial(jax.jit, static_argnums=0)
 def _iterate(
-    schedule_table: ScheduleTable,
-    env: Partitioned,
-    loop: Loop,
-    problem: Problem,
-    masked: tuple[str, ...],
+    static: StaticArgs, schedule_table: ScheduleTable, env: Partitioned, loop: Loop
 ) -> tuple[Loop, Sums]:
     """Run one rollout and its update. After a fault no step is valid, so nothing is learned."""
     algorithm: Algorithm = schedule_table.at(0)
     actor, counters = algorithm.policy(loop.state), loop.counters
-    shape = algorithm.rollout_length(problem.envs), problem.envs
+    simulator = CompiledRollout(env.unpack(), *static)
+    shape = algorithm.rollout_length(simulator.problem.envs), simulator.problem.envs
     noise = devices.shard_along(counters.noise((*shape, actor.noise_size), jnp), 1)
-    simulator = CompiledRollout(env.unpack(), problem, masked)
     key = counters.key(update.ENVS)
     env_states, outcome = simulator.rollout(actor, loop.env_states, noise, key)
 
@@ -155,16 +152,13 @@ def run(
     counters: Counters,
     per_row: Array,
     max_rollouts: Array,
-    problem: Problem,
-    masked: tuple[str, ...],
+    static: StaticArgs,
 ) -> tuple[Flattened, Flattened, tuple[EnvStates, Array, Sums]]:
     """Run up to `max_rollouts` rollouts and updates, stopping after a row that fails.
 
     Return the learner's buffers and other state, and `(env_states, number of rows, their sums)`.
     """
-
-    def iterate(loop: Loop) -> tuple[Loop, Sums]:
-        return _iterate(schedule_table, env, loop, problem, masked)
+    iterate = functools.partial(_iterate, static, schedule_table, env)
 
     def body(carry: tuple[Array, Loop, Sums]) -> tuple[Array, Loop, Sums]:
         i, loop, rows = carry

@@ -92,10 +92,9 @@ def _repair_terminal(
 ) -> EnvOutput:
     """Keep the last value of a terminal observation's invalid fields, like `read_terminal`."""
     replaced = after.bad & terminated[:, None]
-    names = [leaf.name for leaf in problem.observations.leaves]
     observation = {
-        name: select(replaced[:, i], before.observation[name], after.observation[name])
-        for i, name in enumerate(names)
+        x.name: select(replaced[:, i], before.observation[x.name], after.observation[x.name])
+        for i, x in enumerate(problem.observations.leaves)
     }
     return after._replace(observation=observation, bad=after.bad & ~replaced)
 
@@ -140,9 +139,8 @@ class CompiledRollout(NamedTuple):
             carry = reset_carry(states.carry, first)
             next_carry, action, log_prob = actor.act(carry, output.observation, output.mask, noise)
             step = jax.vmap(self.step, (0, 0, 0, None))
-            after, reward, terminated, truncated, info, flags = step(
-                output.state, action, keys[1], actor.scaled
-            )
+            results = step(output.state, action, keys[1], actor.scaled)
+            after, reward, terminated, truncated, info, flags = results
             after = _repair_terminal(after, output, terminated, self.problem)
             transition = Trajectory(
                 observation=output.observation,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -11,14 +11,15 @@ import numpy as np
 
 from tropism.agent.collector import EnvShard
 from tropism.agent.learner import Learner
-from tropism.agent.saving import ResumeState
-from tropism.cluster.remote import ProcessLost, RemoteError, Reply, last_line, request
+from tropism.agent.saving import ResumeState, add_prefix, strip_prefix
+from tropism.cluster.remote import ProcessLost, RemoteError, Reply, request
+from tropism.core.jit_arguments import Flattened
 from tropism.core.pytrees import is_key
 from tropism.data.trajectory import Trajectory, zero_trajectory
 from tropism.drivers import worker
 from tropism.drivers.action_log import LONGEST_SECONDS
 from tropism.drivers.worker_group import WorkerGroup, WorkerHandle
-from tropism.metrics.accumulator import MetricsAccumulator
+from tropism.metrics.accumulator import Intervals, MetricsAccumulator
 from tropism.storage import naming
 from tropism.utils.signals import uninterrupted
 
@@ -61,11 +62,9 @@ class DistributedDriver:
     @property
     def _worker_actor(self) -> Any:
         """The actor with the weights that the workers are using."""
-        return self._learner.flattened_actor.treedef.structure.unflatten(
-            self._weight_update.weights
-        )
+        return Flattened(self._weight_update.weights, self._learner.flattened_actor.treedef).tree()
 
-    def _begin_args(self, shard: _Shard, saved: ResumeState | None) -> tuple[Any, ...]:
+    def _begin_args(self, shard: _Shard, saved: ResumeState | None) -> worker.Args:
         """Return the arguments of `worker.begin`."""
         learner, workers, first = self._learner, self._workers, shard.handle.env_indices.start
         proxy = worker.LearnerProxy(
@@ -97,9 +96,7 @@ class DistributedDriver:
     def row_in_progress(self) -> bool:
         return self._accumulator.steps > 0
 
-    def run(
-        self, per_row: int, max_rollouts: int, should_pause: Callable[[], bool]
-    ) -> Iterator[MetricsAccumulator]:
+    def run(self, per_row: int, max_rollouts: int, should_pause: Callable[[], bool]) -> Intervals:
         self._rollouts_left = self._rollouts_left if self.row_in_progress else per_row
         paused = False
         while self._rollouts_left and not paused:
@@ -153,9 +150,8 @@ class DistributedDriver:
             if report.accumulator is not None:
                 shard.batch, shard.accumulator = report.batch, report.accumulator
         for env_index, traceback in report.crashes[:1]:  # One step's crashes count as one.
-            error = last_line(traceback)
-            message = f"At step {learner.steps:,}, environment {env_index} raised {error}"
-            self._workers.count_restart(message, traceback)
+            subject = f"At step {learner.steps:,}, environment {env_index}"
+            self._workers.count_crash(subject, traceback)
             accumulator.restarts = (accumulator.restarts or 0) + 1
 
     def _learn(self, *, overlap: bool) -> None:
@@ -191,7 +187,7 @@ class DistributedDriver:
         accumulator.seconds = sum(accumulator.times.values())
         return accumulator
 
-    def finish(self) -> Iterator[MetricsAccumulator]:
+    def finish(self) -> Intervals:
         for shard in self._shards:
             while shard.call is not None:
                 self._receive(shard)
@@ -208,11 +204,11 @@ class DistributedDriver:
         saved: ResumeState = {"workers": self._layout, "rollouts_left": self._rollouts_left}
         saved["tally"] = vars(self._accumulator)
         if self._workers.overlap:
-            saved |= _add_prefix("acting/", naming.name_arrays(self._worker_actor))
+            saved |= add_prefix("acting/", naming.name_arrays(self._worker_actor))
         for index, shard in enumerate(self._shards):
-            saved |= _add_prefix(f"workers/{index}/", shard.resume_state)
+            saved |= add_prefix(f"workers/{index}/", shard.resume_state)
             if shard.batch is not None:
-                saved |= _add_prefix(f"complete/{index}/", naming.name_arrays(shard.batch))
+                saved |= add_prefix(f"complete/{index}/", naming.name_arrays(shard.batch))
                 saved[f"tallies/{index}"] = vars(shard.accumulator)
         return saved
 
@@ -228,19 +224,11 @@ class DistributedDriver:
         self._rollouts_left = saved["rollouts_left"]
         self._accumulator = MetricsAccumulator.from_json(saved["tally"])
         if self._workers.overlap:
-            actor = naming.fill(self._worker_actor, _strip_prefix("acting/", saved))
+            actor = naming.fill(self._worker_actor, strip_prefix("acting/", saved))
             self._set_weights(jax.tree.leaves(actor))
         for index, shard in enumerate(self._shards):
-            if complete := _strip_prefix(f"complete/{index}/", saved):
+            if complete := strip_prefix(f"complete/{index}/", saved):
                 shard.batch = naming.fill(self._empty_batch(shard), complete)
                 shard.accumulator = MetricsAccumulator.from_json(saved[f"tallies/{index}"])
-        prefixes = (f"workers/{shard.handle.index}/" for shard in self._shards)
-        return self._begin_all([_strip_prefix(prefix, saved) for prefix in prefixes])
-
-
-def _add_prefix(prefix: str, entries: ResumeState) -> ResumeState:
-    return {prefix + name: x for name, x in entries.items()}
-
-
-def _strip_prefix(prefix: str, entries: ResumeState) -> ResumeState:
-    return {name.removeprefix(prefix): x for name, x in entries.items() if name.startswith(prefix)}
+        states = [strip_prefix(f"workers/{shard.handle.index}/", saved) for shard in self._shards]
+        return self._begin_all(states)

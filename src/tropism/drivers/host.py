@@ -1,13 +1,13 @@
 """The driver that steps Gymnasium environments from Python."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from tropism.agent.collector import Collector, EnvShard, LearnerInterface
+from tropism.agent.collector import Collector, EnvShard, LearnerLike
 from tropism.agent.saving import ResumeState
 from tropism.drivers.action_log import ActionLog
 from tropism.envs.host import EnvList, HostEnvs, refuse_running_statistics
-from tropism.metrics.accumulator import MetricsAccumulator
+from tropism.metrics.accumulator import Intervals
 from tropism.spaces.validation import TimeStep
 
 
@@ -15,13 +15,13 @@ class HostDriver:
     """Steps environments on the host. It can pause and be saved after any environment's step."""
 
     def __init__(
-        self, learner: LearnerInterface, envs: HostEnvs, shard: EnvShard, *, resumable: bool
+        self, learner: LearnerLike, envs: HostEnvs, shard: EnvShard, *, resumable: bool
     ) -> None:
         self._learner, self._envs = learner, envs
-        self._collector = Collector(learner, envs.size, shard, together=True)
+        self.collector = Collector(learner, envs.size, shard, together=True)
         self._action_log = None
         if resumable and isinstance(envs, EnvList):
-            self._action_log = ActionLog(envs, self._collector)
+            self._action_log = ActionLog(envs, self.collector)
         self._rollouts_left = 0
         self._num_stepped = 0
         """The number of environments that have taken the step in progress."""
@@ -36,28 +36,23 @@ class HostDriver:
         self._envs.reset(self._learner.env_seed(), self)
 
     def started(self, env_index: int, step: TimeStep) -> None:
-        checked = self._collector.check_observation(env_index, step)
-        self._collector.set_observation(env_index, checked)
+        checked = self.collector.check_observation(env_index, step)
+        self.collector.set_observation(env_index, checked)
         if self._action_log:
             self._action_log.started(env_index)
 
     def stepped(self, env_index: int, step: TimeStep) -> None:
-        self._collector.record(env_index, step)
+        self.collector.record(env_index, step)
         if self._action_log:
             self._action_log.stepped(env_index)
             self._num_stepped = env_index + 1
 
-    def truncate(self, env_index: int) -> None:
-        self._collector.truncate(env_index)
-
     @property
     def row_in_progress(self) -> bool:
-        return self._collector.accumulator.steps > 0
+        return self.collector.accumulator.steps > 0
 
-    def run(
-        self, per_row: int, max_rollouts: int, should_pause: Callable[[], bool]
-    ) -> Iterator[MetricsAccumulator]:
-        collector, clock, paused = self._collector, time.perf_counter, False
+    def run(self, per_row: int, max_rollouts: int, should_pause: Callable[[], bool]) -> Intervals:
+        collector, clock, paused = self.collector, time.perf_counter, False
         times = collector.accumulator.times
         self._rollouts_left = self._rollouts_left if self.row_in_progress else per_row
         self._step_lagging()
@@ -84,14 +79,14 @@ class HostDriver:
         while self._lagging:
             assert isinstance(self._envs, EnvList)
             env_index = self._lagging[0]
-            self._envs.step_env(env_index, self._collector.pending_action(env_index), self)
+            self._envs.step_env(env_index, self.collector.pending_action(env_index), self)
             del self._lagging[0]
         self._num_stepped = 0
 
-    def finish(self) -> Iterator[MetricsAccumulator]:
+    def finish(self) -> Intervals:
         if self.row_in_progress:
-            self._collector.flush()
-            accumulator = self._collector.take_accumulator()
+            self.collector.flush()
+            accumulator = self.collector.take_accumulator()
             accumulator.seconds = sum(accumulator.times.values())
             yield accumulator
 
@@ -99,14 +94,14 @@ class HostDriver:
         size = self._envs.size
         lagging = self._lagging or list(range(self._num_stepped or size, size))
         return {
-            **self._collector.resume_state(),
+            **self.collector.resume_state(),
             **(self._action_log.resume_state() if self._action_log else {}),
             "rollouts_left": self._rollouts_left,
             "lagging": lagging,
         }
 
     def restore(self, saved: ResumeState) -> str | None:
-        envs, collector = self._envs, self._collector
+        envs, collector = self._envs, self.collector
         if not collector.restore(saved):
             self._reset()
             return "the checkpoint holds no rollout that fits them"

@@ -49,9 +49,8 @@ class _CollectOnly(Algorithm):
 
 def as_deterministic(actor: Actor) -> Actor:
     """Return an actor that always takes the most likely action, whatever the noise."""
-    return Actor(
-        actor.normalizer, actor.backbone, _ModeHead(actor.head), actor.actions, actor.scaled
-    )
+    head = _ModeHead(actor.head)
+    return Actor(actor.normalizer, actor.backbone, head, actor.actions, actor.scaled)
 
 
 class Sampler:
@@ -65,9 +64,8 @@ class Sampler:
     ) -> None:
         """Start the environments. Action parts found to have a mask are added to `masked`."""
         problem = Problem(actor.normalizer.space, actor.actions, envs.size)
-        settings = _CollectOnly(
-            length=length, network=Network(missing=problem.observations.missing)
-        )
+        network = Network(missing=problem.observations.missing)
+        settings = _CollectOnly(length=length, network=network)
         self._learner = Learner(settings, problem, seed, masked=masked)
         blank = zero_trajectory(problem, (length, envs.size), actor.carry_size, np)
         self._blank = blank.replace(log_prob=None)

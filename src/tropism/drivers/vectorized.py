@@ -13,26 +13,22 @@ from tropism.agent.learner import Learner
 from tropism.agent.saving import ResumeState
 from tropism.core import devices
 from tropism.drivers import compiled, compiled_loop
+from tropism.drivers.compiled_loop import StaticArgs
 from tropism.envs.compiled.base import CompiledEnv, pack
 from tropism.metrics.accumulator import MetricsAccumulator
-from tropism.spaces.space import Problem
 from tropism.utils.errors import Diverged, TropismError
-
-Static = tuple[Problem, tuple[str, ...]]
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _start(env: Any, seeds: Any, carry_size: int, static: Static) -> Any:
-    return jax.vmap(lambda seed: compiled_loop.start(env, seed, carry_size, *static))(seeds)
+def _start(env: Any, seeds: Any, carry_size: int, static: StaticArgs) -> Any:
+    return jax.vmap(lambda seed: compiled_loop.start(env, seed, carry_size, static))(seeds)
 
 
-@functools.partial(
-    jax.jit, static_argnums=5, donate_argnums=0, compiler_options=update.COMPILER_OPTIONS
-)
-def _run(buffers: Any, per_run: Any, env: Any, per_row: Any, limit: Any, static: Static) -> Any:
-    def one(buffers: Any, rest: Any, schedule_table: Any, states: Any, counters: Any) -> Any:
+@functools.partial(update.jit_in_place, static_argnums=5)
+def _run(buffers: Any, per_run: Any, env: Any, per_row: Any, limit: Any, static: StaticArgs) -> Any:
+    def one(buffers: Any, rest: Any, table: Any, states: Any, counters: Any) -> Any:
         return compiled_loop.run(
-            buffers, rest, schedule_table, env, states, counters, per_row, limit, *static
+            buffers, rest, table, env, states, counters, per_row, limit, static
         )
 
     return jax.vmap(one)(buffers, *per_run)
@@ -74,9 +70,8 @@ class VectorizedDriver:
         began, counters = time.perf_counter(), _stack([x.counters for x in self._learners])
         per_run = self._rest, self._schedule_tables, self._states, counters
         max_rollouts = min(max_rollouts, per_row * self._rows_per_call)
-        self._buffers, self._rest, (self._states, counts, sums) = _run(
-            self._buffers, per_run, self._env, per_row, max_rollouts, self._static
-        )
+        results = _run(self._buffers, per_run, self._env, per_row, max_rollouts, self._static)
+        self._buffers, self._rest, (self._states, counts, sums) = results
         rows, sums = int(np.asarray(counts)[0]), jax.device_get(sums)
         arrays, structure = jax.tree.flatten(sums)
         seconds = (time.perf_counter() - began) / rows

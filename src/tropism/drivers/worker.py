@@ -17,6 +17,8 @@ from tropism.metrics.accumulator import MetricsAccumulator
 from tropism.policy.actor import Actor
 from tropism.spaces.space import Problem
 
+Args = tuple[Any, ...]
+
 
 class WeightUpdate(NamedTuple):
     """The weights and the masked action leaves that all workers use for one rollout."""
@@ -56,23 +58,17 @@ class LearnerProxy:
     batch: Trajectory | None = None
     flattened_actor: Any = None
 
-    def set_weights(self, update: WeightUpdate) -> None:
-        self.flattened_actor = Flattened(update.weights, self.flattened_actor.treedef)
-        self.masked |= update.masked
-
     def env_seed(self) -> int:
         return self.seed
 
-    def learn(self, trajectory: Trajectory, accumulator: MetricsAccumulator) -> None:
-        self.batch = trajectory
+    def learn(self, batch: Trajectory, accumulator: MetricsAccumulator) -> None:
+        self.batch = batch
         self.rollouts += 1
 
 
-def make(
-    context: WorkerContext, source: EnvSource, num_envs: int, step_seconds: float
-) -> tuple[Any, Any]:
-    """Create the environments and return their spaces. This is a worker's first call."""
-    envs = context.objects["envs"] = RestartableEnvs(source, num_envs, step_seconds)
+def make(context: WorkerContext, source: EnvSource, size: int, timeout: float) -> tuple[Any, Any]:
+    """Create `size` environments and return their spaces. This is a worker's first call."""
+    envs = context.objects["envs"] = RestartableEnvs(source, size, timeout)
     context.callback(envs.close)
     return envs.observation_space, envs.action_space
 
@@ -103,9 +99,7 @@ def begin(
     return worker.report()._replace(restart_reason=restart_reason)
 
 
-def take_over(
-    context: WorkerContext, make_args: tuple[Any, ...], begin_args: tuple[Any, ...]
-) -> WorkerReport:
+def take_over(context: WorkerContext, make_args: Args, begin_args: Args) -> WorkerReport:
     """Call `make` and `begin`, in a worker that replaces another."""
     make(context, *make_args)
     return begin(context, *begin_args)._replace(restart_reason=None)
@@ -115,7 +109,9 @@ def advance(context: WorkerContext, update: WeightUpdate | None, seconds: float)
     """Step until the shard is complete, a simulator crashes, or `seconds` have passed."""
     worker: _Worker = context.objects["worker"]
     if update is not None:
-        worker.learner.set_weights(update)
+        learner = worker.learner
+        learner.flattened_actor = Flattened(update.weights, learner.flattened_actor.treedef)
+        learner.masked |= update.masked
     until = time.monotonic() + seconds
     metrics = worker.driver.run(1, 1, lambda: bool(worker.crashes) or time.monotonic() >= until)
     return worker.report(*metrics)
@@ -137,15 +133,13 @@ class _Worker:
         envs.next_seed = learner.seed
 
     def on_crash(self, env_index: int, traceback: str) -> None:
-        self.driver.truncate(env_index)
+        self.driver.collector.truncate(env_index)
         self.crashes.append((self._first + env_index, traceback))
         self._envs.next_seed += self.learner.problem.envs  # The same episode might crash again.
 
     def report(self, accumulator: MetricsAccumulator | None = None) -> WorkerReport:
         self._envs.disarm_watchdog()
         learner, state = self.learner, self.driver.resume_state()
-        report = WorkerReport(
-            learner.steps, learner.masked, state, self.crashes, learner.batch, accumulator
-        )
+        steps, batch, crashes = learner.steps, learner.batch, self.crashes
         learner.steps, learner.batch, self.crashes = 0, None, []
-        return report
+        return WorkerReport(steps, learner.masked, state, crashes, batch, accumulator)

@@ -8,19 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from typing import Any
 
+from tropism.cluster import remote
 from tropism.cluster.factory import is_spark, open_engine, read_cluster
 from tropism.cluster.pool import end_all
-from tropism.cluster.remote import (
-    Engine,
-    ProcessLost,
-    Remote,
-    RemoteError,
-    Reply,
-    last_line,
-    request,
-)
+from tropism.cluster.remote import Engine, ProcessLost, Remote, RemoteError, Reply, request
 from tropism.drivers import worker
-from tropism.envs import shared_state
+from tropism.envs import shared_state, watchdog
 from tropism.envs.restartable import ONE_PER_WORKER
 from tropism.envs.source import EnvSource
 from tropism.utils.credentials import redact, redacting_errors
@@ -28,7 +21,6 @@ from tropism.utils.errors import TropismError, warn
 from tropism.utils.limits import HOST_ENVS, require_at_most
 from tropism.utils.parsing import read_count, read_number
 
-_STEP_SECONDS = 600.0
 _RESTARTS, _RESTARTS_PER_WORKER = 10, 3
 """The default `max_restarts`: a base, and more for each worker, since a lost node loses several."""
 _START_SECONDS, _MAX_TIMEOUT = 600.0, 1e6
@@ -70,19 +62,19 @@ class WorkerConfig:
 class WorkerHandle:
     """A connection to one worker. A dedicated thread makes its calls in order."""
 
-    def __init__(self, index: int, env_indices: range, remote: Remote) -> None:
-        self.index, self.env_indices, self.remote = index, env_indices, remote
+    def __init__(self, index: int, env_indices: range, process: Remote) -> None:
+        self.index, self.env_indices, self.remote = index, env_indices, process
         self._thread = futures.ThreadPoolExecutor(1)
         self._deadline = math.inf
 
     def submit(self, message: bytes, seconds: float) -> futures.Future[Reply]:
         return self._thread.submit(self._call, self.remote, message, seconds)
 
-    def _call(self, remote: Remote, message: bytes, seconds: float) -> Reply:
+    def _call(self, process: Remote, message: bytes, seconds: float) -> Reply:
         began = time.monotonic()
         self._deadline = began + seconds
         try:
-            return remote.call(message)
+            return process.call(message)
         except ProcessLost as lost:
             elapsed = time.monotonic() - began
             reason = "it did not answer" if elapsed >= seconds else lost
@@ -108,7 +100,7 @@ class WorkerGroup:
     ) -> None:
         self._kwargs = kwargs  # The environment's arguments, to redact credentials from warnings.
         self.size, self.source, self.overlap = size, source, config.overlap
-        self.step_seconds = min(config.step_seconds or _STEP_SECONDS, _MAX_TIMEOUT)
+        self.step_seconds = watchdog.read_seconds(config.step_seconds)
         self._start_seconds = max(_START_SECONDS, self.step_seconds)
         default = _RESTARTS + _RESTARTS_PER_WORKER * config.workers
         self._max_restarts = default if config.max_restarts is None else config.max_restarts
@@ -120,8 +112,8 @@ class WorkerGroup:
         share = math.floor(1e4 / math.ceil(self._num_workers / self._engine.cores)) / 1e4
         bounds = [self.size * index // self._num_workers for index in range(self._num_workers + 1)]
         for index in range(self._num_workers):
-            remote = self._engine.start(_ENVIRON, cores=share)
-            self.handles.append(WorkerHandle(index, range(*bounds[index : index + 2]), remote))
+            process = self._engine.start(_ENVIRON, cores=share)
+            self.handles.append(WorkerHandle(index, range(*bounds[index : index + 2]), process))
         self.observation_space, self.action_space = self._make_envs(self.handles)[0]
         self._multiple_per_worker = self.size > self._num_workers
         if self._multiple_per_worker and (reason := self._conflict()):
@@ -153,10 +145,10 @@ class WorkerGroup:
         calls = {x: x.submit(messages[x], self._start_seconds) for x in handles}
         return self.wait_for_startup(calls)
 
-    def _make_args(self, handle: WorkerHandle) -> tuple[Any, ...]:
+    def _make_args(self, handle: WorkerHandle) -> worker.Args:
         return self.source, len(handle.env_indices), self.step_seconds
 
-    def take_over(self, handle: WorkerHandle, begin_args: tuple[Any, ...]) -> futures.Future[Reply]:
+    def take_over(self, handle: WorkerHandle, begin_args: worker.Args) -> futures.Future[Reply]:
         """Submit a replacement worker's first call."""
         message = request(worker.take_over, self._make_args(handle), begin_args)
         return handle.submit(message, self._start_seconds + self.timeout(handle))
@@ -196,7 +188,10 @@ class WorkerGroup:
             return f"{reason}, perhaps because a step took over step_seconds={self.step_seconds:g}"
         return str(reason)
 
-    def count_restart(self, message: str, traceback: str = "") -> None:
+    def count_crash(self, subject: str, traceback: str) -> None:
+        self._count_restart(f"{subject} raised {remote.last_line(traceback)}", traceback)
+
+    def _count_restart(self, message: str, traceback: str = "") -> None:
         """Count a restart and warn of it, or raise if `max_restarts` allows no more."""
         if self.restarts >= self._max_restarts:
             raise TropismError(
@@ -213,9 +208,9 @@ class WorkerGroup:
         """Replace a failed worker's process. The new one's first call must be `take_over`."""
         prefix = f"At step {steps:,}, worker {handle.index}"
         if isinstance(error, ProcessLost):
-            self.count_restart(f"{prefix} was lost: {self._describe_loss(error)}")
+            self._count_restart(f"{prefix} was lost: {self._describe_loss(error)}")
         else:
-            self.count_restart(f"{prefix} raised {last_line(str(error))}", str(error))
+            self.count_crash(prefix, str(error))
         handle.remote.end()
         handle.remote = self._engine.start(_ENVIRON, cores=0)  # A lost node's cores are gone.
 
@@ -241,8 +236,6 @@ def open_workers(
     env_source = EnvSource.of(source, kwargs)
     with redacting_errors(kwargs), open_engine(config.cluster) as engine:
         group = WorkerGroup(engine, env_source, size, config, kwargs)
-        try:
+        with contextlib.closing(group):
             group.start()
             yield group
-        finally:
-            group.close()

@@ -134,10 +134,7 @@ def _merge(saved: Any, overrides: Any) -> Any:
 def restore_arguments(
     description: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """Return the saved arguments, with the overrides merged into them at any depth.
-
-    Raise a `TropismError` that lists every argument that was neither saved nor given.
-    """
+    """Return the saved arguments, deep-merged with the overrides. Raise if any is missing."""
     merged = _merge(_decode(description), dict(overrides or {}))
     if overrides:
         merged.pop(_ALL_ARGUMENTS, None)

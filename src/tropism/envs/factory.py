@@ -55,9 +55,8 @@ def is_factory(source: Any) -> bool:
 
 def takes_arguments(source: Any) -> bool:
     """Return whether the source is an id, or a factory that has parameters."""
-    return isinstance(source, str) or (
-        is_factory(source) and bool(inspect.signature(source).parameters)
-    )
+    has_parameters = is_factory(source) and bool(inspect.signature(source).parameters)
+    return isinstance(source, str) or has_parameters
 
 
 @contextlib.contextmanager
@@ -68,8 +67,7 @@ def open_envs(
 
     Environments that are made here are closed on exit. Those that the user made stay open.
     """
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(redacting_errors(kwargs))
+    with redacting_errors(kwargs), contextlib.ExitStack() as stack:
         source = resolve_env(source) if isinstance(source, str) else source
         factory = source if is_factory(source) else None
         if factory is None and kwargs:
@@ -121,17 +119,14 @@ def _open_copies(
                 stack.pop_all()  # The factory returns an environment that the user owns.
                 yield EnvList([first])
                 return
-        if len({id(env.unwrapped) for env in copies}) < len(copies):
-            conflict: str | None = "The function returns the same environment more than once"
-        else:
-            conflict = shared_state.conflict(first, copies[1]) if len(copies) > 1 else None
+        duplicate = "The function returns the same environment more than once"
+        conflict = shared_state.conflict_among(copies, duplicate)
         if reason := conflict or reason:
             usable = 1 if conflict else len(copies)
             remedy = "For more, give each a process of its own, with envs=N and workers=N."
             if count is not None:
                 raise TropismError(f"{reason}. Pass envs={usable}. {remedy}")
-            message = f"{reason}. Tropism continues with envs={usable}. {remedy}"
-            warn(redact(message, kwargs))
+            warn(redact(f"{reason}. Tropism continues with envs={usable}. {remedy}", kwargs))
         if conflict:  # Closing one copy may close what they all use, so a new one is made.
             with contextlib.suppress(Exception):
                 stack.close()

@@ -94,13 +94,9 @@ class EnvList:
 
     def restart(self, listener: Listener) -> None:
         while self._ended:
-            self._start(self._ended[0], None, listener)
+            self.reset_to(self._ended[0], None, listener)
 
-    def reset_to(self, env_index: int, state: ResetState, listener: Listener) -> None:
-        """Start the episode that `state` describes, whatever the environment has done so far."""
-        self._start(env_index, state, listener)
-
-    def _start(self, env_index: int, state: ResetState | None, listener: Listener) -> None:
+    def reset_to(self, env_index: int, state: ResetState | None, listener: Listener) -> None:
         """Start the episode that `state` describes, or the environment's next one if it is None."""
         seeder = self._seeders[env_index]
         if state is None:

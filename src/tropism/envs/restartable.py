@@ -123,8 +123,8 @@ class RestartableEnvs(EnvList):
             if env_index not in self._broken:
                 self._failures[env_index] = 0
 
-    def _start(self, env_index: int, state: ResetState | None, listener: Listener) -> None:
-        self._run_guarded(env_index, super()._start, state, listener)
+    def reset_to(self, env_index: int, state: ResetState | None, listener: Listener) -> None:
+        self._run_guarded(env_index, super().reset_to, state, listener)
 
     def restart(self, listener: Listener) -> None:
         if self._broken:  # A server that is down needs time, not more attempts.

@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,13 @@ def interfere(a: HostEnvs, b: HostEnvs) -> bool:
     if any(x.unwrapped is y.unwrapped for x in singles_a for y in singles_b):
         return True
     return conflict(singles_a[0], singles_b[0]) is not None
+
+
+def conflict_among(envs: Sequence[Env], duplicate_reason: str) -> str | None:
+    """Return `duplicate_reason` if a copy occurs twice, else the first two's `conflict`."""
+    if len({id(env.unwrapped) for env in envs}) < len(envs):
+        return duplicate_reason
+    return conflict(envs[0], envs[1]) if len(envs) > 1 else None
 
 
 def conflict(a: Env, b: Env, before_call: Callable[[], None] = lambda: None) -> str | None:

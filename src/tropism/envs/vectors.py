@@ -28,7 +28,8 @@ def open_vector(env: VectorEnv[Any, Any, Any]) -> Iterator[HostEnvs]:
             _require_fresh_observations(inner)
         yield VectorEnvs(env)
         return
-    singles, reason = inner.envs, _conflict(inner.envs)
+    duplicate = "The vector environment holds the same environment more than once"
+    singles, reason = inner.envs, shared_state.conflict_among(inner.envs, duplicate)
     if type(env) is SyncVectorEnv:  # Bypassed, as it only adds overhead and dummy steps.
         if reason:
             warn(f"{reason}. Only the first is used.")
@@ -41,12 +42,6 @@ def open_vector(env: VectorEnv[Any, Any, Any]) -> Iterator[HostEnvs]:
         yield VectorEnvs(env)
     finally:
         inner.envs = singles
-
-
-def _conflict(singles: list[Env]) -> str | None:
-    if len({id(single.unwrapped) for single in singles}) < len(singles):
-        return "The vector environment holds the same environment more than once"
-    return shared_state.conflict(singles[0], singles[1]) if len(singles) > 1 else None
 
 
 def _require_fresh_observations(vector: AsyncVectorEnv) -> None:

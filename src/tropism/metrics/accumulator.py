@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
@@ -41,6 +42,9 @@ class EpisodeStats(NamedTuple):
         )
 
 
+_episode_fields = operator.attrgetter(*EpisodeStats._fields)
+
+
 @dataclasses.dataclass
 class MetricsAccumulator:
     """The sums behind one row of metrics, with unscaled rewards. Checkpoints save its fields."""
@@ -63,22 +67,14 @@ class MetricsAccumulator:
     info: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     """For each numeric field of the environment's `info`, its sum and its count."""
     flags: dict[str, list[float]] = dataclasses.field(default_factory=dict)
-    """For each flag in `info`, the episodes that ended with it true, and those where it ever
-    was."""
+    """For each flag in `info`, the episodes in which it was true at the end, and at any step."""
     restarts: int | None = None
     """The restarts of simulators and workers, or None without workers."""
 
     @property
     def episode_stats(self) -> EpisodeStats:
         """The statistics of the episodes that ended in this interval."""
-        return EpisodeStats(
-            self.episodes,
-            self.returns,
-            self.lengths,
-            self.squared_deviations,
-            self.terminated,
-            self.longest,
-        )
+        return EpisodeStats(*_episode_fields(self))
 
     def add_episodes(self, stats: EpisodeStats) -> None:
         total = self.episode_stats.merge(stats)
@@ -95,10 +91,6 @@ class MetricsAccumulator:
         for name, sums in other.flags.items():
             self.add_flag(name, *sums)
 
-    def add_updates(self, count: int, sums: Mapping[str, float]) -> None:
-        self.updates += count
-        self.metrics.update(sums)
-
     def add_info(self, name: str, total: float, count: int = 1) -> None:
         if (sums := self.info.get(name)) is not None:
             sums[0] += total
@@ -113,7 +105,7 @@ class MetricsAccumulator:
 
     def row(self) -> MetricsRow:
         """Return the means over the interval. An empty or non-finite mean is None."""
-        return {
+        row: MetricsRow = {
             **{f"seconds_{name}": seconds for name, seconds in sorted(self.times.items())},
             **({} if self.restarts is None else {"restarts": self.restarts}),
             "episodes": self.episodes,
@@ -123,21 +115,22 @@ class MetricsAccumulator:
             "reward": _mean(self.rewards, self.steps),
             **{name: _mean(total, self.updates) for name, total in sorted(self.metrics.items())},
             **{f"info/{name}": _mean(*sums) for name, sums in sorted(self.info.items())},
-            **dict(self._flag_means()),
         }
-
-    def _flag_means(self) -> Iterator[tuple[str, float | None]]:
         for name, (at_end, ever) in sorted(self.flags.items()):
             # A flag that was counted by step for part of the row has no mean over episodes.
             episodes = 0 if name in self.info else self.episodes
-            yield f"info/{name}", _mean(at_end, episodes)
-            yield f"info/{name}/ever", _mean(ever, episodes)
+            row[f"info/{name}"] = _mean(at_end, episodes)
+            row[f"info/{name}/ever"] = _mean(ever, episodes)
+        return row
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
         """Rebuild an accumulator from its saved `vars`."""
         typed = {"metrics": Counter(data["metrics"]), "times": defaultdict(float, data["times"])}
         return cls(**{**data, **typed})
+
+
+Intervals = Iterator[MetricsAccumulator]  # What a driver yields: one item for each row of metrics.
 
 
 def _mean(total: float, count: float) -> float | None:

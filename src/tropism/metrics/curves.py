@@ -56,13 +56,10 @@ def _label(run: RunLog, others: Sequence[RunLog]) -> str:
     if any(other.env != run.env for other in others):
         words.append(run.env)
     peers = [env_spec.format_arguments(x.description) for x in others if x.env == run.env]
-    for name, text in env_spec.format_arguments(run.description).items():
-        if any(peer.get(name) != text for peer in peers):
-            words.append(f"{name}={text}")
+    arguments = env_spec.format_arguments(run.description)
+    words += [f"{k}={v}" for k, v in arguments.items() if any(x.get(k) != v for x in peers)]
     peers = [_settings(x) for x in others if _algorithm(x) == _algorithm(run)]
-    for name, text in _settings(run).items():
-        if any(peer.get(name) != text for peer in peers):
-            words.append(f"{name}={text}")
+    words += [f"{k}={v}" for k, v in _settings(run).items() if any(x.get(k) != v for x in peers)]
     return ", ".join(words)
 
 

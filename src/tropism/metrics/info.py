@@ -49,11 +49,10 @@ class InfoCounter:
     def add(self, env_index: int, info: Any, done: bool, accumulator: MetricsAccumulator) -> None:
         flags = self.flags[env_index]
         for name, value in info_scalars(info):
-            field = self.fields.get(name)
-            if field is None:
-                field = self._add_field(name, [done, is_flag(name, value)], accumulator)
-            if field is None:
-                continue
+            if (field := self.fields.get(name)) is None:
+                self._add_field(name, [done, is_flag(name, value)], accumulator)
+                if (field := self.fields.get(name)) is None:  # There are too many fields.
+                    continue
             if field[1] or isinstance(value, bool):
                 field[1], ever = True, name in flags and flags[name][1]
                 flags[name] = [float(value), bool(ever or value > 0)]
@@ -66,12 +65,10 @@ class InfoCounter:
             if flag:
                 accumulator.add_flag(name, *self.flags[env_index].get(name, (0.0, 0.0)))
 
-    def _add_field(
-        self, name: str, field: list[bool], accumulator: MetricsAccumulator
-    ) -> list[bool] | None:
+    def _add_field(self, name: str, field: list[bool], accumulator: MetricsAccumulator) -> None:
         """Register a new field, dropping the lowest-priority one if there are too many."""
         if name in self.left_out:
-            return None
+            return
         self.fields[name] = field
         if len(self.fields) > INFO_FIELDS:
             dropped = min(reversed(self.fields), key=self.fields.__getitem__)
@@ -80,7 +77,6 @@ class InfoCounter:
                 names.pop(dropped, None)
             if len(self.left_out) < _MAX_LEFT_OUT:
                 self.left_out[dropped] = None
-        return self.fields.get(name)
 
     def warn_once(self) -> None:
         if self.left_out and not self.warned:

@@ -123,9 +123,7 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
         self._actions = ActionSpace(env.action_space)
         self._env = pack(env)
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         jax_seed = self.np_random.integers(2**32, dtype=np.uint32)
         self._key, self._state, *observed = _reset(self._env, jax_seed)
