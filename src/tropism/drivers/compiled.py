@@ -39,8 +39,7 @@ class CompiledDriver:
     def __init__(self, learner: Learner, env: CompiledEnv, envs: int) -> None:
         learner.regroup(envs)
         learner.move_to_devices(compiled=True)
-        self._learner = learner
-        self._env = pack(env)
+        self._learner, self._env = learner, pack(env)
         problem = learner.problem
         masked = learner.masked | set(compiled_loop.masked_parts(self._env, problem))
         self._static = problem, tuple(sorted(masked))

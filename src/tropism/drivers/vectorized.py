@@ -26,10 +26,8 @@ def _start(env: Any, seeds: Any, carry_size: int, static: StaticArgs) -> Any:
 
 @functools.partial(update.jit_in_place, static_argnums=5)
 def _run(buffers: Any, per_run: Any, env: Any, per_row: Any, limit: Any, static: StaticArgs) -> Any:
-    def one(buffers: Any, rest: Any, table: Any, states: Any, counters: Any) -> Any:
-        return compiled_loop.run(
-            buffers, rest, table, env, states, counters, per_row, limit, static
-        )
+    def one(buffers: Any, rest: Any, table: Any, states: Any, counts: Any) -> Any:
+        return compiled_loop.run(buffers, rest, table, env, states, counts, per_row, limit, static)
 
     return jax.vmap(one)(buffers, *per_run)
 
