@@ -10,6 +10,13 @@ import tropism
 from tropism.utils.parsing import read_count
 
 
+def option(usage: str, description: str) -> Any:
+    """Declare an option as `--name VALUE`, `--flag`, or `VALUE` to keep the parameter's name."""
+    names = [word for word in usage.split() if word.startswith("--")]
+    metavar = next((word for word in usage.split() if word not in names), None)
+    return typer.Option(*names, metavar=metavar, help=description)
+
+
 def count(description: str, name: str | None = None, *, minimum: int = 1) -> Any:
     """Declare an option that takes a whole number.
 
@@ -24,66 +31,31 @@ def count(description: str, name: str | None = None, *, minimum: int = 1) -> Any
     return typer.Option(metavar="N", help=description, show_default=False, parser=parser)
 
 
-Env = Annotated[
-    str,
-    typer.Argument(
-        metavar="ENV",
-        help="A Gymnasium id, module:Id, module:Class, or a built-in: tropism/CartPole-v1.",
-    ),
-]
-OtherEnv = Annotated[
-    str | None, typer.Option("--env", metavar="ENV", help="Default: the run's own.")
-]
-EvalEnv = Annotated[
-    str | None, typer.Option(metavar="ENV", help="Where to evaluate. Default: as for training.")
-]
-EnvArgs = Annotated[
-    list[str] | None,
-    typer.Option("--env-arg", metavar="KEY=VALUE", help="An argument for the environment."),
-]
-Changes = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="A setting: network.recurrent=lstm."),
-]
-MaxSeconds = Annotated[
-    float | None, typer.Option(metavar="S", help="Stop after this much wall time.")
-]
-Device = Annotated[
-    str | None, typer.Option(metavar="NAME", help="cpu, gpu or gpu:0,1. Default: automatic.")
-]
-MemoryShare = Annotated[
-    float | None, typer.Option(metavar="S", help="Largest share of GPU memory to use, up to 1.")
-]
-Workers = Annotated[
-    int | None, typer.Option(metavar="N", help="Processes that step the environments.")
-]
-Cluster = Annotated[
-    str | None, typer.Option(metavar="NAME", help="ray, spark, or the address of either.")
-]
-StepSeconds = Annotated[
-    float | None, typer.Option(metavar="S", help="Replace a worker after this. Default: 600.")
-]
-MaxRestarts = Annotated[
-    int | None, typer.Option(metavar="N", help="Default: 10, and 3 more for each worker.")
-]
+Repeated = list[str] | None
+"""The values of an option that may be given several times."""
+
+_ENV_HELP = "A Gymnasium id, module:Id, module:Class, or a built-in: tropism/CartPole-v1."
+Env = Annotated[str, typer.Argument(metavar="ENV", help=_ENV_HELP)]
+OtherEnv = Annotated[str | None, option("--env ENV", "Default: the run's own.")]
+EvalEnv = Annotated[str | None, option("ENV", "Where to evaluate. Default: as for training.")]
+EnvArgs = Annotated[Repeated, option("--env-arg KEY=VALUE", "An argument for the environment.")]
+Changes = Annotated[Repeated, option("--set KEY=VALUE", "A setting: network.recurrent=lstm.")]
+MaxSeconds = Annotated[float | None, option("S", "Stop after this much wall time.")]
+Device = Annotated[str | None, option("NAME", "cpu, gpu or gpu:0,1. Default: automatic.")]
+MemoryShare = Annotated[float | None, option("S", "Largest share of GPU memory to use, up to 1.")]
+Workers = Annotated[int | None, option("N", "Processes that step the environments.")]
+Cluster = Annotated[str | None, option("NAME", "ray, spark, or the address of either.")]
+StepSeconds = Annotated[float | None, option("S", "Replace a worker after this. Default: 600.")]
+MaxRestarts = Annotated[int | None, option("N", "Default: 10, and 3 more for each worker.")]
 Names = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--name", metavar="FIELD=NAMES", help="In a tree's rules: observation=speed,angle."
-    ),
+    Repeated, option("--name FIELD=NAMES", "In a tree's rules: observation=speed,angle.")
 ]
-AlgorithmName = Annotated[
-    str | None, typer.Option("--algorithm", metavar="NAME", help="Default: ppo.")
-]
-Config = Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in TOML or JSON.")]
-OutFolder = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Default: a new folder under runs/.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+AlgorithmName = Annotated[str | None, option("--algorithm NAME", "Default: ppo.")]
+Config = Annotated[Path | None, option("FILE", "Settings in TOML or JSON.")]
+OutFolder = Annotated[Path | None, option("DIR", "Default: a new folder under runs/.")]
+AsJson = Annotated[bool, option("--json", "Print one JSON object.")]
 SavedAgent = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a saved agent.")]
-Last = Annotated[
-    bool, typer.Option("--last", help="Use the run's last policy instead of the selected one.")
-]
+Last = Annotated[bool, option("--last", "Use the run's last policy instead of the selected one.")]
 Episodes = Annotated[int, count("Default: 100.", "episodes")]
 EpisodeSeed = Annotated[int, count("Selects the episodes. Default: 0.", "seed", minimum=0)]
 TrainingSeed = Annotated[str | None, count("Default: 0.")]

@@ -4,28 +4,24 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 import tropism
 from tropism.cli import arguments, config_files
-from tropism.cli.arguments import count
+from tropism.cli.arguments import count, option
 from tropism.cli.saved import load_agent, resolve_env
 from tropism.utils.files import write_atomically
 
 
 def export(
     run: arguments.SavedAgent,
-    out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Default: policy.onnx in the run folder.")
-    ] = None,
+    out: Annotated[Path | None, option("FILE", "Default: policy.onnx in the run folder.")] = None,
     stochastic: Annotated[
-        bool, typer.Option("--stochastic", help="Sample actions, from an input of noise.")
+        bool, option("--stochastic", "Sample actions, from an input of noise.")
     ] = False,
     valid: Annotated[
         bool | None,
-        typer.Option(
+        option(
             "--valid/--no-valid",
-            help="Add the output valid. Default: only with masks or continuous actions.",
+            "Add the output valid. Default: only with masks or continuous actions.",
         ),
     ] = None,
     last: arguments.Last = False,
@@ -38,14 +34,12 @@ def export(
 
 def distill(
     run: arguments.SavedAgent,
-    depth: Annotated[int, typer.Option(metavar="D", help="The most questions on a path.")],
+    depth: Annotated[int, option("D", "The most questions on a path.")],
     linear_leaves: Annotated[
-        bool, typer.Option("--linear-leaves", help="A linear model in each leaf.")
+        bool, option("--linear-leaves", "A linear model in each leaf.")
     ] = False,
     max_leaves: Annotated[int | None, count("The most leaves.")] = None,
-    sparsity: Annotated[
-        float, typer.Option(metavar="S", help="For fewer terms in each question. Try 0.02.")
-    ] = 0.0,
+    sparsity: Annotated[float, option("S", "For fewer terms in each question. Try 0.02.")] = 0.0,
     names: arguments.Names = None,
     steps: Annotated[int, count("Steps to learn from. Default: 100k.", "steps")] = 100_000,
     episodes: Annotated[int, count("Episodes for the report. Default: 100.", "episodes")] = 100,
@@ -91,9 +85,7 @@ def distill(
 def rules(
     run: arguments.SavedAgent,
     names: arguments.Names = None,
-    picture: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Draw the tree: .png, .svg or .pdf.")
-    ] = None,
+    picture: Annotated[Path | None, option("FILE", "Draw the tree: .png, .svg or .pdf.")] = None,
     leaves: Annotated[int, count("The most leaves in the picture. Default: 32.")] = 32,
 ) -> None:
     """Print the rules of an agent whose policy is a tree."""

@@ -8,7 +8,7 @@ import typer
 
 import tropism
 from tropism.cli import arguments, config_files
-from tropism.cli.arguments import count, import_from_current_folder
+from tropism.cli.arguments import count, import_from_current_folder, option
 from tropism.cli.env_arguments import read_env_args
 from tropism.cli.saved import load_agent
 from tropism.utils.errors import TropismError, suggest
@@ -21,11 +21,9 @@ def plot(
     runs: Annotated[
         list[Path], typer.Argument(metavar="RUN...", help="Run folders, or folders of them.")
     ],
-    metric: Annotated[str, typer.Option(metavar="NAME", help="What to draw.")] = "return",
-    axis: Annotated[
-        str, typer.Option("--against", metavar="NAME", help="steps or seconds.")
-    ] = "steps",
-    out: Annotated[Path, typer.Option(metavar="FILE", help=".png, .svg or .pdf.")] = _DEFAULT_PLOT,
+    metric: Annotated[str, option("NAME", "What to draw.")] = "return",
+    axis: Annotated[str, option("--against NAME", "steps or seconds.")] = "steps",
+    out: Annotated[Path, option("FILE", ".png, .svg or .pdf.")] = _DEFAULT_PLOT,
 ) -> None:
     """Draw learning curves. Runs that differ only in their seed share a median and a band."""
     from tropism.metrics import curves
@@ -43,7 +41,7 @@ def plot(
 def inspect(
     run: arguments.SavedAgent,
     picture: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Draw the networks: .png, .svg or .pdf.")
+        Path | None, option("FILE", "Draw the networks: .png, .svg or .pdf.")
     ] = None,
 ) -> None:
     """Show an agent's spaces, layers, parameter counts, statistics and settings."""
@@ -77,11 +75,10 @@ def inspect(
 def check(
     env: arguments.Env,
     steps: Annotated[int, count("Default: 5000.", "steps")] = 5000,
-    max_seconds: Annotated[float, typer.Option(metavar="S", help="Stop after this long.")] = 30.0,
+    max_seconds: Annotated[float, option("S", "Stop after this long.")] = 30.0,
     env_args: arguments.EnvArgs = None,
     missing: Annotated[
-        list[str] | None,
-        typer.Option(metavar="FIELD=CODE", help="A field's code for no reading, or none for NaN."),
+        list[str] | None, option("FIELD=CODE", "A field's code for no reading, or none for NaN.")
     ] = None,
 ) -> None:
     """Try an environment with random actions, before training on it."""

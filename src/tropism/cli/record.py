@@ -10,7 +10,7 @@ import typer
 
 import tropism
 from tropism.cli import arguments, config_files
-from tropism.cli.arguments import count, import_from_current_folder
+from tropism.cli.arguments import count, import_from_current_folder, option
 from tropism.cli.env_arguments import read_env_args
 from tropism.cli.saved import load_agent, resolve_env
 from tropism.utils.errors import TropismError
@@ -22,15 +22,13 @@ def record(
         str,
         typer.Argument(metavar="POLICY", help="A run folder, a saved agent, or module:function."),
     ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the data set.")],
+    out: Annotated[Path, option("DIR", "A new folder for the data set.")],
     env: arguments.OtherEnv = None,
     episodes: arguments.Episodes = 100,
     seed: arguments.EpisodeSeed = 0,
     max_steps: arguments.MaxSteps = None,
     env_args: arguments.EnvArgs = None,
-    stochastic: Annotated[
-        bool, typer.Option("--stochastic", help="An agent samples its actions.")
-    ] = False,
+    stochastic: Annotated[bool, option("--stochastic", "An agent samples its actions.")] = False,
 ) -> None:
     """Store an agent's or a controller's episodes as a Minari data set."""
     path = Path(policy).expanduser()
@@ -79,7 +77,7 @@ def imitate(
     config: arguments.Config = None,
     changes: arguments.Changes = None,
     exploration: Annotated[
-        float, typer.Option(metavar="S", help="The randomness to keep for further training.")
+        float, option("S", "The randomness to keep for further training.")
     ] = 0.3,
     seed: arguments.TrainingSeed = None,
     envs: Annotated[str | None, count("How many environments further training uses.")] = None,
@@ -110,10 +108,8 @@ def imitate(
     with Checkpointer(run, None) as checkpointer:
         checkpointer.create(core_of(agent).learner, description)
     location = f"The agent is in {run.folder}. {_resume_hint(run.folder, env_info)}"
-    if as_json:
-        print(json.dumps({**report, "out": str(run.folder)}))
-    else:
-        print(f"{summary(report)}\n{location}")
+    json_report = {**report, "out": str(run.folder)}
+    print(json.dumps(json_report) if as_json else f"{summary(report)}\n{location}")
 
 
 def _resume_hint(run: Path, env_info: dict[str, Any]) -> str:

@@ -5,18 +5,15 @@ import shlex
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tropism
 from tropism.cli.arguments import import_from_current_folder
 from tropism.cli.env_arguments import parameter_types, read_env_args
 from tropism.utils.errors import TropismError
 
-if TYPE_CHECKING:
-    from tropism.agent.agent import Agent
 
-
-def load_agent(path: Path, *, last: bool = False) -> "Agent":
+def load_agent(path: Path, *, last: bool = False) -> "tropism.Agent":
     """Load an agent, and print on standard error which policy of its run is used."""
     from tropism.agent.agent import core_of
 
@@ -48,8 +45,8 @@ def resolve_env(
         raise TropismError(f"{path} does not name its environment. Add --env ENV.")
     if env is None and ":" in str(saved_env):
         raise TropismError(
-            f"The run's environment, {env_spec.format_env(saved)}, needs an import, and nothing that "
-            "a file names is imported. If you trust it, run: "
+            f"The run's environment, {env_spec.format_env(saved)}, needs an import, and nothing "
+            "that a file names is imported. If you trust it, run: "
             + shlex.join([*command, "--env", str(saved_env)])
         )
     import_from_current_folder(env)
@@ -59,13 +56,10 @@ def resolve_env(
         accepted = parameter_types(env).keys()
         may_be_same_env = saved_env is None and (names & accepted or "kwargs" in accepted)
         if not (names <= accepted or may_be_same_env):
-            print(
-                f"{env} does not get the arguments of {env_spec.format_env(saved)}.",
-                file=sys.stderr,
-            )
+            original = env_spec.format_env(saved)
+            print(f"{env} does not get the arguments of {original}.", file=sys.stderr)
             saved = {}
-    kwargs = saved_env_kwargs(saved, env, env_args)
-    if kwargs:
+    if kwargs := saved_env_kwargs(saved, env, env_args):
         call = env_spec.format_env({"env": env, "env_kwargs": env_spec.encode(kwargs)})
         print(f"The environment is {call}.", file=sys.stderr)
     return env, kwargs

@@ -14,7 +14,7 @@ import typer
 
 import tropism
 from tropism.cli import arguments, config_files
-from tropism.cli.arguments import count, import_from_current_folder
+from tropism.cli.arguments import count, import_from_current_folder, option
 from tropism.cli.env_arguments import read_env_args
 from tropism.cli.saved import load_agent, resolve_env, saved_env_kwargs
 from tropism.utils.errors import TropismError
@@ -34,22 +34,20 @@ def train(
     workers: arguments.Workers = None,
     cluster: arguments.Cluster = None,
     overlap: Annotated[
-        bool, typer.Option("--overlap", help="Workers keep stepping during each update.")
+        bool, option("--overlap", "Workers keep stepping during each update.")
     ] = False,
     step_seconds: arguments.StepSeconds = None,
     max_restarts: arguments.MaxRestarts = None,
     env_args: arguments.EnvArgs = None,
     max_seconds: arguments.MaxSeconds = None,
-    target_return: Annotated[
-        float | None, typer.Option(metavar="R", help="Stop at this mean return.")
-    ] = None,
+    target_return: Annotated[float | None, option("R", "Stop at this mean return.")] = None,
     eval_env: arguments.EvalEnv = None,
     eval_every: Annotated[int | None, count("Steps between evaluations.", "eval-every")] = None,
     eval_episodes: Annotated[
         int, count("Episodes in each. Default: 10; 0 for none.", "eval-episodes", minimum=0)
     ] = 10,
     checkpoint_seconds: Annotated[
-        float | None, typer.Option(metavar="S", help="Between checkpoints. Default: a minute.")
+        float | None, option("S", "Between checkpoints. Default: a minute.")
     ] = None,
     out: arguments.OutFolder = None,
     device: arguments.Device = None,
@@ -213,13 +211,11 @@ def evaluate(
     max_steps: arguments.MaxSteps = None,
     env_args: arguments.EnvArgs = None,
     stochastic: Annotated[
-        bool, typer.Option("--stochastic", help="Sample actions instead of taking the best.")
+        bool, option("--stochastic", "Sample actions instead of taking the best.")
     ] = False,
     last: arguments.Last = False,
     as_json: arguments.AsJson = False,
-    video: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Record the first episode: .mp4 or .gif.")
-    ] = None,
+    video: Annotated[Path | None, option("FILE", "Record the first episode: .mp4 or .gif.")] = None,
 ) -> None:
     """Measure a trained agent's return."""
     from tropism.agent.agent import core_of

@@ -8,7 +8,7 @@ import typer
 
 import tropism
 from tropism.cli import arguments, config_files
-from tropism.cli.arguments import count, import_from_current_folder
+from tropism.cli.arguments import count, import_from_current_folder, option
 from tropism.cli.env_arguments import read_env_args
 from tropism.utils.credentials import redact_command
 
@@ -18,9 +18,7 @@ def tune(
     algorithm: arguments.AlgorithmName = None,
     steps: Annotated[str | None, count("For each run. Default: 100k.")] = None,
     trials: Annotated[str, count("Settings to try in all. Default: 40.")] = "40",
-    space: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="What to vary, in TOML or JSON.")
-    ] = None,
+    space: Annotated[Path | None, option("FILE", "What to vary, in TOML or JSON.")] = None,
     seeds: Annotated[str, count("Runs in each trial. Default: 1.")] = "1",
     test_seeds: Annotated[str, count("For the winner and the defaults. Default: 5.")] = "5",
     seed: arguments.TrainingSeed = None,
