@@ -97,10 +97,8 @@ def _warn_if_values_mislead(rewards: RewardTransform, step: int) -> None:
 
 
 @jax.jit
-def _appraise(
-    schedule_table: ScheduleTable, state: Any, trajectory: Trajectory, t: int
-) -> tuple[Any, ...]:
-    algorithm = schedule_table.at(0)
+def _appraise(table: ScheduleTable, state: Any, trajectory: Trajectory, t: int) -> tuple[Any, ...]:
+    algorithm = table.at(0)
     actor = algorithm.policy(state)
     policy = actor.distribution(trajectory)
     values = algorithm.values(state, trajectory.replace(action=policy.mode()))

@@ -11,7 +11,7 @@ from tropism.agent.agent import Agent
 from tropism.envs import env_spec
 from tropism.envs.factory import as_host_envs, open_envs
 from tropism.envs.host import HostEnvs
-from tropism.evaluation.runner import EpisodeRunner, as_policy, step_limit
+from tropism.evaluation.runner import Controller, EpisodeRunner, as_policy, step_limit
 from tropism.nn.network import Network
 from tropism.policy.policy import Policy, missing_codes
 from tropism.spaces.leaf import Leaf
@@ -22,6 +22,8 @@ from tropism.storage.datasets import DatasetWriter
 from tropism.utils.errors import TropismError, warn
 from tropism.utils.parsing import read_count
 from tropism.utils.signals import uninterrupted
+
+_Codes = Mapping[str, float | None]
 
 
 def record(
@@ -91,12 +93,7 @@ class _Recorder(EpisodeRunner):
     """Records episodes. It checks each value at once, to waste no simulator time on bad data."""
 
     def __init__(
-        self,
-        controller: Callable[..., Any],
-        envs: HostEnvs,
-        max_steps: int,
-        seed: int,
-        missing: Mapping[str, float | None],
+        self, controller: Controller, envs: HostEnvs, max_steps: int, seed: int, missing: _Codes
     ) -> None:
         super().__init__(controller, envs, max_steps, seed)
         self.problem = Problem.of(envs, missing=missing)

@@ -17,6 +17,9 @@ from tropism.spaces.space import MASK_KEY, Problem
 from tropism.spaces.validation import TimeStep, locate_error
 from tropism.utils.errors import TropismError
 
+Controller = Callable[..., Any]
+"""A policy, or any function from an observation to an action."""
+
 MAX_STEPS = 10_000
 """The length at which episodes are truncated, unless they are known to last longer."""
 
@@ -38,7 +41,7 @@ def step_limit(envs: HostEnvs | CompiledEnvs, longest: int = 0) -> int:
     return max(MAX_STEPS, time_limit(envs), 2 * longest)
 
 
-def as_policy(actor: Agent | Callable[..., Any], argument: str) -> Callable[..., Any]:
+def as_policy(actor: Agent | Controller, argument: str) -> Controller:
     policy = actor.policy() if isinstance(actor, Agent) else actor
     if not callable(policy):
         raise TropismError(f"{argument} must be an agent, a policy or a function, got {actor!r}.")
@@ -62,20 +65,16 @@ class EpisodeRunner:
     """
 
     def __init__(
-        self,
-        policy: Callable[..., Any],
-        envs: HostEnvs,
-        max_steps: int,
-        seed: int,
-        budget: float = math.inf,
+        self, policy: Controller, envs: HostEnvs, limit: int, seed: int, budget: float = math.inf
     ) -> None:
-        """Limit each episode to `max_steps`, and all of them together to `budget` steps."""
+        """Limit each episode to `limit` steps, and all of them together to `budget` steps."""
         self._groups: list[HostEnvs] = [envs]
         if isinstance(envs, EnvList) and envs.size > 1:  # They gain nothing by stepping together.
             self._groups = [EnvList([env]) for env in envs.envs]
         size = self._groups[0].size
-        self._policy, self._max_steps, self._budget, self.steps = policy, max_steps, budget, 0
+        self._policy, self._max_steps, self._budget, self.steps = policy, limit, budget, 0
         self._seed = int(np.random.SeedSequence(seed, spawn_key=(0, 0)).generate_state(1)[0] >> 2)
+        # The filler is a random policy, for the copies in which a stateful controller is not run.
         self._policies, self._filler = [policy] * size, None
         if isinstance(policy, Policy):
             Problem.of(policy).require_spaces(envs.observation_space, envs.action_space)
@@ -135,5 +134,5 @@ class EpisodeRunner:
             raise locate_error(error, env_index, self.current[env_index].length) from None
 
 
-def _may_have_state(policy: Callable[..., Any]) -> bool:
+def _may_have_state(policy: Controller) -> bool:
     return not inspect.isfunction(policy) or bool(policy.__closure__) or hasattr(policy, "reset")

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import numbers
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from tropism.algorithms import Algorithm
@@ -54,19 +55,19 @@ class SearchSpace:
         if spec is None:
             merged = [vars(kind).get("search_space", {}) for kind in reversed(type(base).__mro__)]
             spec = {name: x for part in merged for name, x in part.items()}
-            changed = _changed_settings(base)
+            fields = dataclasses.fields(base)
+            changed = {x.name for x in fields if getattr(base, x.name) != x.default}
             spec = {name: x for name, x in spec.items() if x is not None and name not in changed}
         self.base, self.axes = base, dict(_parse_axes(spec)) if isinstance(spec, Mapping) else {}
         if not self.axes:
             raise TropismError(f"space must name at least one setting, got {spec!r}. {_USAGE}")
         for name, axis in self.axes.items():
             ends = axis.options.values() if isinstance(axis, Choices) else (axis.low, axis.high)
-            tried = [_get_setting(_replace_setting(base, name, value), name) for value in ends]
+            tried = [attrgetter(name)(_replace_setting(base, name, value)) for value in ends]
             if isinstance(axis, Choices):  # Label a Network with its defaults filled in.
                 pairs = zip(ends, tried, strict=True)
-                self.axes[name] = Choices(
-                    {label(resolved if isinstance(x, Settings) else x): x for x, resolved in pairs}
-                )
+                options = {label(full if isinstance(x, Settings) else x): x for x, full in pairs}
+                self.axes[name] = Choices(options)
             else:  # The setting's type decides between integers and floats.
                 if isinstance(tried[0], tuple):
                     raise TropismError(f"{name} takes no range. List its choices: [(64, 64), ...].")
@@ -80,7 +81,7 @@ class SearchSpace:
         """Return the point nearest to the base settings, omitting axes without a near value."""
         point: dict[str, Any] = {}
         for name, axis in self.axes.items():
-            setting = _get_setting(self.base, name)
+            setting = attrgetter(name)(self.base)
             value = getattr(setting, "start", setting)  # A schedule counts as its first value.
             if isinstance(axis, Choices) and label(value) in axis.options:
                 point[name] = label(value)
@@ -105,9 +106,8 @@ class SearchSpace:
             labels = saved.get(name, ())
             if isinstance(axis, Choices) and len(labels) == len(axis.options):
                 pairs = zip(labels, axis.options.items(), strict=True)
-                self.axes[name] = Choices(
-                    {old if _only_adds_fields(new, old) else new: x for old, (new, x) in pairs}
-                )
+                merged = {old if _only_adds_fields(new, old) else new: x for old, (new, x) in pairs}
+                self.axes[name] = Choices(merged)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -122,11 +122,6 @@ def _only_adds_fields(new: str, old: str) -> bool:
         return bool(json.loads(new) | json.loads(old) == {**json.loads(new)})
     except (TypeError, ValueError):
         return False
-
-
-def _changed_settings(settings: Algorithm) -> set[str]:
-    fields = dataclasses.fields(settings)
-    return {x.name for x in fields if getattr(settings, x.name) != x.default}
 
 
 def _parse_axes(spec: Mapping[str, Any], prefix: str = "") -> Any:
@@ -162,9 +157,3 @@ def _replace_setting(settings: Any, name: str, value: Any) -> Any:
         raise TropismError(f"{type(settings).__name__} has no setting {name!r}.")
     value = _replace_setting(getattr(settings, first), rest, value) if dot else value
     return settings.replace(**{first: value})
-
-
-def _get_setting(settings: Any, name: str) -> Any:
-    for part in name.split("."):
-        settings = getattr(settings, part)
-    return settings

@@ -13,6 +13,8 @@ from tropism.experiments.search_space import SearchSpace
 from tropism.utils.errors import TropismError, warn
 from tropism.utils.literals import read_value
 
+_Json = Mapping[str, Any]
+
 _REMEDY = "Give the same to continue it, or choose another folder."
 
 
@@ -22,7 +24,7 @@ def settings_to_json(settings: Algorithm) -> dict[str, Any]:
 
 
 def reconcile(
-    saved: Mapping[str, Any] | None, current: Mapping[str, Any], space: SearchSpace, folder: Path
+    saved: _Json | None, current: _Json, space: SearchSpace, folder: Path
 ) -> dict[str, Any]:
     """Return the description to save, or raise if the folder holds a different study.
 
@@ -45,9 +47,7 @@ def _mismatch_error(folder: Path, name: str, old: Any, new: Any) -> TropismError
     return TropismError(f"{folder} holds a study with {name}={old}, and not {new}. {_REMEDY}")
 
 
-def _require_same_environment(
-    saved: Mapping[str, Any], current: Mapping[str, Any], folder: Path
-) -> None:
+def _require_same_environment(saved: _Json, current: _Json, folder: Path) -> None:
     if env_spec.is_same_env(saved, current):
         return
     old, new = env_spec.format_env(saved), env_spec.format_env(current)
@@ -81,9 +81,7 @@ def _left_at_default(settings: Algorithm) -> list[str]:
     return [k for k, x in values if defaults.get(k) == x and k.partition(".")[0] not in required]
 
 
-def _adopt_saved_defaults(
-    saved: Mapping[str, Any], space: SearchSpace, unset: list[str], folder: Path
-) -> None:
+def _adopt_saved_defaults(saved: _Json, space: SearchSpace, unset: list[str], folder: Path) -> None:
     old = dict(flatten_settings(saved["algorithm"]))
     new = dict(flatten_settings(settings_to_json(space.base)))
     for name in old | new:

@@ -139,9 +139,7 @@ def _attach_agents_on_error(runs: list[RunState]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _run_folders(
-    runs: list[RunState], folder: Path | None, description: dict[str, Any]
-) -> Iterator[None]:
+def _run_folders(runs: list[RunState], folder: Path | None, info: dict[str, Any]) -> Iterator[None]:
     """Create the run folders, and hold the lock of the folder that contains them."""
     if folder is None:
         yield
@@ -153,7 +151,7 @@ def _run_folders(
             run_folder.require_unused()
         with group.creating() as staging:
             for run in runs:
-                run.create_folder(description, staging)
+                run.create_folder(info, staging)
         try:
             yield
         except Exception as error:

@@ -54,6 +54,7 @@ class Candidates:
         self.origin = learner.steps
         """The step at which the run began."""
         self.longest = 0
+        """The length of the longest training episode."""
         self.begin(learner, selection)
         self.from_scratch = not self.start.learner.updates
         """Whether the first interval shows the return of an untrained policy."""
@@ -141,10 +142,8 @@ class Candidates:
                 better.append((score, candidate, f"{text} at the end"))
         if self.peak is None or self.peak.learner.steps < step:  # No higher peak has come since.
             for candidate in filter(None, (self.top, self.start)):
-                gain = with_min_variance(
-                    paired_differences(candidate.evaluation or [], latest), variance
-                )
-                if is_significant_gain(gain, _EVALUATION_RISK):
+                gain = paired_differences(candidate.evaluation or [], latest)
+                if is_significant_gain(with_min_variance(gain, variance), _EVALUATION_RISK):
                     score, now = _evaluation_score(candidate), mean(summarize(latest))
                     reason = f"its evaluation was {score:.4g}, and the latest one {now:.4g}"
                     better.append((score, candidate, reason))

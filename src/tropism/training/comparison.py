@@ -34,7 +34,7 @@ Runner = Callable[[Learner, int, float], tuple[list[Episode], int]]
 
 @dataclasses.dataclass
 class Comparison:
-    """Runs the last policy and its rivals on the same episodes, ignoring any unfinished ones."""
+    """Runs the last policy and its rivals, which are earlier ones, on the same whole episodes."""
 
     candidates: Candidates
     learner: Learner
@@ -50,9 +50,8 @@ class Comparison:
         return [episode.total for episode in self.episodes[candidate]]
 
     def _gain(self, rival: Candidate) -> EpisodeStats:
-        return with_min_variance(
-            paired_differences(self.returns(rival), self.returns(self.last)), self._variance
-        )
+        gain = paired_differences(self.returns(rival), self.returns(self.last))
+        return with_min_variance(gain, self._variance)
 
     def _is_favoured(self, rival: Candidate) -> bool:
         """Return whether the rival is a trained start that this run has not clearly improved on."""
@@ -106,11 +105,8 @@ class Comparison:
         if leader is None or count >= _MAX_MULTIPLE * episodes:
             return []
         risk = _EARLY_RISK if count % episodes else _RISK
-        return (
-            []
-            if count >= _MIN_EPISODES and is_significant_gain(self._gain(leader), risk)
-            else active
-        )
+        decided = count >= _MIN_EPISODES and is_significant_gain(self._gain(leader), risk)
+        return [] if decided else active
 
     def _is_behind(self, rival: Candidate, enough: bool) -> bool:
         gain = self._gain(rival)
@@ -133,9 +129,8 @@ class Comparison:
             gain, record = self._gain(rival), recorded.get(version(rival.learner))
             favoured = self._is_favoured(rival) and lower_bound(gain, _START_RISK) > 0
             if gain.episodes >= 3 or favoured:
-                if (is_significant_gain(gain, _RISK) or record or favoured) and mean(gain) > max(
-                    best, 0
-                ):
+                supported = is_significant_gain(gain, _RISK) or record or favoured
+                if supported and mean(gain) > max(best, 0):
                     chosen, best, reason = rival, mean(gain), self._reason(rival, gain.episodes)
             elif record and chosen is self.last:
                 chosen, reason = rival, record

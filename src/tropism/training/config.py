@@ -28,6 +28,7 @@ class RunConfig:
     target_return: float | None = None
     checkpoint_seconds: float | None = None
     staffing: WorkerConfig = dataclasses.field(default_factory=WorkerConfig)
+    """The workers' configuration. The field's name is a key of `run.json`."""
 
     def __post_init__(self) -> None:
         self.steps = read_count("steps", self.steps)

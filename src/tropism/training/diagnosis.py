@@ -1,4 +1,4 @@
-"""Detects problems in a run that raised no error, and words a warning for each."""
+"""Detects problems in a run that raised no error, and writes a warning for each."""
 
 import math
 
@@ -69,9 +69,8 @@ class Diagnosis:
         if not self._enough_data or peak is None or not exceeds(peak.training, final):
             return None
         high, low = mean(peak.training), mean(final)
-        if high - low < max(
-            self._return_scale(peak.training) / 2, standard_deviation(peak.training)
-        ):
+        large = max(self._return_scale(peak.training) / 2, standard_deviation(peak.training))
+        if high - low < large:
             return None
         if self._last_is_used and not mean(self._returns) < (high + low) / 2:
             return None  # Fresh episodes show no harm to the deterministic policy.
@@ -116,15 +115,13 @@ class Diagnosis:
             return None
         if late.episodes < _MIN_EPISODES or not self._never_improved:
             return None
-        early = pool_stats(
-            self._intervals[: len(self._intervals) // 4 + 1]
-        )  # The first may be lucky.
+        # The first interval alone may be lucky, so the first quarter is compared too.
+        early = pool_stats(self._intervals[: len(self._intervals) // 4 + 1])
         recent = late, self._final, self._returns
         if exceeds(late, early, 2) or any(exceeds(x, first, 2) for x in recent):
             return None
-        if first.lengths > self._steps / 4 or standard_deviation(first) > 3 * standard_deviation(
-            late
-        ):
+        first_is_long = first.lengths > self._steps / 4
+        if first_is_long or standard_deviation(first) > 3 * standard_deviation(late):
             return None  # It may have learned within the first interval.
         if standard_deviation(pool_stats(self._intervals)) > 3 * standard_deviation(peak.training):
             return None  # Rare, large rewards would hide any progress.

@@ -91,7 +91,7 @@ def _share_state(first: Envs, second: Envs) -> bool:
 
 
 class Evaluator:
-    """Schedules and runs evaluations. It goes by steps, so a resumed run keeps the schedule."""
+    """Schedules and runs evaluations. The schedule is in steps, so a resumed run keeps it."""
 
     def __init__(self, config: RunConfig, train_envs: Envs, stack: contextlib.ExitStack) -> None:
         self._config, self._stack = config, stack
@@ -134,7 +134,7 @@ class Evaluator:
         elif isinstance(train_envs, WorkerGroup):
             self._separate = train_envs.can_evaluate()
         elif train_envs.size == 1:  # With more, copies are already known to be independent.
-            envs = self._envs = self._open_another(warn=True)
+            envs = self._envs = self._open_another(quiet=False)
             self._separate = envs is not train_envs and not _share_state(train_envs, envs)
 
     def schedule_next(self, steps: int) -> None:
@@ -166,7 +166,7 @@ class Evaluator:
         budget = trained * _PERIODIC_SHARE - self.steps_used if automatic else math.inf
         request = _Request(learner.policy(), SEED, 0, self._config.eval_episodes, longest, budget)
         if self._envs is None and not isinstance(self._train_envs, WorkerGroup):
-            self._envs = self._open_another(warn=True)
+            self._envs = self._open_another(quiet=False)
             self._separate = self._envs is not self._train_envs
         if not self._separate:
             return []
@@ -175,7 +175,7 @@ class Evaluator:
             self.steps_used += steps
         if episodes and not episodes[-1].ended and episodes[-1].length >= MAX_STEPS:
             if not self._warned_of_truncation:
-                _warn(
+                warn(
                     f"An episode of an evaluation had not ended after {episodes[-1].length:,} "
                     "steps, so that evaluation is left out. If episodes may last longer, declare "
                     "their limit with max_episode_steps or Gymnasium's TimeLimit."
@@ -192,7 +192,7 @@ class Evaluator:
         if self._envs is None and not isinstance(train_envs, WorkerGroup):
             # If training used a single simulator, a second one may fail to open.
             several = train_envs.size > 1 and getattr(train_envs, "repeatable", False)
-            self._envs = self._open_another(warn=False) if several else train_envs
+            self._envs = self._open_another(quiet=True) if several else train_envs
         request = _Request(learner.policy(), _FRESH_SEED, first, None, longest, budget)
         episodes, steps = self._dispatch(request, finished=True)
         self.steps_used += steps
@@ -222,26 +222,22 @@ class Evaluator:
             if self._failed and not finished:
                 message += " No more are made."
             self._failed = True
-            _warn(redact(message, self._config.env_kwargs))
+            warn(redact(message, self._config.env_kwargs))
             return _Result([], 0, self.time_limit)
         self._failed = False
         return result
 
-    def _open_another(self, *, warn: bool) -> Envs:
+    def _open_another(self, *, quiet: bool) -> Envs:
         """Open a further environment, or return the training ones if the simulator refuses."""
         config = self._config
         try:
             return self._stack.enter_context(open_envs(config.env, None, 1, config.env_kwargs))
         except Exception as error:
-            if warn:
+            if not quiet:
                 problem = "No further environment could be made for evaluating"
                 outcome = "Training continues without evaluations, and selects a policy at its end."
                 self.warn_of_error(problem, error, outcome)
             return self._train_envs
 
     def warn_of_error(self, problem: str, error: Exception, outcome: str) -> None:
-        _warn(f"{problem} ({redact(repr(error), self._config.env_kwargs)}). {outcome}")
-
-
-def _warn(message: str) -> None:
-    warn(message)
+        warn(f"{problem} ({redact(repr(error), self._config.env_kwargs)}). {outcome}")

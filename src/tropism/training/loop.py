@@ -60,13 +60,11 @@ def describe_task(config: RunConfig, description: Mapping[str, Any]) -> list[Any
     return [description["env_digest"], description["env_kwargs"], evaluated]
 
 
-def metrics_row(
-    accumulator: MetricsAccumulator, steps: int, updates: int, seconds: float
-) -> MetricsRow:
+def metrics_row(stats: MetricsAccumulator, steps: int, updates: int, seconds: float) -> MetricsRow:
     """Return a row of metrics, given the run's totals at the end of the row."""
-    speed = accumulator.steps / max(accumulator.seconds, 1e-9)
+    speed = stats.steps / max(stats.seconds, 1e-9)
     totals = {"steps": steps, "updates": updates, "seconds": seconds, "steps_per_second": speed}
-    return {**totals, **accumulator.row()}
+    return {**totals, **stats.row()}
 
 
 class TrainLoop:

@@ -27,6 +27,9 @@ from tropism.utils.credentials import MASK
 from tropism.utils.errors import TropismError, warn
 from tropism.utils.parsing import read_count
 
+_Json = dict[str, Any]
+_Kwargs = Mapping[str, Any] | None
+
 
 def resume(
     folder: str | os.PathLike[str],
@@ -124,12 +127,12 @@ def resume(
     return agent
 
 
-def _saved_fields(kind: type, saved: dict[str, Any]) -> dict[str, Any]:
+def _saved_fields(kind: type, saved: _Json) -> _Json:
     return {x.name: saved[x.name] for x in dataclasses.fields(kind) if x.name in saved}
 
 
 def _read_checkpoint(
-    run: RunFolder, saved: dict[str, Any], algorithm: Algorithm | None
+    run: RunFolder, saved: _Json, algorithm: Algorithm | None
 ) -> tuple[Learner, saving.ResumeState]:
     """Read the newest checkpoint, with the given settings, or else those of `run.json`.
 
@@ -151,7 +154,7 @@ def _read_checkpoint(
         raise TropismError(f"The settings in {file} do not fit: {error}") from None
 
 
-def _merge_settings(base: dict[str, Any], changed: dict[str, Any]) -> dict[str, Any]:
+def _merge_settings(base: _Json, changed: _Json) -> _Json:
     network = {**base.get("network", {}), **changed.get("network", {})}
     return {**base, **changed, "network": network}
 
@@ -162,18 +165,14 @@ def is_finished(run: RunFolder, steps: int | None) -> bool:
     return _is_finished(saved, header["steps"], header.get("progress", {}), steps)
 
 
-def _is_finished(
-    saved: dict[str, Any], taken: int, progress: saving.ResumeState, steps: int | None
-) -> bool:
+def _is_finished(saved: _Json, taken: int, progress: saving.ResumeState, steps: int | None) -> bool:
     if steps is None and progress.get("reached_target") and saved.get("target_return") is not None:
         return True
     total = steps or saved.get("steps") or math.inf
     return taken >= total and not progress.get("tally", {}).get("steps")
 
 
-def _warn_of_unused(
-    run: RunFolder, saved: dict[str, Any], learner: Learner | None, kwargs: Mapping[str, Any] | None
-) -> None:
+def _warn_of_unused(run: RunFolder, saved: _Json, learner: Learner | None, kwargs: _Kwargs) -> None:
     """Warn of new settings and arguments that have no effect because the run is finished."""
     changed = []
     if learner is not None:
@@ -191,9 +190,7 @@ def _warn_of_unused(
         warn(message, stacklevel=3)
 
 
-def _resolve_env_kwargs(
-    saved: dict[str, Any], env: Any, kwargs: Mapping[str, Any] | None
-) -> Mapping[str, Any] | None:
+def _resolve_env_kwargs(saved: _Json, env: Any, kwargs: _Kwargs) -> _Kwargs:
     if kwargs is None:
         return env_spec.restore_arguments(saved) if takes_arguments(env) else None
     with contextlib.suppress(TropismError):
@@ -203,9 +200,7 @@ def _resolve_env_kwargs(
     return env_spec.restore_arguments(saved, kwargs)
 
 
-def _update_description(
-    run: RunFolder, saved: dict[str, Any], config: RunConfig, current: dict[str, Any]
-) -> None:
+def _update_description(run: RunFolder, saved: _Json, config: RunConfig, current: _Json) -> None:
     """Rewrite `run.json`. An environment passed as an object does not replace a saved id."""
     unchanged = [] if isinstance(config.env, str) else ["env", "env_name"]
     if config.env_kwargs is None:
@@ -218,7 +213,7 @@ def _update_description(
         warn(message, stacklevel=3)
 
 
-def _worker_config(run: RunFolder, saved: dict[str, Any], changes: dict[str, Any]) -> WorkerConfig:
+def _worker_config(run: RunFolder, saved: _Json, changes: _Json) -> WorkerConfig:
     changes = {name: x for name, x in changes.items() if x is not None}
     if read_count("workers", changes.get("workers", 1), minimum=0) == 0:
         return WorkerConfig(**changes)
@@ -235,7 +230,7 @@ def _worker_config(run: RunFolder, saved: dict[str, Any], changes: dict[str, Any
     return WorkerConfig(**_saved_fields(WorkerConfig, saved) | changes)
 
 
-def _resolve_env(run: RunFolder, argument: str, description: dict[str, Any], env: Any) -> Any:
+def _resolve_env(run: RunFolder, argument: str, description: _Json, env: Any) -> Any:
     """Return the caller's environment, or else the saved id if opening it imports nothing."""
     if env is not None:
         return env

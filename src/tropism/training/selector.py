@@ -157,16 +157,14 @@ class PolicySelector:
             "evaluation_steps": self._evaluator.steps_used if self._evaluator else 0,
         }
 
-    def restore(
-        self, progress: ResumeState, checkpointer: Checkpointer, *, same_task: bool
-    ) -> None:
+    def restore(self, state: ResumeState, checkpointer: Checkpointer, *, same_task: bool) -> None:
         learner, candidates = self._learner, self.candidates
-        if self._periodic and progress.get("evaluations"):
-            self._periodic.last_step, self._periodic.next_step = progress["evaluations"]
+        if self._periodic and state.get("evaluations"):
+            self._periodic.last_step, self._periodic.next_step = state["evaluations"]
         if self._evaluator:
-            self._evaluator.steps_used = progress.get("evaluation_steps", 0)
-        if "candidates" in progress:
-            candidates.restore(learner, progress)
+            self._evaluator.steps_used = state.get("evaluation_steps", 0)
+        if "candidates" in state:
+            candidates.restore(learner, state)
             if not same_task:
                 candidates.reset_scores(learner)
         elif (best := read_best(checkpointer.run, learner)) and best[1]["at"] <= learner.steps:

@@ -78,11 +78,9 @@ def train(
         max_restarts: How many crashed simulators and lost workers to replace. By default 10, and
             3 more for each worker.
     """
-    evaluation = eval_env, eval_every, eval_episodes
-    staffing = WorkerConfig(workers, cluster, overlap, step_seconds, max_restarts)
-    config = RunConfig(
-        env, env_kwargs, steps, *evaluation, target_return, checkpoint_seconds, staffing
-    )
+    monitoring = eval_env, eval_every, eval_episodes, target_return, checkpoint_seconds
+    worker_config = WorkerConfig(workers, cluster, overlap, step_seconds, max_restarts)
+    config = RunConfig(env, env_kwargs, steps, *monitoring, worker_config)
     options = LoopOptions(callback, progress, max_seconds)
     envs = None if envs is None else read_count("envs", envs)
     seed = None if seed is None else read_count("seed", seed, minimum=0)

@@ -350,28 +350,26 @@ def act_step(agent: Agent, env: int, states: Flat) -> Any:
     return action
 
 
-def observe_step(
-    agent: Agent, env: int, reward: Any, terminal: Any, final: Flat | None = None
-) -> None:
+def observe_step(agent: Agent, env: int, reward: Any, end: Any, final: Flat | None = None) -> None:
     """Complete one environment's step. `final` holds the states after an episode's last step."""
-    episode, terminal = agent._open_episodes[env], traces.read_terminal(terminal)
+    episode, end = agent._open_episodes[env], traces.read_terminal(end)
     if len(episode.actions) == len(episode.rewards):
         raise TropismError("observe was called with no action pending. Call act first.")
     if (reward := read_number("reward", reward)) is None:
         raise TropismError("reward must be a finite number, got None.")
-    if not terminal and len(episode.actions) >= (agent.max_episode_timesteps or math.inf):
+    if not end and len(episode.actions) >= (agent.max_episode_timesteps or math.inf):
         raise TropismError(
             f"The episode has max_episode_timesteps={agent.max_episode_timesteps} steps, and no "
             "terminal. Give 2 there, as an environment from Environment.create does."
         )
     episode.rewards.append(agent._clip_reward(reward))
-    if terminal:
-        episode.terminal, episode.final = terminal, final
+    if end:
+        episode.terminal, episode.final = end, final
         agent._open_episodes[env], agent.episodes = Episode(), agent.episodes + 1
         agent._adapter.end_episode(env, episode)
         if agent._recorder is not None:
             agent._recorder.add(episode, agent.episodes)
-    agent._record_progress(episode if terminal else None)
+    agent._record_progress(episode if end else None)
 
 
 def _env_arguments(environment: Any) -> dict[str, Any]:

@@ -18,9 +18,8 @@ _REQUIRED: Any = object()
 def warn_inexact(argument: str, how: str) -> None:
     """Warn, at the user's own line, that an argument is only approximated."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-    ours = itertools.takewhile(lambda file: Path(__file__).parent in Path(file).parents, files)
-    level = len(list(ours)) + 1
-    warn(f"{argument} is approximated: {how}.", stacklevel=level)
+    internal = itertools.takewhile(lambda file: Path(__file__).parent in Path(file).parents, files)
+    warn(f"{argument} is approximated: {how}.", stacklevel=len(list(internal)) + 1)
 
 
 def refusal(what: str, instead: str) -> TropismError:

@@ -85,11 +85,8 @@ class Runner:
             self._vectorized = repeated and not evaluation and first.is_vectorizable()
             # If batched, the first environment steps all instances or actors in one call.
             self._batched = self._vectorized or first.num_actors() > 1
-            if (
-                repeated
-                and isinstance(environment, Environment)
-                and not (self._vectorized or remote)
-            ):
+            shared = repeated and isinstance(environment, Environment)
+            if shared and not (self._vectorized or remote):
                 raise TropismError("num_parallel needs a class or a specification, not an object.")
             self.environments = [first, *self._map(create, [] if self._batched else sources[1:])]
             self._size, self.evaluation = max(len(sources), first.num_actors()), evaluation
@@ -241,16 +238,14 @@ class Runner:
         episode.agent_seconds += time.perf_counter() - start
         return action
 
-    def _execute(
-        self, episodes: list[_Episode], actions: list[Any]
-    ) -> list[tuple[Any, Any, float]]:
+    def _execute(self, active: list[_Episode], actions: list[Any]) -> list[tuple[Any, Any, float]]:
         """Step the environments, and return the states, terminal and reward of each episode."""
         interface = interface_of(self.agent)
         if self._batched:
             indices, states, *rest = self.environments[0].execute(interface.actions.stack(actions))
             batch = interface.states.unstack(states) if len(indices) else []
             ongoing = dict(zip(map(int, indices), batch or [], strict=True))
-            steps = zip(episodes, *rest, strict=True)
+            steps = zip(active, *rest, strict=True)
             return [(ongoing.get(x.env_index), end, float(reward)) for x, end, reward in steps]
 
         def execute(episode: _Episode, action: Any) -> tuple[Any, Any, float]:
@@ -258,7 +253,7 @@ class Runner:
             flat = None if states is None else interface.states.flatten(states)
             return flat and {k: np.array(x) for k, x in flat.items()}, terminal, float(reward)
 
-        return list(self._map(execute, episodes, actions))
+        return list(self._map(execute, active, actions))
 
     def _end_episode(self, episode: _Episode) -> None:
         """Record an episode's statistics. After an evaluation, save the agent if it is the best."""

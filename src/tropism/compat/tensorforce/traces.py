@@ -68,16 +68,14 @@ def _from_arrays(spec: Spec, arrays: Mapping[str, Any]) -> Flat:
     return {name or spec.name: x for name, x in fields.items()}
 
 
-def _write_trace(
-    file: Path, interface: Interface, episodes: Sequence[Episode], **more: Any
-) -> None:
+def _write_trace(file: Path, interface: Interface, episodes: list[Episode], **extra: Any) -> None:
     states, actions = interface.states, interface.actions
     arrays = _to_arrays(states, [x for episode in episodes for x in episode.states])
     arrays |= _to_arrays(actions, [actions.flatten(x) for each in episodes for x in each.actions])
     ends = [[0] * (len(x.rewards) - 1) + [x.terminal] for x in episodes]
     arrays["terminal"] = np.concatenate(ends)
     arrays["reward"] = np.concatenate([episode.rewards for episode in episodes])
-    np.savez_compressed(data := io.BytesIO(), **arrays, **more)
+    np.savez_compressed(data := io.BytesIO(), **arrays, **extra)
     write_atomically(file, data.getvalue())
 
 

@@ -144,9 +144,8 @@ def _clip_observations(env: Any, low: float | None, high: float | None) -> gymna
         raise refusal("min_value and max_value for this space", "Clip in a Gymnasium wrapper")
     lows = np.where(box.bounded_below, box.low, -np.inf if low is None else low).astype("f")
     highs = np.where(box.bounded_above, box.high, np.inf if high is None else high).astype("f")
-    return gymnasium.wrappers.TransformObservation(
-        env, lambda x: np.clip(x, lows, highs), spaces.Box(lows, highs)
-    )
+    bounded = spaces.Box(lows, highs)
+    return gymnasium.wrappers.TransformObservation(env, lambda x: np.clip(x, lows, highs), bounded)
 
 
 class AsGymnasium(gymnasium.Env[Any, Any]):

@@ -12,13 +12,11 @@ from tropism.compat.tensorforce.arguments import (
 )
 
 _USE_EQUINOX = "Write it as an Equinox module, and pass that to tropism.Network as encoder or torso"
+_IMAGES = "an image gets Tropism's convolutions, and any other state is flattened"
 _APPROXIMATED_LAYERS = {
     "embedding": "a discrete state is one-hot encoded, and goes to the first dense layer",
     **dict.fromkeys(["conv1d", "pool1d"], "the state is flattened"),
-    **dict.fromkeys(
-        ["conv2d", "pool2d", "pooling"],
-        "an image gets Tropism's convolutions, and any other state is flattened",
-    ),
+    **dict.fromkeys(["conv2d", "pool2d", "pooling"], _IMAGES),
     **dict.fromkeys(["register", "retrieve"], "all states are joined before the first layer"),
 }
 

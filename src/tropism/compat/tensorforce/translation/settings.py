@@ -290,10 +290,8 @@ def as_source(settings: Any, default: Any = None) -> str:
     if not dataclasses.is_dataclass(settings):
         return repr(settings)
     if isinstance(settings, DecayedAdam):
-        return (
-            f"lambda rate: optax.chain(optax.add_decayed_weights({settings.weight}), "
-            "optax.adam(rate))"
-        )
+        decay = f"optax.add_decayed_weights({settings.weight})"
+        return f"lambda rate: optax.chain({decay}, optax.adam(rate))"
     changed = [
         f"{field.name}={as_source(value, field.default)}"
         for field in dataclasses.fields(settings)
