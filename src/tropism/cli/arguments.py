@@ -68,6 +68,7 @@ MaxSteps = Annotated[
 def import_from_current_folder(*envs: str | None) -> None:
     """Put the current folder on `sys.path`, if an environment is given as `module:Id`."""
     if any(":" in (env or "") for env in envs):
-        for name in tropism.__all__:  # Import these first, so the user's files cannot shadow them.
+        # Import these first, so the user's files cannot shadow them.
+        for name in vars(tropism)["__all__"]:
             getattr(tropism, name)
         sys.path.insert(0, str(Path.cwd()))
