@@ -128,6 +128,7 @@ def test_after_a_fault_the_episode_is_cut_and_training_goes_on(
 
 
 @slow
+@pytest.mark.long
 def test_an_outage_is_waited_out_and_every_seed_fits_32_bits(tmp_path):
     class Served(Scripted):
         def reset(self, *, seed=None, options=None):
@@ -163,6 +164,7 @@ def test_restarts_are_bounded_and_the_run_is_kept(tmp_path):
 
 
 @slow
+@pytest.mark.long
 def test_a_bad_value_is_an_error_that_counts_environments_over_all_workers():
     class Second(Scripted):
         def reset(self, *, seed=None, options=None):
@@ -176,6 +178,7 @@ def test_a_bad_value_is_an_error_that_counts_environments_over_all_workers():
 
 
 @slow
+@pytest.mark.long
 def test_a_time_limit_learns_from_the_part_of_a_rollout():
     env = Scripted(pay=lambda action, t: time.sleep(0.05) or 1.0)
     agent = train(env, Spy(length=10_000), 20_000, envs=2, workers=2, max_seconds=0)
@@ -220,6 +223,7 @@ def test_what_cannot_be_sent_says_what_to_do():
         (lambda: os._exit(3), "could not start"),
     ],
 )
+@pytest.mark.long
 def test_a_worker_that_cannot_start_says_why(env, message):
     with pytest.raises(TropismError, match=message):
         train(env, TINY, 64, workers=1)

@@ -83,6 +83,7 @@ class CompiledLever(eqx.Module):
         pytest.param(Lever, 10, True, marks=[pytest.mark.slow, pytest.mark.long]),
     ],
 )
+@pytest.mark.long
 def test_a_run_that_collapses_hands_over_its_good_policy(env, episodes, kept, tmp_path):
     both = [Staged(turn=FALL), Staged(turn=1e9)]
     options = {"seeds": 1, "envs": 1, "eval_episodes": episodes, "processes": 1}
@@ -157,6 +158,7 @@ def test_on_the_host_each_is_a_process(tmp_path, monkeypatch):
         (lambda action, t: os._exit(3), TropismError, "status 3"),
     ],
 )
+@pytest.mark.long
 def test_a_failure_in_a_process_is_reported(pay, error, message, tmp_path):
     with pytest.raises(error, match=message):
         many(lambda: Scripted(pay=pay), TINY, 64, seeds=2, processes=1, out=tmp_path)
@@ -164,6 +166,7 @@ def test_a_failure_in_a_process_is_reported(pay, error, message, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_hung_run_starts_again_and_a_slow_one_is_left_alone(tmp_path):
     hung = tmp_path / "hung"
 

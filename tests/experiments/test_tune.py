@@ -113,6 +113,7 @@ def test_a_killed_study_goes_on_and_its_winner_trains(tmp_path):
 
 @slow
 @pytest.mark.filterwarnings("ignore:A file cannot hold your own algorithm")
+@pytest.mark.long
 def test_a_winner_that_loses_gives_way_and_another_environment_is_refused(tmp_path):
     def tune(best):
         given = {"steps": 2, "trials": 1, "test_seeds": 2, "eval_episodes": 1, "processes": 1}

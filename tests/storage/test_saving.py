@@ -65,6 +65,7 @@ def test_the_present_format_has_a_sample():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_another_process_with_another_hash_seed_acts_and_trains_alike(tmp_path):
     names = [f"valve {letter}" for letter in "qwertyuiopas"]
     actions = spaces.Dict([(name, spaces.Box(0, i + 1, ())) for i, name in enumerate(names)])

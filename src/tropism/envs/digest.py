@@ -7,6 +7,7 @@ import copyreg
 import functools
 import hashlib
 import os
+import re
 import sys
 import types
 from typing import Any
@@ -21,10 +22,6 @@ _PBKDF2_ITERATIONS = 50_000
 """PBKDF2 slows down the guessing of any credential that was not recognised as one."""
 _RUNTIME_ATTRIBUTES = ("_np_random", "_np_random_seed", "_cached_spec")
 """Attributes that Gymnasium sets during use, which are left out."""
-_SAVED_MODULE_NAMES = {  # Saved digests depend on these names for `CompiledEnv` and `from_gymnax`.
-    "tropism.envs.compiled.base": "tropism.envs.compiled",
-    "tropism.envs.compiled.gymnax": "tropism.envs.gymnax",
-}
 
 
 def digest(value: Any) -> str | None:
@@ -75,7 +72,8 @@ class _Hasher:
         if isinstance(value, types.ModuleType):
             return "module", value.__name__
         if isinstance(value, type | types.FunctionType) and _is_importable(value):
-            return _SAVED_MODULE_NAMES.get(value.__module__, value.__module__), value.__qualname__
+            # Tropism's own classes go by name alone, so that moving one changes no saved digest.
+            return re.sub(r"^tropism\..*", "tropism", value.__module__), value.__qualname__
         return self.hash(_contents(value))
 
 

@@ -51,16 +51,21 @@ class Dynamics(eqx.Module):
     """The arrays of `torsos` and `heads` have a first axis over the members."""
 
     def __init__(
-        self, net: Network, hidden: Sequence[int], members: int, problem: Problem, key: PRNGKeyArray
+        self,
+        network: Network,
+        hidden: Sequence[int],
+        members: int,
+        problem: Problem,
+        key: PRNGKeyArray,
     ) -> None:
         space, (cell_key, *keys) = problem.observations, randomness.split(key, 1 + members)
         size = problem.actions.size
         size += sum(sum(network_for(leaf).input_sizes) for leaf in space.leaves)
         size += sum(leaf.size for leaf in missing_flag_fields(space).values())
         self.memory = None
-        if net.recurrent:
-            self.memory = CELLS[net.recurrent](size, net.recurrent_size, cell_key)
-            size += net.recurrent_size
+        if network.recurrent:
+            self.memory = CELLS[network.recurrent](size, network.recurrent_size, cell_key)
+            size += network.recurrent_size
         sizes, reward, end = (size, *hidden), spaces.Box(-np.inf, np.inf, ()), spaces.MultiBinary(1)
         outcome = ActionSpace(spaces.Tuple((*(leaf.space for leaf in space.leaves), reward, end)))
 
@@ -87,20 +92,20 @@ class Dynamics(eqx.Module):
         return self.memory.unroll(carry, _concatenate(inputs, action), first, valid)[0]
 
     def __call__(
-        self, carry: Carry, inputs: Inputs, action: Array, *, dealt: bool
+        self, carry: Carry, inputs: Inputs, action: Array, *, split_batch: bool
     ) -> tuple[Array, Product]:
         """Return the next carry and the distribution of the outcome.
 
-        Every member predicts the whole batch, along a new first axis. With `dealt`, the batch is
+        Every member predicts the whole batch, along a new first axis. With `split_batch`, the batch is
         split equally among the members instead.
         """
         x = _concatenate(inputs, action)
         if self.memory is not None:
             carry, cell_output = self.memory(carry, x)
             x = jnp.concatenate([x, cell_output], -1)
-        x = x.reshape(self.members, -1, x.shape[-1]) if dealt else x
-        outputs = jax.vmap(_predict, (0, 0, 0 if dealt else None))(self.torsos, self.heads, x)
-        outputs = jax.lax.collapse(outputs, 0, 2) if dealt else outputs
+        x = x.reshape(self.members, -1, x.shape[-1]) if split_batch else x
+        outputs = jax.vmap(_predict, (0, 0, 0 if split_batch else None))(self.torsos, self.heads, x)
+        outputs = jax.lax.collapse(outputs, 0, 2) if split_batch else outputs
         return carry, self.heads.from_outputs(outputs, jnp.ones(self.heads.actions.mask_size, bool))
 
 

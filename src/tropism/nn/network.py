@@ -178,16 +178,21 @@ class Backbone(eqx.Module):
         return self.unroll(carry, normalizer(steps.observation), steps.first, steps.valid)[1]
 
     def unroll(
-        self, carry: Carry, xs: Inputs, first: Flags, valid: Flags, key: PRNGKeyArray | None = None
+        self,
+        carry: Carry,
+        inputs: Inputs,
+        first: Flags,
+        valid: Flags,
+        key: PRNGKeyArray | None = None,
     ) -> tuple[Carries, Outputs]:
-        """Return the carry after each step, and the features, for `[T, B]` inputs `xs`.
+        """Return the carry after each step, and the features, for `[T, B]` inputs.
 
         The carry is reset at `first` steps and unchanged over padding. A key turns dropout on. Only
         the recurrent cell is scanned; the encoder and the torso take all steps at once.
         """
         shape = first.shape
         encoder_key, torso_key = (None, None) if key is None else randomness.split(key)
-        x = batch_apply(lambda inputs: self.encoder(inputs, encoder_key), shape, xs)
+        x = batch_apply(lambda x: self.encoder(x, encoder_key), shape, inputs)
         carries = jnp.zeros((*shape, 0), jnp.float32)
         if self.memory is not None:
             carries, cell_output = self.memory.unroll(carry, x, first, valid)

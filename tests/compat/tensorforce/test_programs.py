@@ -147,6 +147,7 @@ def test_save_and_load(valve, tmp_path):
     assert len(list(tmp_path.glob("saver/*.safetensors"))) == 8
 
 
+@pytest.mark.long
 def test_record_and_pretrain(valve, tmp_path):
     recorder = dict(directory=tmp_path, frequency=5)
     expert = Agent.create(lambda level: int(level[0] < 0.5), valve, recorder=recorder, **SEEDED)

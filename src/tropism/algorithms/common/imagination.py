@@ -44,7 +44,9 @@ class ModelBatch(eqx.Module):
         """Return the model's loss on the batch, and the root mean squared error of each step."""
         steps, scaler = self.batch.sample.trajectory, self.scaler
         inputs, targets = _flatten((scaler.normalizer(steps.observation), scaler.outcome(steps)))
-        parts = self.model(self._carries(), inputs, _flatten(steps.action), dealt=False)[1].parts
+        parts = self.model(self._carries(), inputs, _flatten(steps.action), split_batch=False)[
+            1
+        ].parts
         loss = jnp.stack(list(map(beta_nll, parts, targets))).sum(0).mean(0)
         error = jnp.sqrt(_squared_error(parts[:-1], targets))
         return self.batch.mean(loss.reshape(steps.valid.shape)), error.reshape(steps.valid.shape)
@@ -66,7 +68,7 @@ class ModelBatch(eqx.Module):
             noise = randomness.uniform(action_key, (len(pre_tanh), 2 * pre_tanh.shape[1]))
             action = jnp.tanh(pre_tanh) + noise_std * standard_normal(noise)
             action += jax.lax.stop_gradient(action.clip(-1, 1) - action)
-            carry, outcome = self.model(carry, inputs, action, dealt=True)
+            carry, outcome = self.model(carry, inputs, action, split_batch=True)
             noise = randomness.uniform(outcome_key, (len(pre_tanh), outcome.noise_size))
             inputs, reward, termination = scaler.sample_step(inputs, outcome, noise)
             saturation = (pre_tanh**2).mean(-1)
@@ -112,7 +114,9 @@ def prediction_errors(
     inputs = scaler.normalizer(steps.observation)
     after = model.carries(carry, inputs, steps.action, steps.first, steps.valid)
     before = reset_carry(jnp.concatenate([carry[None], after[:-1]]), steps.first)
-    *fields, reward, _ = model(*_flatten((before, inputs, steps.action)), dealt=False)[1].parts
+    *fields, reward, _ = model(*_flatten((before, inputs, steps.action)), split_batch=False)[
+        1
+    ].parts
     targets, valid = _flatten((scaler.outcome(steps), steps.valid))
     model_error = jnp.sqrt(mean(_squared_error(fields, targets), valid))
     reward_error = jnp.sqrt(mean(_squared_error([reward], targets[-2:]), valid))
