@@ -72,6 +72,16 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists(), target
 
 
+def test_the_architecture_names_files_and_classes_that_exist():
+    page, source = (ROOT / "docs" / "architecture.md").read_text(), ROOT / "src" / "tropism"
+    for path in re.findall(r"`([\w/]+\.py)`", page):
+        assert (source / path).exists() or (ROOT / path).exists(), path
+    code = "".join(file.read_text("utf-8") for file in source.rglob("*.py"))
+    for name, member in re.findall(r"`([A-Z]\w+)(?:\.(\w+))?`", page):
+        assert re.search(rf"^(class )?{name}\b", code, re.MULTILINE), name
+        assert not member or re.search(rf"(def |self\.){member}\b", code), member
+
+
 def test_the_reference_lists_every_public_name():
     listed = re.findall(r"^::: tropism\.(\w+)$", (ROOT / "docs" / "api.md").read_text(), re.M)
     assert set(listed) == set(dir(tropism)) - {"__version__", "extend", "optim"}
@@ -81,6 +91,8 @@ def test_the_reference_lists_every_public_name():
 def test_every_setting_is_documented(kind):
     manual = "".join(page.read_text() for page in PAGES)
     docstrings = "".join(base.__doc__ or "" for base in kind.__mro__)
+    comparison = (ROOT / "docs" / "stable-baselines3.md").read_text()
     for field in dataclasses.fields(kind):
+        assert re.search(rf"`(network\.)?{field.name}\b", comparison) or kind is tropism.SoftTree
         assert f"`{field.name}`" in manual
         assert f"{field.name}:" in docstrings

@@ -96,8 +96,8 @@ class Dynamics(eqx.Module):
     ) -> tuple[Array, Product]:
         """Return the next carry and the distribution of the outcome.
 
-        Every member predicts the whole batch, along a new first axis. With `split_batch`, the batch is
-        split equally among the members instead.
+        Every member predicts the whole batch, along a new first axis. With `split_batch`, each
+        member gets an equal share of the batch instead.
         """
         x = _concatenate(inputs, action)
         if self.memory is not None:

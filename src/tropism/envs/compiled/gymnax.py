@@ -20,7 +20,7 @@ def from_gymnax(env: Any, params: Any = None) -> CompiledEnv:
     """Adapt a gymnax environment to Tropism: `from_gymnax(*gymnax.make("Breakout-MinAtar"))`."""
     if not hasattr(type(env), "step_env"):
         raise TropismError(
-            f"{type(env).__name__} is not a bare gymnax environment. Pass one without wrappers: "
+            f"{type(env).__name__} is not a plain gymnax environment. Pass one without wrappers: "
             "Tropism flattens observations, resets episodes and logs returns by itself."
         )
     return _Gymnax(env, env.default_params if params is None else params)
