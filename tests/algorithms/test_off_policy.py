@@ -256,7 +256,7 @@ def test_values_stay_as_they_were_when_the_scale_of_the_rewards_moves(kind, late
     _, other, _ = filled(kind, TWO, later, scale_rewards=True)
     moved = with_reward_transform(settings, state, other.rewards)
     before, after, unkept = (
-        settings.values(x, rows).branches["action"]
+        settings.values(x, rows).options["action"]
         for x in (state, moved, dataclasses.replace(state, rewards=other.rewards))
     )
     np.testing.assert_allclose(after, before, atol=0.05)

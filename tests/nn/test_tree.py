@@ -98,7 +98,7 @@ def test_the_mixture_samples_as_it_says_and_never_a_masked_action():
     [
         ({"depth": 13}, "depth"),
         ({"depth": 0}, "depth"),
-        ({"depth": 2, "recurrent": "gru"}, "memory"),
+        ({"depth": 2, "recurrent": "gru"}, "cannot be recurrent"),
     ],
 )
 def test_bad_settings(settings, message):
