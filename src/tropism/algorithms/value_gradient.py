@@ -132,10 +132,12 @@ class ValueGradient(off_policy.OffPolicy):
         sizes = super().carry_sizes(networks)
         return {"actor": sizes["actor"], "model": networks.model.carry_size} | sizes
 
-    def critic_carries(self, nets: Any, carry: Array, inputs: Inputs, steps: Trajectory) -> Array:
-        model, critic = jnp.split(carry, [nets.model.carry_size], -1)
-        model = nets.model.carries(model, inputs, steps.action, steps.first, steps.valid)
-        return jnp.concatenate([model, super().critic_carries(nets, critic, inputs, steps)], -1)
+    def critic_carries(
+        self, networks: Any, carry: Array, inputs: Inputs, steps: Trajectory
+    ) -> Array:
+        model, critic = jnp.split(carry, [networks.model.carry_size], -1)
+        model = networks.model.carries(model, inputs, steps.action, steps.first, steps.valid)
+        return jnp.concatenate([model, super().critic_carries(networks, critic, inputs, steps)], -1)
 
     def exploration_amounts(self) -> dict[str, Scalar]:
         return {"std": self.noise_std}

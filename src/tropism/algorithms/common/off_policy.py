@@ -28,7 +28,7 @@ from tropism.policy.actor import Actor
 from tropism.spaces.space import Problem
 from tropism.utils.errors import TropismError
 
-Nets = TypeVar("Nets")
+Networks = TypeVar("Networks")
 Steps = Annotated[int, pydantic.Field(ge=1, le=200)]
 
 _MAX_SENSITIVITY = 30.0
@@ -116,9 +116,11 @@ class OffPolicy(Algorithm):
         """Return the size of each carry in a replay slot, in order, starting with the actor's."""
         return {name: getattr(networks, name).backbone.carry_size for name in ("actor", "critic")}
 
-    def critic_carries(self, nets: Any, carry: Array, inputs: Inputs, steps: Trajectory) -> Array:
+    def critic_carries(
+        self, networks: Any, carry: Array, inputs: Inputs, steps: Trajectory
+    ) -> Array:
         """Unroll all recurrent states except the actor's, and return them after each step."""
-        return nets.critic.backbone.unroll(carry, inputs, steps.first, steps.valid)[0]
+        return networks.critic.backbone.unroll(carry, inputs, steps.first, steps.valid)[0]
 
     def exploration_amounts(self) -> dict[str, Scalar]:
         """Return the current values for the fields of the actor's `Exploration`."""
@@ -166,8 +168,8 @@ class OffPolicy(Algorithm):
         return dataclasses.replace(state, critic_carry=carry, rewards=state.rewards.regroup(envs))
 
 
-class State(eqx.Module, Generic[Nets]):
-    networks: Nets
+class State(eqx.Module, Generic[Networks]):
+    networks: Networks
     """The algorithm's networks, which include an `actor`."""
     replay: Replay
     """Each slot's carry is the actor's, followed by the critic's."""
@@ -223,13 +225,13 @@ def with_reward_transform(
 
 def learn_from_replay(
     settings: OffPolicy,
-    state: State[Nets],
+    state: State[Networks],
     rollout: Trajectory,
     key: Array,
     gradient_steps: Scalar = None,
     extra_first_steps: int = 0,
     **context: Any,
-) -> tuple[State[Nets], Metrics]:
+) -> tuple[State[Networks], Metrics]:
     """Take `gradient_steps` steps, or by default those due for the rollout after the warm-up.
 
     The first call that takes any adds `extra_first_steps`. `context` is passed to `gradient_step`.
@@ -248,7 +250,7 @@ def learn_from_replay(
     shape = {"burn_in": burn_in, "length": length, "n_step": settings.n_step}
 
     @jax.jit  # So that finding the shapes of the metrics does not trace it a second time.
-    def replay_step(networks: Nets, replay: Replay, i: Array) -> tuple[Nets, Replay, Flat]:
+    def replay_step(networks: Networks, replay: Replay, i: Array) -> tuple[Networks, Replay, Flat]:
         draw_key, step_key = randomness.split(randomness.fold(key, i))
         index = replay.draw(draw_key, -(-settings.batch_size // length))
         sample = SequenceSample.at(
@@ -294,7 +296,9 @@ def learn_from_replay(
     return state, {**sums.tree(), "gradient_steps": count}
 
 
-def polyak_update(settings: OffPolicy, target: Nets, online: Nets, batch: ReplayBatch) -> Nets:
+def polyak_update(
+    settings: OffPolicy, target: Networks, online: Networks, batch: ReplayBatch
+) -> Networks:
     """Return the target network after Polyak averaging, which runs every `target_every` steps."""
     rate = jnp.where(batch.number % settings.target_every == 0, settings.target_rate, 0.0)
 

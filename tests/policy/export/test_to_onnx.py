@@ -23,7 +23,7 @@ from tests.support import SMALL, Scripted, Tangle, assert_same_exported, scrambl
 from tropism.backends import onnx_ops
 from tropism.envs.compiled.base import AsGymnasium
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 @pytest.fixture
