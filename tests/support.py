@@ -71,11 +71,11 @@ class Spy(Algorithm):
         return state, {}
 
     @classmethod
-    def take(cls, lane=0):
-        """One lane's valid rows since the last call, joined."""
+    def take(cls, env=0):
+        """One environment's valid steps since the last call, joined."""
         jax.effects_barrier()
         seen, cls.seen = cls.seen, []
-        parts = [jax.tree.map(lambda x, t=t: x[t.valid[:, lane], lane], t) for t in seen]
+        parts = [jax.tree.map(lambda x, t=t: x[t.valid[:, env], env], t) for t in seen]
         return jax.tree.map(lambda *xs: np.concatenate(xs), *parts) if parts else None
 
 

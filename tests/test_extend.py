@@ -51,6 +51,19 @@ def test_the_algorithm_with_a_replay_learns_and_follows_the_number_of_environmen
         train(Cue(), settings.replace(replay_capacity=100), 1)
 
 
+def test_gradients_skips_a_warm_up_of_the_users_own(guide):
+    class Patient(guide["AWR"]):
+        warmup_steps: int = 1000
+
+        def update(self, state, rows, key):
+            assert self.warmup_steps == 0
+            return super().update(state, rows, key)
+
+    agent = tropism.Agent(Patient(network=SMALL), Cue.observation_space, Cue().action_space)
+    found = tropism.gradients(agent, tropism.record(lambda _: 1, Cue(), episodes=8))
+    assert found.layers["actor/head/output/bias"].any()
+
+
 def test_every_offered_name_is_in_the_guide():
     assert all(re.search(rf"`{name}\b", GUIDE) for name in tropism.extend.__all__)
 

@@ -1,4 +1,6 @@
+import itertools
 import random
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -125,3 +127,9 @@ def test_copies_that_share_state_are_found():
 
 def test_a_normalising_wrapper_is_an_error():
     assert "NormalizeReward" in check(gym.wrappers.NormalizeReward(Scripted())).errors[0]
+
+
+def test_the_speed_leaves_out_the_time_of_checking(monkeypatch):
+    """On a clock that ticks at each reading, a step takes 2 ticks once its check is subtracted."""
+    monkeypatch.setattr(time, "perf_counter", itertools.count().__next__)
+    assert "Speed: 0.50 steps/s" in str(tropism.check(Scripted(length=9), steps=1))

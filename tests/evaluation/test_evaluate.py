@@ -82,7 +82,7 @@ def test_a_cut_episode_counts_only_within_a_horizon_that_was_asked_for(max_steps
 
 
 @pytest.mark.parametrize("mode", [None, *gym.vector.AutoresetMode])
-def test_the_lanes_of_a_vector_do_not_share_a_controllers_memory(mode):
+def test_the_environments_of_a_vector_do_not_share_a_controllers_memory(mode):
     class Counter:
         def reset(self):
             self.t = -1

@@ -3,13 +3,15 @@
 import ast
 from pathlib import Path
 
+import equinox as eqx
 import gymnasium as gym
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import tropism
-from tests.support import assert_same_exported, train
+from tests.support import Scripted, assert_same_exported, train
 from tropism.nn.distributions import Categorical
 from tropism.nn.leaf_networks import LEAF_NETWORKS, LeafNetwork
 from tropism.spaces.leaf import Leaf
@@ -115,6 +117,60 @@ def test_it_is_observed_acted_masked_saved_and_exported(settings, tmp_path):
     agent = tropism.load(tmp_path / "agent")
     assert tropism.evaluate(agent, Wind).mean == 1
     assert_same_exported(agent.policy(), Wind(), tmp_path / "policy.onnx")
+
+
+class WordLeaf(Leaf):
+    """Three letters, stored as their character codes."""
+
+    storage, requirement = np.dtype(np.int32), "ASCII"
+
+    def __init__(self, name, space):
+        super().__init__(name, gym.spaces.Box(0, 127, (3,), np.int32))
+        self.space = space
+
+    def to_array(self, value, xp):
+        return xp.array(list(value.encode()))
+
+    def copy_value(self, value):
+        return value
+
+    def accepts(self, array):
+        return array < 128
+
+    def describe(self):
+        return "a word"
+
+    def to_json(self):
+        return {"type": "Text"}
+
+
+class Embedding(eqx.Module):
+    table: jax.Array
+
+    def __call__(self, codes):
+        return self.table[codes.astype(jnp.int32)].mean(1)
+
+
+class WordNetwork(LeafNetwork):
+    def make_encoder(self, key):
+        return Embedding(jax.random.normal(key, (128, 8)))
+
+
+def test_an_observation_that_is_no_number_has_an_encoder_of_its_own(monkeypatch):
+    monkeypatch.setitem(LEAF_TYPES, gym.spaces.Text, WordLeaf)
+    monkeypatch.setitem(LEAF_NETWORKS, WordLeaf, WordNetwork)
+    text = gym.spaces.Text(3)
+
+    def make():
+        observe, pay = lambda t: ("cat", "dog")[t % 2], lambda action, t: float(action == t % 2)
+        return Scripted(observe, pay, length=4, observation_space=text)
+
+    assert not tropism.check(make, steps=20).errors
+    agent = train(make, tropism.PPO(), 4000, eval_episodes=0)
+    (episode,) = tropism.record(agent, make, episodes=1)
+    assert (episode["observations"][:2], episode["actions"]) == (["cat", "dog"], [0, 1, 0, 1])
+    with pytest.raises(tropism.TropismError, match="cannot be an action"):
+        tropism.Agent(tropism.PPO(), text, text)
 
 
 def test_without_the_two_classes_it_is_refused():

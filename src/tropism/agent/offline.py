@@ -55,7 +55,9 @@ class OfflineQueue:
             joined = self._to_trajectory(EpisodeBatch.concatenate(self.queued))
             self.queued = []
             self._learner.steps -= int(joined.valid.sum())  # `_learn` counts them again.
-            for batch in [joined] if self._learner.algorithm.on_policy else self._rollouts(joined):
+            for batch in (
+                [joined] if self._learner.algorithm.learns_on_policy else self._rollouts(joined)
+            ):
                 self._learn(batch, accumulator, None)
 
     def learn_from_replay(

@@ -33,7 +33,7 @@ class A2C(on_policy.OnPolicy):
         gae_lambda: * GAE's lambda, from 0 (one-step TD errors) to 1 (the paper's n-step returns).
     """
 
-    search_space: ClassVar = {"rollout_steps": [5, 8, 16, 32]}
+    default_search_space: ClassVar = {"rollout_steps": [5, 8, 16, 32]}
     default_rollout: ClassVar[tuple[int, int]] = (128, 8)
 
     epochs: on_policy.Epochs = 2

@@ -50,7 +50,7 @@ class DQN(off_policy.OffPolicy):
         bins: Discretise each bounded continuous action into this many evenly spaced values.
     """
 
-    search_space: ClassVar = {"gradient_steps": [4, 8, 16, 32]}
+    default_search_space: ClassVar = {"gradient_steps": [4, 8, 16, 32]}
     default_replay_ratio: ClassVar[float] = 0.25
 
     learning_rate: Weight = Exponential(1e-3, 1e-4, steps=100_000)

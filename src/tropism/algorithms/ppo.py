@@ -50,7 +50,7 @@ class PPO(on_policy.OnPolicy):
         value_clip: * Clip the critic's change per update, in standard deviations of the return.
     """
 
-    search_space: ClassVar = {
+    default_search_space: ClassVar = {
         "gae_lambda": (0.5, 0.99),
         "clip_range": (0.1, 0.4),
         "epochs": (3, 20),

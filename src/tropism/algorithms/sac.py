@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.algorithms.common import base, off_policy, q_critic
-from tropism.algorithms.common.base import Algorithm, Values, optimizer_for
+from tropism.algorithms.common.base import Values, optimizer_for
 from tropism.algorithms.common.off_policy import State
 from tropism.algorithms.common.q_critic import QCritic, q_critic_step
 from tropism.algorithms.common.replay_batch import ReplayBatch
@@ -52,7 +52,7 @@ class SAC(off_policy.OffPolicy):
         target_entropy_share: * The target for discrete parts, as a share of the mask's maximum.
     """
 
-    search_space: ClassVar = {"initial_temperature": (0.02, 1.0)}
+    default_search_space: ClassVar = {"initial_temperature": (0.02, 1.0)}
 
     initial_temperature: Positive = 0.2
     temperature_rate: Weight = 2e-3
@@ -75,9 +75,6 @@ class SAC(off_policy.OffPolicy):
         log_temperature = jnp.full(2, jnp.log(self.initial_temperature), jnp.float32)
         networks = SACNetworks(actor, critic, critic, *opt_states, log_temperature)
         return off_policy.initial_state(self, problem, networks)
-
-    def for_gradients(self, steps: int, envs: int) -> Algorithm:
-        return super().for_gradients(steps, envs).replace(temperature_rate=0.0)
 
     def values(self, state: State[SACNetworks], episodes: Trajectory) -> Values:
         return q_critic.q_values(self, state, episodes)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from tropism.algorithms.common import base, off_policy, q_critic
-from tropism.algorithms.common.base import Algorithm, Values, optimizer_for
+from tropism.algorithms.common.base import Values, optimizer_for
 from tropism.algorithms.common.off_policy import State
 from tropism.algorithms.common.q_critic import QCritic, q_critic_step
 from tropism.algorithms.common.replay_batch import ReplayBatch
@@ -58,7 +58,7 @@ class TD3(off_policy.OffPolicy):
             is w |pi(s) - a|^2 - Q1 / mean |Q1| (TD3+BC, Fujimoto and Gu 2021, who use 0.4).
     """
 
-    search_space: ClassVar = {"noise_std": (0.05, 0.5)}
+    default_search_space: ClassVar = {"noise_std": (0.05, 0.5)}
 
     ddpg: bool = False
     policy_delay: Count = 2
@@ -92,9 +92,6 @@ class TD3(off_policy.OffPolicy):
     def exploration_amounts(self) -> dict[str, Scalar]:
         correlation = {"correlation": self.noise_correlation} if self.noise == "ou" else {}
         return {"std": self.noise_std, **correlation}
-
-    def for_gradients(self, steps: int, envs: int) -> Algorithm:
-        return super().for_gradients(steps, envs).replace(policy_delay=1)
 
     def after_pretraining(self, state: State[TD3Networks]) -> State[TD3Networks]:
         fitted = state.networks.actor.parameters

@@ -52,7 +52,7 @@ class TRPO(on_policy.OnPolicy):
         solver_steps: The maximum number of iterations of conjugate gradient.
     """
 
-    search_space: ClassVar = {"gae_lambda": (0.5, 0.99), "max_kl": (3e-3, 0.05)}
+    default_search_space: ClassVar = {"gae_lambda": (0.5, 0.99), "max_kl": (3e-3, 0.05)}
 
     gae_lambda: Fraction = 0.9
     max_kl: Weight = 0.01

@@ -10,7 +10,7 @@ import pydantic
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.algorithms.common import base, off_policy
-from tropism.algorithms.common.base import Algorithm, Values, optimizer_for
+from tropism.algorithms.common.base import Values, optimizer_for
 from tropism.algorithms.common.critic import Critic
 from tropism.algorithms.common.imagination import ImaginedRollout, ModelBatch, prediction_errors
 from tropism.algorithms.common.off_policy import State
@@ -75,7 +75,7 @@ class ValueGradient(off_policy.OffPolicy):
         noise_std: * The noise on actions, real and imagined, where 1 is half their range.
     """
 
-    search_space: ClassVar = {
+    default_search_space: ClassVar = {
         "n_step": None,
         "target_rate": None,
         "horizon": (3, 20),
@@ -141,9 +141,6 @@ class ValueGradient(off_policy.OffPolicy):
 
     def exploration_amounts(self) -> dict[str, Scalar]:
         return {"std": self.noise_std}
-
-    def for_gradients(self, steps: int, envs: int) -> Algorithm:
-        return super().for_gradients(steps, envs).replace(policy_delay=1, model_lead=0)
 
     def values(self, state: State[Networks], episodes: Trajectory) -> Values:
         critic, normalizer = state.networks.critic, state.networks.actor.normalizer

@@ -42,7 +42,7 @@ class VPG(on_policy.OnPolicy):
         longest_episode: An unfinished episode of this many steps counts as truncated.
     """
 
-    search_space: ClassVar = {"learning_rate": (5e-4, 2e-2)}
+    default_search_space: ClassVar = {"learning_rate": (5e-4, 2e-2)}
     buffer_setting: ClassVar = "longest_episode"
 
     learning_rate: Weight = 5e-3

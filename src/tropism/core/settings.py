@@ -169,7 +169,7 @@ def _to_json(value: Any) -> Any:
 
 
 def _is_tagged(value: Any, tag: str) -> bool:
-    """Return whether `value` is a schedule or custom code, not a numeric mapping with that key."""
+    """Return whether `value` is a mapping whose entry `tag` names a schedule or custom code."""
     name = value.get(tag) if isinstance(value, Mapping) else None
     return isinstance(name, str) and name not in ("nan", "inf", "-inf")
 

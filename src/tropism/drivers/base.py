@@ -35,7 +35,8 @@ class Driver(Protocol):
         """
 
     @property
-    def row_in_progress(self) -> bool: ...
+    def row_in_progress(self) -> bool:
+        """Whether steps have been collected since the last row of metrics."""
 
     def finish(self) -> Intervals:
         """End any row in progress early, after learning from its steps so far."""

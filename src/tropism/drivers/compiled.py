@@ -105,6 +105,7 @@ class CompiledDriver:
 
 
 def rows_per_call(seconds_each: float) -> int:
+    """Return how many rows of metrics one compiled call should produce."""
     return min(math.ceil(_CALL_SECONDS / seconds_each), compiled_loop.MAX_ROWS)
 
 

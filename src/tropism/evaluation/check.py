@@ -158,6 +158,7 @@ class _RandomRollout:
     def run(self, steps: int, seconds: float, seed: int = 0) -> None:
         deadline = time.monotonic() + seconds
         self.envs.reset(seed, self)
+        self.seconds = 0.0  # The first reset is not timed, so its checks must not be subtracted.
         while len(self.rewards) < steps and (time.monotonic() < deadline or not self.iterations):
             self.seconds -= time.perf_counter()
             try:
@@ -209,7 +210,7 @@ class _RandomRollout:
     def _record_fields(self, env_index: int, observation: Any) -> None:
         space = self.problem.observations
         for leaf, raw in zip(space.leaves, space.split(observation), strict=True):
-            value = np.array(raw, np.float64).reshape(leaf.shape)
+            value = leaf.to_array(raw, np).astype(np.float64)
             if leaf.missing is not None:
                 value = np.where(leaf.is_missing(value), np.nan, value)
             low, high = self.ranges.get(leaf.name, (value, value))

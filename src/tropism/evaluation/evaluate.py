@@ -80,7 +80,9 @@ def evaluate(
     env_kwargs: Mapping[str, Any] | None = None,
     video: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
-    """Run whole episodes without learning. Each has its own seed, the same for every actor.
+    """Run a policy for whole episodes without learning, and return their returns.
+
+    Each episode has its own seed, which is the same for every actor.
 
     Args:
         actor: An agent, which uses its deterministic policy; a policy; or any function from an

@@ -14,7 +14,6 @@ from tropism.envs.host import HostEnvs
 from tropism.evaluation.runner import Controller, EpisodeRunner, as_policy, step_limit
 from tropism.nn.network import Network
 from tropism.policy.policy import Policy, missing_codes
-from tropism.spaces.leaf import Leaf
 from tropism.spaces.masks import require_legal, to_user_mask
 from tropism.spaces.space import Problem, Space
 from tropism.spaces.validation import CheckedObservation, TimeStep
@@ -173,11 +172,4 @@ def _repair_terminal(
 def _copy_value(space: Space, value: Any) -> Any:
     """Return a copy of a checked value, as a member of its space."""
     parts = zip(space.leaves, space.split(value), strict=True)
-    return space.join(_copy_field(leaf, x)[()] for leaf, x in parts)
-
-
-def _copy_field(leaf: Leaf, value: Any) -> Any:
-    """Return a copy of one field. Missing values are kept as floats, which hold any code or NaN."""
-    if leaf.missing is not None and leaf.is_missing(floats := np.array(value, float)).any():
-        return np.resize(floats, leaf.shape)
-    return np.array(value, leaf.dtype).reshape(leaf.shape)
+    return space.join(leaf.copy_value(x) for leaf, x in parts)

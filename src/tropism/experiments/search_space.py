@@ -53,7 +53,9 @@ class SearchSpace:
 
     def __init__(self, base: Algorithm, spec: Mapping[str, Any] | None) -> None:
         if spec is None:
-            merged = [vars(kind).get("search_space", {}) for kind in reversed(type(base).__mro__)]
+            merged = [
+                vars(kind).get("default_search_space", {}) for kind in reversed(type(base).__mro__)
+            ]
             spec = {name: x for part in merged for name, x in part.items()}
             fields = dataclasses.fields(base)
             changed = {x.name for x in fields if getattr(base, x.name) != x.default}

@@ -205,7 +205,7 @@ def _returns_to_go(steps: Any, bootstrap: Array, discount: Scalar) -> Array:
 
 @dataclasses.dataclass
 class CriticFitter:
-    """Fits critics to returns-to-go. Each pass bootstraps truncated episodes from the last one."""
+    """Fits critics to returns-to-go. Truncated episodes bootstrap from the previous fit."""
 
     data: ImitationData
     actor: Actor

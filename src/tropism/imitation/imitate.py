@@ -91,7 +91,7 @@ def imitate(
     if batch.has_rewards:
         critic_steps = math.ceil(steps * _CRITIC_STEPS / _STEPS)
         data = dataclasses.replace(data, episodes=transformed)
-        unit = float(settings.reward_unit(state))
+        unit = float(settings.q_value_unit(state))
         fitter = CriticFitter(data, actor, float(settings.discount), critic_steps, rng, unit)
         if critics := find_nodes(Critic | QCritic, state):  # Any target network becomes a copy.
             critic = fitter.fit_critic(critics[0])

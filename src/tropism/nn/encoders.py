@@ -29,9 +29,9 @@ class Encoder(eqx.Module):
     def __init__(self, space: Space, key: PRNGKeyArray) -> None:
         self.space = space
         self.images = {
-            leaf.name: make(leaf, randomness.fold(key, i))
+            leaf.name: encoder
             for i, leaf in enumerate(space.leaves)
-            if (make := network_for(leaf).encoder)
+            if (encoder := network_for(leaf).make_encoder(randomness.fold(key, i))) is not None
         }
 
     def __call__(self, inputs: dict[str, Array], key: PRNGKeyArray | None = None) -> Array:

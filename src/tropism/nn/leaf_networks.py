@@ -1,7 +1,7 @@
 """How networks read and produce each kind of leaf. `network_for` finds the class for a leaf."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from tropism.nn.distributions import Distribution
 from tropism.spaces.box import BoxLeaf
 from tropism.spaces.discrete import BinaryLeaf, DiscreteLeaf
 from tropism.spaces.leaf import Leaf
+from tropism.utils.errors import TropismError
 
 
 class LeafNetwork:
@@ -27,8 +28,6 @@ class LeafNetwork:
 
     fixed_scale = 1.0
     """The divisor that `to_input` applies to a value that has no `scaling`."""
-    encoder: Callable[[Any, PRNGKeyArray], Any] | None = None
-    """A function from the leaf and a key to an encoder. Without one, the inputs are flattened."""
 
     def __init__(self, leaf: Any) -> None:
         self.leaf = leaf
@@ -42,6 +41,10 @@ class LeafNetwork:
         """Convert stored observations, with any batch axes, to floats of about unit scale."""
         return stored.astype(jnp.float32)
 
+    def make_encoder(self, key: PRNGKeyArray) -> Any:
+        """Make a module from a batch of inputs to features. With None, the inputs are flattened."""
+        return None
+
     def relaxed_input(self, distribution: Any, sample: Array) -> tuple[Array, Array]:
         """Return a predicted discrete observation as inputs: its probabilities, and the sample."""
         raise NotImplementedError
@@ -53,7 +56,7 @@ class LeafNetwork:
 
     def distribution(self, x: Array, mask: Array, family: str, log_std: Any) -> Distribution:
         """Make the policy's distribution from the outputs `x`. `log_std` may be a parameter."""
-        raise NotImplementedError
+        raise TropismError(f"{self.leaf.name} is {self.leaf.space}, which cannot be an action.")
 
     def uniform(self, mask: Array, bins: int | None) -> Distribution:
         """Make the uniform distribution over the legal actions."""
@@ -79,8 +82,10 @@ class BoxNetwork(LeafNetwork):
 
     def __init__(self, leaf: BoxLeaf) -> None:
         super().__init__(leaf)
-        if leaf.image_axis is not None:
-            self.encoder, self.fixed_scale = ImageEncoder, 255 if leaf.dtype == np.uint8 else 1
+        self.fixed_scale = 255 if leaf.image_axis is not None and leaf.dtype == np.uint8 else 1
+
+    def make_encoder(self, key: PRNGKeyArray) -> ImageEncoder | None:
+        return None if self.leaf.image_axis is None else ImageEncoder(self.leaf, key)
 
     def to_input(self, stored: Array, scaling: Any) -> Array:
         x, remainder = self.leaf.parts(stored)
@@ -173,7 +178,10 @@ LEAF_NETWORKS: dict[type[Leaf], type[LeafNetwork]] = {
 
 
 def network_for(leaf: Leaf) -> LeafNetwork:
-    return next(LEAF_NETWORKS[base](leaf) for base in type(leaf).__mro__ if base in LEAF_NETWORKS)
+    for base in type(leaf).__mro__:
+        if base in LEAF_NETWORKS:
+            return LEAF_NETWORKS[base](leaf)
+    raise NotImplementedError(f"{type(leaf).__name__} needs an entry in LEAF_NETWORKS.")
 
 
 def option_table(counts: HostArray, x: Array, fill: float | bool) -> Array:

@@ -126,7 +126,7 @@ class BoxLeaf(Leaf):
 
     @cached_property
     def scaling(self) -> tuple[HostArray, HostArray]:
-        """The centre and radius that map -1..1 to the bounds, or next to the only bound."""
+        """The centre and half-width that map an action in -1..1 to the bounds, or beside one."""
         low, high, limit = self.bounds
         below, above = low > -limit, high < limit
         center = np.select([below & above, below, above], [(low + high) / 2, low + 1, high - 1])

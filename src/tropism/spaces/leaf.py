@@ -66,7 +66,7 @@ class Leaf:
     @staticmethod
     def count(space: Any) -> int:
         """Return the number of network inputs that the space needs, without allocating them."""
-        return math.prod(space.shape)
+        return math.prod(space.shape or ())
 
     def __init__(self, name: str, space: gymnasium.Space[Any]) -> None:
         self.name = name
@@ -78,14 +78,14 @@ class Leaf:
 
     def read(self, value: Any) -> HostArray:
         """Validate a user's value, and return its stored form, not yet cast to `storage`."""
-        array = self._to_array(value, np)
+        array = self.to_array(value, np)
         if not all_true(self.accepts(array)):
             raise TropismError(self.bad_value_message(reprlib.repr(array.tolist())))
         return self.stored(array)
 
     def trace(self, value: Any) -> tuple[Array, Array]:
         """Return the stored form and whether it is valid, for compiled code, which cannot raise."""
-        array = self._to_array(value, jnp)
+        array = self.to_array(value, jnp)
         return self.stored(array).astype(self.storage), jnp.all(self.accepts(array))
 
     def bad_value_message(self, value: str) -> str:
@@ -95,7 +95,8 @@ class Leaf:
             "Correct the value in the environment, or the space that it declares."
         )
 
-    def _to_array(self, value: Any, xp: ModuleType) -> AnyArray:
+    def to_array(self, value: Any, xp: ModuleType) -> AnyArray:
+        """Convert a user's value to a numeric array of the leaf's shape."""
         if value is None and self.missing is not None:
             value = np.full(self.shape, np.nan)
         array = as_numeric(self.name, value, xp)
@@ -107,6 +108,12 @@ class Leaf:
             f"{self.name} has shape {array.shape}, but its space has shape {self.shape}. "
             "Return that shape, or correct the space."
         )
+
+    def copy_value(self, value: Any) -> Any:
+        """Copy a valid value as a member of the space. One with missing elements stays a float."""
+        if self.missing is not None and self.is_missing(floats := np.array(value, float)).any():
+            return np.resize(floats, self.shape)[()]
+        return np.array(value, self.dtype).reshape(self.shape)[()]
 
     def stored(self, array: AnyArray) -> AnyArray:
         """Convert accepted values with any batch axes to the stored form, except for the dtype."""

@@ -181,13 +181,13 @@ class Candidates:
         header |= {"stretches": self.intervals, "before": self._previous_run}
         return {**saved, "candidates": header}
 
-    def restore(self, learner: Learner, progress: ResumeState) -> None:
-        header = progress["candidates"]
+    def restore(self, learner: Learner, saved: ResumeState) -> None:
+        header = saved["candidates"]
         for name in _SAVED_VALUES:
             setattr(self, name, header[name])
         for name in header.keys() & _SAVED_CANDIDATES:
             counts, training, evaluation = header[name]
-            restored = unpack(counts, learner, progress)
+            restored = unpack(counts, learner, saved)
             setattr(self, name, Candidate(restored, EpisodeStats(*training), evaluation))
         self.intervals = [EpisodeStats(*x) for x in header["stretches"]]
         self._previous_run = EpisodeStats(*header["before"][0]), EpisodeStats(*header["before"][1])

@@ -97,16 +97,16 @@ class TrainLoop:
     def start(self) -> None:
         self._driver.start()
 
-    def restore(self, progress: ResumeState, checkpointer: Checkpointer) -> None:
-        same_task = progress.get("task") == self._task
-        self._selector.restore(progress, checkpointer, same_task=same_task)
-        if "recent" not in progress and "filled" not in progress:  # No episode had begun.
+    def restore(self, state: ResumeState, checkpointer: Checkpointer) -> None:
+        same_task = state.get("task") == self._task
+        self._selector.restore(state, checkpointer, same_task=same_task)
+        if "recent" not in state and "filled" not in state:  # No episode had begun.
             self._driver.start()
             return
-        self._recent = EpisodeWindow(TARGET_EPISODES, progress.get("recent", ()))
+        self._recent = EpisodeWindow(TARGET_EPISODES, state.get("recent", ()))
         if same_task:
-            self._streak = EpisodeStats(*progress.get("streak", ()))
-        if reason := self._driver.restore(progress):
+            self._streak = EpisodeStats(*state.get("streak", ()))
+        if reason := self._driver.restore(state):
             warn(
                 f"Some environments cannot be put back where they were, because {reason}. Their "
                 "episodes end there as truncated. Training continues, though not to the same "
@@ -117,7 +117,7 @@ class TrainLoop:
     def _checkpoint(self) -> None:
         if self._checkpointer is not None:
             selection = self._selector.selection()
-            progress = {
+            state = {
                 **self._driver.resume_state(),
                 **self._selector.resume_state(selection),
                 "task": self._task,
@@ -125,7 +125,7 @@ class TrainLoop:
                 "streak": self._streak,
                 "reached_target": self._reached_target,
             }
-            self._checkpointer.checkpoint(self._learner, progress)
+            self._checkpointer.checkpoint(self._learner, state)
             if self._learner.steps > self._first_step:
                 self._selector.write_best(selection)
 

@@ -165,11 +165,11 @@ def is_finished(run: RunFolder, steps: int | None) -> bool:
     return _is_finished(saved, header["steps"], header.get("progress", {}), steps)
 
 
-def _is_finished(saved: _Json, taken: int, progress: saving.ResumeState, steps: int | None) -> bool:
-    if steps is None and progress.get("reached_target") and saved.get("target_return") is not None:
+def _is_finished(saved: _Json, taken: int, state: saving.ResumeState, steps: int | None) -> bool:
+    if steps is None and state.get("reached_target") and saved.get("target_return") is not None:
         return True
     total = steps or saved.get("steps") or math.inf
-    return taken >= total and not progress.get("tally", {}).get("steps")
+    return taken >= total and not state.get("tally", {}).get("steps")
 
 
 def _warn_of_unused(run: RunFolder, saved: _Json, learner: Learner | None, kwargs: _Kwargs) -> None:

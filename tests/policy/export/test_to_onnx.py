@@ -127,6 +127,22 @@ def test_the_users_own_modules(file):
     assert_same_exported(scrambled(settings, env), env, file)
 
 
+class Lookup(eqx.Module):
+    table: jax.Array
+
+    def __init__(self, space, *, key):
+        self.table = jax.random.normal(key, (5, 4))
+
+    def __call__(self, one_hot):
+        return self.table[one_hot.argmax()]
+
+
+def test_a_module_that_indexes_its_weights(file):
+    env = sampled(spaces.Discrete(5), spaces.Box(-5, 5, (2,)))
+    settings = tropism.PPO(network=tropism.Network(encoder=Lookup))
+    assert_same_exported(scrambled(settings, env), env, file)
+
+
 def test_an_unknown_primitive_is_refused_by_name(file):
     def encoder(space, *, key):
         return Eyes(space, key=key, last=jax.lax.bessel_i0e)

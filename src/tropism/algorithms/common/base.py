@@ -80,9 +80,9 @@ class Algorithm(Settings, abc.ABC):
     """Whether its targets depend on which actions are legal after a step."""
     uses_replay: ClassVar[bool] = False
     """Whether it learns from `state.replay`, for as many `gradient_steps` as `update` is given."""
-    on_policy: ClassVar[bool] = False
+    learns_on_policy: ClassVar[bool] = False
     """Whether recorded episodes must reach it in one update, before the policy changes."""
-    search_space: ClassVar[dict[str, Any]] = {
+    default_search_space: ClassVar[dict[str, Any]] = {
         "learning_rate": (1e-4, 5e-3),
         "discount": [0.9, 0.95, 0.98, 0.99, 0.995],
     }
@@ -141,23 +141,28 @@ class Algorithm(Settings, abc.ABC):
         options = {name: x + offset[..., None, None] for name, x in values.options.items()}
         return Values(values.value + offset, options)
 
-    def reward_unit(self, state: Any) -> Scalar:
+    def q_value_unit(self, state: Any) -> Scalar:
         """Return the reward that corresponds to a Q-value of 1."""
         return 1.0
 
     def end_warmup(self, rewards: RewardTransform) -> RewardTransform:
-        """Return the reward statistics with their step count raised to the end of the warm-up."""
-        return rewards
+        """Return the reward statistics with their step count raised to the end of any warm-up."""
+        return rewards.with_steps(max(rewards.statistics.steps, getattr(self, "warmup_steps", 0)))
 
     def batch_slots(self) -> tuple[int, int]:
         """Return how many replay slots a gradient step reads, and how many steps it trains on."""
         return 0, 0
 
     def for_gradients(self, steps: int, envs: int) -> "Algorithm":
-        """Return settings whose update passes one batch of this shape to the optimiser once."""
-        if not hasattr(self, "replay_capacity"):
-            return self
-        return self.replace(replay_capacity=envs * (2 * steps + 3))
+        """Return settings whose update passes one batch of this shape to the optimiser once.
+
+        The changes go by name, so that they also apply to the settings of users' algorithms.
+        """
+        changes: dict[str, Any] = {"priority_exponent": None, "minibatch_size": 2 * steps * envs}
+        changes["replay_capacity"] = envs * (2 * steps + 3)
+        changes |= dict.fromkeys(("epochs", "update_every", "gradient_steps", "policy_delay"), 1)
+        changes |= {"warmup_steps": 0, "model_lead": 0, "target_rate": 0.0, "temperature_rate": 0.0}
+        return self.replace(**{name: x for name, x in changes.items() if hasattr(self, name)})
 
 
 def optimizer_for(settings: Algorithm) -> Optimizer:

@@ -98,7 +98,7 @@ class ModelBatch(eqx.Module):
         return _flatten(self.batch.carries("model", unroll))
 
     def _pad_to_members(self, tree: Any) -> Any:
-        """Pad a batch with its first entries, so that it divides evenly among the members."""
+        """Pad a batch with its first entries, so that it divides evenly among the models."""
         members = self.model.members
 
         def pad(x: Array) -> Array:

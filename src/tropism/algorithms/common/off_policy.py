@@ -53,7 +53,7 @@ class OffPolicy(Algorithm):
         burn_in: For a recurrent network, the steps before a sequence that only update the carry.
     """
 
-    search_space: ClassVar = {
+    default_search_space: ClassVar = {
         "batch_size": [64, 128, 256],
         "target_rate": (2e-3, 0.1),
         "n_step": [1, 3, 5],
@@ -138,26 +138,19 @@ class OffPolicy(Algorithm):
     def after_pretraining(self, state: Any) -> Any:
         return self.set_exploration(state)
 
-    def reward_unit(self, state: "State[Any]") -> Scalar:
+    def q_value_unit(self, state: "State[Any]") -> Scalar:
         size = jnp.hypot(state.rewards.statistics.mean, state.rewards.statistics.std)
         return jnp.where(size > 0, size, 1.0) if self.scale_rewards else 1.0
 
     def transformed_rewards(self, state: "State[Any]", steps: Trajectory | Transitions) -> Array:
-        """Return the rewards to learn from, not yet divided by `reward_unit`."""
+        """Return the rewards to learn from, not yet divided by `q_value_unit`."""
         return state.rewards(steps.reward, steps.action) if self.scale_rewards else steps.reward
-
-    def end_warmup(self, rewards: RewardTransform) -> RewardTransform:
-        return rewards.with_steps(max(rewards.statistics.steps, self.warmup_steps))
 
     def batch_slots(self) -> tuple[int, int]:
         if not self.network.recurrent:
             return 2 * self.batch_size, self.batch_size
         window = self.burn_in + self.sequence_length + self.n_step
         return -(-self.batch_size // self.sequence_length) * window, self.batch_size
-
-    def for_gradients(self, steps: int, envs: int) -> Algorithm:
-        single = self.replace(warmup_steps=0, update_every=1, gradient_steps=1, target_rate=0.0)
-        return Algorithm.for_gradients(single.replace(priority_exponent=None), steps, envs)
 
     def policy(self, state: "State[Any]") -> Actor:
         return state.networks.actor
@@ -215,9 +208,9 @@ def with_reward_transform(
     changed = dataclasses.replace(state, rewards=rewards)
     if not settings.scale_rewards:
         return changed
-    previous, unit = state.rewards.statistics, settings.reward_unit(changed)
+    previous, unit = state.rewards.statistics, settings.q_value_unit(changed)
     learned = (state.gradient_steps > 0) & ((previous.mean != 0) | (previous.std > 0))
-    factor = jnp.where(learned, settings.reward_unit(state) / unit, 1.0)
+    factor = jnp.where(learned, settings.q_value_unit(state) / unit, 1.0)
     shift = jnp.where(learned, rewards.value_change(state.rewards, settings.discount) / unit, 0.0)
     networks = settings.rescale_values(state.networks, Rescaling(factor, shift, unit))
     return dataclasses.replace(changed, networks=networks)
@@ -238,7 +231,7 @@ def learn_from_replay(
     """
     recurrent = settings.network.recurrent
     length, burn_in = (settings.sequence_length, settings.burn_in) if recurrent else (1, 0)
-    unit, discount = settings.reward_unit(state), settings.discount
+    unit, discount = settings.q_value_unit(state), settings.discount
     offset = state.rewards.offset_value(discount) if settings.scale_rewards else 0.0
     # Large penalties from later exploratory actions would dominate an n-step return.
     one_step = state.rewards.dominated & settings.scale_rewards

@@ -41,8 +41,8 @@ class OnPolicy(Algorithm):
         initial_std: A Gaussian's initial standard deviation, where 1 is half the action's range.
     """
 
-    search_space: ClassVar = {"entropy_weight": (1e-4, 0.05)}
-    on_policy: ClassVar = True
+    default_search_space: ClassVar = {"entropy_weight": (1e-4, 0.05)}
+    learns_on_policy: ClassVar = True
     default_rollout: ClassVar[tuple[int, int]] = (1024, 32)
     """The total number of steps per update, and the minimum per environment."""
 
@@ -72,9 +72,6 @@ class OnPolicy(Algorithm):
             return super().values(state, episodes)
         value = critic.value(critic.backbone.unroll_episodes(state.actor.normalizer, episodes))
         return self.add_reward_offset(Values(value, {}), critic.rewards)
-
-    def for_gradients(self, steps: int, envs: int) -> Algorithm:
-        return super().for_gradients(steps, envs).replace(epochs=1, minibatch_size=2 * steps * envs)
 
     def regroup(self, state: Any, envs: int) -> Any:
         critic = None if state.critic is None else state.critic.regroup(envs)

@@ -99,7 +99,7 @@ def action_values(
     settings: OffPolicy, state: State[Any], head: QHead, estimate: Estimate, steps: Trajectory
 ) -> Values:
     """Convert the output of `QHead.values` to unscaled `Values` of the actions taken."""
-    (shared, tables), unit, branches = estimate, settings.reward_unit(state), head.branches
+    (shared, tables), unit, branches = estimate, settings.q_value_unit(state), head.branches
     value = shared + branches.total(tables, steps.action)
     taken = branches.chosen_values(tables, steps.action)
     alternatives = [

@@ -71,7 +71,7 @@ class Outliers(NamedTuple):
 
 
 def _reached_goal(terminal: BySign) -> Bool[Array, "2"]:
-    """Return whether a bonus has ended an episode. One is enough, since a second may take long."""
+    """Flag the bonuses if one has ended an episode, since a second may take long to come."""
     return (terminal > 0) & jnp.array([False, True])
 
 

@@ -12,7 +12,12 @@ import numpy as np
 import tropism
 from tropism.compat.tensorforce import saving, traces
 from tropism.compat.tensorforce.adapters import Episode, EpisodeAdapter, StepAdapter, make_adapter
-from tropism.compat.tensorforce.arguments import Arguments, read_spec, refusal, warn_inexact
+from tropism.compat.tensorforce.arguments import (
+    Arguments,
+    read_spec,
+    unsupported_error,
+    warn_inexact,
+)
 from tropism.compat.tensorforce.specs import Flat, Interface
 from tropism.compat.tensorforce.translation.settings import AGENTS, Translator, as_source
 from tropism.utils.errors import TropismError, TropismWarning, suggest
@@ -74,7 +79,7 @@ class Agent:
         kind = kind.lower() if isinstance(kind, str) else kind
         self._kind: Any = kind
         if kind in (None, "tensorforce", "default"):
-            raise refusal(
+            raise unsupported_error(
                 "the general agent 'tensorforce'",
                 "Name the nearest agent, such as agent='ppo', or write a tropism.extend.Algorithm",
             )
@@ -146,7 +151,7 @@ class Agent:
         return "" if self._translation is None else as_source(self._translation.algorithm.network)
 
     def tracked_tensors(self) -> dict[str, Any]:
-        raise refusal("tracked_tensors", "Use tropism.appraise(agent.native, states)")
+        raise unsupported_error("tracked_tensors", "Use tropism.appraise(agent.native, states)")
 
     def initial_internals(self) -> dict[str, Any]:
         carry = self._adapter.initial_carry()
@@ -298,7 +303,7 @@ class Agent:
     ) -> str:
         """Write the native agent's file and a JSON description, and return the file's path."""
         if format == "saved-model":
-            raise refusal("format='saved-model'", saving.RETRAIN.partition(". ")[2])
+            raise unsupported_error("format='saved-model'", saving.RETRAIN.partition(". ")[2])
         if format not in _FORMATS or append not in (None, *saving.UNITS):
             raise TropismError(f"There is no format={format!r} with append={append!r}.")
         if format != "checkpoint":

@@ -22,7 +22,7 @@ def warn_inexact(argument: str, how: str) -> None:
     warn(f"{argument} is approximated: {how}.", stacklevel=len(list(internal)) + 1)
 
 
-def refusal(what: str, instead: str) -> TropismError:
+def unsupported_error(what: str, instead: str) -> TropismError:
     return TropismError(f"Tropism does not translate {what}. {instead}.")
 
 
@@ -75,7 +75,7 @@ class Arguments:
     def refuse(self, name: str, instead: str, default: Any = None) -> None:
         """Consume an argument, and raise unless it is None or the default."""
         if (value := self.take(name, default)) not in (default, None):
-            raise refusal(f"{name}={value!r}", instead)
+            raise unsupported_error(f"{name}={value!r}", instead)
 
     def finish(self) -> None:
         for name in self._unused:

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from tropism.compat.tensorforce.arguments import read_spec, refusal
+from tropism.compat.tensorforce.arguments import read_spec, unsupported_error
 from tropism.compat.tensorforce.envs.cartpole import CartPoleMixin
 from tropism.compat.tensorforce.envs.gym_bridge import AsGymnasium, GymnasiumMixin
 from tropism.compat.tensorforce.envs.remote import RemoteMixin
@@ -46,7 +46,7 @@ class Environment:
         shaping = arguments.pop("reward_shaping", None)
         if isinstance(shaping := reward_shaping or shaping, str):
             instead = "Pass a function of states, actions, terminal, reward and next_states"
-            raise refusal("reward_shaping as text", instead)
+            raise unsupported_error("reward_shaping as text", instead)
         if isinstance(kind, _Wrapper):
             old = kind._wrapper_limit
             if limit and old not in (None, limit):
@@ -114,7 +114,7 @@ class RemoteEnvironment(RemoteMixin, Environment):
 
 def refuse_sockets(remote: str | None, host: Any, port: Any) -> None:
     if remote not in (None, "multiprocessing") or host is not None or port is not None:
-        raise refusal("environments behind sockets", SOCKETS)
+        raise unsupported_error("environments behind sockets", SOCKETS)
 
 
 def _instantiate(kind: Any, kwargs: Mapping[str, Any]) -> Environment:
@@ -125,7 +125,7 @@ def _instantiate(kind: Any, kwargs: Mapping[str, Any]) -> Environment:
     if kind in ("gym", "openai_gym", "default", None) and "level" in kwargs:
         kind = FromGymnasium
     elif isinstance(kind, str) and "." not in kind and "level" in kwargs:
-        raise refusal(f"the adapter {kind!r}", ADAPTERS)
+        raise unsupported_error(f"the adapter {kind!r}", ADAPTERS)
     elif kind == "custom_cartpole":
         kind = CartPole
     elif isinstance(kind, str) and ("." in kind or _is_module(kind)):
@@ -216,7 +216,7 @@ class _Wrapper(Environment):
     def reset(self, num_parallel: int | None = None) -> Any:
         self._wrapper_steps, self._batched = 0, num_parallel is not None or self.num_actors() > 1
         if self._batched and self._shaping:
-            raise refusal("reward_shaping in parallel", "Shape the reward in execute")
+            raise unsupported_error("reward_shaping in parallel", "Shape the reward in execute")
         self._states = self._inner.reset(**{"num_parallel": num_parallel} if num_parallel else {})
         return self._states
 

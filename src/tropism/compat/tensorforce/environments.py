@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tropism.compat.tensorforce.arguments import refusal
+from tropism.compat.tensorforce.arguments import unsupported_error
 from tropism.compat.tensorforce.environment import (
     ADAPTERS,
     SOCKETS,
@@ -36,7 +36,7 @@ class MultiprocessingEnvironment(RemoteEnvironment):
 
 def _unsupported(name: str, instead: str = ADAPTERS) -> type[Environment]:
     def refuse(self: Environment, *args: Any, **kwargs: Any) -> None:
-        raise refusal(name, instead)
+        raise unsupported_error(name, instead)
 
     return type(name, (Environment,), {"__init__": refuse, "__module__": __name__})
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tropism.compat.tensorforce.arguments import Arguments, from_file, refusal
+from tropism.compat.tensorforce.arguments import Arguments, from_file, unsupported_error
 from tropism.utils.errors import TropismError
 from tropism.utils.files import reporting_write_errors, write_atomically
 from tropism.utils.parsing import read_count
@@ -66,7 +66,7 @@ def find_latest(folder: Path, name: str) -> tuple[Path, dict[str, Any]]:
         if _FORMAT_KEY in description:
             return file, description
     if versions or any(folder.glob("*.index")) or any(folder.glob("**/saved_model.pb")):
-        raise refusal(f"what TensorFlow saved in {folder}", RETRAIN)
+        raise unsupported_error(f"what TensorFlow saved in {folder}", RETRAIN)
     raise TropismError(f"{folder} holds no saved agent called {name!r}.")
 
 

@@ -45,7 +45,8 @@ def export(
 
 
 def _build_model(signature: Signature) -> bytes:
-    builder, actor, leaves = Builder(), signature.actor, signature.space.leaves
+    builder, leaves = Builder(), signature.space.leaves
+    actor = jax.device_put(signature.actor)  # A traced index cannot select from a NumPy array.
     fields, checks = [], []
     for leaf in leaves:
         raw = builder.input(leaf.name, leaf.shape, leaf.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import find_highest_version, parse_env_id
 
-from tropism.compat.tensorforce.arguments import refusal
+from tropism.compat.tensorforce.arguments import unsupported_error
 from tropism.compat.tensorforce.specs import Interface
 from tropism.utils.errors import TropismError
 
@@ -41,7 +41,9 @@ def _converter(space: spaces.Space[Any]) -> _Converter:
     elif isinstance(space, spaces.Box):
         spec = {"type": "float", "min_value": space.low, "max_value": space.high}
     else:
-        raise refusal(f"the space {space}", "Use Box, Discrete, MultiBinary, Dict or Tuple")
+        raise unsupported_error(
+            f"the space {space}", "Use Box, Discrete, MultiBinary, Dict or Tuple"
+        )
     return _Converter(
         {**spec, "shape": space.shape},
         lambda x: np.asarray(x) - start,
@@ -74,7 +76,9 @@ class GymnasiumMixin:
     ) -> None:
         for name in ("drop_states_indices", "reward_threshold", "visualize_directory"):
             if kwargs.pop(name, None) is not None:
-                raise refusal(name, "Wrap the Gymnasium environment, and pass that as level")
+                raise unsupported_error(
+                    name, "Wrap the Gymnasium environment, and pass that as level"
+                )
         kwargs |= {"render_mode": "human"} if visualize else {}
         for module in [import_modules] if isinstance(import_modules, str) else import_modules or ():
             importlib.import_module(module)
@@ -141,7 +145,9 @@ def _make(level: str, kwargs: dict[str, Any]) -> tuple[gymnasium.Env[Any, Any], 
 def _clip_observations(env: Any, low: float | None, high: float | None) -> gymnasium.Env[Any, Any]:
     """Clip observations to `low` and `high`, where the space has no bounds of its own."""
     if not isinstance(box := env.observation_space, spaces.Box):
-        raise refusal("min_value and max_value for this space", "Clip in a Gymnasium wrapper")
+        raise unsupported_error(
+            "min_value and max_value for this space", "Clip in a Gymnasium wrapper"
+        )
     lows = np.where(box.bounded_below, box.low, -np.inf if low is None else low).astype("f")
     highs = np.where(box.bounded_above, box.high, np.inf if high is None else high).astype("f")
     bounded = spaces.Box(lows, highs)

@@ -7,7 +7,7 @@ from tropism.compat.tensorforce.arguments import (
     Arguments,
     from_file,
     read_spec,
-    refusal,
+    unsupported_error,
     warn_inexact,
 )
 
@@ -46,7 +46,7 @@ def translate_network(source: Any, *, several_states: bool) -> NetworkSpec:
             fields |= {"recurrent": "lstm", "recurrent_size": fields["hidden"][-1]}
         result = NetworkSpec(fields, None if horizon is False else max(horizon, 1))
     else:
-        raise refusal(f"the network {kind!r}", _USE_EQUINOX)
+        raise unsupported_error(f"the network {kind!r}", _USE_EQUINOX)
     spec.refuse("l2_regularization", "Give it to the agent", 0.0)
     spec.refuse("device", "Give it in config")
     spec.finish()
@@ -63,7 +63,7 @@ def _translate_layers(layers: Any) -> NetworkSpec:
     for layer in layers:
         kind, arguments = read_spec(layer, "type", {})
         if not isinstance(kind, str):
-            raise refusal(f"the layer {kind!r}", _USE_EQUINOX)
+            raise unsupported_error(f"the layer {kind!r}", _USE_EQUINOX)
         if kind in _APPROXIMATED_LAYERS:
             if kind not in warned:
                 warn_inexact(f"The layer {kind}", _APPROXIMATED_LAYERS[kind])
@@ -86,7 +86,7 @@ def _translate_layers(layers: Any) -> NetworkSpec:
             fields["recurrent_size"], horizon = spec.take("size"), max(spec.take("horizon"), 1)
             spec.approximate("activation", "the recurrent layer uses tanh", "tanh")
         elif kind not in ("dropout", "flatten"):
-            raise refusal(f"the layer {kind!r} there", _USE_EQUINOX)
+            raise unsupported_error(f"the layer {kind!r} there", _USE_EQUINOX)
         if rate := spec.take("rate" if kind == "dropout" else "dropout", 0.0):
             fields["dropout"] = rate
         spec.approximate("bias", "every layer has a bias", True)

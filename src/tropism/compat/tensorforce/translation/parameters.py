@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import tropism
-from tropism.compat.tensorforce.arguments import Arguments, refusal, warn_inexact
+from tropism.compat.tensorforce.arguments import Arguments, unsupported_error, warn_inexact
 
 _INSTEAD = "Use 'linear', 'exponential' or 'cosine'"
 
@@ -39,7 +39,7 @@ def translate_parameter(name: str, value: Any, units: Units, scale: float = 1.0)
     scale *= spec.take("scale", 1.0)
     if spec.take("increasing", False):
         if kind == "exponential":
-            raise refusal(f"an increasing exponential {name}", "Use a 'linear' one")
+            raise unsupported_error(f"an increasing exponential {name}", "Use a 'linear' one")
         start, end = 1 - start, 1 - end
     spec.refuse("inverse", _INSTEAD, False)
     steps = count * _timesteps_per_unit(name, spec.take("unit"), units)
@@ -59,7 +59,7 @@ def _read_decay(name: str, kind: str, spec: Arguments) -> tuple[Any, float, floa
     if kind == "exponential":
         spec.approximate("staircase", f"{name} decays smoothly", False)
         return _long_exponential, start, start * spec.take("decay_rate")
-    raise refusal(f"a {name} of type {kind!r}", _INSTEAD)
+    raise unsupported_error(f"a {name} of type {kind!r}", _INSTEAD)
 
 
 def _long_exponential(start: float, end: float, steps: float) -> Any:
@@ -72,7 +72,7 @@ def _timesteps_per_unit(name: str, unit: str, units: Units) -> int:
     if unit == "timesteps":
         return 1
     if (count := units._asdict().get(unit)) is None:
-        raise refusal(f"a {name} that decays by {unit!r} here", "Give unit='timesteps'")
+        raise unsupported_error(f"a {name} that decays by {unit!r} here", "Give unit='timesteps'")
     if not (unit == "updates" and units.exact_updates):
         warn_inexact(name, f"it decays by timesteps, with {count} to each of the {unit}")
     return count

@@ -8,7 +8,12 @@ from typing import Any
 import numpy as np
 
 import tropism
-from tropism.compat.tensorforce.arguments import Arguments, read_spec, refusal, warn_inexact
+from tropism.compat.tensorforce.arguments import (
+    Arguments,
+    read_spec,
+    unsupported_error,
+    warn_inexact,
+)
 from tropism.compat.tensorforce.specs import Interface
 from tropism.compat.tensorforce.translation.networks import translate_network
 from tropism.compat.tensorforce.translation.parameters import Units, translate_parameter
@@ -63,7 +68,7 @@ class Translator:
         result.reward_range = self._read_reward_processing()
         if weight := spec.take("l2_regularization", 0.0):
             if not isinstance(weight, int | float):
-                raise refusal("an l2_regularization that decays", "Give a number")
+                raise unsupported_error("an l2_regularization that decays", "Give a number")
             self._settings["optimizer"] = DecayedAdam(weight)
         spec.refuse("variable_noise", "Use exploration, or entropy_regularization", 0.0)
         spec.refuse("predict_terminal_values", "Give terminal=2 where a value follows", False)
@@ -86,7 +91,7 @@ class Translator:
 
     def _read_step_frequency(self, default: float) -> int:
         if (every := self._read_frequency(default)) == math.inf:
-            raise refusal("update_frequency='never' here", "Act with independent=True")
+            raise unsupported_error("update_frequency='never' here", "Act with independent=True")
         self._units = Units(self._time_limit, int(every), True)
         return int(every)
 
@@ -226,7 +231,7 @@ class Translator:
         kinds = {kind for kind, _ in _layers(layers)}
         for kind in kinds:
             if kind != "clipping" and not _is_normalizer(kind):
-                raise refusal(f"the state_preprocessing {kind!r}", _USE_WRAPPER)
+                raise unsupported_error(f"the state_preprocessing {kind!r}", _USE_WRAPPER)
         running = bool(kinds - {_LINEAR, "clipping"})
         self._settings["normalize_observations"] = running or (bool(kinds) and "bounds")
         if kinds and layers != _LINEAR:
@@ -261,7 +266,7 @@ def _is_normalizer(kind: Any) -> bool:
 def _require_normalizers(name: str, kinds: list[Any], how: str) -> None:
     for kind in kinds:
         if not _is_normalizer(kind):
-            raise refusal(f"the {name} {kind!r}", _USE_WRAPPER)
+            raise unsupported_error(f"the {name} {kind!r}", _USE_WRAPPER)
     if kinds:
         warn_inexact(name, how)
 
