@@ -160,8 +160,9 @@ class Agent:
                 f"act was called twice for environment {env}. Call observe after each step, or "
                 "abort_episode if the step failed."
             )
-        checked = collector.check_observation(env, TimeStep(observation, info, mask))
-        collector.set_next_mask(env, checked)
+        checked = collector.check_observation(env, observation, info, mask)
+        if checked.mask is not None:
+            collector.set_next_mask(env, checked.mask)
         if collector.filled[env] == collector.length:  # It is ahead of the other simulators.
             self._core.flush()
         collector.set_observation(env, checked)

@@ -15,7 +15,7 @@ from tropism.metrics.accumulator import EpisodeStats, MetricsAccumulator
 from tropism.metrics.info import InfoCounter
 from tropism.policy.host import HostActor
 from tropism.spaces.space import Problem
-from tropism.spaces.validation import CheckedObservation, TimeStep, locate_error
+from tropism.spaces.validation import CheckedObservation, TimeStep, locate_error, read_observation
 from tropism.storage.naming import name_arrays
 from tropism.utils.errors import TropismError, warn
 from tropism.utils.signals import uninterrupted
@@ -110,11 +110,13 @@ class Collector:
             self._noises = counters.noise(shape, np)[:, :, self._first :][:, :, : len(self.filled)]
         self._noise = self._noises[rollout - self._drawn.start]
 
-    def check_observation(self, env: int, step: TimeStep) -> CheckedObservation:
+    def check_observation(
+        self, env: int, observation: Any, info: Any, mask: Any
+    ) -> CheckedObservation:
         """Validate an observation that needs an action."""
         learner = self.learner
         try:
-            return step.read(learner.problem, learner.masked, ())
+            return read_observation(learner.problem, observation, info, mask, learner.masked)
         except TropismError as error:
             raise locate_error(error, self._first + env, self._episode_lengths[env]) from None
 
@@ -128,10 +130,10 @@ class Collector:
             self.learner.masked.update(checked.masked)
         self._last_returns[env] = None
 
-    def set_next_mask(self, env: int, checked: CheckedObservation) -> None:
+    def set_next_mask(self, env: int, mask: HostArray) -> None:
         """Store a mask that arrived with this observation as the previous step's next mask."""
-        if checked.mask is not None and self._episode_lengths[env] and self.filled[env]:
-            self._rollout.next_mask[self.filled[env] - 1, env] = checked.mask
+        if self._episode_lengths[env] and self.filled[env]:
+            self._rollout.next_mask[self.filled[env] - 1, env] = mask
 
     def act(self, envs: slice = slice(None)) -> list[Any]:
         """Return actions in the user's format. No selected environment's column may be full."""

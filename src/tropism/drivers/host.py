@@ -36,7 +36,9 @@ class HostDriver:
         self._envs.reset(self._learner.env_seed(), self)
 
     def started(self, env_index: int, step: TimeStep) -> None:
-        checked = self.collector.check_observation(env_index, step)
+        checked = self.collector.check_observation(
+            env_index, step.observation, step.info, step.mask
+        )
         self.collector.set_observation(env_index, checked)
         if self._action_log:
             self._action_log.started(env_index)

@@ -1,5 +1,6 @@
 """The leaves for Gymnasium's `Discrete`, `MultiDiscrete` and `MultiBinary`."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, Self
@@ -71,8 +72,8 @@ class DiscreteLeaf(Leaf):
     def write(self, actions: HostArray, scaled: bool) -> list[Any]:
         if self.shape:
             return super().write(actions, scaled)
-        scalar, start = self.dtype.type, self._options.start  # Gymnasium needs NumPy scalars.
-        return [scalar(int(index) + start) for (index,) in actions.tolist()]
+        kind: Any = self.dtype.type
+        return [_scalar(kind, self._options.start, index) for (index,) in actions.tolist()]
 
     def to_json(self) -> dict[str, Any]:
         kind = "Discrete" if isinstance(self.space, gymnasium.spaces.Discrete) else "MultiDiscrete"
@@ -188,3 +189,9 @@ class BinaryLeaf(Leaf):
 
     def merged(self, members: Sequence[Self]) -> Leaf:
         return BinaryLeaf(self.name, gymnasium.spaces.MultiBinary(sum(x.size for x in members)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _scalar(kind: type, start: int, index: float) -> Any:
+    """Return an option as the NumPy scalar that Gymnasium needs, which is slow to make."""
+    return kind(start + int(index))
