@@ -48,6 +48,8 @@ class Agent:
             the last checkpoint is taken when it is garbage-collected or the interpreter exits.
         checkpoint_seconds: The time between checkpoints, as for `train`.
         device: The device to train on, as for `train`.
+        goal_env: For your own loop with goals: an environment, or any object, whose
+            `compute_reward` an off-policy algorithm uses to relabel them in hindsight.
     """
 
     def __init__(
@@ -61,22 +63,25 @@ class Agent:
         out: str | os.PathLike[str] | None = None,
         checkpoint_seconds: float | None = None,
         device: str | None = None,
+        goal_env: Any = None,
     ) -> None:
         envs = read_count("envs", envs)
-        problem = Problem(Space(observation_space), ActionSpace(action_space), envs)
-        learner = Learner(require_settings(algorithm), problem, read_count("seed", seed, minimum=0))
+        observations = Space(observation_space, ignore=require_settings(algorithm).network.ignore)
+        problem = Problem(observations, ActionSpace(action_space), envs)
+        learner = Learner(algorithm, problem, read_count("seed", seed, minimum=0))
+        observations.warn_of_unreadable()
         learner.set_device(device)
         seconds = read_number("checkpoint_seconds", checkpoint_seconds, 0)
         run = None if out is None else RunFolder(Path(out).expanduser())
         if run is None or not run.exists:
             learner.state = learner.initial_state()
         self._core = AgentCore(learner)
-        self._core.envs = envs
+        self._core.envs, self._core.goal_env = envs, goal_env
         if run is not None:
             with contextlib.ExitStack() as stack:
                 checkpointer = stack.enter_context(Checkpointer(run, seconds))
                 if run.exists:
-                    self._core = AgentCore.reopen(checkpointer, learner, device)
+                    self._core = AgentCore.reopen(checkpointer, learner, device, goal_env)
                 else:
                     checkpointer.create(learner, {"env": None, "steps": None, "envs": envs})
                 self._core.checkpointer = checkpointer
@@ -147,6 +152,16 @@ class Agent:
         envs = read_count("envs", envs)
         self._core.leave_own_loop()
         self._core.envs = envs
+
+    @property
+    def goal_env(self) -> Any:
+        """The object whose `compute_reward` your own loop uses. Set it again after `load`."""
+        return self._core.goal_env
+
+    @goal_env.setter
+    def goal_env(self, env: Any) -> None:
+        self._core.leave_own_loop()
+        self._core.goal_env = env
 
     def act(self, observation: Any, info: Info = None, *, mask: Any = None, env: int = 0) -> Any:
         """Return an exploratory action for simulator `env`. Follow it with `observe`.

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from tropism.agent.saving import ResumeState
+from tropism.agent.hindsight import Hindsight
+from tropism.agent.saving import ResumeState, add_prefix, strip_prefix
 from tropism.agent.update import Counters
 from tropism.core.jit_arguments import Flattened
 from tropism.core.types import HostArray
 from tropism.data.trajectory import Trajectory, zero_trajectory
+from tropism.envs.goals import GoalFunctions
 from tropism.metrics.accumulator import EpisodeStats, MetricsAccumulator
 from tropism.metrics.info import InfoCounter
 from tropism.policy.host import HostActor
@@ -39,6 +41,8 @@ class LearnerLike(Protocol):
     @property
     def reads_next_mask(self) -> bool: ...
     @property
+    def relabelled_copies(self) -> int: ...
+    @property
     def flattened_actor(self) -> Flattened: ...
     @property
     def counters(self) -> Counters: ...
@@ -61,7 +65,15 @@ class Collector:
     has passed every check. All values from an environment are copied immediately.
     """
 
-    def __init__(self, learner: LearnerLike, envs: int, shard: EnvShard, *, together: bool) -> None:
+    def __init__(
+        self,
+        learner: LearnerLike,
+        envs: int,
+        shard: EnvShard,
+        goals: GoalFunctions | None,
+        *,
+        together: bool,
+    ) -> None:
         """Allocate the rollout. With `together` all environments act at once, otherwise singly."""
         self.learner, self._first = learner, shard.first
         self.length = learner.rollout_shape[0]
@@ -86,6 +98,10 @@ class Collector:
         self._steps = np.arange(len(rollout.valid))[:, None]
         self._drawn = range(0)
         """The rollouts whose noise has been drawn."""
+        self._held_share = self._act.held_share
+        self._hindsight = None
+        if copies := learner.relabelled_copies:
+            self._hindsight = Hindsight(learner.problem, self._rollout, copies, goals)
         self._draw_noise()
 
     def _begin_rollout(self) -> None:
@@ -107,7 +123,8 @@ class Collector:
             self._drawn = range(rollout, rollout + _NOISE_BATCH_SIZE // (math.prod(shape) + 1) + 1)
             indices = np.array(self._drawn).astype(np.uint32)
             counters = self.learner.counters._replace(rollouts=indices)
-            self._noises = counters.noise(shape, np)[:, :, self._first :][:, :, : len(self.filled)]
+            noises = counters.noise(shape, self._held_share, np)
+            self._noises = noises[:, :, self._first :][:, :, : len(self.filled)]
         self._noise = self._noises[rollout - self._drawn.start]
 
     def check_observation(
@@ -142,6 +159,9 @@ class Collector:
         at: Any = (filled[0], envs) if aligned else (np.array(filled), self._env_indices[envs])
         if (actor := self.learner.flattened_actor) is not self._act.actor:
             self._act.set_weights(actor)
+            if (share := self._act.held_share) != self._held_share:
+                self._held_share, self._drawn = share, range(0)
+                self._draw_noise()
         fields = [x[at] for x in self._fields]
         mask = rollout.mask[at] if self.learner.masked else None
         carry, action, *log_prob = self._act(rollout.carry[at], fields, mask, self._noise[at])
@@ -202,6 +222,8 @@ class Collector:
         learner.steps += 1
         accumulator.steps += 1
         accumulator.rewards += reward
+        if self._hindsight:
+            self._hindsight.add_info(env, step.info)
         if step.info:
             self._info.add(env, step.info, done, accumulator)
         if done:
@@ -240,6 +262,10 @@ class Collector:
             copies = [x[: self.length].copy() for x in self._arrays]  # JAX may keep sharing them.
             rollout = jax.tree.unflatten(self._structure, copies)
             with uninterrupted():
+                if self._hindsight:
+                    seed = [*self.learner.counters.seed.tolist(), self.learner.rollouts]
+                    relabelled = self._hindsight.relabel(rollout, seed, self._first)
+                    rollout = rollout.replace(hindsight=relabelled)
                 try:
                     self.learner.learn(rollout, self.accumulator)
                 finally:
@@ -262,6 +288,7 @@ class Collector:
             "tally": vars(self.accumulator),
             "info": vars(self._info),
             "cuts": self._truncations,
+            **add_prefix("hindsight/", self._hindsight.resume_state() if self._hindsight else {}),
         }
 
     def restore(self, saved: ResumeState) -> bool:
@@ -278,6 +305,8 @@ class Collector:
         self.accumulator = MetricsAccumulator.from_json(saved["tally"])
         vars(self._info).update(saved["info"])
         self._truncations = saved["cuts"]
+        if self._hindsight:
+            self._hindsight.restore(strip_prefix("hindsight/", saved), self.filled)
         return True
 
     def matches(self, env: int, checked: CheckedObservation, total: float, *, ended: bool) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from typing import Self
+from typing import Any, Self
 
 from tropism.agent import saving
 from tropism.agent.checkpointer import Checkpointer
@@ -11,6 +11,7 @@ from tropism.agent.learner import Learner
 from tropism.agent.offline import OfflineQueue
 from tropism.agent.saving import ResumeState
 from tropism.agent.selection import Selection, version
+from tropism.envs.goals import goal_functions
 from tropism.metrics.accumulator import ROW_STEPS, MetricsAccumulator, MetricsRow
 from tropism.utils.errors import TropismError, warn
 
@@ -28,18 +29,22 @@ class AgentCore:
         """The writer of the run folder, if the user's own loop has one."""
         self.pending: set[int] = set()
         """The environments of the user's own loop that have an action but no outcome yet."""
+        self.goal_env: Any = None
+        """The object whose `compute_reward` relabels goals in the user's own loop."""
         self._collector: Collector | None = None
         self._pid = os.getpid()
 
     @classmethod
-    def reopen(cls, checkpointer: Checkpointer, requested: Learner, device: str | None) -> Self:
+    def reopen(
+        cls, checkpointer: Checkpointer, requested: Learner, device: str | None, goal_env: Any
+    ) -> Self:
         """Resume the user's own loop from its folder, truncating the saved episodes."""
         learner, saved = saving.restore(*checkpointer.run.read_newest(), requested.requested)
         problem = requested.problem
         learner.problem.require_spaces(problem.observations.gymnasium, problem.actions.gymnasium)
         learner.set_device(device)
         core = cls(learner, saved)
-        core.envs = learner.problem.envs
+        core.envs, core.goal_env = learner.problem.envs, goal_env
         if (collector := core.collector_for(0)).restore(saved):
             for env_index in range(core.envs):
                 collector.truncate(env_index)
@@ -102,8 +107,8 @@ class AgentCore:
         if self._collector is None:
             self.learner.prepare_for_host(self.envs)
             # A simulator may wait for its step while another finishes a rollout.
-            shard = EnvShard(stale=self.envs > 1)
-            self._collector = Collector(self.learner, self.envs, shard, together=False)
+            shard, goals = EnvShard(stale=self.envs > 1), goal_functions(self.goal_env)
+            self._collector = Collector(self.learner, self.envs, shard, goals, together=False)
         return self._collector
 
     def require_no_pending_action(self, method: str) -> None:

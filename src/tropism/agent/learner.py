@@ -49,6 +49,8 @@ class Learner:
     updates: int = 0
     budget: int | None = None
     """The total steps that schedules without a length were bound to, if there were any."""
+    planned_steps: int | None = None
+    """The total steps that default schedules are fitted to, once `train` has been called."""
     masked: set[str] = dataclasses.field(default_factory=set)
     """The action leaves that have had a mask, and so require one from then on."""
 
@@ -66,9 +68,10 @@ class Learner:
         self._resolve()
 
     def _resolve(self) -> None:
-        observations = self.problem.observations.with_missing(self.requested.network.missing)
+        observations = self.requested.network.read(self.problem.observations)
         self.problem = dataclasses.replace(self.problem, observations=observations)
-        self.algorithm = self.requested.resolve(self.problem)
+        shared = self.requested.resolve_shared(self.problem, self.planned_steps)
+        self.algorithm = shared.resolve(self.problem)
         if self.budget is not None:
             self.algorithm = schedules.bind(self.algorithm, self.budget)
         self.schedule_table = schedules.ScheduleTable.of(self.algorithm)
@@ -102,10 +105,20 @@ class Learner:
         return initialize(self.schedule_table, self.counters)
 
     def bind_schedules(self, budget: int) -> None:
-        """Make the schedules that have no length end `budget` steps from now."""
+        """Fit the default schedules, and those without a length, to a run of `budget` more steps.
+
+        A run that is extended by little gets a longer plan, so that it does not learn at the
+        final learning rate alone.
+        """
         if schedules.has_unbound(self.algorithm):
             self.budget = self.steps + budget
-            self._resolve()
+        if self.steps + budget > (self.planned_steps or 0):
+            self.planned_steps = self.steps + max(budget, self.steps // 2)
+        self._resolve()
+
+    def require_bound_schedules(self) -> None:
+        if schedules.has_unbound(self.algorithm):
+            raise TropismError(schedules.UNBOUND_MESSAGE)
 
     def regroup(self, envs: int) -> None:
         """Prepare for trajectories from this many environments."""
@@ -120,8 +133,7 @@ class Learner:
 
     def prepare_for_host(self, envs: int) -> None:
         self.regroup(envs)
-        if schedules.has_unbound(self.algorithm):
-            raise TropismError(schedules.UNBOUND_MESSAGE)
+        self.require_bound_schedules()
         self.move_to_devices(compiled=False)
 
     def set_device(self, device: devices.DeviceName) -> None:
@@ -132,7 +144,7 @@ class Learner:
 
     def move_to_devices(self, *, compiled: bool) -> None:
         """Move the state to the devices that suit this kind of environment."""
-        weights = sum(x.size for x in self.flattened_actor.leaves)
+        weights = sum(x.size for x in jax.tree.leaves(self.flattened_actor.tree().parameters))
         images = any(leaf.image_axis is not None for leaf in self.problem.observations.leaves)
         small = not (compiled or images or weights >= _MIN_GPU_WEIGHTS)
         envs = self.problem.envs if compiled else 1
@@ -186,6 +198,10 @@ class Learner:
         return self.algorithm.reads_next_mask
 
     @property
+    def relabelled_copies(self) -> int:
+        return self.algorithm.relabelled_copies
+
+    @property
     def counters(self) -> update.Counters:
         rollouts = np.uint32(self.rollouts % 2**32)
         return update.Counters(self._key, rollouts, np.float32(self.steps))
@@ -236,6 +252,13 @@ class Learner:
         """The statistics of the rewards, if the algorithm has a critic that uses them."""
         transforms = find_nodes(RewardTransform, self._rest.tree())
         return transforms[0] if transforms and self.algorithm.scale_rewards else None
+
+    @property
+    def reward_range(self) -> tuple[float, float] | None:
+        """The lowest and the highest reward so far, without any bonus, if they are kept."""
+        novelty, transform = self.flattened_actor.tree().novelty, self.rewards
+        moments = novelty.rewards if novelty else transform and transform.statistics.ordinary
+        return None if moments is None else (float(moments.lowest[0]), float(moments.highest[0]))
 
     def warn_of_outliers(self) -> None:
         """Warn of outlying observations and rewards, once for each field."""

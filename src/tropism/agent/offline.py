@@ -7,8 +7,8 @@ from typing import Any, cast
 import jax
 import numpy as np
 
+from tropism.agent import update
 from tropism.agent.learner import Learner
-from tropism.core import schedules
 from tropism.data.episodes import EpisodeBatch
 from tropism.data.trajectory import Trajectory, zero_trajectory
 from tropism.metrics.accumulator import MetricsAccumulator
@@ -30,8 +30,7 @@ class OfflineQueue:
 
     def add(self, episodes: EpisodeBatch) -> None:
         learner = self._learner
-        if schedules.has_unbound(learner.algorithm):
-            raise TropismError(schedules.UNBOUND_MESSAGE)
+        learner.require_bound_schedules()
         if not learner.algorithm.uses_replay:
             self.queued.append(episodes)
             learner.steps += len(episodes.steps.reward)
@@ -39,7 +38,8 @@ class OfflineQueue:
             batch = self._to_trajectory(episodes)
             slots = learner.problem.envs * ((batch.valid.sum(0) + batch.first.sum(0)).max() + 1)
             slots += self._new_slots
-            if slots > (capacity := learner.state.replay.capacity):
+            capacity = learner.state.replay.capacity // (1 + learner.relabelled_copies)
+            if slots > capacity:
                 raise TropismError(
                     f"replay_capacity={capacity} cannot hold the "
                     f"episodes since the last update. Raise it to at least {slots}, or give fewer."
@@ -48,6 +48,13 @@ class OfflineQueue:
             for rollout in self._rollouts(batch):
                 self._new_steps += self._learn(rollout, MetricsAccumulator(), 0)
         learner.masked.update(episodes.masked)
+
+    def store(self, episodes: EpisodeBatch) -> None:
+        """Put episodes into the replay, without counting their steps or learning from them."""
+        learner = self._learner
+        with uninterrupted():
+            for rollout in self._rollouts(self._to_trajectory(episodes)):
+                learner.run(update.store_in_place, learner.schedule_table, rollout)
 
     def learn_from_queue(self, accumulator: MetricsAccumulator) -> None:
         """Learn from the queued episodes. On-policy, they form one batch, so that none is stale."""

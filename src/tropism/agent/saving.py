@@ -1,6 +1,7 @@
 """Saves and loads a learner as one file. docs/saving.md describes the format."""
 
 import dataclasses
+import re
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,18 @@ from tropism.storage import naming, tensor_file
 from tropism.storage.runs import RunFolder
 from tropism.utils.errors import TropismError
 
-_COUNTERS = ("seed", "steps", "rollouts", "updates", "budget")
+_COUNTERS = ("seed", "steps", "rollouts", "updates", "budget", "planned_steps")
+_PLANNED = {"learning_rate", "explore_weight"}
+_KEPT_IF_UNSET = ("correlated_noise", "explore", "hindsight", "scale_values")
+"""The settings that shape the state. Like the network's, they stay as saved unless given anew."""
 
 ResumeState = dict[str, Any]
 """What a checkpoint holds beside the agent. Each value is a NumPy array, or data for JSON."""
 
 _RESUME_PREFIX = "progress/"
-_EPISODE_KEYS = ("rollout/", "lanes/", "workers")
+_EPISODE_KEYS = ("rollout/", "lanes/", "workers", "hindsight/")
+_OPTIONAL = re.compile(r"(^|/)(novelty|persistence)/[^.]*$|/slots/novelty$")
+"""The arrays of `explore` and `correlated_noise`, which may be switched for a saved agent."""
 
 
 def add_prefix(prefix: str, entries: ResumeState) -> ResumeState:
@@ -96,23 +102,32 @@ def restore(
     if header.get("replay") and saved_size != getattr(learner.algorithm, setting, None):
         as_saved = learner.requested.replace(**{setting: saved_size})
         saved_shapes = dataclasses.replace(learner, requested=as_saved).require_memory()
-        state = naming.fill(saved_shapes, arrays)
+        state = fill_state(saved_shapes, arrays)
         learner.state = map_nodes(Buffer, lambda old, new: old.resize_like(new), state, shapes)
         # Resizing truncates the stored episodes, so those in progress cannot continue.
         resume_state = {k: x for k, x in resume_state.items() if not k.startswith(_EPISODE_KEYS)}
     elif header.get("replay"):
-        learner.state = naming.fill(shapes, arrays)
+        learner.state = fill_state(shapes, arrays)
     else:
         buffers, rest = split_buffers(shapes)
         empty = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), buffers)
-        learner.state = join_buffers(empty, naming.fill(rest, arrays))
+        learner.state = join_buffers(empty, fill_state(rest, arrays))
     return learner, resume_state
+
+
+def fill_state(shapes: Any, arrays: dict[str, HostArray]) -> Any:
+    """Build a state from saved arrays. The state of exploration starts anew if it was not saved."""
+    blank = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
+    initial = {k: np.array(x) for k, x in naming.name_arrays(blank).items() if _OPTIONAL.search(k)}
+    needed = {k: x for k, x in arrays.items() if k in initial or not _OPTIONAL.search(k)}
+    return naming.fill(shapes, initial | needed)
 
 
 def _build_learner(header: dict[str, Any], algorithm: Algorithm | None, path: Path) -> Learner:
     saved = header["settings"]
     if algorithm is not None:
-        algorithm = algorithm.with_saved("network", saved["network"])
+        kept = {name: saved[name] for name in _KEPT_IF_UNSET if name in saved}
+        algorithm = algorithm.with_saved({**kept, "network": saved["network"]})
         _require_same_policy(saved, algorithm.to_json(), path)
     elif custom := custom_fields({"algorithm": header["algorithm"], **saved}):
         raise TropismError(
@@ -132,13 +147,17 @@ def _build_learner(header: dict[str, Any], algorithm: Algorithm | None, path: Pa
     learner = Learner(settings, problem, masked=set(header["masked"]), **counters)
     if algorithm is None:  # The saved values hold until the number of environments changes.
         learner.requested = settings.replace(**dict.fromkeys(header["automatic"]))
+    else:  # A default schedule that was passed back unchanged still follows a longer run.
+        given, automatic = settings.to_json(), _PLANNED.intersection(header["automatic"])
+        same = [name for name in automatic if given.get(name) == saved[name]]
+        learner.requested = settings.replace(**dict.fromkeys(same))
     return learner
 
 
 def _require_same_policy(saved: dict[str, Any], given: dict[str, Any], path: Path) -> None:
     """Raise if the saved arrays would give a different policy under the given settings."""
     pairs = {name: (saved.get(name), given.get(name)) for name in ("distribution", "scale_actions")}
-    for name in ("activation", "missing"):
+    for name in ("activation", "missing", "ignore", "codes"):
         pairs[f"network.{name}"] = saved["network"].get(name), given["network"].get(name)
     for name, (saved_value, given_value) in pairs.items():
         if saved_value != given_value:

@@ -5,7 +5,7 @@ import dataclasses
 from typing import Any, Self
 
 from tropism.agent.learner import Learner
-from tropism.agent.saving import ResumeState, add_prefix, strip_prefix
+from tropism.agent.saving import ResumeState, add_prefix, fill_state, strip_prefix
 from tropism.data.buffers import split_buffers
 from tropism.metrics.accumulator import EpisodeStats
 from tropism.storage import naming
@@ -46,7 +46,7 @@ def from_arrays(counters: dict[str, Any], learner: Learner, arrays: dict[str, An
     """Return a snapshot with the learner's settings, and no replay."""
     problem = dataclasses.replace(learner.problem, envs=counters["envs"])
     restored = dataclasses.replace(learner, problem=problem, **{x: counters[x] for x in _COUNTERS})
-    restored.state = naming.fill(split_buffers(restored.require_memory())[1], arrays)
+    restored.state = fill_state(split_buffers(restored.require_memory())[1], arrays)
     return restored
 
 

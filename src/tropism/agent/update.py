@@ -17,17 +17,20 @@ from tropism.backends.tracing import Unsupported, trace
 from tropism.core import randomness
 from tropism.core.devices import in_float32
 from tropism.core.jit_arguments import Flattened
+from tropism.core.moments import mean
 from tropism.core.pytrees import Flat, all_finite, map_nodes
 from tropism.core.schedules import ScheduleTable
-from tropism.core.types import AnyArray
+from tropism.core.types import AnyArray, Metrics, Scalar
 from tropism.data.buffers import join_buffers, split_buffers
 from tropism.data.trajectory import Trajectory
 from tropism.policy.actor import Actor
+from tropism.policy.novelty import Novelty
+from tropism.policy.persistence import Persistence, hold_noise
 from tropism.spaces.masks import dead_ends
-from tropism.spaces.space import Problem
+from tropism.spaces.space import ActionSpace, Problem
 from tropism.utils.errors import TropismError
 
-INIT, NOISE, UPDATE, ENVS = range(4)
+INIT, NOISE, UPDATE, ENVS, HOLD = range(5)
 """The purposes of random keys. Each has its own stream."""
 
 COMPILER_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
@@ -54,10 +57,17 @@ class Counters(NamedTuple):
     def key(self, purpose: int) -> PRNGKeyArray:
         return randomness.wrap_key(self._key_data(purpose))
 
-    def noise(self, shape: tuple[int, int, int], xp: Any) -> Float[AnyArray, "*B T envs noise"]:
+    def noise(
+        self, shape: tuple[int, int, int], held_share: Scalar | None, xp: Any
+    ) -> Float[AnyArray, "*B T envs noise"]:
         """Return this rollout's action noise, which is identical in NumPy and JAX."""
         key_data, indices = self._key_data(NOISE), xp.arange(math.prod(shape), dtype="uint32")
-        return randomness.uniform_at(key_data, indices).reshape(*self.rollouts.shape, *shape)
+        noise = randomness.uniform_at(key_data, indices).reshape(*self.rollouts.shape, *shape)
+        if held_share is None:
+            return noise
+        step = self.rollouts[..., None] * np.uint32(shape[0]) + xp.arange(shape[0], dtype="uint32")
+        stream = randomness.fold_key_data(self.seed, np.uint32(HOLD))
+        return hold_noise(noise, held_share, stream, step, xp)
 
 
 class Initializer(NamedTuple):
@@ -115,9 +125,8 @@ def try_update(
     if trajectory.log_prob is None:  # If the algorithm does not read it, it is never computed.
         log_prob = actor.distribution(trajectory).log_prob(trajectory.action)
         trajectory = trajectory.replace(log_prob=log_prob)
-    no_legal_action = dead_ends(actor.actions, trajectory.next_mask).values()
-    terminated = trajectory.terminated | (trajectory.done & sum(no_legal_action, jnp.array(False)))
-    trajectory = trajectory.replace(terminated=terminated)
+    trajectory = _terminate_at_dead_ends(actor.actions, trajectory)
+    state, trajectory, exploration_metrics = _update_exploration(algorithm, state, trajectory)
 
     extra = () if gradient_steps is None else (gradient_steps,)
     new_state, metrics = algorithm.update(state, trajectory, counters.key(UPDATE), *extra)
@@ -126,10 +135,40 @@ def try_update(
             raise TropismError(f"The metric {name!r} has shape {metric.shape}. Return its mean.")
     new_state = map_nodes(Actor, lambda actor: actor.count_visits(trajectory), new_state)
     applied = all_finite(split_buffers(new_state)[1]) & (bool(extra) or trajectory.valid.any())
+    metrics = {**metrics, **exploration_metrics}
     report = Flat.of({**metrics, "learning_rate": algorithm.learning_rate, "updates": 1.0})
     has_metrics = applied & (metrics.get("gradient_steps", 1) > 0)
     report = jax.tree.map(lambda x: jnp.where(has_metrics, x, 0.0), report)
     return new_state, Flat.of({**report.tree(), "applied": applied})
+
+
+def _terminate_at_dead_ends(actions: ActionSpace, steps: Trajectory) -> Trajectory:
+    """Treat an episode as terminated if its final observation has no legal action."""
+    no_legal_action = sum(dead_ends(actions, steps.next_mask).values(), jnp.array(False))
+    terminated = steps.terminated | (steps.done & no_legal_action)
+    hindsight = steps.hindsight and _terminate_at_dead_ends(actions, steps.hindsight)
+    return steps.replace(terminated=terminated, hindsight=hindsight)
+
+
+def _update_exploration(
+    algorithm: Algorithm, state: Any, steps: Trajectory
+) -> tuple[Any, Trajectory, Metrics]:
+    """Update the actor's `Novelty` and `Persistence`, and add any bonus to the steps."""
+    actor, metrics, reward = algorithm.policy(state), {}, steps.reward
+    if actor.novelty is not None:
+        # The first rollout has no statistics but its own.
+        updated = actor.normalizer.update(steps.observation, steps.valid, None)
+        novelty, bucket = actor.novelty.update(actor.normalizer.or_if_empty(updated), steps)
+        state = map_nodes(Novelty, lambda _: novelty, state)
+        bonus = algorithm.explore_weight * novelty.bonus(bucket)
+        steps, reward = algorithm.add_bonus(steps, bonus, bucket), reward + bonus
+        metrics["novelty_bonus"] = mean(bonus, steps.valid)
+    if actor.persistence is not None:
+        always = algorithm.uses_replay or bool(actor.actions.continuous.all())
+        persistence = actor.persistence.update(steps.replace(reward=reward), always=always)
+        state = map_nodes(Persistence, lambda _: persistence, state)
+        metrics["held_noise"] = persistence.share
+    return state, steps, metrics
 
 
 def update_if_finite(
@@ -163,3 +202,11 @@ def try_update_in_place(
     """
     state, report = try_update(schedule_table, join_state(buffers, rest), *arguments)
     return *split_state(state), report
+
+
+@jit_in_place
+def store_in_place(
+    buffers: Flattened, rest: Flattened, schedule_table: ScheduleTable, steps: Trajectory
+) -> tuple[Flattened, Flattened, None]:
+    """Run `Algorithm.store`, reusing the buffers' arrays."""
+    return *split_state(schedule_table.at(0).store(join_state(buffers, rest), steps)), None

@@ -20,7 +20,7 @@ from tropism.core.settings import Positive
 from tropism.core.types import Metrics, Scalar
 from tropism.data.trajectory import Trajectory
 from tropism.nn.heads import UniformHead
-from tropism.nn.network import Backbone, Network
+from tropism.nn.network import Backbone, Network, SoftTree
 from tropism.nn.q_head import ActionBranches, QHead
 from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
@@ -79,7 +79,8 @@ class DQN(off_policy.OffPolicy):
         backbone_key, head_key = randomness.split(key)
         backbone = Backbone(self.network, problem.observations, backbone_key)
         branches = ActionBranches(problem.actions, self.bins)
-        head = QHead(backbone.size, branches, self.dueling, head_key)
+        gain = self.has_value_gain and not isinstance(self.network, SoftTree)
+        head = QHead(backbone.size, branches, self.dueling, head_key, gain)
         exploration = Exploration(jnp.ones(()), None, None, UniformHead(problem.actions, self.bins))
         actor = base.actor_for(self, problem, backbone, head, head_key, exploration)
         networks = DQNNetworks(actor, actor.parameters, optimizer_for(self).init(actor.parameters))

@@ -1,7 +1,7 @@
 """Proximal policy optimisation."""
 
 import dataclasses
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -42,6 +42,7 @@ class PPO(on_policy.OnPolicy):
         kl:    r A - kl_weight KL(old || new)
 
     Attributes:
+        learning_rate: * None decays it over the steps given to `train`, so that the policy settles.
         gae_lambda: * GAE's lambda, from 0 (one-step TD errors) to 1 (Monte-Carlo returns).
         objective: `"clip"`, or `"kl"` for the adaptive penalty.
         clip_range: * How far a ratio may move under the clipped objective.
@@ -56,13 +57,21 @@ class PPO(on_policy.OnPolicy):
         "epochs": (3, 20),
     }
 
-    learning_rate: Weight = Linear(1e-3, 3e-4, steps=200_000)
+    learning_rate: Weight | None = None
     gae_lambda: Fraction = 0.9
     objective: Annotated[Literal["clip", "kl"], AnyCase] = "clip"
     clip_range: Weight = 0.2
     target_kl: Weight = 0.01
     max_kl: Limit | None = None
     value_clip: Limit | None = None
+
+    def resolve_shared(self, problem: Problem, total_steps: int | None) -> Self:
+        resolved = super().resolve_shared(problem, total_steps)
+        if self.learning_rate is not None:
+            return resolved
+        if total_steps is None:  # With no end in sight, it must stay high enough to go on learning.
+            return resolved.replace(learning_rate=Linear(1e-3, 3e-4, 200_000))
+        return resolved.replace(learning_rate=Linear(1e-3, 3e-5, max(total_steps, 100_000)))
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State:
         actor, critic = on_policy.initial_networks(self, problem, key)

@@ -15,12 +15,12 @@ from tropism.algorithms.common.q_critic import QCritic, q_critic_step
 from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.algorithms.common.rewards import Rescaling
 from tropism.core import randomness
-from tropism.core.schedules import Fraction, Weight
-from tropism.core.settings import Positive
-from tropism.core.types import Metrics
+from tropism.core.schedules import Exponential, Fraction, Weight
+from tropism.core.settings import Count, Positive
+from tropism.core.types import Metrics, Scalar
 from tropism.data.trajectory import Trajectory
 from tropism.nn.heads import ProductHead, UniformHead
-from tropism.nn.network import Backbone
+from tropism.nn.network import Backbone, Network
 from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
@@ -50,14 +50,22 @@ class SAC(off_policy.OffPolicy):
         temperature_rate: * The step size of their logarithms. 0 holds them fixed.
         target_entropy: The target for each continuous element, in nats, on the scale of -1..1.
         target_entropy_share: * The target for discrete parts, as a share of the mask's maximum.
+        policy_delay: Gradient steps of the critics for each one of the policy and the temperatures.
+        pessimism: * 1 takes the lower of the critics' values, and 0 their mean. None means 1 if
+            episodes can terminate early, and otherwise 0 (as in Lee et al. 2025).
     """
 
     default_search_space: ClassVar = {"initial_temperature": (0.02, 1.0)}
 
-    initial_temperature: Positive = 0.2
+    learning_rate: Weight = Exponential(1e-3, 5e-4, steps=100_000)
+    network: Network = q_critic.NETWORK
+    target_rate: Fraction = 0.02
+    initial_temperature: Positive = 0.05
     temperature_rate: Weight = 2e-3
     target_entropy: float = -1.0
     target_entropy_share: Fraction = 0.3
+    policy_delay: Count = 2
+    pessimism: Fraction | None = None
 
     def resolve(self, problem: Problem) -> Self:
         base.require_bounds(self, problem, "SAC", "use PPO")
@@ -69,7 +77,7 @@ class SAC(off_policy.OffPolicy):
         head = ProductHead(backbone.size, problem.actions, "squashed", None, head_key, mixes=False)
         exploration = Exploration(jnp.ones(()), None, None, UniformHead(problem.actions))
         actor = base.actor_for(self, problem, backbone, head, head_key, exploration)
-        critic = QCritic(self.network, problem, 2, critic_key)
+        critic = QCritic(self, problem, 2, critic_key)
         init = optimizer_for(self).init
         opt_states = init(actor.parameters), init(critic)
         log_temperature = jnp.full(2, jnp.log(self.initial_temperature), jnp.float32)
@@ -96,20 +104,35 @@ class SAC(off_policy.OffPolicy):
 
         policy = actor.head(batch.features(actor.backbone, normalizer)[1], sample.bootstrap(masks))
         features = networks.target.features(batch, normalizer)[1]
-        value, entropies = expected_value(networks.target, features, policy, noise[0])
+        value, entropies = expected_value(
+            networks.target, features, policy, noise[0], self._pessimism(batch)
+        )
         next_value = value + entropies @ temperature
         if self.n_step > 1:  # An n-step return includes the entropy of intermediate states.
             bonus = self._intermediate_entropies(actor, batch, randomness.fold(noise_key, 0))
             reward = sample.reward + sample.discounted_sum(bonus @ temperature, self.discount)
             batch = eqx.tree_at(lambda x: x.sample.reward, batch, reward)
         networks, metrics, error = q_critic_step(self, networks, batch, next_value, dropout_key)
-        critic, critic_opt = networks.critic, networks.critic_optimizer
+        step = functools.partial(self._actor_step, networks, batch, noise[1])
+        networks, more = off_policy.delayed_step(step, networks, batch.number, self.policy_delay)
+        target = off_policy.polyak_update(self, networks.target, networks.critic, batch)
+        metrics |= {"temperature": temperature[0], "discrete_temperature": temperature[1]}
+        return dataclasses.replace(networks, target=target), metrics | more, error
+
+    def _actor_step(
+        self, networks: SACNetworks, batch: ReplayBatch, noise: Array
+    ) -> tuple[SACNetworks, Metrics]:
+        """Take a gradient step on the policy and on the temperatures."""
+        actor, critic, sample = networks.actor, networks.critic, batch.sample
+        normalizer, temperature = actor.normalizer, jnp.exp(networks.log_temperature)
         features = critic.features(batch, normalizer)[0]
 
         def loss(parameters: Any) -> tuple[Array, Metrics]:
             actor_features = batch.features(parameters["backbone"], normalizer)[0]
-            policy = parameters["head"](actor_features, sample.current(masks))
-            value, entropies = expected_value(critic, features, policy, noise[1])
+            policy = parameters["head"](actor_features, sample.current(sample.slots.mask))
+            value, entropies = expected_value(
+                critic, features, policy, noise, self._pessimism(batch)
+            )
             total = -batch.mean(value + entropies @ temperature)
             excess = entropies - self._target_entropies(policy)
             excess = jnp.stack([batch.mean(excess[..., 0]), batch.mean(excess[..., 1])])
@@ -117,13 +140,14 @@ class SAC(off_policy.OffPolicy):
             return total, {"policy_loss": total, "entropy": entropy, "excess": excess}
 
         actor_opt = networks.actor_optimizer
-        actor, actor_opt, policy_metrics = base.optimize(self, loss, actor, actor_opt, "policy")
-        decrease = self.temperature_rate * policy_metrics.pop("excess").clip(-1, 1)
-        target = off_policy.polyak_update(self, networks.target, critic, batch)
+        actor, actor_opt, metrics = base.optimize(self, loss, actor, actor_opt, "policy")
+        decrease = self.policy_delay * self.temperature_rate * metrics.pop("excess").clip(-1, 1)
         log_temperature = (networks.log_temperature - decrease).clip(-15, 5)
-        networks = SACNetworks(actor, critic, target, actor_opt, critic_opt, log_temperature)
-        policy_metrics |= {"temperature": temperature[0], "discrete_temperature": temperature[1]}
-        return networks, {**metrics, **policy_metrics}, error
+        changes = {"actor": actor, "actor_optimizer": actor_opt, "log_temperature": log_temperature}
+        return dataclasses.replace(networks, **changes), metrics
+
+    def _pessimism(self, batch: ReplayBatch) -> Scalar:
+        return jnp.float32(batch.ends_early) if self.pessimism is None else self.pessimism
 
     def _intermediate_entropies(self, actor: Actor, batch: ReplayBatch, key: PRNGKeyArray) -> Array:
         select = batch.sample.intermediate
@@ -154,9 +178,9 @@ def entropies_of(policy: Any, noise: Array) -> Float[Array, "L N 2"]:
 
 
 def expected_value(
-    critic: QCritic, features: Array, policy: Any, noise: Array
+    critic: QCritic, features: Array, policy: Any, noise: Array, pessimism: Scalar = 1.0
 ) -> tuple[Float[Array, "L N"], Float[Array, "L N 2"]]:
-    """Return the lower of the Q-functions' expectations under the policy, and `entropies_of` it."""
+    """Return the Q-functions' combined expectation under the policy, and `entropies_of` it."""
     probs = [x.probabilities for x in policy.groups if x.discrete]
     estimates = [
         shared + sum((p * table).sum((-2, -1)) for p, table in zip(probs, tables, strict=True))
@@ -164,4 +188,5 @@ def expected_value(
     ]
     # The gradient of `min` is NaN if XLA computes its operands twice, and they round differently.
     lowest = functools.reduce(lambda a, b: jnp.where(a < b, a, b), estimates)
-    return lowest, entropies_of(policy, noise)
+    value = pessimism * lowest + (1 - pessimism) * sum(estimates) / len(estimates)
+    return value, entropies_of(policy, noise)

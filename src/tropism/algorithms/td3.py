@@ -1,6 +1,7 @@
 """Twin delayed deep deterministic policy gradient."""
 
 import dataclasses
+import functools
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import equinox as eqx
@@ -15,14 +16,13 @@ from tropism.algorithms.common.q_critic import QCritic, q_critic_step
 from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.algorithms.common.rewards import Rescaling
 from tropism.core import randomness, schedules
-from tropism.core.devices import max_over_runs
 from tropism.core.schedules import Fraction, Weight
 from tropism.core.settings import AnyCase, Count
 from tropism.core.types import Metrics, Scalar
 from tropism.data.trajectory import Trajectory
 from tropism.nn.distributions import standard_normal
 from tropism.nn.heads import TanhHead, UniformHead
-from tropism.nn.network import Backbone
+from tropism.nn.network import Backbone, Network
 from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
@@ -60,6 +60,7 @@ class TD3(off_policy.OffPolicy):
 
     default_search_space: ClassVar = {"noise_std": (0.05, 0.5)}
 
+    network: Network = q_critic.NETWORK
     ddpg: bool = False
     policy_delay: Count = 2
     target_noise: Weight = 0.2
@@ -70,7 +71,9 @@ class TD3(off_policy.OffPolicy):
 
     def resolve(self, problem: Problem) -> Self:
         base.require_continuous(self, problem, "TD3")
-        return super().resolve(problem)
+        is_correlated = self.noise == "ou"  # Holding its increments would inflate it.
+        resolved = super().resolve(problem)
+        return resolved.replace(correlated_noise=False) if is_correlated else resolved
 
     def with_exploration(self, amount: float) -> Self:
         return self.replace(noise_std=schedules.clip_setting(self.noise_std, low=amount))
@@ -83,7 +86,7 @@ class TD3(off_policy.OffPolicy):
         correlation = unset if self.noise == "ou" else None
         exploration = Exploration(unset, unset, correlation, UniformHead(problem.actions))
         actor = base.actor_for(self, problem, backbone, head, head_key, exploration)
-        critic = QCritic(self.network, problem, 1 if self.ddpg else 2, critic_key)
+        critic = QCritic(self, problem, 1 if self.ddpg else 2, critic_key)
         init = optimizer_for(self).init
         opt_states = init(actor.parameters), init(critic)
         networks = TD3Networks(actor, critic, actor.parameters, critic, *opt_states)
@@ -112,14 +115,10 @@ class TD3(off_policy.OffPolicy):
         next_value = self.target_value(networks, batch, noise_key)
         networks, metrics, error = q_critic_step(self, networks, batch, next_value, dropout_key)
         delay = 1 if self.ddpg else self.policy_delay
-        due = max_over_runs(batch.number) % delay == 0
-        batch = dataclasses.replace(batch, number=batch.number // delay)
-        zeros = dict.fromkeys(("policy_loss", "policy_grad_norm"), jnp.zeros((), jnp.float32))
-        networks, policy_metrics = jax.lax.cond(
-            due, lambda: self._actor_step(networks, batch), lambda: (networks, zeros)
-        )
-        # Metrics are averaged over all steps, of which the policy takes one in `delay`.
-        return networks, metrics | {name: delay * x for name, x in policy_metrics.items()}, error
+        delayed = dataclasses.replace(batch, number=batch.number // delay)
+        step = functools.partial(self._actor_step, networks, delayed)
+        networks, policy_metrics = off_policy.delayed_step(step, networks, batch.number, delay)
+        return networks, metrics | policy_metrics, error
 
     def target_value(self, networks: TD3Networks, batch: ReplayBatch, key: PRNGKeyArray) -> Array:
         actor, critic = networks.actor_target, networks.critic_target

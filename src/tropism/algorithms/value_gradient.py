@@ -102,10 +102,10 @@ class ValueGradient(off_policy.OffPolicy):
     def resolve(self, problem: Problem) -> Self:
         base.require_continuous(self, problem, "ValueGradient")
         for leaf in problem.observations.leaves:
-            if leaf.image_axis is not None:
+            if leaf.image_axis is not None or leaf.holds_codes:
                 raise TropismError(
                     f"ValueGradient predicts the whole observation, but {leaf.name} is an image "
-                    f"of shape {leaf.shape}. Use SAC or PPO."
+                    f"or a grid of shape {leaf.shape}. Use SAC or PPO."
                 )
         if self.n_step != 1:
             raise TropismError("ValueGradient uses imagined rollouts. Set horizon, not n_step.")
@@ -158,7 +158,7 @@ class ValueGradient(off_policy.OffPolicy):
     ) -> tuple[Any, Metrics]:
         networks, errors = state.networks, {}
         if gradient_steps is None:
-            carry = state.critic_carry[:, : networks.model.carry_size]
+            carry = state.critic_carry[: steps.valid.shape[1], : networks.model.carry_size]
             transformed = steps.replace(reward=self.transformed_rewards(state, steps))
             errors = prediction_errors(networks.model, self._scaler(state), carry, transformed)
         state = off_policy.add_to_replay(self, state, steps)

@@ -80,6 +80,7 @@ def check(
     missing: Annotated[
         list[str] | None, option("FIELD=CODE", "A field's code for no reading, or none for NaN.")
     ] = None,
+    ignore: Annotated[list[str] | None, option("FIELD", "A field that is never read.")] = None,
 ) -> None:
     """Try an environment with random actions, before training on it."""
     import_from_current_folder(env)
@@ -87,7 +88,12 @@ def check(
     assignments = [f"network.missing.{code}" for code in missing or ()]
     codes = config_files.apply_assignments({}, assignments).get("network", {}).get("missing")
     findings = tropism.check(
-        env, steps=steps, max_seconds=max_seconds, env_kwargs=kwargs, missing=codes
+        env,
+        steps=steps,
+        max_seconds=max_seconds,
+        env_kwargs=kwargs,
+        missing=codes,
+        ignore=tuple(ignore or ()),
     )
     print(findings)
     raise typer.Exit(1 if findings.errors else 0)

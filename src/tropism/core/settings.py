@@ -137,12 +137,15 @@ class Settings:
         }
         return _all_explicit(self.replace(**inherited) if inherited else self)
 
-    def with_saved(self, name: str, saved: Mapping[str, Any]) -> Self:
-        """Return these settings, with saved values for the unset fields of the nested `name`."""
-        custom = custom_fields(saved)
-        unset = (key for key in saved if f"{name}.{key}" in self._unset)
-        values = {key: saved[key] for key in unset if key not in custom}
-        return self.replace(**{name: getattr(self, name).replace(**values)}) if values else self
+    def with_saved(self, saved: Mapping[str, Any]) -> Self:
+        """Return these settings, with the saved value for each field that was not set."""
+        changes = {name: x for name, x in saved.items() if name in self._unset}
+        for name, inner in saved.items():
+            if isinstance(nested := getattr(self, name, None), Settings):
+                unset = {key for key in inner if f"{name}.{key}" in self._unset}
+                keys = unset.difference(custom_fields(inner))
+                changes[name] = nested.replace(**{key: inner[key] for key in keys})
+        return self.replace(**changes)
 
     def to_json(self) -> dict[str, Any]:
         """Return the fields as plain data. A user's own code becomes `{"custom": name}`."""

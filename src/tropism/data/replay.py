@@ -33,11 +33,14 @@ class Transitions(eqx.Module):
     action: Float[Array, "*B action"]
     reward: Float[Array, "*B"]
     terminated: Bool[Array, "*B"]
+    novelty: Int[Array, "*B"] | None
 
     @classmethod
     def of(cls, steps: Trajectory) -> Self:
         shared = steps.observation, steps.mask, steps.carry, steps.first
-        return cls(*shared, steps.valid, steps.action, steps.reward, steps.terminated)
+        return cls(
+            *shared, steps.valid, steps.action, steps.reward, steps.terminated, steps.novelty
+        )
 
 
 class Replay(Buffer):
@@ -58,9 +61,14 @@ class Replay(Buffer):
     capacity: int = eqx.field(static=True)
 
     @classmethod
-    def empty(cls, problem: Problem, carry_size: int, capacity: int) -> Self:
+    def empty(
+        cls, problem: Problem, carry_size: int, capacity: int, *, novelty: bool = False
+    ) -> Self:
         shape = problem.envs, -(-capacity // problem.envs)
-        slots = Transitions.of(zero_trajectory(problem, shape, carry_size, jnp))
+        zeros = zero_trajectory(problem, shape, carry_size, jnp)
+        slots = Transitions.of(
+            zeros.replace(novelty=jnp.zeros(shape, jnp.int32) if novelty else None)
+        )
         head, filled = jnp.zeros((2, problem.envs), jnp.int32)
         priorities = SumTree.of(jnp.zeros(slots.live.size, jnp.float32))
         return cls(slots, head, filled, priorities, jnp.zeros((), jnp.float32), capacity)

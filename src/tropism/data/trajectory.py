@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any, Self
 
 import jax
-from jaxtyping import Array, Bool, Float, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from tropism.spaces.space import Problem
 
@@ -39,6 +39,10 @@ class Trajectory:
     next_mask: Bool[Array, "T B options"]
     valid: Bool[Array, "T B"]
     """False on padding, which follows a column's last real step and holds finite values."""
+    novelty: Int[Array, "T B"] | None = None
+    """For a replay: the bucket of `Novelty`'s counts by which the step gets a bonus."""
+    hindsight: "Trajectory | None" = None
+    """For a replay: earlier steps with relabelled goals, in a multiple of `B` columns."""
 
     @property
     def done(self) -> Bool[Array, "T B"]:

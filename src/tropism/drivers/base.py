@@ -10,8 +10,10 @@ from tropism.drivers.compiled import CompiledDriver
 from tropism.drivers.distributed import DistributedDriver
 from tropism.drivers.host import HostDriver
 from tropism.drivers.worker_group import WorkerGroup
+from tropism.envs.compiled.base import AsGymnasium
 from tropism.envs.factory import CompiledEnvs
-from tropism.envs.host import HostEnvs
+from tropism.envs.goals import goal_functions
+from tropism.envs.host import EnvList, HostEnvs
 from tropism.metrics.accumulator import Intervals
 
 
@@ -42,11 +44,18 @@ class Driver(Protocol):
         """End any row in progress early, after learning from its steps so far."""
 
 
+def runs_compiled(learner: Learner, envs: CompiledEnvs) -> bool:
+    """Return whether the whole loop can be compiled. Goals are relabelled only on the host."""
+    return not (learner.relabelled_copies and goal_functions(envs.env))
+
+
 def driver_for(
     learner: Learner, envs: HostEnvs | CompiledEnvs | WorkerGroup, *, resumable: bool
 ) -> Driver:
     if isinstance(envs, CompiledEnvs):
-        return CompiledDriver(learner, envs.env, envs.size)
+        if runs_compiled(learner, envs):
+            return CompiledDriver(learner, envs.env, envs.size)
+        envs = EnvList([AsGymnasium(envs.env) for _ in range(envs.size)])
     learner.prepare_for_host(envs.size)
     if isinstance(envs, WorkerGroup):
         return DistributedDriver(learner, envs, resumable=resumable)

@@ -109,7 +109,8 @@ def _iterate(
     actor, counters = algorithm.policy(loop.state), loop.counters
     simulator = CompiledRollout(env.unpack(), *static)
     shape = algorithm.rollout_length(simulator.problem.envs), simulator.problem.envs
-    noise = devices.shard_along(counters.noise((*shape, actor.noise_size), jnp), 1)
+    noise = counters.noise((*shape, actor.noise_size), actor.held_share, jnp)
+    noise = devices.shard_along(noise, 1)
     key = counters.key(update.ENVS)
     env_states, outcome = simulator.rollout(actor, loop.env_states, noise, key)
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from tropism.agent.collector import EnvShard
+from tropism.agent.hindsight import empty_hindsight
 from tropism.agent.learner import Learner
 from tropism.agent.saving import ResumeState, add_prefix, strip_prefix
 from tropism.cluster.remote import ProcessLost, RemoteError, Reply, request
@@ -71,6 +72,7 @@ class DistributedDriver:
             learner.problem,
             learner.rollout_shape,
             learner.reads_next_mask,
+            learner.relabelled_copies,
             learner.counters,
             learner.rollouts + (shard.batch is not None),
             learner.masked,
@@ -180,6 +182,8 @@ class DistributedDriver:
         carry_size = self._worker_actor.carry_size
         batch: Any = zero_trajectory(self._learner.problem, shape, carry_size, np)
         batch.mask[:] = batch.next_mask[:] = True
+        if copies := self._learner.relabelled_copies:
+            batch = batch.replace(hindsight=empty_hindsight(batch, shape[0], copies))
         return batch if self._workers.overlap else batch.replace(log_prob=None)
 
     def _take_accumulator(self) -> MetricsAccumulator:

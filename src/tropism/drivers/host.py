@@ -6,6 +6,7 @@ from collections.abc import Callable
 from tropism.agent.collector import Collector, EnvShard, LearnerLike
 from tropism.agent.saving import ResumeState
 from tropism.drivers.action_log import ActionLog
+from tropism.envs.goals import goal_functions
 from tropism.envs.host import EnvList, HostEnvs, refuse_running_statistics
 from tropism.metrics.accumulator import Intervals
 from tropism.spaces.validation import TimeStep
@@ -18,7 +19,8 @@ class HostDriver:
         self, learner: LearnerLike, envs: HostEnvs, shard: EnvShard, *, resumable: bool
     ) -> None:
         self._learner, self._envs = learner, envs
-        self.collector = Collector(learner, envs.size, shard, together=True)
+        goals = goal_functions(envs) if learner.relabelled_copies else None
+        self.collector = Collector(learner, envs.size, shard, goals, together=True)
         self._action_log = None
         if resumable and isinstance(envs, EnvList):
             self._action_log = ActionLog(envs, self.collector)

@@ -64,7 +64,7 @@ class Sampler:
     ) -> None:
         """Start the environments. Action parts found to have a mask are added to `masked`."""
         problem = Problem(actor.normalizer.space, actor.actions, envs.size)
-        network = Network(missing=problem.observations.missing)
+        network = Network(**problem.observations.reading)
         settings = _CollectOnly(length=length, network=network)
         self._learner = Learner(settings, problem, seed, masked=masked)
         blank = zero_trajectory(problem, (length, envs.size), actor.carry_size, np)

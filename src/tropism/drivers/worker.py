@@ -50,6 +50,7 @@ class LearnerProxy:
     problem: Problem
     rollout_shape: tuple[int, int]
     reads_next_mask: bool
+    relabelled_copies: int
     counters: Counters
     rollouts: int
     masked: set[str]

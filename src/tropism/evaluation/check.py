@@ -1,19 +1,14 @@
 """`check`: run an environment with random actions, and report problems that affect training."""
 
-import copy
 import dataclasses
 import functools
-import hashlib
 import re
-import time
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Discrete
 
 from tropism.algorithms import CATALOG
 from tropism.core.types import HostArray
@@ -21,14 +16,13 @@ from tropism.envs import rng_state
 from tropism.envs.factory import CompiledEnvs, as_host_envs, open_envs
 from tropism.envs.host import EnvList, HostEnvs, refuse_running_statistics, single_envs
 from tropism.evaluation import field_checks
+from tropism.evaluation.history import history_gain
 from tropism.evaluation.model_summary import describe_leaf
+from tropism.evaluation.random_rollout import RandomRollout
 from tropism.nn.field_warnings import format_elements
 from tropism.nn.network import Network
-from tropism.policy.policy import random_policy
 from tropism.spaces.leaf import Leaf, format_numbers
-from tropism.spaces.masks import find_mask
 from tropism.spaces.space import Problem
-from tropism.spaces.validation import TimeStep, locate_error
 from tropism.utils.credentials import redact
 from tropism.utils.errors import TropismError, TropismWarning
 from tropism.utils.parsing import read_count, read_number
@@ -37,8 +31,6 @@ EnvOpener = Callable[[int], AbstractContextManager[HostEnvs | CompiledEnvs]]
 """Opens a new environment, with this many copies if it can be copied."""
 
 _OTHER_SEED = 10**6
-_MAX_SAMPLED_SIZE = 512
-"""The size of the largest field whose values are stored, to search them for missing-value codes."""
 _IMPRECISE = (
     "varies by less than a hundred-thousandth of its size, which 32-bit floats hardly resolve."
 )
@@ -66,18 +58,19 @@ def check(
     max_seconds: float | None = 30.0,
     env_kwargs: Mapping[str, Any] | None = None,
     missing: Mapping[str, float | None] | None = None,
+    ignore: tuple[str, ...] = (),
 ) -> Findings:
     """Take random legal actions for `steps`, or for `max_seconds` if that is less, and report.
 
-    `env` and `env_kwargs` are as for `train`, and `missing` as for `Network`. Some of the steps are
-    then repeated, to test reproducibility. An exception in the environment is not caught.
+    `env` and `env_kwargs` are as for `train`, and `missing` and `ignore` as for `Network`. Some of
+    the steps are then repeated, to test reproducibility. An exception in the environment is not caught.
     """
     steps, seconds = read_count("steps", steps), read_number("max_seconds", max_seconds, 0)
     opener = functools.partial(open_envs, env, None, kwargs=env_kwargs)
-    missing_codes = Network(missing=missing or {}).missing
+    network = Network(missing=missing or {}, ignore=ignore)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TropismWarning)
-        findings = _check(opener, steps, seconds, missing_codes)
+        findings = _check(opener, steps, seconds, network)
     for x in caught:
         if x.category is TropismWarning:
             findings.warnings.append(str(x.message))
@@ -88,13 +81,13 @@ def check(
     return findings
 
 
-def _check(
-    opener: EnvOpener, steps: int, seconds: float | None, missing: Mapping[str, float | None]
-) -> Findings:
+def _check(opener: EnvOpener, steps: int, seconds: float | None, network: Network) -> Findings:
     with opener(1) as opened:
         envs = as_host_envs(opened)
         try:
-            problem = Problem.of(envs, missing=missing)
+            problem = Problem.of(envs, ignore=network.ignore)
+            problem = dataclasses.replace(problem, observations=network.read(problem.observations))
+            problem.observations.warn_of_unreadable()
         except TropismError as error:
             return Findings([], [], [str(error)])
         leaves = (*problem.observations.leaves, *problem.actions.leaves)
@@ -102,7 +95,7 @@ def _check(
         findings = Findings(facts, [], [])
         if isinstance(envs, EnvList):
             envs.keep_reset_states = True
-        rollout = _RandomRollout(problem, envs)
+        rollout = RandomRollout(problem, envs)
         try:
             rollout.run(steps, np.inf if seconds is None else seconds)
         except TropismError as error:
@@ -114,6 +107,7 @@ def _check(
         except TropismError as error:
             findings.errors.append(str(error))
     if not findings.errors:
+        _report_memory(rollout, findings)
         _report_seeding(rollout, opener, findings)
         if envs.repeatable:
             with opener(2) as two:  # Opening warns if the copies share state.
@@ -129,106 +123,7 @@ def _with_advice_on_missing(error: str) -> str:
     return error
 
 
-class _RandomRollout:
-    """Takes random legal actions, and records what the environments return."""
-
-    def __init__(self, problem: Problem, envs: HostEnvs) -> None:
-        self.problem, self.envs = problem, envs
-        # This seed differs from every environment's, so that they share no random stream.
-        self._policy = random_policy(Discrete(1), envs.action_space, seed=envs.size)
-        self._actions: list[Any] = [None] * envs.size
-        self._episode_returns, self._episode_lengths = [0.0] * envs.size, [0] * envs.size
-        self._last_arrays: dict[tuple[int, str], tuple[HostArray, HostArray]] = {}
-        self.seconds, self.iterations = 0.0, 0
-        self.masked: set[str] = set()
-        self.mask_source = ""
-        self.ranges: dict[str, tuple[HostArray, HostArray]] = {}
-        self.samples: dict[str, list[HostArray]] = {}
-        self._fields: list[list[HostArray]] = [[] for _ in range(envs.size)]
-        self.out_of_bounds, self.reused = Counter[str](), set[str]()
-        self.wrong_dtypes: dict[str, str] = {}
-        self.rewards: list[float] = []
-        self.episodes: list[tuple[float, int, bool]] = []
-        """Each episode's return, length, and whether it terminated."""
-        self.digests: list[bytes] = []
-        """A hash of each of the first environment's time steps."""
-        self.episode_actions: list[Any] = []
-        """The first environment's actions since its last reset."""
-
-    def run(self, steps: int, seconds: float, seed: int = 0) -> None:
-        deadline = time.monotonic() + seconds
-        self.envs.reset(seed, self)
-        self.seconds = 0.0  # The first reset is not timed, so its checks must not be subtracted.
-        while len(self.rewards) < steps and (time.monotonic() < deadline or not self.iterations):
-            self.seconds -= time.perf_counter()
-            try:
-                self.envs.restart(self)
-                self.episode_actions.append(copy.deepcopy(self._actions[0]))
-                self.envs.step(self._actions, self)
-            finally:
-                self.seconds += time.perf_counter()
-            self.iterations += 1
-
-    def started(self, env_index: int, step: TimeStep) -> None:
-        self._episode_returns[env_index], self._episode_lengths[env_index] = 0.0, 0
-        self.episode_actions = self.episode_actions if env_index else []
-        self._record_step(env_index, step)
-
-    def stepped(self, env_index: int, step: TimeStep) -> None:
-        self._episode_lengths[env_index] += 1
-        self._record_step(env_index, step)
-
-    def _record_step(self, env_index: int, step: TimeStep) -> None:
-        start_time, observation, info = time.perf_counter(), step.observation, step.info
-        try:
-            done = step.check()
-            checked = step.read(self.problem, self.masked, self._fields[env_index])
-        except TropismError as error:
-            raise locate_error(error, env_index, self._episode_lengths[env_index]) from None
-        if checked.masked and not self.masked:
-            places = {"the observation": (observation, None), "info": (None, info)}
-            sources = [name for name, place in places.items() if find_mask(*place) is not None]
-            self.mask_source = sources[0] if sources else "action_masks()"
-        self.masked.update(checked.masked)
-        self._fields[env_index] = [np.array(x) for x in checked.fields]
-        if not step.terminated:  # That observation is never read, and may be anything.
-            self._record_fields(env_index, observation)
-        if not env_index:
-            data = b"".join(np.asarray(x).tobytes() for x in (*checked.fields, step.reward, done))
-            self.digests.append(hashlib.sha256(data).digest())
-        if self._episode_lengths[env_index]:
-            self.rewards.append(step.reward)
-            self._episode_returns[env_index] += step.reward
-        if done:
-            total, length = self._episode_returns[env_index], self._episode_lengths[env_index]
-            self.episodes.append((total, length, step.terminated))
-        else:
-            mask = find_mask(observation, info) if step.mask is None else step.mask
-            self._actions[env_index] = self._policy(0, mask=mask)
-        self.seconds -= time.perf_counter() - start_time
-
-    def _record_fields(self, env_index: int, observation: Any) -> None:
-        space = self.problem.observations
-        for leaf, raw in zip(space.leaves, space.split(observation), strict=True):
-            value = leaf.to_array(raw, np).astype(np.float64)
-            if leaf.missing is not None:
-                value = np.where(leaf.is_missing(value), np.nan, value)
-            low, high = self.ranges.get(leaf.name, (value, value))
-            self.ranges[leaf.name] = np.fmin(low, value), np.fmax(high, value)
-            if box := space.boxes.get(leaf.name):
-                self.out_of_bounds[leaf.name] += bool(field_checks.out_of_bounds(box, value).any())
-                if leaf.size <= _MAX_SAMPLED_SIZE:
-                    self.samples.setdefault(leaf.name, []).append(value)
-            if isinstance(raw, np.ndarray):
-                earlier, copied = self._last_arrays.get((env_index, leaf.name), (raw, raw))
-                if earlier.tobytes() != copied.tobytes():
-                    self.reused.add(leaf.name)
-                self._last_arrays[env_index, leaf.name] = raw, raw.copy()
-                if box and raw.dtype != leaf.dtype:
-                    self.wrong_dtypes[leaf.name] = f"{raw.dtype}, not {leaf.dtype}"
-
-
-def _report_values(rollout: _RandomRollout, findings: Findings) -> None:
+def _report_values(rollout: RandomRollout, findings: Findings) -> None:
     parts = ", ".join(sorted(rollout.masked))
     findings.facts.append(f"Masks: {parts}, from {rollout.mask_source}" if parts else "Masks: none")
     findings.facts.append(f"Seen in {len(rollout.rewards):,} steps")
@@ -253,7 +148,7 @@ def _lacks_precision(low: HostArray, high: HostArray) -> HostArray:
     return np.asarray((high > low) & (high - low < 1e-5 * np.abs(high)))
 
 
-def _field_warnings(rollout: _RandomRollout, leaf: Leaf, *, complete: bool) -> Iterator[str]:
+def _field_warnings(rollout: RandomRollout, leaf: Leaf, *, complete: bool) -> Iterator[str]:
     name, (low, high) = leaf.name, rollout.ranges[leaf.name]
     constant = np.asarray(low == high)
     if complete and constant.all():
@@ -277,7 +172,7 @@ def _field_warnings(rollout: _RandomRollout, leaf: Leaf, *, complete: bool) -> I
         yield f"{format_elements(leaf, imprecise)} {_IMPRECISE} Declare and return it as float64."
 
 
-def _report_episodes(rollout: _RandomRollout, findings: Findings, *, compiled: bool) -> None:
+def _report_episodes(rollout: RandomRollout, findings: Findings, *, compiled: bool) -> None:
     if rollout.rewards and not compiled:
         speed = len(rollout.rewards) / max(rollout.seconds, 1e-9)
         digits = 0 if speed >= 100 else 2
@@ -299,22 +194,38 @@ def _report_episodes(rollout: _RandomRollout, findings: Findings, *, compiled: b
     if len(returns) > 1 and returns.min() == returns.max():
         findings.warnings.append(
             "Every episode had the same return, so random play gives nothing to learn from. "
-            "Reward progress, or start some episodes near the goal."
+            "Train with explore=True, reward progress, or start some episodes near the goal."
         )
 
 
-def _reproduces(rollout: _RandomRollout, envs: HostEnvs, seed: int = 0) -> bool:
+def _report_memory(rollout: RandomRollout, findings: Findings) -> None:
+    if (gain := history_gain(rollout.problem, rollout.steps)) is None:
+        return
+    evidence = (
+        f"observation and action explain {gain.without:.0%} of the variance of the "
+        f"{gain.outcome}, and with earlier steps {gain.with_history:.0%}"
+    )
+    if gain.matters:
+        findings.warnings.append(
+            f"The observation hides state that matters: {evidence}. A policy with memory would "
+            "probably do better. Use Network(recurrent='lstm'), or observe that state."
+        )
+    else:
+        findings.facts.append(f"Hidden state: no sign of it ({evidence})")
+
+
+def _reproduces(rollout: RandomRollout, envs: HostEnvs, seed: int = 0) -> bool:
     """Return whether the same actions from this seed reproduce the start of the rollout."""
-    repeat = _RandomRollout(rollout.problem, envs)
+    repeat = RandomRollout(rollout.problem, envs)
     repeat.run(len(rollout.rewards) // 4 + 1, np.inf, seed)
     return repeat.digests == rollout.digests[: len(repeat.digests)]
 
 
-def _can_resume(rollout: _RandomRollout, reset_state: rng_state.ResetState, envs: HostEnvs) -> bool:
+def _can_resume(rollout: RandomRollout, reset_state: rng_state.ResetState, envs: HostEnvs) -> bool:
     """Return whether the last episode can be replayed from its reset state."""
     if not isinstance(envs, EnvList):
         return False
-    repeat = _RandomRollout(rollout.problem, envs)
+    repeat = RandomRollout(rollout.problem, envs)
     expected = rollout.digests[-len(rollout.episode_actions) - 1 :]
     envs.reset_to(0, reset_state, repeat)
     for action, digest in zip(rollout.episode_actions, expected, strict=False):
@@ -328,12 +239,12 @@ def _has_a_fixed_generator(envs: HostEnvs, problem: Problem) -> bool:
     """Return whether any of the environment's generators ignores the seed of a reset."""
     states = []
     for seed in (0, _OTHER_SEED):
-        envs.reset(seed, _RandomRollout(problem, envs))
+        envs.reset(seed, RandomRollout(problem, envs))
         states += [rng_state.as_json(rng_state.generator_states(x)) for x in single_envs(envs)[:1]]
     return bool(states) and any(states[1].get(name) == x for name, x in states[0].items())
 
 
-def _report_seeding(rollout: _RandomRollout, opener: EnvOpener, findings: Findings) -> None:
+def _report_seeding(rollout: RandomRollout, opener: EnvOpener, findings: Findings) -> None:
     """Repeat the rollout as a second run and as `resume` would, in new copies where possible."""
     with opener(1) as opened:
         repeats = _reproduces(rollout, as_host_envs(opened))

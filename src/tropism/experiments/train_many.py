@@ -18,6 +18,7 @@ from tropism.algorithms import Algorithm
 from tropism.cluster.factory import open_pool, read_cluster
 from tropism.core import devices
 from tropism.core.settings import flatten_settings
+from tropism.drivers.base import runs_compiled
 from tropism.envs import watchdog
 from tropism.envs.factory import CompiledEnvs, open_envs
 from tropism.experiments import scoring
@@ -108,10 +109,12 @@ def train_many(
             learner.bind_schedules(config.steps)
             runs.append(RunState(agent_from(learner), run_folder))
 
+    runs[0].learner.problem.observations.warn_of_unreadable()
     bar = ProgressBar(config.steps * len(runs), 0, enabled=progress)
     folders = _run_folders(runs, folder, description)
     with devices.as_default(local_device), bar, _attach_agents_on_error(runs), folders:
-        if isinstance(opened, CompiledEnvs) and not cluster:
+        compiles = isinstance(opened, CompiledEnvs) and not cluster
+        if compiles and all(runs_compiled(run.learner, opened) for run in runs):
             for group in _vectorizable_groups(runs):
                 compiled = CompiledEnvs(opened.env, group[0].learner.problem.envs)
                 VectorizedTrainLoop(group, compiled, config, device).run(bar)

@@ -13,7 +13,7 @@ from tropism.core.types import AnyArray, HostArray
 from tropism.nn import distributions
 from tropism.nn.convolution import ImageEncoder
 from tropism.nn.distributions import Distribution
-from tropism.spaces.box import BoxLeaf
+from tropism.spaces.box import BoxLeaf, CodeLeaf
 from tropism.spaces.discrete import BinaryLeaf, DiscreteLeaf
 from tropism.spaces.leaf import Leaf
 from tropism.utils.errors import TropismError
@@ -120,6 +120,20 @@ class BoxNetwork(LeafNetwork):
         return ((action.clip(-1, 1) + 1) * (count - 1) / 2).round()
 
 
+class CodeNetwork(LeafNetwork):
+    """Reads each code's binary digits. Unlike one-hot vectors, they stay few for any range."""
+
+    @property
+    def input_sizes(self) -> Sequence[int]:
+        return [self.leaf.bits] * self.leaf.size
+
+    def to_input(self, stored: Array, scaling: Any) -> Array:
+        batch = stored.shape[: stored.ndim - len(self.leaf.shape)]
+        codes = stored.astype(jnp.float32).reshape(*batch, 1, self.leaf.size)
+        shifted = jnp.floor(codes * 0.5 ** np.arange(self.leaf.bits, dtype=np.float32)[:, None])
+        return shifted - 2 * jnp.floor(shifted * 0.5)
+
+
 class DiscreteNetwork(LeafNetwork):
     """Reads one-hot vectors, and outputs a categorical distribution for each element."""
 
@@ -172,6 +186,7 @@ class BinaryNetwork(LeafNetwork):
 
 LEAF_NETWORKS: dict[type[Leaf], type[LeafNetwork]] = {
     BoxLeaf: BoxNetwork,
+    CodeLeaf: CodeNetwork,
     DiscreteLeaf: DiscreteNetwork,
     BinaryLeaf: BinaryNetwork,
 }

@@ -1,7 +1,7 @@
 """The settings of a network, and the backbone that is built from them."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import equinox as eqx
 import jax
@@ -20,12 +20,17 @@ from tropism.nn.normalization import Normalizer
 from tropism.nn.recurrent import CELLS, Carries, Carry, Cell, Flags, Outputs
 from tropism.nn.tree import Tree
 from tropism.spaces.missing import Missing, MissingCodes
-from tropism.spaces.space import Space
+from tropism.spaces.space import Problem, Space
 from tropism.utils.errors import TropismError
 
 Inputs = dict[str, Array]
 
-_OneOrMany = pydantic.BeforeValidator(lambda sizes: (sizes,) if isinstance(sizes, int) else sizes)
+_FEW_INPUTS, _WIDE_CRITIC = 12, 256
+"""A critic that reads more values than the first number has layers as wide as the second."""
+
+_OneOrMany = pydantic.BeforeValidator(lambda x: (x,) if isinstance(x, int | str) else x)
+_Sizes = Annotated[tuple[Count, ...], pydantic.Field(max_length=100), _OneOrMany]
+_Paths = Annotated[tuple[str, ...], _OneOrMany]
 
 
 class Network(Settings, static=True, kw_only=False):
@@ -46,9 +51,15 @@ class Network(Settings, static=True, kw_only=False):
             `(input_size, *, key)` that builds one.
         missing: By the path of a field or of a group, the number that marks a missing value, or
             None if only NaN does. The network then sees a flag and a neutral value.
+        ignore: The paths of fields or groups that are never read, and so may be of any type.
+        codes: The paths of the Box fields whose whole numbers are labels and not amounts. With
+            None, these are the grids of bytes that are too small to be pictures, as in MiniGrid.
+        critic_hidden: The sizes of the layers of a critic's torso. None means `hidden`, and
+            `"auto"` widens that for a problem with many inputs.
+        critic_layer_norm: Normalise each layer of a critic's torso, even without `layer_norm`.
     """
 
-    hidden: Annotated[tuple[Count, ...], pydantic.Field(max_length=100), _OneOrMany] = (64, 64)
+    hidden: _Sizes = (64, 64)
     activation: Annotated[str, one_of(ACTIVATIONS)] = "tanh"
     recurrent: Annotated[Literal["lstm", "gru"] | None, AnyCase] = None
     recurrent_size: Count = 64
@@ -57,10 +68,32 @@ class Network(Settings, static=True, kw_only=False):
     encoder: Callable[..., Any] | None = None
     torso: Callable[..., Any] | None = None
     missing: MissingCodes = Missing()
+    ignore: _Paths = ()
+    codes: _Paths | None = None
+    critic_hidden: Literal["auto"] | _Sizes | None = None
+    critic_layer_norm: bool = False
 
     @property
     def for_critic(self) -> "Network":
-        return self
+        """The settings of a critic's network, which is never a tree."""
+        fields = {name: getattr(self, name) for name in Network.__dataclass_fields__}
+        hidden = self.critic_hidden if isinstance(self.critic_hidden, tuple) else self.hidden
+        layer_norm = self.layer_norm or self.critic_layer_norm
+        return Network(**fields | {"hidden": hidden, "layer_norm": layer_norm})
+
+    def resolve(self, problem: Problem) -> Self:
+        """Choose the critic's width, if that is `"auto"`, by the number of values that it reads."""
+        if self.critic_hidden != "auto":
+            return self
+        vectors = (leaf for leaf in problem.observations.leaves if leaf.image_axis is None)
+        inputs = sum(leaf.size for leaf in vectors) + int(problem.actions.continuous.sum())
+        width = _WIDE_CRITIC if inputs > _FEW_INPUTS else 0
+        return self.replace(critic_hidden=tuple(max(size, width) for size in self.hidden))
+
+    def read(self, space: Space) -> Space:
+        """Return the observation space as this network reads it."""
+        own_encoder = self.codes is None and self.encoder is not None
+        return space.read_as(self.missing, self.ignore, () if own_encoder else self.codes)
 
     def with_changes(self, changes: Mapping[str, Any]) -> Any:
         """Apply changes to the settings. The result is a `SoftTree` if they include `depth`."""
@@ -95,9 +128,9 @@ class SoftTree(Network, static=True):
                 "Leave recurrent out, and put what the tree needs into the observation."
             )
 
-    @property
-    def for_critic(self) -> Network:
-        return Network(**{name: getattr(self, name) for name in Network.__dataclass_fields__})
+    def read(self, space: Space) -> Space:
+        """Read codes as numbers, which the rules can name."""
+        return space.read_as(self.missing, self.ignore, ())
 
 
 def last_layer(settings: Network, dense: Dense, key: PRNGKeyArray) -> Dense | Tree:

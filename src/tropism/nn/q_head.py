@@ -4,6 +4,7 @@ import dataclasses
 from typing import ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
@@ -114,14 +115,22 @@ class QHead(Head):
     """
 
     output: Dense | Tree
+    gain: Float[Array, ""] | None
+    """A factor on the state value, which sums many rewards. No optimiser changes it."""
     branches: ActionBranches = eqx.field(static=True)
     dueling: bool = eqx.field(static=True)
     outputs_q_values: ClassVar[bool] = True
 
     def __init__(
-        self, inputs: int, branches: ActionBranches, dueling: bool, key: PRNGKeyArray
+        self,
+        inputs: int,
+        branches: ActionBranches,
+        dueling: bool,
+        key: PRNGKeyArray,
+        gain: bool = False,
     ) -> None:
         self.output = Dense(inputs, 1 + branches.width, gain=0.1, key=key)
+        self.gain = jnp.ones((), jnp.float32) if gain and dueling else None
         self.branches, self.dueling = branches, dueling
 
     def from_outputs(self, outputs: Array, mask: Array) -> Distribution:
@@ -140,7 +149,8 @@ class QHead(Head):
         tables = self.branches.tables(x[..., 1:])
         if not self.dueling:
             return jnp.zeros(x.shape[:-1], jnp.float32), tables
-        return x[..., 0], self.branches.subtract_mean(tables)
+        gain = 1.0 if self.gain is None else jax.lax.stop_gradient(self.gain)
+        return gain * x[..., 0], self.branches.subtract_mean(tables)
 
     def value(self, features: Array, action: Array) -> Float[Array, "*B"]:
         state_value, tables = self.values(features)

@@ -15,6 +15,8 @@ from tropism.nn.network import Backbone
 from tropism.nn.normalization import Normalizer
 from tropism.nn.tree import Tree
 from tropism.policy.exploration import Exploration
+from tropism.policy.novelty import Novelty
+from tropism.policy.persistence import Persistence
 from tropism.spaces.space import ActionSpace
 
 
@@ -25,6 +27,9 @@ class Actor(eqx.Module):
     backbone: Backbone
     head: Head
     exploration: Exploration | None
+    persistence: Persistence | None
+    novelty: Novelty | None
+    """These two guide exploration in training. `act` reads neither."""
     actions: ActionSpace = eqx.field(static=True)
     scaled: bool = eqx.field(static=True)
     """Whether -1..1 in the action vector is mapped to a Box's bounds."""
@@ -38,9 +43,12 @@ class Actor(eqx.Module):
         actions: ActionSpace,
         scaled: bool,
         exploration: Exploration | None = None,
+        persistence: Persistence | None = None,
+        novelty: Novelty | None = None,
     ) -> None:
         self.normalizer, self.backbone, self.head = normalizer, backbone, head
         self.actions, self.scaled, self.exploration = actions, scaled, exploration
+        self.persistence, self.novelty = persistence, novelty
         features, mask = jnp.zeros(backbone.size), jnp.ones(actions.mask_size, bool)
         self.sample_noise_size = jax.eval_shape(head.__call__, features, mask).noise_size
 
@@ -51,6 +59,11 @@ class Actor(eqx.Module):
     @property
     def noise_size(self) -> int:
         return self.sample_noise_size + (self.exploration.noise_size if self.exploration else 0)
+
+    @property
+    def held_share(self) -> Float[Array, ""] | None:
+        """The share of the time for which training holds the noise, or None if it never does."""
+        return None if self.persistence is None else self.persistence.share
 
     def act(
         self,

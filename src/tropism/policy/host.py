@@ -82,12 +82,19 @@ class HostActor:
         self.carry_size, self.noise_size = tree.carry_size, tree.noise_size
         self._actions, self._scaled = tree.actions, tree.scaled
         self._continuous = any(leaf.continuous for leaf in self._actions.leaves)
+        self._share_index = actor.treedef.structure.unflatten(range(len(types))).held_share
         self.set_weights(actor)
 
     def set_weights(self, actor: Flattened) -> None:
         """Replace the weights by those of another actor with the same structure."""
         self.actor = actor
         self._bound: dict[bool, BoundAct] = {}
+
+    @property
+    def held_share(self) -> float | None:
+        """The actor's `held_share`, or None if that is 0."""
+        index = self._share_index
+        return None if index is None else float(np.asarray(self.actor.leaves[index])) or None
 
     def _bind(self, masked: bool) -> BoundAct:
         if masked not in self._programs:

@@ -18,6 +18,8 @@ from tropism.utils.errors import TropismError
 
 _MAX_WIDE_SIZE = 2**14
 _MIN_IMAGE_SIDE = 7
+_MAX_CODE_GRID_SIDE = 7
+_MAX_CODE_BITS = 24
 ABSENT = np.float32(2e38)
 """The stored value of a missing reading."""
 
@@ -224,6 +226,36 @@ class WideBoxLeaf(BoxLeaf):
 
     def parts(self, stored: Array) -> tuple[Array, Array | None]:
         return stored[..., 0], stored[..., 1]
+
+    def from_stored(self, array: HostArray) -> HostArray:
+        return array.sum(-1, dtype=float).astype(self.dtype)
+
+
+class CodeLeaf(BoxLeaf):
+    """An observed `Box` of whole numbers that are labels, such as the tiles of a map."""
+
+    continuous = False
+    holds_codes = True
+
+    def __init__(self, name: str, space: Any) -> None:
+        whole = isinstance(space, Box) and np.dtype(space.dtype).kind in "iu"
+        if not (whole and space.low.min() >= 0 and space.high.max() < 2**_MAX_CODE_BITS):
+            raise TropismError(
+                f"codes names {name}, which is {space}. Codes need a Box of whole numbers from 0 "
+                f"to below 2**{_MAX_CODE_BITS}."
+            )
+        super().__init__(name, space)
+        self.image_axis = None
+        self.bits = max(int(space.high.max()).bit_length(), 1)
+
+    def describe(self) -> str:
+        return f"codes, {super().describe()}"
+
+
+def is_code_grid(space: Any) -> bool:
+    """Return whether a space is a grid of bytes that is too small to be a picture."""
+    is_bytes = isinstance(space, Box) and space.dtype == np.uint8 and space.high.max() == 255
+    return is_bytes and len(space.shape) == 3 and max(space.shape) <= _MAX_CODE_GRID_SIDE
 
 
 def needs_two_floats(space: Box) -> bool:

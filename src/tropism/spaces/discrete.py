@@ -66,6 +66,9 @@ class DiscreteLeaf(Leaf):
             return array - self.start
         return array_module(array).where(self.is_missing(array), -1, array - self.start)
 
+    def from_stored(self, array: HostArray) -> HostArray:
+        return (array + self.start).astype(self.dtype)
+
     def to_user(self, action: AnyArray, scaled: bool) -> AnyArray:
         return action + self.start
 

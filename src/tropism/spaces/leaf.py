@@ -55,6 +55,8 @@ class Leaf:
     """Whether the leaf is a single choice among `mask_size` options, whose mask has a fast path."""
     image_axis: int | None = None
     """For an image, the axis of its height. The width follows, and other axes are channels."""
+    holds_codes = False
+    """Whether the values are labels, although the space declares numbers."""
     missing: float | None = None
     """The declared code for "no reading", if any. NaN and infinity then mean the same."""
 
@@ -118,6 +120,10 @@ class Leaf:
     def stored(self, array: AnyArray) -> AnyArray:
         """Convert accepted values with any batch axes to the stored form, except for the dtype."""
         return array
+
+    def from_stored(self, array: HostArray) -> HostArray:
+        """Convert stored values with any batch axes to the user's form. This inverts `stored`."""
+        return array.astype(self.dtype)
 
     def is_missing(self, array: AnyArray) -> AnyArray:
         """Flag each element of a user's value that marks a missing reading."""

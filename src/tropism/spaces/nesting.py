@@ -7,13 +7,14 @@ from typing import Any
 from tropism.spaces.leaf import Leaf, is_sequence
 from tropism.utils.errors import TropismError
 
-_Node = Leaf | dict[Any, Any] | tuple[Any, ...]
+_Node = Leaf | dict[Any, Any] | tuple[Any, ...] | None
+"""None stands for an ignored field, which may hold anything or be absent."""
 
 
 def leaves_of(node: _Node) -> Iterator[Leaf]:
     if isinstance(node, Leaf):
         yield node
-    else:
+    elif node is not None:
         children = [node[key] for key in sorted(node, key=str)] if isinstance(node, dict) else node
         for child in children:
             yield from leaves_of(child)
@@ -21,9 +22,11 @@ def leaves_of(node: _Node) -> Iterator[Leaf]:
 
 def layout_of(node: _Node) -> Any:
     """Precompute for `try_fast_split` a node's type, and each key with its child's layout."""
-    if isinstance(node, Leaf):
+    if node is None or isinstance(node, Leaf):
         return None
     keys: Any = sorted(node, key=str) if isinstance(node, dict) else range(len(node))
+    if any(node[key] is None for key in keys):
+        return None, []  # No value has this type, so `split` is used.
     return type(node), [(key, layout_of(node[key])) for key in keys]
 
 
@@ -53,8 +56,8 @@ def split(node: _Node, value: Any, name: str, ignored: tuple[str, str]) -> Itera
         if not isinstance(value, Mapping) or value.keys() != node.keys():
             _check_keys(node, value, name, ignored)
         for key in sorted(node, key=str):
-            yield from split(node[key], value[key], f"{name}.{key}", ignored)
-    else:
+            yield from split(node[key], value.get(key), f"{name}.{key}", ignored)
+    elif node is not None:
         if not is_sequence(value) or len(value) != len(node):
             raise TropismError(f"{name} must be a tuple of {len(node)}, got {reprlib.repr(value)}.")
         for i, (child, part) in enumerate(zip(node, value, strict=True)):
@@ -65,7 +68,7 @@ def _check_keys(node: dict[Any, _Node], value: Any, name: str, ignored: tuple[st
     if not isinstance(value, Mapping):
         raise TropismError(f"{name} must be a dict of {list(node)}, got {reprlib.repr(value)}.")
     for key in node:
-        if key not in value:
+        if key not in value and node[key] is not None:
             raise TropismError(f"{name}.{key} is missing. Return it, or remove it from the space.")
     for key in value:
         if key not in node and (name, key) != ignored:
@@ -76,8 +79,8 @@ def join(node: _Node, parts: Mapping[Leaf, Any]) -> Any:
     if isinstance(node, Leaf):
         return parts[node]
     if isinstance(node, dict):
-        return {key: join(child, parts) for key, child in node.items()}
-    return tuple(join(child, parts) for child in node)
+        return {key: join(child, parts) for key, child in node.items() if child is not None}
+    return None if node is None else tuple(join(child, parts) for child in node)
 
 
 def innermost(value: Any) -> Iterator[Any]:

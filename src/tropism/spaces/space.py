@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -13,17 +13,17 @@ from gymnasium import spaces
 from tropism.core.pytrees import consecutive
 from tropism.core.types import AnyArray, HostArray
 from tropism.spaces import nesting
-from tropism.spaces.box import BoxLeaf
+from tropism.spaces.box import BoxLeaf, CodeLeaf, is_code_grid
 from tropism.spaces.discrete import BinaryLeaf, DiscreteLeaf
 from tropism.spaces.leaf import Leaf
 from tropism.utils import limits
-from tropism.utils.errors import TropismError, suggest
+from tropism.utils.errors import TropismError, suggest, warn
 
 MASK_KEY = "action_mask"
 
 GymSpace = spaces.Space[Any]
 Codes = Mapping[str, float | None]
-Node: TypeAlias = Leaf | dict[Any, "Node"] | tuple["Node", ...]
+Node: TypeAlias = Leaf | dict[Any, "Node"] | tuple["Node", ...] | None
 
 LEAF_TYPES: dict[type, type[Leaf]] = {
     spaces.Box: BoxLeaf,
@@ -37,42 +37,96 @@ def _leaf_type(space: GymSpace) -> type[Leaf] | None:
     return next((LEAF_TYPES[base] for base in type(space).__mro__ if base in LEAF_TYPES), None)
 
 
+def _unreadable_message(name: str, space: GymSpace) -> str:
+    *others, last = (x.__name__ for x in LEAF_TYPES)
+    return (
+        f"{name} is a {type(space).__name__} space, which Tropism cannot use. Express it "
+        f"with Gymnasium's {', '.join(others)} and {last}, nested in Dict and Tuple."
+    )
+
+
 class Space:
     """A possibly nested space. Inside Tropism its values are flat dicts of arrays by leaf name.
 
     Leaves are named by their path from `name`, as in `observation.job.size`. They are sorted by
-    key, so a Dict's order matters only to `join`. `missing` is as in `Network`. Spaces are equal
-    if their JSON forms and their codes for missing readings are equal.
+    key, so a Dict's order matters only to `join`. `missing`, `ignore` and `codes` are as in
+    `Network`. A part of an observation that no leaf can read is ignored too. Spaces are equal if
+    their JSON forms are equal, and they read their leaves in the same way.
     """
 
     def __init__(
-        self, space: GymSpace, name: str = "observation", missing: Codes | None = None
+        self,
+        space: GymSpace,
+        name: str = "observation",
+        missing: Codes | None = None,
+        ignore: Collection[str] = (),
+        codes: Collection[str] | None = (),
     ) -> None:
         self.gymnasium = space
         self.name = name
         self.missing = dict(missing or {})
+        self._ignore, self._codes = ignore, codes
+        self.ignored: dict[str, GymSpace] = {}
+        """The spaces of the parts that are never read, by name."""
         _require_within_limits(space, name)
         self.tree = self._build(space, name)
         self.nested = not isinstance(self.tree, Leaf)
         self.leaves = tuple(nesting.leaves_of(self.tree))
-        self.boxes = {leaf.name: leaf for leaf in self.leaves if isinstance(leaf, BoxLeaf)}
+        boxes = (leaf for leaf in self.leaves if isinstance(leaf, BoxLeaf))
+        self.boxes = {leaf.name: leaf for leaf in boxes if not leaf.holds_codes}
         """The leaves that have bounds and, in an observation, running statistics."""
         names = [leaf.name for leaf in self.leaves]
         if not names:
+            for field, part in self.unreadable.items():
+                raise TropismError(_unreadable_message(field, part))
             raise TropismError(f"The {name} space is empty. Give it at least one field.")
         if len(set(names)) < len(names):
             duplicate = next(name for name in names if names.count(name) > 1)
             raise TropismError(f"Two fields are both called {duplicate}. Rename one of them.")
-        for path in self.missing:
+        self.require_paths("missing", self.missing)
+        self.require_paths("codes", codes or ())
+        self._layout = nesting.layout_of(self.tree)
+        reading = [(x.missing, x.holds_codes) for x in self.leaves]
+        self._identity = json.dumps([name, self.to_json(), reading])
+
+    def require_paths(self, setting: str, paths: Iterable[str]) -> None:
+        """Raise if a path that a setting gives names no part of the space."""
+        names = [*(leaf.name for leaf in self.leaves), *self.ignored]
+        for path in paths:
             if not any(self._covers(path, field) for field in names):
                 hint = suggest(path, [field.partition(".")[2] or field for field in names])
-                raise TropismError(f"missing names {path!r}, which is not in {name}. {hint}")
-        self._layout = nesting.layout_of(self.tree)
-        self._identity = json.dumps([name, self.to_json(), [x.missing for x in self.leaves]])
+                raise TropismError(f"{setting} names {path!r}, which is not in {self.name}. {hint}")
+
+    @property
+    def unreadable(self) -> dict[str, GymSpace]:
+        """The parts that are ignored although `ignore` does not name them, by name."""
+        parts = self.ignored.items()
+        unnamed = ((name, x) for name, x in parts if not self._is_named(self._ignore, name))
+        return {name: x for name, x in unnamed if type(x) is not spaces.Space}
+
+    def require_readable(self) -> None:
+        """Raise if an unreadable part is of one of Gymnasium's kinds, which tend to matter."""
+        for name, part in self.unreadable.items():
+            if type(part).__module__.startswith("gymnasium."):
+                remedy = f"Or leave it out, with Network(ignore={name.partition('.')[2]!r})."
+                raise TropismError(f"{_unreadable_message(name, part)} {remedy}")
+
+    def warn_of_unreadable(self) -> None:
+        if parts := self.unreadable:
+            listed = ", ".join(f"{name} ({type(x).__name__})" for name, x in parts.items())
+            paths = tuple(name.partition(".")[2] for name in parts)
+            warn(
+                f"Tropism cannot read {listed}, so the policy ignores it. If it matters, express "
+                f"it in numbers. If not, Network(ignore={paths!r}) silences this warning.",
+                stacklevel=3,
+            )
 
     def _covers(self, path: str, name: str) -> bool:
         """Return whether a path, with or without the space's name, is the field or contains it."""
         return f"{name}.".startswith((f"{path}.", f"{self.name}.{path}."))
+
+    def _is_named(self, paths: Iterable[str], name: str) -> bool:
+        return any(self._covers(path, name) for path in paths)
 
     def _missing_code(self, name: str) -> float | None:
         """Return the field's code for a missing reading, from the longest path that covers it."""
@@ -89,23 +143,39 @@ class Space:
             return {key: self._build(space[key], f"{name}.{key}") for key in space.spaces}
         if isinstance(space, spaces.Tuple):
             return tuple(self._build(part, f"{name}.{i}") for i, part in enumerate(space.spaces))
-        if 0 in (shape := getattr(space, "shape", None) or ()):
+        kind, observed = _leaf_type(space), not isinstance(self, ActionSpace)
+        if observed and (kind is None or self._is_named(self._ignore, name)):
+            self.ignored[name] = space
+            return None
+        if kind is None:
+            raise TropismError(_unreadable_message(name, space))
+        if 0 in (shape := space.shape or ()):
             raise TropismError(f"{name} has the empty shape {shape}. Leave it out of the space.")
-        type_name = type(space).__name__
-        if (kind := _leaf_type(space)) is None:
-            *others, last = (x.__name__ for x in LEAF_TYPES)
-            raise TropismError(
-                f"{name} is a {type_name} space, which Tropism cannot use. Express it "
-                f"with Gymnasium's {', '.join(others)} and {last}, nested in Dict and Tuple."
-            )
-        leaf = kind.create(name, space, self._missing_code(name), not isinstance(self, ActionSpace))
+        missing = self._missing_code(name)
+        by_default = self._codes is None and missing is None and is_code_grid(space)
+        if by_default or self._is_named(self._codes or (), name):
+            return CodeLeaf(name, space)
+        leaf = kind.create(name, space, missing, observed)
         if leaf.missing is None and self.missing.keys() & {name, name.partition(".")[2]}:
+            type_name = type(space).__name__
             raise TropismError(f"{name} is {type_name}, and cannot be missing. Make it a Box.")
         return leaf
 
-    def with_missing(self, missing: Codes) -> "Space":
-        """Return the same space with these codes for missing readings."""
-        return self if dict(missing) == self.missing else Space(self.gymnasium, self.name, missing)
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The settings with which another `Network` reads this space in the same way."""
+        codes = tuple(leaf.name for leaf in self.leaves if leaf.holds_codes)
+        return {"missing": self.missing, "ignore": tuple(self.ignored), "codes": codes}
+
+    def read_as(
+        self, missing: Codes, ignore: Collection[str], codes: Collection[str] | None
+    ) -> "Space":
+        """Return the same space with these settings for reading it."""
+        same = (dict(missing), ignore, codes) == (self.missing, self._ignore, self._codes)
+        space = self if same else Space(self.gymnasium, self.name, missing, ignore, codes)
+        space.require_paths("ignore", ignore)
+        space.require_readable()
+        return space
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Space) and self._identity == other._identity
@@ -185,14 +255,21 @@ class Problem:
     envs: int
 
     @classmethod
-    def of(cls, env: Any, envs: int = 1, missing: Mapping[str, Any] | None = None) -> Self:
+    def of(
+        cls,
+        env: Any,
+        envs: int = 1,
+        missing: Mapping[str, Any] | None = None,
+        ignore: Collection[str] = (),
+    ) -> Self:
         """Make the problem for any object with an `observation_space` and an `action_space`."""
-        observations = Space(env.observation_space, missing=missing)
+        observations = Space(env.observation_space, missing=missing, ignore=ignore)
         return cls(observations, ActionSpace(env.action_space), envs)
 
     def require_spaces(self, observation_space: GymSpace, action_space: GymSpace) -> None:
         """Raise an error if a policy for this problem cannot be used with these spaces."""
-        others = Space(observation_space), ActionSpace(action_space)
+        ignore = tuple(self.observations.ignored)
+        others = Space(observation_space, ignore=ignore), ActionSpace(action_space)
         for expected, actual in zip((self.observations, self.actions), others, strict=True):
             for a, b in itertools.zip_longest(expected.leaves, actual.leaves):
                 if a is None or b is None or (a.name, a.signature()) != (b.name, b.signature()):
@@ -226,6 +303,8 @@ def _require_size(name: str, count: int) -> None:
 
 
 def _to_json(node: Node) -> dict[str, Any]:
+    if node is None:
+        return {"type": "Ignored"}
     if isinstance(node, Leaf):
         return node.to_json()
     if isinstance(node, dict):
@@ -245,6 +324,8 @@ def space_from_json(data: Mapping[str, Any]) -> GymSpace:
         return spaces.Dict([(key, space_from_json(child)) for key, child in data["items"]])
     if data["type"] == "Tuple":
         return spaces.Tuple([space_from_json(child) for child in data["items"]])
+    if data["type"] == "Ignored":
+        return spaces.Space()
     for space_type, kind in LEAF_TYPES.items():
         if space_type.__name__ == data["type"]:
             return kind.space_from_json(data)

@@ -108,7 +108,7 @@ class DatasetWriter:
         import minari
         from minari.dataset.minari_storage import MinariStorage
 
-        spaces = self._problem.observations.gymnasium, self._problem.actions.gymnasium
+        spaces = _stored_space(self._problem.observations.tree), self._problem.actions.gymnasium
         folder = self._folder.resolve()  # Minari cannot measure a data set by a relative path.
         storage = MinariStorage.new(folder / _NEXT, *spaces, jpeg_encoding=False)
         name = re.sub(r"[^-\w]", "_", folder.name)
@@ -153,6 +153,18 @@ class DatasetWriter:
     def close(self) -> None:
         """Delete the spare copy."""
         shutil.rmtree(self._folder / _NEXT, ignore_errors=True)
+
+
+def _stored_space(node: Node) -> gymnasium.Space[Any]:
+    """Return the space of the fields that are read, since only those are recorded."""
+    if isinstance(node, dict):
+        parts = [(key, _stored_space(x)) for key, x in node.items() if x is not None]
+        return gymnasium.spaces.Dict(parts)
+    if isinstance(node, tuple):
+        return gymnasium.spaces.Tuple(map(_stored_space, node))
+    if node is None:
+        raise TropismError("Minari cannot store a Tuple with an ignored part. Make it a Dict.")
+    return node.space
 
 
 def _stack(steps: list[Any]) -> Any:

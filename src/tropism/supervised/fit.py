@@ -76,6 +76,8 @@ def fit(
     if isinstance(model, Network):
         if model.recurrent and lengths is None:
             raise TropismError("A recurrent network needs sequences. Give their lengths.")
+        if model.ignore or model.codes:
+            raise TropismError("ignore and codes are for agents. Pass fit only the inputs to use.")
         layout = Inputs.of(inputs, lengths, model.missing)
         valid = layout.read(inputs, lengths)[1]
         outputs = _make_targets(layout, valid, targets, last, loss, weights)

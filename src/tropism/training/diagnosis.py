@@ -34,13 +34,15 @@ class Diagnosis:
         self._fresh: list[Episode] = comparison.episodes[chosen] if same_task else []
         self._returns = summarize(episode.total for episode in self._fresh)
         self._steps = comparison.learner.steps - self._candidates.origin
-        self._time_limit = time_limit
+        self._time_limit, self._learner = time_limit, comparison.learner
 
     @property
     def _enough_data(self) -> bool:
         return self._steps >= _MIN_STEPS and len(self._intervals) > 1
 
     def findings(self) -> list[str]:
+        if message := self._constant_reward_warning():
+            return [message]
         if not self._enough_data:
             return []
         stalled = self._early_ending_warning() or self._no_progress_warning()
@@ -108,6 +110,27 @@ class Diagnosis:
             "--stochastic, or make it recurrent with Network(recurrent='lstm')."
         )
 
+    def _constant_reward_warning(self) -> str | None:
+        """Warn if all rewards were equal, unless the length of an episode gave a signal."""
+        episodes = pool_stats([*self._intervals, self._candidates.opening.training])
+        if self._steps < _MIN_STEPS or not self._candidates.from_scratch:
+            return None
+        if episodes.episodes > 1 and not standard_deviation(episodes) <= 1e-6 * abs(mean(episodes)):
+            return None
+        extremes = self._learner.reward_range
+        if extremes is None and episodes.episodes >= _MIN_EPISODES and not mean(episodes):
+            extremes = 0.0, 0.0
+        if extremes is None or extremes[0] != extremes[1]:
+            return None
+        seen = f"Every reward was {extremes[0]:.4g}" if extremes[0] else "No reward was met"
+        remedy = "Set explore=True, which adds a bonus for reaching new observations"
+        if self._learner.algorithm.explore:
+            remedy = "Train for longer"
+        return (
+            f"{seen} in {self._steps:,} steps, so the policy has learned nothing about the task. "
+            f"{remedy}, or reward progress towards the goal."
+        )
+
     def _no_progress_warning(self) -> str | None:
         peak, first = self._candidates.peak, self._intervals[0]
         late = pool_stats(self._intervals[len(self._intervals) // 2 :])
@@ -129,7 +152,7 @@ class Diagnosis:
             f"After {self._steps:,} steps the policy is no better than random play, as far as the "
             f"returns show: they averaged {mean(first):.4g} at the start and {mean(late):.4g} in "
             "the later part. Train for longer, check that the observation shows which action is "
-            "best, and if random play never reaches a reward, reward progress towards it."
+            "best, and if random play rarely reaches a reward, set explore=True."
         )
 
     def _early_ending_warning(self) -> str | None:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from tropism.algorithms.common.critic import Critic
 from tropism.algorithms.common.rewards import RewardTransform
 from tropism.core.pytrees import map_nodes
-from tropism.core.schedules import Fraction, Limit, Weight
+from tropism.core.schedules import Exponential, Fraction, Limit, Weight
 from tropism.core.settings import Positive, Settings, one_of
 from tropism.core.types import Metrics, Scalar
 from tropism.data.buffers import Buffer
@@ -24,10 +24,15 @@ from tropism.nn.normalization import Normalizer
 from tropism.optim.optimizer import OPTIMIZERS, Optimizer, OptState
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
+from tropism.policy.novelty import Novelty
+from tropism.policy.persistence import Persistence
 from tropism.spaces.space import Problem
 from tropism.utils.errors import TropismError
 
 Net = TypeVar("Net", Actor, Critic)
+
+_OWN_LOOP_FADE = 300_000
+"""The steps over which the novelty bonus fades if the length of the run is unknown."""
 
 
 def _require_factory(optimizer: Any) -> Any:
@@ -70,6 +75,11 @@ class Algorithm(Settings, abc.ABC):
         scale_rewards: Make learning independent of the unit of reward, of a large constant in it,
             and of the noise of rare outliers. With False, critics learn from the raw rewards.
         scale_actions: Scale the network's actions from -1..1 to the bounds of each Box.
+        correlated_noise: Hold the exploration noise for several steps: mostly while rewards give
+            no signal, and part of the time for continuous actions or an off-policy algorithm.
+        explore: Add a bonus for novel observations to the rewards that the algorithm learns from.
+        explore_weight: * The weight of that bonus. At 1, a new observation is worth as much as a
+            good reward. None lets it fade from 1 to a thousandth over the budget of `train`.
     """
 
     default_envs: ClassVar[int] = 8
@@ -97,10 +107,32 @@ class Algorithm(Settings, abc.ABC):
     normalizer_half_life: Positive | None = None
     scale_rewards: bool = True
     scale_actions: bool = True
+    correlated_noise: bool = True
+    explore: bool = False
+    explore_weight: Weight | None = None
 
     def resolve(self, problem: Problem) -> Self:
         """Fill in the defaults that depend on the problem, or raise if it is unsupported."""
         return self
+
+    def resolve_shared(self, problem: Problem, total_steps: int | None) -> Self:
+        """Fill in the defaults that depend on the length of the run, if known, and the network's.
+
+        It precedes `resolve`.
+        """
+        changes: dict[str, Any] = {"network": self.network.resolve(problem)}
+        if self.explore and self.explore_weight is None:
+            changes["explore_weight"] = Exponential(1.0, 1e-3, total_steps or _OWN_LOOP_FADE)
+        return self.replace(**changes)
+
+    def add_bonus(self, steps: Trajectory, bonus: Array, bucket: Array) -> Trajectory:
+        """Return the trajectory to learn from, given each step's novelty bonus and its bucket."""
+        return steps.replace(reward=steps.reward + bonus)
+
+    @property
+    def relabelled_copies(self) -> int:
+        """The number of copies of each step that `update` takes in `Trajectory.hindsight`."""
+        return 0
 
     @abc.abstractmethod
     def rollout_length(self, envs: int) -> int:
@@ -119,7 +151,7 @@ class Algorithm(Settings, abc.ABC):
 
     def regroup(self, state: Any, envs: int) -> Any:
         """Adapt the state to another number of environments, which all start new episodes."""
-        return map_nodes(Buffer, lambda buffer: buffer.regroup(envs), state)
+        return map_nodes(Buffer | Novelty, lambda node: node.regroup(envs), state)
 
     def with_exploration(self, amount: float) -> Self:
         """Return settings whose exploration matches the `exploration` given to `imitate`."""
@@ -127,6 +159,10 @@ class Algorithm(Settings, abc.ABC):
 
     def after_pretraining(self, state: Any) -> Any:
         """Update the rest of the state after `imitate` has fitted the actor and the critics."""
+        return state
+
+    def store(self, state: Any, steps: Trajectory) -> Any:
+        """Add steps that `imitate` was given to the replay, if any, and change nothing else."""
         return state
 
     def values(self, state: Any, episodes: Trajectory) -> Values:
@@ -189,7 +225,10 @@ def actor_for(
     """Build an actor, replacing the head's last layer by a tree if the network is a `SoftTree`."""
     head = eqx.tree_at(lambda x: x.output, head, last_layer(settings.network, head.output, key))
     normalizer = Normalizer.initial(problem.observations, enabled=settings.normalize_observations)
-    return Actor(normalizer, backbone, head, problem.actions, settings.scale_actions, exploration)
+    persistence = Persistence.initial() if settings.correlated_noise else None
+    novelty = Novelty.initial(problem.envs) if settings.explore else None
+    actions = problem.actions, settings.scale_actions
+    return Actor(normalizer, backbone, head, *actions, exploration, persistence, novelty)
 
 
 def require_continuous(settings: Algorithm, problem: Problem, name: str) -> None:

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
 
 import equinox as eqx
@@ -16,7 +17,7 @@ from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.algorithms.common.rewards import Rescaling, RewardTransform
 from tropism.core import randomness
 from tropism.core.devices import max_over_runs
-from tropism.core.pytrees import Flat, consecutive, zeros_like_result
+from tropism.core.pytrees import Flat, consecutive, map_nodes, zeros_like_result
 from tropism.core.schedules import Exponential, Fraction, Limit, Weight
 from tropism.core.settings import Count, NonNegativeInt
 from tropism.core.types import Metrics, Scalar
@@ -25,6 +26,8 @@ from tropism.data.sample import SequenceSample
 from tropism.data.trajectory import Trajectory
 from tropism.nn.network import Inputs, Network
 from tropism.policy.actor import Actor
+from tropism.policy.novelty import Novelty
+from tropism.spaces.goals import has_goals, require_goals
 from tropism.spaces.space import Problem
 from tropism.utils.errors import TropismError
 
@@ -51,6 +54,10 @@ class OffPolicy(Algorithm):
         importance_exponent: * The exponent of prioritised replay's importance weights.
         sequence_length: For a recurrent network, the steps that gradients flow back through.
         burn_in: For a recurrent network, the steps before a sequence that only update the carry.
+        scale_values: With `scale_rewards`, multiply a Q-network's output for the state by the root
+            of the horizon, so that it need not grow to the size of a long sum of rewards.
+        hindsight: The number of copies of each step that are stored with a relabelled goal, beyond
+            `replay_capacity`. None means 4 if the observation has goals, and otherwise 0.
     """
 
     default_search_space: ClassVar = {
@@ -79,6 +86,8 @@ class OffPolicy(Algorithm):
     importance_exponent: Fraction = 0.5
     sequence_length: Annotated[int, pydantic.Field(ge=1, le=10_000)] = 16
     burn_in: Annotated[int, pydantic.Field(ge=0, le=10_000)] = 4
+    scale_values: bool = True
+    hindsight: Annotated[int, pydantic.Field(ge=0, le=32)] | None = None
 
     def resolve(self, problem: Problem) -> Self:
         min_capacity = problem.envs * (2 * self.rollout_length(problem.envs) + 1)
@@ -89,7 +98,29 @@ class OffPolicy(Algorithm):
             )
         ratio = self.default_replay_ratio / (4 if self.network.recurrent else 1)
         default = max(round(ratio * self.update_every), 1)
-        return self.replace(gradient_steps=self.gradient_steps or default)
+        copies = 4 * has_goals(problem.observations) if self.hindsight is None else self.hindsight
+        if copies:
+            require_goals(problem.observations)
+        return self.replace(gradient_steps=self.gradient_steps or default, hindsight=copies)
+
+    @property
+    def has_value_gain(self) -> bool:
+        return self.scale_values and self.scale_rewards
+
+    @property
+    def relabelled_copies(self) -> int:
+        return self.hindsight or 0
+
+    def add_bonus(self, steps: Trajectory, bonus: Array, bucket: Array) -> Trajectory:
+        """Store the bucket and not the bonus, so that the bonus fades in the replay too."""
+        return steps.replace(novelty=bucket)
+
+    def reward_with_bonus(self, state: "State[Any]", steps: Trajectory | Transitions) -> Array:
+        if steps.novelty is None:
+            return steps.reward
+        return steps.reward + self.explore_weight * state.networks.actor.novelty.bonus(
+            steps.novelty
+        )
 
     def rollout_length(self, envs: int) -> int:
         return -(-self.update_every // envs)
@@ -138,13 +169,27 @@ class OffPolicy(Algorithm):
     def after_pretraining(self, state: Any) -> Any:
         return self.set_exploration(state)
 
+    def store(self, state: "State[Any]", steps: Trajectory) -> "State[Any]":
+        if self.explore and steps.novelty is None:
+            steps = steps.replace(novelty=jnp.zeros(steps.valid.shape, jnp.int32))
+        steps, actor = _with_hindsight(steps, self.relabelled_copies), state.networks.actor
+        carry, critic_carry = steps.carry[..., : actor.backbone.carry_size], state.critic_carry
+        if critic_carry.size:
+            inputs = actor.normalizer(steps.observation)
+            after = self.critic_carries(state.networks, critic_carry, inputs, steps)
+            carry = jnp.concatenate([carry, jnp.concatenate([critic_carry[None], after[:-1]])], -1)
+            critic_carry = after[-1]
+        replay = state.replay.add(steps.replace(carry=carry))
+        return dataclasses.replace(state, replay=replay, critic_carry=critic_carry)
+
     def q_value_unit(self, state: "State[Any]") -> Scalar:
         size = jnp.hypot(state.rewards.statistics.mean, state.rewards.statistics.std)
         return jnp.where(size > 0, size, 1.0) if self.scale_rewards else 1.0
 
     def transformed_rewards(self, state: "State[Any]", steps: Trajectory | Transitions) -> Array:
         """Return the rewards to learn from, not yet divided by `q_value_unit`."""
-        return state.rewards(steps.reward, steps.action) if self.scale_rewards else steps.reward
+        reward = self.reward_with_bonus(state, steps)
+        return state.rewards(reward, steps.action) if self.scale_rewards else reward
 
     def batch_slots(self) -> tuple[int, int]:
         if not self.network.recurrent:
@@ -156,16 +201,19 @@ class OffPolicy(Algorithm):
         return state.networks.actor
 
     def regroup(self, state: "State[Any]", envs: int) -> "State[Any]":
-        carry = jnp.zeros((envs, state.critic_carry.shape[1]), jnp.float32)
-        state = super().regroup(state, envs)
-        return dataclasses.replace(state, critic_carry=carry, rewards=state.rewards.regroup(envs))
+        rings = envs * (1 + self.relabelled_copies)
+        networks = map_nodes(Novelty, lambda novelty: novelty.regroup(envs), state.networks)
+        carry = jnp.zeros((rings, state.critic_carry.shape[1]), jnp.float32)
+        replay, rewards = state.replay.regroup(rings), state.rewards.regroup(rings)
+        return State(networks, replay, carry, rewards, state.gradient_steps)
 
 
 class State(eqx.Module, Generic[Networks]):
     networks: Networks
     """The algorithm's networks, which include an `actor`."""
     replay: Replay
-    """Each slot's carry is the actor's, followed by the critic's."""
+    """Each slot's carry is the actor's, followed by the critic's. Each environment has one ring,
+    and further ones hold the steps with relabelled goals."""
     critic_carry: Float[Array, "envs carry"]
     rewards: RewardTransform
     gradient_steps: Int[Array, ""]
@@ -173,7 +221,10 @@ class State(eqx.Module, Generic[Networks]):
 
 def initial_state(settings: OffPolicy, problem: Problem, networks: Any) -> State[Any]:
     actor_size, *critic_sizes = settings.carry_sizes(networks).values()
-    replay = Replay.empty(problem, actor_size + sum(critic_sizes), settings.replay_capacity)
+    copies = 1 + settings.relabelled_copies
+    problem = dataclasses.replace(problem, envs=copies * problem.envs)
+    sizes = actor_size + sum(critic_sizes), copies * settings.replay_capacity
+    replay = Replay.empty(problem, *sizes, novelty=settings.explore)
     rewards = RewardTransform.initial(problem, actor_size)
     carry = jnp.zeros((problem.envs, sum(critic_sizes)), jnp.float32)
     return settings.set_exploration(State(networks, replay, carry, rewards, jnp.zeros((), "int32")))
@@ -181,20 +232,31 @@ def initial_state(settings: OffPolicy, problem: Problem, networks: Any) -> State
 
 def add_to_replay(settings: OffPolicy, state: State[Any], rollout: Trajectory) -> State[Any]:
     """Add a rollout to the statistics and the replay, and advance the critic's carry."""
-    actor, critic_carry = state.networks.actor, state.critic_carry
+    actor, steps = state.networks.actor, _with_hindsight(rollout, settings.relabelled_copies)
     half_life = settings.normalizer_half_life
-    normalizer = actor.normalizer.update(rollout.observation, rollout.valid, half_life)
-    carry = rollout.carry[..., : actor.backbone.carry_size]
-    inputs = normalizer(rollout.observation)
-    state = with_reward_transform(settings, state, state.rewards.update(rollout, inputs, carry))
-    if critic_carry.size:
-        after = settings.critic_carries(state.networks, critic_carry, inputs, rollout)
-        carry = jnp.concatenate([carry, jnp.concatenate([critic_carry[None], after[:-1]])], -1)
-        critic_carry = after[-1]
-    actor = state.networks.actor.with_normalizer(normalizer)
-    networks = dataclasses.replace(state.networks, actor=actor)
-    replay = state.replay.add(rollout.replace(carry=carry))
-    return State(networks, replay, critic_carry, state.rewards, state.gradient_steps)
+    normalizer = actor.normalizer.update(steps.observation, steps.valid, half_life)
+    carry = steps.carry[..., : actor.backbone.carry_size]
+    rewarded = steps.replace(reward=settings.reward_with_bonus(state, steps))
+    rewards = state.rewards.update(rewarded, normalizer(steps.observation), carry)
+    if settings.relabelled_copies:  # The warm-up counts only real steps.
+        rewards = rewards.with_steps(state.rewards.statistics.steps + rollout.valid.sum())
+    state = with_reward_transform(settings, state, rewards)
+    state = eqx.tree_at(
+        lambda x: x.networks.actor, state, state.networks.actor.with_normalizer(normalizer)
+    )
+    return settings.store(state, rollout)
+
+
+def _with_hindsight(rollout: Trajectory, copies: int) -> Trajectory:
+    """Append the columns of relabelled steps, or padding if the rollout came without any."""
+    real = rollout.replace(log_prob=None, hindsight=None)
+    if not copies:
+        return real
+    if (extra := rollout.hindsight) is None:
+        extra = jax.tree.map(lambda x: jnp.zeros_like(jnp.repeat(x, copies, 1)), real)
+    if real.novelty is not None:
+        extra = extra.replace(novelty=jnp.zeros(extra.valid.shape, jnp.int32))
+    return jax.tree.map(lambda *columns: jnp.concatenate(columns, 1), real, extra)
 
 
 def with_reward_transform(
@@ -212,7 +274,8 @@ def with_reward_transform(
     learned = (state.gradient_steps > 0) & ((previous.mean != 0) | (previous.std > 0))
     factor = jnp.where(learned, settings.q_value_unit(state) / unit, 1.0)
     shift = jnp.where(learned, rewards.value_change(state.rewards, settings.discount) / unit, 0.0)
-    networks = settings.rescale_values(state.networks, Rescaling(factor, shift, unit))
+    change = Rescaling(factor, shift, unit, rewards.horizon(settings.discount))
+    networks = settings.rescale_values(state.networks, change)
     return dataclasses.replace(changed, networks=networks)
 
 
@@ -237,6 +300,7 @@ def learn_from_replay(
     one_step = state.rewards.dominated & settings.scale_rewards
     sensitivity = jnp.where(one_step, unit / (1.5 * state.rewards.usual_size), 0.0)
     sensitivity = jnp.minimum(sensitivity, _MAX_SENSITIVITY)
+    ends_early = ~state.rewards.statistics.fixed_length
     sizes = settings.carry_sizes(state.networks)
     carry_slices = dict(zip(sizes, consecutive(sizes.values()), strict=True))
     reward_of = functools.partial(settings.transformed_rewards, state)
@@ -254,7 +318,7 @@ def learn_from_replay(
         scaled = dataclasses.replace(sample, reward=sample.reward / unit)
         carries = {name: sample.slots.carry[0][:, at] for name, at in carry_slices.items()}
         number = state.gradient_steps + i + 1
-        batch = ReplayBatch(scaled, carries, weight, number, sensitivity, offset / unit)
+        batch = ReplayBatch(scaled, carries, weight, number, sensitivity, offset / unit, ends_early)
         networks, metrics, errors = settings.gradient_step(networks, batch, step_key, **context)
         if settings.priority_exponent is not None:
             # Unless the write depends on the read above, XLA copies all priorities to be safe.
@@ -299,3 +363,17 @@ def polyak_update(
         return old + rate * (new - old) if eqx.is_inexact_array(old) else new
 
     return jax.tree.map(average, target, online)
+
+
+def delayed_step(
+    step: Callable[[], tuple[Networks, Metrics]], networks: Networks, number: Array, delay: int
+) -> tuple[Networks, Metrics]:
+    """Run `step` on every `delay`th gradient step, and otherwise return the networks unchanged.
+
+    Metrics are averaged over all gradient steps, so those of this one are multiplied by `delay`.
+    """
+    if delay == 1:
+        return step()
+    step, due = jax.jit(step), max_over_runs(number) % delay == 0
+    networks, metrics = jax.lax.cond(due, step, lambda: (networks, zeros_like_result(step)[1]))
+    return networks, {name: delay * x for name, x in metrics.items()}

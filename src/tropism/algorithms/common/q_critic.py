@@ -26,6 +26,9 @@ from tropism.spaces.space import ActionSpace, Problem
 
 Estimate = tuple[Float[Array, "L N"], BranchValues]
 
+NETWORK = Network(activation="relu", critic_hidden="auto", critic_layer_norm=True)
+"""The default for algorithms with a `QCritic`: it is normalised, and may be wider than the actor."""
+
 
 class QCritic(eqx.Module):
     """One or more Q-functions, which share an encoder and a recurrent state.
@@ -39,8 +42,10 @@ class QCritic(eqx.Module):
     heads: tuple[QHead, ...]
     actions: ActionSpace = eqx.field(static=True)
 
-    def __init__(self, network: Network, problem: Problem, count: int, key: PRNGKeyArray) -> None:
-        network, keys = network.for_critic, randomness.split(key, 1 + 2 * count)
+    def __init__(
+        self, settings: OffPolicy, problem: Problem, count: int, key: PRNGKeyArray
+    ) -> None:
+        network, keys = settings.network.for_critic, randomness.split(key, 1 + 2 * count)
         encoder_only = network.replace(hidden=(), torso=None)
         self.backbone = Backbone(encoder_only, problem.observations, keys[0])
         self.actions = problem.actions
@@ -48,7 +53,8 @@ class QCritic(eqx.Module):
         built = [build_torso(network, self.backbone.size + action_size, k) for k in keys[1::2]]
         self.torsos = tuple(torso for torso, _ in built)
         branches = ActionBranches(self.actions)
-        self.heads = tuple(QHead(built[0][1], branches, True, k) for k in keys[2::2])
+        size, gain = built[0][1], settings.has_value_gain
+        self.heads = tuple(QHead(size, branches, True, k, gain) for k in keys[2::2])
 
     def features(
         self, batch: ReplayBatch, normalizer: Normalizer, key: PRNGKeyArray | None = None
@@ -78,7 +84,7 @@ class QCritic(eqx.Module):
 
 def rescale_heads(networks: Any, change: Rescaling) -> Any:
     """Apply a change of reward scale to the last layer of every `QHead` in a pytree."""
-    factor, shift, _ = change
+    factor, shift = change.factor, change.shift
 
     def rescale(head: QHead) -> QHead:
         layer, branches = head.output, head.branches.actions.size
@@ -87,6 +93,11 @@ def rescale_heads(networks: Any, change: Rescaling) -> Any:
             weight = None if layer.leaf_weight is None else factor * layer.leaf_weight
             bias = factor * layer.leaf_bias + added / LEAF_GAIN
             layer = layer.replace(leaf_weight=weight, leaf_bias=bias)
+        elif head.gain is not None:
+            gain, is_state = jnp.sqrt(change.horizon), jnp.arange(len(layer.bias)) == 0
+            factors = factor * jnp.where(is_state, head.gain / gain, 1.0)
+            changed = factors * layer.weight, factors * layer.bias + added / gain, gain
+            return eqx.tree_at(lambda x: (x.output.weight, x.output.bias, x.gain), head, changed)
         else:
             changed = factor * layer.weight, factor * layer.bias + added
             layer = eqx.tree_at(lambda x: (x.weight, x.bias), layer, changed)

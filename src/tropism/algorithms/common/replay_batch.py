@@ -7,7 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from tropism.core.moments import mean
 from tropism.core.types import Scalar
@@ -34,6 +34,8 @@ class ReplayBatch(eqx.Module):
     """About 1 over the size of ordinary rewards if large penalties dominate them, and else 0."""
     offset: Scalar = 0.0
     """The amount by which a constant subtracted from the rewards lowers a typical scaled value."""
+    ends_early: Bool[Array, ""] | bool = True
+    """Whether an episode has terminated in fewer steps than another one took."""
 
     def mean(self, x: Float[Array, "L N"]) -> Float[Array, ""]:
         return mean(self.weight * x, self.sample.valid)

@@ -130,6 +130,8 @@ class Rescaling(NamedTuple):
     factor: Array
     shift: Array
     unit: Scalar
+    horizon: Scalar
+    """The discounted number of steps in the longest episode."""
 
 
 class RewardTransform(eqx.Module):
@@ -223,6 +225,10 @@ class RewardTransform(eqx.Module):
         stats = self.statistics
         left = (stats.longest + 1) / 2 if step is None else jnp.maximum(stats.longest - step, 1)
         return self.offset * _discounted_steps(left, stats.shortest > 0, discount)
+
+    def horizon(self, discount: Scalar) -> Array:
+        """Return the discounted number of steps in the longest episode, and at least 1."""
+        return _discounted_steps(self.statistics.longest.clip(1), jnp.array(True), discount)
 
     def value_change(self, previous: Self, discount: Scalar) -> Number:
         """Return how far the values of the transformed rewards have moved since `previous`."""

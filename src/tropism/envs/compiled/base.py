@@ -111,7 +111,7 @@ def _reset(env: Partitioned, seed: Array) -> tuple[Any, ...]:
 @jax.jit
 def _step(env: Partitioned, state: Any, action: Any, key: PRNGKeyArray) -> tuple[Any, ...]:
     key, step_key = jax.random.split(key)
-    return key, *step_env(env.unpack(), state, action, step_key)[:-1]
+    return key, *step_env(env.unpack(), state, action, step_key)
 
 
 class AsGymnasium(gymnasium.Env[Any, Any]):
@@ -122,6 +122,10 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
         self.action_space = env.action_space
         self._actions = ActionSpace(env.action_space)
         self._env = pack(env)
+        self._has_goals = hasattr(env, "compute_reward")
+        for name in ("compute_reward", "compute_terminated"):
+            if hasattr(env, name):
+                setattr(self, name, jax.jit(getattr(env, name)))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -133,8 +137,10 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
         self._actions.read(action)
         parts = [np.asarray(part) for part in self._actions.split(action)]
         action = cast_action(self._actions, parts)  # type: ignore[arg-type]
-        self._key, self._state, *results = _step(self._env, self._state, action, self._key)
+        self._key, self._state, *results, scalars = _step(self._env, self._state, action, self._key)
         observation, info = self._to_numpy(*results[:2])
+        if self._has_goals:  # Only then is the environment trained through this class.
+            info |= {name: np.asarray(x).item() for name, x in scalars.items()}
         reward, terminated, truncated = (np.asarray(result).item() for result in results[2:])
         return observation, reward, bool(terminated), bool(truncated), info
 

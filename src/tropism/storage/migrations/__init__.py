@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tropism.core.types import HostArray
-from tropism.storage.migrations import v2
+from tropism.storage.migrations import v2, v3
 from tropism.utils.errors import TropismError
 
-FORMAT = 2
+FORMAT = 3
 
 Kind = Literal["agent", "run", "study", "dataset", "model"]
 """An agent or checkpoint, a `run.json`, a study's config, a data set's description or a `Model`."""
@@ -26,6 +26,7 @@ _CHAIN: dict[int, dict[Kind, list[Migration]]] = {
         "study": [v2.redact_env_kwargs, v2.study],
         "dataset": [v2.redact_env_kwargs],
     },
+    2: {"agent": [v3.settings, v3.counters], "run": [v3.settings], "study": [v3.study]},
 }
 """The migrations from each format to the next."""
 

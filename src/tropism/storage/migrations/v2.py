@@ -156,7 +156,14 @@ def run_selection(header: dict[str, Any], arrays: Arrays) -> None:
         header["settings_apply"] = False
 
 
-_DEFAULTS = {"network.activation": "tanh", "network.layer_norm": "false", "huber": "10.0"}
+_DEFAULTS = {
+    "network.activation": ["tanh"],
+    "network.layer_norm": ["false"],
+    "huber": ["10.0"],
+    "learning_rate": ["linear(0.001, 0.0003, 200000)", "exponential(0.001, 0.0002, 100000)"],
+    "target_rate": ["0.01"],
+    "initial_temperature": ["0.2"],
+}
 """Format 1's defaults for the settings whose current default may differ."""
 
 
@@ -179,4 +186,4 @@ def study(header: dict[str, Any], arrays: Arrays) -> None:
     name = header["env_name"]
     header["env"] = None if re.fullmatch(r"[\w.<>]+", name) else name
     settings = dict(flatten_settings(header["algorithm"]))
-    header["left_at_default"] = [k for k, x in _DEFAULTS.items() if settings.get(k) == x]
+    header["left_at_default"] = [k for k, x in _DEFAULTS.items() if settings.get(k) in x]

@@ -99,7 +99,8 @@ class Translator:
         several = len(self._interface.states.fields) > 1
         source = self._spec.take("network", "auto")
         network = translate_network(source, several_states=several)
-        fields = {"activation": "tanh", "layer_norm": False, **network.fields}
+        same_critic = {"critic_hidden": None, "critic_layer_norm": False}
+        fields = {"activation": "tanh", "layer_norm": False, **same_critic, **network.fields}
         self._settings["network"] = tropism.Network(**fields)
         leaves = Space(self._interface.states.space).leaves
         if network.flattens and any(leaf.image_axis is not None for leaf in leaves):

@@ -1,0 +1,34 @@
+"""The migrations from format 2 to format 3.
+
+Format 3 has further settings. Each gets the value with which training goes on as it began.
+"""
+
+from typing import Any
+
+from tropism.core.settings import flatten_settings
+from tropism.core.types import HostArray
+
+
+def _complete(algorithm: Any, settings: dict[str, Any]) -> list[str]:
+    """Add the settings that format 2 lacked, and return their dotted names."""
+    added: dict[str, Any] = {"correlated_noise": False, "explore": False, "explore_weight": None}
+    if "burn_in" in settings:
+        added |= {"hindsight": 0, "scale_values": False}
+    if str(algorithm).lower() == "sac":
+        added |= {"policy_delay": 1, "pessimism": 1.0}
+    network = {"ignore": [], "codes": [], "critic_hidden": None, "critic_layer_norm": False}
+    settings.update(added | settings | {"network": network | settings.get("network", {})})
+    return [name for name, _ in flatten_settings({**added, "network": network})]
+
+
+def settings(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
+    if "settings" in header:
+        _complete(header.get("algorithm"), header["settings"])
+
+
+def counters(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
+    header["planned_steps"] = None
+
+
+def study(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
+    header["left_at_default"] += _complete(header["algorithm"]["algorithm"], header["algorithm"])
