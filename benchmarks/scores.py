@@ -2,7 +2,8 @@
 
 Only rows whose names hold all the words are run. Finished runs are kept in `benchmarks/.results`,
 so the command goes on where it stopped. A run is repeated if its settings have changed; after any
-other change, delete that folder. LunarLander and Hopper need `gymnasium[box2d,mujoco]`.
+other change, delete that folder. Some rows need `gymnasium[box2d,mujoco]`, `minigrid` or
+`gymnasium-robotics`.
 """
 
 import argparse
@@ -19,15 +20,15 @@ import gymnasium as gym
 
 import tropism
 from tropism.algorithms import algorithm_class
-from tropism.cli.config_files import read_file
 
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parent / "examples"
 sys.path.insert(0, str(EXAMPLES))
 import hidden_velocity  # noqa: E402, F401
-from applied_tasks import TASKS  # noqa: E402
+import applied_tasks  # noqa: E402
+import sparse_tasks  # noqa: E402
 
-SEEDS = (0, 1, 2)
+TASKS = applied_tasks.TASKS | sparse_tasks.TASKS
 EVALUATION_SEED = 1000
 
 
@@ -51,20 +52,12 @@ class Row:
     def task(self):
         return f"`{self.env}`" + f", played on `{self.test_env}`" * bool(self.test_env)
 
-    @property
-    def file(self):
-        """The row's settings file, if the defaults were not enough."""
-        path = EXAMPLES / "settings" / f"{self.algorithm}-{self.env.split('-')[0]}.toml".lower()
-        return path if path.exists() else None
-
     def plan(self):
         """The settings, the number of environments, and the most whole rollouts in the budget."""
-        given = (read_file(self.file) if self.file else {}) | self.changes
-        kind = algorithm_class(given.pop("algorithm", self.algorithm))
-        envs, steps = given.pop("envs", kind.default_envs), given.pop("steps", self.budget)
-        settings = kind(**given)
+        kind = algorithm_class(self.algorithm)
+        settings, envs = kind(**self.changes), kind.default_envs
         rollout = envs * settings.rollout_length(envs)
-        return settings, envs, min(steps, self.budget) // rollout * rollout
+        return settings, envs, self.budget // rollout * rollout
 
     def measure(self, seed):
         settings, envs, steps = self.plan()
@@ -79,7 +72,7 @@ class Row:
 
     def result(self, seed):
         identity = hashlib.sha256(repr((self.task, self.episodes, self.plan())).encode())
-        name = f"{self.algorithm} {self.env.split('/')[-1]} {identity.hexdigest()[:8]} {seed}.json"
+        name = f"{self.algorithm} {self.env.split('/')[-1].split(':')[-1]} {identity.hexdigest()[:8]} {seed}.json"
         file = HERE / ".results" / name
         if not file.exists():
             file.parent.mkdir(exist_ok=True)
@@ -98,7 +91,8 @@ class Row:
 
 
 LSTM, GRU = ({"network": {"recurrent": cell}} for cell in ("lstm", "gru"))
-INVENTORY, THERMOSTAT, DISPATCH = TASKS
+INVENTORY, THERMOSTAT, DISPATCH, STOCKROOM, CRANE = TASKS
+EXPLORE = {"explore": True}
 
 DEFAULTS = [
     Row("PPO", INVENTORY, 300_000, 3000),
@@ -145,9 +139,24 @@ ZOO = [  # RL Baselines3 Zoo's tuned results, each with its budget of steps.
     ]
 ]
 
+RARE = [
+    Row("PPO", STOCKROOM, 500_000),
+    Row("PPO", STOCKROOM, 500_000, changes=EXPLORE),
+    Row("DQN", STOCKROOM, 200_000, changes=EXPLORE),
+    Row("PPO", "minigrid:MiniGrid-MultiRoom-N4-S5-v0", 600_000, changes=EXPLORE),
+    Row("PPO", INVENTORY, 300_000, 3000, EXPLORE),
+    Row("PPO", "MountainCarContinuous-v0", 100_000),
+    Row("SAC", CRANE, 60_000, 1000),
+    Row("SAC", "gymnasium_robotics:FetchReach-v4", 20_000),
+]
 
-def cells(row):
-    results = [row.result(seed) for seed in SEEDS]
+MUJOCO = [
+    Row("SAC", f"{name}-v5", 100_000, 20) for name in ("HalfCheetah", "Hopper", "Walker2d", "Ant")
+]
+
+
+def cells(row, seeds):
+    results = [row.result(seed) for seed in range(seeds)]
     scores = [result["score"] for result in results]
     median, form = statistics.median(scores), ".3f" if max(map(abs, scores)) < 10 else ".1f"
     found = {
@@ -155,28 +164,39 @@ def cells(row):
         "Algorithm": row.label,
         "Steps": f"{math.ceil(row.budget / 1000):,}k",
         "Median": f"{median:{form}}",
-        "Seeds 0, 1, 2": ", ".join(f"{score:{form}}" for score in scores),
+        f"Seeds {', '.join(map(str, range(seeds)))}": ", ".join(
+            f"{score:{form}}" for score in scores
+        ),
     }
     if row.published is None:
         found["Standard error"] = f"{max(result['stderr'] for result in results):{form}}"
     else:
         bar = row.bar()
         found["Published"], found["Bar"] = f"{row.published:g}", f"{bar:.1f}"
-        found["Met"] = "yes" if median >= bar else "no"
-        found["Settings"] = f"`{row.file.name}`" if row.file else "default"
+        found["Met"] = f"{sum(score >= bar for score in scores)} of {seeds}"
     return found | {"Seconds": f"{statistics.median(result['seconds'] for result in results):.0f}"}
 
 
+def select(rows, words):
+    return [row for row in rows if all(x.lower() in (row.label + row.task).lower() for x in words)]
+
+
+def print_table(rows):
+    for number, found in enumerate(rows):
+        if not number:
+            print(f"\n| {' | '.join(found)} |\n{'|---' * len(found)}|")
+        print(f"| {' | '.join(found.values())} |", flush=True)
+
+
 def main():
+    tables = {"defaults": DEFAULTS, "zoo": ZOO, "rare": RARE, "mujoco": MUJOCO}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
-    words = [word.lower() for word in parser.parse_args().words]
-    for table in (DEFAULTS, ZOO):
-        chosen = [row for row in table if all(w in (row.label + row.task).lower() for w in words)]
-        for number, found in enumerate(map(cells, chosen)):
-            if not number:
-                print(f"\n| {' | '.join(found)} |\n{'|---' * len(found)}|")
-            print(f"| {' | '.join(found.values())} |", flush=True)
+    parser.add_argument("--table", action="append", choices=tables)
+    parser.add_argument("--seeds", type=int, default=3)
+    given = parser.parse_args()
+    for name in given.table or tables:
+        print_table(cells(row, given.seeds) for row in select(tables[name], given.words))
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ class DQN(off_policy.OffPolicy):
 
     learning_rate: Weight = Exponential(1e-3, 1e-4, steps=100_000)
     network: Network = Network(activation="relu", layer_norm=True)
-    n_step: off_policy.Steps = 3
+    n_step: off_policy.Steps | None = 3
     epsilon: Fraction = Linear(1.0, 0.05, steps=10_000)
     double: bool = True
     dueling: bool = True

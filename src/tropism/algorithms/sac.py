@@ -5,6 +5,7 @@ import functools
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -15,6 +16,7 @@ from tropism.algorithms.common.q_critic import QCritic, q_critic_step
 from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.algorithms.common.rewards import Rescaling
 from tropism.core import randomness
+from tropism.core.devices import max_over_runs
 from tropism.core.schedules import Exponential, Fraction, Weight
 from tropism.core.settings import Count, Positive
 from tropism.core.types import Metrics, Scalar
@@ -59,6 +61,7 @@ class SAC(off_policy.OffPolicy):
 
     learning_rate: Weight = Exponential(1e-3, 5e-4, steps=100_000)
     network: Network = q_critic.NETWORK
+    n_step: off_policy.Steps | None = None
     target_rate: Fraction = 0.02
     initial_temperature: Positive = 0.05
     temperature_rate: Weight = 2e-3
@@ -108,9 +111,14 @@ class SAC(off_policy.OffPolicy):
             networks.target, features, policy, noise[0], self._pessimism(batch)
         )
         next_value = value + entropies @ temperature
-        if self.n_step > 1:  # An n-step return includes the entropy of intermediate states.
-            bonus = self._intermediate_entropies(actor, batch, randomness.fold(noise_key, 0))
-            reward = sample.reward + sample.discounted_sum(bonus @ temperature, self.discount)
+        if self.max_n_step > 1:  # An n-step return includes the entropy of intermediate states.
+
+            def with_entropies() -> Array:
+                bonus = self._intermediate_entropies(actor, batch, randomness.fold(noise_key, 0))
+                return sample.reward + sample.discounted_sum(bonus @ temperature, self.discount)
+
+            needed = max_over_runs(batch.ends_early | jnp.array(self.n_step is not None))
+            reward = jax.lax.cond(needed, with_entropies, lambda: sample.reward)
             batch = eqx.tree_at(lambda x: x.sample.reward, batch, reward)
         networks, metrics, error = q_critic_step(self, networks, batch, next_value, dropout_key)
         step = functools.partial(self._actor_step, networks, batch, noise[1])

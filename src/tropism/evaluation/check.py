@@ -63,7 +63,7 @@ def check(
     """Take random legal actions for `steps`, or for `max_seconds` if that is less, and report.
 
     `env` and `env_kwargs` are as for `train`, and `missing` and `ignore` as for `Network`. Some of
-    the steps are then repeated, to test reproducibility. An exception in the environment is not caught.
+    the steps are then repeated, to test reproducibility. The environment's exceptions pass through.
     """
     steps, seconds = read_count("steps", steps), read_number("max_seconds", max_seconds, 0)
     opener = functools.partial(open_envs, env, None, kwargs=env_kwargs)

@@ -137,16 +137,17 @@ class Space:
         return math.nan if code is None else code
 
     def _build(self, space: GymSpace, name: str) -> Node:
+        kind, observed = _leaf_type(space), not isinstance(self, ActionSpace)
+        readable = kind is not None or isinstance(space, spaces.Dict | spaces.Tuple)
+        if observed and (not readable or self._is_named(self._ignore, name)):
+            self.ignored[name] = space
+            return None
         if isinstance(space, spaces.Dict):
             if not all(isinstance(key, str | int) for key in space.spaces):
                 raise TropismError(f"The keys of {name} must be strings or integers.")
             return {key: self._build(space[key], f"{name}.{key}") for key in space.spaces}
         if isinstance(space, spaces.Tuple):
             return tuple(self._build(part, f"{name}.{i}") for i, part in enumerate(space.spaces))
-        kind, observed = _leaf_type(space), not isinstance(self, ActionSpace)
-        if observed and (kind is None or self._is_named(self._ignore, name)):
-            self.ignored[name] = space
-            return None
         if kind is None:
             raise TropismError(_unreadable_message(name, space))
         if 0 in (shape := space.shape or ()):

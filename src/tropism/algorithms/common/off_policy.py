@@ -47,7 +47,8 @@ class OffPolicy(Algorithm):
         warmup_steps: Steps of random legal actions before learning starts.
         update_every: Environment steps between two updates, rounded up to a multiple of `envs`.
         gradient_steps: Gradient steps per `update_every` steps. None uses the algorithm's default.
-        n_step: The number of rewards in an n-step return, before it bootstraps.
+        n_step: The number of rewards in an n-step return, before it bootstraps. None means 3 if
+            episodes can terminate early, and otherwise 1.
         target_rate: * The Polyak averaging rate of the target network. 1 makes a hard copy.
         target_every: Gradient steps between two updates of the target network.
         priority_exponent: * Sample steps by their TD error to this power. None samples uniformly.
@@ -79,7 +80,7 @@ class OffPolicy(Algorithm):
     warmup_steps: NonNegativeInt = 1000
     update_every: Count = 32
     gradient_steps: Count | None = None
-    n_step: Steps = 1
+    n_step: Steps | None = 1
     target_rate: Fraction = 0.01
     target_every: Count = 1
     priority_exponent: Fraction | None = None
@@ -102,6 +103,10 @@ class OffPolicy(Algorithm):
         if copies:
             require_goals(problem.observations)
         return self.replace(gradient_steps=self.gradient_steps or default, hindsight=copies)
+
+    @property
+    def max_n_step(self) -> int:
+        return self.n_step or 3
 
     @property
     def has_value_gain(self) -> bool:
@@ -194,7 +199,7 @@ class OffPolicy(Algorithm):
     def batch_slots(self) -> tuple[int, int]:
         if not self.network.recurrent:
             return 2 * self.batch_size, self.batch_size
-        window = self.burn_in + self.sequence_length + self.n_step
+        window = self.burn_in + self.sequence_length + self.max_n_step
         return -(-self.batch_size // self.sequence_length) * window, self.batch_size
 
     def policy(self, state: "State[Any]") -> Actor:
@@ -301,10 +306,12 @@ def learn_from_replay(
     sensitivity = jnp.where(one_step, unit / (1.5 * state.rewards.usual_size), 0.0)
     sensitivity = jnp.minimum(sensitivity, _MAX_SENSITIVITY)
     ends_early = ~state.rewards.statistics.fixed_length
+    if settings.n_step is None:
+        one_step |= ~ends_early
     sizes = settings.carry_sizes(state.networks)
     carry_slices = dict(zip(sizes, consecutive(sizes.values()), strict=True))
     reward_of = functools.partial(settings.transformed_rewards, state)
-    shape = {"burn_in": burn_in, "length": length, "n_step": settings.n_step}
+    shape = {"burn_in": burn_in, "length": length, "n_step": settings.max_n_step}
 
     @jax.jit  # So that finding the shapes of the metrics does not trace it a second time.
     def replay_step(networks: Networks, replay: Replay, i: Array) -> tuple[Networks, Replay, Flat]:
