@@ -38,6 +38,7 @@ nav:
       - getting-started.md
       - environments.md
       - untidy-values.md
+      - rare-rewards.md
       - stable-baselines3.md
       - tensorforce.md
   - Train:

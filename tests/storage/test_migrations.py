@@ -59,3 +59,17 @@ def test_a_run_on_a_compiled_environment_resumes(tmp_path):
     folder = shutil.copytree(RELEASES[0] / "compiled", tmp_path / "run")
     assert resume(folder, steps=224).steps == 224
     assert [row["steps"] for row in RunFolder(folder).rows()] == [160, 224]
+
+
+@pytest.mark.parametrize("root", RELEASES[:2], ids=lambda path: path.name)
+def test_an_earlier_agent_keeps_its_settings(root):
+    ppo, sac = (tropism.load(root / "agents" / f"{x}.safetensors").algorithm for x in ("ppo", "sac"))
+    assert ppo.learning_rate == tropism.Linear(1e-3, 3e-4, 200_000)
+    assert not (ppo.correlated_noise or sac.correlated_noise or sac.scale_values)
+    assert (sac.n_step, sac.policy_delay, sac.pessimism, sac.hindsight) == (1, 1, 1, 0)
+    assert sac.network.for_critic == sac.network
+    assert sac.network.codes == ()
+
+    changed = tropism.SAC(learning_rate=1e-4, replay_capacity=120)
+    agent = tropism.load(root / "agents" / "sac.safetensors", algorithm=changed)
+    assert_as_stored(agent, root, "sac")

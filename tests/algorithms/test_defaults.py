@@ -1,0 +1,97 @@
+"""The defaults that adapt to the problem, or to the length of the run."""
+
+import gymnasium as gym
+import jax
+import jax.flatten_util
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import tropism
+from tests.support import SMALL, UNIT, Scripted, train
+from tropism import Linear
+from tropism.algorithms.common.q_critic import rescale_heads
+from tropism.algorithms.common.rewards import Rescaling
+from tropism.nn.q_head import ActionBranches, QHead
+from tropism.spaces.space import ActionSpace
+
+
+def test_the_default_learning_rate_follows_the_run(tmp_path):
+    agent = tropism.Agent(tropism.PPO(network=SMALL), UNIT, UNIT)
+    learner = agent._core.learner
+    assert agent.algorithm.learning_rate == Linear(1e-3, 3e-4, 200_000)
+    for steps, more, planned in [
+        (0, 5_000, 100_000),
+        (5_000, 395_000, 400_000),
+        (390_000, 10_000, 400_000),  # An interrupted run keeps its plan.
+        (400_000, 10_000, 600_000),
+    ]:
+        learner.steps = steps
+        learner.bind_schedules(more)
+        assert agent.algorithm.learning_rate == Linear(1e-3, 3e-5, planned)
+
+    agent.save(tmp_path / "agent")
+    own = Linear(1e-3, 3e-5, 500_000)
+    for changes, planned in [(None, 10**6), ({"epochs": 3}, 10**6), ({"learning_rate": own}, 5e5)]:
+        settings = changes and agent.algorithm.replace(**changes)
+        loaded = tropism.load(tmp_path / "agent", algorithm=settings)
+        loaded._core.learner.bind_schedules(600_000)
+        assert loaded.algorithm.learning_rate.steps == planned
+
+
+@pytest.mark.parametrize(
+    ("size", "network", "expected"),
+    [
+        (11, {}, (64, 64)),
+        (12, {}, (256, 256)),
+        (12, {"hidden": (300, 8, 8)}, (300, 256, 256)),
+        (12, {"critic_hidden": None}, (64, 64)),
+        (2, {"critic_hidden": 9}, (9,)),
+    ],
+)
+def test_a_critic_with_many_inputs_is_wider_than_the_actor(size, network, expected):
+    settings = tropism.SAC(network=network, replay_capacity=99)
+    networks = tropism.Agent(settings, spaces.Box(0, 1, (size,)), UNIT)._core.learner.state.networks
+    critic, actor = networks.critic.torsos[0], networks.actor.backbone.torso
+    assert tuple(len(layer.bias) for layer in critic.layers) == expected
+    assert tuple(len(layer.bias) for layer in actor.layers) == settings.network.hidden
+    assert critic.norms
+    assert not actor.norms
+
+
+def test_a_new_gain_preserves_the_values():
+    branches = ActionBranches(ActionSpace(spaces.Discrete(3)))
+    head = QHead(4, branches, True, jax.random.key(0), gain=True)
+    features, actions = jnp.eye(4)[:3], jnp.arange(3.0)[:, None]
+    changed = rescale_heads(head, Rescaling(2.0, 5.0, 1.0, horizon=100.0))
+    assert changed.gain == 10
+    expected = 2 * head.value(features, actions) + 5
+    np.testing.assert_allclose(changed.value(features, actions), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("scale_values", [True, False])
+def test_the_gain_is_the_root_of_the_horizon(scale_values):
+    settings = tropism.DQN(network=SMALL, discount=0.5, warmup_steps=0, scale_values=scale_values)
+    gain = train(Scripted(length=3), settings, 64)._core.learner.actor.head.gain
+    assert gain == pytest.approx(1.75**0.5) if scale_values else gain is None
+
+
+class Falls(gym.Wrapper):
+    def step(self, action):
+        observation, reward, _, truncated, info = self.env.step(action)
+        return observation, reward, bool(action[0] > 0.5), truncated, info
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("falls", "n_step", "pessimism"), [(False, 1, 0), (True, 3, 1)])
+def test_sac_is_pessimistic_and_looks_further_if_episodes_end_early(falls, n_step, pessimism):
+    def critic(**changes):
+        env = Scripted(length=6, action_space=UNIT)
+        settings = tropism.SAC(network=SMALL, warmup_steps=64, batch_size=16, **changes)
+        networks = train(Falls(env) if falls else env, settings, 96)._core.learner.state.networks
+        return jax.flatten_util.ravel_pytree(networks.critic)[0]
+
+    default = critic()
+    np.testing.assert_allclose(default, critic(n_step=n_step, pessimism=pessimism), atol=1e-4)
+    assert abs(default - critic(n_step=n_step, pessimism=1 - pessimism)).max() > 1e-3
