@@ -24,8 +24,8 @@ from tropism.algorithms import algorithm_class
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parent / "examples"
 sys.path.insert(0, str(EXAMPLES))
-import hidden_velocity  # noqa: E402, F401
 import applied_tasks  # noqa: E402
+import hidden_velocity  # noqa: E402, F401
 import sparse_tasks  # noqa: E402
 
 TASKS = applied_tasks.TASKS | sparse_tasks.TASKS
@@ -72,8 +72,8 @@ class Row:
 
     def result(self, seed):
         identity = hashlib.sha256(repr((self.task, self.episodes, self.plan())).encode())
-        name = f"{self.algorithm} {self.env.split('/')[-1].split(':')[-1]} {identity.hexdigest()[:8]} {seed}.json"
-        file = HERE / ".results" / name
+        task = self.env.split("/")[-1].split(":")[-1]
+        file = HERE / ".results" / f"{self.algorithm} {task} {identity.hexdigest()[:8]} {seed}.json"
         if not file.exists():
             file.parent.mkdir(exist_ok=True)
             text = json.dumps(self.measure(seed))

@@ -63,9 +63,11 @@ def test_a_run_on_a_compiled_environment_resumes(tmp_path):
 
 @pytest.mark.parametrize("root", RELEASES[:2], ids=lambda path: path.name)
 def test_an_earlier_agent_keeps_its_settings(root):
-    ppo, sac = (tropism.load(root / "agents" / f"{x}.safetensors").algorithm for x in ("ppo", "sac"))
+    ppo, sac = (
+        tropism.load(root / "agents" / f"{x}.safetensors").algorithm for x in ("ppo", "sac")
+    )
     assert ppo.learning_rate == tropism.Linear(1e-3, 3e-4, 200_000)
-    assert not (ppo.correlated_noise or sac.correlated_noise or sac.scale_values)
+    assert not any([ppo.correlated_noise, sac.correlated_noise, sac.scale_values])
     assert (sac.n_step, sac.policy_delay, sac.pessimism, sac.hindsight) == (1, 1, 1, 0)
     assert sac.network.for_critic == sac.network
     assert sac.network.codes == ()

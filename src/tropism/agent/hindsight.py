@@ -83,7 +83,7 @@ class Hindsight:
     def _relabel_ended(self, env: int, seed: Sequence[int]) -> None:
         steps, infos, start = self._episodes[env], self._infos[env], 0
         ends = steps.done | np.append(steps.first[1:], len(steps.first) >= _LONGEST)
-        for stop in np.flatnonzero(ends) + 1:
+        for stop in map(int, np.flatnonzero(ends) + 1):
             episode, rng = _select(steps, np.s_[start:stop]), np.random.default_rng([*seed, stop])
             copies = self._copy_episode(episode, infos[start:stop], rng)
             self._queues[env], start = _concatenate([self._queues[env], copies]), stop

@@ -256,9 +256,13 @@ class Learner:
     @property
     def reward_range(self) -> tuple[float, float] | None:
         """The lowest and the highest reward so far, without any bonus, if they are kept."""
-        novelty, transform = self.flattened_actor.tree().novelty, self.rewards
-        moments = novelty.rewards if novelty else transform and transform.statistics.ordinary
-        return None if moments is None else (float(moments.lowest[0]), float(moments.highest[0]))
+        if (novelty := self.flattened_actor.tree().novelty) is not None:
+            moments = novelty.rewards
+        elif (transform := self.rewards) is not None:
+            moments = transform.statistics.ordinary
+        else:
+            return None
+        return float(moments.lowest[0]), float(moments.highest[0])
 
     def warn_of_outliers(self) -> None:
         """Warn of outlying observations and rewards, once for each field."""

@@ -156,6 +156,7 @@ def _update_exploration(
     """Update the actor's `Novelty` and `Persistence`, and add any bonus to the steps."""
     actor, metrics, reward = algorithm.policy(state), {}, steps.reward
     if actor.novelty is not None:
+        assert algorithm.explore_weight is not None
         # The first rollout has no statistics but its own.
         updated = actor.normalizer.update(steps.observation, steps.valid, None)
         novelty, bucket = actor.novelty.update(actor.normalizer.or_if_empty(updated), steps)

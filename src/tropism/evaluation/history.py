@@ -71,13 +71,11 @@ def history_gain(problem: Problem, episodes: Sequence[Sequence[Step]]) -> Histor
     gains = []
     for name, without, with_history in zip(outcomes, errors[0].T, errors[1].T, strict=True):
         by_block = np.bincount(block, without - with_history)
-        gain, noise = (
-            by_block.sum() / len(block),
-            by_block.std() * len(by_block) ** 0.5 / len(block),
-        )
+        gain = by_block.sum() / len(block)
+        noise = by_block.std() * len(by_block) ** 0.5 / len(block)
         matters = gain > max(_MIN_GAIN, _MIN_SHARE * without.mean(), _STANDARD_ERRORS * noise)
-        explained = (max(1 - float(x.mean()), 0.0) for x in (without, with_history))
-        gains.append(HistoryGain(name, *explained, matters=bool(matters)))
+        before, after = (max(1 - float(x.mean()), 0.0) for x in (without, with_history))
+        gains.append(HistoryGain(name, before, after, bool(matters)))
     return max(gains, key=lambda x: (x.matters, x.with_history - x.without))
 
 
@@ -107,10 +105,8 @@ def _standardize(x: HostArray) -> HostArray:
 
 def _summarize(episode: HostArray) -> HostArray:
     """Return for each step the episode's first inputs, and how it differs from earlier ones."""
-    decay, earlier = (
-        np.array(_DECAYS)[:, None],
-        np.empty((len(episode), len(_DECAYS), *episode.shape[1:])),
-    )
+    decay = np.array(_DECAYS)[:, None]
+    earlier = np.empty((len(episode), len(_DECAYS), *episode.shape[1:]))
     earlier[0] = episode[0]
     for t in range(1, len(episode)):
         earlier[t] = decay * earlier[t - 1] + (1 - decay) * episode[t - 1]
@@ -137,16 +133,16 @@ def _fit(inputs: Array, targets: Array, rows: Array) -> Array:
     key = randomness.wrap_key(jnp.zeros(2, jnp.uint32))
     sizes = inputs.shape[1], _WIDTH, _WIDTH
     torso = MLP(sizes, activation="silu", layer_norm=False, dropout=0.0, key=key)
-    network, optimizer = (
-        (torso, Dense(_WIDTH, targets.shape[1], gain=0.0, key=key)),
-        Optimizer("adam", 2e-3, None),
-    )
+    network = torso, Dense(_WIDTH, targets.shape[1], gain=0.0, key=key)
+    optimizer = Optimizer("adam", 2e-3, None)
 
     def errors(network: Any, at: Any) -> Array:
         return (network[1](network[0](inputs[at])) - targets[at]) ** 2
 
     def step(state: Any, at: Array) -> tuple[Any, None]:
-        return optimizer.minimize(lambda x: (errors(x, at).mean(), {}), *state, "")[:2], None
+        network, moments = state
+        result = optimizer.minimize(lambda x: (errors(x, at).mean(), {}), network, moments, "")
+        return result[:2], None
 
     def one_round(state: Any, batches: Array) -> tuple[Any, Array]:
         state, _ = jax.lax.scan(step, state, batches)

@@ -113,8 +113,11 @@ def train_many(
     bar = ProgressBar(config.steps * len(runs), 0, enabled=progress)
     folders = _run_folders(runs, folder, description)
     with devices.as_default(local_device), bar, _attach_agents_on_error(runs), folders:
-        compiles = isinstance(opened, CompiledEnvs) and not cluster
-        if compiles and all(runs_compiled(run.learner, opened) for run in runs):
+        if (
+            isinstance(opened, CompiledEnvs)
+            and not cluster
+            and all(runs_compiled(run.learner, opened) for run in runs)
+        ):
             for group in _vectorizable_groups(runs):
                 compiled = CompiledEnvs(opened.env, group[0].learner.problem.envs)
                 VectorizedTrainLoop(group, compiled, config, device).run(bar)

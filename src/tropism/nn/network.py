@@ -79,7 +79,8 @@ class Network(Settings, static=True, kw_only=False):
         fields = {name: getattr(self, name) for name in Network.__dataclass_fields__}
         hidden = self.critic_hidden if isinstance(self.critic_hidden, tuple) else self.hidden
         layer_norm = self.layer_norm or self.critic_layer_norm
-        return Network(**fields | {"hidden": hidden, "layer_norm": layer_norm})
+        fields.update(hidden=hidden, layer_norm=layer_norm)
+        return Network(**fields)
 
     def resolve(self, problem: Problem) -> Self:
         """Choose the critic's width, if that is `"auto"`, by the number of values that it reads."""

@@ -95,10 +95,8 @@ def cells(
     space, inputs, scaled = normalizer.space, normalizer(observation), []
     exact = [inputs[leaf.name] for leaf in space.leaves if leaf.name not in space.boxes]
     for name, leaf in space.boxes.items():
-        (nearest, remainder), scaling = (
-            leaf.parts(observation[name]),
-            normalizer.input_scaling(leaf),
-        )
+        nearest, remainder = leaf.parts(observation[name])
+        scaling = normalizer.input_scaling(leaf)
         x = nearest if remainder is None else nearest - scaling.origin + remainder
         # Uncentred, and scaled by a power of two, so that the grid stays put as statistics drift.
         x = x * 2 ** -jnp.round(jnp.log2(scaling.scale))

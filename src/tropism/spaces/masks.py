@@ -120,7 +120,7 @@ def to_user_mask(actions: ActionSpace, mask: HostArray, masked: Collection[str])
     """Nest a mask vector as the action is, leaving out the leaves that are not in `masked`."""
     parts = {leaf: x.astype(np.int8) for leaf, x in _by_leaf(actions, mask) if leaf.name in masked}
 
-    def nest(node: Node) -> Any:
+    def nest(node: Any) -> Any:
         if isinstance(node, Leaf):
             return parts.get(node)
         if isinstance(node, tuple):
@@ -143,7 +143,7 @@ def dead_end_message(name: str) -> str:
 
 
 def _split_node(node: Node, mask: Any, name: str, xp: ModuleType) -> Iterator[tuple[str, AnyArray]]:
-    if mask is None:
+    if mask is None or node is None:
         return
     if isinstance(node, Leaf):
         yield name, node.read_mask(f"The action mask for {name}", mask, xp)

@@ -96,8 +96,8 @@ def rescale_heads(networks: Any, change: Rescaling) -> Any:
         elif head.gain is not None:
             gain, is_state = jnp.sqrt(change.horizon), jnp.arange(len(layer.bias)) == 0
             factors = factor * jnp.where(is_state, head.gain / gain, 1.0)
-            changed = factors * layer.weight, factors * layer.bias + added / gain, gain
-            return eqx.tree_at(lambda x: (x.output.weight, x.output.bias, x.gain), head, changed)
+            scaled = factors * layer.weight, factors * layer.bias + added / gain, gain
+            return eqx.tree_at(lambda x: (x.output.weight, x.output.bias, x.gain), head, scaled)
         else:
             changed = factor * layer.weight, factor * layer.bias + added
             layer = eqx.tree_at(lambda x: (x.weight, x.bias), layer, changed)

@@ -16,7 +16,8 @@ def _complete(algorithm: Any, settings: dict[str, Any]) -> list[str]:
         added |= {"hindsight": 0, "scale_values": False}
     if str(algorithm).lower() == "sac":
         added |= {"policy_delay": 1, "pessimism": 1.0}
-    network = {"ignore": [], "codes": [], "critic_hidden": None, "critic_layer_norm": False}
+    network: dict[str, Any] = {"ignore": [], "codes": []}
+    network |= {"critic_hidden": None, "critic_layer_norm": False}
     settings.update(added | settings | {"network": network | settings.get("network", {})})
     return [name for name, _ in flatten_settings({**added, "network": network})]
 
