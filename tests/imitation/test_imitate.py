@@ -10,6 +10,7 @@ from gymnasium import spaces
 import tropism
 from tests.support import SMALL, Cue, Scripted, Tangle, arrays, assert_same_arrays, loop, train
 from tropism import TropismError
+from tropism.agent.agent import core_of
 from tropism.imitation.critic_fitting import _returns_to_go
 
 slow = pytest.mark.slow
@@ -108,6 +109,18 @@ def test_a_replay_agent_goes_on_with_the_exploration_asked_for(rewarded):
     agent = imitated(tropism.DQN(network=SMALL), env, episodes, exploration=0.2)
     train(env, agent, 640)
     assert np.mean(env.actions[9:]) == pytest.approx(0.9, abs=0.04)
+
+
+@slow
+@pytest.mark.parametrize("rewarded", [True, False])
+def test_a_replay_agent_keeps_the_episodes_if_they_have_rewards(rewarded):
+    env = Scripted(pay=lambda action, t: 10.0 * (t + 1))
+    episodes = tropism.record(lambda _: 1, env, episodes=3)
+    episodes = [x if rewarded else {**x, "rewards": None} for x in episodes]
+    agent = imitated(tropism.DQN(network=SMALL), env, episodes, exploration=0.2)
+    slots = core_of(agent).learner.state.replay.slots
+    assert sorted(slots.reward[slots.live].tolist()) == sorted([10, 20, 30] * 3 * rewarded)
+    assert agent.steps == 0
 
 
 def test_returns_to_go():
