@@ -124,9 +124,49 @@ def test_it_can_be_turned_off_and_needs_goals():
         train("CartPole-v1", STORE.replace(hindsight=2), 32)
 
 
-def test_a_wrapper_that_changes_the_rewards_is_reported():
+@pytest.mark.parametrize(("name", "value"), [("hindsight", 0), ("scale_rewards", False)])
+def test_a_saved_agent_names_the_setting_that_cannot_change(name, value, tmp_path):
+    tropism.Agent(STORE, Line.observation_space, Line.action_space).save(tmp_path / "agent")
+    with pytest.raises(TropismError, match=f"trained with {name}="):
+        tropism.load(tmp_path / "agent", algorithm=STORE.replace(**{name: value}))
+
+
+def test_relabelled_rewards_pass_through_a_reward_wrapper():
+    env = gym.wrappers.TransformReward(Line(), lambda r: 10 * r + 1)
+    for steps in stored(train(env, STORE, 64, eval_episodes=0), 1):
+        reached = steps["achieved"] == steps["desired"]
+        np.testing.assert_array_equal(steps["reward"], 10 * (reached - 0.25 * steps["action"]) + 1)
+    assert reached.any()
+
+
+class Prize(gym.Wrapper):
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        return observation, reward + 9 * (reward > 0), *rest
+
+
+def test_another_wrapper_that_changes_rare_rewards_is_reported():
     with pytest.warns(TropismWarning, match="where compute_reward gives"):
-        train(gym.wrappers.TransformReward(Line(), lambda r: 10 * r + 1), STORE, 32)
+        train(Prize(Line()), STORE, 160)
+
+
+def test_a_reopened_loop_can_be_given_its_goal_env(tmp_path):
+    def play(steps, **options):
+        env = Line()
+        spaces = env.observation_space, env.action_space
+        with tropism.Agent(STORE, *spaces, out=tmp_path, **options) as agent:
+            observation, _ = env.reset(seed=0)
+            for _ in range(steps):
+                observation, *result = env.step(agent.act(observation))
+                agent.observe(observation, *result)
+                observation = env.reset()[0] if result[2] else observation
+        return agent
+
+    with pytest.warns(TropismWarning, match="no compute_reward"):
+        play(10)
+    real, extra = stored(play(38, goal_env=Line()), 1)
+    assert len(real["reward"]) == 48
+    assert 4 * 28 <= len(extra["reward"]) <= 4 * 38
 
 
 @pytest.mark.slow

@@ -16,6 +16,8 @@ from tropism.algorithms.common.rewards import Rescaling
 from tropism.nn.q_head import ActionBranches, QHead
 from tropism.spaces.space import ActionSpace
 
+pytestmark = pytest.mark.filterwarnings("ignore:The agent has learned nothing yet")
+
 
 def test_the_default_learning_rate_follows_the_run(tmp_path):
     agent = tropism.Agent(tropism.PPO(network=SMALL), UNIT, UNIT)
@@ -38,6 +40,27 @@ def test_the_default_learning_rate_follows_the_run(tmp_path):
         loaded = tropism.load(tmp_path / "agent", algorithm=settings)
         loaded._core.learner.bind_schedules(600_000)
         assert loaded.algorithm.learning_rate.steps == planned
+
+
+def test_the_default_schedules_begin_anew_when_explore_is_turned_on(tmp_path):
+    agent = tropism.Agent(tropism.PPO(network=SMALL), UNIT, UNIT)
+    agent._core.learner.bind_schedules(400_000)
+    agent._core.learner.steps = 400_000
+    agent.save(tmp_path / "agent")
+    exploring = tropism.load(tmp_path / "agent", algorithm=tropism.PPO(explore=True))
+    exploring._core.learner.bind_schedules(200_000)
+    exploring.save(tmp_path / "agent")
+    settings = tropism.load(tmp_path / "agent").algorithm
+    weights = [settings.explore_weight(steps) for steps in (0, 400_000, 500_000, 600_000)]
+    np.testing.assert_allclose(weights, [1, 1, 1e-3**0.5, 1e-3], rtol=1e-5)
+    assert settings.learning_rate == Linear(1e-3, 3e-5, 200_000, after=400_000)
+
+
+def test_your_own_loop_does_not_inherit_the_final_learning_rate():
+    agent = tropism.Agent(tropism.PPO(network=SMALL), UNIT, UNIT)
+    agent._core.learner.bind_schedules(1000)
+    agent.act(np.zeros(1))
+    assert agent.algorithm.learning_rate == Linear(1e-3, 3e-4, 200_000)
 
 
 @pytest.mark.parametrize(

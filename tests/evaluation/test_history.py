@@ -45,3 +45,8 @@ def test_hidden_velocity_shows_in_the_terminations():
     (warning,) = tropism.check("CartPoleNoVelocity-v1").warnings
     assert "terminations" in warning
     assert not tropism.check("CartPole-v1").warnings
+
+
+def test_an_observation_with_many_options_is_not_tested():
+    env = gym.wrappers.TransformObservation(Recall([0]), lambda x: 0, spaces.Discrete(50_000))
+    assert any(text.startswith("Hidden state: not tested") for text in tropism.check(env).facts)

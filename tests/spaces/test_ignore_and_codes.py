@@ -4,10 +4,11 @@ import pytest
 from gymnasium import spaces
 
 import tropism
-from tests.support import assert_same_arrays, assert_same_exported, train
+from tests.support import TWO, assert_same_arrays, assert_same_exported, train
 from tropism import Network, TropismError, TropismWarning
 from tropism.nn.normalization import Normalizer
 from tropism.spaces.space import Space
+from tropism.storage.datasets import Dataset
 
 GRID = spaces.Box(0, 255, (7, 7, 3), np.uint8)
 
@@ -53,6 +54,9 @@ def test_a_space_of_the_environment_is_left_out_with_one_warning(tmp_path):
     tropism.record(agent, env, episodes=3, out=tmp_path / "data")
     report = tropism.imitate(agent, tmp_path / "data", gradient_steps=2, progress=False)
     assert report["episodes"] == 3
+    from_data = tropism.Agent(ppo(), Dataset.open(tmp_path / "data").observation_space, TWO)
+    assert train(env, from_data, 64).steps == 64
+    assert tropism.load(tmp_path / "run", algorithm=ppo(ignore="note")).steps == 128
     assert any("Mission" in text for text in tropism.check(env, steps=20).warnings)
 
 
@@ -69,6 +73,9 @@ def test_an_ignored_field_may_hold_anything_or_be_absent(space, value, tmp_path)
     assert loaded.policy()(observation) == agent.policy()({"image": observation["image"]})
     assert tropism.evaluate(loaded, env).mean == tropism.evaluate(agent, env).mean
     assert not tropism.check(env, steps=20, ignore=("note",)).errors
+    for policy, ignore in [(agent, None), (loaded, None), (lambda _: 0, ("note",))]:
+        (episode,) = tropism.record(policy, env, episodes=1, ignore=ignore)
+        assert list(episode["observations"][0]) == ["image"]
 
 
 @pytest.mark.parametrize(
@@ -91,6 +98,9 @@ def test_codes_are_read_as_binary_digits():
     np.testing.assert_array_equal(inputs["observation"].T, [[0, 1, 1], [1, 0, 0]])
     with pytest.raises(TropismError, match="whole numbers"):
         Space(spaces.Box(0, 6), codes=("observation",))
+    for code in (-1, 8, 0.5):
+        with pytest.raises(TropismError, match="from 0 to 6"):
+            space.read(np.array([code, 1]))
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,7 @@ class AgentCore:
             )
         if self._collector is None:
             self.learner.prepare_for_host(self.envs)
+            self.learner.unbind_default_schedules()
             # A simulator may wait for its step while another finishes a rollout.
             shard, goals = EnvShard(stale=self.envs > 1), goal_functions(self.goal_env)
             self._collector = Collector(self.learner, self.envs, shard, goals, together=False)

@@ -1,5 +1,6 @@
 """Hindsight experience replay (Andrychowicz et al. 2017), on the host, as episodes end."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,9 +58,13 @@ class Hindsight:
         """Each environment's steps that have not been relabelled yet."""
         self._infos: list[list[Info]] = [[] for _ in range(envs)]
         """The `info` of those steps, and of those in the unfinished rollout."""
+        self._skipped = [0] * envs
+        """The unfinished rollout's first steps, if they were restored without their `info`."""
         self._queues: list[Any] = [_select(nothing, np.s_[:, :copies])] * envs
         self._ends_at_goal = False
         """Whether an episode has terminated on reaching its goal."""
+        self._checked = self._mismatches = 0
+        """The number of real rewards, and of those that differed from `compute_reward`."""
         self._warned = False
 
     def add_info(self, env: int, info: Any) -> None:
@@ -71,7 +76,8 @@ class Hindsight:
         length, copies = len(rollout.valid), self._copies
         result = empty_hindsight(rollout, length, copies)
         for env in range(len(self._queues)) if self._functions else ():
-            new = _select(rollout.replace(log_prob=None), np.s_[: rollout.valid[:, env].sum(), env])
+            index = np.s_[self._skipped[env] : rollout.valid[:, env].sum(), env]
+            new, self._skipped[env] = _select(rollout.replace(log_prob=None), index), 0
             self._episodes[env] = _concatenate([self._episodes[env], new])
             self._relabel_ended(env, [*seed, first_env + env])
             queue = self._queues[env]
@@ -149,7 +155,10 @@ class Hindsight:
 
     def _check_rewards(self, real: Any, computed: Any) -> None:
         differs = abs(real - computed) > 1e-3 * abs(computed).max()
-        if differs.mean() > 0.5 and not self._warned:
+        self._checked += len(differs)
+        self._mismatches += int(differs.sum())
+        # A few can come from rounding a goal that lies just at a threshold.
+        if differs.any() and self._mismatches > 2 + self._checked / 10_000 and not self._warned:
             self._warned, at = True, differs.argmax()
             warn(
                 f"A step's reward was {real[at]:.4g}, where compute_reward gives "
@@ -167,12 +176,12 @@ class Hindsight:
         waiting, arrays = (self._episodes, self._queues), strip_prefix("steps/", saved)
         if self._functions is None:
             return
-        if not arrays:
-            self._infos = [[{}] * count for count in filled]
-            return
-        leaves = [arrays[name] for name in name_arrays(waiting)]
-        self._episodes, self._queues = jax.tree.unflatten(jax.tree.structure(waiting), leaves)
-        self._infos, self._ends_at_goal = saved["infos"], saved["ends_at_goal"]
+        if arrays:
+            leaves = [arrays[name] for name in name_arrays(waiting)]
+            self._episodes, self._queues = jax.tree.unflatten(jax.tree.structure(waiting), leaves)
+            self._infos, self._ends_at_goal = saved["infos"], saved["ends_at_goal"]
+        parts = zip(self._episodes, filled, self._infos, strict=True)
+        self._skipped = [len(steps.reward) + count - len(infos) for steps, count, infos in parts]
 
 
 def _future_steps(count: int, rng: np.random.Generator) -> Any:
@@ -196,6 +205,8 @@ def _to_plain(info: Any, depth: int = 3) -> Info:
     """Copy the numbers, text and small arrays of an `info`, as data that a checkpoint can hold."""
     plain: Info = {}
     for key, value in info.items():
+        if isinstance(value, list | tuple) and all(isinstance(x, numbers.Real) for x in value):
+            value = np.array(value)
         is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
         if is_array and value.size <= _LARGEST_INFO_ARRAY:
             plain[str(key)] = value.tolist()

@@ -49,8 +49,10 @@ class Learner:
     updates: int = 0
     budget: int | None = None
     """The total steps that schedules without a length were bound to, if there were any."""
+    planned_after: int = 0
+    """The step at which the default schedules begin: 0, or where `explore` was turned on."""
     planned_steps: int | None = None
-    """The total steps that default schedules are fitted to, once `train` has been called."""
+    """The length of the default schedules, if `train` has set one."""
     masked: set[str] = dataclasses.field(default_factory=set)
     """The action leaves that have had a mask, and so require one from then on."""
 
@@ -70,7 +72,7 @@ class Learner:
     def _resolve(self) -> None:
         observations = self.requested.network.read(self.problem.observations)
         self.problem = dataclasses.replace(self.problem, observations=observations)
-        shared = self.requested.resolve_shared(self.problem, self.planned_steps)
+        shared = self.requested.resolve_shared(self.problem, self.planned_after, self.planned_steps)
         self.algorithm = shared.resolve(self.problem)
         if self.budget is not None:
             self.algorithm = schedules.bind(self.algorithm, self.budget)
@@ -112,9 +114,16 @@ class Learner:
         """
         if schedules.has_unbound(self.algorithm):
             self.budget = self.steps + budget
-        if self.steps + budget > (self.planned_steps or 0):
-            self.planned_steps = self.steps + max(budget, self.steps // 2)
+        taken = self.steps - self.planned_after
+        if taken + budget > (self.planned_steps or 0):
+            self.planned_steps = taken + max(budget, taken // 2)
         self._resolve()
+
+    def unbind_default_schedules(self) -> None:
+        """Give the default schedules the form that suits a run of unknown length."""
+        if self.planned_steps is not None:
+            self.planned_steps = None
+            self._resolve()
 
     def require_bound_schedules(self) -> None:
         if schedules.has_unbound(self.algorithm):

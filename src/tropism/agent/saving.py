@@ -20,7 +20,7 @@ from tropism.storage import naming, tensor_file
 from tropism.storage.runs import RunFolder
 from tropism.utils.errors import TropismError
 
-_COUNTERS = ("seed", "steps", "rollouts", "updates", "budget", "planned_steps")
+_COUNTERS = ("seed", "steps", "rollouts", "updates", "budget", "planned_after", "planned_steps")
 _PLANNED = {"learning_rate", "explore_weight"}
 _KEPT_IF_UNSET = ("correlated_noise", "explore", "hindsight", "scale_values")
 """The settings that shape the state. Like the network's, they stay as saved unless given anew."""
@@ -128,7 +128,6 @@ def _build_learner(header: dict[str, Any], algorithm: Algorithm | None, path: Pa
     if algorithm is not None:
         kept = {name: saved[name] for name in _KEPT_IF_UNSET if name in saved}
         algorithm = algorithm.with_saved({**kept, "network": saved["network"]})
-        _require_same_policy(saved, algorithm.to_json(), path)
     elif custom := custom_fields({"algorithm": header["algorithm"], **saved}):
         raise TropismError(
             f"{path} was trained with your own {' and '.join(custom)}, and files hold no code. "
@@ -151,14 +150,22 @@ def _build_learner(header: dict[str, Any], algorithm: Algorithm | None, path: Pa
         given, automatic = settings.to_json(), _PLANNED.intersection(header["automatic"])
         same = [name for name in automatic if given.get(name) == saved[name]]
         learner.requested = settings.replace(**dict.fromkeys(same))
+        _require_same_state(saved, learner, problem.observations, path)
+        if settings.explore and not saved["explore"]:
+            learner.planned_after, learner.planned_steps = learner.steps, None
+            learner.replace_settings(learner.requested)
     return learner
 
 
-def _require_same_policy(saved: dict[str, Any], given: dict[str, Any], path: Path) -> None:
-    """Raise if the saved arrays would give a different policy under the given settings."""
-    pairs = {name: (saved.get(name), given.get(name)) for name in ("distribution", "scale_actions")}
-    for name in ("activation", "missing", "ignore", "codes"):
+def _require_same_state(saved: dict[str, Any], learner: Learner, space: Space, path: Path) -> None:
+    """Raise if the saved arrays would not fit the learner's settings, or give another policy."""
+    given = learner.algorithm.to_json()
+    names = ["distribution", "scale_actions", "hindsight", "scale_values"]
+    names += ["scale_rewards"] if saved.get("scale_values") else []  # It decides on `QHead.gain`.
+    pairs = {name: (saved.get(name), given.get(name)) for name in names}
+    for name in ("activation", "missing", "codes"):
         pairs[f"network.{name}"] = saved["network"].get(name), given["network"].get(name)
+    pairs["network.ignore"] = list(space.ignored), list(learner.problem.observations.ignored)
     for name, (saved_value, given_value) in pairs.items():
         if saved_value != given_value:
             raise TropismError(

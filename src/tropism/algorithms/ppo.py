@@ -65,13 +65,13 @@ class PPO(on_policy.OnPolicy):
     max_kl: Limit | None = None
     value_clip: Limit | None = None
 
-    def resolve_shared(self, problem: Problem, total_steps: int | None) -> Self:
-        resolved = super().resolve_shared(problem, total_steps)
+    def resolve_shared(self, problem: Problem, after: int, steps: int | None) -> Self:
+        resolved = super().resolve_shared(problem, after, steps)
         if self.learning_rate is not None:
             return resolved
-        if total_steps is None:  # With no end in sight, it must stay high enough to go on learning.
-            return resolved.replace(learning_rate=Linear(1e-3, 3e-4, 200_000))
-        return resolved.replace(learning_rate=Linear(1e-3, 3e-5, max(total_steps, 100_000)))
+        if steps is None:  # With no end in sight, it must stay high enough to go on learning.
+            return resolved.replace(learning_rate=Linear(1e-3, 3e-4, 200_000, after))
+        return resolved.replace(learning_rate=Linear(1e-3, 3e-5, max(steps, 100_000), after))
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State:
         actor, critic = on_policy.initial_networks(self, problem, key)

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from tropism.core.jit_arguments import TreeDef, intern_treedef
 from tropism.core.pytrees import find_nodes, map_nodes
-from tropism.core.settings import Positive, Settings
+from tropism.core.settings import NonNegativeInt, Positive, Settings
 from tropism.utils.errors import TropismError, suggest
 from tropism.utils.literals import read_value
 from tropism.utils.parsing import read_count
@@ -31,7 +31,7 @@ _COUNT = pydantic.BeforeValidator(lambda n: read_count("steps", n) if isinstance
 class Schedule(Settings, kw_only=False):
     """A value that moves from `start` to `end` over `steps` environment steps, then stays there.
 
-    With `steps=None`, the length is the first budget that `train` is given.
+    It begins to move at step `after`. With `steps=None`, it ends with the first call of `train`.
     """
 
     name: ClassVar[str]
@@ -39,6 +39,7 @@ class Schedule(Settings, kw_only=False):
     start: float
     end: float
     steps: Annotated[Positive, _COUNT] | None = None
+    after: NonNegativeInt = 0
 
     def __call__(self, steps: ArrayLike) -> Array:
         """Return the value after `steps` environment steps."""
@@ -51,7 +52,8 @@ class Schedule(Settings, kw_only=False):
         return self
 
     def to_json(self) -> dict[str, Any]:
-        return {"schedule": self.name, **super().to_json()}
+        fields = {name: x for name, x in super().to_json().items() if name != "after" or x}
+        return {"schedule": self.name, **fields}
 
 
 class Linear(Schedule, kw_only=False):
@@ -129,8 +131,12 @@ def has_unbound(settings: Any) -> bool:
 
 
 def bind(settings: T, budget: int) -> T:
-    """Return the settings with `budget` as the length of each schedule that has none."""
-    return map_nodes(Schedule, lambda x: x.replace(steps=x.steps or budget), settings)
+    """Return the settings in which each schedule without a length ends at step `budget`."""
+
+    def bound(schedule: Schedule) -> Schedule:
+        return schedule.replace(steps=schedule.steps or max(budget - schedule.after, 1))
+
+    return map_nodes(Schedule, bound, settings)
 
 
 @jax.tree_util.register_dataclass
@@ -142,23 +148,24 @@ class ScheduleTable:
     """
 
     rows: Any
-    """For each float: its kind (0 for a constant), start, end and steps."""
+    """For each float: its kind (0 for a constant), start, end, steps and after."""
     treedef: TreeDef = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, settings: Any) -> Self:
         def row(x: Any) -> tuple[float, ...]:
             if not isinstance(x, Schedule):
-                return 0, x, x, 1
-            return 1 + list(_SCHEDULES).index(x.name), x.start, x.end, x.steps or math.inf
+                return 0, x, x, 1, 0
+            kind = 1 + list(_SCHEDULES).index(x.name)
+            return kind, x.start, x.end, x.steps or math.inf, x.after
 
         leaves, structure = jax.tree.flatten(settings, is_leaf=lambda x: isinstance(x, Schedule))
         return cls(np.array([row(leaf) for leaf in leaves], np.float32), intern_treedef(structure))
 
     def at(self, steps: ArrayLike) -> Any:
         """Return the settings with each schedule replaced by its value after `steps` steps."""
-        kind, start, end, length = jnp.asarray(self.rows).T
-        progress = jnp.minimum(jnp.asarray(steps, jnp.float32) / length, 1.0)
+        kind, start, end, length, after = jnp.asarray(self.rows).T
+        progress = ((jnp.asarray(steps, jnp.float32) - after) / length).clip(0.0, 1.0)
         left = jnp.where(kind == 1, 1 - progress, (1 + jnp.cos(jnp.pi * progress)) / 2)
         value = jnp.where(kind == 3, start * (end / start) ** progress, end + (start - end) * left)
         return self.treedef.structure.unflatten(list(jnp.where(kind == 0, start, value)))

@@ -28,12 +28,24 @@ def _find(source: Any, name: str) -> GoalFunction | None:
         if _find(singles[0], name) is None:
             return None
         # Looked up at each call, because a simulator that crashes is replaced.
-        return lambda *arguments: single_envs(source)[0].get_wrapper_attr(name)(*arguments)
+        return lambda *arguments: _call(single_envs(source)[0], name, arguments)
     if isinstance(source, VectorEnvs):
         inner = source.env.unwrapped
         if isinstance(inner, AsyncVectorEnv) and all(inner.call("has_wrapper_attr", name)):
             return lambda *arguments: inner.call(name, *arguments)[0]
         return getattr(inner, name, None)
     if isinstance(source, gymnasium.Env):
-        return source.get_wrapper_attr(name) if source.has_wrapper_attr(name) else None
+        if not source.has_wrapper_attr(name):
+            return None
+        return lambda *arguments: _call(source, name, arguments)
     return getattr(source, name, None)
+
+
+def _call(env: gymnasium.Env[Any, Any], name: str, arguments: tuple[Any, ...]) -> Any:
+    """Call the outermost method of that name. A reward then passes through each `RewardWrapper`."""
+    if hasattr(env, name) or not isinstance(env, gymnasium.Wrapper):
+        return getattr(env, name)(*arguments)
+    result = _call(env.env, name, arguments)
+    if name == "compute_reward" and isinstance(env, gymnasium.RewardWrapper):
+        return env.reward(result)
+    return result

@@ -16,7 +16,7 @@ from tropism.envs import rng_state
 from tropism.envs.factory import CompiledEnvs, as_host_envs, open_envs
 from tropism.envs.host import EnvList, HostEnvs, refuse_running_statistics, single_envs
 from tropism.evaluation import field_checks
-from tropism.evaluation.history import history_gain
+from tropism.evaluation.history import MIN_STEPS, history_gain
 from tropism.evaluation.model_summary import describe_leaf
 from tropism.evaluation.random_rollout import RandomRollout
 from tropism.nn.field_warnings import format_elements
@@ -200,6 +200,8 @@ def _report_episodes(rollout: RandomRollout, findings: Findings, *, compiled: bo
 
 def _report_memory(rollout: RandomRollout, findings: Findings) -> None:
     if (gain := history_gain(rollout.problem, rollout.steps)) is None:
+        needs = f"{MIN_STEPS:,} steps, outcomes that vary, and a small observation"
+        findings.facts.append(f"Hidden state: not tested, which needs {needs}")
         return
     evidence = (
         f"observation and action explain {gain.without:.0%} of the variance of the "

@@ -22,6 +22,8 @@ from tropism.optim.optimizer import Optimizer
 from tropism.spaces.space import Problem
 
 MIN_STEPS = 2000
+_MAX_INPUTS, _MAX_VARYING_INPUTS = 4096, 256
+"""The most inputs, with discrete values one-hot, and the most of them that may vary."""
 _BLOCK = 50
 """Steps are held out in whole episodes, or in blocks of this many if episodes are few."""
 _FOLDS, _ROUNDS, _ROUND_STEPS, _BATCH, _WIDTH = 4, 15, 100, 128, 64
@@ -47,8 +49,14 @@ class HistoryGain(NamedTuple):
     matters: bool
 
 
+def is_small_enough(problem: Problem) -> bool:
+    """Return whether the steps of a problem are worth keeping for `history_gain`."""
+    leaves = (*problem.observations.leaves, *problem.actions.leaves)
+    return sum(sum(network_for(leaf).input_sizes) for leaf in leaves) <= _MAX_INPUTS
+
+
 def history_gain(problem: Problem, episodes: Sequence[Sequence[Step]]) -> HistoryGain | None:
-    """Return the outcome that history predicts best, or None if there is too little to test."""
+    """Return the outcome that history predicts best, or None if that cannot be tested."""
     episodes = [episode for episode in episodes if episode]
     steps, lengths = [x for episode in episodes for x in episode], list(map(len, episodes))
     outcomes = {"rewards": np.array([step.reward for step in steps])}
@@ -59,7 +67,10 @@ def history_gain(problem: Problem, episodes: Sequence[Sequence[Step]]) -> Histor
     if len(steps) < MIN_STEPS or max(lengths) < 2 or not outcomes:
         return None
 
-    present = _standardize(np.concatenate(_inputs(problem, steps), 1))
+    present = np.concatenate(_inputs(problem, steps), 1)
+    present = _standardize(present[:, np.ptp(present, 0) > 0])
+    if not 0 < present.shape[1] <= _MAX_VARYING_INPUTS:
+        return None
     past = np.concatenate([_summarize(x) for x in np.split(present, np.cumsum(lengths)[:-1])])
     by_episode = np.repeat(np.arange(len(lengths)), lengths)
     block = by_episode if len(lengths) >= 20 else np.arange(len(steps)) // _BLOCK

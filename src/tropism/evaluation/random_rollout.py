@@ -12,7 +12,7 @@ from gymnasium.spaces import Discrete
 from tropism.core.types import HostArray
 from tropism.envs.host import HostEnvs
 from tropism.evaluation import field_checks
-from tropism.evaluation.history import Step
+from tropism.evaluation.history import Step, is_small_enough
 from tropism.policy.policy import random_policy
 from tropism.spaces.masks import find_mask
 from tropism.spaces.space import Problem
@@ -48,7 +48,7 @@ class RandomRollout:
         self.steps: list[list[Step]] = []
         """The steps of each episode, if the observation is small enough to keep."""
         self._open_episodes: list[list[Step]] = [[] for _ in range(envs.size)]
-        self._keeps_steps = sum(x.size for x in problem.observations.leaves) <= _MAX_SAMPLED_SIZE
+        self._keeps_steps = is_small_enough(problem)
         self.digests: list[bytes] = []
         """A hash of each of the first environment's time steps."""
         self.episode_actions: list[Any] = []

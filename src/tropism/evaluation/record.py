@@ -13,7 +13,7 @@ from tropism.envs.factory import as_host_envs, open_envs
 from tropism.envs.host import HostEnvs
 from tropism.evaluation.runner import Controller, EpisodeRunner, as_policy, step_limit
 from tropism.nn.network import Network
-from tropism.policy.policy import Policy, missing_codes
+from tropism.policy.policy import Policy, observations_of
 from tropism.spaces.masks import require_legal, to_user_mask
 from tropism.spaces.space import Problem, Space
 from tropism.spaces.validation import CheckedObservation, TimeStep
@@ -21,8 +21,6 @@ from tropism.storage.datasets import DatasetWriter
 from tropism.utils.errors import TropismError, warn
 from tropism.utils.parsing import read_count
 from tropism.utils.signals import uninterrupted
-
-_Codes = Mapping[str, float | None]
 
 
 def record(
@@ -35,6 +33,7 @@ def record(
     max_steps: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     missing: Mapping[str, float | None] | None = None,
+    ignore: tuple[str, ...] | None = None,
 ) -> list[dict[str, Any]]:
     """Run whole episodes, and return them for `imitate` or `Agent.experience`.
 
@@ -51,18 +50,21 @@ def record(
             The default is as for `evaluate`.
         env_kwargs: Arguments for making the environment.
         missing: The codes for missing values, as in `Network`. By default, those of the policy.
+        ignore: The fields to leave out, as in `Network`. By default, those that the policy ignores.
     """
     count = read_count("episodes", episodes)
     max_steps = None if max_steps is None else read_count("max_steps", max_steps)
     seed, controller = read_count("seed", seed, minimum=0), as_policy(policy, "policy")
     recorded: list[dict[str, Any]] = []
-    if missing is None and isinstance(controller, Policy):
-        missing = missing_codes(controller)
-    codes = Network(missing=missing or {}).missing
+    if isinstance(controller, Policy):
+        missing = observations_of(controller).missing if missing is None else missing
+        ignore = tuple(observations_of(controller).ignored) if ignore is None else ignore
+    network = Network(missing=missing or {}, ignore=ignore or ())
     description = {} if out is None else env_spec.describe(env, env_kwargs)
     with open_envs(env, None, 1, env_kwargs) as opened:
         max_steps = max_steps or step_limit(opened, getattr(controller, "longest_episode", 0))
-        recorder, writer = _Recorder(controller, as_host_envs(opened), max_steps, seed, codes), None
+        recorder = _Recorder(controller, as_host_envs(opened), max_steps, seed, network)
+        writer = None
         if out is not None:
             writer = DatasetWriter(Path(out).expanduser(), recorder.problem, description)
         try:
@@ -92,10 +94,11 @@ class _Recorder(EpisodeRunner):
     """Records episodes. It checks each value at once, to waste no simulator time on bad data."""
 
     def __init__(
-        self, controller: Controller, envs: HostEnvs, max_steps: int, seed: int, missing: _Codes
+        self, controller: Controller, envs: HostEnvs, max_steps: int, seed: int, network: Network
     ) -> None:
         super().__init__(controller, envs, max_steps, seed)
-        self.problem = Problem.of(envs, missing=missing)
+        self.problem = Problem.of(envs, missing=network.missing, ignore=network.ignore)
+        self.problem.observations.require_paths("ignore", network.ignore)
         self._masked: set[str] = set()
         self._logs: list[dict[str, Any]] = [{} for _ in range(envs.size)]
         self._fields: list[list[Any]] = [[] for _ in range(envs.size)]

@@ -112,9 +112,9 @@ class Policy:
         return self._act.to_user(action)[0]
 
 
-def missing_codes(policy: Policy) -> dict[str, float | None]:
-    """Return the `Network.missing` with which the policy was trained."""
-    return policy._problem.observations.missing
+def observations_of(policy: Policy) -> Space:
+    """Return the observation space as the policy reads it."""
+    return policy._problem.observations
 
 
 def random_policy(

@@ -246,7 +246,15 @@ class CodeLeaf(BoxLeaf):
             )
         super().__init__(name, space)
         self.image_axis = None
-        self.bits = max(int(space.high.max()).bit_length(), 1)
+        self._highest = int(space.high.max())
+        self.bits = max(self._highest.bit_length(), 1)
+        self.requirement = f"whole numbers from 0 to {self._highest}"
+        self._short_shape = None
+
+    def accepts(self, array: AnyArray) -> AnyArray:
+        if array.dtype == np.uint8 and self._highest >= 255:
+            return np.True_
+        return is_integer_between(array, np.int32(0), np.int32(self._highest))
 
     def describe(self) -> str:
         return f"codes, {super().describe()}"

@@ -1,6 +1,9 @@
 """Episodes on disk, as a local Minari data set. docs/expensive-steps.md describes the folder."""
 
+import copy
 import dataclasses
+import functools
+import operator
 import os
 import re
 import shutil
@@ -64,10 +67,13 @@ class Dataset:
                     "open it with Minari yourself, and pass the MinariDataset."
                 )
             storage = MinariStorage.read(data)
-            spaces = storage.observation_space, storage.action_space
             saved = dict(metadata.get(_METADATA_KEY, {}))
-            return cls(folder, *spaces, migrations.upgrade("dataset", saved, folder), storage)
-        except (AssertionError, ImportError, KeyError, OSError, TypeError, ValueError) as error:
+            observations = copy.deepcopy(storage.observation_space)
+            for *groups, key in saved.pop("ignored", ()):
+                functools.reduce(operator.getitem, groups, observations)[key] = gymnasium.Space()
+            description = migrations.upgrade("dataset", saved, folder)
+            return cls(folder, observations, storage.action_space, description, storage)
+        except (AssertionError, ImportError, LookupError, OSError, TypeError, ValueError) as error:
             raise TropismError(f"Minari cannot open {folder}: {error!r}") from None
 
     def __iter__(self) -> Iterator[Any]:
@@ -112,10 +118,11 @@ class DatasetWriter:
         folder = self._folder.resolve()  # Minari cannot measure a data set by a relative path.
         storage = MinariStorage.new(folder / _NEXT, *spaces, jpeg_encoding=False)
         name = re.sub(r"[^-\w]", "_", folder.name)
+        ignored = list(_ignored_paths(self._problem.observations.tree))
         metadata = {
             "dataset_id": name if _DATASET_ID.fullmatch(name) else f"{name}-v0",
             "minari_version": minari.__version__,
-            _METADATA_KEY: {"format": migrations.FORMAT, **self._description},
+            _METADATA_KEY: {"format": migrations.FORMAT, "ignored": ignored, **self._description},
         }
         storage.update_metadata(metadata)
         return storage
@@ -165,6 +172,15 @@ def _stored_space(node: Node) -> gymnasium.Space[Any]:
     if node is None:
         raise TropismError("Minari cannot store a Tuple with an ignored part. Make it a Dict.")
     return node.space
+
+
+def _ignored_paths(node: Node) -> Iterator[list[Any]]:
+    """Yield the keys that lead to each ignored field."""
+    if node is None:
+        yield []
+    elif isinstance(node, dict | tuple):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from ([key, *rest] for rest in _ignored_paths(child))
 
 
 def _stack(steps: list[Any]) -> Any:

@@ -115,14 +115,14 @@ class Algorithm(Settings, abc.ABC):
         """Fill in the defaults that depend on the problem, or raise if it is unsupported."""
         return self
 
-    def resolve_shared(self, problem: Problem, total_steps: int | None) -> Self:
-        """Fill in the defaults that depend on the length of the run, if known, and the network's.
+    def resolve_shared(self, problem: Problem, after: int, steps: int | None) -> Self:
+        """Fill in the network's defaults, and the default schedules. It precedes `resolve`.
 
-        It precedes `resolve`.
+        Those schedules begin at step `after`, and have `steps` steps to run, if that is known.
         """
         changes: dict[str, Any] = {"network": self.network.resolve(problem)}
         if self.explore and self.explore_weight is None:
-            changes["explore_weight"] = Exponential(1.0, 1e-3, total_steps or _OWN_LOOP_FADE)
+            changes["explore_weight"] = Exponential(1.0, 1e-3, steps or _OWN_LOOP_FADE, after)
         return self.replace(**changes)
 
     def add_bonus(self, steps: Trajectory, bonus: Array, bucket: Array) -> Trajectory:

@@ -28,7 +28,7 @@ def settings(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
 
 
 def counters(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
-    header["planned_steps"] = None
+    header.update(planned_after=0, planned_steps=None)
 
 
 def study(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
