@@ -72,6 +72,10 @@ def test_an_earlier_agent_keeps_its_settings(root):
     assert sac.network.for_critic == sac.network
     assert sac.network.codes == ()
 
+    dqn = tropism.load(root / "agents" / "dqn.safetensors")
+    dqn._core.learner.bind_schedules(1000)
+    assert dqn.algorithm.gradient_steps == 2
+
     changed = tropism.SAC(learning_rate=1e-4, replay_capacity=120)
     agent = tropism.load(root / "agents" / "sac.safetensors", algorithm=changed)
     assert_as_stored(agent, root, "sac")

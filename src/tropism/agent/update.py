@@ -165,8 +165,11 @@ def _update_exploration(
         steps, reward = algorithm.add_bonus(steps, bonus, bucket), reward + bonus
         metrics["novelty_bonus"] = mean(bonus, steps.valid)
     if actor.persistence is not None:
-        always = algorithm.uses_replay or bool(actor.actions.continuous.all())
-        persistence = actor.persistence.update(steps.replace(reward=reward), always=always)
+        persistence = actor.persistence.update(
+            steps.replace(reward=reward),
+            off_policy=algorithm.uses_replay,
+            continuous=bool(actor.actions.continuous.all()),
+        )
         state = map_nodes(Persistence, lambda _: persistence, state)
         metrics["held_noise"] = persistence.share
     return state, steps, metrics

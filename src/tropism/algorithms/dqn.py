@@ -15,7 +15,7 @@ from tropism.algorithms.common.off_policy import State
 from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.algorithms.common.rewards import Rescaling
 from tropism.core import randomness, schedules
-from tropism.core.schedules import Exponential, Fraction, Linear, Weight
+from tropism.core.schedules import Fraction, Linear
 from tropism.core.settings import Positive
 from tropism.core.types import Metrics, Scalar
 from tropism.data.trajectory import Trajectory
@@ -51,11 +51,11 @@ class DQN(off_policy.OffPolicy):
     """
 
     default_search_space: ClassVar = {"gradient_steps": [4, 8, 16, 32]}
-    default_replay_ratio: ClassVar[float] = 0.25
+    default_replay_ratio: ClassVar[float] = 0.5
 
-    learning_rate: Weight = Exponential(1e-3, 1e-4, steps=100_000)
-    network: Network = Network(activation="relu", layer_norm=True)
+    network: Network = Network(hidden=(128, 128), activation="relu", layer_norm=True)
     n_step: off_policy.Steps | None = 3
+    target_rate: Fraction = 0.02
     epsilon: Fraction = Linear(1.0, 0.05, steps=10_000)
     double: bool = True
     dueling: bool = True

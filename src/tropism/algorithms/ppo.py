@@ -43,7 +43,8 @@ class PPO(on_policy.OnPolicy):
 
     Attributes:
         learning_rate: * None decays it over the steps given to `train`, so that the policy settles.
-        gae_lambda: * GAE's lambda, from 0 (one-step TD errors) to 1 (Monte-Carlo returns).
+        gae_lambda: * GAE's lambda, from 0 (one-step TD errors) to 1 (Monte-Carlo returns). None
+            means 0.9, or 0.95 if all actions are continuous, since their effects build up slowly.
         objective: `"clip"`, or `"kl"` for the adaptive penalty.
         clip_range: * How far a ratio may move under the clipped objective.
         target_kl: * The divergence per update that the penalty's weight is adapted towards.
@@ -58,7 +59,7 @@ class PPO(on_policy.OnPolicy):
     }
 
     learning_rate: Weight | None = None
-    gae_lambda: Fraction = 0.9
+    gae_lambda: Fraction | None = None
     objective: Annotated[Literal["clip", "kl"], AnyCase] = "clip"
     clip_range: Weight = 0.2
     target_kl: Weight = 0.01
@@ -72,6 +73,12 @@ class PPO(on_policy.OnPolicy):
         if steps is None:  # With no end in sight, it must stay high enough to go on learning.
             return resolved.replace(learning_rate=Linear(1e-3, 3e-4, 200_000, after))
         return resolved.replace(learning_rate=Linear(1e-3, 3e-5, max(steps, 100_000), after))
+
+    def resolve(self, problem: Problem) -> Self:
+        resolved = super().resolve(problem)
+        if self.gae_lambda is not None:
+            return resolved
+        return resolved.replace(gae_lambda=0.95 if problem.actions.continuous.all() else 0.9)
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State:
         actor, critic = on_policy.initial_networks(self, problem, key)

@@ -31,32 +31,36 @@ class Persistence(eqx.Module):
     """The share of the time for which noise is held. It rises while rewards give no signal.
 
     The signal is the number of events: rewards above the lowest one, and terminations of episodes
-    of costs. With enough of them the share can be 0, which suits a policy gradient over discrete
-    actions: held noise would credit an option for its repetitions too.
+    of costs. With enough of them the share can be 0, which suits a policy gradient. That would
+    credit a discrete option for its repetitions too. And if held noise ends episodes, as when a
+    robot falls, it would shrink the standard deviation before the policy has found a good gait.
     """
 
     share: Float[Array, ""]
     lowest: Float[Array, ""]
     """The lowest reward so far, or 0 if that is lower."""
     events: Float[Array, ""]
+    terminations: Float[Array, ""]
     episodes: Float[Array, ""]
     """Decaying counts."""
 
     @classmethod
     def initial(cls) -> Self:
-        return cls(*[jnp.zeros((), jnp.float32)] * 4)
+        return cls(*[jnp.zeros((), jnp.float32)] * 5)
 
-    def update(self, steps: Trajectory, *, always: bool) -> Self:
-        """Count a rollout's events and set the share. With `always`, it never falls to 0."""
+    def update(self, steps: Trajectory, *, off_policy: bool, continuous: bool) -> Self:
+        """Count a rollout's events and set the share, given whether all actions are continuous."""
         lowest = jnp.minimum(self.lowest, steps.reward.min(where=steps.valid, initial=0.0))
         is_event = (steps.reward > lowest) | (steps.terminated & (steps.reward < 0))
         new_episodes = (steps.done + 1 / _EPISODE_STEPS).sum(where=steps.valid)
         keep = jnp.exp(-new_episodes / _EPISODES)
         events = keep * self.events + (is_event & steps.valid).sum()
         episodes = keep * self.episodes + new_episodes
+        terminations = keep * self.terminations + (steps.terminated & steps.valid).sum()
         shortage = (episodes - events / _ENOUGH_EVENTS) / (episodes + 2)
-        share = jnp.maximum(_LARGEST_SHARE * shortage, _USUAL_SHARE * always)
-        return type(self)(share, lowest, events, episodes)
+        harmless = 1.0 if off_policy else continuous * (1 - terminations / (episodes + 1e-6))
+        share = jnp.maximum(_LARGEST_SHARE * shortage, _USUAL_SHARE * harmless)
+        return type(self)(share, lowest, events, terminations, episodes)
 
 
 def hold_noise(

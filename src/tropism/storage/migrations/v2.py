@@ -161,6 +161,7 @@ _DEFAULTS = {
     "network.layer_norm": ["false"],
     "huber": ["10.0"],
     "learning_rate": ["linear(0.001, 0.0003, 200000)", "exponential(0.001, 0.0002, 100000)"],
+    "gae_lambda": ["0.9"],
     "n_step": ["1"],
     "target_rate": ["0.01"],
     "initial_temperature": ["0.2"],

@@ -16,6 +16,9 @@ def _complete(algorithm: Any, settings: dict[str, Any]) -> list[str]:
         added |= {"hindsight": 0, "scale_values": False}
     if str(algorithm).lower() == "sac":
         added |= {"policy_delay": 1, "pessimism": 1.0}
+    if str(algorithm).lower() == "dqn" and settings.get("gradient_steps", 0) is None:
+        steps_apart = 16 if settings["network"]["recurrent"] else 4
+        settings["gradient_steps"] = max(round(settings["update_every"] / steps_apart), 1)
     network: dict[str, Any] = {"ignore": [], "codes": []}
     network |= {"critic_hidden": None, "critic_layer_norm": False}
     settings.update(added | settings | {"network": network | settings.get("network", {})})
@@ -25,6 +28,8 @@ def _complete(algorithm: Any, settings: dict[str, Any]) -> list[str]:
 def settings(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
     if "settings" in header:
         _complete(header.get("algorithm"), header["settings"])
+    if header.get("algorithm") == "dqn" and "gradient_steps" in header.get("automatic", ()):
+        header["automatic"].remove("gradient_steps")  # Its default has changed.
 
 
 def counters(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
