@@ -55,11 +55,14 @@ def test_discrete_actions_repeat_only_without_a_signal(pay, ends, held):
     assert repeats(actions) > 0.7 if held else repeats(actions) < 0.55
 
 
-@pytest.mark.parametrize("correlated", [True, False])
-def test_continuous_actions_repeat_despite_a_signal_unless_turned_off(correlated):
-    env = Scripted(action_space=UNIT)
+@pytest.mark.parametrize(
+    ("correlated", "terminates", "held"),
+    [(True, False, True), (True, True, False), (False, False, False)],
+)
+def test_continuous_actions_repeat_despite_a_signal(correlated, terminates, held):
+    env = Scripted(action_space=UNIT, ends=(terminates, not terminates))
     train(env, Spy(length=128, correlated_noise=correlated), 4096, eval_episodes=0)
-    assert (repeats(Spy.take().action) > 0.1) == correlated
+    assert (repeats(Spy.take().action) > 0.1) == held
 
 
 @pytest.mark.slow

@@ -10,6 +10,11 @@ import pytest
 import tropism
 from tests.samples.store import AGENTS, Tank, behaviour
 from tests.support import assert_same_arrays, resume, train
+from tropism.core.settings import flatten_settings
+from tropism.envs import env_spec
+from tropism.experiments import study_config
+from tropism.experiments.search_space import SearchSpace
+from tropism.storage import migrations
 from tropism.storage.runs import RunFolder
 
 RELEASES = sorted((Path(__file__).parents[1] / "samples").glob("release-*"))
@@ -79,3 +84,16 @@ def test_an_earlier_agent_keeps_its_settings(root):
     changed = tropism.SAC(learning_rate=1e-4, replay_capacity=120)
     agent = tropism.load(root / "agents" / "sac.safetensors", algorithm=changed)
     assert_as_stored(agent, root, "sac")
+
+
+@pytest.mark.parametrize("name", ["PPO", "DQN", "SAC", "TD3"])
+def test_a_study_of_format_1_keeps_the_defaults_that_it_began_with(name, tmp_path):
+    defaults = json.loads((RELEASES[0].parent / "defaults-1.json").read_text())[name]
+    header = {"env_name": "CartPole-v1", "env_kwargs": {}, "algorithm": defaults}
+    space = SearchSpace(getattr(tropism, name)(), {"discount": [0.9, 0.99]})
+    saved = migrations.upgrade("study", header, tmp_path) | {"space": space.to_json()}
+    current = {key: saved.get(key) for key in env_spec.KEYS}
+    assert space.base.correlated_noise
+    described = study_config.reconcile(saved, current, space, tmp_path)
+    kept = dict(flatten_settings(described["algorithm"]))
+    assert kept.items() >= dict(flatten_settings(saved["algorithm"])).items()

@@ -181,7 +181,8 @@ def flatten_settings(data: Mapping[str, Any], prefix: str = "") -> Iterator[tupl
     """Yield the fields of `to_json` output as dotted names and text that `--set` can read."""
     for name, value in data.items():
         if _is_tagged(value, "schedule"):
-            numbers = (str(value.get(key)).removesuffix(".0") for key in ("start", "end", "steps"))
+            keys = ["start", "end", "steps"] + ["after"] * ("after" in value)
+            numbers = (str(value.get(key)).removesuffix(".0") for key in keys)
             yield f"{prefix}{name}", f"{value['schedule']}({', '.join(numbers)})"
         elif isinstance(value, Mapping):
             yield from flatten_settings(value, f"{prefix}{name}.")

@@ -160,7 +160,12 @@ _DEFAULTS = {
     "network.activation": ["tanh"],
     "network.layer_norm": ["false"],
     "huber": ["10.0"],
-    "learning_rate": ["linear(0.001, 0.0003, 200000)", "exponential(0.001, 0.0002, 100000)"],
+    "network.hidden": ["[64, 64]"],
+    "learning_rate": [
+        "linear(0.001, 0.0003, 200000)",
+        "exponential(0.001, 0.0002, 100000)",
+        "exponential(0.001, 0.0001, 100000)",
+    ],
     "gae_lambda": ["0.9"],
     "n_step": ["1"],
     "target_rate": ["0.01"],

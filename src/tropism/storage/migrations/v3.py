@@ -18,7 +18,8 @@ def _complete(algorithm: Any, settings: dict[str, Any]) -> list[str]:
         added |= {"policy_delay": 1, "pessimism": 1.0}
     if str(algorithm).lower() == "dqn" and settings.get("gradient_steps", 0) is None:
         steps_apart = 16 if settings["network"]["recurrent"] else 4
-        settings["gradient_steps"] = max(round(settings["update_every"] / steps_apart), 1)
+        count = max(round(settings["update_every"] / steps_apart), 1)
+        settings["gradient_steps"] = added["gradient_steps"] = count
     network: dict[str, Any] = {"ignore": [], "codes": []}
     network |= {"critic_hidden": None, "critic_layer_norm": False}
     settings.update(added | settings | {"network": network | settings.get("network", {})})
