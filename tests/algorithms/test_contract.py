@@ -138,7 +138,7 @@ class TestProbes:
         ("terminated", "truncated", "value"),
         [(False, True, 10.0), (True, False, 2.71), (True, True, 2.71)],
     )
-    @pytest.mark.filterwarnings("ignore:.*no better than random play")  # No action matters here.
+    @pytest.mark.filterwarnings("ignore:Every reward was 1")  # No action matters here.
     def test_only_a_time_limit_bootstraps(self, name, settings, terminated, truncated, value):
         if name == "sac":  # Its values would include the entropy.
             settings = settings.replace(initial_temperature=1e-6, temperature_rate=0)

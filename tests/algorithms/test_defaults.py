@@ -25,7 +25,8 @@ def test_the_default_learning_rate_follows_the_run(tmp_path):
     assert agent.algorithm.learning_rate == Linear(1e-3, 3e-4, 200_000)
     for steps, more, planned in [
         (0, 5_000, 100_000),
-        (5_000, 395_000, 400_000),
+        (5_000, 995_000, 1_000_000),
+        (10_000, 390_000, 400_000),
         (390_000, 10_000, 400_000),  # An interrupted run keeps its plan.
         (400_000, 10_000, 600_000),
     ]:

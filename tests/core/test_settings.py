@@ -108,7 +108,7 @@ def test_saved_values_fill_only_the_fields_that_were_left_out():
     saved = PPO(network=Network(8, dropout=0.5, torso=len)).network.to_json()
     given = DQN(network=Network(dropout=0.1, torso=abs)).replace(discount=0.5)
     expected = Network(8, "tanh", layer_norm=False, dropout=0.1, torso=abs)
-    assert given.with_saved("network", saved) == DQN(discount=0.5, network=expected)
+    assert given.with_saved({"network": saved}) == DQN(discount=0.5, network=expected)
 
 
 def test_a_mapping_is_taken_for_neither_code_nor_a_schedule():
@@ -126,7 +126,7 @@ def test_floats_are_traced_and_sizes_static():
     def structure(**settings):
         return jax.tree.structure(schedules.ScheduleTable.of(PPO(**settings)))
 
-    assert structure(learning_rate=0.5, discount=Cosine(0, 1), initial_std=2) == structure()
+    assert structure(clip_range=0.5, discount=Cosine(0, 1), initial_std=2) == structure()
     assert structure(epochs=1) != structure()
 
 

@@ -32,7 +32,7 @@ from tropism.drivers import distributed, worker_group
 from tropism.storage.runs import RunFolder
 
 slow = pytest.mark.slow
-TINY = tropism.PPO(network=SMALL, rollout_steps=16, epochs=2)
+TINY = tropism.PPO(learning_rate=1e-3, network=SMALL, rollout_steps=16, epochs=2)
 pytestmark = pytest.mark.usefixtures("no_process_is_left")
 
 

@@ -37,7 +37,12 @@ def many(env, settings, steps, **options):
         TINY,
         pytest.param(
             tropism.DQN(
-                network=SMALL, bins=3, warmup_steps=24, update_every=24, priority_exponent=0.5
+                network=SMALL,
+                bins=3,
+                warmup_steps=24,
+                update_every=24,
+                gradient_steps=6,
+                priority_exponent=0.5,
             ),
             marks=pytest.mark.slow,
         ),

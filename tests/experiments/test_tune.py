@@ -161,9 +161,9 @@ def test_an_old_study_keeps_its_defaults_and_loses_its_credentials(tmp_path):
     with pytest.raises(TropismError, match=r"Scripted\(token=\*\*\*, limits=\(0, 2\)\), and not"):
         go_on(limits=(0, 3))
     with pytest.warns(tropism.TropismWarning, match="knows its environment only as"):
-        assert go_on() == old
+        assert go_on() == old.replace(gradient_steps=8)
     assert b"hunter2" not in (tmp_path / "study.db").read_bytes()
-    assert go_on() == old
+    assert go_on() == old.replace(gradient_steps=8)
     with pytest.raises(TropismError, match="batch_size="):
         go_on(batch_size=7)
 

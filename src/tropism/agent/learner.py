@@ -110,12 +110,12 @@ class Learner:
         """Fit the default schedules, and those without a length, to a run of `budget` more steps.
 
         A run that is extended by little gets a longer plan, so that it does not learn at the
-        final learning rate alone.
+        final learning rate alone. A run that is resumed keeps its plan, unless it is cut short.
         """
         if schedules.has_unbound(self.algorithm):
             self.budget = self.steps + budget
         taken = self.steps - self.planned_after
-        if taken + budget > (self.planned_steps or 0):
+        if not taken + budget <= (self.planned_steps or 0) <= 1.5 * (taken + budget):
             self.planned_steps = taken + max(budget, taken // 2)
         self._resolve()
 

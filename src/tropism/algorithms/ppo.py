@@ -57,6 +57,7 @@ class PPO(on_policy.OnPolicy):
         "clip_range": (0.1, 0.4),
         "epochs": (3, 20),
     }
+    typical_values: ClassVar = {"learning_rate": 1e-3, "gae_lambda": 0.9}
 
     learning_rate: Weight | None = None
     gae_lambda: Fraction | None = None

@@ -83,7 +83,8 @@ class SearchSpace:
         """Return the point nearest to the base settings, omitting axes without a near value."""
         point: dict[str, Any] = {}
         for name, axis in self.axes.items():
-            setting = attrgetter(name)(self.base)
+            if (setting := attrgetter(name)(self.base)) is None:
+                setting = self.base.typical_values.get(name)
             value = getattr(setting, "start", setting)  # A schedule counts as its first value.
             if isinstance(axis, Choices) and label(value) in axis.options:
                 point[name] = label(value)
