@@ -145,7 +145,9 @@ def test_an_agent_moves_between_train_and_its_own_loop():
 def test_a_policy_is_frozen_and_keeps_its_own_memory():
     network = SMALL.replace(recurrent="gru")
     env = Scripted(pay=lambda action, t: action[0] * (t - 1), action_space=UNIT)
-    agent = train(env, TINY.replace(network=network, learning_rate=0.02), 32)
+    # Squashed, since a clipped Gaussian's actions can all be equal to a bound.
+    settings = TINY.replace(network=network, learning_rate=0.02, distribution="squashed")
+    agent = train(env, settings, 32)
     policy = agent.policy()
     first, second = policy([1.0]), policy([1.0])
     assert first != second

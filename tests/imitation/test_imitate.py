@@ -121,6 +121,7 @@ def test_a_replay_agent_keeps_the_episodes_if_they_have_rewards(rewarded):
     slots = core_of(agent).learner.state.replay.slots
     assert sorted(slots.reward[slots.live].tolist()) == sorted([10, 20, 30] * 3 * rewarded)
     assert agent.steps == 0
+    assert "held_noise" not in train(env, agent, 64).metrics
 
 
 def test_returns_to_go():

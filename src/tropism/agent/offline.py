@@ -45,6 +45,7 @@ class OfflineQueue:
                     f"episodes since the last update. Raise it to at least {slots}, or give fewer."
                 )
             self._new_slots = slots
+            learner.replace_settings(learner.requested.for_recorded_steps())
             for rollout in self._rollouts(batch):
                 self._new_steps += self._learn(rollout, MetricsAccumulator(), 0)
         learner.masked.update(episodes.masked)

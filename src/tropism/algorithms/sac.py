@@ -74,6 +74,10 @@ class SAC(off_policy.OffPolicy):
         base.require_bounds(self, problem, "SAC", "use PPO")
         return super().resolve(problem)
 
+    def for_recorded_steps(self) -> Self:
+        """Be pessimistic, since a recording says little about the actions that it lacks."""
+        return self.replace(pessimism=1.0) if self.pessimism is None else self
+
     def init(self, problem: Problem, key: PRNGKeyArray) -> State[SACNetworks]:
         backbone_key, head_key, critic_key = randomness.split(key, 3)
         backbone = Backbone(self.network, problem.observations, backbone_key)

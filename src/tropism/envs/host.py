@@ -212,11 +212,11 @@ def _unbatch(batch: Any, env_index: int) -> Any:
 
 
 def _batched_entries(infos: Mapping[str, Any], size: int) -> dict[str, Any]:
-    """Keep the masks and the entries with one value per environment. Others may have any shape."""
+    """Keep the masks and the entries with a row for each environment. Others may have any shape."""
     return {
         key: _batched_entries(x, size) if isinstance(x, dict) and key not in INFO_KEYS else x
         for key, x in infos.items()
-        if key in INFO_KEYS or isinstance(x, dict) or getattr(x, "shape", ()) == (size,)
+        if key in INFO_KEYS or isinstance(x, dict) or getattr(x, "shape", ())[:1] == (size,)
     }
 
 

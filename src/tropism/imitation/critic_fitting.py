@@ -15,6 +15,7 @@ from jaxtyping import Array
 from tropism.algorithms.common.critic import Critic
 from tropism.algorithms.common.q_critic import QCritic
 from tropism.core.moments import RunningMeanStd
+from tropism.core.pytrees import map_nodes
 from tropism.core.types import HostArray, Scalar
 from tropism.data.episodes import EpisodeBatch
 from tropism.data.returns import generalized_advantages
@@ -159,10 +160,12 @@ class QCriticLoss(ValueLoss):
         return self.unit * outputs(action)
 
     def shift_output(self, output: Any, amount: float, action: Array) -> Any:
-        def layers(output: _QCriticOutput) -> list[Any]:
-            return [head.output for head in output.critic.heads]
+        def shift(head: QHead) -> QHead:
+            gain = 1.0 if head.gain is None else head.gain
+            layer = _add_bias(head.output, amount / self.unit / gain)
+            return eqx.tree_at(lambda x: x.output, head, layer)
 
-        return eqx.tree_at(layers, output, replace_fn=lambda x: _add_bias(x, amount / self.unit))
+        return map_nodes(QHead, shift, output)
 
     def auxiliary_loss(self, outputs: Any, step: _Targets) -> Scalar:
         continuous = self.uniform.actions.continuous

@@ -23,6 +23,7 @@ from tropism.imitation.critic_fitting import CriticFitter, ImitationData
 from tropism.metrics.accumulator import MetricsRow
 from tropism.nn.field_warnings import constant_fields
 from tropism.policy.actor import Actor
+from tropism.policy.persistence import Persistence
 from tropism.storage.datasets import open_episodes
 from tropism.supervised import tree_fitting
 from tropism.supervised.predictor import Predictor
@@ -81,13 +82,16 @@ def imitate(
     batch = read_episodes(learner.problem, open_episodes(episodes), **options, needs_rewards=False)
     core_of(agent).leave_own_loop()
 
-    exploring = learner.requested.with_exploration(exploration)
+    exploring = learner.requested.for_recorded_steps().with_exploration(exploration)
+    # Held noise would lead a system far from the states that the episodes show.
+    exploring = exploring.replace(correlated_noise=False)
     settings = dataclasses.replace(learner, requested=exploring).current_settings
     actor, recurrent = learner.actor, learner.actor.backbone.carry_size > 0
+    actor = map_nodes(Persistence, lambda _: None, actor)
     data = ImitationData(batch, recurrent, _hold_out(batch, recurrent, share, rng))
     steps = gradient_steps or max(_STEPS, len(data.held_out) // 25)
     actor = _clone_behavior(actor, settings, data, exploration, steps, rng)
-    buffers, state = split_buffers(learner.state)
+    buffers, state = split_buffers(map_nodes(Persistence, lambda _: None, learner.state))
     report: MetricsRow = {"episodes": len(batch.lengths), "recorded_steps": len(data.held_out)}
     state, transformed = _update_reward_statistics(settings, state, actor, batch)
     if batch.has_rewards:

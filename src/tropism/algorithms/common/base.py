@@ -159,6 +159,10 @@ class Algorithm(Settings, abc.ABC):
         """Return settings whose exploration matches the `exploration` given to `imitate`."""
         return self
 
+    def for_recorded_steps(self) -> Self:
+        """Return the settings to use once it has been given steps that another policy took."""
+        return self
+
     def after_pretraining(self, state: Any) -> Any:
         """Update the rest of the state after `imitate` has fitted the actor and the critics."""
         return state

@@ -38,4 +38,5 @@ def counters(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
 
 
 def study(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
-    header["left_at_default"] += _complete(header["algorithm"]["algorithm"], header["algorithm"])
+    settings = header["algorithm"]
+    header["left_at_default"] += _complete(settings.get("algorithm"), settings)
