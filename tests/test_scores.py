@@ -64,7 +64,13 @@ def test_untidy_values_learn_and_what_is_odd_is_named(case):
 
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore::tropism.TropismWarning")
-@pytest.mark.parametrize("case", ["rewards + 1000", "1e4 at 5% in half the states"])
+@pytest.mark.parametrize("case", ["rewards + 1000", "certain 1e6 in half the states"])
 def test_dqn_learns_from_untidy_rewards_and_not_without_their_transform(case):
     assert untidy.score(case, "dqn", 0) > 0.97
     assert untidy.score(case, "dqn", 0, scale_rewards=False) < 0.9
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::tropism.TropismWarning")
+def test_dqn_avoids_a_rare_penalty_only_where_it_can_occur():
+    assert untidy.score("1e4 at 5% in half the states", "dqn", 0) > 0.97

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
-from sparse_tasks import Crane
 
 import tropism
 from tests.support import SMALL, assert_same_arrays, resume, train
@@ -217,11 +216,36 @@ def test_a_compiled_environment_is_relabelled():
     assert set(rewards[2:][live[2:]].tolist()) == {-1, 0}
 
 
+class Bits(gym.Env):
+    """Flip 12 bits, one at a time, to match a pattern (Andrychowicz et al. 2017)."""
+
+    action_space, pattern = spaces.Discrete(12), spaces.MultiBinary(12)
+    observation_space = spaces.Dict(achieved_goal=pattern, desired_goal=pattern)
+
+    def compute_reward(self, achieved, desired, info):
+        return -float((achieved != desired).any())
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        (self.bits, self.goal), self.time = self.np_random.integers(2, size=(2, 12)), 0
+        return {"achieved_goal": self.bits, "desired_goal": self.goal}, {}
+
+    def compute_terminated(self, achieved, desired, info):
+        return bool((achieved == desired).all())
+
+    def step(self, action):
+        self.bits, self.time = self.bits ^ (np.arange(12) == action), self.time + 1
+        judged, seen = (self.bits, self.goal, {}), {"achieved_goal": self.bits}
+        ends = self.compute_terminated(*judged), self.time == 12
+        return seen | {"desired_goal": self.goal}, self.compute_reward(*judged), *ends, {}
+
+
 @pytest.mark.slow
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore::tropism.TropismWarning")
 @pytest.mark.parametrize("hindsight", [None, 0])
 def test_a_goal_that_random_play_misses_is_learned_only_in_hindsight(hindsight):
-    agent = train(Crane, tropism.SAC(hindsight=hindsight), 10_000)
-    score = Crane.score(tropism.evaluate(agent, Crane, episodes=30).mean)
-    assert score > 0.6 if hindsight is None else score < 0.1
+    """The best policy returns -5, and one that never reaches the goal -12."""
+    settings = tropism.DQN(hindsight=hindsight)
+    mean = tropism.evaluate(train(Bits, settings, 10_000), Bits, episodes=100).mean
+    assert mean > -7 if hindsight is None else mean < -11

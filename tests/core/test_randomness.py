@@ -30,7 +30,7 @@ def test_neighbouring_keys_and_their_children_share_nothing():
 
 def test_noise_is_fresh_in_each_rollout_and_the_same_in_numpy_and_jax():
     rollouts = np.arange(2**16, dtype=np.uint32)
-    noise = Counters(np.uint32([0, 0]), rollouts, 0).noise((1, 1, 3), np)
+    noise = Counters(np.uint32([0, 0]), rollouts, 0).noise((1, 1, 3), None, np)
     assert_independent_and_uniform(*noise.T)
-    compiled = jax.jit(lambda clock: clock.noise((1, 1, 3), jnp))
+    compiled = jax.jit(lambda clock: clock.noise((1, 1, 3), None, jnp))
     np.testing.assert_array_equal(compiled(Counters(np.uint32([0, 0]), rollouts[9], 0)), noise[9])
