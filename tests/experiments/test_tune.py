@@ -143,7 +143,7 @@ def test_a_study_of_the_first_release_goes_on(tmp_path):
 
 def test_an_old_study_keeps_its_defaults_and_loses_its_credentials(tmp_path):
     """The plan is one that format 1 wrote for DQN(network=Network(hidden=4)) and a class."""
-    old = tropism.DQN(network={"hidden": 4, "activation": "tanh", "layer_norm": False})
+    old = tropism.DQN(network={"hidden": 4, "activation": "tanh", "layer_norm": False}, n_step=3)
     settings = settings_to_json(old)
     del settings["network"]["dropout"], settings["discount"]
     plan = {"format": 1, "env_name": "Scripted", "algorithm": settings, "seed": 0}

@@ -51,10 +51,11 @@ class DQN(off_policy.OffPolicy):
     """
 
     default_search_space: ClassVar = {"gradient_steps": [4, 8, 16, 32]}
+    typical_values: ClassVar = {"n_step": 3}
     default_replay_ratio: ClassVar[float] = 0.5
 
     network: Network = Network(hidden=(128, 128), activation="relu", layer_norm=True)
-    n_step: off_policy.Steps | None = 3
+    n_step: off_policy.Steps | None = None
     target_rate: Fraction = 0.02
     epsilon: Fraction = Linear(1.0, 0.05, steps=10_000)
     double: bool = True
@@ -70,7 +71,8 @@ class DQN(off_policy.OffPolicy):
                     f"DQN needs discrete actions, but {leaf.name} is {leaf.space}. "
                     "Discretise it with DQN(bins=11), or use SAC or PPO."
                 )
-        return super().resolve(problem)
+        resolved = super().resolve(problem)
+        return resolved.replace(n_step=resolved.n_step or 3)
 
     def with_exploration(self, amount: float) -> Self:
         return self.replace(epsilon=schedules.clip_setting(self.epsilon, high=amount))

@@ -47,8 +47,8 @@ class OffPolicy(Algorithm):
         warmup_steps: Steps of random legal actions before learning starts.
         update_every: Environment steps between two updates, rounded up to a multiple of `envs`.
         gradient_steps: Gradient steps per `update_every` steps. None uses the algorithm's default.
-        n_step: The number of rewards in an n-step return, before it bootstraps. None means 3 if
-            episodes can terminate early, and otherwise 1.
+        n_step: The number of rewards in an n-step return, before it bootstraps. None means 1 with
+            hindsight. Without it, that is 3 for DQN or if episodes terminate early, and else 1.
         target_rate: * The Polyak averaging rate of the target network. 1 makes a hard copy.
         target_every: Gradient steps between two updates of the target network.
         priority_exponent: * Sample steps by their TD error to this power. None samples uniformly.
@@ -102,7 +102,10 @@ class OffPolicy(Algorithm):
         copies = 4 * has_goals(problem.observations) if self.hindsight is None else self.hindsight
         if copies:
             require_goals(problem.observations)
-        return self.replace(gradient_steps=self.gradient_steps or default, hindsight=copies)
+        # The actions after a relabelled step aimed at another goal, so they would bias its return.
+        n_step = self.n_step or (1 if copies else None)
+        gradient_steps = self.gradient_steps or default
+        return self.replace(gradient_steps=gradient_steps, hindsight=copies, n_step=n_step)
 
     @property
     def max_n_step(self) -> int:
