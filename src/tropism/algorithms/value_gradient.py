@@ -84,6 +84,8 @@ class ValueGradient(off_policy.OffPolicy):
     default_envs: ClassVar = 1
     default_replay_ratio: ClassVar[float] = 8.0
     reads_next_mask: ClassVar = False
+    # A controller's action follows from the state, so a model could not tell their effects apart.
+    keeps_imitated_steps: ClassVar = False
 
     learning_rate: Weight = 2e-3
     network: Network = Network(activation="silu")

@@ -49,7 +49,7 @@ def imitate(
 ) -> MetricsRow:
     """Train the agent, in place, by behaviour cloning, and fit its critic to the returns.
 
-    An off-policy agent also keeps the episodes in its replay, if they have rewards.
+    DQN, SAC and TD3 also keep the episodes in their replay, if they have rewards.
 
     It returns the agent's new `metrics`. The `agreement` is the share of the held-out steps at
     which the agent would take the recorded action, continuous parts to within 5% of their range.
@@ -122,7 +122,7 @@ def imitate(
         learner.masked.update(batch.masked)
         learner.updates += 1
         core_of(agent).metrics = report
-        if batch.has_rewards and settings.uses_replay:
+        if batch.has_rewards and settings.keeps_imitated_steps:
             core_of(agent).offline_queue.store(batch)
     learner.warn_of_outliers()
     if constant := constant_fields(actor.normalizer):

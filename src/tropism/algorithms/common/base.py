@@ -90,6 +90,8 @@ class Algorithm(Settings, abc.ABC):
     """Whether its targets depend on which actions are legal after a step."""
     uses_replay: ClassVar[bool] = False
     """Whether it learns from `state.replay`, for as many `gradient_steps` as `update` is given."""
+    keeps_imitated_steps: ClassVar[bool] = False
+    """Whether `imitate` also puts its episodes into the replay."""
     learns_on_policy: ClassVar[bool] = False
     """Whether recorded episodes must reach it in one update, before the policy changes."""
     default_search_space: ClassVar[dict[str, Any]] = {

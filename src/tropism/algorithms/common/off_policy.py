@@ -67,6 +67,7 @@ class OffPolicy(Algorithm):
         "n_step": [1, 3, 5],
     }
     uses_replay: ClassVar = True
+    keeps_imitated_steps: ClassVar = True
     default_envs: ClassVar = 4
     reads_next_mask: ClassVar = True
     default_replay_ratio: ClassVar[float] = 1.0
