@@ -29,6 +29,7 @@ def test_the_kl_weight_adapts_as_in_the_paper():
     assert adapt_kl_weight(jnp.array(4.0), kl, 0.01).tolist() == [2, 4, 4, 8]
 
 
+@pytest.mark.filterwarnings("ignore:Every reward was 1")  # No action matters here.
 @pytest.mark.parametrize(
     ("terminated", "truncated", "value"),
     [(False, True, 10.0), (True, False, 1.87), (True, True, 1.87)],
