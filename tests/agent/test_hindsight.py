@@ -116,6 +116,20 @@ def test_your_own_loop_relabels_with_a_goal_env():
         agent.act(observation)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("reachable", [False, True])
+def test_relabelled_rewards_do_not_hide_that_no_real_one_was_met(reachable, recwarn):
+    class Free(Line):
+        def observe(self):
+            return super().observe() | ({} if reachable else {"desired_goal": [OFFSET + 50]})
+
+        def compute_reward(self, achieved, desired, info):
+            return float(achieved[0] == desired[0])
+
+    train(Free, tropism.DQN(network=SMALL, gradient_steps=1), 5000)
+    assert any("No reward was met" in str(x.message) for x in recwarn) is not reachable
+
+
 def test_it_can_be_turned_off_and_needs_goals():
     agent = train(Line, STORE.replace(hindsight=0), 32, envs=2, eval_episodes=0)
     assert not len(stored(agent, 2)[1]["reward"])

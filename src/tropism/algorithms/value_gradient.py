@@ -1,6 +1,7 @@
 """Value gradients through a learned model."""
 
 import dataclasses
+import functools
 from typing import Annotated, Any, ClassVar, Self
 
 import equinox as eqx
@@ -17,9 +18,8 @@ from tropism.algorithms.common.off_policy import State
 from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.algorithms.common.rewards import Rescaling
 from tropism.core import randomness
-from tropism.core.devices import max_over_runs
 from tropism.core.moments import RunningMeanStd
-from tropism.core.pytrees import find_nodes, zeros_like_result
+from tropism.core.pytrees import find_nodes
 from tropism.core.schedules import Fraction, Weight
 from tropism.core.settings import Count, NonNegativeInt
 from tropism.core.types import Metrics, Scalar
@@ -193,18 +193,14 @@ class ValueGradient(off_policy.OffPolicy):
             loss, networks.model, networks.model_optimizer, "model"
         )
         networks = dataclasses.replace(networks, model=model, model_optimizer=opt_state)
-        number, delay = max_over_runs(batch.number), self.policy_delay
-        delayed = dataclasses.replace(batch, number=batch.number // delay)
+        delayed = dataclasses.replace(batch, number=batch.number // self.policy_delay)
         model_batch = ModelBatch(model, scaler, delayed)
-        step = jax.jit(lambda: self._actor_critic_step(networks, model_batch, key))
-        networks, actor_metrics = jax.lax.cond(
-            (number % delay == 0) & (number > self.model_lead),
-            step,
-            lambda: (networks, zeros_like_result(step)[1]),
+        step = functools.partial(self._actor_critic_step, networks, model_batch, key)
+        networks, actor_metrics = off_policy.delayed_step(
+            step, networks, batch.number, self.policy_delay, after=self.model_lead
         )
         error = metrics.pop("error")
-        # Metrics are averaged over all steps, of which the policy takes one in `delay`.
-        return networks, metrics | {name: delay * x for name, x in actor_metrics.items()}, error
+        return networks, metrics | actor_metrics, error
 
     def _weight_penalty(self, module: Any, scaler: OutcomeScaler) -> Scalar:
         size = sum((layer.weight**2).sum() for layer in find_nodes(Dense, module))

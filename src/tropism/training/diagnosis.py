@@ -120,7 +120,14 @@ class Diagnosis:
         extremes = self._learner.reward_range
         if extremes is None and episodes.episodes >= _MIN_EPISODES and not mean(episodes):
             extremes = 0.0, 0.0
-        if extremes is None or extremes[0] != extremes[1]:
+        if extremes is None:
+            return None
+        only_lowest = extremes[0] == extremes[1]
+        if self._learner.relabelled_copies and episodes.episodes >= _MIN_EPISODES:
+            # The range includes relabelled rewards, so the returns must show what was really met.
+            per_step = mean(episodes) / mean_length(episodes)
+            only_lowest = math.isclose(per_step, extremes[0], rel_tol=1e-6)
+        if not only_lowest:
             return None
         seen = f"Every reward was {extremes[0]:.4g}" if extremes[0] else "No reward was met"
         remedy = "Set explore=True, which adds a bonus for reaching new observations"

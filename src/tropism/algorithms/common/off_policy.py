@@ -377,14 +377,21 @@ def polyak_update(
 
 
 def delayed_step(
-    step: Callable[[], tuple[Networks, Metrics]], networks: Networks, number: Array, delay: int
+    step: Callable[[], tuple[Networks, Metrics]],
+    networks: Networks,
+    number: Array,
+    delay: int,
+    after: int | None = None,
 ) -> tuple[Networks, Metrics]:
-    """Run `step` on every `delay`th gradient step, and otherwise return the networks unchanged.
+    """Run `step` on every `delay`th gradient step beyond `after`, or else keep the networks.
 
     Metrics are averaged over all gradient steps, so those of this one are multiplied by `delay`.
     """
-    if delay == 1:
+    if delay == 1 and after is None:
         return step()
-    step, due = jax.jit(step), max_over_runs(number) % delay == 0
+    step, number = jax.jit(step), max_over_runs(number)
+    due = number % delay == 0
+    if after is not None:
+        due &= number > after
     networks, metrics = jax.lax.cond(due, step, lambda: (networks, zeros_like_result(step)[1]))
     return networks, {name: delay * x for name, x in metrics.items()}
