@@ -14,7 +14,7 @@ from tropism import Linear
 from tropism.algorithms.common.q_critic import rescale_heads
 from tropism.algorithms.common.rewards import Rescaling
 from tropism.nn.q_head import ActionBranches, QHead
-from tropism.spaces.space import ActionSpace
+from tropism.spaces.space import ActionSpace, Problem, Space
 
 pytestmark = pytest.mark.filterwarnings("ignore:The agent has learned nothing yet")
 
@@ -68,8 +68,8 @@ def test_your_own_loop_does_not_inherit_the_final_learning_rate():
     ("size", "network", "expected"),
     [
         (11, {}, (64, 64)),
-        (12, {}, (256, 256)),
-        (12, {"hidden": (300, 8, 8)}, (300, 256, 256)),
+        (12, {}, (128, 128)),
+        (12, {"hidden": (300, 8, 8)}, (300, 128, 128)),
         (12, {"critic_hidden": None}, (64, 64)),
         (2, {"critic_hidden": 9}, (9,)),
     ],
@@ -82,6 +82,46 @@ def test_a_critic_with_many_inputs_is_wider_than_the_actor(size, network, expect
     assert tuple(len(layer.bias) for layer in actor.layers) == settings.network.hidden
     assert critic.norms
     assert not actor.norms
+
+
+@pytest.mark.parametrize("kind", [tropism.SAC, tropism.TD3])
+@pytest.mark.parametrize(
+    ("size", "network", "gain", "gradient_steps"),
+    [
+        (11, {}, 1, 32),
+        (12, {}, 6, 96),
+        (48, {}, 12, 96),
+        (75, {}, 15, 32),
+        (48, {"critic_action_gain": 2}, 2, 96),
+        (48, {"hidden": 256}, 12, 32),
+        (48, {"critic_layer_norm": False}, 12, 32),
+        (48, {"recurrent": "gru"}, 1, 8),
+    ],
+)
+def test_many_inputs_amplify_the_action_and_raise_the_replay_ratio(
+    kind, size, network, gain, gradient_steps
+):
+    problem = Problem(Space(spaces.Box(0, 1, (size,))), ActionSpace(UNIT), 1)
+    settings = kind(network=network).resolve_shared(problem, 0, None).resolve(problem)
+    assert settings.network.critic_action_gain == gain
+    assert settings.gradient_steps == gradient_steps
+
+
+def test_the_action_gain_multiplies_the_action_and_belongs_to_the_saved_critic(tmp_path):
+    def agent(gain):
+        settings = tropism.SAC(network={"critic_action_gain": gain}, replay_capacity=99)
+        return tropism.Agent(settings, UNIT, UNIT)
+
+    plain, amplified = (agent(gain)._core.learner.state.networks.critic for gain in (1, 4))
+    features, action = jnp.ones((1, 1, 1)), jnp.full((1, 1, 1), 0.2)
+    np.testing.assert_allclose(amplified(features, action), plain(features, 4 * action), rtol=1e-5)
+    assert not np.allclose(amplified(features, action), plain(features, action))
+
+    agent(4).save(tmp_path / "agent")
+    loaded = tropism.load(tmp_path / "agent", algorithm=tropism.SAC(replay_capacity=99))
+    assert loaded.algorithm.network.critic_action_gain == 4
+    with pytest.raises(tropism.TropismError, match=r"critic_action_gain=4\.0, not 1\.0"):
+        tropism.load(tmp_path / "agent", algorithm=agent(1).algorithm)
 
 
 def test_a_new_gain_preserves_the_values():

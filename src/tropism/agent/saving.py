@@ -163,7 +163,7 @@ def _require_same_state(saved: dict[str, Any], learner: Learner, space: Space, p
     names = ["distribution", "scale_actions", "hindsight", "scale_values"]
     names += ["scale_rewards"] if saved.get("scale_values") else []  # It decides on `QHead.gain`.
     pairs = {name: (saved.get(name), given.get(name)) for name in names}
-    for name in ("activation", "missing", "codes"):
+    for name in ("activation", "missing", "codes", "critic_action_gain"):
         pairs[f"network.{name}"] = saved["network"].get(name), given["network"].get(name)
     pairs["network.ignore"] = list(space.ignored), list(learner.problem.observations.ignored)
     for name, (saved_value, given_value) in pairs.items():

@@ -1,5 +1,6 @@
 """The settings of a network, and the backbone that is built from them."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -11,7 +12,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from tropism.core import randomness
 from tropism.core.pytrees import batch_apply
-from tropism.core.settings import AnyCase, Count, Settings, one_of
+from tropism.core.settings import AnyCase, Count, Positive, Settings, one_of
 from tropism.data.trajectory import Trajectory
 from tropism.nn.custom import UserModule
 from tropism.nn.encoders import Encoder, FlattenEncoder
@@ -25,8 +26,10 @@ from tropism.utils.errors import TropismError
 
 Inputs = dict[str, Array]
 
-_FEW_INPUTS, _WIDE_CRITIC = 12, 256
+_FEW_INPUTS, _WIDE_CRITIC = 12, 128
 """A critic that reads more values than the first number has layers as wide as the second."""
+_OVERFITTING_INPUTS = 64
+"""A critic that reads more values than this overfits at a high replay ratio."""
 
 _OneOrMany = pydantic.BeforeValidator(lambda x: (x,) if isinstance(x, int | str) else x)
 _Sizes = Annotated[tuple[Count, ...], pydantic.Field(max_length=100), _OneOrMany]
@@ -57,6 +60,8 @@ class Network(Settings, static=True, kw_only=False):
         critic_hidden: The sizes of the layers of a critic's torso. None means `hidden`, and
             `"auto"` widens that for a problem with many inputs.
         critic_layer_norm: Normalise each layer of a critic's torso, even without `layer_norm`.
+        critic_action_gain: A factor on the continuous actions that a Q-function reads. For a
+            problem with many inputs, `"auto"` gives them as much weight as the observation.
     """
 
     hidden: _Sizes = (64, 64)
@@ -72,6 +77,7 @@ class Network(Settings, static=True, kw_only=False):
     codes: _Paths | None = None
     critic_hidden: Literal["auto"] | _Sizes | None = None
     critic_layer_norm: bool = False
+    critic_action_gain: Literal["auto"] | Positive = 1.0
 
     @property
     def for_critic(self) -> "Network":
@@ -83,13 +89,30 @@ class Network(Settings, static=True, kw_only=False):
         return Network(**fields)
 
     def resolve(self, problem: Problem) -> Self:
-        """Choose the critic's width, if that is `"auto"`, by the number of values that it reads."""
-        if self.critic_hidden != "auto":
-            return self
-        vectors = (leaf for leaf in problem.observations.leaves if leaf.image_axis is None)
-        inputs = sum(leaf.size for leaf in vectors) + int(problem.actions.continuous.sum())
-        width = _WIDE_CRITIC if inputs > _FEW_INPUTS else 0
-        return self.replace(critic_hidden=tuple(max(size, width) for size in self.hidden))
+        """Choose the critic's settings that are `"auto"`, by the number of values that it reads."""
+        observed, actions = _critic_inputs(problem)
+        many, changes = observed + actions > _FEW_INPUTS, dict[str, Any]()
+        if self.critic_hidden == "auto":
+            width = _WIDE_CRITIC if many else 0
+            changes["critic_hidden"] = tuple(max(size, width) for size in self.hidden)
+        if self.critic_action_gain == "auto":
+            changes["critic_action_gain"] = 1.0
+            if many and actions and not (self.recurrent or self.encoder):
+                # An observed value has a variance of 1, and a random action one of 1/3.
+                changes["critic_action_gain"] = max(round(math.sqrt(3 * observed / actions), 1), 1)
+        return self.replace(**changes) if changes else self
+
+    def suits_high_replay_ratio(self, problem: Problem) -> bool:
+        """Return whether the critic is small and normalised, and the problem is of medium size.
+
+        For such a critic, further gradient steps gain more than a greater width of equal cost.
+        """
+        observed, actions = _critic_inputs(problem)
+        images = any(leaf.image_axis is not None for leaf in problem.observations.leaves)
+        costly = images or self.encoder or self.torso or self.recurrent
+        small = not costly and max(self.for_critic.hidden, default=0) <= _WIDE_CRITIC
+        medium_problem = actions > 0 and _FEW_INPUTS < observed + actions <= _OVERFITTING_INPUTS
+        return self.critic_layer_norm and small and medium_problem
 
     def read(self, space: Space) -> Space:
         """Return the observation space as this network reads it."""
@@ -100,6 +123,12 @@ class Network(Settings, static=True, kw_only=False):
         """Apply changes to the settings. The result is a `SoftTree` if they include `depth`."""
         changed = super().with_changes(changes)
         return SoftTree(**changed) if "depth" in changed else changed
+
+
+def _critic_inputs(problem: Problem) -> tuple[int, int]:
+    """Count the observed values that are not in an image, and the continuous actions."""
+    vectors = (leaf for leaf in problem.observations.leaves if leaf.image_axis is None)
+    return sum(leaf.size for leaf in vectors), int(problem.actions.continuous.sum())
 
 
 class SoftTree(Network, static=True):

@@ -71,7 +71,7 @@ class OffPolicy(Algorithm):
     default_envs: ClassVar = 4
     reads_next_mask: ClassVar = True
     default_replay_ratio: ClassVar[float] = 1.0
-    """Gradient steps per environment step. A recurrent network takes a quarter as many."""
+    """Gradient steps per environment step, before `resolve` adapts them to the network."""
 
     learning_rate: Weight = Exponential(1e-3, 2e-4, steps=100_000)
     network: Network = Network(activation="relu")
@@ -99,6 +99,8 @@ class OffPolicy(Algorithm):
                 f"Raise it to at least {min_capacity}, or lower update_every."
             )
         ratio = self.default_replay_ratio / (4 if self.network.recurrent else 1)
+        if self.network.suits_high_replay_ratio(problem):
+            ratio *= 3
         default = max(round(ratio * self.update_every), 1)
         copies = 4 * has_goals(problem.observations) if self.hindsight is None else self.hindsight
         if copies:

@@ -26,7 +26,9 @@ from tropism.spaces.space import ActionSpace, Problem
 
 Estimate = tuple[Float[Array, "L N"], BranchValues]
 
-NETWORK = Network(activation="relu", critic_hidden="auto", critic_layer_norm=True)
+NETWORK = Network(
+    activation="relu", critic_hidden="auto", critic_layer_norm=True, critic_action_gain="auto"
+)
 """The default with a `QCritic`, which is normalised and may be wider than the actor."""
 
 
@@ -41,6 +43,7 @@ class QCritic(eqx.Module):
     torsos: tuple[MLP | UserModule, ...]
     heads: tuple[QHead, ...]
     actions: ActionSpace = eqx.field(static=True)
+    action_gain: float = eqx.field(static=True)
 
     def __init__(
         self, settings: OffPolicy, problem: Problem, count: int, key: PRNGKeyArray
@@ -48,7 +51,7 @@ class QCritic(eqx.Module):
         network, keys = settings.network.for_critic, randomness.split(key, 1 + 2 * count)
         encoder_only = network.replace(hidden=(), torso=None)
         self.backbone = Backbone(encoder_only, problem.observations, keys[0])
-        self.actions = problem.actions
+        self.actions, self.action_gain = problem.actions, float(network.critic_action_gain)
         action_size = int(self.actions.continuous.sum())
         built = [build_torso(network, self.backbone.size + action_size, k) for k in keys[1::2]]
         self.torsos = tuple(torso for torso, _ in built)
@@ -66,7 +69,7 @@ class QCritic(eqx.Module):
     ) -> list[Estimate]:
         """Return `QHead.values` of each Q-function, given the continuous parts of the action."""
         parts = zip(self.actions.leaves, self.actions.slices, strict=True)
-        continuous = [action[..., piece] for leaf, piece in parts if leaf.continuous]
+        continuous = [self.action_gain * action[..., at] for leaf, at in parts if leaf.continuous]
         x = jnp.concatenate([features, *continuous], -1)
         keys = [None] * len(self.heads) if key is None else randomness.split(key, len(self.heads))
         return [

@@ -21,7 +21,7 @@ def _complete(algorithm: Any, settings: dict[str, Any]) -> list[str]:
         count = max(round(settings["update_every"] / steps_apart), 1)
         settings["gradient_steps"] = added["gradient_steps"] = count
     network: dict[str, Any] = {"ignore": [], "codes": []}
-    network |= {"critic_hidden": None, "critic_layer_norm": False}
+    network |= {"critic_hidden": None, "critic_layer_norm": False, "critic_action_gain": 1.0}
     settings.update(added | settings | {"network": network | settings.get("network", {})})
     return [name for name, _ in flatten_settings({**added, "network": network})]
 

@@ -99,7 +99,7 @@ class Translator:
         several = len(self._interface.states.fields) > 1
         source = self._spec.take("network", "auto")
         network = translate_network(source, several_states=several)
-        same_critic = {"critic_hidden": None, "critic_layer_norm": False}
+        same_critic = {"critic_hidden": None, "critic_layer_norm": False, "critic_action_gain": 1}
         fields = {"activation": "tanh", "layer_norm": False, **same_critic, **network.fields}
         self._settings["network"] = tropism.Network(**fields)
         leaves = Space(self._interface.states.space).leaves
