@@ -89,10 +89,10 @@ def test_a_critic_with_many_inputs_is_wider_than_the_actor(size, network, expect
     ("size", "network", "gain", "gradient_steps"),
     [
         (11, {}, 1, 32),
-        (12, {}, 6, 96),
-        (48, {}, 12, 96),
+        (12, {}, 6, 64),
+        (48, {}, 12, 64),
         (75, {}, 15, 32),
-        (48, {"critic_action_gain": 2}, 2, 96),
+        (48, {"critic_action_gain": 2}, 2, 64),
         (48, {"hidden": 256}, 12, 32),
         (48, {"critic_layer_norm": False}, 12, 32),
         (48, {"recurrent": "gru"}, 1, 8),

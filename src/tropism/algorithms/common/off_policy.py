@@ -100,7 +100,7 @@ class OffPolicy(Algorithm):
             )
         ratio = self.default_replay_ratio / (4 if self.network.recurrent else 1)
         if self.network.suits_high_replay_ratio(problem):
-            ratio *= 3
+            ratio *= 2
         default = max(round(ratio * self.update_every), 1)
         copies = 4 * has_goals(problem.observations) if self.hindsight is None else self.hindsight
         if copies:

@@ -51,7 +51,8 @@ class QCritic(eqx.Module):
         network, keys = settings.network.for_critic, randomness.split(key, 1 + 2 * count)
         encoder_only = network.replace(hidden=(), torso=None)
         self.backbone = Backbone(encoder_only, problem.observations, keys[0])
-        self.actions, self.action_gain = problem.actions, float(network.critic_action_gain)
+        self.actions = problem.actions
+        self.action_gain = 1 if network.critic_action_gain == "auto" else network.critic_action_gain
         action_size = int(self.actions.continuous.sum())
         built = [build_torso(network, self.backbone.size + action_size, k) for k in keys[1::2]]
         self.torsos = tuple(torso for torso, _ in built)
