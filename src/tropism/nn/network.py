@@ -29,7 +29,7 @@ Inputs = dict[str, Array]
 _FEW_INPUTS, _WIDE_CRITIC = 12, 128
 """A critic that reads more values than the first number has layers as wide as the second."""
 _OVERFITTING_INPUTS = 64
-"""A critic that reads more values than this overfits at a high replay ratio."""
+"""A critic that reads more values than this risks overfitting at a high replay ratio."""
 
 _OneOrMany = pydantic.BeforeValidator(lambda x: (x,) if isinstance(x, int | str) else x)
 _Sizes = Annotated[tuple[Count, ...], pydantic.Field(max_length=100), _OneOrMany]
@@ -105,7 +105,7 @@ class Network(Settings, static=True, kw_only=False):
     def suits_high_replay_ratio(self, problem: Problem) -> bool:
         """Return whether the critic is small and normalised, and the problem is of medium size.
 
-        For such a critic, further gradient steps gain more than a greater width of equal cost.
+        Further gradient steps are then cheap, and the normalisation keeps them stable.
         """
         observed, actions = _critic_inputs(problem)
         images = any(leaf.image_axis is not None for leaf in problem.observations.leaves)
