@@ -39,6 +39,10 @@ class LearnerLike(Protocol):
     @property
     def rollout_shape(self) -> tuple[int, int]: ...
     @property
+    def mergeable_rollouts(self) -> int: ...
+    @property
+    def delayable_updates(self) -> int: ...
+    @property
     def reads_next_mask(self) -> bool: ...
     @property
     def relabelled_copies(self) -> int: ...
@@ -47,7 +51,9 @@ class LearnerLike(Protocol):
     @property
     def counters(self) -> Counters: ...
     def env_seed(self) -> int: ...
-    def learn(self, batch: Trajectory, accumulator: MetricsAccumulator) -> None: ...
+    def learn(
+        self, batch: Trajectory, accumulator: MetricsAccumulator, *, rollouts: int
+    ) -> None: ...
 
 
 class EnvShard(NamedTuple):
@@ -74,9 +80,15 @@ class Collector:
         *,
         together: bool,
     ) -> None:
-        """Allocate the rollout. With `together` all environments act at once, otherwise singly."""
+        """Allocate the rollout.
+
+        With `together` all environments act at once, and rollouts can be merged. Otherwise each
+        acts singly.
+        """
         self.learner, self._first = learner, shard.first
-        self.length = learner.rollout_shape[0]
+        self._max_rollouts = learner.mergeable_rollouts if together else 1
+        self.length = self._rollout_length = learner.rollout_shape[0]
+        """The steps of each environment before the next update, which `merge` may raise."""
         self.filled = [0] * envs
         self.accumulator = MetricsAccumulator()
         self._env_indices = np.arange(envs)
@@ -88,7 +100,7 @@ class Collector:
         self._truncations = 0
         batch_size = envs if together else 1
         self._act = HostActor(learner.flattened_actor, batch_size, noisy=True, scored=shard.stale)
-        shape = self.length + _SPARE_STEPS, envs
+        shape = self._max_rollouts * self.length + _SPARE_STEPS, envs
         rollout: Any = zero_trajectory(learner.problem, shape, self._act.carry_size, np)
         rollout.mask[:] = rollout.next_mask[:] = rollout.first[0] = True
         self._rollout = rollout if shard.stale else rollout.replace(log_prob=None)
@@ -121,11 +133,26 @@ class Collector:
         rollout, shape = self.learner.rollouts, (*self.learner.rollout_shape, self._act.noise_size)
         if rollout not in self._drawn:
             self._drawn = range(rollout, rollout + _NOISE_BATCH_SIZE // (math.prod(shape) + 1) + 1)
-            indices = np.array(self._drawn).astype(np.uint32)
-            counters = self.learner.counters._replace(rollouts=indices)
+            indices = np.arange(rollout, self._drawn.stop + self._max_rollouts - 1)
+            counters = self.learner.counters._replace(rollouts=indices.astype(np.uint32))
             noises = counters.noise(shape, self._held_share, np)
-            self._noises = noises[:, :, self._first :][:, :, : len(self.filled)]
-        self._noise = self._noises[rollout - self._drawn.start]
+            noises = noises.reshape(len(indices) * shape[0], *shape[1:])
+            self._noises = noises[:, self._first :][:, : len(self.filled)]
+        self._noise = self._noises[(rollout - self._drawn.start) * shape[0] :]
+
+    @property
+    def rollouts(self) -> int:
+        """The number of rollouts that the next update takes."""
+        return self.length // self._rollout_length
+
+    def merge(self, available: int) -> None:
+        """Choose how many of the `available` next rollouts to collect for a single call.
+
+        Calling a compiled program can cost more than the small update that it runs. The choice
+        depends only on counts, and never on timing, so a run can be repeated and resumed.
+        """
+        count = min(available, self._max_rollouts, self.learner.delayable_updates)
+        self.length = max(count, 1) * self._rollout_length
 
     def check_observation(
         self, env: int, observation: Any, info: Any, mask: Any
@@ -259,7 +286,8 @@ class Collector:
         """Update the learner from the steps so far, if any. The rest of the rollout is padding."""
         if any(self.filled):
             np.less(self._steps, self.filled, out=self._rollout.valid)
-            copies = [x[: self.length].copy() for x in self._arrays]  # JAX may keep sharing them.
+            copies = [x[:-_SPARE_STEPS].copy() for x in self._arrays]  # JAX may keep sharing them.
+            rollouts = -(-max(self.filled) // self._rollout_length)
             rollout = jax.tree.unflatten(self._structure, copies)
             with uninterrupted():
                 if self._hindsight:
@@ -267,7 +295,7 @@ class Collector:
                     relabelled = self._hindsight.relabel(rollout, seed, self._first)
                     rollout = rollout.replace(hindsight=relabelled)
                 try:
-                    self.learner.learn(rollout, self.accumulator)
+                    self.learner.learn(rollout, self.accumulator, rollouts=rollouts)
                 finally:
                     self._begin_rollout()
             self._info.warn_once()
@@ -282,6 +310,7 @@ class Collector:
         return {
             **{f"rollout/{name}": x[:used] for name, x in name_arrays(self._rollout).items()},
             "filled": self.filled,
+            "merged_rollouts": self.rollouts,
             "ages": self._episode_lengths,
             "returns": self._returns,
             "last_returns": self._last_returns,
@@ -305,6 +334,8 @@ class Collector:
         self.accumulator = MetricsAccumulator.from_json(saved["tally"])
         vars(self._info).update(saved["info"])
         self._truncations = saved["cuts"]
+        merged = min(saved.get("merged_rollouts", 1), self._max_rollouts)
+        self.length = merged * self._rollout_length
         if self._hindsight:
             self._hindsight.restore(strip_prefix("hindsight/", saved), self.filled)
         return True

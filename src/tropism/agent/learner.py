@@ -32,6 +32,9 @@ _MAX_SKIPPED_UPDATES = 5
 _FIRST_OUTLIER_CHECK = 4096
 """The statistics are checked for outliers after this many steps, and whenever the steps double."""
 
+_UPDATES_PER_DELAYED = 32
+"""One update in this many may wait for later ones, so early in a run none does."""
+
 _MIN_GPU_WEIGHTS = 50_000
 """With environments on the host, a smaller policy without images stays on the CPU."""
 
@@ -203,6 +206,15 @@ class Learner:
         return self.algorithm.rollout_length(self.problem.envs), self.problem.envs
 
     @property
+    def mergeable_rollouts(self) -> int:
+        return self.algorithm.mergeable_rollouts(self.problem.envs)
+
+    @property
+    def delayable_updates(self) -> int:
+        """How many updates are so few, beside those so far, that the policy can lag by them."""
+        return self.updates // _UPDATES_PER_DELAYED
+
+    @property
     def reads_next_mask(self) -> bool:
         return self.algorithm.reads_next_mask
 
@@ -222,15 +234,25 @@ class Learner:
         return int(entropy.generate_state(1)[0] >> 2)
 
     def learn(
-        self, batch: Trajectory, accumulator: MetricsAccumulator, gradient_steps: int | None = None
+        self,
+        batch: Trajectory,
+        accumulator: MetricsAccumulator,
+        gradient_steps: int | None = None,
+        rollouts: int = 1,
     ) -> None:
-        """Run one update on a trajectory whose steps have already been counted."""
+        """Update from a trajectory whose steps have already been counted.
+
+        It may merge several `rollouts`, each of which then counts as an update.
+        """
         began, previous = time.perf_counter(), self._rest
         arguments = self.schedule_table, batch, self.counters, gradient_steps
         metrics = self.run(update.try_update_in_place, *arguments)
         sums = metrics.structure.unflatten(np.asarray(metrics.vector).tolist())
         if not sums["applied"]:
             self._rest = previous
+        if rollouts > 1:  # All metrics but the number of gradient steps are means.
+            sums = {k: x if k == "gradient_steps" else rollouts * x for k, x in sums.items()}
+            self.rollouts += rollouts - 1
         self.record_updates(1, sums, accumulator)
         accumulator.times["update"] += time.perf_counter() - began
 

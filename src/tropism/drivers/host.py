@@ -58,23 +58,27 @@ class HostDriver:
     def run(self, per_row: int, max_rollouts: int, should_pause: Callable[[], bool]) -> Intervals:
         collector, clock, paused = self.collector, time.perf_counter, False
         times = collector.accumulator.times
-        self._rollouts_left = self._rollouts_left if self.row_in_progress else per_row
+        if not self.row_in_progress:
+            self._rollouts_left = per_row
+            collector.merge(per_row)
         self._step_lagging()
+        envs, filled = self._envs, max(collector.filled)
         while self._rollouts_left and not paused:
             began = clock()
-            self._envs.restart(self)
-            if max(collector.filled) < collector.length:
+            envs.restart(self)
+            if filled < collector.length:
                 restarted = clock()
                 actions = collector.act()
-                acted = clock()
-                self._envs.step(actions, self)
-                self._num_stepped = 0
-                times["acting"] += acted - restarted
-                began += acted - restarted
+                acting = clock() - restarted
+                envs.step(actions, self)
+                self._num_stepped, filled = 0, max(collector.filled)
+                times["acting"] += acting
+                began += acting
             times["environment"] += clock() - began
-            if max(collector.filled) == collector.length:
-                self._rollouts_left -= 1
+            if filled == collector.length:
+                self._rollouts_left, filled = self._rollouts_left - collector.rollouts, 0
                 collector.flush()
+                collector.merge(self._rollouts_left)
             paused = should_pause()
         if not self._rollouts_left:
             yield from self.finish()

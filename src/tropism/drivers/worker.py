@@ -58,13 +58,15 @@ class LearnerProxy:
     steps: int = 0
     batch: Trajectory | None = None
     flattened_actor: Any = None
+    mergeable_rollouts: int = 1
+    delayable_updates: int = 0
 
     def env_seed(self) -> int:
         return self.seed
 
-    def learn(self, batch: Trajectory, accumulator: MetricsAccumulator) -> None:
+    def learn(self, batch: Trajectory, accumulator: MetricsAccumulator, rollouts: int) -> None:
         self.batch = batch
-        self.rollouts += 1
+        self.rollouts += rollouts
 
 
 def make(context: WorkerContext, source: EnvSource, size: int, timeout: float) -> tuple[Any, Any]:

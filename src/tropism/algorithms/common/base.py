@@ -142,6 +142,10 @@ class Algorithm(Settings, abc.ABC):
     def rollout_length(self, envs: int) -> int:
         """Return the number of steps per environment that one `update` takes."""
 
+    def mergeable_rollouts(self, envs: int) -> int:
+        """Return how many rollouts one `update` can take at once, to learn as much as from each."""
+        return 1
+
     @abc.abstractmethod
     def init(self, problem: Problem, key: PRNGKeyArray) -> Any:
         """Return the initial state: a pytree of arrays, which are saved under their paths."""

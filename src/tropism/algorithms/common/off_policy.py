@@ -36,6 +36,8 @@ Steps = Annotated[int, pydantic.Field(ge=1, le=200)]
 
 _MAX_SENSITIVITY = 30.0
 """The cap on `ReplayBatch.sensitivity`. Smaller differences are within a network's own error."""
+_MERGED_STEPS = 32
+"""The most steps, and the most gradient steps, of rollouts that are merged into one update."""
 
 
 class OffPolicy(Algorithm):
@@ -135,6 +137,15 @@ class OffPolicy(Algorithm):
 
     def rollout_length(self, envs: int) -> int:
         return -(-self.update_every // envs)
+
+    def mergeable_rollouts(self, envs: int) -> int:
+        assert self.gradient_steps is not None
+        steps = envs * self.rollout_length(envs)
+        gradient_steps, rounded = divmod(steps * self.gradient_steps, self.update_every)
+        if rounded:  # Merging would change the number of gradient steps.
+            return 1
+        storable = (self.replay_capacity - envs) // (2 * steps)
+        return max(min(_MERGED_STEPS // max(steps, gradient_steps), storable), 1)
 
     def update(
         self, state: Any, rollout: Trajectory, key: PRNGKeyArray, /, gradient_steps: Scalar = None
