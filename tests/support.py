@@ -270,7 +270,7 @@ def scrambled(settings, env, spread=0.3):
         seen.append(reading.fields)
     actor = learner.actor
 
-    fields = dict(zip(learner.problem.observations.zeros(), zip(*seen, strict=True), strict=True))
+    fields = learner.problem.observations.fields(list(map(np.array, zip(*seen, strict=True))))
     spread_out = {name: np.array(x, float) for name, x in fields.items()}
     for leaf in learner.problem.observations.leaves:
         if isinstance(leaf, BoxLeaf) and not leaf.wide:

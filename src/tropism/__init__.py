@@ -3,6 +3,7 @@
 The public names below are imported on first use, so that `import tropism` loads no JAX.
 """
 
+import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -80,6 +81,16 @@ if not TYPE_CHECKING:  # Hidden, so that a type checker reads the imports above 
     __all__ = ["TropismError", "TropismWarning", "configure", "extend", "optim"]
     __all__ += [name for names in _MODULES.values() for name in names]
 
+    def _import(module: str) -> Any:
+        """Import with the garbage collector paused, since it would take a sixth of the time."""
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return importlib.import_module(f"tropism.{module}")
+        finally:
+            if collecting:
+                gc.enable()
+
     def __getattr__(name: str) -> Any:
         if name in ("extend", "optim"):
             return importlib.import_module(f"tropism.{name}")
@@ -88,7 +99,7 @@ if not TYPE_CHECKING:  # Hidden, so that a type checker reads the imports above 
             return importlib.import_module("tropism.supervised.classifier").SoftTreeClassifier
         for module, names in _MODULES.items():
             if name in names:
-                globals()[name] = getattr(importlib.import_module(f"tropism.{module}"), name)
+                globals()[name] = getattr(_import(module), name)
                 return globals()[name]
         raise AttributeError(f"module 'tropism' has no attribute {name!r}")
 

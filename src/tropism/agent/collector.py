@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from tropism.agent.hindsight import Hindsight
+from tropism.agent.hindsight import Hindsight, empty_hindsight
 from tropism.agent.saving import ResumeState, add_prefix, strip_prefix
 from tropism.agent.update import Counters
 from tropism.core.jit_arguments import Flattened
@@ -18,7 +18,7 @@ from tropism.metrics.info import InfoCounter
 from tropism.policy.host import HostActor
 from tropism.spaces.space import Problem
 from tropism.spaces.validation import CheckedObservation, TimeStep, locate_error, read_observation
-from tropism.storage.naming import name_arrays
+from tropism.storage.naming import from_names, name_arrays
 from tropism.utils.errors import TropismError, warn
 from tropism.utils.signals import uninterrupted
 
@@ -51,6 +51,7 @@ class LearnerLike(Protocol):
     @property
     def counters(self) -> Counters: ...
     def env_seed(self) -> int: ...
+    def compile_ahead(self, batch: Trajectory) -> None: ...
     def learn(
         self, batch: Trajectory, accumulator: MetricsAccumulator, *, rollouts: int
     ) -> None: ...
@@ -105,8 +106,8 @@ class Collector:
         rollout.mask[:] = rollout.next_mask[:] = rollout.first[0] = True
         self._rollout = rollout if shard.stale else rollout.replace(log_prob=None)
         self._arrays, self._structure = jax.tree.flatten(self._rollout)
-        self._fields = list(rollout.observation.values())
-        self._next_fields = list(rollout.next_observation.values())
+        self._fields = learner.problem.observations.arrays(rollout.observation)
+        self._next_fields = learner.problem.observations.arrays(rollout.next_observation)
         self._steps = np.arange(len(rollout.valid))[:, None]
         self._drawn = range(0)
         """The rollouts whose noise has been drawn."""
@@ -282,6 +283,14 @@ class Collector:
         at = self.filled[env], env
         self._rollout.first[at], self._rollout.carry[at] = True, 0.0
 
+    def compile_ahead(self) -> None:
+        """Have the learner compile its update while the rest of the rollout is collected."""
+        rollout = jax.tree.unflatten(self._structure, [x[:-_SPARE_STEPS] for x in self._arrays])
+        if copies := self.learner.relabelled_copies:
+            padding = empty_hindsight(rollout, len(rollout.valid), copies)
+            rollout = rollout.replace(hindsight=padding)
+        self.learner.compile_ahead(rollout)
+
     def flush(self) -> None:
         """Update the learner from the steps so far, if any. The rest of the rollout is padding."""
         if any(self.filled):
@@ -322,11 +331,11 @@ class Collector:
 
     def restore(self, saved: ResumeState) -> bool:
         """Restore a checkpoint's rollout. Return False, changing nothing, if none fits."""
-        named = name_arrays(self._rollout)
-        sources: list[Any] = [saved.get(f"rollout/{name}") for name in named]
-        pairs = zip(named.values(), sources, strict=True)
-        if any(x is None or array[: len(x)].shape != x.shape for array, x in pairs):
-            return False
+        arrays = strip_prefix("rollout/", saved)
+        for name, array in name_arrays(self._rollout).items():
+            if name not in arrays or array[: len(arrays[name])].shape != arrays[name].shape:
+                return False
+        sources = jax.tree.leaves(from_names(self._rollout, arrays))
         for array, source in zip(self._arrays, sources, strict=True):
             array[: len(source)] = source
         self.filled, self._episode_lengths = saved["filled"], saved["ages"]
@@ -344,10 +353,10 @@ class Collector:
         """Return whether a replayed episode reached the stored observation and return, `total`."""
         if ended or self._last_returns[env] is not None:
             return ended and total == self._last_returns[env]
-        at, leaves = (self.filled[env], env), self.learner.problem.observations.leaves
+        at, packs = (self.filled[env], env), self.learner.problem.observations.packs
         pairs = [] if checked.mask is None else [(self._rollout.mask[at], checked.mask)]
-        for leaf, stored, x in zip(leaves, self._fields, checked.fields, strict=True):
-            wide = leaf.stored_shape != leaf.shape  # Comparing its nearest float32 is enough.
+        for pack, stored, x in zip(packs, self._fields, checked.fields, strict=True):
+            wide = pack.leaf.stored_shape != pack.leaf.shape  # Its nearest float32 is enough.
             pairs.append((stored[at][..., 0], x[..., 0]) if wide else (stored[at], x))
         equal = (np.array_equal(stored, x.astype(stored.dtype)) for stored, x in pairs)
         return total == self._returns[env] and all(equal)

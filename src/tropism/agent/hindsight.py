@@ -14,7 +14,7 @@ from tropism.spaces import nesting
 from tropism.spaces.goals import ACHIEVED, DESIRED, goal_leaves
 from tropism.spaces.space import Problem
 from tropism.spaces.validation import read_flag, read_reward
-from tropism.storage.naming import name_arrays
+from tropism.storage.naming import from_names, name_arrays
 from tropism.utils.errors import warn
 
 _LONGEST = 1000
@@ -177,8 +177,7 @@ class Hindsight:
         if self._functions is None:
             return
         if arrays:
-            leaves = [arrays[name] for name in name_arrays(waiting)]
-            self._episodes, self._queues = jax.tree.unflatten(jax.tree.structure(waiting), leaves)
+            self._episodes, self._queues = from_names(waiting, arrays)
             self._infos, self._ends_at_goal = saved["infos"], saved["ends_at_goal"]
         parts = zip(self._episodes, filled, self._infos, strict=True)
         self._skipped = [len(steps.reward) + count - len(infos) for steps, count, infos in parts]

@@ -1,8 +1,10 @@
 """An algorithm's state, with its counters and devices."""
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import jax
@@ -23,6 +25,7 @@ from tropism.policy.policy import Policy
 from tropism.spaces.space import Problem
 from tropism.utils import runtime
 from tropism.utils.errors import Diverged, TropismError, warn
+from tropism.utils.signals import uninterrupted
 
 T = TypeVar("T")
 
@@ -69,6 +72,7 @@ class Learner:
         self._device_name: devices.DeviceName = None
         self._buffers, self._rest = update.split_state(None)
         self._actor: Flattened | None = None
+        self._compiling: list[Future[Any]] = []
         self.reseed(self.seed)
         self._resolve()
 
@@ -233,6 +237,15 @@ class Learner:
         entropy = np.random.SeedSequence(self.seed, spawn_key=key)
         return int(entropy.generate_state(1)[0] >> 2)
 
+    def compile_ahead(self, batch: Trajectory) -> None:
+        """Compile in another thread the program that `learn` will need for a batch like this."""
+        arguments = self.schedule_table, batch, self.counters, None
+        with contextlib.suppress(Exception), uninterrupted():  # `learn` raises the error again.
+            lowered = update.try_update_in_place.lower(self._buffers, self._rest, *arguments)
+            pool = ThreadPoolExecutor(1)
+            self._compiling.append(pool.submit(lowered.compile))
+            pool.shutdown(wait=False)
+
     def learn(
         self,
         batch: Trajectory,
@@ -245,6 +258,8 @@ class Learner:
         It may merge several `rollouts`, each of which then counts as an update.
         """
         began, previous = time.perf_counter(), self._rest
+        while self._compiling:
+            wait([self._compiling.pop()])
         arguments = self.schedule_table, batch, self.counters, gradient_steps
         metrics = self.run(update.try_update_in_place, *arguments)
         sums = metrics.structure.unflatten(np.asarray(metrics.vector).tolist())

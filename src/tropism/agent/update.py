@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray, UInt32
 
+from tropism.agent.trace_cache import cache_trace
 from tropism.algorithms import Algorithm
 from tropism.backends import numpy_backend
 from tropism.backends.tracing import Unsupported, trace
@@ -197,6 +198,7 @@ def split_state(state: Any) -> tuple[Flattened, Flattened]:
 
 
 @jit_in_place
+@cache_trace
 def try_update_in_place(
     buffers: Flattened, rest: Flattened, schedule_table: ScheduleTable, *arguments: Any
 ) -> tuple[Flattened, Flattened, Flat]:

@@ -16,6 +16,7 @@ from collections.abc import Mapping
 from typing import IO, Any
 
 from tropism.cluster.remote import SHARED_GPU, Engine, ProcessLost, Remote, WorkerContext, answer
+from tropism.utils.runtime import available_cores
 
 _ORPHAN_SECONDS = 30.0
 """How long a process may take to close after its parent has exited."""
@@ -48,10 +49,7 @@ class LocalEngine(Engine):
 
     @property
     def cores(self) -> int:
-        import psutil
-
-        affinity = getattr(psutil.Process(), "cpu_affinity", None)  # macOS has none.
-        return len(affinity()) if affinity else os.cpu_count() or 1
+        return available_cores()
 
     def start(self, variables: Mapping[str, str], *, cores: float, gpus: int = 0) -> Remote:
         return _Process(variables)

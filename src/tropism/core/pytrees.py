@@ -10,9 +10,10 @@ from typing import Any, Self, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool
 
-from tropism.core.types import AnyArray
+from tropism.core.types import AnyArray, HostArray
 
 T = TypeVar("T")
 _LARGE = 2**15
@@ -94,3 +95,11 @@ def consecutive(sizes: Iterable[int]) -> tuple[slice, ...]:
     """Return the slices that split a vector into pieces of these sizes."""
     edges = itertools.accumulate(sizes, initial=0)
     return tuple(slice(start, stop) for start, stop in itertools.pairwise(edges))
+
+
+def take(x: AnyArray, index: HostArray) -> AnyArray:
+    """Return `x[..., index]`, as a slice if the indices are consecutive."""
+    start = int(index[0]) if index.size else 0
+    if (np.diff(index) == 1).all():
+        return x[..., start : start + index.size]
+    return x[..., index]

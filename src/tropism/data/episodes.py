@@ -116,15 +116,15 @@ def _read_episode(
     length, actions = len(episode["actions"]), problem.actions
     blank = zero_trajectory(problem, (length + 1, 1), 0, np)
     data: Any = jax.tree.map(lambda x: x[:, 0], blank)
+    fields = problem.observations.arrays(data.observation)
     masks, infos = (episode.get(name, [None] * (length + 1)) for name in ("masks", "infos"))
     for t, raw in enumerate(zip(episode["observations"], infos, masks, strict=True)):
         try:
             if t == length and episode["terminated"]:
-                previous = [x[t - 1] for x in data.observation.values()]
-                checked = read_terminal(problem, *raw, previous)
+                checked = read_terminal(problem, *raw, [x[t - 1] for x in fields])
             else:
                 checked = read_observation(problem, *raw, masked if t < length else None)
-            for field, value in zip(data.observation.values(), checked.fields, strict=True):
+            for field, value in zip(fields, checked.fields, strict=True):
                 field[t] = value
             data.mask[t] = True if checked.mask is None else checked.mask
             masked.update(checked.masked)

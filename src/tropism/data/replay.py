@@ -1,6 +1,7 @@
 """The replay buffer: one ring of slots for each environment."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, Self
 
 import equinox as eqx
@@ -25,7 +26,7 @@ class Transitions(eqx.Module):
     holds an episode's final observation, or the newest one.
     """
 
-    observation: dict[str, Shaped[Array, "..."]]
+    observation: Mapping[str, Shaped[Array, "..."]]
     mask: Bool[Array, "*B options"]
     carry: Float[Array, "*B carry"]
     first: Bool[Array, "*B"]

@@ -1,6 +1,7 @@
 """The record of experience that every driver produces and every algorithm learns from."""
 
 import dataclasses
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any, Self
 
@@ -19,7 +20,7 @@ class Trajectory:
     stored form; actions and masks are the vectors that `ActionSpace` describes.
     """
 
-    observation: dict[str, Shaped[Array, "T B ..."]]
+    observation: Mapping[str, Shaped[Array, "T B ..."]]
     mask: Bool[Array, "T B options"]
     carry: Float[Array, "T B carry"]
     """The policy's recurrent state before the step."""
@@ -34,7 +35,7 @@ class Trajectory:
     """Whether the episode terminated, so that nothing is bootstrapped. It overrides `truncated`."""
     truncated: Bool[Array, "T B"]
     """Whether the episode was truncated, so that it is bootstrapped from `next_observation`."""
-    next_observation: dict[str, Shaped[Array, "T B ..."]]
+    next_observation: Mapping[str, Shaped[Array, "T B ..."]]
     """The observation after the step. At an episode's end it is the final one, not a reset's."""
     next_mask: Bool[Array, "T B options"]
     valid: Bool[Array, "T B"]
@@ -60,11 +61,8 @@ def zero_trajectory(
     def zeros(dtype: Any, *size: int) -> Any:
         return xp.zeros((*shape, *size), dtype)
 
-    def observations() -> dict[str, Any]:
-        return {x.name: zeros(x.storage, *x.stored_shape) for x in problem.observations.leaves}
-
     return Trajectory(
-        observation=observations(),
+        observation=problem.observations.zeros(*shape, xp=xp),
         mask=zeros(bool, problem.actions.mask_size),
         carry=zeros("float32", carry_size),
         first=zeros(bool),
@@ -73,7 +71,7 @@ def zero_trajectory(
         reward=zeros("float32"),
         terminated=zeros(bool),
         truncated=zeros(bool),
-        next_observation=observations(),
+        next_observation=problem.observations.zeros(*shape, xp=xp),
         next_mask=zeros(bool, problem.actions.mask_size),
         valid=zeros(bool),
     )

@@ -11,6 +11,7 @@ import numpy as np
 from tropism.agent import update
 from tropism.agent.learner import Learner
 from tropism.agent.saving import ResumeState
+from tropism.agent.trace_cache import cache_trace
 from tropism.core import devices
 from tropism.core.pytrees import is_key
 from tropism.drivers import compiled_loop
@@ -28,7 +29,7 @@ _CALL_SECONDS = 0.2
 
 _FLAGS = "lanes/ever/"  # In a checkpoint, the states of the environments are under "lanes/".
 
-_run = update.jit_in_place(compiled_loop.run, static_argnums=8)
+_run = update.jit_in_place(cache_trace(compiled_loop.run, static=1), static_argnums=8)
 
 
 class CompiledDriver:

@@ -133,17 +133,20 @@ class CompiledRollout(NamedTuple):
     def rollout(
         self, actor: Actor, states: EnvStates, noise: Float[Array, "T B noise"], key: PRNGKeyArray
     ) -> tuple[EnvStates, Outcome]:
+        space = self.problem.observations
+
         def advance(states: EnvStates, inputs: tuple[Array, Array]) -> tuple[EnvStates, Outcome]:
             noise, keys = inputs
             output, first = states.output, states.episode_length == 0
             carry = reset_carry(states.carry, first)
-            next_carry, action, log_prob = actor.act(carry, output.observation, output.mask, noise)
+            observation = space.fields(space.arrays(output.observation))
+            next_carry, action, log_prob = actor.act(carry, observation, output.mask, noise)
             step = jax.vmap(self.step, (0, 0, 0, None))
             results = step(output.state, action, keys[1], actor.scaled)
             after, reward, terminated, truncated, info, flags = results
             after = _repair_terminal(after, output, terminated, self.problem)
             transition = Trajectory(
-                observation=output.observation,
+                observation=observation,
                 mask=output.mask,
                 carry=carry,
                 first=first,
@@ -152,7 +155,7 @@ class CompiledRollout(NamedTuple):
                 reward=reward,
                 terminated=terminated,
                 truncated=truncated,
-                next_observation=after.observation,
+                next_observation=space.fields(space.arrays(after.observation)),
                 next_mask=after.mask,
                 valid=jnp.ones_like(first),
             )

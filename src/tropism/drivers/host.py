@@ -11,6 +11,9 @@ from tropism.envs.host import EnvList, HostEnvs, refuse_running_statistics
 from tropism.metrics.accumulator import Intervals
 from tropism.spaces.validation import TimeStep
 
+_SLOW_ROLLOUT_SECONDS = 0.3
+"""Once the first rollout has taken this long, its update is compiled while it goes on."""
+
 
 class HostDriver:
     """Steps environments on the host. It can pause and be saved after any environment's step."""
@@ -25,6 +28,7 @@ class HostDriver:
         if resumable and isinstance(envs, EnvList):
             self._action_log = ActionLog(envs, self.collector)
         self._rollouts_left = 0
+        self._compiled = False
         self._num_stepped = 0
         """The number of environments that have taken the step in progress."""
         self._lagging: list[int] = []
@@ -79,6 +83,10 @@ class HostDriver:
                 self._rollouts_left, filled = self._rollouts_left - collector.rollouts, 0
                 collector.flush()
                 collector.merge(self._rollouts_left)
+                self._compiled = True
+            elif not self._compiled and times["environment"] > _SLOW_ROLLOUT_SECONDS:
+                collector.compile_ahead()
+                self._compiled = True
             paused = should_pause()
         if not self._rollouts_left:
             yield from self.finish()

@@ -64,6 +64,9 @@ class LearnerProxy:
     def env_seed(self) -> int:
         return self.seed
 
+    def compile_ahead(self, batch: Trajectory) -> None:
+        pass
+
     def learn(self, batch: Trajectory, accumulator: MetricsAccumulator, rollouts: int) -> None:
         self.batch = batch
         self.rollouts += rollouts

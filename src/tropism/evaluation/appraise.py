@@ -58,8 +58,9 @@ def appraise(
     observations.append(read_observation(problem, observation, info, mask, learner.masked))
     length = 2 ** (len(observations) - 1).bit_length()  # So that few lengths are compiled.
     trajectory: Any = zero_trajectory(problem, (length, 1), actor.backbone.carry_size, np)
+    fields = problem.observations.arrays(trajectory.observation)
     for t, checked in enumerate(observations):
-        for field, value in zip(trajectory.observation.values(), checked.fields, strict=True):
+        for field, value in zip(fields, checked.fields, strict=True):
             field[t, 0] = value
         trajectory.mask[t, 0] = True if checked.mask is None else checked.mask
         trajectory.valid[t, 0] = True

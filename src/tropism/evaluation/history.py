@@ -4,7 +4,7 @@ If the observation is the whole state, then it and the action say all that can b
 step's outcome. So two equal networks are fitted to the outcomes, and only one sees the history.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from jaxtyping import Array
 
 from tropism.core import randomness
 from tropism.core.devices import in_float32
+from tropism.core.fields import concatenate
 from tropism.core.types import HostArray
 from tropism.nn.layers import MLP, Dense
 from tropism.nn.leaf_networks import network_for
@@ -93,14 +94,13 @@ def history_gain(problem: Problem, episodes: Sequence[Sequence[Step]]) -> Histor
 def _inputs(problem: Problem, steps: Sequence[Step]) -> list[HostArray]:
     """Return the observations and the actions as matrices, with discrete values one-hot."""
     space, actions = problem.observations, problem.actions
-    fields = {
-        leaf.name: np.array([step.fields[i] for step in steps], leaf.storage)
-        for i, leaf in enumerate(space.leaves)
-    }
+    columns = zip(space.packs, zip(*(step.fields for step in steps), strict=True), strict=True)
+    fields = space.fields([np.array(x, pack.leaf.storage) for pack, x in columns])
     vectors = np.array([step.action for step in steps])
 
-    def convert(fields: dict[str, Array], vectors: Array) -> list[Array]:
-        parts = list(Normalizer.initial(space, enabled=False)(fields).values())
+    def convert(fields: Mapping[str, Array], vectors: Array) -> list[Array]:
+        inputs = Normalizer.initial(space, enabled=False)(fields)
+        parts = [concatenate(inputs, list(inputs), (len(steps),))]
         for leaf, piece in zip(actions.leaves, actions.slices, strict=True):
             x = vectors[:, piece].reshape(-1, *leaf.shape)
             parts.append(x if leaf.continuous else network_for(leaf).to_input(x, None))

@@ -16,7 +16,7 @@ from tropism.nn.network import Network
 from tropism.policy.policy import Policy, observations_of
 from tropism.spaces.masks import require_legal, to_user_mask
 from tropism.spaces.space import Problem, Space
-from tropism.spaces.validation import CheckedObservation, TimeStep
+from tropism.spaces.validation import TimeStep, readable_fields
 from tropism.storage.datasets import DatasetWriter
 from tropism.utils.errors import TropismError, warn
 from tropism.utils.parsing import read_count
@@ -130,7 +130,7 @@ class _Recorder(EpisodeRunner):
             checked = step.read(self.problem, self._masked, before)
             if step.terminated:
                 earlier = log["observations"][-1]
-                observation = _repair_terminal(space, observation, earlier, checked, before)
+                observation = _repair_terminal(space, observation, earlier)
         except TropismError as error:
             raise self._locate_error(error, env_index, len(log["observations"])) from None
         self._fields[env_index] = [np.array(x) for x in checked.fields]
@@ -161,15 +161,12 @@ class _Recorder(EpisodeRunner):
         return {**log, "masks": masks} if self._masked else log
 
 
-def _repair_terminal(
-    space: Space, value: Any, earlier: Any, checked: CheckedObservation, before: list[Any]
-) -> Any:
-    """Return a terminal observation, with its earlier value for each field that was unreadable."""
-    unreadable = [x is old for x, old in zip(checked.fields, before, strict=True)]
-    if all(unreadable):
+def _repair_terminal(space: Space, value: Any, earlier: Any) -> Any:
+    """Return a terminal observation, with its earlier value for each field that is unreadable."""
+    if not (readable := readable_fields(space, value)):
         return earlier
-    parts = zip(unreadable, space.split(earlier), space.split(value), strict=True)
-    return space.join(old if keep else new for keep, old, new in parts)
+    parts = zip(space.leaves, space.split(earlier), space.split(value), strict=True)
+    return space.join(new if leaf.name in readable else old for leaf, old, new in parts)
 
 
 def _copy_value(space: Space, value: Any) -> Any:

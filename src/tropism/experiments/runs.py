@@ -123,12 +123,17 @@ class VectorizedTrainLoop:
     """Trains runs as one vectorised program. Their settings may differ only in float values."""
 
     def __init__(
-        self, runs: Sequence[RunState], envs: CompiledEnvs, config: RunConfig, device: str | None
+        self,
+        runs: Sequence[RunState],
+        envs: CompiledEnvs,
+        config: RunConfig,
+        device: str | None,
+        cores: int,
     ) -> None:
         self._runs, self._envs, self._config = runs, envs, config
         self._has_folders = runs[0].folder is not None
         self._task = describe_task(config, config.to_json()) if self._has_folders else None
-        self._driver = VectorizedDriver([x.learner for x in runs], envs.env, device)
+        self._driver = VectorizedDriver([x.learner for x in runs], envs.env, device, cores)
         self._driver.sync_weights()
         unused = contextlib.ExitStack()  # A compiled environment needs no second copy to be opened.
         self._selectors = [

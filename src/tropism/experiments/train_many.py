@@ -32,6 +32,7 @@ from tropism.storage.runs import RunFolder
 from tropism.training.config import RunConfig
 from tropism.utils.errors import TropismError, warn
 from tropism.utils.parsing import read_count
+from tropism.utils.runtime import available_cores
 
 
 class Agents(list[Agent]):
@@ -75,7 +76,8 @@ def train_many(
         eval_episodes: The episodes that score each selected policy. With 0, the returns of training
             select and score it.
         cluster: Train each run separately on `"ray"`, a Ray address, `"spark"` or a Spark master.
-        processes: On the host or a cluster, the most runs at a time. By default, one for each core.
+        processes: The most runs at a time, or with a compiled environment the most threads. By
+            default, one for each core.
         device: As for `train`. The runs are divided among several devices.
         step_seconds: On the host or a cluster, a run whose simulator takes longer for one step or
             reset counts as hung, and starts again. By default 600.
@@ -120,7 +122,8 @@ def train_many(
         ):
             for group in _vectorizable_groups(runs):
                 compiled = CompiledEnvs(opened.env, group[0].learner.problem.envs)
-                VectorizedTrainLoop(group, compiled, config, device).run(bar)
+                cores = max_processes or available_cores()
+                VectorizedTrainLoop(group, compiled, config, device, cores).run(bar)
         else:
             with open_pool(cluster, max_processes, device) as pool:
                 placements = [device] if cluster else devices.split_device_name(device)

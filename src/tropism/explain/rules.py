@@ -166,13 +166,13 @@ def actor_rules(actor: Actor, masked: set[str], names: conditions.Names) -> Rule
     def decide(observation: Any, info: Any, mask: Any) -> tuple[HostArray, Any]:
         action = Policy(actor, masked, None)(observation, info, mask=mask)
         checked = read_observation(Problem(space, actor.actions, 1), observation, info, mask, None)
-        pairs = zip(space.leaves, checked.fields, strict=True)
-        fields = {leaf.name: np.asarray(x, leaf.storage)[None] for leaf, x in pairs}
+        pairs = zip(space.packs, checked.fields, strict=True)
+        fields = space.fields([np.asarray(x, pack.leaf.storage)[None] for pack, x in pairs])
         return np.asarray(_encode(actor, fields))[0], action
 
     return Rules(tree, inputs, outputs, decide)
 
 
 @jax.jit
-def _encode(actor: Actor, fields: dict[str, Any]) -> Any:
+def _encode(actor: Actor, fields: Any) -> Any:
     return actor.backbone.encoder(actor.normalizer(fields))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from tropism.core.jit_arguments import Partitioned
-from tropism.nn.encoders import missing_flags
+from tropism.nn.normalization import missing_flag_fields
 from tropism.spaces.space import Space
 from tropism.utils.errors import TropismError
 
@@ -41,7 +41,8 @@ class UserModule(eqx.Module):
         """Apply the module to each example of a batch."""
         module, missing = self.module.unpack(), []
         if self.space:
-            missing = missing_flags(self.space, x)
+            flagged = missing_flag_fields(self.space).items()
+            missing = [x[name].reshape(-1, leaf.size) for name, leaf in flagged]
             x = self.space.join(x[leaf.name] for leaf in self.space.leaves)
         takes_key = "key" in inspect.signature(module).parameters
         batch_size = len(jax.tree.leaves(x)[0])

@@ -12,6 +12,7 @@ from gymnasium import spaces
 from jaxtyping import Array, PRNGKeyArray
 
 from tropism.core import randomness
+from tropism.core.fields import concatenate
 from tropism.core.moments import RunningMeanStd
 from tropism.core.pytrees import consecutive
 from tropism.data.trajectory import Trajectory
@@ -29,8 +30,7 @@ _MIN_STD = 0.01
 
 
 def _concatenate(inputs: Inputs, action: Array) -> Array:
-    fields = [inputs[name].reshape(*action.shape[:-1], -1) for name in sorted(inputs)]
-    return jnp.concatenate([*fields, action], -1)
+    return jnp.concatenate([concatenate(inputs, sorted(inputs), action.shape[:-1]), action], -1)
 
 
 def _predict(torso: MLP, head: ProductHead, x: Array) -> Array:

@@ -1,22 +1,17 @@
 """Encoders, which turn an observation's normalised fields into one vector."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
-import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+import jax
+from jaxtyping import Array, PRNGKeyArray
 
-from tropism.core import randomness
+from tropism.core import fields, randomness
 from tropism.nn.leaf_networks import network_for
 from tropism.nn.normalization import missing_flag_fields
 from tropism.spaces.leaf import Leaf
 from tropism.spaces.space import MASK_KEY, Space
-
-
-def missing_flags(space: Space, inputs: dict[str, Array]) -> list[Float[Array, "B size"]]:
-    """Return the missing-value flags, which every encoder appends to its output."""
-    fields = missing_flag_fields(space)
-    return [inputs[name].reshape(-1, leaf.size) for name, leaf in fields.items()]
 
 
 class Encoder(eqx.Module):
@@ -34,13 +29,9 @@ class Encoder(eqx.Module):
             if (encoder := network_for(leaf).make_encoder(randomness.fold(key, i))) is not None
         }
 
-    def __call__(self, inputs: dict[str, Array], key: PRNGKeyArray | None = None) -> Array:
-        parts = []
-        for leaf in self.space.leaves:
-            x = inputs[leaf.name]
-            x = self.images[leaf.name](x) if leaf.name in self.images else x
-            parts.append(x.reshape(len(x), -1))
-        return jnp.concatenate([*parts, *missing_flags(self.space, inputs)], 1)
+    def __call__(self, inputs: Mapping[str, Array], key: PRNGKeyArray | None = None) -> Array:
+        features = {name: encoder(inputs[name]) for name, encoder in self.images.items()}
+        return _concatenate(self.space, self.space.leaves, fields.replace(inputs, features))
 
 
 class FlattenEncoder(eqx.Module):
@@ -63,7 +54,11 @@ class FlattenEncoder(eqx.Module):
         flag_count = sum(leaf.size for leaf in missing_flag_fields(self.space).values())
         return [int(width) for widths in by_leaf for width in widths] + [1] * flag_count
 
-    def __call__(self, inputs: dict[str, Array], key: PRNGKeyArray | None = None) -> Array:
-        fields = (inputs[leaf.name] for leaf in self.leaves)
-        parts = [x.reshape(len(x), -1) for x in fields]
-        return jnp.concatenate([*parts, *missing_flags(self.space, inputs)], 1)
+    def __call__(self, inputs: Mapping[str, Array], key: PRNGKeyArray | None = None) -> Array:
+        return _concatenate(self.space, self.leaves, inputs)
+
+
+def _concatenate(space: Space, leaves: Sequence[Leaf], inputs: Mapping[str, Array]) -> Array:
+    """Join a batch of the leaves' inputs, and then the flags of all that may be missing."""
+    names = [*(leaf.name for leaf in leaves), *missing_flag_fields(space)]
+    return fields.concatenate(inputs, names, (len(jax.tree.leaves(inputs)[0]),))

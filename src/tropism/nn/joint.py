@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from tropism.core.pytrees import consecutive
+from tropism.core.pytrees import consecutive, take
 from tropism.nn.distributions import Categorical, Distribution
-from tropism.spaces.groups import Group, groups_of, in_action_order, most_options, take
+from tropism.spaces.groups import Group, groups_of, in_action_order, most_options
 from tropism.spaces.space import ActionSpace
 
 _TINY = 1e-12

@@ -37,6 +37,11 @@ class LeafNetwork:
         """The number of inputs that each element gives."""
         return [1] * self.leaf.size
 
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of the inputs, for a leaf that is `packable`."""
+        return self.leaf.shape
+
     def to_input(self, stored: Array, scaling: Any) -> Array:
         """Convert stored observations, with any batch axes, to floats of about unit scale."""
         return stored.astype(jnp.float32)
@@ -140,6 +145,10 @@ class DiscreteNetwork(LeafNetwork):
     @property
     def input_sizes(self) -> Sequence[int]:
         return self.leaf.option_counts().tolist()
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return (self.leaf.mask_size,)
 
     def to_input(self, stored: Array, scaling: Any) -> Array:
         leaf, counts = self.leaf, self.input_sizes

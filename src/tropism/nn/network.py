@@ -24,7 +24,7 @@ from tropism.spaces.missing import Missing, MissingCodes
 from tropism.spaces.space import Problem, Space
 from tropism.utils.errors import TropismError
 
-Inputs = dict[str, Array]
+Inputs = Mapping[str, Array]
 
 _FEW_INPUTS, _WIDE_CRITIC = 12, 128
 """A critic that reads more values than the first number has layers as wide as the second."""

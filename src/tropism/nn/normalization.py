@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Literal, NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -11,14 +12,16 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from tropism.core.devices import max_over_runs
+from tropism.core.fields import Layout, Place, concatenate, places_of
 from tropism.core.moments import RunningMeanStd
-from tropism.core.pytrees import Flat, consecutive, select
+from tropism.core.pytrees import Flat, consecutive, select, take
 from tropism.core.robust_moments import CLIP, RobustMeanStd, quartiles
 from tropism.core.types import AnyArray, HostArray, Scalar
 from tropism.nn.convolution import pixels_first
 from tropism.nn.leaf_networks import network_for
 from tropism.spaces.box import ABSENT, BoxLeaf
 from tropism.spaces.leaf import Leaf
+from tropism.spaces.packs import Pack
 from tropism.spaces.space import Space
 
 _NARROW = 0.01
@@ -40,7 +43,23 @@ def _channel_shape(leaf: BoxLeaf) -> tuple[int, ...]:
 def missing_flag_fields(space: Space) -> dict[str, BoxLeaf]:
     """Return the continuous fields that may be missing, keyed by the input name of their flags."""
     boxes = [leaf for leaf in space.boxes.values() if leaf.missing is not None]
-    return {f"{leaf.name} is missing": leaf for leaf in boxes}
+    return {_flag_name(leaf): leaf for leaf in boxes}
+
+
+def _flag_name(leaf: Leaf) -> str:
+    return f"{leaf.name} is missing"
+
+
+@functools.lru_cache(maxsize=256)
+def _input_layout(space: Space) -> Layout:
+    """Return the places of the inputs, which are packed as the fields that they come from."""
+    places: dict[str, Place] = {}
+    flagged = missing_flag_fields(space)
+    for pack in space.packs:
+        places |= places_of({x.name: network_for(x).input_shape for x in pack.members})
+        if _flag_name(pack.leaf) in flagged:
+            places |= places_of({_flag_name(x): x.shape for x in pack.members})
+    return Layout([*space.layout.names, *flagged], places)
 
 
 class Scaling(NamedTuple):
@@ -60,6 +79,11 @@ class Scaling(NamedTuple):
     def __call__(self, nearest: Array, remainder: Array | None) -> Array:
         x = nearest if remainder is None else nearest - self.origin + remainder
         return jnp.minimum(jnp.maximum((x - self.center) / self.scale, self.lower), self.upper)
+
+
+def fixed_scaling(leaf: Leaf) -> Scaling:
+    """Return the map to the inputs of a field that is not standardised."""
+    return Scaling(0, 0, network_for(leaf).fixed_scale, -np.inf, np.inf)
 
 
 class FieldStatistics(NamedTuple):
@@ -179,31 +203,42 @@ class Normalizer(eqx.Module):
             bounds = _bounds_span(self.space.boxes[leaf.name])
             middle, width = bounds.reshape(2, -1).max(1).astype(np.float32)
             return _bounds_scaling(scaling, middle, width) if self.by_bounds else scaling
-        piece = _layout(self.space).slices.get(leaf.name)
-        if self.numbers is None or piece is None:
+        return self._joined_scaling([leaf], leaf.shape)
+
+    def _joined_scaling(self, leaves: Sequence[Leaf], shape: tuple[int, ...]) -> Scaling | None:
+        slices = _layout(self.space).slices
+        if self.numbers is None or leaves[0].name not in slices:
             return None
-        # The scaling is last in the vector. Slicing only that keeps tracing fast with many fields.
+        index = np.concatenate([np.r_[slices[leaf.name]] for leaf in leaves])
+        # The scaling is last in the vector, and slicing only that keeps tracing fast.
         table = self.numbers.vector.reshape(len(self.numbers.shapes), -1)[-len(Scaling._fields) :]
-        return Scaling(*(table[i, piece].reshape(leaf.shape) for i in range(len(table))))
+        return Scaling(*(take(table[i], index).reshape(shape) for i in range(len(table))))
+
+    def pack_scaling(self, pack: Pack) -> Scaling | None:
+        """Return the `scaling` of a pack's merged leaf."""
+        if len(pack.members) == 1:
+            return self.scaling(pack.leaf)
+        return self._joined_scaling(pack.members, pack.leaf.shape)
 
     def input_scaling(self, leaf: Leaf) -> Scaling:
         """Return the map from a field's values to its inputs, even if it is not standardised."""
-        return self.scaling(leaf) or Scaling(0, 0, network_for(leaf).fixed_scale, -np.inf, np.inf)
+        return self.scaling(leaf) or fixed_scaling(leaf)
 
-    def __call__(self, observation: dict[str, Array]) -> dict[str, Array]:
+    def __call__(self, observation: Mapping[str, Array]) -> Mapping[str, Array]:
         """Convert stored observations, with any batch axes, to float inputs by leaf name."""
-        inputs = {
-            leaf.name: network_for(leaf).to_input(observation[leaf.name], self.scaling(leaf))
-            for leaf in self.space.leaves
-        }
-        for name, leaf in missing_flag_fields(self.space).items():
-            absent = leaf.parts(observation[leaf.name])[0] == ABSENT
-            inputs[leaf.name] = jnp.where(absent, 0.0, inputs[leaf.name])
-            inputs[name] = absent.astype(jnp.float32)
-        return inputs
+        space, inputs = self.space, {}
+        for pack, stored in zip(space.packs, space.arrays(observation), strict=True):
+            leaf: Any = pack.leaf
+            inputs[leaf.name] = network_for(leaf).to_input(stored, self.pack_scaling(pack))
+            if leaf.missing is not None and leaf.name in space.boxes:
+                absent = leaf.parts(stored)[0] == ABSENT
+                inputs[leaf.name] = jnp.where(absent, 0.0, inputs[leaf.name])
+                inputs[_flag_name(leaf)] = absent.astype(jnp.float32)
+        layout = _input_layout(space)
+        return layout.fields({name: inputs[name] for name in layout.names if name in inputs})
 
     def update(
-        self, observation: dict[str, Array], valid: Bool[Array, "*B"], half_life: Scalar | None
+        self, observation: Mapping[str, Array], valid: Bool[Array, "*B"], half_life: Scalar | None
     ) -> Self:
         """Add a batch to the statistics. Old data loses half its weight every `half_life` steps."""
         keep = 1.0 if half_life is None else 0.5 ** (valid.sum() / half_life)
@@ -215,15 +250,19 @@ class Normalizer(eqx.Module):
         if self.numbers is None:
             return dataclasses.replace(self, pixels=pixels)
 
-        def join(parts: list[Array]) -> Array:
-            return jnp.concatenate([x.reshape(valid.size, -1) for x in parts], 1).T
+        leaves: list[Any] = [pack.leaf for pack in self.space.packs]
+        arrays = zip(leaves, self.space.arrays(observation), strict=True)
+        parts = {leaf.name: leaf.parts(x) for leaf, x in arrays if leaf.name in layout.slices}
+
+        def join(by_pack: dict[str, Array]) -> Array:
+            fields = self.space.layout.fields(by_pack)
+            return concatenate(fields, list(layout.slices), (valid.size,)).T
 
         moments, scaling = self.numbers.tree()
-        parts = [leaf.parts(observation[leaf.name]) for leaf in layout.fields]
-        x, origin = join([nearest for nearest, _ in parts]), scaling.origin
+        x, origin = join({name: nearest for name, (nearest, _) in parts.items()}), scaling.origin
         present = valid.reshape(-1) & (x != ABSENT)
         if layout.wide.any():
-            remainder = join([0 * a if b is None else b for a, b in parts])
+            remainder = join({name: 0 * a if b is None else b for name, (a, b) in parts.items()})
             origin, moments = _update_origin(origin, moments, x, present & (remainder != 0))
             x = x - origin[:, None] + remainder
         moments = moments.update(x, present, keep)

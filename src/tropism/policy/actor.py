@@ -1,5 +1,6 @@
 """The policy as a pure function of its carry, an observation and noise."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import equinox as eqx
@@ -68,7 +69,7 @@ class Actor(eqx.Module):
     def act(
         self,
         carry: Float[Array, "B carry"],
-        observation: dict[str, Array],
+        observation: Mapping[str, Array],
         mask: Bool[Array, "B options"],
         noise: Float[Array, "B noise"] | None,
     ) -> tuple[Float[Array, "B carry"], Float[Array, "B action"], Float[Array, " B"]]:

@@ -40,17 +40,17 @@ class _Program:
             carry, mask, *rest = arguments
             mask = mask if masked else jnp.asarray(np.ones((batch, actor.actions.mask_size), bool))
             noise = rest.pop(0) if noisy else None
-            names = [leaf.name for leaf in actor.normalizer.space.leaves]
-            results = actor.act(carry, dict(zip(names, rest, strict=True)), mask, noise)
+            results = actor.act(carry, space.fields(rest), mask, noise)
             return list(results if scored else results[:2])
 
         shapes = [jax.ShapeDtypeStruct(*kind) for kind in types]
         actor = treedef.structure.unflatten(shapes)
+        space = actor.normalizer.space
         arguments = [
             np.zeros((batch, actor.carry_size), np.float32),
             np.zeros((batch, actor.actions.mask_size if masked else 0), bool),
             *([np.zeros((batch, actor.noise_size), np.float32)] if noisy else []),
-            *actor.normalizer.space.zeros(batch).values(),
+            *space.arrays(space.zeros(batch)),
         ]
         self.bind: Callable[[Sequence[Any]], BoundAct] = functools.partial(_bind_xla, jax.jit(act))
         with contextlib.suppress(Unsupported):

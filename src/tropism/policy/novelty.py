@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -11,9 +12,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from tropism.core import randomness
+from tropism.core.fields import concatenate
 from tropism.core.robust_moments import RobustMeanStd
 from tropism.data.trajectory import Trajectory
-from tropism.nn.normalization import Normalizer
+from tropism.nn.normalization import Normalizer, fixed_scaling
 
 _BUCKETS = 2**16
 _RECENT_STEPS = 256
@@ -86,28 +88,30 @@ def _visit(recent: Array, step: tuple[Array, Array, Array]) -> tuple[Array, Bool
 
 
 def cells(
-    normalizer: Normalizer, observation: dict[str, Array], batch: tuple[int, ...]
+    normalizer: Normalizer, observation: Mapping[str, Array], batch: tuple[int, ...]
 ) -> UInt32[Array, "*B"]:
     """Hash observations to numbers other than 0, which are equal for observations that are alike.
 
     Discrete fields must be equal, and continuous ones must round to the same point of a grid.
     """
-    space, inputs, scaled = normalizer.space, normalizer(observation), []
-    exact = [inputs[leaf.name] for leaf in space.leaves if leaf.name not in space.boxes]
-    for name, leaf in space.boxes.items():
-        nearest, remainder = leaf.parts(observation[name])
-        scaling = normalizer.input_scaling(leaf)
-        x = nearest if remainder is None else nearest - scaling.origin + remainder
-        # Uncentred, and scaled by a power of two, so that the grid stays put as statistics drift.
-        x = x * 2 ** -jnp.round(jnp.log2(scaling.scale))
-        scaled.append(x.clip(-1e6, 1e6).reshape(*batch, -1))
+    space, scaled, exact = normalizer.space, {}, []
+    if discrete := [leaf.name for leaf in space.leaves if leaf.name not in space.boxes]:
+        exact.append(concatenate(normalizer(observation), discrete, batch))
+    for pack, stored in zip(space.packs, space.arrays(observation), strict=True):
+        leaf: Any = pack.leaf
+        if leaf.name in space.boxes:
+            nearest, remainder = leaf.parts(stored)
+            scaling = normalizer.pack_scaling(pack) or fixed_scaling(leaf)
+            x = nearest if remainder is None else nearest - scaling.origin + remainder
+            # Uncentred, and scaled by a power of two, so the grid stays put as statistics drift.
+            scaled[leaf.name] = (x * 2 ** -jnp.round(jnp.log2(scaling.scale))).clip(-1e6, 1e6)
     key = randomness.wrap_key(jnp.zeros(2, jnp.uint32))
     if scaled:
-        x = jnp.concatenate(scaled, -1)
+        x = concatenate(space.layout.fields(scaled), list(space.boxes), batch)
         if (size := x.shape[-1]) > _DIMENSIONS:
             x = x @ ((2 * randomness.uniform(key, (size, _DIMENSIONS)) - 1) * math.sqrt(3 / size))
         exact.append(jnp.floor(x / max(_RANGE / _CELLS ** (1 / x.shape[-1]), _FINEST) + 0.43))
-    numbers = jnp.concatenate([x.reshape(*batch, -1).astype(jnp.float32) for x in exact], -1)
+    numbers = jnp.concatenate(exact, -1)
     words = jax.lax.bitcast_convert_type(jnp.where(numbers == 0, 0.0, numbers), jnp.uint32)
     keys = randomness.bits(key, (words.shape[-1], 2))
     return randomness.fold_key_data(keys, words >> np.uint32(1))[..., 0].sum(-1) | np.uint32(1)

@@ -39,7 +39,8 @@ class Policy:
         self._problem = Problem(actor.normalizer.space, actor.actions, envs=1)
         self._masked = sorted(masked)
         self._rng = None if seed is None else np.random.default_rng(seed)
-        self._fields = list(actor.normalizer.space.zeros(1).values())
+        space = actor.normalizer.space
+        self._fields = space.arrays(space.zeros(1))
         self.reset()
 
     @property

@@ -50,6 +50,9 @@ class BoxLeaf(Leaf):
         self.whole = self.dtype.kind != "f"
         """Whether the values are integers."""
         self.image_axis = self._find_image_axis()
+        # Joined with wider values, a float16 would no longer equal its rounded missing-value code.
+        coarse = missing is not None and self.dtype == np.float16
+        self.packable = self.image_axis is None and not (coarse or self.holds_codes)
         short = self.storage == np.float32 and len(self.shape) == 1 and self.size <= 32
         self._short_shape = self.shape if short and missing is None else None
         self._largest_norm = float(LARGEST)
@@ -193,7 +196,8 @@ class BoxLeaf(Leaf):
         return share * span + (0 if self.whole else np.finfo(self.dtype).eps * abs(action))
 
     def merged(self, members: Sequence[Self]) -> Leaf:
-        return BoxLeaf(self.name, Box(-1, 1, (sum(x.size for x in members),)))
+        space = Box(0, 1, (sum(x.size for x in members),), self.storage.type)
+        return type(self)(self.name, space, self.missing)
 
 
 class WideBoxLeaf(BoxLeaf):

@@ -31,6 +31,7 @@ class DiscreteLeaf(Leaf):
     """
 
     storage = np.dtype(np.int32)
+    packable = True
 
     @classmethod
     def create(cls, name: str, space: Any, missing: float | None, observed: bool) -> Leaf:
@@ -133,7 +134,9 @@ class DiscreteLeaf(Leaf):
 
     def merged(self, members: Sequence[Self]) -> Leaf:
         counts = np.concatenate([member.counts.ravel() for member in members])
-        return DiscreteLeaf(self.name, gymnasium.spaces.MultiDiscrete(counts))
+        starts = np.concatenate([member.start.ravel() for member in members])
+        space = gymnasium.spaces.MultiDiscrete(counts, start=starts)
+        return DiscreteLeaf(self.name, space, self.missing)
 
 
 class BinaryLeaf(Leaf):
@@ -141,6 +144,7 @@ class BinaryLeaf(Leaf):
 
     storage = np.dtype(np.bool_)
     requirement = "zeros and ones"
+    packable = True
 
     def __init__(self, name: str, space: gymnasium.spaces.MultiBinary) -> None:
         super().__init__(name, space)

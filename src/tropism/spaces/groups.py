@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from tropism.core.pytrees import consecutive
+from tropism.core.pytrees import consecutive, take
 from tropism.core.types import AnyArray, HostArray
 from tropism.spaces.leaf import Leaf
 from tropism.spaces.space import ActionSpace
@@ -53,14 +53,6 @@ class Group:
     def indices(self, pieces: Sequence[slice]) -> list[HostArray]:
         """Return, for each member, the indices that its slice among `pieces` covers."""
         return [np.arange(pieces[i].start, pieces[i].stop) for i in self.leaf_indices]
-
-
-def take(x: AnyArray, index: HostArray) -> AnyArray:
-    """Return `x[..., index]`, as a slice if the indices are consecutive."""
-    start = int(index[0]) if index.size else 0
-    if (np.diff(index) == 1).all():
-        return x[..., start : start + index.size]
-    return x[..., index]
 
 
 def most_options(leaf: Leaf) -> int:

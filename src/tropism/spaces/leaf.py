@@ -57,6 +57,8 @@ class Leaf:
     """For an image, the axis of its height. The width follows, and other axes are channels."""
     holds_codes = False
     """Whether the values are labels, although the space declares numbers."""
+    packable = False
+    """Whether observed leaves of this class, `storage` and `missing` can be `merged` into one."""
     missing: float | None = None
     """The declared code for "no reading", if any. NaN and infinity then mean the same."""
 
@@ -198,7 +200,7 @@ class Leaf:
         return 0
 
     def merged(self, members: Sequence[Self]) -> "Leaf":
-        """Return one action leaf with the elements of all the members, which include this one."""
+        """Return one leaf with the elements of all the members, which include this one."""
         raise NotImplementedError
 
 

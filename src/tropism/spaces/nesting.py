@@ -1,5 +1,6 @@
 """Splitting and joining of values that are nested in dicts and tuples, as their space is."""
 
+import operator
 import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -21,28 +22,38 @@ def leaves_of(node: _Node) -> Iterator[Leaf]:
 
 
 def layout_of(node: _Node) -> Any:
-    """Precompute for `try_fast_split` a node's type, and each key with its child's layout."""
+    """Precompute for `try_fast_split` a node's type, its size, and how to get its children.
+
+    The last item is the children's layouts, or None if they are all leaves.
+    """
     if node is None or isinstance(node, Leaf):
         return None
     keys: Any = sorted(node, key=str) if isinstance(node, dict) else range(len(node))
-    if any(node[key] is None for key in keys):
-        return None, []  # No value has this type, so `split` is used.
-    return type(node), [(key, layout_of(node[key])) for key in keys]
+    if not keys or any(node[key] is None for key in keys):
+        return None, 0, None, None  # No value has this type, so `split` is used.
+    inner = [layout_of(node[key]) for key in keys]
+    # With a single key, the getter would not return a tuple.
+    return type(node), len(keys), operator.itemgetter(*keys, keys[0]), inner if any(inner) else None
 
 
 def try_fast_split(layout: Any, value: Any, parts: list[Any]) -> bool:
-    """Append the value's parts to `parts`, at a fifth of the cost of `split`.
+    """Append the value's parts to `parts`, at a fraction of the cost of `split`.
 
     Return False unless the value has exactly the container types and keys of its space.
     """
-    if layout is None or type(value) is not layout[0] or len(value) != len(layout[1]):
+    if layout is None or type(value) is not layout[0] or len(value) != layout[1]:
         return False
-    for key, inner in layout[1]:
-        if layout[0] is dict and key not in value:
-            return False
+    try:
+        children = layout[2](value)[:-1]
+    except KeyError:
+        return False
+    if layout[3] is None:
+        parts += children
+        return True
+    for inner, child in zip(layout[3], children, strict=True):
         if inner is None:
-            parts.append(value[key])
-        elif not try_fast_split(inner, value[key], parts):
+            parts.append(child)
+        elif not try_fast_split(inner, child, parts):
             return False
     return True
 

@@ -1,21 +1,24 @@
 """A Gymnasium space as a tree of named leaves."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 
+from tropism.core.fields import Layout, Place, pack, places_of
 from tropism.core.pytrees import consecutive
 from tropism.core.types import AnyArray, HostArray
 from tropism.spaces import nesting
 from tropism.spaces.box import BoxLeaf, CodeLeaf, is_code_grid
 from tropism.spaces.discrete import BinaryLeaf, DiscreteLeaf
 from tropism.spaces.leaf import Leaf
+from tropism.spaces.packs import Pack, packs_of
 from tropism.utils import limits
 from tropism.utils.errors import TropismError, suggest, warn
 
@@ -46,7 +49,7 @@ def _unreadable_message(name: str, space: GymSpace) -> str:
 
 
 class Space:
-    """A possibly nested space. Inside Tropism its values are flat dicts of arrays by leaf name.
+    """A possibly nested space. Inside Tropism its values are flat mappings from leaf names.
 
     Leaves are named by their path from `name`, as in `observation.job.size`. They are sorted by
     key, so a Dict's order matters only to `join`. `missing`, `ignore` and `codes` are as in
@@ -85,9 +88,9 @@ class Space:
             raise TropismError(f"Two fields are both called {duplicate}. Rename one of them.")
         self.require_paths("missing", self.missing)
         self.require_paths("codes", codes or ())
-        self._layout = nesting.layout_of(self.tree)
+        self._nesting = nesting.layout_of(self.tree)
         reading = [(x.missing, x.holds_codes) for x in self.leaves]
-        self._identity = json.dumps([name, self.to_json(), reading])
+        self.identity = json.dumps([name, self.to_json(), reading])
 
     def require_paths(self, setting: str, paths: Iterable[str]) -> None:
         """Raise if a path that a setting gives names no part of the space."""
@@ -179,10 +182,10 @@ class Space:
         return space
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Space) and self._identity == other._identity
+        return isinstance(other, Space) and self.identity == other.identity
 
     def __hash__(self) -> int:
-        return hash(self._identity)
+        return hash(self.identity)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.gymnasium})"
@@ -190,23 +193,55 @@ class Space:
     def split(self, value: Any) -> list[Any]:
         """Split a user's nested value into its unchecked parts, in the order of `leaves`."""
         parts: list[Any] = []
-        if nesting.try_fast_split(self._layout, value, parts):
+        if nesting.try_fast_split(self._nesting, value, parts):
             return parts
         return list(nesting.split(self.tree, value, self.name, ("observation", MASK_KEY)))
 
+    @functools.cached_property
+    def packs(self) -> tuple[Pack, ...]:
+        """The arrays in which an observation is stored. With few leaves, each has its own."""
+        return packs_of(self.leaves)
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        """The places of the leaves in the arrays of the `packs`."""
+        places: dict[str, Place] = {}
+        for one in self.packs:
+            tail = one.leaf.stored_shape[len(one.leaf.shape) :]
+            places |= places_of({leaf.name: leaf.shape for leaf in one.members}, tail)
+        return Layout((leaf.name for leaf in self.leaves), places)
+
+    def fields(self, arrays: Sequence[Any]) -> Mapping[str, Any]:
+        """Return stored values by leaf name, given one array for each pack."""
+        names = (one.leaf.name for one in self.packs)
+        return self.layout.fields(dict(zip(names, arrays, strict=True)))
+
+    def arrays(self, fields: Mapping[str, Any]) -> list[Any]:
+        """Return one array for each pack, given stored values by leaf name."""
+        arrays = pack(fields, self.layout)
+        return [arrays[one.leaf.name] for one in self.packs]
+
     def read(self, value: Any) -> list[HostArray]:
-        """Split a user's value, and validate each part with `Leaf.read`."""
+        """Validate a user's value as `Leaf.read` does, and return one array for each pack."""
         if not self.nested:
             return [self.leaves[0].read(value)]
-        return [leaf.read(part) for leaf, part in zip(self.leaves, self.split(value), strict=True)]
+        parts = self.split(value)
+        try:
+            return [one.read(parts) for one in self.packs]
+        except TropismError as error:
+            of_pack = error
+        for leaf, part in zip(self.leaves, parts, strict=True):
+            leaf.read(part)  # Its error names the field.
+        raise of_pack
 
     def join(self, parts: Iterable[Any]) -> Any:
         """Nest one part for each leaf into a value. This is the inverse of `split`."""
         return nesting.join(self.tree, dict(zip(self.leaves, parts, strict=True)))
 
-    def zeros(self, *batch: int) -> dict[str, HostArray]:
+    def zeros(self, *batch: int, xp: Any = np) -> Mapping[str, Any]:
         """Allocate zeros for a batch of values in their stored form."""
-        return {x.name: np.zeros((*batch, *x.stored_shape), x.storage) for x in self.leaves}
+        leaves = (one.leaf for one in self.packs)
+        return self.fields([xp.zeros((*batch, *x.stored_shape), x.storage) for x in leaves])
 
     def to_json(self) -> dict[str, Any]:
         return _to_json(self.tree)

@@ -14,7 +14,7 @@ import numpy as np
 from tropism.core.types import AnyArray, HostArray
 from tropism.spaces import masks
 from tropism.spaces.leaf import LARGEST, as_numeric
-from tropism.spaces.space import Problem
+from tropism.spaces.space import Problem, Space
 from tropism.utils.errors import TropismError
 
 _LARGEST = float(LARGEST)
@@ -28,7 +28,7 @@ class CheckedObservation:
     """A validated observation. Its arrays may belong to the environment, so copy to keep them."""
 
     fields: list[HostArray]
-    """One array for each leaf, in the order of the space's leaves."""
+    """One array for each of the space's packs. `Space.fields` gives them by leaf name."""
     mask: HostArray | None
     masked: Collection[str]
     """The action leaves that the mask covers."""
@@ -109,12 +109,19 @@ def read_terminal(
         return read_observation(problem, observation, info, mask, None)
     except TropismError:
         _require_dict(info)
-    space, fields = problem.observations, list(before)
+    space = problem.observations
+    fields = {**space.fields(before), **readable_fields(space, observation)}
+    return CheckedObservation(space.arrays(fields), None, ())
+
+
+def readable_fields(space: Space, observation: Any) -> dict[str, HostArray]:
+    """Return, by name, the stored form of those fields of an observation that are valid."""
+    fields = {}
     with contextlib.suppress(TropismError):
-        for i, part in enumerate(space.split(observation)):
+        for leaf, part in zip(space.leaves, space.split(observation), strict=True):
             with contextlib.suppress(TropismError):
-                fields[i] = space.leaves[i].read(part)
-    return CheckedObservation(fields, None, ())
+                fields[leaf.name] = leaf.read(part)
+    return fields
 
 
 def _require_dict(info: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from tropism.core.fields import Fields, pack
 from tropism.core.pytrees import Flat, map_nodes
 from tropism.core.types import HostArray
 from tropism.utils.errors import TropismError
@@ -13,8 +14,18 @@ from tropism.utils.errors import TropismError
 T = TypeVar("T")
 
 
+def _unpack(tree: Any) -> Any:
+    return map_nodes(Flat | Fields, lambda node: node.tree(), jax.device_get(tree))
+
+
+def _pack_like(like: Any, unpacked: Any) -> Any:
+    if isinstance(like, Fields):
+        return Fields(pack(unpacked, like.layout), like.layout)
+    return Flat.of(unpacked, np) if isinstance(like, Flat) else unpacked
+
+
 def name_arrays(tree: Any) -> dict[str, HostArray]:
-    leaves = jax.tree.leaves_with_path(map_nodes(Flat, Flat.tree, jax.device_get(tree)))
+    leaves = jax.tree.leaves_with_path(_unpack(tree))
     return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
 
 
@@ -32,8 +43,12 @@ def fill(shapes: T, arrays: Mapping[str, HostArray]) -> T:
                 f"The settings need {needs} for {name}, but the file has {has}. "
                 "Pass the settings that the agent was trained with."
             )
-    structure: Any = jax.tree.structure(map_nodes(Flat, Flat.tree, blank))
-    filled = structure.unflatten(map(arrays.get, expected))
-    nodes, structure = jax.tree.flatten(blank, is_leaf=lambda node: isinstance(node, Flat))
-    pairs = zip(nodes, structure.flatten_up_to(filled), strict=True)
-    return structure.unflatten(Flat.of(x, np) if isinstance(node, Flat) else x for node, x in pairs)
+    return from_names(blank, arrays)
+
+
+def from_names(like: T, arrays: Mapping[str, HostArray]) -> T:
+    """Invert `name_arrays` for a pytree with the structure of `like`, and any shapes."""
+    structure: Any = jax.tree.structure(_unpack(like))
+    unpacked = structure.unflatten(arrays[name] for name in name_arrays(like))
+    nodes, structure = jax.tree.flatten(like, is_leaf=lambda node: isinstance(node, Flat | Fields))
+    return structure.unflatten(map(_pack_like, nodes, structure.flatten_up_to(unpacked)))

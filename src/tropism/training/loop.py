@@ -15,6 +15,7 @@ from tropism.agent.checkpointer import Checkpointer
 from tropism.agent.saving import ResumeState
 from tropism.drivers.base import driver_for
 from tropism.envs import env_spec
+from tropism.envs.host import EnvList
 from tropism.metrics.accumulator import (
     ROW_STEPS,
     EpisodeStats,
@@ -26,6 +27,7 @@ from tropism.metrics.progress import ProgressBar
 from tropism.metrics.significance import lower_bound, mean, pool_stats, summarize
 from tropism.training.config import Envs, RunConfig
 from tropism.training.selector import PolicySelector
+from tropism.training.worker_advice import WorkerAdvisor
 from tropism.utils.errors import TropismError, warn
 from tropism.utils.parsing import read_number
 from tropism.utils.signals import deferred_signals
@@ -89,6 +91,8 @@ class TrainLoop:
         self._streak = EpisodeStats()
         """The latest episodes, as far back as their mean has stayed at the target."""
         self._selector = PolicySelector(self._core, envs, config, stack, has_folder=has_folder)
+        advises = options.progress and isinstance(envs, EnvList) and envs.repeatable
+        self._advisor = WorkerAdvisor(self._learner.rollout_shape) if advises else None
         self._checkpointer: Checkpointer | None = None
         self._signals: list[int] = []
         self._start_time = self._next_tick = time.monotonic()
@@ -241,6 +245,8 @@ class TrainLoop:
         self._recent.add(accumulator)
         self._selector.add(accumulator)
         self._bar.add(accumulator)
+        if self._advisor and (advice := self._advisor.add(accumulator)):
+            print(advice, file=sys.stderr)
         seconds = checkpointer.elapsed if checkpointer else time.monotonic() - self._start_time
         row = metrics_row(accumulator, steps, updates, seconds)
         evaluation = EpisodeStats()

@@ -1,12 +1,16 @@
-"""Process-wide settings: the compilation cache, and the share of a GPU's memory."""
+"""Process-wide settings: the compilation cache, the cores, and the share of a GPU's memory."""
 
 import functools
 import os
 import sys
+import time
 from pathlib import Path
 
 from tropism.utils.errors import TropismError, warn
 from tropism.utils.parsing import read_number
+
+IMPORT_TIME = time.time()
+"""When this process began to import Tropism."""
 
 _CACHE_VARIABLE = "TROPISM_CACHE"
 _CACHE_BYTES = 2**29
@@ -38,9 +42,17 @@ def configure(
         os.environ[_CACHE_VARIABLE] = str(cache)
 
 
+def available_cores() -> int:
+    """Return the number of cores that this process may run on."""
+    import psutil
+
+    affinity = getattr(psutil.Process(), "cpu_affinity", None)  # macOS has none.
+    return len(affinity()) if affinity else os.cpu_count() or 1
+
+
 @functools.cache
-def use_cache() -> None:
-    """Turn JAX's persistent cache on, unless the user has turned it off or set up their own."""
+def use_cache() -> Path | None:
+    """Turn JAX's persistent cache on and return its folder, unless it is off or the user's own."""
     import jax
     import platformdirs
     from jax.experimental.compilation_cache import compilation_cache
@@ -48,7 +60,7 @@ def use_cache() -> None:
     setting = os.environ.get(_CACHE_VARIABLE, "").strip()
     disabled = setting.lower() in ("off", "0", "false", "no", "none")
     if disabled or jax.config.values["jax_compilation_cache_dir"]:
-        return
+        return None
     setting = "" if setting.lower() in ("on", "1", "true", "yes") else setting
     folder = Path(setting or platformdirs.user_cache_dir("tropism")).expanduser().absolute() / "xla"
     try:
@@ -64,11 +76,12 @@ def use_cache() -> None:
             f"Compiled programs are not kept in {folder}: {error}. Set {_CACHE_VARIABLE} to a "
             "folder of your own, or to off."
         )
-        return
+        return None
     jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", _MIN_COMPILE_SECONDS)
     compilation_cache.set_cache_dir(str(folder))
     compilation_cache.reset_cache()  # JAX may have recorded that there is no cache.
+    return folder
 
 
 def _remove_torn_entries(folder: Path) -> None:

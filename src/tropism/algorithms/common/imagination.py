@@ -57,7 +57,7 @@ class ModelBatch(eqx.Module):
         """Roll the actor out differentiably from each step, in one member of the ensemble."""
         scaler, batch, steps = self.scaler, self.batch, self.batch.sample.trajectory
         actor_carry = _flatten(batch.backbone_carries("actor", actor.backbone, scaler.normalizer))
-        observed = scaler.normalizer(steps.observation)
+        observed = dict(scaler.normalizer(steps.observation))  # The model predicts field by field.
         observed, weight = _flatten((observed, steps.valid * batch.weight))
         start, weight = self._pad_to_members(((actor_carry, self._carries(), observed), weight))
 

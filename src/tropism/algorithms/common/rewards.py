@@ -1,6 +1,7 @@
 """Transforms raw rewards into those that critics learn from. See docs/untidy-values.md for why."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 import equinox as eqx
@@ -11,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from tropism.algorithms.common import rare_rewards
 from tropism.algorithms.common.rare_rewards import RareRewards
 from tropism.core.devices import max_over_runs
+from tropism.core.fields import concatenate
 from tropism.core.pytrees import Flat
 from tropism.core.robust_moments import RobustMeanStd
 from tropism.core.types import Scalar
@@ -152,7 +154,8 @@ class RewardTransform(eqx.Module):
         """Create a transform without statistics, for a policy whose carry has `carry_size`."""
         normalizer = Normalizer.initial(problem.observations, enabled=False)
         inputs = jax.eval_shape(normalizer.__call__, problem.observations.zeros())
-        table = RareRewards.initial(problem, sum(x.size for x in inputs.values()) + carry_size)
+        input_size = sum(x.size for x in jax.tree.leaves(inputs))
+        table = RareRewards.initial(problem, input_size + carry_size)
         zero, pair = jnp.zeros((), jnp.float32), jnp.zeros(2, jnp.float32)
         by_option = jnp.zeros(rare_rewards.option_count(problem.actions), jnp.float32)
         effect = Effect(pair, zero, by_option, zero, zero, zero + 1, zero, pair)
@@ -237,7 +240,7 @@ class RewardTransform(eqx.Module):
         return (self.statistics.shift - old.shift) * steps
 
     @jax.jit
-    def update(self, batch: Trajectory, inputs: dict[str, Array], carry: Array) -> Self:
+    def update(self, batch: Trajectory, inputs: Mapping[str, Array], carry: Array) -> Self:
         """Update the statistics, given the batch's normalised observations and policy carries."""
         stats = self.statistics
         ordinary = _init_if_constant(stats.ordinary, batch)
@@ -263,7 +266,7 @@ class RewardTransform(eqx.Module):
         body = Flat.of(stats._replace(center=center))
 
         def with_outliers() -> Flat:
-            parts = [x.reshape(*batch.valid.shape, -1) for x in (*inputs.values(), carry)]
+            parts = [concatenate(inputs, sorted(inputs), batch.valid.shape), carry]
             tail = _update_tail(self.tail.tree(), body.tree(), batch, jnp.concatenate(parts, -1))
             return Flat.of(tail)
 

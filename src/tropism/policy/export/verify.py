@@ -29,11 +29,11 @@ def verify_onnx(signature: Signature, data: bytes) -> None:
     carry = np.zeros((_EPISODES, policy.carry_size), np.float32)
     onnx_carry = {"carry": carry[:, : signature.carry_size]} if signature.carry_size else {}
     rng, misses = np.random.default_rng(0), dict.fromkeys(actions.leaves, 0)
-    observed = signature.space.leaves
+    space = signature.space
     for _ in range(_STEPS):
         feed, mask = _random_inputs(signature, rng)
-        fields = [np.array(list(map(x.read, feed[x.name])), x.storage) for x in observed]
-        carry, action = policy(carry, fields, mask, feed.get("noise"))
+        fields = {x.name: np.array([*map(x.read, feed[x.name])], x.storage) for x in space.leaves}
+        carry, action = policy(carry, space.arrays(fields), mask, feed.get("noise"))
         outputs = session.run(None, feed | onnx_carry)
         onnx_carry = dict.fromkeys(onnx_carry, outputs[-2 if signature.valid else -1])
         expected = actions.to_user(action, signature.actor.scaled)

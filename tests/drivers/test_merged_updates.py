@@ -1,0 +1,76 @@
+"""On the host, small off-policy updates are merged into one call."""
+
+import numpy as np
+import pytest
+
+import tropism
+from tests.support import SMALL, Scripted, assert_same_arrays, train
+from tropism.agent.learner import Learner
+
+SETTINGS = tropism.DQN(
+    network=SMALL, update_every=2, gradient_steps=1, warmup_steps=10, batch_size=8, epsilon=1.0
+)
+OPTIONS = {"envs": 1, "eval_episodes": 0}
+
+
+def test_no_step_or_gradient_step_is_lost_and_the_lag_is_bounded(monkeypatch):
+    calls, learn = [], Learner.learn
+
+    def spy(self, batch, accumulator, **options):
+        calls.append((self.updates, int(batch.valid.sum())))
+        learn(self, batch, accumulator, **options)
+
+    monkeypatch.setattr(Learner, "learn", spy)
+    agent = train(Scripted, SETTINGS, 1502, **OPTIONS)
+    state = agent._core.learner.state
+    assert (agent.steps, agent.updates, int(state.gradient_steps)) == (1502, 747, 747)
+    assert state.replay.slots.live.sum() == 1502
+    assert (agent.metrics["gradient_steps"], agent.metrics["epsilon"]) == (1, 1)
+    assert all(steps <= 2 * max(updates // 32, 1) for updates, steps in calls)
+    assert max(steps for _, steps in calls) == 32
+
+
+def test_the_noise_is_that_of_single_updates():
+    """Every action is random, so it depends on the noise alone."""
+    merged, single = Scripted(), Scripted()
+    train(merged, SETTINGS, 600, **OPTIONS)
+    agent = tropism.Agent(SETTINGS, single.observation_space, single.action_space)
+    observation, _ = single.reset()
+    for _ in range(600):
+        result = single.step(agent.act(observation))
+        agent.observe(*result)
+        observation = single.reset()[0] if result[3] else result[0]
+    # The share of held noise follows the updates, and settles within the first ones.
+    np.testing.assert_array_equal(merged.actions, single.actions)
+
+
+def test_a_run_resumes_exactly_amid_merged_rollouts(tmp_path):
+    class Failing(Scripted):
+        fails_at = None
+
+        def step(self, action):
+            if len(self.actions) == self.fails_at:
+                raise OSError("The licence server is down.")
+            return super().step(action)
+
+    whole = train(Failing, SETTINGS, 700, **OPTIONS)
+    Failing.fails_at = 611
+    with pytest.raises(OSError, match="licence"):
+        train(Failing, SETTINGS, 700, out=tmp_path, **OPTIONS)
+    Failing.fails_at = None
+    assert_same_arrays(tropism.resume(tmp_path, env=Failing, progress=False), whole)
+
+
+@pytest.mark.parametrize(
+    ("changes", "envs", "expected"),
+    [
+        ({"update_every": 4, "gradient_steps": 1}, 1, 8),
+        ({"update_every": 1, "gradient_steps": 1}, 4, 8),
+        ({"update_every": 1, "gradient_steps": 20}, 1, 1),
+        ({"update_every": 3, "gradient_steps": 1}, 4, 1),
+        ({"update_every": 32, "gradient_steps": 1}, 4, 1),
+        ({"update_every": 2, "gradient_steps": 1, "replay_capacity": 13}, 1, 3),
+    ],
+)
+def test_how_many_rollouts_can_be_merged(changes, envs, expected):
+    assert tropism.DQN(**changes).mergeable_rollouts(envs) == expected
