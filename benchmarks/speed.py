@@ -1,7 +1,8 @@
 """Tropism's speed beside its peers, on one pinned core: `python benchmarks/speed.py`. Linux only.
 
-Each peer is installed into an environment of its own on first use. Runs are interleaved, and each
-ratio compares runs of the same round. `runners/common.py` has the settings.
+Each peer is installed into an environment of its own on first use. RLtools needs a C++ compiler.
+Runs are interleaved, and each ratio compares runs of the same round. `runners/common.py` has the
+settings.
 """
 
 import argparse
@@ -24,6 +25,7 @@ PACKAGES = {
         ["stable-baselines3==2.9.2", "sb3-contrib==2.9.2", "sbx-rl==0.28.0"],
     ],
     "rejax": [["rejax==0.1.3", "gymnax<1"]],
+    "rltools": [["rltools[mkl]==2.2.1", "gymnasium", "setuptools"]],
     "tensorforce": [
         ["tensorforce==0.6.5", "protobuf==3.20.3", "keras==2.6.0", "gym==0.22.0", "pygame"]
     ],
@@ -33,6 +35,7 @@ HOMES = {
     "SBX": "baselines",
     "sb3-contrib": "baselines",
     "Rejax": "rejax",
+    "RLtools": "rltools",
     "Tensorforce": "tensorforce",
 }
 RATE, EACH, WHOLE = "steps/s", "µs", "s"
@@ -44,6 +47,8 @@ PATHS = {  # The steps, the unit, and the peers.
     "dqn": (20_000, RATE, ["SBX"]),
     "dqn-compiled": (100_000, RATE, ["Rejax"]),
     "sac": (2000, RATE, ["SBX"]),
+    "ppo-pendulum": (102_400, RATE, ["RLtools"]),
+    "sac-small": (5120, RATE, ["RLtools"]),
     "action": (10_000, EACH, ["SBX"]),
     "onnx": (10_000, EACH, ["Stable-Baselines3"]),
     "own-loop": (10_240, EACH, ["Tensorforce"]),
@@ -134,7 +139,7 @@ def plot(curves, file):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--paths", nargs="+", choices=PATHS, default=list(PATHS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peers", type=Path, default=HERE / ".peers")
     parser.add_argument("--old-python", default="python3.8", help="For Tensorforce.")
     parser.add_argument("--plot", type=Path, help="A picture of the whole processes.")

@@ -17,6 +17,7 @@ WARM_UP = 2 * ROLLOUT
 CAPACITY = 50_000
 DQN = {"hidden": [64, 64], "batch": 64, "every": 4, "rate": 1e-3, "warmup": 1000}
 SAC = {"hidden": [256, 256], "batch": 256, "every": 1, "rate": 3e-4, "warmup": 256}
+SMALL_SAC = {"hidden": [64, 64], "batch": 100, "every": 1, "rate": 1e-3, "warmup": 100}
 """Off-policy, with one environment and ReLU."""
 
 OBSERVATION = [0.01, 0.1, -0.02, 0.3]

@@ -31,7 +31,11 @@ def off_policy(kind, sizes, **own):
 DQN = off_policy(
     tropism.DQN, common.DQN, double=False, dueling=False, target_rate=1, target_every=50
 )
-SAC = off_policy(tropism.SAC, common.SAC, target_rate=0.005)
+SAC, SMALL_SAC = (
+    off_policy(tropism.SAC, sizes, target_rate=0.005, policy_delay=1, pessimism=1)
+    for sizes in (common.SAC, common.SMALL_SAC)
+)
+RELU_PPO = PPO.replace(network=tropism.Network(activation="relu"))
 
 
 def train(env, settings, envs, warm_up, steps, seed):
@@ -94,6 +98,8 @@ if __name__ == "__main__":
             "dqn": functools.partial(train, "CartPole-v1", DQN, 1, WARM_UP),
             "dqn-compiled": functools.partial(train, "tropism/CartPole-v1", DQN, 4, WARM_UP),
             "sac": functools.partial(train, "Pendulum-v1", SAC, 1, 300),
+            "ppo-pendulum": functools.partial(train, "Pendulum-v1", RELU_PPO, ENVS, WARM_UP),
+            "sac-small": functools.partial(train, "Pendulum-v1", SMALL_SAC, 1, WARM_UP),
             "action": action,
             "onnx": exported,
             "own-loop": loop,

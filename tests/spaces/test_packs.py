@@ -167,7 +167,8 @@ def test_an_agent_learns_the_same_from_many_fields_as_from_few(settings, tmp_pat
     )
     kept = ({k: x for k, x in arrays(a).items() if "/observation" not in k} for a in (few, many))
     assert_same_arrays(*kept, atol=1e-4, rtol=1e-3)
-    assert few.updates and len(many._core.learner.problem.observations.packs) == 4
+    assert few.updates
+    assert len(many._core.learner.problem.observations.packs) == 4
 
     many.save(tmp_path / "agent", replay=True)
     assert_same_arrays(tropism.load(tmp_path / "agent"), many)

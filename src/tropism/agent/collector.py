@@ -106,8 +106,10 @@ class Collector:
         rollout.mask[:] = rollout.next_mask[:] = rollout.first[0] = True
         self._rollout = rollout if shard.stale else rollout.replace(log_prob=None)
         self._arrays, self._structure = jax.tree.flatten(self._rollout)
-        self._fields = learner.problem.observations.arrays(rollout.observation)
-        self._next_fields = learner.problem.observations.arrays(rollout.next_observation)
+        space = learner.problem.observations
+        self._fields = space.arrays(rollout.observation)
+        self._next_fields = space.arrays(rollout.next_observation)
+        self._only_leaf: Any = None if space.nested else space.leaves[0]
         self._steps = np.arange(len(rollout.valid))[:, None]
         self._drawn = range(0)
         """The rollouts whose noise has been drawn."""
@@ -217,14 +219,41 @@ class Collector:
         With `acts_next`, the observation is also stored for the next action, unless it is final.
         """
         learner, rollout, accumulator = self.learner, self._rollout, self.accumulator
-        at = self.filled[env], env
+        t, info = self.filled[env], step.info
         try:
             done = step.check()
-            before = [field[at] for field in self._fields] if done else ()
-            checked = step.read(learner.problem, learner.masked if acts_next else None, before)
+            plain = self._only_leaf and type(info) is dict and step.mask is None
+            if plain and not (done or info or learner.masked):  # The usual step saves five calls.
+                field = self._only_leaf.read(step.observation)
+                self._next_fields[0][t, env] = self._fields[0][t + 1, env] = field
+            else:
+                self._store_outcome(env, step, done=done, acts_next=acts_next)
         except TropismError as error:
             raise locate_error(error, self._first + env, self._episode_lengths[env] + 1) from None
-        reward, continues = step.reward, acts_next and not done
+        reward = rollout.reward[t, env] = step.reward
+        self.filled[env] = t + 1
+        self._episode_lengths[env] += 1
+        self._returns[env] += reward
+        learner.steps += 1
+        accumulator.steps += 1
+        accumulator.rewards += reward
+        if self._hindsight:
+            self._hindsight.add_info(env, info)
+        if info:
+            self._info.add(env, info, done, accumulator)
+        if done:
+            total, length = self._returns[env], self._episode_lengths[env]
+            self._last_returns[env] = total
+            rollout.terminated[t, env], rollout.truncated[t, env] = step.terminated, step.truncated
+            accumulator.add_episodes(EpisodeStats(1, total, length, 0.0, step.terminated, length))
+            self._info.end_episode(env, accumulator)
+            self._reset_episode(env)
+
+    def _store_outcome(self, env: int, step: TimeStep, *, done: bool, acts_next: bool) -> None:
+        """Validate a step's observation and mask, and only then store them."""
+        learner, rollout, at = self.learner, self._rollout, (self.filled[env], env)
+        before = [field[at] for field in self._fields] if done else ()
+        checked = step.read(learner.problem, learner.masked if acts_next else None, before)
         bootstraps = done and not step.terminated and learner.reads_next_mask
         if bootstraps and learner.masked.difference(checked.masked):
             warn(
@@ -232,8 +261,7 @@ class Collector:
                 "estimate of what follows counts every action as legal. Give the mask there too; "
                 "in your own loop, pass info or mask= to observe."
             )
-
-        next_at = at[0] + 1, env
+        continues, next_at = acts_next and not done, (at[0] + 1, env)
         for i, field in enumerate(checked.fields):
             self._next_fields[i][at] = field
             if continues:
@@ -243,24 +271,6 @@ class Collector:
             if continues:
                 rollout.mask[next_at] = checked.mask
             learner.masked.update(checked.masked)
-        rollout.reward[at] = reward
-        self.filled[env] += 1
-        self._episode_lengths[env] += 1
-        self._returns[env] += reward
-        learner.steps += 1
-        accumulator.steps += 1
-        accumulator.rewards += reward
-        if self._hindsight:
-            self._hindsight.add_info(env, step.info)
-        if step.info:
-            self._info.add(env, step.info, done, accumulator)
-        if done:
-            total, length = self._returns[env], self._episode_lengths[env]
-            self._last_returns[env] = total
-            rollout.terminated[at], rollout.truncated[at] = step.terminated, step.truncated
-            accumulator.add_episodes(EpisodeStats(1, total, length, 0.0, step.terminated, length))
-            self._info.end_episode(env, accumulator)
-            self._reset_episode(env)
 
     def truncate(self, env: int) -> None:
         """Truncate the environment's episode after its last recorded step.

@@ -80,6 +80,11 @@ class Program:
                 if kernel is None:
                     aliases[output] = inputs[0]
                     continue
+                if not (empty := graph.types[output]).size:
+                    self._constants[output] = np.zeros(empty.shape, empty.dtype)
+                    constant.add(output)
+                    fixed.add(output)
+                    continue
                 fetch = operator.itemgetter(*inputs) if len(inputs) > 1 else None
                 step = kernel, fetch, inputs[0] if inputs else -1, output
                 if constant.issuperset(inputs) and graph.types[output].size <= _MAX_CONSTANT_SIZE:

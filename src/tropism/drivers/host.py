@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 from tropism.agent.collector import Collector, EnvShard, LearnerLike
 from tropism.agent.saving import ResumeState
@@ -27,6 +28,7 @@ class HostDriver:
         self._action_log = None
         if resumable and isinstance(envs, EnvList):
             self._action_log = ActionLog(envs, self.collector)
+        self.stepped: Any = self._record_and_log if self._action_log else self.collector.record
         self._rollouts_left = 0
         self._compiled = False
         self._num_stepped = 0
@@ -49,11 +51,11 @@ class HostDriver:
         if self._action_log:
             self._action_log.started(env_index)
 
-    def stepped(self, env_index: int, step: TimeStep) -> None:
+    def _record_and_log(self, env_index: int, step: TimeStep) -> None:
+        assert self._action_log
         self.collector.record(env_index, step)
-        if self._action_log:
-            self._action_log.stepped(env_index)
-            self._num_stepped = env_index + 1
+        self._action_log.stepped(env_index)
+        self._num_stepped = env_index + 1
 
     @property
     def row_in_progress(self) -> bool:

@@ -47,7 +47,8 @@ def drift_warnings(normalizer: Normalizer, earlier: Normalizer) -> dict[str, str
     for (leaf, (now, _)), (_, (past, _)) in pairs:
         ratio = now.count / np.maximum(past.count, 1)
         growth = (now.most - now.least) / np.maximum(past.most - past.least, 1e-30)
-        uniform = abs(now.std / np.maximum(now.most - now.least, 1e-30) - 12**-0.5) < 0.01
+        std = np.sqrt(now.variance)  # `now.std` is in JAX, where each operation would be compiled.
+        uniform = abs(std / np.maximum(now.most - now.least, 1e-30) - 12**-0.5) < 0.01
         drifts = np.asarray(uniform & (ratio > 1.5) & (abs(growth / ratio - 1) < 0.1))
         if drifts.any():
             messages[f"drift of {leaf.name}"] = (

@@ -119,9 +119,16 @@ class Network(Settings, static=True, kw_only=False):
         own_encoder = self.codes is None and self.encoder is not None
         return space.read_as(self.missing, self.ignore, () if own_encoder else self.codes)
 
+    def with_defaults(self, default: Settings) -> Self:
+        """Inherit an algorithm's defaults. An explicit `layer_norm=False` covers its critic too."""
+        plain = not self.layer_norm and "layer_norm" not in self._unset
+        own = self.replace(critic_layer_norm=self.critic_layer_norm) if plain else self
+        return Settings.with_defaults(own, default)
+
     def with_changes(self, changes: Mapping[str, Any]) -> Any:
         """Apply changes to the settings. The result is a `SoftTree` if they include `depth`."""
-        changed = super().with_changes(changes)
+        plain = {"critic_layer_norm": False} if changes.get("layer_norm") is False else {}
+        changed = super().with_changes({**plain, **changes})
         return SoftTree(**changed) if "depth" in changed else changed
 
 
