@@ -10,6 +10,7 @@ import resource
 import subprocess
 import sys
 import time
+import timeit
 
 import gymnasium as gym
 import numpy as np
@@ -61,8 +62,12 @@ AXES = {  # The smaller size, and from a size the environment, the settings and 
 }
 
 
+PACKED = "one Box of 200, or 200 fields"
+
+
 def measure(axis, size):
-    env, settings, envs = AXES[axis][1](size)
+    packed = (lambda: Still(size, 200 // size)), tropism.PPO(), 8
+    env, settings, envs = packed if axis == PACKED else AXES[axis][1](size)
     options, began = {"envs": envs, "progress": False}, time.perf_counter()
     agent = tropism.train(env, settings, steps=1100, **options)
     starting, rows = time.perf_counter() - began, []
@@ -73,19 +78,21 @@ def measure(axis, size):
 
 def main(words):
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    print(f"| Ten times the | Sizes | µs a step | Seconds to start | Peak MB |\n{'|---' * 5}|")
-    for axis, (size, _) in AXES.items():
+    print(f"| What grows | Sizes | µs a step | Seconds to start | Peak MB |\n{'|---' * 5}|")
+    sizes = {axis: (size, 10 * size) for axis, (size, _) in AXES.items()} | {PACKED: (1, 200)}
+    for axis, pair in sizes.items():
         if all(word in axis for word in words):
-            commands = (
-                [sys.executable, __file__, "--one", axis, str(n)] for n in (size, 10 * size)
-            )
+            commands = ([sys.executable, __file__, "--one", axis, str(n)] for n in pair)
             results = zip(*(json.loads(subprocess.check_output(x)) for x in commands), strict=True)
-            forms = zip([(size, 10 * size), *results], [",", ".1f", ".1f", ".0f"], strict=True)
+            forms = zip([pair, *results], [",", ".1f", ".1f", ".0f"], strict=True)
             print(
                 f"| {axis} |",
                 *(f"{a:{form}} to {b:{form}} |" for (a, b), form in forms),
                 flush=True,
             )
+    shown = Still(200, 1).reset()[0]
+    seconds = min(timeit.repeat(lambda: np.concatenate(list(shown.values())), number=1000))
+    print(f"\nJoining 200 fields in NumPy, without any check, takes {1e3 * seconds:.1f} µs.")
 
 
 if __name__ == "__main__":

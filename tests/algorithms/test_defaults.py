@@ -159,3 +159,13 @@ def test_sac_is_pessimistic_and_looks_further_if_episodes_end_early(falls, n_ste
     default = critic()
     np.testing.assert_allclose(default, critic(n_step=n_step, pessimism=pessimism), atol=1e-4)
     assert abs(default - critic(n_step=n_step, pessimism=1 - pessimism)).max() > 1e-3
+
+
+@pytest.mark.parametrize("given", [tropism.Network, dict])
+def test_an_explicit_layer_norm_false_covers_the_critic(given):
+    def normalized(**network):
+        return tropism.SAC(network=given(**network)).network.for_critic.layer_norm
+
+    assert normalized(hidden=(32,))
+    assert not normalized(layer_norm=False)
+    assert normalized(layer_norm=False, critic_layer_norm=True)

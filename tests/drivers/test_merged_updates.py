@@ -1,11 +1,12 @@
-"""On the host, small off-policy updates are merged into one call."""
+"""Small off-policy updates are merged into one call."""
 
 import numpy as np
 import pytest
 
 import tropism
-from tests.support import SMALL, Scripted, assert_same_arrays, train
+from tests.support import SMALL, Scripted, Tangle, arrays, assert_same_arrays, train
 from tropism.agent.learner import Learner
+from tropism.envs.compiled.base import AsGymnasium
 
 SETTINGS = tropism.DQN(
     network=SMALL, update_every=2, gradient_steps=1, warmup_steps=10, batch_size=8, epsilon=1.0
@@ -40,8 +41,17 @@ def test_the_noise_is_that_of_single_updates():
         result = single.step(agent.act(observation))
         agent.observe(*result)
         observation = single.reset()[0] if result[3] else result[0]
-    # The share of held noise follows the updates, and settles within the first ones.
     np.testing.assert_array_equal(merged.actions, single.actions)
+
+
+def test_the_compiled_driver_merges_the_same_rollouts():
+    env, settings = Tangle(), SETTINGS.replace(bins=3, learning_rate=1e-4)
+    compiled = train(env, settings, 1100, **OPTIONS)
+    host = train(lambda: AsGymnasium(env), settings, 1100, **OPTIONS)
+    assert (compiled.steps, compiled.updates) == (host.steps, host.updates) == (1100, 546)
+    assert compiled.metrics["gradient_steps"] == 1
+    learned = ({k: x for k, x in arrays(a).items() if "replay" not in k} for a in (compiled, host))
+    assert_same_arrays(*learned, atol=1e-3, rtol=1e-3)
 
 
 def test_a_run_resumes_exactly_amid_merged_rollouts(tmp_path):

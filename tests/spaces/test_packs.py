@@ -136,7 +136,10 @@ class Plant(gym.Env):
         gappy = np.where(rng.random(2) < 0.3, -7.0, rng.random(2))
         shown = {"a": self.target, "b": rng.integers(3, size=2), "c": 1.7e9 + rng.normal(size=3)}
         shown["d"] = gappy
-        return {key: tuple(x) for key, x in shown.items()} if self.split else shown
+        if not self.split:
+            return shown
+        parts = {key: zip(x, self.observation_space[key], strict=True) for key, x in shown.items()}
+        return {key: tuple(x.reshape(s.shape) for x, s in pairs) for key, pairs in parts.items()}
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tropism.agent.hindsight import Hindsight, empty_hindsight
 from tropism.agent.saving import ResumeState, add_prefix, strip_prefix
-from tropism.agent.update import Counters
+from tropism.agent.update import UPDATES_PER_MERGED, Counters
 from tropism.core.jit_arguments import Flattened
 from tropism.core.types import HostArray
 from tropism.data.trajectory import Trajectory, zero_trajectory
@@ -34,14 +34,13 @@ class LearnerLike(Protocol):
     problem: Problem
     steps: int
     rollouts: int
+    updates: int
     masked: set[str]
 
     @property
     def rollout_shape(self) -> tuple[int, int]: ...
     @property
     def mergeable_rollouts(self) -> int: ...
-    @property
-    def delayable_updates(self) -> int: ...
     @property
     def reads_next_mask(self) -> bool: ...
     @property
@@ -154,7 +153,7 @@ class Collector:
         Calling a compiled program can cost more than the small update that it runs. The choice
         depends only on counts, and never on timing, so a run can be repeated and resumed.
         """
-        count = min(available, self._max_rollouts, self.learner.delayable_updates)
+        count = min(available, self._max_rollouts, self.learner.updates // UPDATES_PER_MERGED)
         self.length = max(count, 1) * self._rollout_length
 
     def check_observation(

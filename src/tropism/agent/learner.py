@@ -35,9 +35,6 @@ _MAX_SKIPPED_UPDATES = 5
 _FIRST_OUTLIER_CHECK = 4096
 """The statistics are checked for outliers after this many steps, and whenever the steps double."""
 
-_UPDATES_PER_DELAYED = 32
-"""One update in this many may wait for later ones, so early in a run none does."""
-
 _MIN_GPU_WEIGHTS = 50_000
 """With environments on the host, a smaller policy without images stays on the CPU."""
 
@@ -214,11 +211,6 @@ class Learner:
         return self.algorithm.mergeable_rollouts(self.problem.envs)
 
     @property
-    def delayable_updates(self) -> int:
-        """How many updates are so few, beside those so far, that the policy can lag by them."""
-        return self.updates // _UPDATES_PER_DELAYED
-
-    @property
     def reads_next_mask(self) -> bool:
         return self.algorithm.reads_next_mask
 
@@ -229,7 +221,9 @@ class Learner:
     @property
     def counters(self) -> update.Counters:
         rollouts = np.uint32(self.rollouts % 2**32)
-        return update.Counters(self._key, rollouts, np.float32(self.steps))
+        return update.Counters(
+            self._key, rollouts, np.float32(self.steps), np.float32(self.updates)
+        )
 
     def env_seed(self, restarts: int = 0) -> int:
         """Return a hashed seed, so nearby seeds and successive `train` calls share no stream."""
@@ -265,9 +259,7 @@ class Learner:
         sums = metrics.structure.unflatten(np.asarray(metrics.vector).tolist())
         if not sums["applied"]:
             self._rest = previous
-        if rollouts > 1:  # All metrics but the number of gradient steps are means.
-            sums = {k: x if k == "gradient_steps" else rollouts * x for k, x in sums.items()}
-            self.rollouts += rollouts - 1
+        self.rollouts += rollouts - 1  # If the update fails, that counts as one failure.
         self.record_updates(1, sums, accumulator)
         accumulator.times["update"] += time.perf_counter() - began
 

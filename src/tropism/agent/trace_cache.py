@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from tropism.core.jit_arguments import Flattened, TreeDef
 from tropism.core.pytrees import find_nodes
@@ -161,7 +162,7 @@ def _module_constants() -> Iterator[tuple[str, str]]:
 def _constants(path: str, namespace: Any) -> Iterator[tuple[str, str]]:
     for name, value in namespace.items():
         value = getattr(value, "__func__", None) or getattr(value, "fget", None) or value
-        if isinstance(value, int | float):
+        if isinstance(value, int | float | str | np.number) and not str(name).startswith("__"):
             yield f"{path}.{name}", repr(value)
         elif isinstance(value, type) and value.__module__ == path:
             yield from _constants(f"{path}.{name}", vars(value))
@@ -169,3 +170,4 @@ def _constants(path: str, namespace: Any) -> Iterator[tuple[str, str]]:
             yield from _constants(f"{path}.{name}", value)
         elif callable(value):
             _require_trusted(value)
+            yield f"{path}.{name}", str(getattr(value, "__qualname__", ""))

@@ -39,6 +39,9 @@ COMPILER_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 jit_in_place = functools.partial(jax.jit, donate_argnums=0, compiler_options=COMPILER_OPTIONS)
 """`jax.jit` for a program that updates a state. Its first argument, the buffers, is donated."""
 
+UPDATES_PER_MERGED = 32
+"""One call merges at most one rollout for this many updates so far, so the policy lags little."""
+
 _MAX_NUMPY_ELEMENTS = 10**8
 """A state whose initialisation computes more elements than this is made on its device."""
 
@@ -50,6 +53,7 @@ class Counters(NamedTuple):
     rollouts: UInt32[AnyArray, "*B"]
     steps: Float[AnyArray, ""]
     """The steps for schedules, as a float, which cannot overflow. The host has the exact count."""
+    updates: Scalar = 0.0
 
     def _key_data(self, purpose: int) -> randomness.KeyData:
         stream = randomness.fold_key_data(self.seed, np.uint32(purpose))
@@ -140,7 +144,18 @@ def try_update(
     report = Flat.of({**metrics, "learning_rate": algorithm.learning_rate, "updates": 1.0})
     has_metrics = applied & (metrics.get("gradient_steps", 1) > 0)
     report = jax.tree.map(lambda x: jnp.where(has_metrics, x, 0.0), report)
-    return new_state, Flat.of({**report.tree(), "applied": applied})
+    sums = {**report.tree(), "applied": applied}
+    return new_state, Flat.of(_for_each_merged(algorithm, trajectory, sums))
+
+
+def _for_each_merged(algorithm: Algorithm, steps: Trajectory, metrics: Metrics) -> Metrics:
+    """Count each merged rollout as an update. All metrics but `gradient_steps` are means."""
+    envs = steps.valid.shape[1]
+    length, most = algorithm.rollout_length(envs), algorithm.mergeable_rollouts(envs)
+    if most == 1 or len(steps.valid) != most * length:
+        return metrics
+    count = jnp.maximum(steps.valid.reshape(most, -1).any(1).sum(), 1)
+    return {name: x if name == "gradient_steps" else count * x for name, x in metrics.items()}
 
 
 def _terminate_at_dead_ends(actions: ActionSpace, steps: Trajectory) -> Trajectory:

@@ -1,6 +1,7 @@
 """Operations on pytrees of arrays, and their flattening into one vector."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable
@@ -103,3 +104,18 @@ def take(x: AnyArray, index: HostArray) -> AnyArray:
     if (np.diff(index) == 1).all():
         return x[..., start : start + index.size]
     return x[..., index]
+
+
+def scan_first(count: Array, function: Callable[..., Any], carry: T, xs: Any) -> tuple[T, Any]:
+    """Run `jax.lax.scan` over the first `count` items only. The outputs of the others are zeros."""
+    function, length = jax.jit(function), len(jax.tree.leaves(xs)[0])  # It is then traced once.
+    one = jax.eval_shape(function, carry, jax.tree.map(lambda x: x[0], xs))[1]
+
+    def body(i: Array, loop: tuple[T, Any]) -> tuple[T, Any]:
+        item = jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, i, keepdims=False), xs)
+        carry, y = function(loop[0], item)
+        put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=i, axis=0)
+        return carry, jax.tree.map(put, loop[1], y)
+
+    zeros = jax.tree.map(lambda y: jnp.zeros((length, *y.shape), y.dtype), one)
+    return jax.lax.fori_loop(0, count, body, (carry, zeros))

@@ -102,29 +102,38 @@ def start(env: Partitioned, seed: Array, carry_size: int, static: StaticArgs) ->
 
 @functools.partial(jax.jit, static_argnums=0)
 def _iterate(
-    static: StaticArgs, schedule_table: ScheduleTable, env: Partitioned, loop: Loop
+    static: StaticArgs, schedule_table: ScheduleTable, env: Partitioned, loop: Loop, left: Array
 ) -> tuple[Loop, Sums]:
-    """Run one rollout and its update. After a fault no step is valid, so nothing is learned."""
+    """Run one rollout and its update, or merge up to `left` as `Collector.merge` does.
+
+    After a fault no step is valid, so nothing is learned.
+    """
     algorithm: Algorithm = schedule_table.at(0)
     actor, counters = algorithm.policy(loop.state), loop.counters
-    simulator = CompiledRollout(env.unpack(), *static)
-    shape = algorithm.rollout_length(simulator.problem.envs), simulator.problem.envs
-    noise = counters.noise((*shape, actor.noise_size), actor.held_share, jnp)
-    noise = devices.shard_along(noise, 1)
+    simulator, envs = CompiledRollout(env.unpack(), *static), static[0].envs
+    length, most = algorithm.rollout_length(envs), algorithm.mergeable_rollouts(envs)
+    count, taken = jnp.int32(1), None
+    if most > 1:
+        allowed = jnp.minimum(counters.updates // update.UPDATES_PER_MERGED, left)
+        count = devices.max_over_runs(allowed.clip(1, most).astype(jnp.int32))
+        taken = count * length
+    merged = counters._replace(rollouts=counters.rollouts + jnp.arange(most, dtype=jnp.uint32))
+    noise = merged.noise((length, envs, actor.noise_size), actor.held_share, jnp)
+    noise = devices.shard_along(jax.lax.collapse(noise, 0, 2), 1)
     key = counters.key(update.ENVS)
-    env_states, outcome = simulator.rollout(actor, loop.env_states, noise, key)
+    env_states, outcome = simulator.rollout(actor, loop.env_states, noise, key, taken)
 
     ok = ~outcome.faults.any()
     t, env_index, flag = jnp.unravel_index(outcome.faults.argmax(), outcome.faults.shape)
     fault = jnp.where(ok, 0, jnp.stack([flag + 1, env_index, outcome.episode_length[t, env_index]]))
 
     batch = outcome.transition.replace(valid=outcome.transition.valid & ok)
-    counters = counters._replace(steps=counters.steps + batch.valid.size)
+    counters = counters._replace(steps=counters.steps + count * (length * envs))
     state, metrics = update.update_if_finite(schedule_table, loop.state, batch, counters)
     episodes, returns = batch.done.sum(), outcome.episode_return.sum(where=batch.done)
     deviations = outcome.episode_return - returns / jnp.maximum(episodes, 1)
     sums = Sums(
-        rollouts=ok.astype(jnp.int32),
+        rollouts=count * ok,
         rewards=batch.reward.sum(),
         episodes=episodes,
         returns=returns,
@@ -141,7 +150,11 @@ def _iterate(
         applied=metrics.tree()["applied"].astype(jnp.int32),
         fault=fault,
     )
-    return Loop(state, env_states, counters._replace(rollouts=counters.rollouts + 1)), sums
+    counters = counters._replace(
+        rollouts=counters.rollouts + count.astype(jnp.uint32),
+        updates=counters.updates + metrics.tree()["updates"],
+    )
+    return Loop(state, env_states, counters), sums
 
 
 def run(
@@ -163,10 +176,11 @@ def run(
 
     def body(carry: tuple[Array, Loop, Sums]) -> tuple[Array, Loop, Sums]:
         i, loop, rows = carry
-        loop, sums = iterate(loop)
+        left = jnp.minimum(per_row - i % per_row, max_rollouts - i)
+        before, (loop, sums) = loop.counters.rollouts, iterate(loop, jnp.int32(left))
         row = jax.tree.map(lambda xs: xs[i // per_row], rows).merge(sums)
         rows = jax.tree.map(lambda xs, x: xs.at[i // per_row].set(x.astype(xs.dtype)), rows, row)
-        return i + 1, loop, rows
+        return i + devices.max_over_runs(jnp.int32(loop.counters.rollouts - before)), loop, rows
 
     def unfinished(carry: tuple[Array, Loop, Sums]) -> Array:
         i, _, rows = carry
@@ -174,8 +188,8 @@ def run(
         return (i < max_rollouts) & ~devices.max_over_runs(failed)
 
     loop = Loop(update.join_state(buffers, rest), env_states, counters)
-    row_shapes = jax.eval_shape(iterate, loop)[1]
+    row_shapes = jax.eval_shape(iterate, loop, jnp.int32(1))[1]
     rows = jax.tree.map(lambda x: jnp.zeros((MAX_ROWS, *x.shape), x.dtype), row_shapes)
-    done, loop, rows = jax.lax.while_loop(unfinished, body, (jnp.array(0), loop, rows))
+    done, loop, rows = jax.lax.while_loop(unfinished, body, (jnp.int32(0), loop, rows))
     parts = devices.shard_along(update.split_state(loop.state), None)
     return *parts, (devices.shard_along(loop.env_states, 0), -(-done // per_row), rows)

@@ -1,5 +1,6 @@
 """One rollout of a compiled environment, as a scan."""
 
+import functools
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from tropism.core import randomness
 from tropism.core.devices import max_over_runs
-from tropism.core.pytrees import is_key, select
+from tropism.core.pytrees import is_key, scan_first, select
 from tropism.data.trajectory import Trajectory
 from tropism.envs.compiled import base
 from tropism.envs.compiled.base import CompiledEnv
@@ -131,8 +132,14 @@ class CompiledRollout(NamedTuple):
         )
 
     def rollout(
-        self, actor: Actor, states: EnvStates, noise: Float[Array, "T B noise"], key: PRNGKeyArray
+        self,
+        actor: Actor,
+        states: EnvStates,
+        noise: Float[Array, "T B noise"],
+        key: PRNGKeyArray,
+        steps: Array | None,
     ) -> tuple[EnvStates, Outcome]:
+        """Take a step for each row of noise, or only the first `steps`, followed by padding."""
         space = self.problem.observations
 
         def advance(states: EnvStates, inputs: tuple[Array, Array]) -> tuple[EnvStates, Outcome]:
@@ -180,4 +187,5 @@ class CompiledRollout(NamedTuple):
 
         shape = len(noise), 2, self.problem.envs
         keys = randomness.wrap_key(randomness.bits(key, (*shape, 2)))
-        return jax.lax.scan(advance, states, (noise, keys))
+        scan = jax.lax.scan if steps is None else functools.partial(scan_first, steps)
+        return scan(advance, states, (noise, keys))

@@ -59,7 +59,7 @@ class LearnerProxy:
     batch: Trajectory | None = None
     flattened_actor: Any = None
     mergeable_rollouts: int = 1
-    delayable_updates: int = 0
+    updates: int = 0
 
     def env_seed(self) -> int:
         return self.seed
