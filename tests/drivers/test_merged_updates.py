@@ -17,9 +17,9 @@ OPTIONS = {"envs": 1, "eval_episodes": 0}
 def test_no_step_or_gradient_step_is_lost_and_the_lag_is_bounded(monkeypatch):
     calls, learn = [], Learner.learn
 
-    def spy(self, batch, accumulator, **options):
+    def spy(self, batch, accumulator):
         calls.append((self.updates, int(batch.valid.sum())))
-        learn(self, batch, accumulator, **options)
+        learn(self, batch, accumulator)
 
     monkeypatch.setattr(Learner, "learn", spy)
     agent = train(Scripted, SETTINGS, 1502, **OPTIONS)
@@ -52,6 +52,14 @@ def test_the_compiled_driver_merges_the_same_rollouts():
     assert compiled.metrics["gradient_steps"] == 1
     learned = ({k: x for k, x in arrays(a).items() if "replay" not in k} for a in (compiled, host))
     assert_same_arrays(*learned, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_workers_merge_the_same_rollouts():
+    options = OPTIONS | {"envs": 2}
+    here, spread = (train(Scripted, SETTINGS, 1100, workers=n, **options) for n in (0, 2))
+    assert (spread.steps, spread.updates) == (here.steps, here.updates) == (1100, 546)
+    assert_same_arrays(spread, here, atol=1e-3, rtol=1e-3)
 
 
 def test_a_run_resumes_exactly_amid_merged_rollouts(tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 
 from tropism.agent.hindsight import Hindsight, empty_hindsight
 from tropism.agent.saving import ResumeState, add_prefix, strip_prefix
-from tropism.agent.update import UPDATES_PER_MERGED, Counters
+from tropism.agent.update import Counters, merged_rollouts
 from tropism.core.jit_arguments import Flattened
 from tropism.core.types import HostArray
 from tropism.data.trajectory import Trajectory, zero_trajectory
@@ -51,9 +51,7 @@ class LearnerLike(Protocol):
     def counters(self) -> Counters: ...
     def env_seed(self) -> int: ...
     def compile_ahead(self, batch: Trajectory) -> None: ...
-    def learn(
-        self, batch: Trajectory, accumulator: MetricsAccumulator, *, rollouts: int
-    ) -> None: ...
+    def learn(self, batch: Trajectory, accumulator: MetricsAccumulator) -> None: ...
 
 
 class EnvShard(NamedTuple):
@@ -147,14 +145,10 @@ class Collector:
         """The number of rollouts that the next update takes."""
         return self.length // self._rollout_length
 
-    def merge(self, available: int) -> None:
-        """Choose how many of the `available` next rollouts to collect for a single call.
-
-        Calling a compiled program can cost more than the small update that it runs. The choice
-        depends only on counts, and never on timing, so a run can be repeated and resumed.
-        """
-        count = min(available, self._max_rollouts, self.learner.updates // UPDATES_PER_MERGED)
-        self.length = max(count, 1) * self._rollout_length
+    def merge(self, left: int) -> None:
+        """Choose how many of the row's `left` rollouts the next update takes."""
+        count = merged_rollouts(left, self._max_rollouts, self.learner.updates)
+        self.length = count * self._rollout_length
 
     def check_observation(
         self, env: int, observation: Any, info: Any, mask: Any
@@ -305,7 +299,6 @@ class Collector:
         if any(self.filled):
             np.less(self._steps, self.filled, out=self._rollout.valid)
             copies = [x[:-_SPARE_STEPS].copy() for x in self._arrays]  # JAX may keep sharing them.
-            rollouts = -(-max(self.filled) // self._rollout_length)
             rollout = jax.tree.unflatten(self._structure, copies)
             with uninterrupted():
                 if self._hindsight:
@@ -313,7 +306,7 @@ class Collector:
                     relabelled = self._hindsight.relabel(rollout, seed, self._first)
                     rollout = rollout.replace(hindsight=relabelled)
                 try:
-                    self.learner.learn(rollout, self.accumulator, rollouts=rollouts)
+                    self.learner.learn(rollout, self.accumulator)
                 finally:
                     self._begin_rollout()
             self._info.warn_once()

@@ -241,16 +241,9 @@ class Learner:
             pool.shutdown(wait=False)
 
     def learn(
-        self,
-        batch: Trajectory,
-        accumulator: MetricsAccumulator,
-        gradient_steps: int | None = None,
-        rollouts: int = 1,
+        self, batch: Trajectory, accumulator: MetricsAccumulator, gradient_steps: int | None = None
     ) -> None:
-        """Update from a trajectory whose steps have already been counted.
-
-        It may merge several `rollouts`, each of which then counts as an update.
-        """
+        """Update from a trajectory of one rollout or of merged ones, whose steps are counted."""
         began, previous = time.perf_counter(), self._rest
         while self._compiling:
             wait([self._compiling.pop()])
@@ -259,7 +252,9 @@ class Learner:
         sums = metrics.structure.unflatten(np.asarray(metrics.vector).tolist())
         if not sums["applied"]:
             self._rest = previous
-        self.rollouts += rollouts - 1  # If the update fails, that counts as one failure.
+        # If the update of merged rollouts fails, that counts as one failure.
+        merged = update.count_rollouts(batch, self.rollout_shape[0], self.mergeable_rollouts)
+        self.rollouts += int(merged) - 1
         self.record_updates(1, sums, accumulator)
         accumulator.times["update"] += time.perf_counter() - began
 

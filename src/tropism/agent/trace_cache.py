@@ -46,7 +46,8 @@ def cache_trace(function: Callable[..., Any], static: int = 0) -> Callable[..., 
     @functools.wraps(function)
     def wrapper(*arguments: Any) -> Any:
         split = len(arguments) - static
-        (leaves, structure), constants = jax.tree.flatten(arguments[:split]), arguments[split:]
+        structure: Any = jax.tree.structure(arguments[:split])
+        leaves, constants = jax.tree.leaves(arguments[:split]), arguments[split:]
         if (file := _file_for(function, structure, constants, leaves)) is None:
             return function(*arguments)
         known = [node.treedef for node in find_nodes(Flattened, arguments[:split])]

@@ -39,8 +39,7 @@ COMPILER_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 jit_in_place = functools.partial(jax.jit, donate_argnums=0, compiler_options=COMPILER_OPTIONS)
 """`jax.jit` for a program that updates a state. Its first argument, the buffers, is donated."""
 
-UPDATES_PER_MERGED = 32
-"""One call merges at most one rollout for this many updates so far, so the policy lags little."""
+_UPDATES_PER_MERGED = 32
 
 _MAX_NUMPY_ELEMENTS = 10**8
 """A state whose initialisation computes more elements than this is made on its device."""
@@ -144,18 +143,30 @@ def try_update(
     report = Flat.of({**metrics, "learning_rate": algorithm.learning_rate, "updates": 1.0})
     has_metrics = applied & (metrics.get("gradient_steps", 1) > 0)
     report = jax.tree.map(lambda x: jnp.where(has_metrics, x, 0.0), report)
-    sums = {**report.tree(), "applied": applied}
-    return new_state, Flat.of(_for_each_merged(algorithm, trajectory, sums))
+    # Each merged rollout counts as an update, and all metrics but one are means.
+    envs, means = trajectory.valid.shape[1], {**report.tree(), "applied": applied}
+    sizes = algorithm.rollout_length(envs), algorithm.mergeable_rollouts(envs)
+    count = count_rollouts(trajectory, *sizes)
+    sums = {name: x if name == "gradient_steps" else count * x for name, x in means.items()}
+    return new_state, Flat.of(sums)
 
 
-def _for_each_merged(algorithm: Algorithm, steps: Trajectory, metrics: Metrics) -> Metrics:
-    """Count each merged rollout as an update. All metrics but `gradient_steps` are means."""
-    envs = steps.valid.shape[1]
-    length, most = algorithm.rollout_length(envs), algorithm.mergeable_rollouts(envs)
+def merged_rollouts(left: Any, most: int, updates: Any, minimum: Any = min) -> Any:
+    """Return how many of a row's `left` rollouts to collect for one call, which may take `most`.
+
+    The statistics and the call itself can cost more than a small update. Early in a run nothing is
+    merged, so the policy never lags by more than a small share of its `updates`. Timing has no
+    influence, so every driver merges the same rollouts, and a run can be resumed exactly.
+    """
+    count = minimum(minimum(left, most), updates // _UPDATES_PER_MERGED)
+    return count + (count == 0)
+
+
+def count_rollouts(steps: Trajectory, length: int, most: int) -> Any:
+    """Return the number of rollouts of `length` that a trajectory merges, in NumPy or JAX."""
     if most == 1 or len(steps.valid) != most * length:
-        return metrics
-    count = jnp.maximum(steps.valid.reshape(most, -1).any(1).sum(), 1)
-    return {name: x if name == "gradient_steps" else count * x for name, x in metrics.items()}
+        return 1
+    return steps.valid.reshape(most, -1).any(1).sum().clip(1)
 
 
 def _terminate_at_dead_ends(actions: ActionSpace, steps: Trajectory) -> Trajectory:

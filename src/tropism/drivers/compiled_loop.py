@@ -104,7 +104,7 @@ def start(env: Partitioned, seed: Array, carry_size: int, static: StaticArgs) ->
 def _iterate(
     static: StaticArgs, schedule_table: ScheduleTable, env: Partitioned, loop: Loop, left: Array
 ) -> tuple[Loop, Sums]:
-    """Run one rollout and its update, or merge up to `left` as `Collector.merge` does.
+    """Run one rollout and its update, or merge up to `left` of them.
 
     After a fault no step is valid, so nothing is learned.
     """
@@ -114,8 +114,8 @@ def _iterate(
     length, most = algorithm.rollout_length(envs), algorithm.mergeable_rollouts(envs)
     count, taken = jnp.int32(1), None
     if most > 1:
-        allowed = jnp.minimum(counters.updates // update.UPDATES_PER_MERGED, left)
-        count = devices.max_over_runs(allowed.clip(1, most).astype(jnp.int32))
+        allowed = update.merged_rollouts(left, most, counters.updates, jnp.minimum)
+        count = devices.max_over_runs(allowed.astype(jnp.int32))
         taken = count * length
     merged = counters._replace(rollouts=counters.rollouts + jnp.arange(most, dtype=jnp.uint32))
     noise = merged.noise((length, envs, actor.noise_size), actor.held_share, jnp)

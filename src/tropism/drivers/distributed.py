@@ -13,6 +13,7 @@ from tropism.agent.collector import EnvShard
 from tropism.agent.hindsight import empty_hindsight
 from tropism.agent.learner import Learner
 from tropism.agent.saving import ResumeState, add_prefix, strip_prefix
+from tropism.agent.update import merged_rollouts
 from tropism.cluster.remote import ProcessLost, RemoteError, Reply, request
 from tropism.core.jit_arguments import Flattened
 from tropism.core.pytrees import is_key
@@ -51,6 +52,8 @@ class DistributedDriver:
         self._shards = [_Shard(handle) for handle in workers.handles]
         self._accumulator, self._rollouts_left = MetricsAccumulator(restarts=workers.restarts), 0
         self._slice_seconds = _SLICE_SECONDS
+        # With overlap, a rollout begins before the count of updates that would decide is known.
+        self._mergeable = 1 if workers.overlap else learner.mergeable_rollouts
         self._set_weights(learner.flattened_actor.leaves)
 
     def _set_weights(self, weights: list[Any]) -> None:
@@ -65,16 +68,22 @@ class DistributedDriver:
         """The actor with the weights that the workers are using."""
         return Flattened(self._weight_update.weights, self._learner.flattened_actor.treedef).tree()
 
+    @property
+    def _merged(self) -> int:
+        """The number of rollouts that the next update takes."""
+        return merged_rollouts(self._rollouts_left, self._mergeable, self._learner.updates)
+
     def _begin_args(self, shard: _Shard, saved: ResumeState | None) -> worker.Args:
         """Return the arguments of `worker.begin`."""
         learner, workers, first = self._learner, self._workers, shard.handle.env_indices.start
         proxy = worker.LearnerProxy(
             learner.problem,
             learner.rollout_shape,
+            self._mergeable,
             learner.reads_next_mask,
             learner.relabelled_copies,
             learner.counters,
-            learner.rollouts + (shard.batch is not None),
+            learner.rollouts + self._merged * (shard.batch is not None),
             learner.masked,
             learner.env_seed(workers.restarts) + first,
         )
@@ -109,7 +118,7 @@ class DistributedDriver:
                     self._receive(shard)
             self._accumulator.times["workers"] += time.perf_counter() - began
             if all(shard.batch is not None for shard in self._shards):
-                self._rollouts_left -= 1
+                self._rollouts_left -= self._merged
                 self._learn(overlap=self._workers.overlap)
             paused = should_pause()
         if not self._rollouts_left:
@@ -120,7 +129,8 @@ class DistributedDriver:
         for shard in self._shards:
             if shard.batch is None and shard.call is None:
                 if shard.has_weights not in self._requests:  # Pickled once for all workers.
-                    args = None if shard.has_weights else self._weight_update, self._slice_seconds
+                    weights = None if shard.has_weights else self._weight_update
+                    args = weights, self._slice_seconds, self._merged
                     self._requests[shard.has_weights] = request(worker.advance, *args)
                 seconds = self._slice_seconds + self._workers.timeout(shard.handle)
                 shard.call = shard.handle.submit(self._requests[shard.has_weights], seconds)
@@ -178,7 +188,7 @@ class DistributedDriver:
             self._slice_seconds = max(_SLICE_SECONDS, 1.5 * (time.perf_counter() - began))
 
     def _empty_batch(self, shard: _Shard) -> Any:
-        shape = self._learner.rollout_shape[0], len(shard.handle.env_indices)
+        shape = self._mergeable * self._learner.rollout_shape[0], len(shard.handle.env_indices)
         carry_size = self._worker_actor.carry_size
         batch: Any = zero_trajectory(self._learner.problem, shape, carry_size, np)
         batch.mask[:] = batch.next_mask[:] = True
@@ -232,7 +242,14 @@ class DistributedDriver:
             self._set_weights(jax.tree.leaves(actor))
         for index, shard in enumerate(self._shards):
             if complete := strip_prefix(f"complete/{index}/", saved):
-                shard.batch = naming.fill(self._empty_batch(shard), complete)
+                shard.batch = self._padded(shard, complete)
                 shard.accumulator = MetricsAccumulator.from_json(saved[f"tallies/{index}"])
         states = [strip_prefix(f"workers/{shard.handle.index}/", saved) for shard in self._shards]
         return self._begin_all(states)
+
+    def _padded(self, shard: _Shard, arrays: ResumeState) -> Trajectory:
+        """Return a saved batch, which may have had room for fewer merged rollouts."""
+        batch = self._empty_batch(shard)
+        start = jax.tree.map(lambda x: x[: len(arrays["valid"])], batch)
+        jax.tree.map(np.copyto, start, naming.fill(start, arrays))
+        return batch

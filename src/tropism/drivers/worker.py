@@ -1,12 +1,13 @@
 """The functions that run in a worker process: a host driver with a proxy for the learner."""
 
 import dataclasses
+import sys
 import time
 from typing import Any, NamedTuple
 
 from tropism.agent.collector import EnvShard
 from tropism.agent.saving import ResumeState
-from tropism.agent.update import Counters
+from tropism.agent.update import Counters, count_rollouts
 from tropism.cluster.remote import WorkerContext
 from tropism.core.jit_arguments import Flattened
 from tropism.data.trajectory import Trajectory
@@ -49,6 +50,7 @@ class LearnerProxy:
 
     problem: Problem
     rollout_shape: tuple[int, int]
+    mergeable_rollouts: int
     reads_next_mask: bool
     relabelled_copies: int
     counters: Counters
@@ -58,8 +60,8 @@ class LearnerProxy:
     steps: int = 0
     batch: Trajectory | None = None
     flattened_actor: Any = None
-    mergeable_rollouts: int = 1
-    updates: int = 0
+    updates: int = sys.maxsize
+    """The driver asks for just as many rollouts as it wants merged."""
 
     def env_seed(self) -> int:
         return self.seed
@@ -67,9 +69,9 @@ class LearnerProxy:
     def compile_ahead(self, batch: Trajectory) -> None:
         pass
 
-    def learn(self, batch: Trajectory, accumulator: MetricsAccumulator, rollouts: int) -> None:
+    def learn(self, batch: Trajectory, accumulator: MetricsAccumulator) -> None:
         self.batch = batch
-        self.rollouts += rollouts
+        self.rollouts += int(count_rollouts(batch, self.rollout_shape[0], self.mergeable_rollouts))
 
 
 def make(context: WorkerContext, source: EnvSource, size: int, timeout: float) -> tuple[Any, Any]:
@@ -111,7 +113,9 @@ def take_over(context: WorkerContext, make_args: Args, begin_args: Args) -> Work
     return begin(context, *begin_args)._replace(restart_reason=None)
 
 
-def advance(context: WorkerContext, update: WeightUpdate | None, seconds: float) -> WorkerReport:
+def advance(
+    context: WorkerContext, update: WeightUpdate | None, seconds: float, rollouts: int
+) -> WorkerReport:
     """Step until the shard is complete, a simulator crashes, or `seconds` have passed."""
     worker: _Worker = context.objects["worker"]
     if update is not None:
@@ -119,7 +123,9 @@ def advance(context: WorkerContext, update: WeightUpdate | None, seconds: float)
         learner.flattened_actor = Flattened(update.weights, learner.flattened_actor.treedef)
         learner.masked |= update.masked
     until = time.monotonic() + seconds
-    metrics = worker.driver.run(1, 1, lambda: bool(worker.crashes) or time.monotonic() >= until)
+    metrics = worker.driver.run(
+        rollouts, rollouts, lambda: bool(worker.crashes) or time.monotonic() >= until
+    )
     return worker.report(*metrics)
 
 
