@@ -10,7 +10,7 @@ from gymnasium import spaces
 import tropism
 from tests.support import SMALL, assert_same_arrays, resume, train
 from tropism import TropismError, TropismWarning
-from tropism.agent.hindsight import _future_steps
+from tropism.agent.hindsight import Hindsight, _future_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:The agent has learned nothing yet")
 
@@ -189,6 +189,17 @@ def test_a_run_resumes_exactly_and_can_change_its_environments(tmp_path):
     assert tropism.load(tmp_path).steps < 1200
     assert_same_arrays(resume(tmp_path, env=Line), whole)
     assert train(Line, whole, 48, envs=3).steps > 1200
+
+
+def test_a_run_resumes_after_relabelling_has_raised(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError("The licence server is down.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Hindsight, "relabel", fail)
+        with pytest.raises(OSError, match="licence"):
+            train(Line, LEARN, 16, envs=1, out=tmp_path)
+    assert resume(tmp_path, env=Line).steps == 16
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """A cached trace is used where nothing has changed, and never where something has."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 import equinox as eqx
 import jax
 import numpy as np
+import optax
 import pytest
 
 import tropism
@@ -80,6 +82,27 @@ def test_a_users_module_is_never_cached(traces, tmp_path):
     assert not list(tmp_path.glob("*.trace"))
 
 
+@optax.inject_hyperparams
+def own_optimizer(learning_rate):
+    return optax.sgd(learning_rate)
+
+
+def test_a_users_function_inside_a_librarys_decorator_is_never_cached(traces, tmp_path):
+    traces([np.ones(1, "f"), jax.tree_util.Partial(own_optimizer)])
+    assert not list(tmp_path.glob("*.trace"))
+    traces([np.ones(1, "f"), jax.tree_util.Partial(optax.sgd)])
+    assert list(tmp_path.glob("*.trace"))
+
+
+def test_the_arguments_of_a_partial_function_are_in_the_key(traces, monkeypatch):
+    tree, traced = actor(), []
+    for slope in (0.1, 0.2, 0.1):
+        leaky = functools.partial(jax.nn.leaky_relu, negative_slope=slope)
+        monkeypatch.setitem(layers.ACTIVATIONS, "tanh", leaky)
+        traced.append(traces(tree))
+    assert traced == [True, True, False]
+
+
 @pytest.mark.parametrize(
     "patch",
     [
@@ -88,6 +111,7 @@ def test_a_users_module_is_never_cached(traces, tmp_path):
         lambda patch: patch.setattr(ppo.PPO, "_actor_loss", lambda *_: 0),
         lambda patch: patch.setitem(layers.ACTIVATIONS, "tanh", lambda x: x),
         lambda patch: patch.setitem(layers.ACTIVATIONS, "tanh", jax.nn.relu),
+        lambda patch: patch.setitem(layers.ACTIVATIONS, "tanh", jax.jit(lambda x: x)),
         lambda patch: patch.setattr(runtime, "IMPORT_TIME", 0.0),
         lambda patch: patch.setattr(jax, "__version__", "99"),
     ],

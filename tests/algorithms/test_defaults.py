@@ -168,4 +168,5 @@ def test_an_explicit_layer_norm_false_covers_the_critic(given):
 
     assert normalized(hidden=(32,))
     assert not normalized(layer_norm=False)
+    assert not normalized(layer_norm="false")
     assert normalized(layer_norm=False, critic_layer_norm=True)

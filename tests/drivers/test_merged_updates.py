@@ -7,6 +7,8 @@ import tropism
 from tests.support import SMALL, Scripted, Tangle, arrays, assert_same_arrays, train
 from tropism.agent.learner import Learner
 from tropism.envs.compiled.base import AsGymnasium
+from tropism.experiments import runs
+from tropism.training import loop
 
 SETTINGS = tropism.DQN(
     network=SMALL, update_every=2, gradient_steps=1, warmup_steps=10, batch_size=8, epsilon=1.0
@@ -62,21 +64,41 @@ def test_workers_merge_the_same_rollouts():
     assert_same_arrays(spread, here, atol=1e-3, rtol=1e-3)
 
 
+class Failing(Scripted):
+    fails_at = None
+
+    def step(self, action):
+        if len(self.actions) == self.fails_at:
+            raise OSError("The licence server is down.")
+        return super().step(action)
+
+
+def fail(settings, step, folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Failing, "fails_at", step)
+        with pytest.raises(OSError, match="licence"):
+            train(Failing, settings, 700, out=folder, **OPTIONS)
+
+
 def test_a_run_resumes_exactly_amid_merged_rollouts(tmp_path):
-    class Failing(Scripted):
-        fails_at = None
-
-        def step(self, action):
-            if len(self.actions) == self.fails_at:
-                raise OSError("The licence server is down.")
-            return super().step(action)
-
     whole = train(Failing, SETTINGS, 700, **OPTIONS)
-    Failing.fails_at = 611
-    with pytest.raises(OSError, match="licence"):
-        train(Failing, SETTINGS, 700, out=tmp_path, **OPTIONS)
-    Failing.fails_at = None
+    fail(SETTINGS, 611, tmp_path)
     assert_same_arrays(tropism.resume(tmp_path, env=Failing, progress=False), whole)
+
+
+def test_a_run_resumes_with_rollouts_shorter_than_its_unfinished_one(tmp_path):
+    fail(SETTINGS.replace(update_every=32), 500, tmp_path)
+    assert tropism.resume(tmp_path, env=Failing, progress=False, algorithm=SETTINGS).steps == 700
+
+
+@pytest.mark.slow
+def test_many_runs_merge_what_a_single_run_merges(monkeypatch):
+    for module in (loop, runs):
+        monkeypatch.setattr(module, "ROW_STEPS", 10)
+    settings = SETTINGS.replace(bins=3, learning_rate=1e-4)
+    many = tropism.train_many(Tangle(), settings, seeds=2, steps=500, progress=False, **OPTIONS)
+    single = train(Tangle(), settings, 500, seed=1, **OPTIONS)
+    assert_same_arrays(many[1], single, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

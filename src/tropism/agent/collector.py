@@ -50,7 +50,7 @@ class LearnerLike(Protocol):
     @property
     def counters(self) -> Counters: ...
     def env_seed(self) -> int: ...
-    def compile_ahead(self, batch: Trajectory) -> None: ...
+    def compile_ahead(self, batch: Trajectory, accumulator: MetricsAccumulator) -> None: ...
     def learn(self, batch: Trajectory, accumulator: MetricsAccumulator) -> None: ...
 
 
@@ -292,7 +292,7 @@ class Collector:
         if copies := self.learner.relabelled_copies:
             padding = empty_hindsight(rollout, len(rollout.valid), copies)
             rollout = rollout.replace(hindsight=padding)
-        self.learner.compile_ahead(rollout)
+        self.learner.compile_ahead(rollout, self.accumulator)
 
     def flush(self) -> None:
         """Update the learner from the steps so far, if any. The rest of the rollout is padding."""
@@ -346,7 +346,8 @@ class Collector:
         vars(self._info).update(saved["info"])
         self._truncations = saved["cuts"]
         merged = min(saved.get("merged_rollouts", 1), self._max_rollouts)
-        self.length = merged * self._rollout_length
+        held = math.ceil(max(self.filled) / self._rollout_length)  # Rollouts may now be shorter.
+        self.length = max(merged, held) * self._rollout_length
         if self._hindsight:
             self._hindsight.restore(strip_prefix("hindsight/", saved), self.filled)
         return True

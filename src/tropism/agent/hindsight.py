@@ -39,7 +39,7 @@ class Hindsight:
     A copy is cut into stretches, each of which desires the goal that its last step achieved, so
     n-step returns and sequences see one goal. For any step, that goal is uniform over the rest of
     the episode, as in the paper's "future" strategy. The copies wait in a queue, and each rollout
-    takes as many steps from it as it has itself.
+    takes as many steps from it as it has room for.
     """
 
     def __init__(

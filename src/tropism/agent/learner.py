@@ -231,14 +231,18 @@ class Learner:
         entropy = np.random.SeedSequence(self.seed, spawn_key=key)
         return int(entropy.generate_state(1)[0] >> 2)
 
-    def compile_ahead(self, batch: Trajectory) -> None:
-        """Compile in another thread the program that `learn` will need for a batch like this."""
-        arguments = self.schedule_table, batch, self.counters, None
+    def compile_ahead(self, batch: Trajectory, accumulator: MetricsAccumulator) -> None:
+        """Compile in another thread the program that `learn` will need for a batch like this.
+
+        XLA cannot be interrupted, so the process waits for that thread before it exits.
+        """
+        began, arguments = time.perf_counter(), (self.schedule_table, batch, self.counters, None)
         with contextlib.suppress(Exception), uninterrupted():  # `learn` raises the error again.
             lowered = update.try_update_in_place.lower(self._buffers, self._rest, *arguments)
             pool = ThreadPoolExecutor(1)
             self._compiling.append(pool.submit(lowered.compile))
             pool.shutdown(wait=False)
+        accumulator.times["update"] += time.perf_counter() - began
 
     def learn(
         self, batch: Trajectory, accumulator: MetricsAccumulator, gradient_steps: int | None = None

@@ -11,7 +11,6 @@ import hashlib
 import io
 import pickle
 import sys
-import types
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -51,15 +50,13 @@ def cache_trace(function: Callable[..., Any], static: int = 0) -> Callable[..., 
         if (file := _file_for(function, structure, constants, leaves)) is None:
             return function(*arguments)
         known = [node.treedef for node in find_nodes(Flattened, arguments[:split])]
-        try:
-            data, results = _loads(zlib.decompress(file.read_bytes()), known)
-            file.touch()
-        except Exception:  # It is absent or damaged.
-            data, results = _trace(lambda *x: function(*structure.unflatten(x), *constants), leaves)
+        if (entry := _read(file, known)) is None:
+            entry = _trace(lambda *x: function(*structure.unflatten(x), *constants), leaves)
             with contextlib.suppress(Exception):  # A full disk costs only the next start's time.
-                contents = _dumps((data, results), known)
-                if _loads(contents, known)[1] == results:
+                contents = _dumps(entry, known)
+                if _loads(contents, known)[1] == entry[1]:
                     _write(file, contents)
+        data, results = entry
         return results.unflatten(jax.export.deserialize(data).call(*leaves))
 
     return wrapper
@@ -94,6 +91,15 @@ def _loads(data: bytes, known: list[TreeDef]) -> Any:
             return known[index]
 
     return Unpickler(io.BytesIO(data)).load()
+
+
+def _read(file: Path, known: list[TreeDef]) -> tuple[bytearray, Any] | None:
+    try:
+        data, results = _loads(zlib.decompress(file.read_bytes()), known)
+        file.touch()
+    except Exception:  # It is absent or damaged.
+        return None
+    return data, results
 
 
 def _write(file: Path, contents: bytes) -> None:
@@ -134,12 +140,14 @@ class _KeyPickler(pickle.Pickler):
 
 
 def _require_trusted(value: Any) -> None:
-    if isinstance(value, types.FunctionType):  # `functools.wraps` copies its `__module__`.
-        module = value.__globals__.get("__name__", value.__module__)
-    else:
-        module = (value if isinstance(value, type) else type(value)).__module__
-    if module.partition(".")[0] not in _TRUSTED and not module.startswith("namedtuple_"):
-        raise _Foreign
+    """Refuse a user's code, even if it wraps a library's function or is wrapped by one."""
+    modules = [(value if isinstance(value, type) else type(value)).__module__]
+    if callable(value):  # `functools.wraps` copies a function's `__module__`, but not its globals.
+        modules += [getattr(value, "__module__", None)]
+        modules += [getattr(value, "__globals__", {}).get("__name__")]
+    for module in filter(None, modules):
+        if module.partition(".")[0] not in _TRUSTED and not module.startswith("namedtuple_"):
+            raise _Foreign
 
 
 def _source_digest() -> bytes:
@@ -169,6 +177,9 @@ def _constants(path: str, namespace: Any) -> Iterator[tuple[str, str]]:
             yield from _constants(f"{path}.{name}", vars(value))
         elif isinstance(value, dict) and not str(name).startswith("__"):
             yield from _constants(f"{path}.{name}", value)
+        elif isinstance(value, functools.partial):
+            parts = dict(enumerate([value.func, *value.args])) | value.keywords
+            yield from _constants(f"{path}.{name}", parts)
         elif callable(value):
             _require_trusted(value)
             yield f"{path}.{name}", str(getattr(value, "__qualname__", ""))

@@ -82,16 +82,24 @@ class HostDriver:
                 began += acting
             times["environment"] += clock() - began
             if filled == collector.length:
-                self._rollouts_left, filled = self._rollouts_left - collector.rollouts, 0
-                collector.flush()
-                collector.merge(self._rollouts_left)
-                self._compiled = True
+                self._update()
+                self._compiled, filled = True, 0
             elif not self._compiled and times["environment"] > _SLOW_ROLLOUT_SECONDS:
                 collector.compile_ahead()
                 self._compiled = True
             paused = should_pause()
         if not self._rollouts_left:
             yield from self.finish()
+
+    def _update(self) -> None:
+        """Learn from the full rollout. After an exception, it counts only if it was used up."""
+        collector = self.collector
+        try:
+            collector.flush()
+        finally:
+            if not any(collector.filled):
+                self._rollouts_left = max(self._rollouts_left - collector.rollouts, 0)
+                collector.merge(self._rollouts_left)
 
     def _step_lagging(self) -> None:
         while self._lagging:

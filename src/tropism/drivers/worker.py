@@ -66,7 +66,7 @@ class LearnerProxy:
     def env_seed(self) -> int:
         return self.seed
 
-    def compile_ahead(self, batch: Trajectory) -> None:
+    def compile_ahead(self, batch: Trajectory, accumulator: MetricsAccumulator) -> None:
         pass
 
     def learn(self, batch: Trajectory, accumulator: MetricsAccumulator) -> None:

@@ -157,7 +157,9 @@ class VectorizedTrainLoop:
         driver, steps = self._driver, self._config.steps
         rollout = math.prod(self._runs[0].learner.rollout_shape)
         total = math.ceil(steps / rollout)
-        row_steps = ROW_STEPS if self._has_folders else max(ROW_STEPS, steps / _ROWS_WITHOUT_FOLDER)
+        # Merged updates end with a row, so they need the rows of a single run.
+        all_rows = self._has_folders or self._runs[0].learner.mergeable_rollouts > 1
+        row_steps = ROW_STEPS if all_rows else max(ROW_STEPS, steps / _ROWS_WITHOUT_FOLDER)
         per_row = math.ceil(row_steps / rollout)
         interval = per_row * math.ceil(total / per_row / _MAX_CANDIDATES)
         due = time.monotonic() + _SAVE_SECONDS if self._has_folders else math.inf

@@ -127,8 +127,9 @@ class Network(Settings, static=True, kw_only=False):
 
     def with_changes(self, changes: Mapping[str, Any]) -> Any:
         """Apply changes to the settings. The result is a `SoftTree` if they include `depth`."""
-        plain = {"critic_layer_norm": False} if changes.get("layer_norm") is False else {}
-        changed = super().with_changes({**plain, **changes})
+        if "layer_norm" in changes and not Network(layer_norm=changes["layer_norm"]).layer_norm:
+            changes = {"critic_layer_norm": False, **changes}
+        changed = super().with_changes(changes)
         return SoftTree(**changed) if "depth" in changed else changed
 
 
