@@ -70,16 +70,18 @@ def test_your_own_loop_does_not_inherit_the_final_learning_rate():
         (11, {}, (64, 64)),
         (12, {}, (128, 128)),
         (12, {"hidden": (300, 8, 8)}, (300, 128, 128)),
-        (12, {"critic_hidden": None}, (64, 64)),
+        (12, {"hidden": (64, 64)}, (128, 128)),
+        (12, {"hidden": (64, 64), "critic_hidden": None}, (64, 64)),
         (2, {"critic_hidden": 9}, (9,)),
     ],
 )
-def test_a_critic_with_many_inputs_is_wider_than_the_actor(size, network, expected):
+def test_many_inputs_widen_the_networks(size, network, expected):
     settings = tropism.SAC(network=network, replay_capacity=99)
     networks = tropism.Agent(settings, spaces.Box(0, 1, (size,)), UNIT)._core.learner.state.networks
     critic, actor = networks.critic.torsos[0], networks.actor.backbone.torso
+    width = 128 if size >= 12 else 64
     assert tuple(len(layer.bias) for layer in critic.layers) == expected
-    assert tuple(len(layer.bias) for layer in actor.layers) == settings.network.hidden
+    assert tuple(len(layer.bias) for layer in actor.layers) == network.get("hidden", (width,) * 2)
     assert critic.norms
     assert not actor.norms
 
@@ -105,6 +107,21 @@ def test_many_inputs_amplify_the_action_and_raise_the_replay_ratio(
     settings = kind(network=network).resolve_shared(problem, 0, None).resolve(problem)
     assert settings.network.critic_action_gain == gain
     assert settings.gradient_steps == gradient_steps
+
+
+@pytest.mark.parametrize(
+    ("size", "actions", "given", "expected"),
+    [
+        (11, UNIT, {}, (0.05, -1)),
+        (12, UNIT, {}, (0.3, -0.5)),
+        (20, spaces.Discrete(3), {}, (0.05, -1)),
+        (12, UNIT, {"initial_temperature": 2, "target_entropy": 0}, (2, 0)),
+    ],
+)
+def test_sac_explores_for_longer_with_many_inputs(size, actions, given, expected):
+    problem = Problem(Space(spaces.Box(0, 1, (size,))), ActionSpace(actions), 1)
+    settings = tropism.SAC(**given).resolve(problem)
+    assert (settings.initial_temperature, settings.target_entropy) == expected
 
 
 def test_the_action_gain_multiplies_the_action_and_belongs_to_the_saved_critic(tmp_path):

@@ -65,6 +65,19 @@ def test_continuous_actions_repeat_despite_a_signal(correlated, terminates, held
     assert (repeats(Spy.take().action) > 0.1) == held
 
 
+@pytest.mark.parametrize(
+    ("elements", "reward", "expected"), [(0, 1, 0.3), (2, 1, 0.3), (3, 1, 0), (3, 0, 0.8)]
+)
+def test_off_policy_noise_of_many_elements_is_held_only_without_a_signal(
+    elements, reward, expected
+):
+    steps = Trajectory(**dict.fromkeys(Trajectory.__dataclass_fields__))
+    ended = np.ones((1000, 1), bool)
+    steps = steps.replace(reward=reward * ended, valid=ended, truncated=ended, terminated=~ended)
+    share = Persistence.initial().update(steps, off_policy=True, continuous=elements).share
+    assert share == pytest.approx(expected, abs=0.01)
+
+
 @pytest.mark.slow
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore:Every reward was -1")

@@ -195,7 +195,7 @@ def _update_exploration(
         persistence = actor.persistence.update(
             steps.replace(reward=reward),
             off_policy=algorithm.uses_replay,
-            continuous=bool(actor.actions.continuous.all()),
+            continuous=actor.actions.size * bool(actor.actions.continuous.all()),
         )
         state = map_nodes(Persistence, lambda _: persistence, state)
         metrics["held_noise"] = persistence.share

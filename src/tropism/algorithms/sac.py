@@ -22,7 +22,7 @@ from tropism.core.settings import Count, Positive
 from tropism.core.types import Metrics, Scalar
 from tropism.data.trajectory import Trajectory
 from tropism.nn.heads import ProductHead, UniformHead
-from tropism.nn.network import Backbone, Network
+from tropism.nn.network import Backbone, Network, has_many_inputs
 from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
@@ -48,9 +48,11 @@ class SAC(off_policy.OffPolicy):
     temperature, tuned so that its entropy meets its target.
 
     Attributes:
-        initial_temperature: The initial value of both temperatures, in scaled rewards.
+        initial_temperature: The initial value of both temperatures, in scaled rewards. None means
+            0.05, or 0.3 for continuous actions with many inputs, where a poor gait is easily found.
         temperature_rate: * The step size of their logarithms. 0 holds them fixed.
         target_entropy: The target for each continuous element, in nats, on the scale of -1..1.
+            None means -1, or -0.5 with many inputs.
         target_entropy_share: * The target for discrete parts, as a share of the mask's maximum.
         policy_delay: Gradient steps of the critics for each one of the policy and the temperatures.
         pessimism: * 1 takes the lower of the critics' values, and 0 their mean. None means 1 if
@@ -58,21 +60,28 @@ class SAC(off_policy.OffPolicy):
     """
 
     default_search_space: ClassVar = {"initial_temperature": (0.02, 1.0)}
+    typical_values: ClassVar = {"initial_temperature": 0.05}
 
     learning_rate: Weight = Exponential(1e-3, 5e-4, steps=100_000)
     network: Network = q_critic.NETWORK
     n_step: off_policy.Steps | None = None
     target_rate: Fraction = 0.02
-    initial_temperature: Positive = 0.05
+    initial_temperature: Positive | None = None
     temperature_rate: Weight = 2e-3
-    target_entropy: float = -1.0
+    target_entropy: float | None = None
     target_entropy_share: Fraction = 0.3
     policy_delay: Count = 2
     pessimism: Fraction | None = None
 
     def resolve(self, problem: Problem) -> Self:
         base.require_bounds(self, problem, "SAC", "use PPO")
-        return super().resolve(problem)
+        large = has_many_inputs(problem) and problem.actions.continuous.any()
+        temperature, entropy = (0.3, -0.5) if large else (0.05, -1.0)
+        changes = {
+            "initial_temperature": self.initial_temperature or temperature,
+            "target_entropy": entropy if self.target_entropy is None else self.target_entropy,
+        }
+        return super().resolve(problem).replace(**changes)
 
     def for_recorded_steps(self) -> Self:
         """Be pessimistic, since a recording says little about the actions that it lacks."""
@@ -87,6 +96,7 @@ class SAC(off_policy.OffPolicy):
         critic = QCritic(self, problem, 2, critic_key)
         init = optimizer_for(self).init
         opt_states = init(actor.parameters), init(critic)
+        assert self.initial_temperature is not None
         log_temperature = jnp.full(2, jnp.log(self.initial_temperature), jnp.float32)
         networks = SACNetworks(actor, critic, critic, *opt_states, log_temperature)
         return off_policy.initial_state(self, problem, networks)
@@ -168,6 +178,7 @@ class SAC(off_policy.OffPolicy):
         return entropies_of(actor.head(features, select(batch.sample.slots.mask)), noise)
 
     def _target_entropies(self, policy: Any) -> Float[Array, "L N 2"]:
+        assert self.target_entropy is not None
         continuous_size = sum(part.size for part in policy.groups if not part.discrete)
         max_entropy = jnp.zeros(policy.mode().shape[:-1], jnp.float32)
         for part in policy.groups:

@@ -26,8 +26,8 @@ from tropism.utils.errors import TropismError
 
 Inputs = Mapping[str, Array]
 
-_FEW_INPUTS, _WIDE_CRITIC = 12, 128
-"""A critic that reads more values than the first number has layers as wide as the second."""
+_FEW_INPUTS, _NARROW, _WIDE = 12, 64, 128
+"""The layers of `"auto"` are wide if a critic reads more values than the first number."""
 _OVERFITTING_INPUTS = 64
 """A critic that reads more values than this risks overfitting at a high replay ratio."""
 
@@ -40,7 +40,8 @@ class Network(Settings, static=True, kw_only=False):
     """The shape of an algorithm's networks. Encoders and heads follow from the spaces.
 
     Attributes:
-        hidden: The sizes of the torso's layers.
+        hidden: The sizes of the torso's layers. `"auto"` gives two layers, which are wider for a
+            problem with many inputs.
         activation: `tanh`, `relu`, `sigmoid`, `elu`, `selu`, `gelu`, `silu` (or `swish`), `mish`,
             `softplus` or `leaky_relu`.
         recurrent: `"lstm"` or `"gru"` adds a recurrent layer, for problems with hidden state.
@@ -64,7 +65,7 @@ class Network(Settings, static=True, kw_only=False):
             problem with many inputs, `"auto"` gives them as much weight as the observation.
     """
 
-    hidden: _Sizes = (64, 64)
+    hidden: _Sizes | Literal["auto"] = (64, 64)
     activation: Annotated[str, one_of(ACTIVATIONS)] = "tanh"
     recurrent: Annotated[Literal["lstm", "gru"] | None, AnyCase] = None
     recurrent_size: Count = 64
@@ -75,9 +76,13 @@ class Network(Settings, static=True, kw_only=False):
     missing: MissingCodes = Missing()
     ignore: _Paths = ()
     codes: _Paths | None = None
-    critic_hidden: Literal["auto"] | _Sizes | None = None
+    critic_hidden: _Sizes | Literal["auto"] | None = None
     critic_layer_norm: bool = False
     critic_action_gain: Literal["auto"] | Positive = 1.0
+
+    @property
+    def layer_sizes(self) -> tuple[int, ...]:
+        return (_NARROW, _NARROW) if self.hidden == "auto" else self.hidden
 
     @property
     def for_critic(self) -> "Network":
@@ -89,12 +94,12 @@ class Network(Settings, static=True, kw_only=False):
         return Network(**fields)
 
     def resolve(self, problem: Problem) -> Self:
-        """Choose the critic's settings that are `"auto"`, by the number of values that it reads."""
+        """Choose the settings that are `"auto"`, by the number of values that a critic reads."""
         observed, actions = _critic_inputs(problem)
-        many, changes = observed + actions > _FEW_INPUTS, dict[str, Any]()
-        if self.critic_hidden == "auto":
-            width = _WIDE_CRITIC if many else 0
-            changes["critic_hidden"] = tuple(max(size, width) for size in self.hidden)
+        many, changes = has_many_inputs(problem), dict[str, Any]()
+        for name in ("hidden", "critic_hidden"):
+            if getattr(self, name) == "auto":
+                changes[name] = tuple(max(size, _WIDE * many) for size in self.layer_sizes)
         if self.critic_action_gain == "auto":
             changes["critic_action_gain"] = 1.0
             if many and actions and not (self.recurrent or self.encoder):
@@ -110,7 +115,7 @@ class Network(Settings, static=True, kw_only=False):
         observed, actions = _critic_inputs(problem)
         images = any(leaf.image_axis is not None for leaf in problem.observations.leaves)
         costly = images or self.encoder or self.torso or self.recurrent
-        small = not costly and max(self.for_critic.hidden, default=0) <= _WIDE_CRITIC
+        small = not costly and max(self.for_critic.layer_sizes, default=0) <= _WIDE
         medium_problem = actions > 0 and _FEW_INPUTS < observed + actions <= _OVERFITTING_INPUTS
         return self.critic_layer_norm and small and medium_problem
 
@@ -131,6 +136,10 @@ class Network(Settings, static=True, kw_only=False):
             changes = {"critic_layer_norm": False, **changes}
         changed = super().with_changes(changes)
         return SoftTree(**changed) if "depth" in changed else changed
+
+
+def has_many_inputs(problem: Problem) -> bool:
+    return sum(_critic_inputs(problem)) > _FEW_INPUTS
 
 
 def _critic_inputs(problem: Problem) -> tuple[int, int]:
@@ -190,7 +199,7 @@ def build_torso(settings: Network, inputs: int, key: PRNGKeyArray) -> tuple[MLP 
     torso: MLP | UserModule
     if settings.torso is None:
         torso = MLP(
-            (inputs, *settings.hidden),
+            (inputs, *settings.layer_sizes),
             activation=settings.activation,
             layer_norm=settings.layer_norm,
             dropout=settings.dropout,

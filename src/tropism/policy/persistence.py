@@ -21,6 +21,8 @@ _BLOCK = 64
 _SHORTEST, _LONGEST = 2, 6
 """A hold lasts from 2**_SHORTEST to 2**_LONGEST steps."""
 _USUAL_SHARE, _LARGEST_SHARE = 0.3, 0.8
+_FEW_ELEMENTS = 2
+"""With more continuous elements, held noise throws a body about more often than it helps it on."""
 _ENOUGH_EVENTS = 0.2
 """The events per episode from which independent noise gives enough to learn from."""
 _EPISODES, _EPISODE_STEPS = 50, 1000
@@ -48,8 +50,11 @@ class Persistence(eqx.Module):
     def initial(cls) -> Self:
         return cls(*[jnp.zeros((), jnp.float32)] * 5)
 
-    def update(self, steps: Trajectory, *, off_policy: bool, continuous: bool) -> Self:
-        """Count a rollout's events and set the share, given whether all actions are continuous."""
+    def update(self, steps: Trajectory, *, off_policy: bool, continuous: int) -> Self:
+        """Count a rollout's events and set the share.
+
+        `continuous` is the action's size if all of its elements are continuous, and otherwise 0.
+        """
         lowest = jnp.minimum(self.lowest, steps.reward.min(where=steps.valid, initial=0.0))
         is_event = (steps.reward > lowest) | (steps.terminated & (steps.reward < 0))
         new_episodes = (steps.done + 1 / _EPISODE_STEPS).sum(where=steps.valid)
@@ -58,7 +63,8 @@ class Persistence(eqx.Module):
         episodes = keep * self.episodes + new_episodes
         terminations = keep * self.terminations + (steps.terminated & steps.valid).sum()
         shortage = (episodes - events / _ENOUGH_EVENTS) / (episodes + 2)
-        harmless = 1.0 if off_policy else continuous * (1 - terminations / (episodes + 1e-6))
+        survival = 1 - terminations / (episodes + 1e-6)
+        harmless = continuous <= _FEW_ELEMENTS if off_policy else bool(continuous) * survival
         share = jnp.maximum(_LARGEST_SHARE * shortage, _USUAL_SHARE * harmless)
         return type(self)(share, lowest, events, terminations, episodes)
 

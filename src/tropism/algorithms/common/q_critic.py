@@ -27,7 +27,7 @@ from tropism.spaces.space import ActionSpace, Problem
 Estimate = tuple[Float[Array, "L N"], BranchValues]
 
 NETWORK = Network(
-    activation="relu", critic_hidden="auto", critic_layer_norm=True, critic_action_gain="auto"
+    "auto", "relu", critic_hidden="auto", critic_layer_norm=True, critic_action_gain="auto"
 )
 """The default with a `QCritic`, which is normalised and may be wider than the actor."""
 

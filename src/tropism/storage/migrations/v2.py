@@ -170,6 +170,7 @@ _DEFAULTS = {
     "n_step": ["1", "3"],
     "target_rate": ["0.01"],
     "initial_temperature": ["0.2"],
+    "target_entropy": ["-1.0"],
 }
 """Format 1's defaults for the settings whose current default may differ."""
 
