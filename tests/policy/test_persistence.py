@@ -6,6 +6,8 @@ from scipy import stats
 import tropism
 from tests.support import UNIT, Scripted, Spy, train
 from tropism.agent.update import Counters
+from tropism.data.trajectory import Trajectory
+from tropism.policy.persistence import Persistence
 
 
 def noise(share, length=40, rollouts=100, xp=np):
