@@ -143,7 +143,7 @@ RARE = [
     Row("PPO", STOCKROOM, 500_000),
     Row("PPO", STOCKROOM, 500_000, changes=EXPLORE),
     Row("DQN", STOCKROOM, 200_000, changes=EXPLORE),
-    Row("PPO", "minigrid:MiniGrid-MultiRoom-N4-S5-v0", 600_000, changes=EXPLORE),
+    Row("PPO", "minigrid:MiniGrid-MultiRoom-N4-S5-v0", 1_500_000, changes=EXPLORE),
     Row("PPO", INVENTORY, 300_000, 3000, EXPLORE),
     Row("PPO", "MountainCarContinuous-v0", 100_000),
     Row("SAC", CRANE, 60_000, 1000),

@@ -58,6 +58,17 @@ def test_an_outlier_is_clipped_and_named():
     assert not outlier_warnings(fitted(NUMBER, *NOISE))
 
 
+@pytest.mark.parametrize("sensors", [8, 40])
+def test_many_sparse_values_are_scaled_by_their_range(sensors):
+    rng = np.random.default_rng(0)
+    touching = rng.random((20, 500, sensors)) < 0.1
+    contacts = touching * rng.uniform(-5, 5, touching.shape)
+    batches = np.concatenate([rng.normal(0, 3, (20, 500, 12)), contacts], -1)
+    scale = scaling(fitted(spaces.Box(-np.inf, np.inf, (12 + sensors,)), *batches)).scale
+    np.testing.assert_allclose(scale[:12], 3, rtol=0.05)
+    np.testing.assert_allclose(scale[12:], 5 if sensors > 8 else contacts.std(), rtol=0.1)
+
+
 def test_a_constant_has_no_influence_and_is_named():
     batch = np.c_[NOISE[0], np.full(32, 300.0)]
     normalizer = fitted(spaces.Box(-400, 400, (2,)), batch)

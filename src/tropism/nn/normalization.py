@@ -28,6 +28,8 @@ _NARROW = 0.01
 """An element has barely varied if its range is below this share of its magnitude or its bounds."""
 _NARROW_CLIP = 4.0
 """The largest input from an element that has barely varied, or has had only two values."""
+_FEW_SPARSE = 8
+"""Beyond this many sparse elements, which mostly repeat a value, they are scaled by their range."""
 
 
 def _is_pixels(leaf: BoxLeaf) -> bool:
@@ -124,11 +126,22 @@ def _fit_scaling(moments: RobustMeanStd, origin: Array, layout: _Layout) -> Scal
     largest = jnp.where(narrow | (moments.varied == 0), _NARROW_CLIP, CLIP)
     rounding = np.where(layout.wide, 1e-13, 1e-6).astype(np.float32) * magnitude
     scale = jnp.maximum(jnp.maximum(moments.std, radius / largest), jnp.maximum(rounding, 1e-12))
+    if len(layout.wide) > _FEW_SPARSE:
+        scale *= jnp.maximum(radius / scale, 1) ** _range_weight(moments)
     lower, upper = (
         jnp.where(narrow, ((end - moments.mean) / scale).clip(-CLIP, CLIP), clip)
         for end, clip in [(moments.lowest, -CLIP), (moments.highest, CLIP)]
     )
     return Scaling(origin, moments.mean, scale, lower, upper)
+
+
+def _range_weight(moments: RobustMeanStd) -> Array:
+    """Return how far each scale moves to the range, so that contact sensors do not drown the rest.
+
+    It is gradual, since a threshold would make the scale of an element near it jump.
+    """
+    sparsity = moments.varied * (2 - 4 * moments.distinct_share).clip(0, 1)
+    return sparsity * (sparsity.sum() / _FEW_SPARSE - 1).clip(0, 1)
 
 
 def _update_origin(
