@@ -28,7 +28,17 @@ import applied_tasks  # noqa: E402
 import hidden_velocity  # noqa: E402, F401
 import sparse_tasks  # noqa: E402
 
-TASKS = applied_tasks.TASKS | sparse_tasks.TASKS
+
+class LongDispatch(applied_tasks.Dispatch):
+    """The contract has to be remembered for 13 steps, and not 8."""
+
+    HORIZON = 14
+
+
+_solution = LongDispatch.solve()
+LongDispatch.OPTIMAL, LongDispatch.RANDOM = _solution.optimal, _solution.random
+gym.register("LongDispatch-v0", LongDispatch)
+TASKS = applied_tasks.TASKS | sparse_tasks.TASKS | {"LongDispatch-v0": LongDispatch}
 EVALUATION_SEED = 1000
 
 
@@ -91,7 +101,7 @@ class Row:
 
 
 LSTM, GRU = ({"network": {"recurrent": cell}} for cell in ("lstm", "gru"))
-INVENTORY, THERMOSTAT, DISPATCH, STOCKROOM, CRANE = TASKS
+INVENTORY, THERMOSTAT, DISPATCH, STOCKROOM, CRANE, LONG_DISPATCH = TASKS
 EXPLORE = {"explore": True}
 
 DEFAULTS = [
@@ -107,6 +117,7 @@ DEFAULTS = [
     Row("PPO", DISPATCH, 300_000, 1000, LSTM),
     Row("PPO", DISPATCH, 300_000, 1000, GRU),
     Row("TRPO", DISPATCH, 150_000, 1000, LSTM),
+    Row("TRPO", LONG_DISPATCH, 300_000, 1000, LSTM),
     Row("DQN", DISPATCH, 150_000, 1000, LSTM | {"bins": 11}),
     Row("SAC", DISPATCH, 20_000, 1000, LSTM),
     Row("PPO", "tropism/CartPole-v1", 100_000),

@@ -58,15 +58,19 @@ def test_an_outlier_is_clipped_and_named():
     assert not outlier_warnings(fitted(NUMBER, *NOISE))
 
 
-@pytest.mark.parametrize("sensors", [8, 40])
-def test_many_sparse_values_are_scaled_by_their_range(sensors):
+@pytest.mark.parametrize(
+    ("sensors", "batch", "half_life"), [(8, 500, None), (40, 500, 2000), (40, 10_000, None)]
+)
+def test_many_sparse_values_are_scaled_by_their_range(sensors, batch, half_life):
+    """The other twenty values are held for five steps each, which does not make them sparse."""
     rng = np.random.default_rng(0)
-    touching = rng.random((20, 500, sensors)) < 0.1
-    contacts = touching * rng.uniform(-5, 5, touching.shape)
-    batches = np.concatenate([rng.normal(0, 3, (20, 500, 12)), contacts], -1)
-    scale = scaling(fitted(spaces.Box(-np.inf, np.inf, (12 + sensors,)), *batches)).scale
-    np.testing.assert_allclose(scale[:12], 3, rtol=0.05)
-    np.testing.assert_allclose(scale[12:], 5 if sensors > 8 else contacts.std(), rtol=0.1)
+    contacts = (rng.random((20_000, sensors)) < 0.1) * rng.uniform(-5, 5, (20_000, sensors))
+    held = rng.normal(0, 3, (4000, 20)).repeat(5, 0)
+    batches = np.concatenate([held, contacts], -1).reshape(-1, batch, 20 + sensors)
+    space = spaces.Box(-np.inf, np.inf, (20 + sensors,))
+    scale = scaling(fitted(space, *batches, half_life=half_life)).scale
+    np.testing.assert_allclose(scale[:20], 3, rtol=0.1)
+    np.testing.assert_allclose(scale[20:], 5 if sensors > 8 else contacts.std(), rtol=0.15)
 
 
 def test_a_constant_has_no_influence_and_is_named():

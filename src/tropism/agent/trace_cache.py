@@ -141,7 +141,7 @@ class _KeyPickler(pickle.Pickler):
 
 def _require_trusted(value: Any) -> None:
     """Refuse a user's code, even if it wraps a library's function or is wrapped by one."""
-    modules = [(value if isinstance(value, type) else type(value)).__module__]
+    modules: list[str | None] = [(value if isinstance(value, type) else type(value)).__module__]
     if callable(value):  # `functools.wraps` copies a function's `__module__`, but not its globals.
         modules += [getattr(value, "__module__", None)]
         modules += [getattr(value, "__globals__", {}).get("__name__")]

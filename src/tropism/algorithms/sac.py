@@ -60,7 +60,11 @@ class SAC(off_policy.OffPolicy):
     """
 
     default_search_space: ClassVar = {"initial_temperature": (0.02, 1.0)}
-    typical_values: ClassVar = {"initial_temperature": 0.05}
+    typical_values: ClassVar = {
+        "initial_temperature": 0.05,
+        "target_entropy": -1.0,
+        "network.hidden": (64, 64),
+    }
 
     learning_rate: Weight = Exponential(1e-3, 5e-4, steps=100_000)
     network: Network = q_critic.NETWORK

@@ -59,6 +59,7 @@ class TD3(off_policy.OffPolicy):
     """
 
     default_search_space: ClassVar = {"noise_std": (0.05, 0.5)}
+    typical_values: ClassVar = {"network.hidden": (64, 64)}
 
     network: Network = q_critic.NETWORK
     ddpg: bool = False

@@ -64,12 +64,6 @@ class RobustMeanStd(eqx.Module):
         return jnp.sqrt(self.variance)
 
     @property
-    def distinct_share(self) -> Vector:
-        """The approximate share of the recent values that were distinct."""
-        recent = -_SHARE_WINDOW * jnp.expm1(-self.seen / _SHARE_WINDOW)
-        return self.distinct / jnp.maximum(recent, 1)
-
-    @property
     def ordinary(self) -> tuple[Vector, Vector]:
         """The range outside which a value is an outlier."""
         radius = CLIP * self.std

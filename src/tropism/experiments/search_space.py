@@ -83,7 +83,7 @@ class SearchSpace:
         """Return the point nearest to the base settings, omitting axes without a near value."""
         point: dict[str, Any] = {}
         for name, axis in self.axes.items():
-            if (setting := attrgetter(name)(self.base)) is None:
+            if (setting := attrgetter(name)(self.base)) in (None, "auto"):
                 setting = self.base.typical_values.get(name)
             value = getattr(setting, "start", setting)  # A schedule counts as its first value.
             if isinstance(axis, Choices) and label(value) in axis.options:

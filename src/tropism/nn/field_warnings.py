@@ -15,7 +15,7 @@ _MAX_NAMES = 6
 def outlier_warnings(normalizer: Normalizer) -> dict[str, str]:
     """Return a warning for each field that has had values far from all its others."""
     messages = {}
-    for leaf, (moments, scaling) in _field_statistics(normalizer):
+    for leaf, (moments, _, scaling) in _field_statistics(normalizer):
         below, above = moments.least - moments.lowest, moments.highest - moments.most
         distance = np.maximum(below, above) / scaling.scale
         share = 1 - moments.count / np.maximum(moments.seen, 1)
@@ -44,7 +44,7 @@ def drift_warnings(normalizer: Normalizer, earlier: Normalizer) -> dict[str, str
     """Return a warning for each field whose range grows in proportion to its number of values."""
     messages = {}
     pairs = zip(_field_statistics(normalizer), _field_statistics(earlier), strict=True)
-    for (leaf, (now, _)), (_, (past, _)) in pairs:
+    for (leaf, (now, *_)), (_, (past, *_)) in pairs:
         ratio = now.count / np.maximum(past.count, 1)
         growth = (now.most - now.least) / np.maximum(past.most - past.least, 1e-30)
         std = np.sqrt(now.variance)  # `now.std` is in JAX, where each operation would be compiled.
@@ -62,7 +62,7 @@ def drift_warnings(normalizer: Normalizer, earlier: Normalizer) -> dict[str, str
 def constant_fields(normalizer: Normalizer) -> list[str]:
     """Return the names of continuous elements that have never varied, and so have no influence."""
     fields = _field_statistics(normalizer)
-    flags = [(leaf, scaling.lower == scaling.upper) for leaf, (_, scaling) in fields]
+    flags = [(leaf, scaling.lower == scaling.upper) for leaf, (_, _, scaling) in fields]
     return [format_elements(leaf, constant) for leaf, constant in flags if constant.any()]
 
 

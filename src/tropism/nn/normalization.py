@@ -29,7 +29,9 @@ _NARROW = 0.01
 _NARROW_CLIP = 4.0
 """The largest input from an element that has barely varied, or has had only two values."""
 _FEW_SPARSE = 8
-"""Beyond this many sparse elements, which mostly repeat a value, they are scaled by their range."""
+"""Beyond this many sparse elements, which are mostly 0, they are scaled by their range."""
+_SPARSITY_STEPS = 5000
+"""The approximate number of recent values over which the share of zeros is measured."""
 
 
 def _is_pixels(leaf: BoxLeaf) -> bool:
@@ -92,6 +94,7 @@ class FieldStatistics(NamedTuple):
     """The concatenated statistics of continuous fields except pixels, relative to the origin."""
 
     moments: RobustMeanStd
+    zero_share: AnyArray
     scaling: Scaling
 
 
@@ -118,7 +121,9 @@ def _bounds_span(leaf: BoxLeaf) -> HostArray:
     return np.where((low > -limit) & (high < limit), [(low + high) / 2, high - low], 0.0)
 
 
-def _fit_scaling(moments: RobustMeanStd, origin: Array, layout: _Layout) -> Scaling:
+def _fit_scaling(
+    moments: RobustMeanStd, zero_share: Array, origin: Array, layout: _Layout
+) -> Scaling:
     """Derive a scaling from moments. An element that barely varied is clipped to its seen range."""
     magnitude = abs(origin + moments.mean)
     narrow = moments.highest - moments.lowest <= _NARROW * jnp.maximum(magnitude, layout.width)
@@ -127,7 +132,7 @@ def _fit_scaling(moments: RobustMeanStd, origin: Array, layout: _Layout) -> Scal
     rounding = np.where(layout.wide, 1e-13, 1e-6).astype(np.float32) * magnitude
     scale = jnp.maximum(jnp.maximum(moments.std, radius / largest), jnp.maximum(rounding, 1e-12))
     if len(layout.wide) > _FEW_SPARSE:
-        scale *= jnp.maximum(radius / scale, 1) ** _range_weight(moments)
+        scale *= jnp.maximum(radius / scale, 1) ** _range_weight(moments.varied * zero_share)
     lower, upper = (
         jnp.where(narrow, ((end - moments.mean) / scale).clip(-CLIP, CLIP), clip)
         for end, clip in [(moments.lowest, -CLIP), (moments.highest, CLIP)]
@@ -135,12 +140,12 @@ def _fit_scaling(moments: RobustMeanStd, origin: Array, layout: _Layout) -> Scal
     return Scaling(origin, moments.mean, scale, lower, upper)
 
 
-def _range_weight(moments: RobustMeanStd) -> Array:
+def _range_weight(zero_share: Array) -> Array:
     """Return how far each scale moves to the range, so that contact sensors do not drown the rest.
 
     It is gradual, since a threshold would make the scale of an element near it jump.
     """
-    sparsity = moments.varied * (2 - 4 * moments.distinct_share).clip(0, 1)
+    sparsity = (4 * zero_share - 2).clip(0, 1)
     return sparsity * (sparsity.sum() / _FEW_SPARSE - 1).clip(0, 1)
 
 
@@ -190,7 +195,8 @@ class Normalizer(eqx.Module):
         pixels = {leaf.name: RunningMeanStd.initial(_channel_shape(leaf)) for leaf in layout.pixels}
         size = len(layout.wide)
         scaling = Scaling(*(jnp.full(size, x, jnp.float32) for x in (0, 0, 1, -CLIP, CLIP)))
-        return empty._with_statistics(FieldStatistics(RobustMeanStd.initial(size), scaling), pixels)
+        stats = FieldStatistics(RobustMeanStd.initial(size), jnp.zeros(size, jnp.float32), scaling)
+        return empty._with_statistics(stats, pixels)
 
     def _with_statistics(self, stats: FieldStatistics, pixels: dict[str, RunningMeanStd]) -> Self:
         layout = _layout(self.space)
@@ -271,7 +277,7 @@ class Normalizer(eqx.Module):
             fields = self.space.layout.fields(by_pack)
             return concatenate(fields, list(layout.slices), (valid.size,)).T
 
-        moments, scaling = self.numbers.tree()
+        moments, zero_share, scaling = self.numbers.tree()
         x, origin = join({name: nearest for name, (nearest, _) in parts.items()}), scaling.origin
         present = valid.reshape(-1) & (x != ABSENT)
         if layout.wide.any():
@@ -279,8 +285,12 @@ class Normalizer(eqx.Module):
             origin, moments = _update_origin(origin, moments, x, present & (remainder != 0))
             x = x - origin[:, None] + remainder
         moments = moments.update(x, present, keep)
-        scaling = select(moments.seen > 0, _fit_scaling(moments, origin, layout), scaling)
-        return self._with_statistics(FieldStatistics(moments, scaling), pixels)
+        if len(layout.wide) > _FEW_SPARSE:
+            window = jnp.maximum(moments.seen.clip(1, _SPARSITY_STEPS), present.sum(1))
+            zero_share += ((x == 0) - zero_share[:, None]).sum(1, where=present) / window
+        fitted = _fit_scaling(moments, zero_share, origin, layout)
+        scaling = select(moments.seen > 0, fitted, scaling)
+        return self._with_statistics(FieldStatistics(moments, zero_share, scaling), pixels)
 
     def or_if_empty(self, other: Self) -> Self:
         """Return this normaliser if it has seen any data, and otherwise `other`."""

@@ -99,8 +99,8 @@ class Algorithm(Settings, abc.ABC):
         "discount": [0.9, 0.95, 0.98, 0.99, 0.995],
     }
     """The default search space of `tune`. A subclass adds entries, or removes one with None."""
-    typical_values: ClassVar[dict[str, float]] = {}
-    """For settings that are chosen automatically if None: the value that `tune` tries first."""
+    typical_values: ClassVar[dict[str, Any]] = {}
+    """For settings that are chosen automatically: the value that `tune` tries first."""
 
     learning_rate: Weight = 1e-3
     discount: Fraction = 0.99

@@ -26,7 +26,12 @@ _CHAIN: dict[int, dict[Kind, list[Migration]]] = {
         "study": [v2.redact_env_kwargs, v2.study],
         "dataset": [v2.redact_env_kwargs],
     },
-    2: {"agent": [v3.settings, v3.counters], "run": [v3.settings], "study": [v3.study]},
+    2: {
+        "agent": [v3.settings, v3.statistics, v3.counters],
+        "run": [v3.settings],
+        "study": [v3.study],
+        "model": [v3.statistics],
+    },
 }
 """The migrations from each format to the next."""
 

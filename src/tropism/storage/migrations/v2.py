@@ -69,7 +69,8 @@ def _convert_normalizer(space: Space, prefix: str, arrays: Arrays) -> None:
         origin = mean * leaf.wide
         scaling = Scaling(origin, mean - origin, scale, 0 * mean - _CLIP, 0 * mean + _CLIP)
         bounds = (end.ravel() - origin for end in leaf.bounds[:2])
-        fields.append(FieldStatistics(_to_robust(count, mean - origin, variance, *bounds), scaling))
+        moments = _to_robust(count, mean - origin, variance, *bounds)
+        fields.append(FieldStatistics(moments, 0 * mean, scaling))
     for name in name_arrays(fields[0]) if fields else ():
         parts = [name_arrays(field)[name] for field in fields]
         arrays[f"{prefix}numbers/{name}"] = np.concatenate(parts, dtype=np.float32)

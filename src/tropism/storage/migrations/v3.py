@@ -33,6 +33,12 @@ def settings(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
         header["automatic"].remove("gradient_steps")  # Its default has changed.
 
 
+def statistics(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
+    """Start each share of zeros at 0, from where training moves it gradually."""
+    for name in [name for name in arrays if name.endswith("numbers/moments/seen")]:
+        arrays[name.removesuffix("moments/seen") + "zero_share"] = 0 * arrays[name]
+
+
 def counters(header: dict[str, Any], arrays: dict[str, HostArray]) -> None:
     header.update(planned_after=0, planned_steps=None)
 
