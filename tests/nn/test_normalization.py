@@ -61,13 +61,14 @@ def test_an_outlier_is_clipped_and_named():
 @pytest.mark.parametrize(
     ("sensors", "batch", "half_life"), [(8, 500, None), (40, 500, 2000), (40, 10_000, None)]
 )
-def test_many_sparse_values_are_scaled_by_their_range(sensors, batch, half_life):
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_many_sparse_values_are_scaled_by_their_range(sensors, batch, half_life, dtype):
     """The other twenty values are held for five steps each, which does not make them sparse."""
     rng = np.random.default_rng(0)
     contacts = (rng.random((20_000, sensors)) < 0.1) * rng.uniform(-5, 5, (20_000, sensors))
     held = rng.normal(0, 3, (4000, 20)).repeat(5, 0)
     batches = np.concatenate([held, contacts], -1).reshape(-1, batch, 20 + sensors)
-    space = spaces.Box(-np.inf, np.inf, (20 + sensors,))
+    space = spaces.Box(-np.inf, np.inf, (20 + sensors,), dtype)
     scale = scaling(fitted(space, *batches, half_life=half_life)).scale
     np.testing.assert_allclose(scale[:20], 3, rtol=0.1)
     np.testing.assert_allclose(scale[20:], 5 if sensors > 8 else contacts.std(), rtol=0.15)

@@ -279,7 +279,7 @@ class Normalizer(eqx.Module):
 
         moments, zero_share, scaling = self.numbers.tree()
         x, origin = join({name: nearest for name, (nearest, _) in parts.items()}), scaling.origin
-        present = valid.reshape(-1) & (x != ABSENT)
+        present, is_zero = valid.reshape(-1) & (x != ABSENT), x == 0
         if layout.wide.any():
             remainder = join({name: 0 * a if b is None else b for name, (a, b) in parts.items()})
             origin, moments = _update_origin(origin, moments, x, present & (remainder != 0))
@@ -287,7 +287,7 @@ class Normalizer(eqx.Module):
         moments = moments.update(x, present, keep)
         if len(layout.wide) > _FEW_SPARSE:
             window = jnp.maximum(moments.seen.clip(1, _SPARSITY_STEPS), present.sum(1))
-            zero_share += ((x == 0) - zero_share[:, None]).sum(1, where=present) / window
+            zero_share += (is_zero - zero_share[:, None]).sum(1, where=present) / window
         fitted = _fit_scaling(moments, zero_share, origin, layout)
         scaling = select(moments.seen > 0, fitted, scaling)
         return self._with_statistics(FieldStatistics(moments, zero_share, scaling), pixels)
