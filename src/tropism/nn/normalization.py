@@ -145,7 +145,7 @@ def _range_weight(zero_share: Array) -> Array:
 
     It is gradual, since a threshold would make the scale of an element near it jump.
     """
-    sparsity = (4 * zero_share - 2).clip(0, 1)
+    sparsity = (4 * zero_share - 1).clip(0, 1)
     return sparsity * (sparsity.sum() / _FEW_SPARSE - 1).clip(0, 1)
 
 
