@@ -94,7 +94,7 @@ def test_hard_and_soft_target_updates():
 
 def test_sacs_expectation_is_exact_over_legal_options_and_takes_the_lower_critic():
     problem = Problem(Space(UNIT), ActionSpace(spaces.Discrete(3)), 1)
-    networks = SAC(network=BARE).init(problem, KEY).networks
+    networks = SAC(network=BARE).resolve(problem).init(problem, KEY).networks
     head = networks.critic.heads[0]
     heads = fixed(head, [5, 0, 4, -4]), fixed(head, [7, 0, 0, 0])
     critic = eqx.tree_at(lambda critic: critic.heads, networks.critic, heads)
