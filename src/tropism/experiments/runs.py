@@ -35,7 +35,7 @@ from tropism.utils.errors import Diverged, TropismError
 from tropism.utils.signals import deferred_signals, uninterrupted
 
 _ROWS_WITHOUT_FOLDER = 20
-"""The most rows per run if none are saved. With thousands of runs, more would cost seconds."""
+"""The most rows per run if none are saved or merged. With thousands of runs, more cost seconds."""
 _MAX_CANDIDATES = 20
 """The most times that a vectorised program pauses to keep each run's policy as a candidate."""
 _SAVE_SECONDS, _SAVE_COST = 60.0, 0.01
