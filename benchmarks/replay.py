@@ -10,7 +10,9 @@ from gymnasium import spaces
 from tropism.data.replay import Replay
 from tropism.data.sample import SequenceSample
 from tropism.data.trajectory import zero_trajectory
-from tropism.spaces.space import ActionSpace, Problem, Space
+from tropism.spaces.actions import ActionSpace
+from tropism.spaces.problem import Problem
+from tropism.spaces.space import Space
 
 PROBLEM = Problem(Space(spaces.Box(-1, 1, (16,))), ActionSpace(spaces.Discrete(4)), envs=4)
 REPEATS = 200

@@ -17,12 +17,13 @@ from gymnasium import spaces
 import tropism
 from tropism.algorithms import Algorithm
 from tropism.algorithms.common.base import actor_for
+from tropism.nn.backbone import Backbone
 from tropism.nn.heads import ProductHead
-from tropism.nn.network import Backbone
+from tropism.spaces.actions import ActionSpace
 from tropism.spaces.box import BoxLeaf
 from tropism.spaces.discrete import BinaryLeaf, DiscreteLeaf
 from tropism.spaces.masks import split_mask
-from tropism.spaces.space import ActionSpace, Space
+from tropism.spaces.space import Space
 from tropism.spaces.validation import read_observation
 from tropism.storage.naming import name_arrays
 from tropism.storage.runs import RunFolder

@@ -14,7 +14,7 @@ from tropism.core.schedules import Fraction, Weight
 from tropism.data.replay import Replay
 from tropism.data.trajectory import Trajectory
 from tropism.policy.actor import Actor
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 
 __all__ = [
     "Actor",

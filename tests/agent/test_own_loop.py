@@ -19,7 +19,7 @@ from tests.support import (
     train,
 )
 from tropism import PPO, Agent, TropismError, TropismWarning
-from tropism.spaces.space import ActionSpace
+from tropism.spaces.actions import ActionSpace
 
 TWO = spaces.Discrete(2)
 TINY = PPO(network=SMALL, rollout_steps=8, epochs=2)

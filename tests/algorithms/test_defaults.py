@@ -14,7 +14,9 @@ from tropism import Linear
 from tropism.algorithms.common.q_critic import rescale_heads
 from tropism.algorithms.common.rewards import Rescaling
 from tropism.nn.q_head import ActionBranches, QHead
-from tropism.spaces.space import ActionSpace, Problem, Space
+from tropism.spaces.actions import ActionSpace
+from tropism.spaces.problem import Problem
+from tropism.spaces.space import Space
 
 pytestmark = pytest.mark.filterwarnings("ignore:The agent has learned nothing yet")
 

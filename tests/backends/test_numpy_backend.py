@@ -15,7 +15,9 @@ from tropism.backends.tracing import Unsupported, trace
 from tropism.core.jit_arguments import Flattened
 from tropism.nn.layers import ACTIVATIONS
 from tropism.policy.host import HostActor
-from tropism.spaces.space import ActionSpace, Problem, Space
+from tropism.spaces.actions import ActionSpace
+from tropism.spaces.problem import Problem
+from tropism.spaces.space import Space
 
 RNG = np.random.default_rng(0)
 

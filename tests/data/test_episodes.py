@@ -8,7 +8,9 @@ from gymnasium import spaces
 
 from tropism import TropismError
 from tropism.data.episodes import EpisodeBatch, read_episodes
-from tropism.spaces.space import ActionSpace, Problem, Space
+from tropism.spaces.actions import ActionSpace
+from tropism.spaces.problem import Problem
+from tropism.spaces.space import Space
 
 PROBLEM = Problem(
     Space(spaces.Dict(level=spaces.Box(0, 9, (1,)), day=spaces.Discrete(7, start=1))),

@@ -15,7 +15,9 @@ from tropism.data.replay import Replay
 from tropism.data.sample import SequenceSample
 from tropism.data.sum_tree import SumTree
 from tropism.data.trajectory import zero_trajectory
-from tropism.spaces.space import ActionSpace, Problem, Space
+from tropism.spaces.actions import ActionSpace
+from tropism.spaces.problem import Problem
+from tropism.spaces.space import Space
 
 KEY = jax.random.key(0)
 add = jax.jit(Replay.add)

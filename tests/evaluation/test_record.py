@@ -15,7 +15,9 @@ from tests.support import Scripted, Tangle
 from tropism import TropismError, TropismWarning
 from tropism.cli.record import _resume_hint
 from tropism.data.episodes import read_episodes
-from tropism.spaces.space import ActionSpace, Problem, Space
+from tropism.spaces.actions import ActionSpace
+from tropism.spaces.problem import Problem
+from tropism.spaces.space import Space
 from tropism.storage.datasets import Dataset, open_episodes
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "episodes-1"

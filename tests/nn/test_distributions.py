@@ -10,7 +10,7 @@ from scipy import integrate, special, stats
 from tropism.core import randomness
 from tropism.nn import distributions as d
 from tropism.nn.joint import Product
-from tropism.spaces.space import ActionSpace
+from tropism.spaces.actions import ActionSpace
 
 
 def samples(distribution, count=20_000):

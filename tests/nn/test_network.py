@@ -6,9 +6,9 @@ import pytest
 from gymnasium import spaces
 
 from tropism import Network
+from tropism.nn.backbone import Backbone
 from tropism.nn.convolution import Convolution
 from tropism.nn.layers import MLP, product
-from tropism.nn.network import Backbone
 from tropism.nn.recurrent import GRU, LSTM
 from tropism.spaces.space import Space
 

@@ -12,7 +12,7 @@ from scipy.special import expit, softmax
 import tropism
 from tropism.nn.heads import ProductHead
 from tropism.nn.tree import BETA, LEAF_GAIN, Tree, children
-from tropism.spaces.space import ActionSpace
+from tropism.spaces.actions import ActionSpace
 
 KEY = jax.random.key(0)
 

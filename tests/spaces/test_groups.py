@@ -17,8 +17,8 @@ from tropism.imitation.cloning import cloning_loss
 from tropism.nn.heads import ProductHead, UniformHead
 from tropism.nn.q_head import ActionBranches, QHead
 from tropism.spaces import groups
+from tropism.spaces.actions import ActionSpace
 from tropism.spaces.groups import groups_of
-from tropism.spaces.space import ActionSpace
 
 KEY = jax.random.key(0)
 LEAVES = [

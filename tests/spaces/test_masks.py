@@ -4,8 +4,10 @@ from gymnasium import spaces
 
 from tests.support import UNIT
 from tropism import TropismError
+from tropism.spaces.actions import ActionSpace
 from tropism.spaces.masks import dead_ends
-from tropism.spaces.space import ActionSpace, Problem, Space
+from tropism.spaces.problem import Problem
+from tropism.spaces.space import Space
 from tropism.spaces.validation import read_observation
 
 GRID = spaces.MultiDiscrete([[2], [3]])

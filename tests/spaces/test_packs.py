@@ -16,7 +16,9 @@ from tropism.core.fields import concatenate
 from tropism.data.episodes import read_episodes
 from tropism.nn.leaf_networks import network_for
 from tropism.nn.normalization import Normalizer
-from tropism.spaces.space import ActionSpace, Problem, Space
+from tropism.spaces.actions import ActionSpace
+from tropism.spaces.problem import Problem
+from tropism.spaces.space import Space
 from tropism.spaces.validation import read_terminal
 from tropism.storage.naming import from_names, name_arrays
 

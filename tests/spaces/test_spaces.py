@@ -8,7 +8,10 @@ from hypothesis import given
 from tests.strategies import nested_spaces
 from tests.support import random_legal
 from tropism import TropismError
-from tropism.spaces.space import ActionSpace, Problem, Space, space_from_json
+from tropism.spaces.actions import ActionSpace
+from tropism.spaces.problem import Problem
+from tropism.spaces.saved import space_from_json
+from tropism.spaces.space import Space
 
 
 @given(nested_spaces)

@@ -21,7 +21,9 @@ from tropism.explain.conditions import Names
 from tropism.explain.rules import Explanation, Rules, actor_rules
 from tropism.metrics.accumulator import MetricsAccumulator, MetricsRow
 from tropism.policy.policy import Policy
-from tropism.spaces.space import ActionSpace, Problem, Space
+from tropism.spaces.actions import ActionSpace
+from tropism.spaces.problem import Problem
+from tropism.spaces.space import Space
 from tropism.spaces.validation import TimeStep
 from tropism.storage.datasets import open_episodes
 from tropism.storage.runs import RunFolder

@@ -1,5 +1,6 @@
 """Selects actions and records steps on the host, for the user's own loop and the host driver."""
 
+import itertools
 import math
 from typing import Any, NamedTuple, Protocol
 
@@ -16,7 +17,8 @@ from tropism.envs.goals import GoalFunctions
 from tropism.metrics.accumulator import EpisodeStats, MetricsAccumulator
 from tropism.metrics.info import InfoCounter
 from tropism.policy.host import HostActor
-from tropism.spaces.space import Problem
+from tropism.spaces import capacity
+from tropism.spaces.problem import Problem
 from tropism.spaces.validation import CheckedObservation, TimeStep, locate_error, read_observation
 from tropism.storage.naming import from_names, name_arrays
 from tropism.utils.errors import TropismError, warn
@@ -101,12 +103,13 @@ class Collector:
         shape = self._max_rollouts * self.length + _SPARE_STEPS, envs
         rollout: Any = zero_trajectory(learner.problem, shape, self._act.carry_size, np)
         rollout.mask[:] = rollout.next_mask[:] = rollout.first[0] = True
-        self._rollout = rollout if shard.stale else rollout.replace(log_prob=None)
-        self._arrays, self._structure = jax.tree.flatten(self._rollout)
-        space = learner.problem.observations
-        self._fields = space.arrays(rollout.observation)
-        self._next_fields = space.arrays(rollout.next_observation)
-        self._only_leaf: Any = None if space.nested else space.leaves[0]
+        self._set_rollout(rollout if shard.stale else rollout.replace(log_prob=None))
+        space, self._has_pointers = (
+            learner.problem.observations,
+            bool(learner.problem.actions.pointers),
+        )
+        self._tables = space.tables
+        self._only_leaf: Any = None if space.nested or space.sets else space.leaves[0]
         self._steps = np.arange(len(rollout.valid))[:, None]
         self._drawn = range(0)
         """The rollouts whose noise has been drawn."""
@@ -115,6 +118,22 @@ class Collector:
         if copies := learner.relabelled_copies:
             self._hindsight = Hindsight(learner.problem, self._rollout, copies, goals)
         self._draw_noise()
+
+    def _set_rollout(self, rollout: Any) -> None:
+        space, self._rollout = self.learner.problem.observations, rollout
+        self._arrays, self._structure = jax.tree.flatten(rollout)
+        self._fields = space.arrays(rollout.observation)
+        self._next_fields = space.arrays(rollout.next_observation)
+
+    def _padded(self, fields: list[HostArray]) -> list[HostArray]:
+        """Pad an observation's tables to those of the rollout, which grow to hold them."""
+        fields = fields.copy()
+        for i, table in enumerate(self._tables.values(), len(fields) - len(self._tables)):
+            if len(fields[i]) > self._fields[i].shape[-2]:
+                grown = {table.name: capacity.capacity_for(table, len(fields[i]))}
+                self._set_rollout(capacity.resize(self._rollout, grown))
+            fields[i] = capacity.with_rows(fields[i], self._fields[i].shape[-2])
+        return fields
 
     def _begin_rollout(self) -> None:
         """Clear the rollout, moving each environment's step in progress to index 0."""
@@ -163,7 +182,7 @@ class Collector:
     def set_observation(self, env: int, checked: CheckedObservation) -> None:
         """Store the observation for the environment's next action."""
         at = self.filled[env], env
-        for i, field in enumerate(checked.fields):
+        for i, field in enumerate(self._padded(checked.fields) if self._tables else checked.fields):
             self._fields[i][at] = field
         if checked.mask is not None:  # Masks start all legal, and once given cannot be left out.
             self._rollout.mask[at] = checked.mask
@@ -186,7 +205,7 @@ class Collector:
                 self._held_share, self._drawn = share, range(0)
                 self._draw_noise()
         fields = [x[at] for x in self._fields]
-        mask = rollout.mask[at] if self.learner.masked else None
+        mask = rollout.mask[at] if self.learner.masked or self._has_pointers else None
         carry, action, *log_prob = self._act(rollout.carry[at], fields, mask, self._noise[at])
         rollout.action[at] = action
         if log_prob:
@@ -255,7 +274,7 @@ class Collector:
                 "in your own loop, pass info or mask= to observe."
             )
         continues, next_at = acts_next and not done, (at[0] + 1, env)
-        for i, field in enumerate(checked.fields):
+        for i, field in enumerate(self._padded(checked.fields) if self._tables else checked.fields):
             self._next_fields[i][at] = field
             if continues:
                 self._fields[i][next_at] = field
@@ -289,6 +308,7 @@ class Collector:
     def compile_ahead(self) -> None:
         """Have the learner compile its update while the rest of the rollout is collected."""
         rollout = jax.tree.unflatten(self._structure, [x[:-_SPARE_STEPS] for x in self._arrays])
+        rollout = capacity.fit(self._tables, rollout)
         if copies := self.learner.relabelled_copies:
             padding = empty_hindsight(rollout, len(rollout.valid), copies)
             rollout = rollout.replace(hindsight=padding)
@@ -299,12 +319,12 @@ class Collector:
         if any(self.filled):
             np.less(self._steps, self.filled, out=self._rollout.valid)
             copies = [x[:-_SPARE_STEPS].copy() for x in self._arrays]  # JAX may keep sharing them.
-            rollout = jax.tree.unflatten(self._structure, copies)
+            rollout = capacity.fit(self._tables, jax.tree.unflatten(self._structure, copies))
             with uninterrupted():
                 if self._hindsight:
                     seed = [*self.learner.counters.seed.tolist(), self.learner.rollouts]
                     relabelled = self._hindsight.relabel(rollout, seed, self._first)
-                    rollout = rollout.replace(hindsight=relabelled)
+                    rollout = capacity.equalize(self._tables, rollout.replace(hindsight=relabelled))
                 try:
                     self.learner.learn(rollout, self.accumulator)
                 finally:
@@ -332,8 +352,9 @@ class Collector:
         }
 
     def restore(self, saved: ResumeState) -> bool:
-        """Restore a checkpoint's rollout. Return False, changing nothing, if none fits."""
+        """Restore a checkpoint's rollout. Return False, changing no step, if none fits."""
         arrays = strip_prefix("rollout/", saved)
+        self._set_rollout(capacity.resize(self._rollout, capacity.of_saved(self._tables, arrays)))
         for name, array in name_arrays(self._rollout).items():
             if name not in arrays or array[: len(arrays[name])].shape != arrays[name].shape:
                 return False
@@ -358,8 +379,11 @@ class Collector:
             return ended and total == self._last_returns[env]
         at, packs = (self.filled[env], env), self.learner.problem.observations.packs
         pairs = [] if checked.mask is None else [(self._rollout.mask[at], checked.mask)]
-        for pack, stored, x in zip(packs, self._fields, checked.fields, strict=True):
-            wide = pack.leaf.stored_shape != pack.leaf.shape  # Its nearest float32 is enough.
+        fields = self._padded(checked.fields)
+        for pack, stored, x in itertools.zip_longest(packs, self._fields, fields):
+            wide = (
+                pack and pack.leaf.stored_shape != pack.leaf.shape
+            )  # Its nearest float32 will do.
             pairs.append((stored[at][..., 0], x[..., 0]) if wide else (stored[at], x))
         equal = (np.array_equal(stored, x.astype(stored.dtype)) for stored, x in pairs)
         return total == self._returns[env] and all(equal)

@@ -2,13 +2,15 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from tropism.algorithms import Algorithm
 from tropism.core.memory import MemoryNeed, activation_bytes, bytes_of, require_fits
 from tropism.data.buffers import split_buffers
 from tropism.data.trajectory import zero_trajectory
-from tropism.spaces.space import Problem
+from tropism.spaces.capacity import Capacities, resize
+from tropism.spaces.problem import Problem
 
 
 def check_fits(shapes: Any, algorithm: Algorithm, problem: Problem, runs: int, device: Any) -> None:
@@ -34,3 +36,11 @@ def check_fits(shapes: Any, algorithm: Algorithm, problem: Problem, runs: int, d
     rollout_bytes = algorithm.rollout_length(problem.envs) * problem.envs * step_bytes
     needs.append(MemoryNeed(rollout_bytes, "a rollout", "envs, rollout_steps or update_every"))
     require_fits(needs, device, runs)
+
+
+def check_growth(buffers: Any, capacities: Capacities, algorithm: Algorithm, device: Any) -> None:
+    """Raise if the stored experience would not fit with room for this many items in each set."""
+    grown = resize(jax.eval_shape(lambda: buffers), capacities)
+    sets = " and ".join(f"{count:,} items in {name}" for name, count in capacities.items())
+    what = f"the stored experience, with room for {sets}"
+    require_fits([MemoryNeed(2 * bytes_of(grown), what, algorithm.buffer_setting)], device)

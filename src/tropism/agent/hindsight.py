@@ -10,9 +10,9 @@ import numpy as np
 from tropism.agent.saving import ResumeState, add_prefix, strip_prefix
 from tropism.data.trajectory import Trajectory
 from tropism.envs.goals import GoalFunctions
-from tropism.spaces import nesting
+from tropism.spaces import capacity, nesting
 from tropism.spaces.goals import ACHIEVED, DESIRED, goal_leaves
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 from tropism.spaces.validation import read_flag, read_reward
 from tropism.storage.naming import from_names, name_arrays
 from tropism.utils.errors import warn
@@ -78,13 +78,17 @@ class Hindsight:
         for env in range(len(self._queues)) if self._functions else ():
             index = np.s_[self._skipped[env] : rollout.valid[:, env].sum(), env]
             new, self._skipped[env] = _select(rollout.replace(log_prob=None), index), 0
-            self._episodes[env] = _concatenate([self._episodes[env], new])
+            self._episodes[env] = self._concatenate([self._episodes[env], new])
             self._relabel_ended(env, [*seed, first_env + env])
-            queue = self._queues[env]
+            result, queue = capacity.equalize(self._space.tables, (result, self._queues[env]))
             for target, source in zip(*map(jax.tree.leaves, (result, queue)), strict=True):
                 target[: len(source), env * copies : (env + 1) * copies] = source[:length]
             self._queues[env] = _select(queue, np.s_[length:])
         return result
+
+    def _concatenate(self, parts: list[Trajectory]) -> Any:
+        parts = capacity.equalize(self._space.tables, parts)
+        return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
 
     def _relabel_ended(self, env: int, seed: Sequence[int]) -> None:
         steps, infos, start = self._episodes[env], self._infos[env], 0
@@ -92,7 +96,7 @@ class Hindsight:
         for stop in map(int, np.flatnonzero(ends) + 1):
             episode, rng = _select(steps, np.s_[start:stop]), np.random.default_rng([*seed, stop])
             copies = self._copy_episode(episode, infos[start:stop], rng)
-            self._queues[env], start = _concatenate([self._queues[env], copies]), stop
+            self._queues[env], start = self._concatenate([self._queues[env], copies]), stop
         self._episodes[env], self._infos[env] = _select(steps, np.s_[start:]), infos[start:]
 
     def _copy_episode(self, episode: Any, plain_infos: list[Info], rng: np.random.Generator) -> Any:
@@ -194,10 +198,6 @@ def _future_steps(count: int, rng: np.random.Generator) -> Any:
 
 def _select(steps: Trajectory, index: Any) -> Any:
     return jax.tree.map(lambda x: x[index], steps)
-
-
-def _concatenate(parts: list[Trajectory]) -> Any:
-    return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
 
 
 def _to_plain(info: Any, depth: int = 3) -> Info:

@@ -22,7 +22,8 @@ from tropism.nn import field_warnings
 from tropism.nn.normalization import Normalizer
 from tropism.policy.actor import Actor
 from tropism.policy.policy import Policy
-from tropism.spaces.space import Problem
+from tropism.spaces import capacity
+from tropism.spaces.problem import Problem
 from tropism.utils import runtime
 from tropism.utils.errors import Diverged, TropismError, warn
 from tropism.utils.signals import uninterrupted
@@ -74,8 +75,7 @@ class Learner:
         self._resolve()
 
     def _resolve(self) -> None:
-        observations = self.requested.network.read(self.problem.observations)
-        self.problem = dataclasses.replace(self.problem, observations=observations)
+        self.problem = self.requested.network.read(self.problem)
         shared = self.requested.resolve_shared(self.problem, self.planned_after, self.planned_steps)
         self.algorithm = shared.resolve(self.problem)
         if self.budget is not None:
@@ -158,7 +158,7 @@ class Learner:
     def move_to_devices(self, *, compiled: bool) -> None:
         """Move the state to the devices that suit this kind of environment."""
         weights = sum(x.size for x in jax.tree.leaves(self.flattened_actor.tree().parameters))
-        images = any(leaf.image_axis is not None for leaf in self.problem.observations.leaves)
+        images = any(leaf.image_axis is not None for leaf in self.problem.observations.all_leaves)
         small = not (compiled or images or weights >= _MIN_GPU_WEIGHTS)
         envs = self.problem.envs if compiled else 1
         chosen = devices.choose(self._device_name, small=small, envs=envs)
@@ -231,12 +231,24 @@ class Learner:
         entropy = np.random.SeedSequence(self.seed, spawn_key=key)
         return int(entropy.generate_state(1)[0] >> 2)
 
+    def make_room(self, observations: T) -> T:
+        """Enlarge the stored experience for these observations, and pad them to its capacities."""
+        if not (tables := self.problem.observations.tables):
+            return observations
+        stored = capacity.largest(tables, self._buffers.tree())
+        needed = capacity.largest(tables, (self._buffers.tree(), observations))
+        if stored and needed != stored:
+            footprint.check_growth(self._buffers.tree(), needed, self.algorithm, self.devices[0])
+            self._buffers = Flattened.of(capacity.resize(self._buffers.tree(), needed))
+        return capacity.resize(observations, needed)
+
     def compile_ahead(self, batch: Trajectory, accumulator: MetricsAccumulator) -> None:
         """Compile in another thread the program that `learn` will need for a batch like this.
 
         XLA cannot be interrupted, so the process waits for that thread before it exits.
         """
-        began, arguments = time.perf_counter(), (self.schedule_table, batch, self.counters, None)
+        began = time.perf_counter()
+        arguments = self.schedule_table, self.make_room(batch), self.counters, None
         with contextlib.suppress(Exception), uninterrupted():  # `learn` raises the error again.
             lowered = update.try_update_in_place.lower(self._buffers, self._rest, *arguments)
             pool = ThreadPoolExecutor(1)
@@ -251,7 +263,7 @@ class Learner:
         began, previous = time.perf_counter(), self._rest
         while self._compiling:
             wait([self._compiling.pop()])
-        arguments = self.schedule_table, batch, self.counters, gradient_steps
+        arguments = self.schedule_table, self.make_room(batch), self.counters, gradient_steps
         metrics = self.run(update.try_update_in_place, *arguments)
         sums = metrics.structure.unflatten(np.asarray(metrics.vector).tolist())
         if not sums["applied"]:

@@ -55,7 +55,8 @@ class OfflineQueue:
         learner = self._learner
         with uninterrupted():
             for rollout in self._rollouts(self._to_trajectory(episodes)):
-                learner.run(update.store_in_place, learner.schedule_table, rollout)
+                steps = learner.make_room(rollout)
+                learner.run(update.store_in_place, learner.schedule_table, steps)
 
     def learn_from_queue(self, accumulator: MetricsAccumulator) -> None:
         """Learn from the queued episodes. On-policy, they form one batch, so that none is stale."""

@@ -15,7 +15,11 @@ from tropism.core.pytrees import map_nodes
 from tropism.core.settings import custom_fields
 from tropism.core.types import HostArray
 from tropism.data.buffers import Buffer, join_buffers, split_buffers
-from tropism.spaces.space import ActionSpace, Problem, Space, space_from_json
+from tropism.spaces import capacity
+from tropism.spaces.actions import ActionSpace
+from tropism.spaces.problem import Problem
+from tropism.spaces.saved import space_from_json
+from tropism.spaces.space import Space
 from tropism.storage import naming, tensor_file
 from tropism.storage.runs import RunFolder
 from tropism.utils.errors import TropismError
@@ -96,13 +100,14 @@ def restore(
         raise TropismError(f"{path} does not hold an agent that Tropism saved: {error!r}") from None
     for name in [name for name in arrays if name.startswith(_RESUME_PREFIX)]:
         resume_state[name.removeprefix(_RESUME_PREFIX)] = arrays.pop(name)
-    shapes = learner.require_memory()
+    capacities = capacity.of_saved(learner.problem.observations.tables, arrays)
+    shapes = capacity.resize(learner.require_memory(), capacities)
     setting = learner.algorithm.buffer_setting
     saved_size = header["settings"].get(setting)
     if header.get("replay") and saved_size != getattr(learner.algorithm, setting, None):
         as_saved = learner.requested.replace(**{setting: saved_size})
         saved_shapes = dataclasses.replace(learner, requested=as_saved).require_memory()
-        state = fill_state(saved_shapes, arrays)
+        state = fill_state(capacity.resize(saved_shapes, capacities), arrays)
         learner.state = map_nodes(Buffer, lambda old, new: old.resize_like(new), state, shapes)
         # Resizing truncates the stored episodes, so those in progress cannot continue.
         resume_state = {k: x for k, x in resume_state.items() if not k.startswith(_EPISODE_KEYS)}
@@ -163,7 +168,8 @@ def _require_same_state(saved: dict[str, Any], learner: Learner, space: Space, p
     names = ["distribution", "scale_actions", "hindsight", "scale_values"]
     names += ["scale_rewards"] if saved.get("scale_values") else []  # It decides on `QHead.gain`.
     pairs = {name: (saved.get(name), given.get(name)) for name in names}
-    for name in ("activation", "missing", "codes", "critic_action_gain"):
+    reading = "missing", "codes", "images", "sets", "ordered", "pointers", "joint"
+    for name in ("activation", "critic_action_gain", *reading):
         pairs[f"network.{name}"] = saved["network"].get(name), given["network"].get(name)
     pairs["network.ignore"] = list(space.ignored), list(learner.problem.observations.ignored)
     for name, (saved_value, given_value) in pairs.items():

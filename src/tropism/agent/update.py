@@ -27,8 +27,9 @@ from tropism.data.trajectory import Trajectory
 from tropism.policy.actor import Actor
 from tropism.policy.novelty import Novelty
 from tropism.policy.persistence import Persistence, hold_noise
+from tropism.spaces.actions import ActionSpace
 from tropism.spaces.masks import dead_ends
-from tropism.spaces.space import ActionSpace, Problem
+from tropism.spaces.problem import Problem
 from tropism.utils.errors import TropismError
 
 INIT, NOISE, UPDATE, ENVS, HOLD = range(5)

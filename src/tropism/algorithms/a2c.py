@@ -14,7 +14,7 @@ from tropism.core.types import Metrics
 from tropism.data.trajectory import Trajectory
 from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 
 
 class State(eqx.Module):

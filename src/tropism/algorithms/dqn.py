@@ -19,13 +19,14 @@ from tropism.core.schedules import Fraction, Linear
 from tropism.core.settings import Positive
 from tropism.core.types import Metrics, Scalar
 from tropism.data.trajectory import Trajectory
+from tropism.nn.backbone import Backbone
 from tropism.nn.heads import UniformHead
-from tropism.nn.network import Backbone, Network, SoftTree
+from tropism.nn.network import Network, SoftTree
 from tropism.nn.q_head import ActionBranches, QHead
 from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 from tropism.utils.errors import TropismError
 
 

@@ -20,7 +20,7 @@ from tropism.data.trajectory import Trajectory
 from tropism.nn.distributions import Distribution
 from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 
 _Minibatch = tuple[AdvantageBatch, Distribution | None]
 

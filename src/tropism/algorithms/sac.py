@@ -21,12 +21,13 @@ from tropism.core.schedules import Exponential, Fraction, Weight
 from tropism.core.settings import Count, Positive
 from tropism.core.types import Metrics, Scalar
 from tropism.data.trajectory import Trajectory
+from tropism.nn.backbone import Backbone
 from tropism.nn.heads import ProductHead, UniformHead
-from tropism.nn.network import Backbone, Network, has_many_inputs
+from tropism.nn.network import Network, has_many_inputs
 from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 
 
 class SACNetworks(eqx.Module):
@@ -178,12 +179,13 @@ class SAC(off_policy.OffPolicy):
     def _intermediate_entropies(self, actor: Actor, batch: ReplayBatch, key: PRNGKeyArray) -> Array:
         select = batch.sample.intermediate
         (features,) = batch.features(actor.backbone, actor.normalizer, selectors=(select,))
-        noise = randomness.uniform(key, (*features.shape[:-1], actor.sample_noise_size))
-        return entropies_of(actor.head(features, select(batch.sample.slots.mask)), noise)
+        mask = select(batch.sample.slots.mask)
+        noise = randomness.uniform(key, (*mask.shape[:-1], actor.sample_noise_size))
+        return entropies_of(actor.head(features, mask), noise)
 
     def _target_entropies(self, policy: Any) -> Float[Array, "L N 2"]:
         assert self.target_entropy is not None
-        continuous_size = sum(part.size for part in policy.groups if not part.discrete)
+        continuous_size = sum(part.active_size for part in policy.groups if not part.discrete)
         max_entropy = jnp.zeros(policy.mode().shape[:-1], jnp.float32)
         for part in policy.groups:
             if part.discrete:

@@ -20,13 +20,14 @@ from tropism.core.schedules import Fraction, Weight
 from tropism.core.settings import AnyCase, Count
 from tropism.core.types import Metrics, Scalar
 from tropism.data.trajectory import Trajectory
+from tropism.nn.backbone import Backbone
 from tropism.nn.distributions import standard_normal
 from tropism.nn.heads import TanhHead, UniformHead
-from tropism.nn.network import Backbone, Network
+from tropism.nn.network import Network
 from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 
 _TARGET_NOISE_CLIP = 0.5
 

@@ -24,7 +24,7 @@ from tropism.nn.distributions import Distribution
 from tropism.optim.conjugate_gradient import conjugate_gradient
 from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 
 _BACKTRACKS, _SHRINK = 10, 0.8
 

@@ -25,14 +25,15 @@ from tropism.core.settings import Count, NonNegativeInt
 from tropism.core.types import Metrics, Scalar
 from tropism.data.returns import generalized_advantages
 from tropism.data.trajectory import Trajectory
+from tropism.nn.backbone import Backbone, Inputs
 from tropism.nn.dynamics import Dynamics, OutcomeScaler
 from tropism.nn.heads import TanhHead, UniformHead
 from tropism.nn.layers import Dense
-from tropism.nn.network import Backbone, Inputs, Network
+from tropism.nn.network import Network
 from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 from tropism.utils.errors import TropismError
 
 _SATURATION = 1e-3
@@ -103,6 +104,11 @@ class ValueGradient(off_policy.OffPolicy):
 
     def resolve(self, problem: Problem) -> Self:
         base.require_continuous(self, problem, "ValueGradient")
+        for name in problem.observations.sets:
+            raise TropismError(
+                f"ValueGradient predicts the whole observation, but not which items enter or "
+                f"leave the set {name}. Use SAC, TD3 or PPO."
+            )
         for leaf in problem.observations.leaves:
             if leaf.image_axis is not None or leaf.holds_codes:
                 raise TropismError(

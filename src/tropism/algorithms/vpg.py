@@ -19,7 +19,7 @@ from tropism.data.returns import generalized_advantages
 from tropism.data.trajectory import Trajectory
 from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 
 
 class State(eqx.Module):

@@ -6,11 +6,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 from onnx.helper import make_tensor_value_info
 
+from tropism.backends import dimensions
 from tropism.core.types import HostArray
 
 OPSET, IR_VERSION = 18, 8
@@ -50,11 +52,25 @@ class Builder:
         self._inputs: list[onnx.ValueInfoProto] = []
         self._outputs: list[onnx.ValueInfoProto] = []
         self._cache: dict[Any, str] = {}
+        self._symbols: dict[str, str] = {}
+        """The name of the tensor that holds each symbolic size."""
         self._names = (f"#{i}" for i in itertools.count())
 
     def input(self, name: str, shape: Shape, dtype: Any) -> Tensor:
         self._inputs.append(make_tensor_value_info(name, _onnx_type(dtype), ["batch", *shape]))
         return Tensor(name, shape, shape, np.dtype(dtype))
+
+    def padded_input(self, name: str, axis: str, shape: tuple[Any, ...], dtype: Any) -> Tensor:
+        """Add an input whose first axis is called `axis`, and may have any length.
+
+        A row of zeros is appended, since a symbolic size, here `shape[0]`, cannot be 0.
+        """
+        self.input(name, (axis, *shape[1:]), dtype)  # type: ignore[arg-type]
+        row = self.batched(np.zeros((1, *shape[1:]), dtype))
+        padded = self.tensor("Concat", [name, row], shape, dtype, axis=1)
+        if str(shape[0]) not in self._symbols:
+            self._symbols[str(shape[0])] = self.node("Shape", padded.name, start=1, end=2)
+        return padded
 
     def output(self, name: str, value: Value) -> None:
         self._nodes.append(helper.make_node("Identity", [self.batched(value)], [name]))
@@ -77,7 +93,10 @@ class Builder:
         return self._cache[key]
 
     def integers(self, *numbers: int) -> str:
-        return self.constant(numbers, np.int64)
+        if not dimensions.is_symbolic(*numbers):
+            return self.constant(numbers, np.int64)
+        sizes = (dimensions.evaluate(x, self._symbols, self.integers, self.node) for x in numbers)
+        return self.node("Concat", *sizes, axis=0)
 
     def nodes(self, kind: str, inputs: Sequence[str], count: int, **attrs: Any) -> list[str]:
         outputs = list(itertools.islice(self._names, count))
@@ -134,7 +153,7 @@ class Builder:
 
     def elementwise(self, kind: str, values: Sequence[Value], dtype: Any, **attrs: Any) -> Tensor:
         """Add an operator on scalars or values of one rank, without unit axes to save reshapes."""
-        shape = np.broadcast_shapes(*(value.shape for value in values))
+        shape = jax.lax.broadcast_shapes(*(value.shape for value in values))
         axes = [axis for axis, size in enumerate(shape) if size != 1]
         names = [self.view(x, [x.shape[i] if x.shape else 1 for i in axes]) for x in values]
         squeezed = [shape[axis] for axis in axes]

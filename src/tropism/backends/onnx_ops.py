@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tropism.backends import onnx_indexing
+from tropism.backends.dimensions import is_symbolic
 from tropism.backends.onnx_builder import Builder, Tensor, Value
 from tropism.backends.tracing import Node, Unsupported, fold_constants, trace, without_control_flow
 from tropism.core.pytrees import consecutive
@@ -71,9 +73,13 @@ def translate(builder: Builder, function: Callable[..., Any], *values: Any) -> l
     known: dict[int, Value] = {**graph.constants, **dict(enumerate(tensors))}
     for node in graph.nodes:
         inputs, results = [known[i] for i in node.inputs], [graph.types[i] for i in node.outputs]
-        if not any(result.size for result in results):
-            outputs: Sequence[Value] = [np.zeros(x.shape, x.dtype) for x in results]
-        elif not any(isinstance(x, Tensor) for x in inputs):  # Simplifying has made it constant.
+        if node.primitive == "dim_as_value":
+            outputs: Sequence[Value] = [_size(builder, node.parameters["dim"], results[0].dtype)]
+        elif not any(result.size for result in results):
+            known |= {i: _empty(x) for i, x in zip(node.outputs, results, strict=True)}
+            continue
+        elif not (any(isinstance(x, Tensor) for x in inputs) or is_symbolic(*results[0].shape)):
+            # Simplifying has made it constant.
             outputs = jax.device_get(node(*inputs))
         else:
             several = _multi_output(builder, node, inputs)
@@ -81,6 +87,19 @@ def translate(builder: Builder, function: Callable[..., Any], *values: Any) -> l
         for i, x, result in zip(node.outputs, outputs, results, strict=True):
             known[i] = x.reshape(result.shape)
     return [known[i] for i in graph.outputs]
+
+
+def _empty(result: Any) -> Value:
+    """Return a value without elements. If its shape is symbolic, it is only ever concatenated."""
+    if is_symbolic(*result.shape):
+        return Tensor("", result.shape, result.shape, result.dtype)
+    return np.zeros(result.shape, result.dtype)
+
+
+def _size(builder: Builder, size: Any, dtype: Any) -> Value:
+    """Return a symbolic size as a number."""
+    zero = builder.batched(np.zeros((), np.int64))
+    return builder.cast(builder.tensor("Add", [zero, builder.integers(size)], (), "i8"), dtype)
 
 
 def _multi_output(builder: Builder, node: Node, inputs: list[Any]) -> Sequence[Value] | None:
@@ -133,7 +152,7 @@ def _single_output(builder: Builder, node: Node, inputs: list[Any], result: Any)
             if math.prod(x.shape) == result.size:
                 return x
             sizes = dict(zip(params["broadcast_dimensions"], x.shape, strict=True))
-            aligned = builder.view(x, [sizes.get(axis, 1) for axis in range(result.ndim)])
+            aligned = builder.batched(x, [sizes.get(axis, 1) for axis in range(result.ndim)])
             target = builder.integers(1, *result.shape)
             return builder.tensor("Expand", [aligned, target], result.shape, dtype)
         case "concatenate":
@@ -144,12 +163,16 @@ def _single_output(builder: Builder, node: Node, inputs: list[Any], result: Any)
             return builder.concatenate([part.reshape(shape) for part in inputs], axis)
         case "slice":
             steps = params["strides"] or [1] * result.ndim
-            ranges = map(range, params["start_indices"], params["limit_indices"], steps)
+            ranges = zip(params["start_indices"], params["limit_indices"], steps, strict=True)
             for axis, part in enumerate(ranges):
-                x = builder.slice(x, axis, part)
+                x = x if part == (0, x.shape[axis], 1) else builder.slice(x, axis, range(*part))
             return x
         case "pad":
             return _pad(builder, x, inputs[1], params["padding_config"])
+        case "gather" if is_symbolic(*x.shape, *result.shape):
+            return onnx_indexing.gather(builder, params, *inputs)
+        case "scatter-add" if params["mode"] is lax.GatherScatterMode.PROMISE_IN_BOUNDS:
+            return onnx_indexing.add_rows(builder, params, *inputs)
         case "gather":
             return _gather(builder, params, *inputs)
         case "scatter" if not isinstance(index := inputs[1], Tensor):
@@ -241,7 +264,8 @@ def _pad(builder: Builder, x: Value, fill: Value, config: Sequence[tuple[int, in
     if gaps.any() or isinstance(fill, Tensor):
         return _rearrange(builder, lambda x, fill: lax.pad(x, fill, config), x, fill)
     names = [builder.view(x), builder.integers(0, *low, 0, *high), builder.constant(fill)]
-    return builder.tensor("Pad", names, (low + x.shape + high).tolist(), x.dtype)
+    shape = [size + extra for size, extra in zip(x.shape, (low + high).tolist(), strict=True)]
+    return builder.tensor("Pad", names, shape, x.dtype)
 
 
 def _gather(builder: Builder, params: Mapping[str, Any], x: Value, starts: Value) -> Value:
@@ -281,10 +305,10 @@ def _dot_general(builder: Builder, dims: Any, left: Value, right: Value) -> Valu
     if not isinstance(left, Tensor) and right.shape[2] == 1:  # A layer that multiplies a column.
         left, right = (builder.transpose(x, (0, 2, 1)) for x in (right, left))
     (stacked, rows, _), columns = left.shape, right.shape[2]
-    if isinstance(right, Tensor) or stacked > 1:
+    if isinstance(right, Tensor) or stacked != 1:
         names, shape = [builder.view(left), builder.view(right)], [stacked, rows, columns]
     else:
-        lead = [rows] if rows > 1 else []
+        lead = [rows] if rows != 1 else []
         names = [builder.view(left, [*lead, left.shape[2]]), builder.constant(right[0])]
         shape = [*lead, columns]
     return builder.tensor("MatMul", names, shape, left.dtype)

@@ -73,7 +73,9 @@ def fold_constants(graph: Graph) -> Graph:
     """Precompute, in one XLA program, every value that does not depend on the arguments."""
     known, fixed, varying = set(graph.constants), list[Node](), list[Node]()
     for node in graph.nodes:
-        constant = known.issuperset(node.inputs)
+        sizes = (size for value in node.outputs for size in graph.types[value].shape)
+        symbolic = node.primitive == "dim_as_value" or any(map(jax.export.is_symbolic_dim, sizes))
+        constant = known.issuperset(node.inputs) and not symbolic
         (fixed if constant else varying).append(node)
         known.update(node.outputs if constant else ())
     wanted = known & {*graph.outputs, *(value for node in varying for value in node.inputs)}

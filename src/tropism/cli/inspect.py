@@ -52,10 +52,7 @@ def inspect(
     learner = core_of(agent).selected
     problem = learner.problem
     lines = [f"{type(agent.algorithm).__name__}: {agent.steps:,} steps, {agent.updates:,} updates"]
-    lines += ["", "Spaces"]
-    for leaf in (*problem.observations.leaves, *problem.actions.leaves):
-        line = f"  {leaf.name}: {model_summary.describe_leaf(leaf)}"
-        lines.append(f"{line}, masked" if leaf.name in learner.masked else line)
+    lines += ["", "Spaces", *model_summary.describe_spaces(problem, learner.masked)]
     networks = model_summary.networks(learner.state, problem.observations)
     for name, layers in networks.items():
         lines += ["", *model_summary.as_text(name, layers)]
@@ -81,19 +78,23 @@ def check(
         list[str] | None, option("FIELD=CODE", "A field's code for no reading, or none for NaN.")
     ] = None,
     ignore: Annotated[list[str] | None, option("FIELD", "A field that is never read.")] = None,
+    changes: Annotated[
+        list[str] | None,
+        option("--set KEY=VALUE", "A network setting, such as network.pointers.action=jobs."),
+    ] = None,
 ) -> None:
     """Try an environment with random actions, before training on it."""
     import_from_current_folder(env)
     kwargs = read_env_args(env, env_args)
     assignments = [f"network.missing.{code}" for code in missing or ()]
-    codes = config_files.apply_assignments({}, assignments).get("network", {}).get("missing")
+    settings = config_files.apply_assignments({}, [*assignments, *(changes or ())])
     findings = tropism.check(
         env,
         steps=steps,
         max_seconds=max_seconds,
         env_kwargs=kwargs,
-        missing=codes,
         ignore=tuple(ignore or ()),
+        network=tropism.PPO(**settings).network,
     )
     print(findings)
     raise typer.Exit(1 if findings.errors else 0)

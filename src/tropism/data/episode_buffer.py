@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from tropism.data.buffers import Buffer
 from tropism.data.trajectory import Trajectory, zero_trajectory
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 
 
 class EpisodeBuffer(Buffer):

@@ -12,10 +12,12 @@ import numpy as np
 
 from tropism.core.pytrees import consecutive
 from tropism.core.types import HostArray
-from tropism.data.trajectory import Trajectory, zero_trajectory
+from tropism.data.trajectory import Trajectory, stack_observations, zero_trajectory
+from tropism.spaces.capacity import concatenate_padded
 from tropism.spaces.leaf import as_numeric, is_sequence
-from tropism.spaces.masks import find_mask, require_legal
-from tropism.spaces.space import Node, Problem
+from tropism.spaces.masks import clear_absent, find_mask, require_legal
+from tropism.spaces.problem import Problem
+from tropism.spaces.space import Node
 from tropism.spaces.validation import read_flag, read_observation, read_reward, read_terminal
 from tropism.utils.errors import TropismError
 
@@ -47,7 +49,7 @@ class EpisodeBatch(NamedTuple):
 
     @classmethod
     def concatenate(cls, parts: Collection["EpisodeBatch"]) -> "EpisodeBatch":
-        steps = jax.tree.map(lambda *xs: np.concatenate(xs), *(part.steps for part in parts))
+        steps = jax.tree.map(lambda *xs: concatenate_padded(xs), *(part.steps for part in parts))
         masked = frozenset[str]().union(*(part.masked for part in parts))
         return cls(steps, masked, all(part.has_rewards for part in parts))
 
@@ -116,25 +118,28 @@ def _read_episode(
     length, actions = len(episode["actions"]), problem.actions
     blank = zero_trajectory(problem, (length + 1, 1), 0, np)
     data: Any = jax.tree.map(lambda x: x[:, 0], blank)
-    fields = problem.observations.arrays(data.observation)
+    observed: list[list[HostArray]] = []
     masks, infos = (episode.get(name, [None] * (length + 1)) for name in ("masks", "infos"))
     for t, raw in enumerate(zip(episode["observations"], infos, masks, strict=True)):
         try:
             if t == length and episode["terminated"]:
-                checked = read_terminal(problem, *raw, [x[t - 1] for x in fields])
+                checked = read_terminal(problem, *raw, observed[-1])
             else:
                 checked = read_observation(problem, *raw, masked if t < length else None)
-            for field, value in zip(fields, checked.fields, strict=True):
-                field[t] = value
+            observed.append([np.array(x) for x in checked.fields])
             data.mask[t] = True if checked.mask is None else checked.mask
             masked.update(checked.masked)
             if t < length:
                 data.action[t] = actions.to_vector(episode["actions"][t], scaled)
-                if masked:
+                if actions.pointers:
+                    clear_absent(actions, data.action[t], problem.observations.counts(observed[t]))
+                if masked or actions.pointers:
                     require_legal(actions, data.action[t], data.mask[t])
                 data.reward[t] = read_reward(episode["rewards"][t]) if "rewards" in episode else 0
         except TropismError as error:
             raise TropismError(f"In episode {number}, at step {t}: {error}") from None
+    fields = stack_observations(problem.observations, observed)
+    data = data.replace(observation=fields, next_observation=fields)
     data.first[0] = data.valid[:] = True
     (data.terminated if episode["terminated"] else data.truncated)[length - 1] = True
     steps, after = (jax.tree.map(lambda x, i=i: x[i : i + length], data) for i in (0, 1))
@@ -186,6 +191,8 @@ def _to_lists(problem: Problem, episode: Any, needs_rewards: bool) -> dict[str, 
 
 def _split_by_step(name: str, values: Any, node: Node | None, by_field: bool) -> list[Any]:
     """List the steps of a sequence, or of a dict or data frame with a sequence for each field."""
+    if getattr(node, "tables", ()) and isinstance(values, tuple):  # Its entries are steps.
+        return list(values)
     if hasattr(values, "columns"):
         dtype = object if isinstance(node, tuple) else None
         values = dict(values.items()) if isinstance(node, dict) else values.to_numpy(dtype)

@@ -15,7 +15,7 @@ from tropism.core.types import Scalar
 from tropism.data.buffers import Buffer
 from tropism.data.sum_tree import SumTree
 from tropism.data.trajectory import Trajectory, zero_trajectory
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 from tropism.utils.errors import TropismError
 
 

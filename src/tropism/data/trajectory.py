@@ -1,14 +1,18 @@
 """The record of experience that every driver produces and every algorithm learns from."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, Self
 
 import jax
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from tropism.spaces.space import Problem
+from tropism.core.types import HostArray
+from tropism.spaces.capacity import capacity_for, with_rows
+from tropism.spaces.problem import Problem
+from tropism.spaces.space import Space
 
 
 @jax.tree_util.register_dataclass
@@ -75,3 +79,13 @@ def zero_trajectory(
         next_mask=zeros(bool, problem.actions.mask_size),
         valid=zeros(bool),
     )
+
+
+def stack_observations(space: Space, observed: Sequence[Sequence[HostArray]]) -> Mapping[str, Any]:
+    """Join results of `Space.read` along a new first axis, in their stored form."""
+    columns = list(zip(*observed, strict=True))
+    arrays = [np.array(x, pack.leaf.storage) for pack, x in zip(space.packs, columns, strict=False)]
+    for table, values in zip(space.tables.values(), columns[len(arrays) :], strict=True):
+        rows = capacity_for(table, max(map(len, values)))
+        arrays.append(np.stack([with_rows(x, rows) for x in values]))
+    return space.fields(arrays)

@@ -9,7 +9,7 @@ from tropism.agent.saving import ResumeState
 from tropism.core.types import HostArray
 from tropism.envs.host import EnvList
 from tropism.envs.rng_state import ResetState, as_json
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 from tropism.spaces.validation import CheckedObservation, TimeStep
 
 LONGEST_EPISODE = 20_000

@@ -51,6 +51,7 @@ class CompiledDriver:
         learner = self._learner
         seed = np.uint32(learner.env_seed())
         self._put(compiled_loop.start(self._env, seed, learner.actor.carry_size, self._static))
+        learner.make_room(self._states.output.observation)
         learner.masked = set(self._static[1])
 
     def resume_state(self) -> ResumeState:

@@ -14,11 +14,16 @@ from tropism.core import devices, randomness
 from tropism.core.jit_arguments import Flattened, Partitioned
 from tropism.core.pytrees import Flat, is_key
 from tropism.core.schedules import ScheduleTable
-from tropism.drivers.compiled_rollout import CompiledRollout, EnvStates, sort_info_names
+from tropism.drivers.compiled_rollout import (
+    CompiledRollout,
+    EnvStates,
+    read_output,
+    sort_info_names,
+)
 from tropism.envs.compiled.base import first_step
 from tropism.metrics.info import warn_of_left_out
-from tropism.spaces import masks
-from tropism.spaces.space import Problem
+from tropism.spaces import capacity
+from tropism.spaces.problem import Problem
 from tropism.utils.limits import INFO_FIELDS
 
 MAX_ROWS = 32
@@ -74,7 +79,7 @@ def masked_parts(env: Partitioned, problem: Problem) -> dict[str, Any]:
         results = first_step(env, problem.actions)
         if left_out := sort_info_names(results[1][-1])[INFO_FIELDS:]:
             warn_of_left_out(left_out)
-        at_reset, stepped = (masks.split_mask(problem.actions, x[2], jnp) for x in results)
+        at_reset, stepped = (read_output(problem, x[1], x[2])[2] for x in results)
         return at_reset | stepped
 
     return jax.eval_shape(parts, env)
@@ -128,6 +133,8 @@ def _iterate(
     fault = jnp.where(ok, 0, jnp.stack([flag + 1, env_index, outcome.episode_length[t, env_index]]))
 
     batch = outcome.transition.replace(valid=outcome.transition.valid & ok)
+    tables = static[0].observations.tables
+    batch = capacity.resize(batch, capacity.largest(tables, (batch, loop.state)))
     counters = counters._replace(steps=counters.steps + count * (length * envs))
     state, metrics = update.update_if_finite(schedule_table, loop.state, batch, counters)
     episodes, returns = batch.done.sum(), outcome.episode_return.sum(where=batch.done)

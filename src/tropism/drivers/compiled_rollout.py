@@ -16,12 +16,12 @@ from tropism.data.trajectory import Trajectory
 from tropism.envs.compiled import base
 from tropism.envs.compiled.base import CompiledEnv
 from tropism.metrics.info import is_flag
-from tropism.nn.network import reset_carry
+from tropism.nn.backbone import reset_carry
 from tropism.policy.actor import Actor
 from tropism.policy.host import DIVERGED
-from tropism.spaces import masks
+from tropism.spaces import capacity, masks
 from tropism.spaces.leaf import LARGEST
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 from tropism.spaces.validation import as_scalar, bad_reward_message
 from tropism.utils.limits import INFO_FIELDS
 
@@ -74,18 +74,36 @@ def sort_info_names(info: dict[str, Any]) -> list[str]:
     return sorted(info, key=lambda name: not is_flag(name, info[name]))
 
 
+def read_output(problem: Problem, observation: Any, mask: Any) -> tuple[Any, ...]:
+    """Return the stored fields, whether each leaf is valid, the leaves' masks and the set sizes."""
+    space, actions = problem.observations, problem.actions
+    fields, valid = dict[str, Any](), list[Any]()
+    for leaf, part in zip(space.leaves, space.split(observation), strict=True):
+        checks: list[Array] = []
+        if leaf.tables:
+            fields.update(zip(leaf.stored_names, leaf.read_tables([part], checks), strict=True))
+        else:
+            fields[leaf.name], *checks = leaf.trace(part)
+        valid.append(functools.reduce(jnp.logical_and, checks) if checks else jnp.array(True))
+    counts = space.counts(space.arrays(fields)) if space.sets else {}
+    fields = capacity.resize(fields, {name: max(counts[name], 1) for name in space.tables})
+    return fields, valid, masks.split_mask(actions, mask, jnp, counts), counts
+
+
 def _make_output(
     problem: Problem, required: Collection[str], state: Any, observation: Any, mask: Any
 ) -> EnvOutput:
     """Convert an observation and a mask to their stored format, and flag invalid values."""
-    space = problem.observations
-    traced = [leaf.trace(x) for leaf, x in zip(space.leaves, space.split(observation), strict=True)]
-    fields = {leaf.name: value for leaf, (value, _) in zip(space.leaves, traced, strict=True)}
-    parts = masks.split_mask(problem.actions, mask, jnp)
+    actions, (fields, valid, parts, counts) = (
+        problem.actions,
+        read_output(problem, observation, mask),
+    )
     masks.require_parts(parts, required)
     binary = jnp.array([masks.is_binary(flags) for flags in parts.values()], bool).all()
-    bad = ~jnp.stack([*(good for _, good in traced), binary])
-    return EnvOutput(state, fields, masks.join_mask(problem.actions, parts, jnp), bad)
+    legal = masks.join_mask(actions, parts, jnp)
+    if actions.pointers:
+        legal &= masks.checked_options(actions, counts)
+    return EnvOutput(state, fields, legal, ~jnp.stack([*valid, binary]))
 
 
 def _repair_terminal(
@@ -94,8 +112,9 @@ def _repair_terminal(
     """Keep the last value of a terminal observation's invalid fields, like `read_terminal`."""
     replaced = after.bad & terminated[:, None]
     observation = {
-        x.name: select(replaced[:, i], before.observation[x.name], after.observation[x.name])
-        for i, x in enumerate(problem.observations.leaves)
+        name: select(replaced[:, i], before.observation[name], after.observation[name])
+        for i, leaf in enumerate(problem.observations.leaves)
+        for name in leaf.stored_names
     }
     return after._replace(observation=observation, bad=after.bad & ~replaced)
 

@@ -22,6 +22,7 @@ from tropism.drivers import worker
 from tropism.drivers.action_log import LONGEST_SECONDS
 from tropism.drivers.worker_group import WorkerGroup, WorkerHandle
 from tropism.metrics.accumulator import Intervals, MetricsAccumulator
+from tropism.spaces import capacity
 from tropism.storage import naming
 from tropism.utils.signals import uninterrupted
 
@@ -170,6 +171,7 @@ class DistributedDriver:
         """Update from the joined shards. With `overlap`, workers continue with the old weights."""
         learner, began = self._learner, time.perf_counter()
         columns = [self._empty_batch(x) if x.batch is None else x.batch for x in self._shards]
+        columns = capacity.equalize(learner.problem.observations.tables, columns)
         batch = jax.tree.map(lambda *xs: np.concatenate(xs, 1), *columns)
         with uninterrupted():
             for shard in self._shards:  # A fixed order makes the rounding reproducible.
@@ -249,7 +251,8 @@ class DistributedDriver:
 
     def _padded(self, shard: _Shard, arrays: ResumeState) -> Trajectory:
         """Return a saved batch, which may have had room for fewer merged rollouts."""
-        batch = self._empty_batch(shard)
+        capacities = capacity.of_saved(self._learner.problem.observations.tables, arrays)
+        batch = capacity.resize(self._empty_batch(shard), capacities)
         start = jax.tree.map(lambda x: x[: len(arrays["valid"])], batch)
         jax.tree.map(np.copyto, start, naming.fill(start, arrays))
         return batch

@@ -17,7 +17,7 @@ from tropism.nn.distributions import Deterministic, Distribution
 from tropism.nn.heads import Head
 from tropism.nn.network import Network
 from tropism.policy.actor import Actor
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 
 
 class _ModeHead(Head):
@@ -64,7 +64,7 @@ class Sampler:
     ) -> None:
         """Start the environments. Action parts found to have a mask are added to `masked`."""
         problem = Problem(actor.normalizer.space, actor.actions, envs.size)
-        network = Network(**problem.observations.reading)
+        network = Network(**problem.reading)
         settings = _CollectOnly(length=length, network=network)
         self._learner = Learner(settings, problem, seed, masked=masked)
         blank = zero_trajectory(problem, (length, envs.size), actor.carry_size, np)

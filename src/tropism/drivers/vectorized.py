@@ -18,6 +18,7 @@ from tropism.drivers import compiled, compiled_loop
 from tropism.drivers.compiled_loop import StaticArgs, Sums
 from tropism.envs.compiled.base import CompiledEnv, pack
 from tropism.metrics.accumulator import MetricsAccumulator
+from tropism.spaces import capacity
 from tropism.utils.errors import Diverged, TropismError
 
 
@@ -50,6 +51,9 @@ class _Stack:
         initial = [learner.initial_state() for learner in self._runs]
         seeds = np.array([learner.env_seed() for learner in self._runs], np.uint32)
         states = _start(env, seeds, runs[0].algorithm.policy(initial[0]).carry_size, static)
+        tables = static[0].observations.tables
+        needed = capacity.largest(tables, (initial[0], states.output.observation))
+        initial = capacity.resize(initial, needed)
         parts = _stack([update.split_state(state) for state in initial])
         stacked = *parts, _stack([learner.schedule_table for learner in self._runs]), states
         self.buffers, self.rest, self._tables, self.states = jax.device_put(stacked, sharding)

@@ -16,7 +16,7 @@ from tropism.envs.restartable import RestartableEnvs
 from tropism.envs.source import EnvSource
 from tropism.metrics.accumulator import MetricsAccumulator
 from tropism.policy.actor import Actor
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 
 Args = tuple[Any, ...]
 

@@ -7,12 +7,14 @@ from typing import Any, Protocol
 import gymnasium
 import jax
 import numpy as np
+from gymnasium.spaces import Dict, Tuple
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from tropism.envs.rng_state import ResetState
 from tropism.envs.seeding import Seeder
 from tropism.envs.wrappers import call_env, explain_old_interface, require_no_running_statistics
 from tropism.spaces.masks import INFO_KEYS, find_mask
+from tropism.spaces.space import COLLECTION_TYPES
 from tropism.spaces.validation import STEP, TimeStep, require_result
 
 Env = gymnasium.Env[Any, Any]
@@ -161,7 +163,8 @@ class VectorEnvs:
     def _observe(self, env_index: int, *, read_mask: bool = True) -> tuple[Any, Any, Any]:
         """Return one environment's latest observation, info and mask."""
         observations, infos, mask_fns = self._latest
-        observation, info = _unbatch(observations, env_index), self._info(infos, env_index)
+        observation = _unbatch_value(self.observation_space, observations, env_index)
+        info = self._info(infos, env_index)
         mask_fn = mask_fns[env_index] if read_mask else None
         return observation, info, find_mask(observation, info, mask_fn)
 
@@ -209,6 +212,17 @@ def _unbatch(batch: Any, env_index: int) -> Any:
     if isinstance(batch, tuple):
         return tuple(_unbatch(part, env_index) for part in batch)
     return None if batch is None else batch[env_index]
+
+
+def _unbatch_value(space: Any, batch: Any, env_index: int) -> Any:
+    """Unbatch an observation. Values that vary in size come as a tuple, one per environment."""
+    if isinstance(space, Dict) and isinstance(batch, Mapping):
+        parts = batch.items()
+        return {key: _unbatch_value(space.spaces.get(key), x, env_index) for key, x in parts}
+    if isinstance(space, Tuple) and isinstance(batch, tuple) and len(batch) == len(space):
+        return tuple(_unbatch_value(*pair, env_index) for pair in zip(space, batch, strict=True))
+    varies = isinstance(space, tuple(COLLECTION_TYPES))
+    return batch[env_index] if varies else _unbatch(batch, env_index)
 
 
 def _batched_entries(infos: Mapping[str, Any], size: int) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from tropism.core.types import HostArray
 from tropism.envs.host import HostEnvs, mask_function, single_envs
 from tropism.envs.wrappers import Env, is_standard
 from tropism.spaces import masks
-from tropism.spaces.space import ActionSpace
+from tropism.spaces.actions import ActionSpace
 
 MAX_CALLS, _MIN_CALLS, _SECONDS = 17, 3, 0.25
 """Each copy runs a reset and 16 steps, or as many steps as fit in this time, but at least 2."""

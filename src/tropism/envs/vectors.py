@@ -92,10 +92,11 @@ class _SubEnvWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def _can_be_stacked(self, observation: Any) -> bool:
         try:
-            parts = map(np.asarray, self._space.split(observation))
+            parts = zip(self._space.leaves, self._space.split(observation), strict=True)
+            arrays = ((leaf, np.asarray(x)) for leaf, x in parts if not leaf.tables)
             return all(
                 x.shape == leaf.shape and np.can_cast(x.dtype, leaf.dtype, "same_kind")
-                for leaf, x in zip(self._space.leaves, parts, strict=True)
+                for leaf, x in arrays
             )
         except (TropismError, ValueError):
             return False

@@ -13,7 +13,8 @@ from tropism.algorithms.common.rewards import RewardTransform
 from tropism.core import randomness
 from tropism.core.schedules import ScheduleTable
 from tropism.data.buffers import split_buffers
-from tropism.data.trajectory import Trajectory, zero_trajectory
+from tropism.data.trajectory import Trajectory, stack_observations, zero_trajectory
+from tropism.spaces.leaf import Leaf
 from tropism.spaces.validation import read_observation
 from tropism.utils.errors import warn
 
@@ -58,10 +59,10 @@ def appraise(
     observations.append(read_observation(problem, observation, info, mask, learner.masked))
     length = 2 ** (len(observations) - 1).bit_length()  # So that few lengths are compiled.
     trajectory: Any = zero_trajectory(problem, (length, 1), actor.backbone.carry_size, np)
-    fields = problem.observations.arrays(trajectory.observation)
+    padded = [x.fields for x in observations + observations[-1:] * (length - len(observations))]
+    fields = stack_observations(problem.observations, padded)
+    trajectory = trajectory.replace(observation=jax.tree.map(lambda x: x[:, None], fields))
     for t, checked in enumerate(observations):
-        for field, value in zip(fields, checked.fields, strict=True):
-            field[t, 0] = value
         trajectory.mask[t, 0] = True if checked.mask is None else checked.mask
         trajectory.valid[t, 0] = True
 
@@ -75,10 +76,15 @@ def appraise(
     return Appraisal(
         action=problem.actions.write(action[None], actor.scaled)[0],
         value=None if value is None else float(value),
-        probabilities={k: x.reshape(*leaves[k].shape, -1) for k, x in probabilities.items()},
-        q_values={k: x.reshape(*leaves[k].shape, -1) for k, x in q_values.items()},
+        probabilities={k: _by_option(leaves[k], x) for k, x in probabilities.items()},
+        q_values={k: _by_option(leaves[k], x) for k, x in q_values.items()},
         std={leaf.name: x.std(0) for leaf, x in spreads if leaf.continuous and len(x) > 1},
     )
+
+
+def _by_option(leaf: Leaf, table: Any) -> NDArray[np.float32]:
+    """Give a table the leaf's shape plus an axis of options. A pair has one for each half."""
+    return table.reshape(*leaf.shape, *[axis.size for axis in leaf.axes[:-1]], -1)
 
 
 def _warn_if_values_mislead(rewards: RewardTransform, step: int) -> None:

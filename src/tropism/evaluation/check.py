@@ -15,14 +15,14 @@ from tropism.core.types import HostArray
 from tropism.envs import rng_state
 from tropism.envs.factory import CompiledEnvs, as_host_envs, open_envs
 from tropism.envs.host import EnvList, HostEnvs, refuse_running_statistics, single_envs
-from tropism.evaluation import field_checks
+from tropism.evaluation import field_checks, set_advice
 from tropism.evaluation.history import MIN_STEPS, history_gain
-from tropism.evaluation.model_summary import describe_leaf
+from tropism.evaluation.model_summary import describe_spaces
 from tropism.evaluation.random_rollout import RandomRollout
 from tropism.nn.field_warnings import format_elements
 from tropism.nn.network import Network
 from tropism.spaces.leaf import Leaf, format_numbers
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 from tropism.utils.credentials import redact
 from tropism.utils.errors import TropismError, TropismWarning
 from tropism.utils.parsing import read_count, read_number
@@ -59,15 +59,18 @@ def check(
     env_kwargs: Mapping[str, Any] | None = None,
     missing: Mapping[str, float | None] | None = None,
     ignore: tuple[str, ...] = (),
+    network: Network | None = None,
 ) -> Findings:
     """Take random legal actions for `steps`, or for `max_seconds` if that is less, and report.
 
-    `env` and `env_kwargs` are as for `train`, and `missing` and `ignore` as for `Network`. Some of
-    the steps are then repeated, to test reproducibility. The environment's exceptions pass through.
+    `env` and `env_kwargs` are as for `train`, and `missing` and `ignore` as for `Network`. A
+    `network` declares any sets, pointers and pairs, as for training. Some of the steps are then
+    repeated, to test reproducibility. The environment's exceptions pass through.
     """
     steps, seconds = read_count("steps", steps), read_number("max_seconds", max_seconds, 0)
     opener = functools.partial(open_envs, env, None, kwargs=env_kwargs)
-    network = Network(missing=missing or {}, ignore=ignore)
+    given = {"missing": missing, "ignore": ignore}
+    network = (network or Network()).replace(**{name: x for name, x in given.items() if x})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TropismWarning)
         findings = _check(opener, steps, seconds, network)
@@ -85,14 +88,11 @@ def _check(opener: EnvOpener, steps: int, seconds: float | None, network: Networ
     with opener(1) as opened:
         envs = as_host_envs(opened)
         try:
-            problem = Problem.of(envs, ignore=network.ignore)
-            problem = dataclasses.replace(problem, observations=network.read(problem.observations))
+            problem = network.read(Problem.of(envs, ignore=network.ignore))
             problem.observations.warn_of_unreadable()
         except TropismError as error:
             return Findings([], [], [str(error)])
-        leaves = (*problem.observations.leaves, *problem.actions.leaves)
-        facts = ["Spaces", *(f"  {x.name}: {describe_leaf(x)}" for x in leaves)]
-        findings = Findings(facts, [], [])
+        findings = Findings(["Spaces", *describe_spaces(problem)], set_advice.advice(problem), [])
         if isinstance(envs, EnvList):
             envs.keep_reset_states = True
         rollout = RandomRollout(problem, envs)
@@ -100,6 +100,10 @@ def _check(opener: EnvOpener, steps: int, seconds: float | None, network: Networ
             rollout.run(steps, np.inf if seconds is None else seconds)
         except TropismError as error:
             findings.errors.append(_with_advice_on_missing(str(error)))
+        except Exception as error:
+            if not (refusal := set_advice.undeclared_pointer(rollout, error)):
+                raise
+            findings.errors.append(refusal)
         _report_values(rollout, findings)
         _report_episodes(rollout, findings, compiled=isinstance(opened, CompiledEnvs))
         try:
@@ -137,7 +141,9 @@ def _report_values(rollout: RandomRollout, findings: Findings) -> None:
         if name in rollout.reused:
             notes.append("in a reused buffer, which Tropism copies")
         findings.facts.append(f"  {name}: {'; '.join(notes)}")
-    for leaf in rollout.problem.observations.leaves:
+    for name, (least, most) in rollout.sizes.items():
+        findings.facts.append(f"  {name}: from {least:,} to {most:,} items")
+    for leaf in rollout.problem.observations.all_leaves:
         if leaf.name in ranges:
             findings.warnings += _field_warnings(rollout, leaf, complete=not findings.errors)
     if rollout.rewards and _lacks_precision(*ranges["reward"]):
@@ -153,7 +159,7 @@ def _field_warnings(rollout: RandomRollout, leaf: Leaf, *, complete: bool) -> It
     constant = np.asarray(low == high)
     if complete and constant.all():
         yield f"{name} never changed."
-    if not (box := rollout.problem.observations.boxes.get(name)):
+    if not (box := rollout.boxes.get(name)):
         return
     if complete and 0 < constant.sum() < constant.size and leaf.image_axis is None:
         yield f"{format_elements(leaf, constant)} never changed."

@@ -22,8 +22,8 @@ def out_of_bounds(leaf: BoxLeaf, values: HostArray) -> HostArray:
 def names_out_of_bounds(normalizer: Normalizer) -> list[str]:
     """Return the names of the elements that an agent has seen outside their declared bounds."""
     names = []
-    for leaf in normalizer.space.boxes.values():
-        if (statistics := normalizer.statistics(leaf)) is not None:
+    for part, leaf in ((n, x) for n in normalizer.parts for x in n.space.boxes.values()):
+        if (statistics := part.statistics(leaf)) is not None:
             moments, origin = statistics.moments, np.asarray(statistics.scaling.origin, float)
             lowest, highest = (origin + np.asarray(x) for x in (moments.lowest, moments.highest))
             low, high, _ = leaf.bounds

@@ -16,11 +16,12 @@ from tropism.core import randomness
 from tropism.core.devices import in_float32
 from tropism.core.fields import concatenate
 from tropism.core.types import HostArray
+from tropism.data.trajectory import stack_observations
 from tropism.nn.layers import MLP, Dense
 from tropism.nn.leaf_networks import network_for
 from tropism.nn.normalization import Normalizer
 from tropism.optim.optimizer import Optimizer
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 
 MIN_STEPS = 2000
 _MAX_INPUTS, _MAX_VARYING_INPUTS = 4096, 256
@@ -52,6 +53,8 @@ class HistoryGain(NamedTuple):
 
 def is_small_enough(problem: Problem) -> bool:
     """Return whether the steps of a problem are worth keeping for `history_gain`."""
+    if problem.observations.sets:
+        return False
     leaves = (*problem.observations.leaves, *problem.actions.leaves)
     return sum(sum(network_for(leaf).input_sizes) for leaf in leaves) <= _MAX_INPUTS
 
@@ -94,8 +97,7 @@ def history_gain(problem: Problem, episodes: Sequence[Sequence[Step]]) -> Histor
 def _inputs(problem: Problem, steps: Sequence[Step]) -> list[HostArray]:
     """Return the observations and the actions as matrices, with discrete values one-hot."""
     space, actions = problem.observations, problem.actions
-    columns = zip(space.packs, zip(*(step.fields for step in steps), strict=True), strict=True)
-    fields = space.fields([np.array(x, pack.leaf.storage) for pack, x in columns])
+    fields = stack_observations(space, [step.fields for step in steps])
     vectors = np.array([step.action for step in steps])
 
     def convert(fields: Mapping[str, Array], vectors: Array) -> list[Array]:

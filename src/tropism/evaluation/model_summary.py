@@ -2,7 +2,7 @@
 
 import dataclasses
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -11,18 +11,20 @@ import numpy as np
 
 from tropism.algorithms.common.critic import Critic
 from tropism.algorithms.common.q_critic import QCritic
+from tropism.nn.backbone import Backbone
 from tropism.nn.convolution import ImageEncoder
 from tropism.nn.custom import UserModule
 from tropism.nn.dynamics import Dynamics
 from tropism.nn.encoders import Encoder
 from tropism.nn.field_warnings import constant_fields
 from tropism.nn.layers import MLP, Dense
-from tropism.nn.network import Backbone
 from tropism.nn.normalization import Normalizer
+from tropism.nn.pointers import ItemOutput
 from tropism.nn.recurrent import Cell
 from tropism.nn.tree import Tree
 from tropism.policy.actor import Actor
 from tropism.spaces.leaf import Leaf, format_numbers
+from tropism.spaces.problem import Problem
 from tropism.spaces.space import Space
 
 if TYPE_CHECKING:
@@ -42,7 +44,9 @@ def _size(module: Any) -> int:
     return sum(x.size for x in jax.tree.leaves(eqx.filter(module, eqx.is_inexact_array)))
 
 
-def _dense_label(layer: Dense | Tree, role: str = "dense") -> str:
+def _dense_label(layer: Dense | Tree | ItemOutput, role: str = "dense") -> str:
+    if isinstance(layer, ItemOutput):
+        return f"{role} {len(layer.dense.weight)} -> {', '.join(layer.scorers)}, by item"
     if isinstance(layer, Tree):
         kind = "constant" if layer.leaf_weight is None else "linear"
         sizes = f"{len(layer.weight)} -> {layer.leaf_bias.shape[1]}"
@@ -79,6 +83,11 @@ def _backbone_layers(backbone: Backbone) -> Iterator[Layer]:
                 shape = f"{size}x{size}, stride {layer.stride}, {inputs} -> {outputs}"
                 yield Layer(f"{name}: convolution {shape}, relu", _size(layer))
             yield Layer(f"{name}: {_dense_label(image.output)}, relu", _size(image.output))
+    if (sets := backbone.sets) is not None:
+        for name, items in sets.items.items():
+            yield Layer(f"{name}: each item -> {sets.item_size}, relu", _size(items))
+        label = f"{len(sets.layers)} x items see a pooled context; their mean, maximum and number"
+        yield Layer(label, _size((sets.fields, sets.layers)))
     yield from _recurrent_layers(backbone.memory)
     yield from _torso_layers(backbone.torso)
 
@@ -113,7 +122,7 @@ def _layers(network: Actor | Critic | QCritic | Dynamics, observations: Space) -
         head = Layer(_dense_label(network.output, "head"), _size(network.output))
         return [*layers, head, Layer("out: value")]
     if any(leaf.continuous for leaf in network.actions.leaves):
-        layers.append(Layer("in: the continuous actions"))
+        layers.append(Layer("in: the continuous actions", _size(network.item_actions)))
     layers += _ensemble_layers(len(network.heads), network.torsos[0], network.heads[0].output)
     return [*layers, Layer("out: Q-values")]
 
@@ -170,9 +179,9 @@ def draw(by_name: dict[str, list[Layer]]) -> "Figure":
 def statistics(normalizer: Normalizer) -> list[str]:
     """Return a line for each observed field, and one that names the constant elements."""
     lines = []
-    for leaf in normalizer.space.leaves:
-        stats, scaling = normalizer.statistics(leaf), normalizer.scaling(leaf)
-        moments = normalizer.pixels.get(leaf.name) if stats is None else stats.moments
+    for part, leaf in ((n, x) for n in normalizer.parts for x in n.space.plain):
+        stats, scaling = part.statistics(leaf), part.scaling(leaf)
+        moments = part.pixels.get(leaf.name) if stats is None else stats.moments
         if scaling is not None and moments is not None and np.any(moments.count > 0):
             mean, std = format_numbers(scaling.mean), format_numbers(moments.std)
             lines.append(f"  {leaf.name}: mean {mean}, standard deviation {std}")
@@ -181,5 +190,28 @@ def statistics(normalizer: Normalizer) -> list[str]:
     return lines
 
 
-def describe_leaf(leaf: Leaf) -> str:
-    return f"{leaf.describe()}, shape {leaf.shape}" if leaf.shape else leaf.describe()
+def describe_spaces(problem: Problem, masked: Collection[str] = ()) -> list[str]:
+    """Return a line for each field and action part. Those of a set's item are indented below it."""
+    lines = list(_describe_leaves(problem.observations.leaves, "  "))
+    for items in problem.observations.fixed_sets:
+        kind = "ordered sequence" if items.ordered else "set"
+        lines.append(f"  {items.name}: {kind} of {items.count} items")
+        lines += _describe_leaves(items.item.leaves, "    ")
+    for leaf in problem.actions.leaves:
+        note = ", masked" if leaf.name in masked else ""
+        lines.append(f"  {_describe(leaf)}{note}")
+    return lines
+
+
+def _describe_leaves(leaves: Sequence[Leaf], indent: str) -> Iterator[str]:
+    for leaf in leaves:
+        if not leaf.in_set:
+            yield indent + _describe(leaf)
+        for table in leaf.own_tables:
+            for part in filter(None, (table, table.edges)):
+                yield from _describe_leaves(part.item.leaves, f"{indent}  ")
+
+
+def _describe(leaf: Leaf) -> str:
+    text = f"{leaf.name}: {leaf.describe()}"
+    return f"{text}, shape {leaf.shape}" if leaf.shape else text

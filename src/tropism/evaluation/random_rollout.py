@@ -7,20 +7,20 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Discrete
 
 from tropism.core.types import HostArray
 from tropism.envs.host import HostEnvs
 from tropism.evaluation import field_checks
 from tropism.evaluation.history import Step, is_small_enough
-from tropism.policy.policy import random_policy
-from tropism.spaces.masks import find_mask
-from tropism.spaces.space import Problem
+from tropism.spaces.leaf import Leaf
+from tropism.spaces.masks import draw_action, find_mask
+from tropism.spaces.problem import Problem
 from tropism.spaces.validation import TimeStep, locate_error
 from tropism.utils.errors import TropismError
 
 _MAX_SAMPLED_SIZE = 512
 """The size of the largest field whose values are stored, to search them for missing-value codes."""
+_MAX_SAMPLED_ITEMS = 8
 
 
 class RandomRollout:
@@ -29,7 +29,7 @@ class RandomRollout:
     def __init__(self, problem: Problem, envs: HostEnvs) -> None:
         self.problem, self.envs = problem, envs
         # This seed differs from every environment's, so that they share no random stream.
-        self._policy = random_policy(Discrete(1), envs.action_space, seed=envs.size)
+        self._rng = np.random.default_rng(envs.size)
         self._actions: list[Any] = [None] * envs.size
         self._vectors: list[Any] = [None] * envs.size
         self._episode_returns, self._episode_lengths = [0.0] * envs.size, [0] * envs.size
@@ -38,6 +38,13 @@ class RandomRollout:
         self.masked: set[str] = set()
         self.mask_source = ""
         self.ranges: dict[str, tuple[HostArray, HostArray]] = {}
+        self.sizes: dict[str, tuple[int, int]] = {}
+        """The least and the most items of each set whose size varies."""
+        self.counts: dict[str, int] = {}
+        """The sizes of the sets in the first environment's latest observation."""
+        space = problem.observations
+        parts = [space, *(items.item for items in space.sets.values())]
+        self.boxes = {name: leaf for part in parts for name, leaf in part.boxes.items()}
         self.samples: dict[str, list[HostArray]] = {}
         self._fields: list[list[HostArray]] = [[] for _ in range(envs.size)]
         self.out_of_bounds, self.reused = Counter[str](), set[str]()
@@ -97,6 +104,7 @@ class RandomRollout:
         self._fields[env_index] = [np.array(x) for x in checked.fields]
         if not step.terminated:  # That observation is never read, and may be anything.
             self._record_fields(env_index, observation)
+            self._record_items(env_index, checked.fields)
         if not env_index:
             data = b"".join(np.asarray(x).tobytes() for x in (*checked.fields, step.reward, done))
             self.digests.append(hashlib.sha256(data).digest())
@@ -107,29 +115,47 @@ class RandomRollout:
             total, length = self._episode_returns[env_index], self._episode_lengths[env_index]
             self.episodes.append((total, length, step.terminated))
         else:
-            mask = find_mask(observation, info) if step.mask is None else step.mask
-            self._actions[env_index] = self._policy(0, mask=mask)
-            self._vectors[env_index] = self.problem.actions.to_vector(
-                self._actions[env_index], True
-            )
+            actions = self.problem.actions
+            legal = np.ones(actions.mask_size, bool) if checked.mask is None else checked.mask
+            self._actions[env_index] = draw_action(actions, legal, self._rng)
+            self._vectors[env_index] = actions.to_vector(self._actions[env_index], True)
         self.seconds -= time.perf_counter() - start_time
 
     def _record_fields(self, env_index: int, observation: Any) -> None:
         space = self.problem.observations
         for leaf, raw in zip(space.leaves, space.split(observation), strict=True):
+            if leaf.tables or leaf.in_set:
+                continue
             value = leaf.to_array(raw, np).astype(np.float64)
             if leaf.missing is not None:
                 value = np.where(leaf.is_missing(value), np.nan, value)
-            low, high = self.ranges.get(leaf.name, (value, value))
-            self.ranges[leaf.name] = np.fmin(low, value), np.fmax(high, value)
-            if box := space.boxes.get(leaf.name):
-                self.out_of_bounds[leaf.name] += bool(field_checks.out_of_bounds(box, value).any())
-                if leaf.size <= _MAX_SAMPLED_SIZE:
-                    self.samples.setdefault(leaf.name, []).append(value)
+            self._record_values(leaf, value[None])
             if isinstance(raw, np.ndarray):
                 earlier, copied = self._last_arrays.get((env_index, leaf.name), (raw, raw))
                 if earlier.tobytes() != copied.tobytes():
                     self.reused.add(leaf.name)
                 self._last_arrays[env_index, leaf.name] = raw, raw.copy()
-                if box and raw.dtype != leaf.dtype:
+                if leaf.name in self.boxes and raw.dtype != leaf.dtype:
                     self.wrong_dtypes[leaf.name] = f"{raw.dtype}, not {leaf.dtype}"
+
+    def _record_items(self, env_index: int, fields: list[HostArray]) -> None:
+        space = self.problem.observations
+        counts = space.counts(fields)
+        self.counts = self.counts if env_index else counts
+        for name in space.tables:
+            least, most = self.sizes.get(name, (counts[name],) * 2)
+            self.sizes[name] = min(least, counts[name]), max(most, counts[name])
+        for name, items in space.sets.items():
+            stored: Any = items.unpack(space.fields(fields)).fields
+            for leaf in items.item.plain if counts[name] else ():
+                self._record_values(leaf, leaf.as_floats(stored[leaf.name]))
+
+    def _record_values(self, leaf: Leaf, values: HostArray) -> None:
+        """Record values along a first axis, in which NaN marks a missing reading."""
+        low, high = np.fmin.reduce(values), np.fmax.reduce(values)
+        lowest, highest = self.ranges.get(leaf.name, (low, high))
+        self.ranges[leaf.name] = np.fmin(lowest, low), np.fmax(highest, high)
+        if box := self.boxes.get(leaf.name):
+            self.out_of_bounds[leaf.name] += bool(field_checks.out_of_bounds(box, values).any())
+            if leaf.size <= _MAX_SAMPLED_SIZE:
+                self.samples.setdefault(leaf.name, []).extend(values[:_MAX_SAMPLED_ITEMS])

@@ -13,9 +13,10 @@ from tropism.envs.factory import as_host_envs, open_envs
 from tropism.envs.host import HostEnvs
 from tropism.evaluation.runner import Controller, EpisodeRunner, as_policy, step_limit
 from tropism.nn.network import Network
-from tropism.policy.policy import Policy, observations_of
+from tropism.policy.policy import Policy, problem_of
 from tropism.spaces.masks import require_legal, to_user_mask
-from tropism.spaces.space import Problem, Space
+from tropism.spaces.problem import Problem
+from tropism.spaces.space import Space
 from tropism.spaces.validation import TimeStep, readable_fields
 from tropism.storage.datasets import DatasetWriter
 from tropism.utils.errors import TropismError, warn
@@ -34,6 +35,7 @@ def record(
     env_kwargs: Mapping[str, Any] | None = None,
     missing: Mapping[str, float | None] | None = None,
     ignore: tuple[str, ...] | None = None,
+    network: Network | None = None,
 ) -> list[dict[str, Any]]:
     """Run whole episodes, and return them for `imitate` or `Agent.experience`.
 
@@ -51,15 +53,17 @@ def record(
         env_kwargs: Arguments for making the environment.
         missing: The codes for missing values, as in `Network`. By default, those of the policy.
         ignore: The fields to leave out, as in `Network`. By default, those that the policy ignores.
+        network: Declares any pointers and pairs, as for training. By default, the policy's do.
     """
     count = read_count("episodes", episodes)
     max_steps = None if max_steps is None else read_count("max_steps", max_steps)
     seed, controller = read_count("seed", seed, minimum=0), as_policy(policy, "policy")
     recorded: list[dict[str, Any]] = []
-    if isinstance(controller, Policy):
-        missing = observations_of(controller).missing if missing is None else missing
-        ignore = tuple(observations_of(controller).ignored) if ignore is None else ignore
-    network = Network(missing=missing or {}, ignore=ignore or ())
+    if network is None:
+        own = problem_of(controller).reading if isinstance(controller, Policy) else {}
+        network = Network(**own)
+    given = {"missing": missing, "ignore": ignore}
+    network = network.replace(**{name: x for name, x in given.items() if x is not None})
     description = {} if out is None else env_spec.describe(env, env_kwargs)
     with open_envs(env, None, 1, env_kwargs) as opened:
         max_steps = max_steps or step_limit(opened, getattr(controller, "longest_episode", 0))
@@ -97,8 +101,7 @@ class _Recorder(EpisodeRunner):
         self, controller: Controller, envs: HostEnvs, max_steps: int, seed: int, network: Network
     ) -> None:
         super().__init__(controller, envs, max_steps, seed)
-        self.problem = Problem.of(envs, missing=network.missing, ignore=network.ignore)
-        self.problem.observations.require_paths("ignore", network.ignore)
+        self.problem = network.read(Problem.of(envs, ignore=network.ignore))
         self._masked: set[str] = set()
         self._logs: list[dict[str, Any]] = [{} for _ in range(envs.size)]
         self._fields: list[list[Any]] = [[] for _ in range(envs.size)]
@@ -166,7 +169,7 @@ def _repair_terminal(space: Space, value: Any, earlier: Any) -> Any:
     if not (readable := readable_fields(space, value)):
         return earlier
     parts = zip(space.leaves, space.split(earlier), space.split(value), strict=True)
-    return space.join(new if leaf.name in readable else old for leaf, old, new in parts)
+    return space.join(new if leaf.stored_names[0] in readable else old for leaf, old, new in parts)
 
 
 def _copy_value(space: Space, value: Any) -> Any:

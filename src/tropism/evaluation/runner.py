@@ -12,8 +12,8 @@ import numpy as np
 from tropism.agent.agent import Agent
 from tropism.envs.factory import CompiledEnvs
 from tropism.envs.host import EnvList, HostEnvs, single_envs
-from tropism.policy.policy import Policy, random_policy
-from tropism.spaces.space import MASK_KEY, Problem
+from tropism.policy.policy import Policy, problem_of, random_policy
+from tropism.spaces.space import MASK_KEY
 from tropism.spaces.validation import TimeStep, locate_error
 from tropism.utils.errors import TropismError
 
@@ -77,7 +77,7 @@ class EpisodeRunner:
         # The filler is a random policy, for the copies in which a stateful controller is not run.
         self._policies, self._filler = [policy] * size, None
         if isinstance(policy, Policy):
-            Problem.of(policy).require_spaces(envs.observation_space, envs.action_space)
+            problem_of(policy).require_spaces(envs.observation_space, envs.action_space)
             self._policies = [policy.copy(seed=self._seed + i) for i in range(size)]
         elif size > 1 and _may_have_state(policy):
             self._filler = random_policy(envs.observation_space, envs.action_space)

@@ -26,7 +26,7 @@ from tropism.experiments.pool_training import train_in_pool
 from tropism.experiments.runs import RunState, VectorizedTrainLoop
 from tropism.metrics.progress import ProgressBar
 from tropism.metrics.statistics import Summary
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 from tropism.storage.run_group import RunGroup
 from tropism.storage.runs import RunFolder
 from tropism.training.config import RunConfig

@@ -16,7 +16,7 @@ from tropism.envs.factory import open_envs
 from tropism.envs.source import EnvSource
 from tropism.experiments import scoring
 from tropism.experiments.pool_training import take_agent
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 from tropism.training.train import train
 from tropism.utils.errors import TropismWarning
 

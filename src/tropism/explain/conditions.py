@@ -9,9 +9,9 @@ import numpy as np
 
 from tropism.core.robust_moments import CLIP
 from tropism.core.types import HostArray
+from tropism.nn.backbone import Backbone
 from tropism.nn.encoders import FlattenEncoder
 from tropism.nn.leaf_networks import network_for
-from tropism.nn.network import Backbone
 from tropism.nn.normalization import Normalizer, missing_flag_fields
 from tropism.spaces.leaf import Leaf
 from tropism.utils.errors import TropismError, suggest

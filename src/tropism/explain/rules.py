@@ -18,7 +18,7 @@ from tropism.explain.decisions import DiscreteOutput, Output, action_outputs, fo
 from tropism.nn.tree import LEAF_GAIN, Tree, children, skip_pruned
 from tropism.policy.actor import Actor
 from tropism.policy.policy import Policy
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 from tropism.spaces.validation import read_observation
 from tropism.utils.errors import TropismError
 from tropism.utils.parsing import read_count

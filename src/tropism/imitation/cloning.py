@@ -14,8 +14,8 @@ from tropism.nn.heads import Head, ProductHead
 from tropism.nn.leaf_networks import network_for
 from tropism.nn.q_head import QHead
 from tropism.policy.actor import Actor
+from tropism.spaces.actions import ActionSpace
 from tropism.spaces.groups import Group, groups_of
-from tropism.spaces.space import ActionSpace
 from tropism.supervised.predictor import Loss, Terms
 
 _TOLERANCE = 0.1
@@ -62,11 +62,15 @@ def cloning_loss(
 
 
 def _prior_outputs(head: Any, expert_actions: HostArray) -> HostArray:
-    """Return head outputs for an even mixture of the actions' frequencies and a uniform choice."""
+    """Return head outputs for an even mixture of the actions' frequencies and a uniform choice.
+
+    Among items it is uniform, since their positions mean nothing.
+    """
     outputs, actions = np.zeros(head.output_slices[-1].stop, np.float32), head.actions
     parts = zip(actions.leaves, actions.slices, head.output_slices, strict=True)
     for leaf, piece, columns in parts:
-        prior = network_for(leaf).prior_outputs(expert_actions.reshape(-1, actions.size)[:, piece])
+        taken = expert_actions.reshape(-1, actions.size)[:, piece]
+        prior = None if leaf.targets else network_for(leaf).prior_outputs(taken)
         outputs[columns] = 0 if prior is None else prior
     return outputs
 

@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 import functools
-import operator
 from typing import Any, NamedTuple, cast
 
 import equinox as eqx
@@ -107,8 +106,9 @@ class _Targets(NamedTuple):
 
 
 def _add_bias(layer: Any, amount: Scalar) -> Any:
-    name = "leaf_bias" if isinstance(layer, Tree) else "bias"
-    return eqx.tree_at(operator.attrgetter(name), layer, replace_fn=lambda x: x + amount)
+    if isinstance(layer, Tree):
+        return layer.replace(leaf_bias=layer.leaf_bias + amount)
+    return layer.affine(1.0, amount)
 
 
 class ValueLoss(Loss):
@@ -230,8 +230,8 @@ class CriticFitter:
         uniform, unit = UniformHead(critic.actions), np.float32(self.unit)
         predictor = Predictor(normalizer, critic.backbone, output)
         predictor, _ = self._fit(predictor, lambda scale: QCriticLoss(scale, unit, uniform))
-        fitted = predictor.backbone, predictor.output.critic.torsos, predictor.output.critic.heads
-        return eqx.tree_at(lambda x: (x.backbone, x.torsos, x.heads), critic, fitted)
+        fitted, is_none = predictor.output.critic, lambda node: node is None
+        return eqx.tree_at(lambda x: x.backbone, fitted, predictor.backbone, is_leaf=is_none)
 
     def fit_q_network(self) -> Actor:
         """Fit an actor that is its own critic, as in DQN."""

@@ -186,7 +186,7 @@ class _Dagger:
     def __init__(
         self, teacher: Learner, tree: SoftTree, envs: HostEnvs | CompiledEnvs, steps: int, seed: int
     ) -> None:
-        self._network = network = tree.replace(**teacher.problem.observations.reading)
+        self._network = network = tree.replace(**teacher.problem.reading)
         self._teacher, self._envs, self._length = teacher.actor, envs, steps
         self._discount = float(teacher.schedule_table.at(teacher.steps).discount)
         settings = PPO(network=network, discount=round(self._discount, 6), **_FINE_TUNING)  # type: ignore[arg-type]

@@ -46,7 +46,7 @@ class Convolution(eqx.Module):
         patches = jnp.concatenate([x[:, i : i + height, j : j + width] for i, j in shifts], -1)
         weight = self._space_to_depth(self.weight.reshape(1, *self.weight.shape[:2], -1))
         y = product(patches.reshape(-1, patches.shape[-1]), weight.reshape(-1, len(self.bias)))
-        return (y + self.bias).reshape(len(x), height, width, -1)
+        return (y + self.bias).reshape(x.shape[0], height, width, -1)
 
     def _space_to_depth(self, x: Float[Array, "B H W C"]) -> Float[Array, "B h w depth"]:
         """Fold each square of `stride` by `stride` pixels into the channels of one pixel."""
@@ -92,4 +92,4 @@ class ImageEncoder(eqx.Module):
         x = self._as_images(x)
         for layer in self.layers:
             x = jax.nn.relu(layer(x))
-        return jax.nn.relu(self.output(x.reshape(len(x), -1)))
+        return jax.nn.relu(self.output(x.reshape(x.shape[0], -1)))

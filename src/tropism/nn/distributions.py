@@ -6,7 +6,7 @@ function of `noise`, uniform between 0 and 1, so that acting needs no random num
 
 import abc
 import math
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -40,6 +40,11 @@ class Distribution(eqx.Module):
     @property
     def noise_size(self) -> int:
         """The number of uniform values that one sample uses. By default, one for each element."""
+        return self.size
+
+    @property
+    def active_size(self) -> Float[Array, "*B"] | int:
+        """The number of elements that count towards its density."""
         return self.size
 
     @abc.abstractmethod
@@ -297,6 +302,53 @@ class Uniform(Distribution):
 
     def kl(self, other: Self) -> Array:
         return self.zeros.sum(-1)
+
+
+class PerItem(Distribution):
+    """Independent continuous values for each item of a set. An absent item's values are 0."""
+
+    inner: Any
+    """The distribution whose last batch axis is that of the items."""
+    present: Bool[Array, "*B items"]
+
+    @property
+    def size(self) -> int:
+        return self.present.shape[-1] * self.inner.size
+
+    @property
+    def active_size(self) -> Array:
+        return self.present.sum(-1) * self.inner.size
+
+    @property
+    def noise_size(self) -> int:
+        return self.present.shape[-1] * self.inner.noise_size
+
+    def _by_item(self, x: Array) -> Array:
+        return x.reshape(*x.shape[:-1], self.present.shape[-1], -1)
+
+    def _joined(self, values: Array) -> Array:
+        return jnp.where(self.present[..., None], values, 0.0).reshape(*values.shape[:-2], -1)
+
+    def _total(self, terms: Array) -> Array:
+        return jnp.where(self.present, terms, 0.0).sum(-1)
+
+    def sample(self, noise: Array) -> Array:
+        return self._joined(self.inner.sample(self._by_item(noise)))
+
+    def mode(self) -> Array:
+        return self._joined(self.inner.mode())
+
+    def log_prob(self, action: Array) -> Array:
+        return self._total(self.inner.log_prob(self._by_item(action)))
+
+    def sample_log_prob(self, noise: Array) -> Array:
+        return self._total(self.inner.sample_log_prob(self._by_item(noise)))
+
+    def entropy(self) -> Array:
+        return self._total(self.inner.entropy())
+
+    def kl(self, other: Self) -> Array:
+        return self._total(self.inner.kl(other.inner))
 
 
 class Deterministic(Distribution):

@@ -16,15 +16,17 @@ from tropism.core.fields import concatenate
 from tropism.core.moments import RunningMeanStd
 from tropism.core.pytrees import consecutive
 from tropism.data.trajectory import Trajectory
+from tropism.nn.backbone import Inputs
 from tropism.nn.heads import ProductHead
 from tropism.nn.joint import Product
 from tropism.nn.layers import MLP
 from tropism.nn.leaf_networks import network_for
-from tropism.nn.network import Inputs, Network
+from tropism.nn.network import Network
 from tropism.nn.normalization import Normalizer, missing_flag_fields
 from tropism.nn.recurrent import CELLS, Carries, Carry, Cell, Flags
+from tropism.spaces.actions import ActionSpace
 from tropism.spaces.leaf import Leaf
-from tropism.spaces.space import ActionSpace, Problem
+from tropism.spaces.problem import Problem
 
 _MIN_STD = 0.01
 

@@ -5,17 +5,18 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from tropism.core import fields, randomness
 from tropism.nn.leaf_networks import network_for
-from tropism.nn.normalization import missing_flag_fields
+from tropism.nn.normalization import Normalizer, missing_flag_fields
 from tropism.spaces.leaf import Leaf
 from tropism.spaces.space import MASK_KEY, Space
 
 
 class Encoder(eqx.Module):
-    """Concatenates all fields, each flattened or passed through its leaf's own encoder."""
+    """Concatenates the fields outside sets, each flattened or passed through its own encoder."""
 
     images: dict[str, Any]
     """The encoders of the fields that have one, which among the built-in leaves are the images."""
@@ -25,13 +26,17 @@ class Encoder(eqx.Module):
         self.space = space
         self.images = {
             leaf.name: encoder
-            for i, leaf in enumerate(space.leaves)
+            for i, leaf in enumerate(space.plain)
             if (encoder := network_for(leaf).make_encoder(randomness.fold(key, i))) is not None
         }
 
+    @property
+    def size(self) -> int:
+        return output_size(self, self.space)
+
     def __call__(self, inputs: Mapping[str, Array], key: PRNGKeyArray | None = None) -> Array:
         features = {name: encoder(inputs[name]) for name, encoder in self.images.items()}
-        return _concatenate(self.space, self.space.leaves, fields.replace(inputs, features))
+        return _concatenate(self.space, self.space.plain, fields.replace(inputs, features))
 
 
 class FlattenEncoder(eqx.Module):
@@ -61,4 +66,11 @@ class FlattenEncoder(eqx.Module):
 def _concatenate(space: Space, leaves: Sequence[Leaf], inputs: Mapping[str, Array]) -> Array:
     """Join a batch of the leaves' inputs, and then the flags of all that may be missing."""
     names = [*(leaf.name for leaf in leaves), *missing_flag_fields(space)]
-    return fields.concatenate(inputs, names, (len(jax.tree.leaves(inputs)[0]),))
+    batch = jax.tree.leaves(inputs)[0].shape[0] if inputs else 1
+    return fields.concatenate(inputs, names, (batch,)) if names else jnp.zeros((batch, 0), "f")
+
+
+def output_size(encoder: Any, space: Space) -> int:
+    """Return the size of the vector that an encoder makes of one observation."""
+    example = jax.eval_shape(Normalizer.initial(space, enabled=False).__call__, space.zeros(1))
+    return jax.eval_shape(encoder.__call__, example).size

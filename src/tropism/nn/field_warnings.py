@@ -67,9 +67,9 @@ def constant_fields(normalizer: Normalizer) -> list[str]:
 
 
 def _field_statistics(normalizer: Normalizer) -> list[tuple[Leaf, FieldStatistics]]:
-    normalizer = jax.device_get(normalizer)
-    leaves = [leaf for leaf in normalizer.space.leaves if leaf.image_axis is None]
-    return [(leaf, x) for leaf in leaves if (x := normalizer.statistics(leaf)) is not None]
+    parts = jax.device_get(normalizer).parts
+    fields = [(x, part) for part in parts for x in part.space.plain if x.image_axis is None]
+    return [(leaf, x) for leaf, part in fields if (x := part.statistics(leaf)) is not None]
 
 
 def format_elements(leaf: Leaf, selected: HostArray) -> str:

@@ -14,10 +14,11 @@ from tropism.nn.distributions import Deterministic, Distribution
 from tropism.nn.joint import Mixture, Product
 from tropism.nn.layers import Dense
 from tropism.nn.leaf_networks import network_for
+from tropism.nn.pointers import ItemOutput
 from tropism.nn.tree import Tree
+from tropism.spaces.actions import ActionSpace
 from tropism.spaces.groups import Group, groups_of, most_options
 from tropism.spaces.leaf import Leaf
-from tropism.spaces.space import ActionSpace
 
 Family = Literal["gaussian", "squashed", "beta"]
 
@@ -26,11 +27,11 @@ class Head(eqx.Module):
     """Maps features and an action mask, with any batch axes, to a distribution over actions."""
 
     output = cast(Any, None)
-    """The last layer: a `Dense` or a `Tree`, or None if the head has no parameters."""
+    """The last layer: a `Dense`, a `Tree` or an `ItemOutput`, or None in a head without one."""
     stochastic: ClassVar[bool] = False
     outputs_q_values: ClassVar[bool] = False
 
-    def __call__(self, features: Float[Array, "*B size"], mask: Array) -> Distribution:
+    def __call__(self, features: Any, mask: Array) -> Distribution:
         return self.from_outputs(self.output(features) if self.output else features, mask)
 
     @abc.abstractmethod
@@ -41,6 +42,14 @@ class Head(eqx.Module):
     def output_slices(self) -> tuple[slice, ...]:
         """The slice of the last layer's outputs that belongs to each leaf of the action."""
         raise NotImplementedError
+
+    def for_items(self, actions: ActionSpace, item_size: int, key: PRNGKeyArray) -> Self:
+        """Return the head with a last layer that reads the items, if the action refers to any."""
+        if not actions.pointers:
+            return self
+        kind = {"q_values": self.outputs_q_values, "dueling": getattr(self, "dueling", False)}
+        output = ItemOutput(self.output, actions, self.output_slices, item_size, key, **kind)
+        return eqx.tree_at(lambda head: head.output, self, output)
 
     def with_std(self, std: Float[AnyArray, " action"]) -> Self:
         """Set the standard deviations that are parameters of the head, if it has any."""
@@ -94,6 +103,7 @@ class ProductHead(Head):
 
     output: Dense | Tree
     log_std: dict[str, Float[Array, " size"]]
+    """By leaf name. All items share one, if the leaf has a row for each."""
     actions: ActionSpace = eqx.field(static=True)
     family: Family = eqx.field(static=True)
     mixes: bool = eqx.field(static=True)
@@ -110,7 +120,7 @@ class ProductHead(Head):
     ) -> None:
         self.actions, self.family, self.mixes = actions, family, mixes
         self.log_std = {
-            leaf.name: jnp.full(leaf.size, jnp.log(std), jnp.float32)
+            leaf.name: jnp.full(leaf.size // (leaf.mask_size or 1), jnp.log(std), jnp.float32)
             for leaf in actions.leaves
             if leaf.continuous and family != "beta" and std is not None
         }
@@ -124,7 +134,7 @@ class ProductHead(Head):
         leaves = self.actions.leaves
         return consecutive(network_for(x).output_size * self._parameter_count(x) for x in leaves)
 
-    def __call__(self, features: Array, mask: Array) -> Distribution:
+    def __call__(self, features: Any, mask: Array) -> Distribution:
         if not (isinstance(tree := self.output, Tree) and self.mixes):
             return self.from_outputs(self.output(features), mask)
         weights = tree.reach_by_level(features)[-1]
@@ -144,5 +154,9 @@ class ProductHead(Head):
 
     def with_std(self, std: AnyArray) -> Self:
         parts = zip(self.actions.leaves, self.actions.slices, strict=True)
-        log_std = {x.name: np.log(std[i], dtype="f") for x, i in parts if x.name in self.log_std}
+        log_std = {
+            leaf.name: np.log(std[at].reshape(leaf.mask_size or 1, -1).max(0), dtype="f")
+            for leaf, at in parts
+            if leaf.name in self.log_std
+        }
         return eqx.tree_at(lambda head: head.log_std, self, log_std) if log_std else self

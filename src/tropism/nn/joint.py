@@ -11,8 +11,8 @@ from jaxtyping import Array, Float
 
 from tropism.core.pytrees import consecutive, take
 from tropism.nn.distributions import Categorical, Distribution
+from tropism.spaces.actions import ActionSpace
 from tropism.spaces.groups import Group, groups_of, in_action_order, most_options
-from tropism.spaces.space import ActionSpace
 
 _TINY = 1e-12
 """Added before a logarithm. Its square must fit a float32 too, for TRPO's second derivatives."""
@@ -33,6 +33,9 @@ class Product(Distribution):
         """A distribution for each leaf. With many leaves, `groups` compiles much faster."""
         parts = {}
         for group, dist in self._pairs:
+            if len(group.members) == 1:
+                parts[group.leaf_indices[0]] = dist
+                continue
             for i, (leaf, piece) in zip(group.leaf_indices, group.pieces, strict=True):
                 columns = [slice(most_options(leaf))] if isinstance(dist, Categorical) else []
                 parts[i] = jax.tree.map(operator.itemgetter((..., piece, *columns)), dist)

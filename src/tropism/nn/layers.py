@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -74,6 +75,11 @@ class Dense(eqx.Module):
     def __call__(self, x: Float[Array, "*B inputs"]) -> Float[Array, "*B outputs"]:
         y = product(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), self.weight) + self.bias
         return y.reshape(*x.shape[:-1], len(self.bias))
+
+    def affine(self, factor: Any, shift: Any) -> Self:
+        """Return the layer whose outputs are `factor` times this one's, plus `shift`."""
+        changed = factor * self.weight, factor * self.bias + shift
+        return eqx.tree_at(lambda layer: (layer.weight, layer.bias), self, changed)
 
 
 class LayerNorm(eqx.Module):

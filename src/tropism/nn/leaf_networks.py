@@ -16,6 +16,7 @@ from tropism.nn.distributions import Distribution
 from tropism.spaces.box import BoxLeaf, CodeLeaf
 from tropism.spaces.discrete import BinaryLeaf, DiscreteLeaf
 from tropism.spaces.leaf import Leaf
+from tropism.spaces.pointers import ItemBoxLeaf
 from tropism.utils.errors import TropismError
 
 
@@ -125,6 +126,22 @@ class BoxNetwork(LeafNetwork):
         return ((action.clip(-1, 1) + 1) * (count - 1) / 2).round()
 
 
+class ItemBoxNetwork(BoxNetwork):
+    """Outputs the same kind of distribution for each item that is present."""
+
+    @property
+    def output_size(self) -> int:
+        return self.leaf.size
+
+    def distribution(self, x: Array, mask: Array, family: str, log_std: Any) -> Distribution:
+        by_item = x.reshape(*x.shape[:-1], self.leaf.mask_size, -1)
+        return distributions.PerItem(super().distribution(by_item, mask, family, log_std), mask)
+
+    def uniform(self, mask: Array, bins: int | None) -> Distribution:
+        zeros = jnp.zeros((*mask.shape, self.leaf.size // self.leaf.mask_size), jnp.float32)
+        return distributions.PerItem(distributions.Uniform(zeros, bins), mask)
+
+
 class CodeNetwork(LeafNetwork):
     """Reads each code's binary digits. Unlike one-hot vectors, they stay few for any range."""
 
@@ -195,6 +212,7 @@ class BinaryNetwork(LeafNetwork):
 
 LEAF_NETWORKS: dict[type[Leaf], type[LeafNetwork]] = {
     BoxLeaf: BoxNetwork,
+    ItemBoxLeaf: ItemBoxNetwork,
     CodeLeaf: CodeNetwork,
     DiscreteLeaf: DiscreteNetwork,
     BinaryLeaf: BinaryNetwork,

@@ -1,30 +1,19 @@
-"""The settings of a network, and the backbone that is built from them."""
+"""The settings of a network."""
 
 import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
 import pydantic
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
-from tropism.core import randomness
-from tropism.core.pytrees import batch_apply
 from tropism.core.settings import AnyCase, Count, Positive, Settings, one_of
-from tropism.data.trajectory import Trajectory
-from tropism.nn.custom import UserModule
-from tropism.nn.encoders import Encoder, FlattenEncoder
-from tropism.nn.layers import ACTIVATIONS, MLP, Dense
-from tropism.nn.normalization import Normalizer
-from tropism.nn.recurrent import CELLS, Carries, Carry, Cell, Flags, Outputs
+from tropism.nn.layers import ACTIVATIONS, Dense
 from tropism.nn.tree import Tree
-from tropism.spaces.missing import Missing, MissingCodes
-from tropism.spaces.space import Problem, Space
+from tropism.spaces import paths
+from tropism.spaces.mappings import ByPath, MissingCodes, Pointers, Sets
+from tropism.spaces.problem import Problem
 from tropism.utils.errors import TropismError
-
-Inputs = Mapping[str, Array]
 
 _FEW_INPUTS, _NARROW, _WIDE = 12, 64, 128
 """The layers of `"auto"` are wide if a critic reads more values than the first number."""
@@ -33,7 +22,8 @@ _OVERFITTING_INPUTS = 64
 
 _OneOrMany = pydantic.BeforeValidator(lambda x: (x,) if isinstance(x, int | str) else x)
 _Sizes = Annotated[tuple[Count, ...], pydantic.Field(max_length=100), _OneOrMany]
-_Paths = Annotated[tuple[str, ...], _OneOrMany]
+_AsText = pydantic.BeforeValidator(lambda x: str(x) if type(x) is int else x)
+_Paths = Annotated[tuple[Annotated[str, _AsText], ...], _OneOrMany]
 
 
 class Network(Settings, static=True, kw_only=False):
@@ -63,6 +53,16 @@ class Network(Settings, static=True, kw_only=False):
         critic_layer_norm: Normalise each layer of a critic's torso, even without `layer_norm`.
         critic_action_gain: A factor on the continuous actions that a Q-function reads. For a
             problem with many inputs, `"auto"` gives them as much weight as the observation.
+        images: The paths of exactly those Box fields that are images. None decides by the space.
+        sets: By the name of a set, the paths of the fields that share its first axis of items.
+            A `Sequence` and a `Graph` are sets without this.
+        ordered: The paths of the sets in which the order of the items matters.
+        pointers: By the path of an action part, the set that it refers to. A `Discrete` is the
+            index of an item, and a `Box` or a `MultiBinary` has a row for each item.
+        joint: The two discrete parts that are chosen as a pair, along the rows and the columns of
+            its mask. None means those of an observed mask of pairs, or else the only two pointers.
+        item_size: The size of the vector that describes each item of a set.
+        item_layers: The rounds in which items see each other, and messages cross a graph's edges.
     """
 
     hidden: _Sizes | Literal["auto"] = (64, 64)
@@ -73,12 +73,19 @@ class Network(Settings, static=True, kw_only=False):
     dropout: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
     encoder: Callable[..., Any] | None = None
     torso: Callable[..., Any] | None = None
-    missing: MissingCodes = Missing()
+    missing: MissingCodes = ByPath()
     ignore: _Paths = ()
     codes: _Paths | None = None
     critic_hidden: _Sizes | Literal["auto"] | None = None
     critic_layer_norm: bool = False
     critic_action_gain: Literal["auto"] | Positive = 1.0
+    images: _Paths | None = None
+    sets: Sets = ByPath()
+    ordered: _Paths = ()
+    pointers: Pointers = ByPath()
+    joint: _Paths | None = None
+    item_size: Annotated[Count, pydantic.Field(ge=2)] = 32
+    item_layers: Annotated[int, pydantic.Field(ge=0, le=100)] = 2
 
     @property
     def layer_sizes(self) -> tuple[int, ...]:
@@ -102,9 +109,15 @@ class Network(Settings, static=True, kw_only=False):
                 changes[name] = tuple(max(size, _WIDE * many) for size in self.layer_sizes)
         if self.critic_action_gain == "auto":
             changes["critic_action_gain"] = 1.0
-            if many and actions and not (self.recurrent or self.encoder):
+            if (
+                many
+                and actions
+                and not (self.recurrent or self.encoder or problem.observations.sets)
+            ):
                 # An observed value has a variance of 1, and a random action one of 1/3.
                 changes["critic_action_gain"] = max(round(math.sqrt(3 * observed / actions), 1), 1)
+        if self.joint is None and problem.actions.joint:
+            changes["joint"] = tuple(map(paths.short, problem.actions.joint))
         return self.replace(**changes) if changes else self
 
     def suits_high_replay_ratio(self, problem: Problem) -> bool:
@@ -114,15 +127,26 @@ class Network(Settings, static=True, kw_only=False):
         """
         observed, actions = _critic_inputs(problem)
         images = any(leaf.image_axis is not None for leaf in problem.observations.leaves)
-        costly = images or self.encoder or self.torso or self.recurrent
+        costly = images or problem.observations.sets or self.encoder or self.torso or self.recurrent
         small = not costly and max(self.for_critic.layer_sizes, default=0) <= _WIDE
         medium_problem = actions > 0 and _FEW_INPUTS < observed + actions <= _OVERFITTING_INPUTS
         return self.critic_layer_norm and small and medium_problem
 
-    def read(self, space: Space) -> Space:
-        """Return the observation space as this network reads it."""
-        own_encoder = self.codes is None and self.encoder is not None
-        return space.read_as(self.missing, self.ignore, () if own_encoder else self.codes)
+    def read(self, problem: Problem) -> Problem:
+        """Return the problem as this network reads it."""
+        if self.encoder is None:
+            return self._read(problem, self.codes)
+        problem = self._read(problem, self.codes or ())
+        for name in problem.observations.sets:
+            raise TropismError(
+                f"Your encoder gets arrays of fixed shapes, so it cannot read the set {name}. "
+                "Leave out the encoder, or that set. A torso of your own works with sets."
+            )
+        return problem
+
+    def _read(self, problem: Problem, codes: tuple[str, ...] | None) -> Problem:
+        names = "missing", "ignore", "images", "sets", "ordered", "pointers", "joint"
+        return problem.read_as(codes=codes, **{name: getattr(self, name) for name in names})
 
     def with_defaults(self, default: Settings) -> Self:
         """Inherit an algorithm's defaults. An explicit `layer_norm=False` covers its critic too."""
@@ -143,9 +167,13 @@ def has_many_inputs(problem: Problem) -> bool:
 
 
 def _critic_inputs(problem: Problem) -> tuple[int, int]:
-    """Count the observed values that are not in an image, and the continuous actions."""
-    vectors = (leaf for leaf in problem.observations.leaves if leaf.image_axis is None)
-    return sum(leaf.size for leaf in vectors), int(problem.actions.continuous.sum())
+    """Count the observed values that are not in an image, and the continuous actions.
+
+    Each set counts as one item.
+    """
+    vectors = (leaf for leaf in problem.observations.all_leaves if leaf.image_axis is None)
+    actions = (x.size // (x.mask_size or 1) for x in problem.actions.leaves if x.continuous)
+    return sum(leaf.size for leaf in vectors), sum(actions)
 
 
 class SoftTree(Network, static=True):
@@ -175,9 +203,20 @@ class SoftTree(Network, static=True):
                 "Leave recurrent out, and put what the tree needs into the observation."
             )
 
-    def read(self, space: Space) -> Space:
+    def read(self, problem: Problem) -> Problem:
         """Read codes as numbers, which the rules can name."""
-        return space.read_as(self.missing, self.ignore, ())
+        problem = self._read(problem, ())
+        for name in problem.observations.sets:
+            raise TropismError(
+                f"A tree cannot read the set {name}, since its rules name fixed inputs and a set's "
+                "items have no names. Use a Network, or observe summaries of the items."
+            )
+        if problem.actions.pair is not None:
+            raise TropismError(
+                f"A tree's rules choose each part of the action on its own, so they cannot choose "
+                f"the pair {problem.actions.pair.name}. Use a Network, or make it one Discrete."
+            )
+        return problem
 
 
 def last_layer(settings: Network, dense: Dense, key: PRNGKeyArray) -> Dense | Tree:
@@ -187,94 +226,3 @@ def last_layer(settings: Network, dense: Dense, key: PRNGKeyArray) -> Dense | Tr
     inputs, outputs = dense.weight.shape
     shape = settings.depth, settings.linear_leaves, settings.max_leaves
     return Tree.initial(inputs, outputs, *shape, key)
-
-
-def reset_carry(carry: Float[Array, "*B carry"], first: Bool[Array, "*B"]) -> Array:
-    """Zero the carry at an episode's first step, as both acting and training must."""
-    return jnp.where(first[..., None], 0.0, carry)
-
-
-def build_torso(settings: Network, inputs: int, key: PRNGKeyArray) -> tuple[MLP | UserModule, int]:
-    """Build a torso, and return it with the size of its output."""
-    torso: MLP | UserModule
-    if settings.torso is None:
-        torso = MLP(
-            (inputs, *settings.layer_sizes),
-            activation=settings.activation,
-            layer_norm=settings.layer_norm,
-            dropout=settings.dropout,
-            key=key,
-        )
-    else:
-        torso = UserModule(settings.torso, inputs, key)
-    return torso, jax.eval_shape(torso.__call__, jnp.zeros((1, inputs), jnp.float32)).size
-
-
-class Backbone(eqx.Module):
-    """An encoder, an optional recurrent cell and a torso: `(carry, inputs) -> (carry, features)`.
-
-    Without a cell the carry is empty. The torso reads the encoded observation concatenated with the
-    cell's output, so the cell is not a bottleneck for the current observation.
-    """
-
-    encoder: Encoder | FlattenEncoder | UserModule
-    memory: Cell | None
-    torso: MLP | UserModule
-    size: int = eqx.field(static=True)
-
-    def __init__(self, settings: Network, space: Space, key: PRNGKeyArray) -> None:
-        encoder_key, cell_key, torso_key = randomness.split(key, 3)
-        if isinstance(settings, SoftTree):  # The tree itself is the last layer.
-            self.encoder, settings = FlattenEncoder(space), Network(hidden=())
-        elif settings.encoder is None:
-            self.encoder = Encoder(space, encoder_key)
-        else:
-            self.encoder = UserModule(settings.encoder, space, encoder_key)
-        example = jax.eval_shape(Normalizer.initial(space, enabled=False).__call__, space.zeros(1))
-        size = jax.eval_shape(self.encoder.__call__, example).size
-
-        self.memory = None
-        if settings.recurrent:
-            self.memory = CELLS[settings.recurrent](size, settings.recurrent_size, cell_key)
-            size += settings.recurrent_size
-
-        self.torso, self.size = build_torso(settings, size, torso_key)
-
-    @property
-    def carry_size(self) -> int:
-        return 0 if self.memory is None else self.memory.carry_size
-
-    def __call__(self, carry: Carry, inputs: Inputs) -> tuple[Array, Array]:
-        """Run one step, and return the next carry and the features."""
-        x = self.encoder(inputs)
-        if self.memory is not None:
-            carry, cell_output = self.memory(carry, x)
-            x = jnp.concatenate([x, cell_output], -1)
-        return carry, self.torso(x)
-
-    def unroll_episodes(self, normalizer: Normalizer, steps: Trajectory) -> Array:
-        """Return the `[T, B, size]` features of a batch whose columns each start an episode."""
-        carry = jnp.zeros((steps.valid.shape[1], self.carry_size), jnp.float32)
-        return self.unroll(carry, normalizer(steps.observation), steps.first, steps.valid)[1]
-
-    def unroll(
-        self,
-        carry: Carry,
-        inputs: Inputs,
-        first: Flags,
-        valid: Flags,
-        key: PRNGKeyArray | None = None,
-    ) -> tuple[Carries, Outputs]:
-        """Return the carry after each step, and the features, for `[T, B]` inputs.
-
-        The carry is reset at `first` steps and unchanged over padding. A key turns dropout on. Only
-        the recurrent cell is scanned; the encoder and the torso take all steps at once.
-        """
-        shape = first.shape
-        encoder_key, torso_key = (None, None) if key is None else randomness.split(key)
-        x = batch_apply(lambda x: self.encoder(x, encoder_key), shape, inputs)
-        carries = jnp.zeros((*shape, 0), jnp.float32)
-        if self.memory is not None:
-            carries, cell_output = self.memory.unroll(carry, x, first, valid)
-            x = jnp.concatenate([x, cell_output], -1)
-        return carries, batch_apply(lambda x: self.torso(x, torso_key), shape, x)

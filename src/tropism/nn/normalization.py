@@ -59,11 +59,11 @@ def _input_layout(space: Space) -> Layout:
     """Return the places of the inputs, which are packed as the fields that they come from."""
     places: dict[str, Place] = {}
     flagged = missing_flag_fields(space)
-    for pack in space.packs:
+    for pack in (pack for pack in space.packs if not pack.leaf.in_set):
         places |= places_of({x.name: network_for(x).input_shape for x in pack.members})
         if _flag_name(pack.leaf) in flagged:
             places |= places_of({_flag_name(x): x.shape for x in pack.members})
-    return Layout([*space.layout.names, *flagged], places)
+    return Layout([*(leaf.name for leaf in space.plain), *flagged, *space.sets], places)
 
 
 class Scaling(NamedTuple):
@@ -186,10 +186,13 @@ class Normalizer(eqx.Module):
     """The statistics of each image, by channel. Pixels are bounded, and so have no outliers."""
     space: Space = eqx.field(static=True)
     by_bounds: bool = eqx.field(static=True)
+    items: dict[str, "Normalizer"] = eqx.field(default_factory=dict)
+    """For each set, the normaliser that all its items share."""
 
     @classmethod
     def initial(cls, space: Space, *, enabled: bool | Literal["bounds"]) -> Self:
-        layout, empty = _layout(space), cls(None, {}, space, enabled == "bounds")
+        items: Any = {name: cls.initial(x.item, enabled=enabled) for name, x in space.sets.items()}
+        layout, empty = _layout(space), cls(None, {}, space, enabled == "bounds", items)
         if not enabled:
             return empty
         pixels = {leaf.name: RunningMeanStd.initial(_channel_shape(leaf)) for leaf in layout.pixels}
@@ -243,10 +246,21 @@ class Normalizer(eqx.Module):
         """Return the map from a field's values to its inputs, even if it is not standardised."""
         return self.scaling(leaf) or fixed_scaling(leaf)
 
-    def __call__(self, observation: Mapping[str, Array]) -> Mapping[str, Array]:
-        """Convert stored observations, with any batch axes, to float inputs by leaf name."""
-        space, inputs = self.space, {}
-        for pack, stored in zip(space.packs, space.arrays(observation), strict=True):
+    @property
+    def parts(self) -> list["Normalizer"]:
+        """This normaliser, and those of the items."""
+        return [self, *self.items.values()]
+
+    def __call__(self, observation: Mapping[str, Array]) -> Mapping[str, Any]:
+        """Convert stored observations, with any batch axes, to float inputs by leaf name.
+
+        A set's inputs are `Items` under its name.
+        """
+        space, inputs = self.space, dict[str, Any]()
+        for name, normalizer in self.items.items():
+            items = space.sets[name].unpack(observation)
+            inputs[name] = items._replace(fields=normalizer(items.fields))
+        for pack, stored in space.packed(observation):
             leaf: Any = pack.leaf
             inputs[leaf.name] = network_for(leaf).to_input(stored, self.pack_scaling(pack))
             if leaf.missing is not None and leaf.name in space.boxes:
@@ -261,6 +275,13 @@ class Normalizer(eqx.Module):
     ) -> Self:
         """Add a batch to the statistics. Old data loses half its weight every `half_life` steps."""
         keep = 1.0 if half_life is None else 0.5 ** (valid.sum() / half_life)
+        items = {}
+        for name, normalizer in self.items.items():
+            fields, present, _ = self.space.sets[name].unpack(observation)
+            items[name] = normalizer._update_plain(fields, valid[..., None] & present, keep)
+        return dataclasses.replace(self._update_plain(observation, valid, keep), items=items)
+
+    def _update_plain(self, observation: Mapping[str, Array], valid: Array, keep: Scalar) -> Self:
         layout, pixels = _layout(self.space), {}
         for leaf in layout.pixels if self.pixels else ():
             x = observation[leaf.name].astype(jnp.float32)
@@ -269,8 +290,7 @@ class Normalizer(eqx.Module):
         if self.numbers is None:
             return dataclasses.replace(self, pixels=pixels)
 
-        leaves: list[Any] = [pack.leaf for pack in self.space.packs]
-        arrays = zip(leaves, self.space.arrays(observation), strict=True)
+        arrays: list[Any] = [(pack.leaf, x) for pack, x in self.space.packed(observation)]
         parts = {leaf.name: leaf.parts(x) for leaf, x in arrays if leaf.name in layout.slices}
 
         def join(by_pack: dict[str, Array]) -> Array:
@@ -293,8 +313,10 @@ class Normalizer(eqx.Module):
         return self._with_statistics(FieldStatistics(moments, zero_share, scaling), pixels)
 
     def or_if_empty(self, other: Self) -> Self:
-        """Return this normaliser if it has seen any data, and otherwise `other`."""
+        """Return this normaliser if it has seen any data, and otherwise `other`, set by set."""
         counts = [moments.count for moments in self.pixels.values()]
         if self.numbers is not None:
             counts.append(self.numbers.tree().moments.seen.max())
-        return select(jnp.stack(counts).max() > 0, self, other) if counts else self
+        chosen = select(jnp.stack(counts).max() > 0, self, other) if counts else self
+        items = {name: x.or_if_empty(other.items[name]) for name, x in self.items.items()}
+        return dataclasses.replace(chosen, items=items)

@@ -1,7 +1,7 @@
 """Q-values for the options of an action's discrete parts, and a head that picks the best."""
 
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -15,9 +15,9 @@ from tropism.nn.heads import Head
 from tropism.nn.layers import Dense
 from tropism.nn.leaf_networks import network_for, option_table
 from tropism.nn.tree import Tree
+from tropism.spaces.actions import ActionSpace
 from tropism.spaces.groups import Group, groups_of, in_action_order
 from tropism.spaces.leaf import Leaf
-from tropism.spaces.space import ActionSpace
 
 BranchValues = list[Array]
 """One array `[..., elements, options]` for each group of leaves that has options."""
@@ -140,7 +140,7 @@ class QHead(Head):
     def output_slices(self) -> tuple[slice, ...]:
         return tuple(slice(1 + piece.start, 1 + piece.stop) for piece in self.branches.slices)
 
-    def values(self, features: Array) -> tuple[Float[Array, "*B"], BranchValues]:
+    def values(self, features: Any) -> tuple[Float[Array, "*B"], BranchValues]:
         """Return the state value (0 without `dueling`) and the value that each option adds."""
         return self.values_from_outputs(self.output(features))
 

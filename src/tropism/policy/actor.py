@@ -9,16 +9,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from tropism.data.trajectory import Trajectory
+from tropism.nn.backbone import Backbone
 from tropism.nn.distributions import Distribution
 from tropism.nn.heads import Head
 from tropism.nn.layers import Dense
-from tropism.nn.network import Backbone
 from tropism.nn.normalization import Normalizer
 from tropism.nn.tree import Tree
 from tropism.policy.exploration import Exploration
 from tropism.policy.novelty import Novelty
 from tropism.policy.persistence import Persistence
-from tropism.spaces.space import ActionSpace
+from tropism.spaces.actions import ActionSpace
 
 
 class Actor(eqx.Module):
@@ -50,7 +50,7 @@ class Actor(eqx.Module):
         self.normalizer, self.backbone, self.head = normalizer, backbone, head
         self.actions, self.scaled, self.exploration = actions, scaled, exploration
         self.persistence, self.novelty = persistence, novelty
-        features, mask = jnp.zeros(backbone.size), jnp.ones(actions.mask_size, bool)
+        features, mask = backbone.zero_features(), jnp.ones(actions.mask_size, bool)
         self.sample_noise_size = jax.eval_shape(head.__call__, features, mask).noise_size
 
     @property

@@ -14,6 +14,7 @@ from tropism.backends import numpy_backend
 from tropism.backends.tracing import Unsupported, trace
 from tropism.core.jit_arguments import Flattened, TreeDef
 from tropism.core.types import HostArray
+from tropism.spaces import capacity
 from tropism.spaces.leaf import all_true
 from tropism.utils.errors import Diverged
 
@@ -27,14 +28,18 @@ _MAX_NUMPY_WORK = 100_000
 
 BoundAct = Callable[[Sequence[HostArray]], Sequence[Any]]
 OptionalArray = HostArray | None
+_Form = tuple[int, ...]
+"""What differs between an actor's programs: whether there is a mask, and each table's capacity."""
 
 
 class _Program:
     """`Actor.act` on flat lists of arrays: in NumPy if it translates and is small, else in XLA."""
 
     def __init__(
-        self, treedef: TreeDef, types: Any, batch: int, noisy: bool, scored: bool, masked: bool
+        self, treedef: TreeDef, types: Any, batch: int, noisy: bool, scored: bool, form: _Form
     ) -> None:
+        masked, *capacities = form
+
         def act(weights: Sequence[Array], arguments: Sequence[Array]) -> list[Array]:
             actor = treedef.structure.unflatten(weights)
             carry, mask, *rest = arguments
@@ -46,11 +51,12 @@ class _Program:
         shapes = [jax.ShapeDtypeStruct(*kind) for kind in types]
         actor = treedef.structure.unflatten(shapes)
         space = actor.normalizer.space
+        rows = dict(zip(space.tables, capacities, strict=True))
         arguments = [
             np.zeros((batch, actor.carry_size), np.float32),
             np.zeros((batch, actor.actions.mask_size if masked else 0), bool),
             *([np.zeros((batch, actor.noise_size), np.float32)] if noisy else []),
-            *space.arrays(space.zeros(batch)),
+            *space.arrays(capacity.resize(space.zeros(batch), rows)),
         ]
         self.bind: Callable[[Sequence[Any]], BoundAct] = functools.partial(_bind_xla, jax.jit(act))
         with contextlib.suppress(Unsupported):
@@ -77,9 +83,10 @@ class HostActor:
     def __init__(self, actor: Flattened, batch: int, *, noisy: bool, scored: bool = False) -> None:
         types = tuple((weight.shape, weight.dtype) for weight in actor.leaves)
         self._program = functools.partial(_program, actor.treedef, types, batch, noisy, scored)
-        self._programs: dict[bool, _Program] = {}
+        self._programs: dict[_Form, _Program] = {}
         self._no_mask, tree = np.zeros((batch, 0), bool), actor.tree()
         self.carry_size, self.noise_size = tree.carry_size, tree.noise_size
+        self._tables = list(tree.normalizer.space.tables.values())
         self._actions, self._scaled = tree.actions, tree.scaled
         self._continuous = any(leaf.continuous for leaf in self._actions.leaves)
         self._share_index = actor.treedef.structure.unflatten(range(len(types))).held_share
@@ -88,7 +95,7 @@ class HostActor:
     def set_weights(self, actor: Flattened) -> None:
         """Replace the weights by those of another actor with the same structure."""
         self.actor = actor
-        self._bound: dict[bool, BoundAct] = {}
+        self._bound: dict[_Form, BoundAct] = {}
 
     @property
     def held_share(self) -> float | None:
@@ -96,16 +103,21 @@ class HostActor:
         index = self._share_index
         return None if index is None else float(np.asarray(self.actor.leaves[index])) or None
 
-    def _bind(self, masked: bool) -> BoundAct:
-        if masked not in self._programs:
-            self._programs[masked] = self._program(masked)
-        return self._bound.setdefault(masked, self._programs[masked].bind(self.actor.leaves))
+    def _bind(self, form: _Form) -> BoundAct:
+        if form not in self._programs:
+            self._programs[form] = self._program(form)
+        return self._bound.setdefault(form, self._programs[form].bind(self.actor.leaves))
 
     def __call__(
         self, carry: HostArray, fields: list[HostArray], mask: OptionalArray, noise: OptionalArray
     ) -> Sequence[HostArray]:
         """Return the next carry, the action and any log-probability, given stored-form fields."""
-        run = self._bound.get(mask is not None) or self._bind(mask is not None)
+        form: _Form = (mask is not None,)
+        if self._tables:
+            first = len(fields) - len(self._tables)
+            form += tuple(map(capacity.needed, self._tables, fields[first:]))
+            fields = [*fields[:first], *map(capacity.with_rows, fields[first:], form[1:])]
+        run = self._bound.get(form) or self._bind(form)
         mask = self._no_mask if mask is None else mask
         results = run([carry, mask, *fields] if noise is None else [carry, mask, noise, *fields])
         if self._continuous and not all_true(np.isfinite(results[1])):  # Discrete ones are finite.

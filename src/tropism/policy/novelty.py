@@ -92,12 +92,13 @@ def cells(
 ) -> UInt32[Array, "*B"]:
     """Hash observations to numbers other than 0, which are equal for observations that are alike.
 
-    Discrete fields must be equal, and continuous ones must round to the same point of a grid.
+    Discrete fields must be equal, and continuous ones must round to the same point of a grid. The
+    order of a set's items does not matter.
     """
     space, scaled, exact = normalizer.space, {}, []
-    if discrete := [leaf.name for leaf in space.leaves if leaf.name not in space.boxes]:
+    if discrete := [leaf.name for leaf in space.plain if leaf.name not in space.boxes]:
         exact.append(concatenate(normalizer(observation), discrete, batch))
-    for pack, stored in zip(space.packs, space.arrays(observation), strict=True):
+    for pack, stored in space.packed(observation):
         leaf: Any = pack.leaf
         if leaf.name in space.boxes:
             nearest, remainder = leaf.parts(stored)
@@ -111,7 +112,11 @@ def cells(
         if (size := x.shape[-1]) > _DIMENSIONS:
             x = x @ ((2 * randomness.uniform(key, (size, _DIMENSIONS)) - 1) * math.sqrt(3 / size))
         exact.append(jnp.floor(x / max(_RANGE / _CELLS ** (1 / x.shape[-1]), _FINEST) + 0.43))
-    numbers = jnp.concatenate(exact, -1)
+    numbers = jnp.concatenate(exact or [jnp.zeros((*batch, 1), jnp.float32)], -1)
     words = jax.lax.bitcast_convert_type(jnp.where(numbers == 0, 0.0, numbers), jnp.uint32)
+    for name, inner in normalizer.items.items():
+        fields, present, _ = space.sets[name].unpack(observation)
+        total = cells(inner, fields, present.shape).sum(-1, where=present, keepdims=True)
+        words = jnp.concatenate([words, total], -1)
     keys = randomness.bits(key, (words.shape[-1], 2))
     return randomness.fold_key_data(keys, words >> np.uint32(1))[..., 0].sum(-1) | np.uint32(1)

@@ -11,12 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tropism.core.jit_arguments import Flattened
+from tropism.nn.backbone import Backbone
 from tropism.nn.heads import UniformHead
-from tropism.nn.network import Backbone, Network
+from tropism.nn.network import Network
 from tropism.nn.normalization import Normalizer
 from tropism.policy.actor import Actor
 from tropism.policy.host import HostActor
-from tropism.spaces.space import ActionSpace, Problem, Space
+from tropism.spaces.actions import ActionSpace
+from tropism.spaces.problem import Problem
+from tropism.spaces.space import Space
 from tropism.spaces.validation import read_observation
 from tropism.utils.errors import TropismError
 from tropism.utils.optional import require_extra
@@ -40,7 +43,7 @@ class Policy:
         self._masked = sorted(masked)
         self._rng = None if seed is None else np.random.default_rng(seed)
         space = actor.normalizer.space
-        self._fields = space.arrays(space.zeros(1))
+        self._fields = space.arrays(space.zeros(1))[: len(space.packs)]
         self.reset()
 
     @property
@@ -105,28 +108,40 @@ class Policy:
         checked = read_observation(self._problem, observation, info, mask, self._masked)
         for buffer, field in zip(self._fields, checked.fields):  # noqa: B905
             buffer[0] = field
+        fields = self._fields + [rows[None] for rows in checked.fields[len(self._fields) :]]
         legal = None if checked.mask is None else checked.mask[None]
         noise = None
         if self._rng is not None:
             noise = self._rng.random((1, self._act.noise_size), np.float32) + 2.0**-26
-        self._carry, action = self._act(self._carry, self._fields, legal, noise)
+        self._carry, action = self._act(self._carry, fields, legal, noise)
         return self._act.to_user(action)[0]
 
 
-def observations_of(policy: Policy) -> Space:
-    """Return the observation space as the policy reads it."""
-    return policy._problem.observations
+def problem_of(policy: Policy) -> Problem:
+    """Return the spaces as the policy reads them."""
+    return policy._problem
 
 
 def random_policy(
-    observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any], *, seed: int = 0
+    observation_space: gymnasium.Space[Any],
+    action_space: gymnasium.Space[Any],
+    *,
+    seed: int = 0,
+    network: Network | None = None,
 ) -> Policy:
     """Return a policy that picks uniformly among the legal actions, as a baseline for `evaluate`.
 
-    An unbounded continuous action is drawn within 1 of 0, or within 2 of its only bound.
+    An unbounded continuous action is drawn within 1 of 0, or within 2 of its only bound. A
+    `network` declares any pointers, pairs, missing values and ignored fields, as for training.
     """
-    space, actions = Space(observation_space), ActionSpace(action_space)
-    backbone = Backbone(Network(hidden=()), space, jax.random.key(0, impl="threefry2x32"))
+    network = network or Network()
+    problem = Problem(Space(observation_space, ignore=network.ignore), ActionSpace(action_space), 1)
+    return uniform_policy(network.read(problem), read_count("seed", seed, minimum=0))
+
+
+def uniform_policy(problem: Problem, seed: int) -> Policy:
+    space, actions = problem.observations, problem.actions
+    settings = Network(hidden=(), item_size=2, item_layers=0)
+    backbone = Backbone(settings, space, jax.random.key(0, impl="threefry2x32"))
     normalizer = Normalizer.initial(space, enabled=False)
-    actor = Actor(normalizer, backbone, UniformHead(actions), actions, scaled=True)
-    return Policy(actor, (), read_count("seed", seed, minimum=0))
+    return Policy(Actor(normalizer, backbone, UniformHead(actions), actions, scaled=True), (), seed)

@@ -49,10 +49,7 @@ class BoxLeaf(Leaf):
         self.storage = self.dtype if compact else np.dtype(np.float32)
         self.whole = self.dtype.kind != "f"
         """Whether the values are integers."""
-        self.image_axis = self._find_image_axis()
-        # Joined with wider values, a float16 would no longer equal its rounded missing-value code.
-        coarse = missing is not None and self.dtype == np.float16
-        self.packable = self.image_axis is None and not (coarse or self.holds_codes)
+        self.set_image(None)
         short = self.storage == np.float32 and len(self.shape) == 1 and self.size <= 32
         self._short_shape = self.shape if short and missing is None else None
         self._largest_norm = float(LARGEST)
@@ -71,13 +68,21 @@ class BoxLeaf(Leaf):
         unit_range = not low.any() and np.unique(high).tolist() in ([1], [255])
         return self.dtype.itemsize == 1 or unit_range
 
-    def _find_image_axis(self) -> int | None:
-        """Find the most nearly square pair of long adjacent axes. A 2-D box must hold pixels."""
-        if len(self.shape) < 2 or (len(self.shape) == 2 and not self.has_pixel_values):
-            return None
-        pairs = np.array([self.shape[:-1], self.shape[1:]])
-        squareness = (pairs.min(0) >= _MIN_IMAGE_SIDE) * pairs.min(0) / pairs.max(0)
-        return int(squareness.argmax()) if squareness.any() else None
+    def set_image(self, is_image: bool | None) -> None:
+        """Say whether the leaf is an image. With None, a 2-D box is one only if it holds pixels."""
+        rank = len(self.shape)
+        if is_image and rank < 2:
+            raise TropismError(f"images names {self.name}, which has no height and width.")
+        self.image_axis = None
+        if is_image or (is_image is None and (rank > 2 or (rank == 2 and self.has_pixel_values))):
+            # The height and the width are the most nearly square pair of long adjacent axes.
+            pairs = np.array([self.shape[:-1], self.shape[1:]])
+            shortest = min(_MIN_IMAGE_SIDE, pairs.min(0).max()) if is_image else _MIN_IMAGE_SIDE
+            squareness = (pairs.min(0) >= shortest) * pairs.min(0) / pairs.max(0)
+            self.image_axis = int(squareness.argmax()) if squareness.any() else None
+        # Joined with wider values, a float16 would no longer equal its rounded missing-value code.
+        coarse = self.missing is not None and self.dtype == np.float16
+        self.packable = self.image_axis is None and not (coarse or self.holds_codes)
 
     def read(self, value: Any) -> HostArray:
         short = type(value) is np.ndarray and value.shape == self._short_shape
@@ -97,6 +102,10 @@ class BoxLeaf(Leaf):
         if self.missing is None:
             return array
         return array_module(array).where(self.is_missing(array), ABSENT, array)
+
+    def as_floats(self, stored: HostArray) -> HostArray:
+        values = stored.sum(-1, dtype=float) if self.wide else stored.astype(float)
+        return np.where(values == ABSENT, np.nan, values)
 
     def parts(self, stored: Array) -> tuple[Array, Array | None]:
         """Return stored values as float32, and their rounding remainders if those are stored."""

@@ -67,6 +67,9 @@ class DiscreteLeaf(Leaf):
             return array - self.start
         return array_module(array).where(self.is_missing(array), -1, array - self.start)
 
+    def as_floats(self, stored: HostArray) -> HostArray:
+        return np.where(stored < 0, np.nan, stored + self.start)
+
     def from_stored(self, array: HostArray) -> HostArray:
         return (array + self.start).astype(self.dtype)
 

@@ -20,12 +20,13 @@ def has_goals(space: Space) -> bool:
         {path: leaf.shape for path, leaf in goal_leaves(space, key).items()}
         for key in (ACHIEVED, DESIRED)
     )
-    return bool(achieved) and achieved == desired
+    sizes_vary = any(leaf.tables for leaf in goal_leaves(space, ACHIEVED).values())
+    return bool(achieved) and achieved == desired and not sizes_vary
 
 
 def require_goals(space: Space) -> None:
     if not has_goals(space):
         raise TropismError(
             f"hindsight needs a Dict observation with an {ACHIEVED} and a {DESIRED} of the same "
-            "shape. Add them, or leave hindsight out."
+            "fixed shape. Add them, or leave hindsight out."
         )

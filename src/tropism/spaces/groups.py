@@ -13,8 +13,8 @@ import numpy as np
 
 from tropism.core.pytrees import consecutive, take
 from tropism.core.types import AnyArray, HostArray
+from tropism.spaces.actions import ActionSpace
 from tropism.spaces.leaf import Leaf
-from tropism.spaces.space import ActionSpace
 
 _FEW = 8
 """Up to this many leaves are computed one by one, which saves rearranging them."""
@@ -66,9 +66,9 @@ def groups_of(actions: ActionSpace) -> tuple[Group, ...]:
     leaves = actions.leaves
     if len(leaves) <= _FEW:
         return tuple(_make_group(leaves, [i]) for i in range(len(leaves)))
-    by_kind: dict[type, list[int]] = {}
+    by_kind: dict[type | int, list[int]] = {}
     for i, leaf in enumerate(leaves):
-        by_kind.setdefault(type(leaf), []).append(i)
+        by_kind.setdefault(i if leaf.axes else type(leaf), []).append(i)
     parts = [sorted(part) for same in by_kind.values() for part in _split_by_width(leaves, same)]
     return tuple(_make_group(leaves, indices) for indices in sorted(parts))
 

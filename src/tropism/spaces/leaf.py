@@ -4,7 +4,7 @@ import math
 import reprlib
 from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import gymnasium
 import jax.numpy as jnp
@@ -37,6 +37,14 @@ def as_numeric(name: str, value: Any, xp: ModuleType = np) -> AnyArray:
     raise TropismError(f"{name} must be a number or an array of them, got {reprlib.repr(value)}.")
 
 
+class Axis(NamedTuple):
+    """An axis of an action's options: first `extra` fixed ones, then the items of `target`."""
+
+    target: str | None
+    extra: int
+    size: int
+
+
 class Leaf:
     """One array of an observation or an action.
 
@@ -61,6 +69,14 @@ class Leaf:
     """Whether observed leaves of this class, `storage` and `missing` can be `merged` into one."""
     missing: float | None = None
     """The declared code for "no reading", if any. NaN and infinity then mean the same."""
+    in_set = False
+    """Whether `Network.sets` makes the first axis one of items."""
+    tables: tuple[Any, ...] = ()
+    """For a value whose size varies, all the `Table`s that store it."""
+    own_tables: tuple[Any, ...] = ()
+    """Those of them that hold the value's own items, and neither edges nor parts of items."""
+    axes: tuple[Axis, ...] = ()
+    """For an action's leaf that refers to items or is a pair, the axes of its options."""
 
     @classmethod
     def create(cls, name: str, space: Any, missing: float | None, observed: bool) -> "Leaf":
@@ -86,6 +102,27 @@ class Leaf:
         if not all_true(self.accepts(array)):
             raise TropismError(self.bad_value_message(reprlib.repr(array.tolist())))
         return self.stored(array)
+
+    def read_tables(self, values: Sequence[Any], checks: list[Array] | None) -> list[AnyArray]:
+        """Validate values whose size varies, and return the rows of each of their `tables`."""
+        raise NotImplementedError
+
+    @property
+    def stored_names(self) -> list[str]:
+        """The names of the arrays that store an observed value."""
+        return [table.name for table in self.tables] or [self.name]
+
+    @property
+    def targets(self) -> list[str]:
+        """The names of the sets to whose items an action's leaf refers."""
+        return [axis.target for axis in self.axes if axis.target]
+
+    def for_set(self, space: gymnasium.Space[Any]) -> Self:
+        """Return the leaf for a field that has one such value for each item of a set."""
+        missing: Any = () if self.missing is None else (self.missing,)
+        leaf = type(self)(self.name, space, *missing)
+        leaf.in_set, leaf.packable, leaf.image_axis = True, False, None
+        return leaf
 
     def trace(self, value: Any) -> tuple[Array, Array]:
         """Return the stored form and whether it is valid, for compiled code, which cannot raise."""
@@ -126,6 +163,10 @@ class Leaf:
     def from_stored(self, array: HostArray) -> HostArray:
         """Convert stored values with any batch axes to the user's form. This inverts `stored`."""
         return array.astype(self.dtype)
+
+    def as_floats(self, stored: HostArray) -> HostArray:
+        """Convert stored values to float64 in the user's units, with NaN where one is missing."""
+        return stored.astype(float)
 
     def is_missing(self, array: AnyArray) -> AnyArray:
         """Flag each element of a user's value that marks a missing reading."""

@@ -2,20 +2,26 @@
 
 import functools
 import reprlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from tropism.core.pytrees import consecutive
 from tropism.core.types import AnyArray, HostArray
+from tropism.spaces import paths, pointers
+from tropism.spaces.actions import ActionSpace
 from tropism.spaces.discrete import is_binary_bytes
 from tropism.spaces.groups import groups_of
 from tropism.spaces.leaf import Leaf, is_sequence
-from tropism.spaces.space import MASK_KEY, ActionSpace, Node
+from tropism.spaces.nesting import Elements, leaves_of
+from tropism.spaces.space import MASK_KEY, Node
 from tropism.utils.errors import TropismError, suggest
 
 INFO_KEYS = (MASK_KEY, "action_masks")
+Counts = Mapping[str, int]
+"""The number of items in each set of an observation."""
 
 
 def find_mask(observation: Any, info: Any, ask: Callable[[], Any] | None = None) -> Any:
@@ -39,9 +45,93 @@ def not_binary_message(name: str, value: str) -> str:
     )
 
 
-def split_mask(actions: ActionSpace, mask: Any, xp: ModuleType = np) -> dict[str, AnyArray]:
-    """Split a user's mask into one flat array for each leaf that it covers, by leaf name."""
-    return dict(_split_node(actions.tree, mask, actions.name, xp))
+def split_mask(
+    actions: ActionSpace, mask: Any, xp: ModuleType = np, counts: Counts | None = None
+) -> dict[str, AnyArray]:
+    """Split a user's mask into one flat array for each leaf that it covers, by leaf name.
+
+    Given the `counts` of the sets' items, a pointer's mask may cover just those.
+    """
+    pair = actions.pair
+    if pair is None:
+        _refuse_undeclared_pair(actions, mask)
+    of_pairs, mask = (None, mask) if pair is None else _take_pairs(pair, mask)
+    given = [*_split_node(actions.tree, mask, actions.name)]
+    given += [] if of_pairs is None else [(pair, of_pairs)]
+    parts = {}
+    for leaf, flags in given:
+        label = f"The action mask for {leaf.name}"
+        if counts and leaf.targets:
+            flags = pointers.pad_mask(leaf, label, flags, counts, xp)
+        parts[leaf.name] = leaf.read_mask(label, flags, xp)
+    if pair is not None and parts.keys() & actions.joint:
+        rows, columns = (parts.pop(x.name, np.ones(x.mask_size, bool)) for x in pair.halves)
+        parts[pair.name] = parts.get(pair.name, True) * (rows[:, None] * columns).reshape(-1)
+    return parts
+
+
+def _take_pairs(pair: pointers.PairLeaf, mask: Any) -> tuple[Any, Any]:
+    """Return the part of a user's mask that covers pairs, and the rest. Either may be None."""
+    if isinstance(mask, Mapping):
+        rest, key = dict(mask), paths.short(pair.name)
+        return rest.pop(key, rest.pop(tuple(key.split(",")), None)), rest or None
+    return (mask, None) if len(_shape_of(mask)) == 2 else (None, mask)
+
+
+def _shape_of(mask: Any) -> tuple[int, ...]:
+    """Return the shape of an array, or of a list of equally long rows. A tuple holds parts."""
+    if isinstance(mask, list) and all(map(is_sequence, mask)) and len(set(map(len, mask))) == 1:
+        return len(mask), len(mask[0])
+    return getattr(mask, "shape", ())
+
+
+def pair_of_shape(actions: ActionSpace, shape: Any, order: Sequence[str] = ()) -> list[str]:
+    """Return the choices along the rows and columns of a mask of this shape, if that is certain.
+
+    A square mask follows `order`, or else the order of a Tuple or a MultiDiscrete.
+    """
+    if len(shape or ()) != 2:
+        return []
+    choices = actions.choices
+    names = list(order if len(order) == 2 else choices)
+    sizes = tuple(choices[name] for name in names)
+    if len(names) != 2 or sorted(sizes) != sorted(shape):
+        return []
+    if sizes[0] != sizes[1]:
+        return names if sizes == tuple(shape) else names[::-1]
+    by_parts = sizes == (2, 2) and not isinstance(actions.tree, dict)  # It has a row for each part.
+    unordered = isinstance(actions.tree, dict) and len(order) != 2
+    return [] if by_parts or unordered else names
+
+
+def _refuse_undeclared_pair(actions: ActionSpace, mask: Any) -> None:
+    if len(shape := _shape_of(mask)) != 2:
+        return
+    pair, choices = pair_of_shape(actions, shape), actions.choices
+    if pair or (isinstance(actions.tree, dict) and len(choices) == 2):
+        names = tuple(map(paths.short, pair or choices))
+        raise TropismError(
+            f"The action mask has shape {shape}. If it covers pairs of options, name the parts "
+            f"along its rows and its columns, as in Network(joint={names!r})."
+        )
+
+
+def existing_options(actions: ActionSpace, counts: Mapping[str, Any], xp: Any = np) -> AnyArray:
+    """Return the mask that allows everything but the items that are absent."""
+    parts = {x.name: pointers.existing_options(x, counts, xp) for x in actions.leaves if x.targets}
+    return join_mask(actions, parts, xp)
+
+
+def checked_options(actions: ActionSpace, counts: Counts) -> HostArray:
+    """Return `existing_options` as a shared array, or raise if the action is too small."""
+    return _checked_options(actions, tuple((x, counts[x]) for x in actions.pointers.values()))
+
+
+@functools.lru_cache(maxsize=256)
+def _checked_options(actions: ActionSpace, counts: tuple[tuple[str, int], ...]) -> HostArray:
+    for leaf in actions.leaves:
+        pointers.require_room(leaf, dict(counts))
+    return np.asarray(existing_options(actions, dict(counts)))
 
 
 def join_mask(actions: ActionSpace, parts: Mapping[str, AnyArray], xp: ModuleType = np) -> AnyArray:
@@ -58,6 +148,8 @@ def read_simple_mask(
 
     The mask must be a valid byte array for a single choice, or a dict of them. Else return None.
     """
+    if actions.pair is not None:
+        return None
     tree, joined, covered = actions.tree, bytearray(b"\1" * actions.mask_size), []
     named = type(mask) is dict and isinstance(tree, dict)
     for key, flags in mask.items() if named else [(None, mask)]:
@@ -102,17 +194,29 @@ def without_dead_ends(actions: ActionSpace, mask: Any, xp: ModuleType) -> tuple[
     return xp.concatenate(flags), ~functools.reduce(xp.logical_or, dead.values())
 
 
+def clear_absent(actions: ActionSpace, action: HostArray, counts: Counts) -> None:
+    """Set to 0, in place, the values that an action vector gives to items that are absent."""
+    for leaf, piece in zip(actions.leaves, actions.slices, strict=True):
+        if leaf.targets and not leaf.single_choice:
+            action[piece].reshape(leaf.shape)[counts[leaf.targets[0]] :] = 0
+
+
 def require_legal(actions: ActionSpace, action: HostArray, mask: HostArray) -> None:
     """Raise an error if the mask forbids the action vector."""
     for (leaf, flags), piece in zip(_by_leaf(actions, mask), actions.slices, strict=True):
         if not leaf.is_legal(action[piece], flags):
-            raise TropismError(f"{leaf.name} takes an option that its mask forbids.")
+            absent = ", or an item that is absent" if leaf.targets else ""
+            raise TropismError(f"{leaf.name} takes an option that its mask forbids{absent}.")
 
 
 def random_action(actions: ActionSpace, mask: Any, rng: np.random.Generator) -> Any:
     """Draw an action that the user's mask allows, in the user's form."""
-    masks = _by_leaf(actions, join_mask(actions, split_mask(actions, mask)))
-    parts = [leaf.random_action(flags, rng) for leaf, flags in masks]
+    return draw_action(actions, join_mask(actions, split_mask(actions, mask)), rng)
+
+
+def draw_action(actions: ActionSpace, mask: AnyArray, rng: np.random.Generator) -> Any:
+    """Draw an action that a mask vector allows, in the user's form."""
+    parts = [leaf.random_action(np.asarray(x), rng) for leaf, x in _by_leaf(actions, mask)]
     return actions.write(np.concatenate(parts, dtype=np.float32)[None], scaled=True)[0]
 
 
@@ -128,11 +232,24 @@ def to_user_mask(actions: ActionSpace, mask: HostArray, masked: Collection[str])
             return None if all(x is None for x in children) else children
         return {key: x for key, child in node.items() if (x := nest(child)) is not None} or None
 
-    return nest(actions.tree)
+    nested, pair = nest(actions.tree), actions.pair
+    if pair not in parts:
+        return nested
+    assert pair is not None
+    of_pairs = parts[pair].reshape([axis.size for axis in pair.axes])
+    rest = dict(enumerate(nested)) if isinstance(nested, tuple) else nested
+    return of_pairs if nested is None else {**rest, paths.short(pair.name): of_pairs}
 
 
 def _by_leaf(actions: ActionSpace, mask: AnyArray) -> Iterator[tuple[Leaf, AnyArray]]:
     return zip(actions.leaves, (mask[piece] for piece in actions.mask_slices), strict=True)
+
+
+def empty_set_message(name: str, target: str) -> str:
+    return (
+        f"{target} is empty, so {name} has no item to choose. End the episode in that state, or "
+        "add an option that chooses none: with Discrete(n + 1, start=-1), -1 is always legal."
+    )
 
 
 def dead_end_message(name: str) -> str:
@@ -142,27 +259,34 @@ def dead_end_message(name: str) -> str:
     )
 
 
-def _split_node(node: Node, mask: Any, name: str, xp: ModuleType) -> Iterator[tuple[str, AnyArray]]:
+def _split_node(node: Node, mask: Any, name: str) -> Iterator[tuple[Any, Any]]:
+    """Yield each leaf that the mask covers, with its part of it."""
     if mask is None or node is None:
         return
     if isinstance(node, Leaf):
-        yield name, node.read_mask(f"The action mask for {name}", mask, xp)
-    elif isinstance(node, dict):
+        yield node, mask
+    elif isinstance(node, dict) or isinstance(mask, Mapping):
+        children = node if isinstance(node, dict) else dict(enumerate(node))
         if not isinstance(mask, Mapping):
             raise TropismError(
                 f"The action mask for {name} must be a dict that names the masked parts among "
                 f"{list(node)}, got {reprlib.repr(mask)}."
             )
         for key, part in mask.items():
-            if key not in node:
-                hint = suggest(key, node)
+            if key not in children:
+                hint = suggest(key, children)
                 raise TropismError(f"The action mask names {key!r}, which is not in {name}. {hint}")
-            yield from _split_node(node[key], part, f"{name}.{key}", xp)
+            yield from _split_node(children[key], part, f"{name}.{key}")
     else:
+        flat = (
+            isinstance(node, Elements) and is_sequence(mask) and len(mask) == node.whole.mask_size
+        )
+        if flat and not any(x is None or is_sequence(x) for x in mask[:1]):
+            mask = [mask[piece] for piece in consecutive(x.mask_size for x in leaves_of(node))]
         if not is_sequence(mask) or len(mask) != len(node):
             raise TropismError(
                 f"The action mask for {name} must be a tuple of {len(node)}, with None for a part "
                 f"that has no mask, got {reprlib.repr(mask)}."
             )
         for i, child in enumerate(node):
-            yield from _split_node(child, mask[i], f"{name}.{i}", xp)
+            yield from _split_node(child, mask[i], f"{name}.{i}")

@@ -2,14 +2,28 @@
 
 import operator
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from tropism.spaces.leaf import Leaf, is_sequence
+import numpy as np
+
+from tropism.spaces.leaf import Leaf, array_module, is_sequence
 from tropism.utils.errors import TropismError
 
 _Node = Leaf | dict[Any, Any] | tuple[Any, ...] | None
 """None stands for an ignored field, which may hold anything or be absent."""
+
+
+class Elements(tuple[Any, ...]):
+    """A `MultiDiscrete` as a leaf for each element, so that settings can name them."""
+
+    whole: Leaf
+
+    def __new__(cls, leaves: Iterable[Any], whole: Leaf | None = None) -> "Elements":
+        return super().__new__(cls, leaves)
+
+    def __init__(self, leaves: Iterable[Any], whole: Leaf) -> None:
+        self.whole = whole
 
 
 def leaves_of(node: _Node) -> Iterator[Leaf]:
@@ -91,6 +105,10 @@ def join(node: _Node, parts: Mapping[Leaf, Any]) -> Any:
         return parts[node]
     if isinstance(node, dict):
         return {key: join(child, parts) for key, child in node.items() if child is not None}
+    if isinstance(node, Elements):
+        values = [parts[leaf] for leaf in node]
+        xp = array_module(values[0])
+        return xp.array(values, node.whole.dtype if xp is np else None)
     return None if node is None else tuple(join(child, parts) for child in node)
 
 

@@ -59,9 +59,11 @@ class _Stack:
 
 
 def packs_of(leaves: Sequence[Leaf]) -> tuple[Pack, ...]:
-    """Return the packs of an observation's leaves, in the order of their first members."""
+    """Return the packs of the leaves of a fixed size, in the order of their first members."""
     by_kind: dict[Any, list[int]] = {}
     for i, leaf in enumerate(leaves):
+        if leaf.tables:
+            continue
         packs = len(leaves) > _FEW and leaf.packable
         kind = type(leaf), leaf.storage, repr(leaf.missing)
         by_kind.setdefault(kind if packs else i, []).append(i)

@@ -1,24 +1,24 @@
 """A Gymnasium space as a tree of named leaves."""
 
-import dataclasses
 import functools
-import itertools
 import json
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 
 from tropism.core.fields import Layout, Place, pack, places_of
-from tropism.core.pytrees import consecutive
-from tropism.core.types import AnyArray, HostArray
-from tropism.spaces import nesting
+from tropism.core.types import HostArray
+from tropism.spaces import collections, nesting, paths
 from tropism.spaces.box import BoxLeaf, CodeLeaf, is_code_grid
+from tropism.spaces.capacity import capacity_for
 from tropism.spaces.discrete import BinaryLeaf, DiscreteLeaf
 from tropism.spaces.leaf import Leaf
 from tropism.spaces.packs import Pack, packs_of
+from tropism.spaces.sets import FixedSet, ItemSet, one_item
+from tropism.spaces.tables import Table
 from tropism.utils import limits
 from tropism.utils.errors import TropismError, suggest, warn
 
@@ -34,16 +34,24 @@ LEAF_TYPES: dict[type, type[Leaf]] = {
     spaces.MultiDiscrete: DiscreteLeaf,
     spaces.MultiBinary: BinaryLeaf,
 }
+COLLECTION_TYPES: dict[type, type[collections.CollectionLeaf]] = {
+    spaces.Sequence: collections.SequenceLeaf,
+    spaces.Text: collections.TextLeaf,
+    spaces.Graph: collections.GraphLeaf,
+    spaces.OneOf: collections.OneOfLeaf,
+}
+"""The kinds of space whose values vary in size, and can only be observed."""
 
 
-def _leaf_type(space: GymSpace) -> type[Leaf] | None:
-    return next((LEAF_TYPES[base] for base in type(space).__mro__ if base in LEAF_TYPES), None)
+def _kind_of(space: GymSpace, kinds: Mapping[type, Any]) -> Any:
+    return next((kinds[base] for base in type(space).__mro__ if base in kinds), None)
 
 
 def _unreadable_message(name: str, space: GymSpace) -> str:
     *others, last = (x.__name__ for x in LEAF_TYPES)
+    use = "use as an action" if name.startswith("action") else "use"
     return (
-        f"{name} is a {type(space).__name__} space, which Tropism cannot use. Express it "
+        f"{name} is a {type(space).__name__} space, which Tropism cannot {use}. Express it "
         f"with Gymnasium's {', '.join(others)} and {last}, nested in Dict and Tuple."
     )
 
@@ -52,10 +60,12 @@ class Space:
     """A possibly nested space. Inside Tropism its values are flat mappings from leaf names.
 
     Leaves are named by their path from `name`, as in `observation.job.size`. They are sorted by
-    key, so a Dict's order matters only to `join`. `missing`, `ignore` and `codes` are as in
-    `Network`. A part of an observation that no leaf can read is ignored too. Spaces are equal if
-    their JSON forms are equal, and they read their leaves in the same way.
+    key, so a Dict's order matters only to `join`. The settings are as in `Network`. A part of an
+    observation that no leaf can read is ignored too. Spaces are equal if their JSON forms are
+    equal, and they read their leaves in the same way.
     """
+
+    observed = True
 
     def __init__(
         self,
@@ -64,85 +74,111 @@ class Space:
         missing: Codes | None = None,
         ignore: Collection[str] = (),
         codes: Collection[str] | None = (),
+        *,
+        images: Collection[str] | None = None,
+        ordered: Collection[str] = (),
+        sets: Mapping[str, Collection[str]] | None = None,
+        is_item: bool = False,
     ) -> None:
-        self.gymnasium = space
-        self.name = name
+        """With `is_item` it describes one item of a set, and the outer space holds all the sets."""
+        self.gymnasium, self.name, self._is_item = space, name, is_item
         self.missing = dict(missing or {})
-        self._ignore, self._codes = ignore, codes
+        self._settings: dict[str, Any] = {"missing": self.missing, "ignore": ignore, "codes": codes}
+        self._settings |= {"images": images, "ordered": ordered}
+        self._sets = dict(sets or {})
         self.ignored: dict[str, GymSpace] = {}
         """The spaces of the parts that are never read, by name."""
         _require_within_limits(space, name)
         self.tree = self._build(space, name)
         self.nested = not isinstance(self.tree, Leaf)
         self.leaves = tuple(nesting.leaves_of(self.tree))
-        boxes = (leaf for leaf in self.leaves if isinstance(leaf, BoxLeaf))
+        self.plain = tuple(leaf for leaf in self.leaves if not (leaf.tables or leaf.in_set))
+        """The leaves that belong to no set."""
+        boxes = (leaf for leaf in self.plain if isinstance(leaf, BoxLeaf))
         self.boxes = {leaf.name: leaf for leaf in boxes if not leaf.holds_codes}
-        """The leaves that have bounds and, in an observation, running statistics."""
-        names = [leaf.name for leaf in self.leaves]
-        if not names:
-            for field, part in self.unreadable.items():
-                raise TropismError(_unreadable_message(field, part))
-            raise TropismError(f"The {name} space is empty. Give it at least one field.")
+        """Those of them that have bounds and, in an observation, running statistics."""
+        tables = [] if is_item else [table for leaf in self.leaves for table in leaf.tables]
+        self.tables: dict[str, Table] = {table.name: table for table in tables}
+        self.fixed_sets = [self._fixed_set(*entry) for entry in sorted(self._sets.items())]
+        self.sets: dict[str, ItemSet] = {x.name: x for x in (*tables, *self.fixed_sets)}
+        """All the sets by name, with edges and sets within items."""
+        if not is_item:
+            self._validate([*self.plain, *tables, *self.fixed_sets])
+        self._nesting = nesting.layout_of(self.tree)
+        reading = [(x.missing, x.holds_codes, x.image_axis, x.in_set) for x in self.leaves]
+        by_set = [(x.name, x.ordered, x.item.identity) for x in self.sets.values()]
+        self.identity = json.dumps([name, self.to_json(), reading, by_set])
+
+    def _validate(self, named: Sequence[Leaf | ItemSet]) -> None:
+        self.require_fields()
+        names = [x.name for x in named]
         if len(set(names)) < len(names):
             duplicate = next(name for name in names if names.count(name) > 1)
             raise TropismError(f"Two fields are both called {duplicate}. Rename one of them.")
-        self.require_paths("missing", self.missing)
-        self.require_paths("codes", codes or ())
-        self._nesting = nesting.layout_of(self.tree)
-        reading = [(x.missing, x.holds_codes) for x in self.leaves]
-        self.identity = json.dumps([name, self.to_json(), reading])
+        for setting in ("missing", "codes", "images"):
+            self.require_paths(setting, self._settings[setting] or ())
+        for path in self._settings["ordered"]:
+            if not (name := paths.find(path, self.sets)) or not self.sets[name].ordered:
+                raise TropismError(f"ordered names {path!r}, which is no Sequence or declared set.")
 
-    def require_paths(self, setting: str, paths: Iterable[str]) -> None:
+    def require_fields(self) -> None:
+        if not self.leaves:
+            for field, part in self.unreadable.items():
+                raise TropismError(_unreadable_message(field, part))
+            raise TropismError(f"The {self.name} space is empty. Give it at least one field.")
+
+    @property
+    def all_leaves(self) -> list[Leaf]:
+        """The leaves that the networks read: the plain ones, and those of every set's item."""
+        return [*self.plain, *(leaf for x in self.sets.values() for leaf in x.item.plain)]
+
+    def require_paths(self, setting: str, given: Iterable[str]) -> None:
         """Raise if a path that a setting gives names no part of the space."""
-        names = [*(leaf.name for leaf in self.leaves), *self.ignored]
-        for path in paths:
-            if not any(self._covers(path, field) for field in names):
-                hint = suggest(path, [field.partition(".")[2] or field for field in names])
+        names = [*(leaf.name for leaf in (*self.leaves, *self.all_leaves)), *self.ignored]
+        for path in given:
+            if not any(paths.covers(path, field) for field in names):
+                hint = suggest(path, dict.fromkeys(map(paths.short, names)))
                 raise TropismError(f"{setting} names {path!r}, which is not in {self.name}. {hint}")
+
+    def _names(self, setting: str, name: str) -> bool:
+        return paths.is_named(self._settings[setting] or (), name)
 
     @property
     def unreadable(self) -> dict[str, GymSpace]:
         """The parts that are ignored although `ignore` does not name them, by name."""
-        parts = self.ignored.items()
-        unnamed = ((name, x) for name, x in parts if not self._is_named(self._ignore, name))
+        unnamed = ((name, x) for name, x in self.ignored.items() if not self._names("ignore", name))
         return {name: x for name, x in unnamed if type(x) is not spaces.Space}
 
     def require_readable(self) -> None:
         """Raise if an unreadable part is of one of Gymnasium's kinds, which tend to matter."""
         for name, part in self.unreadable.items():
             if type(part).__module__.startswith("gymnasium."):
-                remedy = f"Or leave it out, with Network(ignore={name.partition('.')[2]!r})."
+                remedy = f"Or leave it out, with Network(ignore={paths.short(name)!r})."
                 raise TropismError(f"{_unreadable_message(name, part)} {remedy}")
 
     def warn_of_unreadable(self) -> None:
         if parts := self.unreadable:
             listed = ", ".join(f"{name} ({type(x).__name__})" for name, x in parts.items())
-            paths = tuple(name.partition(".")[2] for name in parts)
+            ignore = tuple(map(paths.short, parts))
             warn(
                 f"Tropism cannot read {listed}, so the policy ignores it. If it matters, express "
-                f"it in numbers. If not, Network(ignore={paths!r}) silences this warning.",
+                f"it in numbers. If not, Network(ignore={ignore!r}) silences this warning.",
                 stacklevel=3,
             )
 
-    def _covers(self, path: str, name: str) -> bool:
-        """Return whether a path, with or without the space's name, is the field or contains it."""
-        return f"{name}.".startswith((f"{path}.", f"{self.name}.{path}."))
-
-    def _is_named(self, paths: Iterable[str], name: str) -> bool:
-        return any(self._covers(path, name) for path in paths)
-
     def _missing_code(self, name: str) -> float | None:
         """Return the field's code for a missing reading, from the longest path that covers it."""
-        paths = [path for path in self.missing if self._covers(path, name)]
-        if not paths:
+        covering, root = [x for x in self.missing if paths.covers(x, name)], name.partition(".")[0]
+        if not covering:
             return None
-        code = self.missing[max(paths, key=lambda path: len(path.removeprefix(self.name)))]
+        code = self.missing[max(covering, key=lambda path: len(path.removeprefix(root)))]
         return math.nan if code is None else code
 
     def _build(self, space: GymSpace, name: str) -> Node:
-        kind, observed = _leaf_type(space), not isinstance(self, ActionSpace)
-        readable = kind is not None or isinstance(space, spaces.Dict | spaces.Tuple)
-        if observed and (not readable or self._is_named(self._ignore, name)):
+        kind = _kind_of(space, LEAF_TYPES)
+        collection = _kind_of(space, COLLECTION_TYPES) if self.observed else None
+        readable = kind or collection or isinstance(space, spaces.Dict | spaces.Tuple)
+        if self.observed and (not readable or self._names("ignore", name)):
             self.ignored[name] = space
             return None
         if isinstance(space, spaces.Dict):
@@ -151,33 +187,64 @@ class Space:
             return {key: self._build(space[key], f"{name}.{key}") for key in space.spaces}
         if isinstance(space, spaces.Tuple):
             return tuple(self._build(part, f"{name}.{i}") for i, part in enumerate(space.spaces))
+        if any(paths.is_named(members, name) for members in self._sets.values()):
+            return self._item_space(one_item(name, space), name).leaves[0].for_set(space)
+        if collection:
+            ordered = any(paths.find(path, [name]) for path in self._settings["ordered"])
+            return collection(name, space, self._item_space, inner=self._is_item, ordered=ordered)
         if kind is None:
             raise TropismError(_unreadable_message(name, space))
+        return self._leaf(kind, space, name)
+
+    def _leaf(self, kind: type[Leaf], space: GymSpace, name: str) -> Leaf:
         if 0 in (shape := space.shape or ()):
             raise TropismError(f"{name} has the empty shape {shape}. Leave it out of the space.")
-        missing = self._missing_code(name)
-        by_default = self._codes is None and missing is None and is_code_grid(space)
-        if by_default or self._is_named(self._codes or (), name):
+        missing, is_image = self._missing_code(name), self._names("images", name)
+        by_default = self._settings["codes"] is None and missing is None and is_code_grid(space)
+        if (by_default and not is_image) or self._names("codes", name):
             return CodeLeaf(name, space)
-        leaf = kind.create(name, space, missing, observed)
+        leaf = kind.create(name, space, missing, self.observed)
         if leaf.missing is None and self.missing.keys() & {name, name.partition(".")[2]}:
             type_name = type(space).__name__
             raise TropismError(f"{name} is {type_name}, and cannot be missing. Make it a Box.")
+        if isinstance(leaf, BoxLeaf) and self._settings["images"] is not None:
+            leaf.set_image(is_image)
+        elif is_image:
+            raise TropismError(f"images names {name}, which is {space}. An image must be a Box.")
         return leaf
+
+    def _item_space(self, space: GymSpace, name: str) -> "Space":
+        name = f"{name}.item" if _kind_of(space, COLLECTION_TYPES) else name
+        item = Space(space, name, **self._settings, is_item=True)
+        self.ignored |= item.ignored
+        return item
+
+    def _fixed_set(self, path: str, fields: Collection[str]) -> FixedSet:
+        members = [leaf for leaf in self.leaves if paths.is_named(fields, leaf.name)]
+        for field in fields:
+            if not any(paths.covers(field, leaf.name) for leaf in members):
+                hint = suggest(field, [paths.short(leaf.name) for leaf in self.leaves])
+                raise TropismError(f"sets names {field!r}, which is not in {self.name}. {hint}")
+        for leaf in members:
+            if sum(paths.is_named(other, leaf.name) for other in self._sets.values()) > 1:
+                raise TropismError(f"{leaf.name} is in two sets. Leave it in one of them.")
+        parts = {paths.short(leaf.name): one_item(leaf.name, leaf.space) for leaf in members}
+        item = self._item_space(spaces.Dict(parts) if self.nested else parts[self.name], self.name)
+        name = path if path.partition(".")[0] == self.name else f"{self.name}.{path}"
+        ordered = any(paths.find(x, [name]) for x in self._settings["ordered"])
+        return FixedSet(name, item, ordered, members)
 
     @property
     def reading(self) -> dict[str, Any]:
         """The settings with which another `Network` reads this space in the same way."""
-        codes = tuple(leaf.name for leaf in self.leaves if leaf.holds_codes)
-        return {"missing": self.missing, "ignore": tuple(self.ignored), "codes": codes}
+        codes = tuple(leaf.name for leaf in self.all_leaves if leaf.holds_codes)
+        return {**self._settings, "ignore": tuple(self.ignored), "codes": codes, "sets": self._sets}
 
-    def read_as(
-        self, missing: Codes, ignore: Collection[str], codes: Collection[str] | None
-    ) -> "Space":
+    def read_as(self, *, sets: Mapping[str, Collection[str]], **settings: Any) -> "Space":
         """Return the same space with these settings for reading it."""
-        same = (dict(missing), ignore, codes) == (self.missing, self._ignore, self._codes)
-        space = self if same else Space(self.gymnasium, self.name, missing, ignore, codes)
-        space.require_paths("ignore", ignore)
+        same = (settings, sets) == (self._settings, self._sets)
+        space = self if same else Space(self.gymnasium, self.name, **settings, sets=sets)
+        space.require_paths("ignore", settings["ignore"])
         space.require_readable()
         return space
 
@@ -199,121 +266,68 @@ class Space:
 
     @functools.cached_property
     def packs(self) -> tuple[Pack, ...]:
-        """The arrays in which an observation is stored. With few leaves, each has its own."""
+        """The arrays of a fixed size that store an observation. With few leaves, each has one."""
         return packs_of(self.leaves)
 
     @functools.cached_property
     def layout(self) -> Layout:
-        """The places of the leaves in the arrays of the `packs`."""
+        """The places of the leaves in the arrays of the `packs`. Each table is an array too."""
         places: dict[str, Place] = {}
         for one in self.packs:
             tail = one.leaf.stored_shape[len(one.leaf.shape) :]
             places |= places_of({leaf.name: leaf.shape for leaf in one.members}, tail)
-        return Layout((leaf.name for leaf in self.leaves), places)
+        return Layout([*(x.name for x in self.leaves if not x.tables), *self.tables], places)
+
+    @functools.cached_property
+    def _array_names(self) -> list[str]:
+        return [*(one.leaf.name for one in self.packs), *self.tables]
 
     def fields(self, arrays: Sequence[Any]) -> Mapping[str, Any]:
-        """Return stored values by leaf name, given one array for each pack."""
-        names = (one.leaf.name for one in self.packs)
-        return self.layout.fields(dict(zip(names, arrays, strict=True)))
+        """Return stored values by name, given one array for each pack and then each table."""
+        return self.layout.fields(dict(zip(self._array_names, arrays, strict=True)))
 
     def arrays(self, fields: Mapping[str, Any]) -> list[Any]:
-        """Return one array for each pack, given stored values by leaf name."""
+        """Return one array for each pack and then each table, given stored values by name."""
         arrays = pack(fields, self.layout)
-        return [arrays[one.leaf.name] for one in self.packs]
+        return [arrays[name] for name in self._array_names]
+
+    def packed(self, fields: Mapping[str, Any]) -> Iterator[tuple[Pack, Any]]:
+        """Yield each pack of `plain` leaves, with its array."""
+        pairs = zip(self.packs, self.arrays(fields), strict=False)
+        return ((one, array) for one, array in pairs if not one.leaf.in_set)
 
     def read(self, value: Any) -> list[HostArray]:
-        """Validate a user's value as `Leaf.read` does, and return one array for each pack."""
-        if not self.nested:
+        """Validate a user's value, and return its `arrays`. Tables have no padding."""
+        if not (self.nested or self.tables):
             return [self.leaves[0].read(value)]
         parts = self.split(value)
         try:
-            return [one.read(parts) for one in self.packs]
-        except TropismError as error:
-            of_pack = error
-        for leaf, part in zip(self.leaves, parts, strict=True):
-            leaf.read(part)  # Its error names the field.
-        raise of_pack
+            arrays = [one.read(parts) for one in self.packs]
+        except TropismError:
+            for leaf, part in zip(self.leaves, parts, strict=True):
+                leaf.read(part)  # Its error names the field.
+            raise
+        for leaf, part in zip(self.leaves, parts, strict=True) if self.tables else ():
+            arrays += leaf.read(part) if leaf.tables else []
+        return arrays
+
+    def counts(self, arrays: Sequence[Any]) -> dict[str, int]:
+        """Return the number of items in each set, given the result of `read`."""
+        rows = zip(self.tables, arrays[len(self.packs) :], strict=True)
+        return {name: len(x) for name, x in rows} | {x.name: x.count for x in self.fixed_sets}
 
     def join(self, parts: Iterable[Any]) -> Any:
         """Nest one part for each leaf into a value. This is the inverse of `split`."""
         return nesting.join(self.tree, dict(zip(self.leaves, parts, strict=True)))
 
     def zeros(self, *batch: int, xp: Any = np) -> Mapping[str, Any]:
-        """Allocate zeros for a batch of values in their stored form."""
-        leaves = (one.leaf for one in self.packs)
-        return self.fields([xp.zeros((*batch, *x.stored_shape), x.storage) for x in leaves])
+        """Allocate zeros for a batch of values in their stored form, in which sets are empty."""
+        kinds: list[Any] = [(one.leaf.stored_shape, one.leaf.storage) for one in self.packs]
+        kinds += [((capacity_for(x, 0), x.width), np.float32) for x in self.tables.values()]
+        return self.fields([xp.zeros((*batch, *shape), dtype) for shape, dtype in kinds])
 
     def to_json(self) -> dict[str, Any]:
         return _to_json(self.tree)
-
-
-class ActionSpace(Space):
-    """An action space. Inside Tropism an action is one float vector, and a mask one bool vector.
-
-    The action holds discrete elements as indices from 0, binary ones as 0 or 1, and bounded
-    continuous ones scaled to -1..1. The mask has a flag for each discrete option or binary element.
-    """
-
-    def __init__(self, space: GymSpace) -> None:
-        super().__init__(space, "action")
-        self.size = sum(leaf.size for leaf in self.leaves)
-        self.mask_size = sum(leaf.mask_size for leaf in self.leaves)
-        self.continuous = np.concatenate([[leaf.continuous] * leaf.size for leaf in self.leaves])
-        """For each element of the vector, whether it is continuous."""
-        self.slices = consecutive(leaf.size for leaf in self.leaves)
-        self.mask_slices = consecutive(leaf.mask_size for leaf in self.leaves)
-
-    def to_user(self, action: AnyArray, scaled: bool) -> list[AnyArray]:
-        """Split `[..., size]` vectors by leaf and convert them to the user's units, as floats."""
-        batch, pairs = action.shape[:-1], zip(self.leaves, self.slices, strict=True)
-        return [x.to_user(action[..., part].reshape(batch + x.shape), scaled) for x, part in pairs]
-
-    def to_vector(self, action: Any, scaled: bool) -> HostArray:
-        """Validate a user's action and convert it to a vector."""
-        parts = zip(self.leaves, self.split(action), strict=True)
-        return np.concatenate([leaf.from_user(x, scaled).ravel() for leaf, x in parts], dtype="f")
-
-    def write(self, actions: HostArray, scaled: bool) -> list[Any]:
-        """Convert `[batch, size]` vectors to newly allocated members of the Gymnasium space."""
-        if not self.nested:
-            return self.leaves[0].write(actions, scaled)
-        pairs = zip(self.leaves, self.slices, strict=True)
-        columns = [leaf.write(actions[:, part], scaled) for leaf, part in pairs]
-        return [self.join(parts) for parts in zip(*columns, strict=True)]
-
-
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    """The environments as given to an algorithm: their spaces and their number."""
-
-    observations: Space
-    actions: ActionSpace
-    envs: int
-
-    @classmethod
-    def of(
-        cls,
-        env: Any,
-        envs: int = 1,
-        missing: Mapping[str, Any] | None = None,
-        ignore: Collection[str] = (),
-    ) -> Self:
-        """Make the problem for any object with an `observation_space` and an `action_space`."""
-        observations = Space(env.observation_space, missing=missing, ignore=ignore)
-        return cls(observations, ActionSpace(env.action_space), envs)
-
-    def require_spaces(self, observation_space: GymSpace, action_space: GymSpace) -> None:
-        """Raise an error if a policy for this problem cannot be used with these spaces."""
-        ignore = tuple(self.observations.ignored)
-        others = Space(observation_space, ignore=ignore), ActionSpace(action_space)
-        for expected, actual in zip((self.observations, self.actions), others, strict=True):
-            for a, b in itertools.zip_longest(expected.leaves, actual.leaves):
-                if a is None or b is None or (a.name, a.signature()) != (b.name, b.signature()):
-                    has, needs = (f"{x.name} as {x.space}" if x else "nothing" for x in (b, a))
-                    raise TropismError(
-                        f"The environment has {has} where the agent has {needs}. "
-                        "Use an environment with the agent's spaces, or train a new agent."
-                    )
 
 
 def _require_within_limits(space: GymSpace, name: str) -> None:
@@ -328,12 +342,14 @@ def _require_within_limits(space: GymSpace, name: str) -> None:
         if isinstance(part, spaces.Dict | spaces.Tuple):
             inner = part.values() if isinstance(part, spaces.Dict) else part.spaces
             pending += [(child, depth + 1) for child in inner]
-        elif kind := _leaf_type(part):
+        elif kind := _kind_of(part, COLLECTION_TYPES):
+            pending += [(child, depth + 1) for child in kind.inner_spaces(part)]
+        elif kind := _kind_of(part, LEAF_TYPES):
             size += kind.count(part)
-        _require_size(name, size)
+        require_size(name, size)
 
 
-def _require_size(name: str, count: int) -> None:
+def require_size(name: str, count: int) -> None:
     remedy = "Scale images down, and split a large choice into several."
     limits.require_at_most(f"Numbers and options in {name}", count, limits.NUMBERS, remedy)
 
@@ -343,26 +359,8 @@ def _to_json(node: Node) -> dict[str, Any]:
         return {"type": "Ignored"}
     if isinstance(node, Leaf):
         return node.to_json()
+    if isinstance(node, nesting.Elements):
+        return node.whole.to_json()
     if isinstance(node, dict):
         return {"type": "Dict", "items": [[key, _to_json(child)] for key, child in node.items()]}
     return {"type": "Tuple", "items": [_to_json(child) for child in node]}
-
-
-def _size_in_json(data: Mapping[str, Any]) -> int:
-    children = [item[1] if data["type"] == "Dict" else item for item in data.get("items", ())]
-    return sum(map(_size_in_json, children)) + math.prod(map(int, data.get("shape", [0])))
-
-
-def space_from_json(data: Mapping[str, Any]) -> GymSpace:
-    """Rebuild the Gymnasium space that `Space.to_json` described."""
-    _require_size("the saved space", _size_in_json(data))  # Before it is allocated.
-    if data["type"] == "Dict":
-        return spaces.Dict([(key, space_from_json(child)) for key, child in data["items"]])
-    if data["type"] == "Tuple":
-        return spaces.Tuple([space_from_json(child) for child in data["items"]])
-    if data["type"] == "Ignored":
-        return spaces.Space()
-    for space_type, kind in LEAF_TYPES.items():
-        if space_type.__name__ == data["type"]:
-            return kind.space_from_json(data)
-    raise ValueError(f"unknown type of space {data['type']!r}")

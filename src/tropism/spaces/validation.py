@@ -13,8 +13,10 @@ import numpy as np
 
 from tropism.core.types import AnyArray, HostArray
 from tropism.spaces import masks
+from tropism.spaces.actions import ActionSpace
 from tropism.spaces.leaf import LARGEST, as_numeric
-from tropism.spaces.space import Problem, Space
+from tropism.spaces.problem import Problem
+from tropism.spaces.space import Space
 from tropism.utils.errors import TropismError
 
 _LARGEST = float(LARGEST)
@@ -28,10 +30,11 @@ class CheckedObservation:
     """A validated observation. Its arrays may belong to the environment, so copy to keep them."""
 
     fields: list[HostArray]
-    """One array for each of the space's packs. `Space.fields` gives them by leaf name."""
+    """The result of `Space.read`. `Space.fields` gives them by name."""
     mask: HostArray | None
+    """The legal options, which exclude absent items. None means all."""
     masked: Collection[str]
-    """The action leaves that the mask covers."""
+    """The action leaves that the user's mask covers."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -79,22 +82,50 @@ def read_observation(
     fields = problem.observations.read(observation)
     if mask is None and (info or type(observation) is not np.ndarray):
         mask = masks.find_mask(observation, info)
+    if problem.actions.pointers:
+        return _with_existing_items(problem, fields, mask, required)
     if mask is None and not required:
         return CheckedObservation(fields, None, ())
+    return CheckedObservation(fields, *_read_mask(problem.actions, mask, required, None))
 
-    if (simple := masks.read_simple_mask(problem.actions, mask, required or ())) is not None:
-        return CheckedObservation(fields, *simple)
-    covered = masks.split_mask(problem.actions, mask)
+
+def _read_mask(
+    actions: ActionSpace, mask: Any, required: Collection[str] | None, counts: masks.Counts | None
+) -> tuple[HostArray, Collection[str]]:
+    if (simple := masks.read_simple_mask(actions, mask, required or ())) is not None:
+        return simple
+    covered = masks.split_mask(actions, mask, np, counts)
     for name, flags in covered.items():
         if not masks.is_binary(flags):
             raise TropismError(masks.not_binary_message(name, reprlib.repr(flags.tolist())))
-    joined = masks.join_mask(problem.actions, covered)
+    joined: Any = masks.join_mask(actions, covered)
     if required is not None:
         masks.require_parts(covered, required)
-        for name, dead in masks.dead_ends(problem.actions, joined).items():
-            if dead:
-                raise TropismError(masks.dead_end_message(name))
-    return CheckedObservation(fields, joined, covered.keys())
+        _require_legal_action(actions, joined)
+    return joined, covered.keys()
+
+
+def _require_legal_action(actions: ActionSpace, mask: HostArray) -> None:
+    for name, dead in masks.dead_ends(actions, mask).items():
+        if dead:
+            raise TropismError(masks.dead_end_message(name))
+
+
+def _with_existing_items(
+    problem: Problem, fields: list[HostArray], mask: Any, required: Collection[str] | None
+) -> CheckedObservation:
+    """Read the mask of an action with pointers, for which absent items are illegal too."""
+    actions, counts = problem.actions, problem.observations.counts(fields)
+    checked = CheckedObservation(fields, legal := masks.checked_options(actions, counts), ())
+    for leaf in () if required is None else actions.parts:
+        if leaf.single_choice and any(not (x.extra or counts[x.target or ""]) for x in leaf.axes):
+            raise TropismError(masks.empty_set_message(leaf.name, leaf.targets[0]))
+    if mask is not None or required:
+        given, checked.masked = _read_mask(actions, mask, required, counts)
+        checked.mask = legal & given
+        if required is not None:
+            _require_legal_action(actions, checked.mask)
+    return checked
 
 
 def read_terminal(
@@ -116,11 +147,12 @@ def read_terminal(
 
 def readable_fields(space: Space, observation: Any) -> dict[str, HostArray]:
     """Return, by name, the stored form of those fields of an observation that are valid."""
-    fields = {}
+    fields = dict[str, HostArray]()
     with contextlib.suppress(TropismError):
         for leaf, part in zip(space.leaves, space.split(observation), strict=True):
             with contextlib.suppress(TropismError):
-                fields[leaf.name] = leaf.read(part)
+                arrays = leaf.read(part) if leaf.tables else [leaf.read(part)]
+                fields.update(zip(leaf.stored_names, arrays, strict=True))
     return fields
 
 

@@ -14,7 +14,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from tropism.spaces.space import MASK_KEY, Node, Problem
+from tropism.spaces.problem import Problem
+from tropism.spaces.space import MASK_KEY, Node
 from tropism.storage import migrations
 from tropism.utils.errors import TropismError
 from tropism.utils.files import reporting_write_errors
@@ -102,6 +103,12 @@ class DatasetWriter:
         _require_minari("Storing episodes")
         if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
             raise TropismError(f"{folder} is in use. Record into a new folder.")
+        for leaf in problem.observations.leaves:
+            if leaf.tables and not isinstance(leaf.space, gymnasium.spaces.Text):
+                raise TropismError(
+                    f"Minari cannot store {leaf.name}, which is a {type(leaf.space).__name__}. "
+                    "Leave out `out`, and keep the episodes that record returns."
+                )
         for space in (problem.observations, problem.actions):
             _require_plain_keys(space.tree, space.name)
         with reporting_write_errors(folder):
@@ -189,6 +196,8 @@ def _stack(steps: list[Any]) -> Any:
         return {key: _stack([step[key] for step in steps]) for key in first}
     if isinstance(first, tuple):
         return tuple(_stack(list(part)) for part in zip(*steps, strict=True))
+    if isinstance(first, str):
+        return steps
     return None if first is None else np.stack(steps)
 
 

@@ -76,8 +76,9 @@ def fit(
     if isinstance(model, Network):
         if model.recurrent and lengths is None:
             raise TropismError("A recurrent network needs sequences. Give their lengths.")
-        if model.ignore or model.codes:
-            raise TropismError("ignore and codes are for agents. Pass fit only the inputs to use.")
+        for name in ("ignore", "codes", "images", "sets", "ordered", "pointers", "joint"):
+            if getattr(model, name) or (name == "images" and model.images is not None):
+                raise TropismError(f"{name} is for agents. fit reads all its inputs as they are.")
         layout = Inputs.of(inputs, lengths, model.missing)
         valid = layout.read(inputs, lengths)[1]
         outputs = _make_targets(layout, valid, targets, last, loss, weights)

@@ -7,8 +7,9 @@ from jaxtyping import PRNGKeyArray
 
 from tropism.core import randomness
 from tropism.core.memory import MemoryNeed, activation_bytes, bytes_of, require_fits
+from tropism.nn.backbone import Backbone
 from tropism.nn.layers import Dense
-from tropism.nn.network import Backbone, Network, last_layer
+from tropism.nn.network import Network, last_layer
 from tropism.nn.normalization import Normalizer
 from tropism.spaces.space import Space
 from tropism.supervised.predictor import Predictor

@@ -11,7 +11,8 @@ from tropism.core.jit_arguments import Static
 from tropism.core.settings import custom_fields
 from tropism.core.types import HostArray
 from tropism.nn.network import Network, SoftTree
-from tropism.spaces.space import Space, space_from_json
+from tropism.spaces.saved import space_from_json
+from tropism.spaces.space import Space
 from tropism.storage import naming, tensor_file
 from tropism.supervised.initial import predictor_shapes
 from tropism.supervised.inputs import Inputs

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
 from tropism.core.moments import mean
 from tropism.core.types import AnyArray
-from tropism.nn.network import Backbone
+from tropism.nn.backbone import Backbone
 from tropism.nn.normalization import Normalizer
 from tropism.nn.tree import Tree
 
@@ -58,7 +58,7 @@ class Predictor(eqx.Module):
         carry = jnp.zeros((valid.shape[1], self.backbone.carry_size), jnp.float32)
         first = jnp.zeros_like(valid)
         _, features = self.backbone.unroll(carry, self.normalizer(inputs), first, valid, key)
-        return features.swapaxes(0, 1)
+        return jax.tree.map(lambda x: x.swapaxes(0, 1), features)
 
     def objective(
         self, loss: Loss, examples: Examples, key: PRNGKeyArray

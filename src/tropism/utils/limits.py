@@ -11,6 +11,10 @@ NESTING = 32
 FIELDS = 4096
 NUMBERS = 2**25
 """The most elements in one observation or action. A discrete one counts once for each option."""
+ITEMS = 2**17
+"""The most items in one set, or edges in one graph."""
+PAIRS = 2**20
+"""The most pairs of options of two joint choices."""
 HOST_ENVS = 4096
 SETTINGS_BYTES = 2**20
 INFO_FIELDS = 100

@@ -24,7 +24,9 @@ from tropism.algorithms.sac import expected_value
 from tropism.core.schedules import ScheduleTable
 from tropism.data.sample import SequenceSample
 from tropism.data.trajectory import zero_trajectory
-from tropism.spaces.space import ActionSpace, Problem, Space
+from tropism.spaces.actions import ActionSpace
+from tropism.spaces.problem import Problem
+from tropism.spaces.space import Space
 
 BARE = Network(hidden=())
 KEY = jax.random.key(0)

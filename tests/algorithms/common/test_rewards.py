@@ -7,7 +7,9 @@ from gymnasium import spaces
 
 from tropism.algorithms.common.rewards import RewardTransform, outlier_warnings
 from tropism.data.trajectory import zero_trajectory
-from tropism.spaces.space import ActionSpace, Problem, Space
+from tropism.spaces.actions import ActionSpace
+from tropism.spaces.problem import Problem
+from tropism.spaces.space import Space
 
 STEPS, ENVS, ROLLOUT = 4000, 8, 50
 OPTIONS = spaces.Discrete(3)

@@ -18,15 +18,16 @@ from tropism.core.settings import Positive, Settings, one_of
 from tropism.core.types import Metrics, Scalar
 from tropism.data.buffers import Buffer
 from tropism.data.trajectory import Trajectory
+from tropism.nn.backbone import Backbone
 from tropism.nn.heads import Head
-from tropism.nn.network import Backbone, Network, last_layer
+from tropism.nn.network import Network, last_layer
 from tropism.nn.normalization import Normalizer
 from tropism.optim.optimizer import OPTIMIZERS, Optimizer, OptState
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
 from tropism.policy.novelty import Novelty
 from tropism.policy.persistence import Persistence
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 from tropism.utils.errors import TropismError
 
 Net = TypeVar("Net", Actor, Critic)
@@ -234,8 +235,10 @@ def actor_for(
     key: PRNGKeyArray,
     exploration: Exploration | None = None,
 ) -> Actor:
-    """Build an actor, replacing the head's last layer by a tree if the network is a `SoftTree`."""
+    """Build an actor, replacing the head's last layer for a `SoftTree` or for pointers."""
     head = eqx.tree_at(lambda x: x.output, head, last_layer(settings.network, head.output, key))
+    head = head.for_items(problem.actions, backbone.item_size, key)
+    backbone = backbone.keeping_items(problem.actions)
     normalizer = Normalizer.initial(problem.observations, enabled=settings.normalize_observations)
     persistence = Persistence.initial() if settings.correlated_noise else None
     novelty = Novelty.initial(problem.envs) if settings.explore else None

@@ -14,10 +14,11 @@ from tropism.core.pytrees import batch_apply, select
 from tropism.core.types import Scalar
 from tropism.data.returns import generalized_advantages
 from tropism.data.trajectory import Trajectory
+from tropism.nn.backbone import Backbone
 from tropism.nn.layers import Dense
-from tropism.nn.network import Backbone, Network
+from tropism.nn.network import Network
 from tropism.nn.normalization import Normalizer
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 
 _SCALE_DECAY = 0.9
 """The factor by which the weight of past returns in the scale decays per 1024 steps."""

@@ -13,9 +13,9 @@ from tropism.core import randomness
 from tropism.core.moments import mean
 from tropism.core.types import Metrics, Scalar
 from tropism.data.trajectory import Trajectory
+from tropism.nn.backbone import Inputs, reset_carry
 from tropism.nn.distributions import standard_normal
 from tropism.nn.dynamics import Dynamics, OutcomeScaler, beta_nll
-from tropism.nn.network import Inputs, reset_carry
 from tropism.policy.actor import Actor
 
 

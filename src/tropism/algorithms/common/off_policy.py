@@ -24,11 +24,12 @@ from tropism.core.types import Metrics, Scalar
 from tropism.data.replay import Replay, Transitions
 from tropism.data.sample import SequenceSample
 from tropism.data.trajectory import Trajectory
-from tropism.nn.network import Inputs, Network
+from tropism.nn.backbone import Inputs
+from tropism.nn.network import Network
 from tropism.policy.actor import Actor
 from tropism.policy.novelty import Novelty
 from tropism.spaces.goals import has_goals, require_goals
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 from tropism.utils.errors import TropismError
 
 Networks = TypeVar("Networks")

@@ -18,12 +18,12 @@ from tropism.core.settings import AnyCase, Count, Positive
 from tropism.core.types import Metrics, Scalar
 from tropism.data.minibatches import run_epochs
 from tropism.data.trajectory import Trajectory
+from tropism.nn.backbone import Backbone
 from tropism.nn.heads import Family, ProductHead
-from tropism.nn.network import Backbone
 from tropism.nn.normalization import Normalizer
 from tropism.optim.optimizer import OptState
 from tropism.policy.actor import Actor
-from tropism.spaces.space import Problem
+from tropism.spaces.problem import Problem
 
 Epochs = Annotated[int, pydantic.Field(ge=1, le=1000)]
 

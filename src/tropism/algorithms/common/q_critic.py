@@ -1,6 +1,9 @@
 """The Q critic of SAC and TD3, and the operations on Q heads that DQN shares with them."""
 
 import dataclasses
+import functools
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
@@ -16,13 +19,17 @@ from tropism.core import randomness
 from tropism.core.pytrees import batch_apply, map_nodes
 from tropism.core.types import Metrics
 from tropism.data.trajectory import Trajectory
+from tropism.nn.backbone import Backbone, build_torso
 from tropism.nn.custom import UserModule
 from tropism.nn.layers import MLP
-from tropism.nn.network import Backbone, Network, build_torso
+from tropism.nn.network import Network
 from tropism.nn.normalization import Normalizer
+from tropism.nn.pointers import with_length
 from tropism.nn.q_head import ActionBranches, BranchValues, QHead
+from tropism.nn.sets import summarize, summary_size, vector_of
 from tropism.nn.tree import LEAF_GAIN, Tree
-from tropism.spaces.space import ActionSpace, Problem
+from tropism.spaces.actions import ActionSpace
+from tropism.spaces.problem import Problem
 
 Estimate = tuple[Float[Array, "L N"], BranchValues]
 
@@ -36,10 +43,13 @@ class QCritic(eqx.Module):
     """One or more Q-functions, which share an encoder and a recurrent state.
 
     Continuous parts of the action are inputs to each torso. Discrete parts are branches of the
-    head, so that an expectation over them takes one pass.
+    head, so that an expectation over them takes one pass. Continuous values for each item of a set
+    are joined with their items, and pooled.
     """
 
     backbone: Backbone
+    item_actions: tuple[dict[str, MLP], ...]
+    """For each Q-function and each such leaf, the layers that read an item and its values."""
     torsos: tuple[MLP | UserModule, ...]
     heads: tuple[QHead, ...]
     actions: ActionSpace = eqx.field(static=True)
@@ -49,16 +59,19 @@ class QCritic(eqx.Module):
         self, settings: OffPolicy, problem: Problem, count: int, key: PRNGKeyArray
     ) -> None:
         network, keys = settings.network.for_critic, randomness.split(key, 1 + 2 * count)
-        encoder_only = network.replace(hidden=(), torso=None)
-        self.backbone = Backbone(encoder_only, problem.observations, keys[0])
-        self.actions = problem.actions
+        encoder_only, actions = network.replace(hidden=(), torso=None), problem.actions
+        self.backbone = Backbone(encoder_only, problem.observations, keys[0]).keeping_items(actions)
+        self.actions, item_size = actions, network.item_size
         self.action_gain = 1 if network.critic_action_gain == "auto" else network.critic_action_gain
-        action_size = int(self.actions.continuous.sum())
+        self.item_actions = tuple(_item_layers(actions, item_size, k) for k in keys[1::2])
+        boxes = actions.boxes.values()
+        action_size = sum(summary_size(item_size) if x.targets else x.size for x in boxes)
         built = [build_torso(network, self.backbone.size + action_size, k) for k in keys[1::2]]
         self.torsos = tuple(torso for torso, _ in built)
         branches = ActionBranches(self.actions)
         size, gain = built[0][1], settings.has_value_gain
-        self.heads = tuple(QHead(size, branches, True, k, gain) for k in keys[2::2])
+        heads = ((QHead(size, branches, True, k, gain), k) for k in keys[2::2])
+        self.heads = tuple(head.for_items(actions, item_size, k) for head, k in heads)
 
     def features(
         self, batch: ReplayBatch, normalizer: Normalizer, key: PRNGKeyArray | None = None
@@ -66,17 +79,28 @@ class QCritic(eqx.Module):
         return batch.features(self.backbone, normalizer, "critic", key)
 
     def branches(
-        self, features: Array, action: Array, key: PRNGKeyArray | None = None
+        self, features: Any, action: Array, key: PRNGKeyArray | None = None
     ) -> list[Estimate]:
         """Return `QHead.values` of each Q-function, given the continuous parts of the action."""
-        parts = zip(self.actions.leaves, self.actions.slices, strict=True)
-        continuous = [self.action_gain * action[..., at] for leaf, at in parts if leaf.continuous]
-        x = jnp.concatenate([features, *continuous], -1)
         keys = [None] * len(self.heads) if key is None else randomness.split(key, len(self.heads))
-        return [
-            head.values(batch_apply(lambda x, t=torso, k=key: t(x, k), x.shape[:-1], x))
-            for torso, head, key in zip(self.torsos, self.heads, keys, strict=True)
-        ]
+        functions, estimates = zip(self.item_actions, self.torsos, self.heads, strict=True), []
+        for (layers, torso, head), k in zip(functions, keys, strict=True):
+            x = jnp.concatenate([vector_of(features), *self._inputs(layers, features, action)], -1)
+            x = batch_apply(functools.partial(torso, key=k), x.shape[:-1], x)
+            x = features._replace(vector=x) if self.actions.pointers else x
+            estimates.append(head.values(x))
+        return estimates
+
+    def _inputs(self, layers: dict[str, MLP], features: Any, action: Array) -> Iterator[Array]:
+        """Yield a torso's inputs for each continuous part of the action."""
+        for leaf, at in zip(self.actions.leaves, self.actions.slices, strict=True):
+            if leaf.name in layers:
+                x, present = features.sets[leaf.targets[0]]
+                values = action[..., at].reshape(*action.shape[:-1], leaf.mask_size, -1)
+                values = math.sqrt(x.shape[-1]) * with_length(values, -2, x.shape[-2])
+                yield summarize(layers[leaf.name](jnp.concatenate([x, values], -1)), present)
+            elif leaf.continuous:
+                yield self.action_gain * action[..., at]
 
     def __call__(
         self, features: Array, action: Array, key: PRNGKeyArray | None = None
@@ -84,6 +108,13 @@ class QCritic(eqx.Module):
         total = self.heads[0].branches.total
         estimates = self.branches(features, action, key)
         return jnp.stack([shared + total(tables, action) for shared, tables in estimates])
+
+
+def _item_layers(actions: ActionSpace, size: int, key: PRNGKeyArray) -> dict[str, MLP]:
+    make = functools.partial(MLP, activation="relu", layer_norm=True, dropout=0.0)
+    widths = {x.name: size + x.size // x.mask_size for x in actions.boxes.values() if x.targets}
+    keys = randomness.split(randomness.fold(key, 2**20), len(widths)) if widths else []
+    return {x: make((n, size, size), key=k) for (x, n), k in zip(widths.items(), keys, strict=True)}
 
 
 def rescale_heads(networks: Any, change: Rescaling) -> Any:
@@ -98,13 +129,12 @@ def rescale_heads(networks: Any, change: Rescaling) -> Any:
             bias = factor * layer.leaf_bias + added / LEAF_GAIN
             layer = layer.replace(leaf_weight=weight, leaf_bias=bias)
         elif head.gain is not None:
-            gain, is_state = jnp.sqrt(change.horizon), jnp.arange(len(layer.bias)) == 0
+            gain, is_state = jnp.sqrt(change.horizon), jnp.arange(1 + head.branches.width) == 0
             factors = factor * jnp.where(is_state, head.gain / gain, 1.0)
-            scaled = factors * layer.weight, factors * layer.bias + added / gain, gain
-            return eqx.tree_at(lambda x: (x.output.weight, x.output.bias, x.gain), head, scaled)
+            scaled = layer.affine(factors, added / gain), gain
+            return eqx.tree_at(lambda x: (x.output, x.gain), head, scaled)
         else:
-            changed = factor * layer.weight, factor * layer.bias + added
-            layer = eqx.tree_at(lambda x: (x.weight, x.bias), layer, changed)
+            layer = layer.affine(factor, added)
         return eqx.tree_at(lambda x: x.output, head, layer)
 
     return map_nodes(QHead, rescale, networks)

@@ -25,14 +25,15 @@ from jaxtyping import Array, Bool, Float
 
 from tropism.core.types import HostArray
 from tropism.data.trajectory import Trajectory
-from tropism.spaces.space import ActionSpace, Problem
+from tropism.spaces.actions import ActionSpace
+from tropism.spaces.problem import Problem
 
 _EVIDENCE = 4.5
 """The log-likelihood ratio that a test needs, beyond the logarithm of the number of such tests."""
 _MIN_EVENTS = 8
 """About this many outliers are needed before any test can pass."""
 _MAX_CELLS = 2**14
-"""A problem that needs a larger table, or has images, is not tested, and keeps its outliers."""
+"""A problem that needs a larger table, or has images or sets, is not tested, and keeps outliers."""
 _FEATURES_PER_INPUT, _LAGS, _PROJECTIONS = 4, 3, 16
 _BINS = 8
 _FREQUENT = 0.05
@@ -115,7 +116,7 @@ class RareRewards(eqx.Module):
         columns = 2 + (1 + _LAGS) * len(options.element) + _PROJECTIONS
         columns += _FEATURES_PER_INPUT * (input_size + int(options.continuous.sum()))
         images = any(leaf.image_axis is not None for leaf in problem.observations.leaves)
-        if images or rows * columns > _MAX_CELLS:
+        if images or problem.observations.sets or rows * columns > _MAX_CELLS:
             rows = columns = 0
         shapes = (rows, columns), (2, 2, rows, columns), (2, 2, rows)
         steps, sums, norms = (jnp.zeros(shape, jnp.float32) for shape in shapes)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from tropism.core.moments import mean
 from tropism.core.types import Scalar
 from tropism.data.sample import SequenceSample
-from tropism.nn.network import Backbone, reset_carry
+from tropism.nn.backbone import Backbone, reset_carry
 from tropism.nn.normalization import Normalizer
 from tropism.nn.q_head import ActionBranches, BranchValues
 
@@ -78,7 +78,9 @@ class ReplayBatch(eqx.Module):
         if not backbone.carry_size:  # Then only the slots that are used need computing.
             return [unroll(carry, select)[1] for select in selectors]
         _, features = unroll(carry, _slice_selector(slice(sample.burn_in, None)))
-        features = jnp.pad(features, [(sample.burn_in, 0), (0, 0), (0, 0)])
+        features = jax.tree.map(
+            lambda x: jnp.pad(x, [(sample.burn_in, 0)] + [(0, 0)] * (x.ndim - 1)), features
+        )
         return [select(features) for select in selectors]
 
     def _unroll(

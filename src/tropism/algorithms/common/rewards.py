@@ -18,8 +18,9 @@ from tropism.core.robust_moments import RobustMeanStd
 from tropism.core.types import Scalar
 from tropism.data.trajectory import Trajectory
 from tropism.nn.normalization import Normalizer
+from tropism.spaces.actions import ActionSpace
 from tropism.spaces.leaf import LARGEST
-from tropism.spaces.space import ActionSpace, Problem
+from tropism.spaces.problem import Problem
 
 _LARGEST_MEAN = 10.0
 """A mean beyond this many standard deviations is subtracted, if the best policy is unaffected."""
@@ -266,7 +267,9 @@ class RewardTransform(eqx.Module):
         body = Flat.of(stats._replace(center=center))
 
         def with_outliers() -> Flat:
-            parts = [concatenate(inputs, sorted(inputs), batch.valid.shape), carry]
+            tested = self.tail.tree().outliers.table.steps.size > 0
+            parts = [concatenate(inputs, sorted(inputs), batch.valid.shape)] if tested else []
+            parts.append(carry)
             tail = _update_tail(self.tail.tree(), body.tree(), batch, jnp.concatenate(parts, -1))
             return Flat.of(tail)
 

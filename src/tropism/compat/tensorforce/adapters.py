@@ -18,7 +18,9 @@ from tropism.compat.tensorforce.constant import PolicyFunction, fixed_policy
 from tropism.compat.tensorforce.specs import Flat, Interface
 from tropism.compat.tensorforce.translation.settings import Translation
 from tropism.data.episodes import EpisodeBatch, read_episodes
-from tropism.spaces.space import ActionSpace, Problem, Space
+from tropism.spaces.actions import ActionSpace
+from tropism.spaces.problem import Problem
+from tropism.spaces.space import Space
 from tropism.utils.errors import TropismError, TropismWarning
 
 _IGNORED_CONFIG = ("buffer_observe", "create_tf_assertions", "eager_mode", "tf_log_level")

@@ -13,8 +13,10 @@ from jaxtyping import Array, PRNGKeyArray
 from tropism.core.jit_arguments import Partitioned
 from tropism.core.pytrees import is_key
 from tropism.envs.compiled import constants
+from tropism.spaces import nesting
+from tropism.spaces.actions import ActionSpace
 from tropism.spaces.masks import find_mask
-from tropism.spaces.space import MASK_KEY, ActionSpace
+from tropism.spaces.space import MASK_KEY
 from tropism.spaces.validation import RESET, STEP, info_scalars, require_result
 
 
@@ -56,8 +58,9 @@ def step_env(env: CompiledEnv, state: Any, action: Any, key: PRNGKeyArray) -> tu
 
 def cast_action(actions: ActionSpace, parts: list[Array]) -> Any:
     """Cast an action's leaves to their dtypes, or the nearest that JAX has, and nest them."""
-    dtypes = [jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in actions.leaves]
-    return actions.join(part.astype(dtype) for part, dtype in zip(parts, dtypes, strict=True))
+    by_part = actions.by_part(parts).items()
+    cast = {leaf: x.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf, x in by_part}
+    return nesting.join(actions.tree, cast)
 
 
 def _find_env_mask(env: CompiledEnv, state: Any, observation: Any, info: Any) -> Any:
@@ -69,7 +72,8 @@ def first_step(env: Partitioned, actions: ActionSpace) -> tuple[tuple[Any, ...],
     """Return the results of one reset and one step, which run all of the environment's code."""
     unpacked, key = env.unpack(), jax.random.key(0)
     initial = reset_env(unpacked, key)
-    action = cast_action(actions, [jnp.zeros(leaf.shape) for leaf in actions.leaves])
+    shapes = [(2,) if leaf is actions.pair else leaf.shape for leaf in actions.leaves]
+    action = cast_action(actions, [jnp.zeros(shape) for shape in shapes])
     return initial, step_env(unpacked, initial[0], action, key)
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from tropism.policy.actor import Actor
+from tropism.policy.export.tables import TableInputs
 from tropism.spaces import masks
 from tropism.spaces.space import MASK_KEY
 
@@ -17,10 +18,17 @@ class Signature:
     def __init__(self, actor: Actor, masked: Collection[str], noisy: bool, valid: bool) -> None:
         self.actor, self.space, self.actions = actor, actor.normalizer.space, actor.actions
         self.masked, self.valid = masked, valid
-        self.means = {x.name: actor.normalizer.input_scaling(x).mean for x in self.space.leaves}
+        self.leaves = [leaf for leaf in self.space.leaves if not leaf.tables]
+        """The fields of a fixed size, each of which is one input."""
+        self.tables = [TableInputs(x, self.space, self.actions) for x in self.space.tables.values()]
+        parts = actor.normalizer.parts
+        self.scalings = {x.name: part.scaling(x) for part in parts for x in part.space.plain}
+        """By the name of a field, its scaling or None. In a set it is that of each item."""
+        self._fixed_counts = {x.name: x.count for x in self.space.fixed_sets}
         self.carry_size = actor.carry_size if noisy else actor.backbone.carry_size
         self.noise_size = actor.noise_size if noisy else 0
-        observed = jax.eval_shape(self.observed_masks, list(self.space.zeros().values()))
+        zeros = self.space.zeros()
+        observed = jax.eval_shape(self.observed_masks, [zeros[x.name] for x in self.leaves])
         self.mask_inputs = {
             leaf.name: (MASK_KEY + leaf.name.removeprefix(self.actions.name), leaf.mask_size)
             for leaf in self.actions.leaves
@@ -29,9 +37,16 @@ class Signature:
 
     def observed_masks(self, fields: list[Any], xp: Any = jnp) -> dict[str, Any]:
         """Return the masks that are fields of the observation, and so need no separate input."""
-        mask = masks.find_mask(self.space.join(fields), None) if self.space.nested else None
-        return masks.split_mask(self.actions, mask, xp)
+        by_leaf = dict(zip(self.leaves, fields, strict=True))
+        observation = self.space.join(map(by_leaf.get, self.space.leaves))
+        mask = masks.find_mask(observation, None) if self.space.nested else None
+        return masks.split_mask(self.actions, mask, xp, self._fixed_counts)
 
-    def joint_mask(self, parts: dict[str, Any], xp: Any) -> tuple[Any, Any]:
+    def joint_mask(self, parts: dict[str, Any], counts: dict[str, Any], xp: Any) -> tuple[Any, Any]:
         """Return the mask of the whole action, and whether it left every leaf an option."""
-        return masks.without_dead_ends(self.actions, masks.join_mask(self.actions, parts, xp), xp)
+        mask = masks.join_mask(self.actions, parts, xp)
+        if not self.actions.pointers:
+            return masks.without_dead_ends(self.actions, mask, xp)
+        exists = masks.existing_options(self.actions, self._fixed_counts | counts, xp)
+        mask, legal = masks.without_dead_ends(self.actions, mask & exists, xp)
+        return masks.without_dead_ends(self.actions, mask & exists, xp)[0], legal

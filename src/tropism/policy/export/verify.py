@@ -8,6 +8,7 @@ from tropism.core.jit_arguments import Flattened
 from tropism.core.types import HostArray
 from tropism.policy.export.signature import Signature
 from tropism.policy.host import HostActor
+from tropism.spaces.capacity import concatenate_padded
 from tropism.utils.errors import TropismError
 
 TOLERANCE = 1e-4
@@ -28,16 +29,23 @@ def verify_onnx(signature: Signature, data: bytes) -> None:
     policy = HostActor(Flattened.of(signature.actor), _EPISODES, noisy=signature.noise_size > 0)
     carry = np.zeros((_EPISODES, policy.carry_size), np.float32)
     onnx_carry = {"carry": carry[:, : signature.carry_size]} if signature.carry_size else {}
-    rng, misses = np.random.default_rng(0), dict.fromkeys(actions.leaves, 0)
+    rng, misses = np.random.default_rng(0), dict.fromkeys(actions.parts, 0)
     space = signature.space
     for _ in range(_STEPS):
         feed, mask = _random_inputs(signature, rng)
-        fields = {x.name: np.array([*map(x.read, feed[x.name])], x.storage) for x in space.leaves}
+        fields = {
+            x.name: np.array([*map(x.read, feed[x.name])], x.storage) for x in signature.leaves
+        }
+        for inputs in signature.tables:
+            rows = [inputs.stored(feed, i)[None] for i in range(_EPISODES)]
+            fields[inputs.table.name] = concatenate_padded(rows)
         carry, action = policy(carry, space.arrays(fields), mask, feed.get("noise"))
         outputs = session.run(None, feed | onnx_carry)
         onnx_carry = dict.fromkeys(onnx_carry, outputs[-2 if signature.valid else -1])
-        expected = actions.to_user(action, signature.actor.scaled)
-        for leaf, wanted, actual in zip(actions.leaves, expected, outputs, strict=False):
+        by_leaf = zip(actions.leaves, actions.to_user(action, signature.actor.scaled), strict=True)
+        expected = actions.by_part(x.T if leaf is actions.pair else x for leaf, x in by_leaf)
+        for leaf, actual in zip(actions.parts, outputs, strict=False):
+            wanted = expected[leaf]
             difference = abs(wanted.astype(leaf.dtype).astype(float) - actual)
             close = difference <= leaf.tolerance(wanted, TOLERANCE)
             misses[leaf] += int((~close.reshape(_EPISODES, -1).all(1)).sum())
@@ -53,17 +61,20 @@ def verify_onnx(signature: Signature, data: bytes) -> None:
 def _random_inputs(signature: Signature, rng: Generator) -> tuple[dict[str, HostArray], HostArray]:
     """Return random inputs like those of training, one step per episode, and the joint masks."""
     feed = {}
-    for leaf in signature.space.leaves:
-        values = leaf.random_values(rng, _EPISODES, signature.actor.normalizer.scaling(leaf))
+    for leaf in signature.leaves:
+        values = leaf.random_values(rng, _EPISODES, signature.scalings[leaf.name])
         feed[leaf.name] = values.astype(leaf.dtype)
+    for inputs in signature.tables:
+        feed |= inputs.random(rng, signature.scalings, feed, _EPISODES)
     for name, size in signature.mask_inputs.values():
         feed[name] = rng.random((_EPISODES, size)) < 0.7
     if signature.noise_size:
         feed["noise"] = rng.uniform(1e-6, 1, (_EPISODES, signature.noise_size)).astype("f")
     masks = []
     for i in range(_EPISODES):
-        fields = [feed[leaf.name][i] for leaf in signature.space.leaves]
+        fields = [feed[leaf.name][i] for leaf in signature.leaves]
         parts = signature.observed_masks(fields, np)
         parts |= {part: feed[name][i] for part, (name, _) in signature.mask_inputs.items()}
-        masks.append(signature.joint_mask(parts, np)[0])
+        counts = {x.table.name: feed[x.count][i] for x in signature.tables}
+        masks.append(signature.joint_mask(parts, counts, np)[0])
     return feed, np.stack(masks)

@@ -22,7 +22,10 @@ from tropism.core.settings import flatten_settings
 from tropism.core.types import HostArray
 from tropism.envs import env_spec
 from tropism.nn.normalization import FieldStatistics, Normalizer, Scaling
-from tropism.spaces.space import ActionSpace, Problem, Space, space_from_json
+from tropism.spaces.actions import ActionSpace
+from tropism.spaces.problem import Problem
+from tropism.spaces.saved import space_from_json
+from tropism.spaces.space import Space
 from tropism.storage.naming import name_arrays
 from tropism.utils.credentials import redact
 

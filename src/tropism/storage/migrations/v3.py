@@ -22,6 +22,8 @@ def _complete(algorithm: Any, settings: dict[str, Any]) -> list[str]:
         settings["gradient_steps"] = added["gradient_steps"] = count
     network: dict[str, Any] = {"ignore": [], "codes": []}
     network |= {"critic_hidden": None, "critic_layer_norm": False, "critic_action_gain": 1.0}
+    network |= {"images": None, "sets": {}, "ordered": [], "pointers": {}, "joint": None}
+    network |= {"item_size": 32, "item_layers": 2}
     settings.update(added | settings | {"network": network | settings.get("network", {})})
     return [name for name, _ in flatten_settings({**added, "network": network})]
 
