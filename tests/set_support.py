@@ -40,7 +40,7 @@ LARGEST = tropism.Network(pointers={"action": "sizes"})
 
 
 class Plant(gym.Env):
-    """Has every kind of set, and of action that refers to items. It raises for an illegal action."""
+    """Has every kind of set and of pointer. It raises for an illegal action."""
 
     observation_space = spaces.Dict(
         jobs=spaces.Sequence(

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tropism import optim as optim
     from tropism.agent.agent import Agent as Agent
     from tropism.agent.agent import load as load
+    from tropism.agent.transfer import transfer as transfer
     from tropism.algorithms.a2c import A2C as A2C
     from tropism.algorithms.dqn import DQN as DQN
     from tropism.algorithms.ppo import PPO as PPO
@@ -55,6 +56,7 @@ __version__ = "0.1.0"
 
 _MODULES = {
     "agent.agent": ("Agent", "load"),
+    "agent.transfer": ("transfer",),
     "algorithms": ("A2C", "DQN", "PPO", "SAC", "TD3", "TRPO", "VPG", "ValueGradient"),
     "core.schedules": ("Cosine", "Exponential", "Linear"),
     "envs.compiled.base": ("CompiledEnv",),

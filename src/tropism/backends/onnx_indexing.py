@@ -18,7 +18,7 @@ def gather(builder: Builder, params: Mapping[str, Any], x: Any, starts: Value) -
     if isinstance(starts, Tensor):
         if dims != _ROWS or sizes[1] != x.shape[1]:
             raise Unsupported("gather")
-        shape = starts.shape[0], x.shape[1]
+        shape: Any = starts.shape[0], x.shape[1]
         names = [builder.batched(x), _row_indices(builder, starts, shape)]
         return builder.tensor("GatherElements", names, shape, x.dtype, axis=1)
     if starts.ndim == 1:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import tropism
-from tropism.cli import export, inspect, record, train, tune
+from tropism.cli import export, inspect, record, train, transfer, tune
 from tropism.utils.errors import TropismError, TropismWarning
 
 app = typer.Typer(
@@ -21,7 +21,7 @@ app = typer.Typer(
 _COMMANDS: list[Callable[..., None]] = [train.train, train.resume, train.evaluate]
 _COMMANDS += [inspect.plot, inspect.inspect, inspect.check]
 _COMMANDS += [export.export, export.distill, export.rules]
-_COMMANDS += [record.record, record.imitate, tune.tune]
+_COMMANDS += [record.record, record.imitate, transfer.transfer, tune.tune]
 for _command in _COMMANDS:
     app.command()(_command)
 

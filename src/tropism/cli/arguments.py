@@ -40,6 +40,9 @@ OtherEnv = Annotated[str | None, option("--env ENV", "Default: the run's own.")]
 EvalEnv = Annotated[str | None, option("ENV", "Where to evaluate. Default: as for training.")]
 EnvArgs = Annotated[Repeated, option("--env-arg KEY=VALUE", "An argument for the environment.")]
 Changes = Annotated[Repeated, option("--set KEY=VALUE", "A setting: network.recurrent=lstm.")]
+NetworkChanges = Annotated[
+    Repeated, option("--set KEY=VALUE", "A setting of the network: network.pointers.action=jobs.")
+]
 MaxSeconds = Annotated[float | None, option("S", "Stop after this much wall time.")]
 Device = Annotated[str | None, option("NAME", "cpu, gpu or gpu:0,1. Default: automatic.")]
 MemoryShare = Annotated[float | None, option("S", "Largest share of GPU memory to use, up to 1.")]

@@ -121,6 +121,17 @@ def read_settings(
     return algorithm_class(str(options.pop("algorithm")))(**settings), options
 
 
+def read_network(changes: Iterable[str] | None) -> Any:
+    """Return the `Network` that assignments such as `network.ordered=route` describe."""
+    from tropism.nn.network import Network
+
+    settings = apply_assignments({}, changes)
+    network = settings.pop("network", {})
+    if settings or not isinstance(network, dict):
+        raise TropismError("Here --set takes only settings of the network: network.NAME=VALUE.")
+    return Network(**network)
+
+
 def new_run_folder(env: str) -> Path:
     """Return a path under runs/. A random suffix separates runs started in the same second."""
     name = re.sub(r"[^\w.-]+", "-", env.rpartition(":")[2]).strip("-.")

@@ -78,23 +78,19 @@ def check(
         list[str] | None, option("FIELD=CODE", "A field's code for no reading, or none for NaN.")
     ] = None,
     ignore: Annotated[list[str] | None, option("FIELD", "A field that is never read.")] = None,
-    changes: Annotated[
-        list[str] | None,
-        option("--set KEY=VALUE", "A network setting, such as network.pointers.action=jobs."),
-    ] = None,
+    changes: arguments.NetworkChanges = None,
 ) -> None:
     """Try an environment with random actions, before training on it."""
     import_from_current_folder(env)
     kwargs = read_env_args(env, env_args)
     assignments = [f"network.missing.{code}" for code in missing or ()]
-    settings = config_files.apply_assignments({}, [*assignments, *(changes or ())])
     findings = tropism.check(
         env,
         steps=steps,
         max_seconds=max_seconds,
         env_kwargs=kwargs,
         ignore=tuple(ignore or ()),
-        network=tropism.PPO(**settings).network,
+        network=config_files.read_network([*assignments, *(changes or ())]),
     )
     print(findings)
     raise typer.Exit(1 if findings.errors else 0)

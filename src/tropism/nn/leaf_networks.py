@@ -39,6 +39,15 @@ class LeafNetwork:
         return [1] * self.leaf.size
 
     @property
+    def input_labels(self) -> list[tuple[Any, Any]]:
+        """For each input, its element's index and its meaning, which `transfer` matches."""
+        pairs = zip(np.ndindex(self.leaf.shape or 1), self._input_roles(), strict=True)
+        return [(index, (type(self), role)) for index, roles in pairs for role in roles]
+
+    def _input_roles(self) -> Sequence[Sequence[Any]]:
+        return [range(size) for size in self.input_sizes]
+
+    @property
     def input_shape(self) -> tuple[int, ...]:
         """The shape of the inputs, for a leaf that is `packable`."""
         return self.leaf.shape
@@ -149,6 +158,10 @@ class CodeNetwork(LeafNetwork):
     def input_sizes(self) -> Sequence[int]:
         return [self.leaf.bits] * self.leaf.size
 
+    @property
+    def input_labels(self) -> list[tuple[Any, Any]]:
+        return sorted(super().input_labels, key=lambda label: label[1][1])  # Digit by digit.
+
     def to_input(self, stored: Array, scaling: Any) -> Array:
         batch = stored.shape[: stored.ndim - len(self.leaf.shape)]
         codes = stored.astype(jnp.float32).reshape(*batch, 1, self.leaf.size)
@@ -162,6 +175,9 @@ class DiscreteNetwork(LeafNetwork):
     @property
     def input_sizes(self) -> Sequence[int]:
         return self.leaf.option_counts().tolist()
+
+    def _input_roles(self) -> Sequence[Sequence[Any]]:
+        return self.leaf.option_values()
 
     @property
     def input_shape(self) -> tuple[int, ...]:

@@ -247,6 +247,11 @@ class Normalizer(eqx.Module):
         return self.scaling(leaf) or fixed_scaling(leaf)
 
     @property
+    def standardized(self) -> list[BoxLeaf]:
+        """The fields whose elements have the statistics in `numbers`, in their order."""
+        return _layout(self.space).fields
+
+    @property
     def parts(self) -> list["Normalizer"]:
         """This normaliser, and those of the items."""
         return [self, *self.items.values()]

@@ -47,12 +47,28 @@ def summary_size(size: int) -> int:
     return 2 * size + COUNT_FEATURES
 
 
+@jax.custom_jvp
+def _largest(x: Float[Array, "*B items size"]) -> Float[Array, "*B size"]:
+    return x.max(-2)
+
+
+@_largest.defjvp
+def _largest_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Share the derivative among the items within rounding of the maximum, if that is above 0.
+
+    JAX's own rule tests for equality, and gives NaN if XLA computes `x` twice and rounds otherwise.
+    """
+    largest = _largest(*primals)
+    near = (primals[0] > (1 - 1e-6) * largest[..., None, :]).astype(jnp.float32)
+    return largest, (near * tangents[0]).sum(-2) / jnp.maximum(near.sum(-2), 1)
+
+
 def summarize(x: Float[Array, "*B items size"], present: Bool[Array, "*B items"]) -> Array:
     """Return the mean and the maximum of vectors that are never negative, and their number."""
     weight = present[..., None].astype(jnp.float32)
     count, x = weight.sum(-2), x * weight
     mean = x.sum(-2) / jnp.maximum(count, 1)
-    return jnp.concatenate([mean, x.max(-2), count_features(count)], -1)
+    return jnp.concatenate([mean, _largest(x), count_features(count)], -1)
 
 
 class Modulation(eqx.Module):

@@ -17,7 +17,7 @@ from tropism.spaces.groups import groups_of
 from tropism.spaces.leaf import Leaf, is_sequence
 from tropism.spaces.nesting import Elements, leaves_of
 from tropism.spaces.space import MASK_KEY, Node
-from tropism.utils.errors import TropismError, suggest
+from tropism.utils.errors import TropismError, UndeclaredPair, suggest
 
 INFO_KEYS = (MASK_KEY, "action_masks")
 Counts = Mapping[str, int]
@@ -110,10 +110,12 @@ def _refuse_undeclared_pair(actions: ActionSpace, mask: Any) -> None:
     pair, choices = pair_of_shape(actions, shape), actions.choices
     if pair or (isinstance(actions.tree, dict) and len(choices) == 2):
         names = tuple(map(paths.short, pair or choices))
-        raise TropismError(
+        error = UndeclaredPair(
             f"The action mask has shape {shape}. If it covers pairs of options, name the parts "
             f"along its rows and its columns, as in Network(joint={names!r})."
         )
+        error.parts = names if pair else ()
+        raise error
 
 
 def existing_options(actions: ActionSpace, counts: Mapping[str, Any], xp: Any = np) -> AnyArray:

@@ -1,7 +1,8 @@
 """The leaves of an action that refer to the items of a set, and the leaf for a pair of choices."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -92,6 +93,9 @@ class PairLeaf(DiscreteLeaf):
                 f"for each of {columns}, got {flags.shape}."
             )
         return flags.reshape(-1)
+
+    def option_values(self) -> list[Sequence[Any]]:
+        return [list(itertools.product(*(half.option_values()[0] for half in self.halves)))]
 
     def signature(self) -> Any:
         return [(half.name, half.signature()) for half in self.halves]

@@ -1,6 +1,7 @@
 """Validation of values from a host environment or a user, before any state changes."""
 
 import contextlib
+import copy
 import dataclasses
 import math
 import reprlib
@@ -17,7 +18,7 @@ from tropism.spaces.actions import ActionSpace
 from tropism.spaces.leaf import LARGEST, as_numeric
 from tropism.spaces.problem import Problem
 from tropism.spaces.space import Space
-from tropism.utils.errors import TropismError
+from tropism.utils.errors import TropismError, UndeclaredPair
 
 _LARGEST = float(LARGEST)
 
@@ -231,4 +232,6 @@ def _to_scalar(value: Any) -> Any:
 
 def locate_error(message: object, env: int, step: int) -> TropismError:
     """Return an error that names the environment and the episode step at which it arose."""
-    return TropismError(f"In environment {env}, at step {step} of its episode: {message}")
+    error = copy.copy(message) if isinstance(message, UndeclaredPair) else TropismError()
+    error.args = (f"In environment {env}, at step {step} of its episode: {message}",)
+    return error

@@ -15,7 +15,7 @@ from tropism.metrics.accumulator import MetricsRow
 from tropism.storage.runs import RunFolder
 from tropism.training.config import RunConfig
 from tropism.training.loop import LoopOptions, TrainLoop, describe_task
-from tropism.utils.errors import TropismError
+from tropism.utils.errors import TropismError, UndeclaredPair
 from tropism.utils.parsing import read_count
 
 
@@ -95,26 +95,25 @@ def train(
     with contextlib.ExitStack() as stack:
         stack.enter_context(devices.as_default(device))
         opened = stack.enter_context(config.open(envs, settings.default_envs))
-        spaces = opened.observation_space, opened.action_space
-        if isinstance(algorithm, Agent):
-            agent, core = algorithm, core_of(algorithm)
-            if core.checkpointer:
-                raise TropismError(
-                    f"The agent is saving your own loop in {core.checkpointer.run.folder}. Call "
-                    "agent.close() first, and give train a folder of its own."
-                )
-            core.learner.problem.require_spaces(*spaces)
-            core.leave_own_loop()
-        else:
-            agent = Agent(settings, *spaces, seed=seed or 0, envs=opened.size, device=device)
-            agent.envs, core = 1, core_of(agent)
-        learner, first_step = core.learner, agent.steps
-        learner.set_device(device)
-        learner.reseed(learner.seed if seed is None else seed)
-        learner.bind_schedules(config.steps)
-        config.steps += first_step
-        loop = TrainLoop(agent, opened, config, options, stack, task=task)
-        loop.start()
+        budget = config.steps
+        config.steps += (first_step := algorithm.steps if isinstance(algorithm, Agent) else 0)
+
+        def start(source: Algorithm | Agent) -> tuple[Agent, TrainLoop]:
+            agent = _prepare_agent(source, opened, seed, device)
+            core_of(agent).learner.bind_schedules(budget)
+            loop = TrainLoop(agent, opened, config, options, stack, task=task)
+            loop.start()
+            return agent, loop
+
+        try:
+            agent, loop = start(algorithm)
+        except UndeclaredPair as error:  # Only the first observation shows a mask in `info`.
+            if isinstance(algorithm, Agent) or not error.parts or settings.network.joint == ():
+                raise
+            agent, loop = start(
+                settings.replace(network=settings.network.replace(joint=error.parts))
+            )
+        core, learner = core_of(agent), core_of(agent).learner
         checkpointer = None
         if run is not None:
             checkpointer = stack.enter_context(Checkpointer(run, config.checkpoint_seconds))
@@ -128,4 +127,25 @@ def train(
             raise
     core.warn_if_untrained()
     loop.warn()
+    return agent
+
+
+def _prepare_agent(source: Algorithm | Agent, envs: Any, seed: int | None, device: Any) -> Agent:
+    """Make a new agent for the environments, or check that the given one fits them."""
+    spaces = envs.observation_space, envs.action_space
+    if isinstance(source, Agent):
+        agent, core = source, core_of(source)
+        if core.checkpointer:
+            raise TropismError(
+                f"The agent is saving your own loop in {core.checkpointer.run.folder}. Call "
+                "agent.close() first, and give train a folder of its own."
+            )
+        core.learner.problem.require_spaces(*spaces)
+        core.leave_own_loop()
+    else:
+        agent = Agent(source, *spaces, seed=seed or 0, envs=envs.size, device=device)
+        agent.envs = 1
+    learner = core_of(agent).learner
+    learner.set_device(device)
+    learner.reseed(learner.seed if seed is None else seed)
     return agent

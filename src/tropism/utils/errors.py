@@ -13,6 +13,12 @@ class Diverged(TropismError):
     """An error for a run with non-finite values. Other runs of the same call continue."""
 
 
+class UndeclaredPair(TropismError):
+    """An error for a mask of pairs that the settings did not expect, with the `parts` it covers."""
+
+    parts: tuple[str, ...] = ()
+
+
 class TropismWarning(UserWarning):
     """A warning that execution continued, but perhaps not as the caller intended."""
 
