@@ -39,6 +39,8 @@ nav:
       - environments.md
       - untidy-values.md
       - rare-rewards.md
+      - scheduling.md
+      - sets.md
       - stable-baselines3.md
       - tensorforce.md
   - Train:

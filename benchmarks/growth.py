@@ -38,6 +38,21 @@ class Still(gym.Env):
         return self._shown, float(action), False, False, {}
 
 
+class Queue(Still):
+    """A set of `items`, one of which the action picks from `most` indices."""
+
+    observation_space = spaces.Sequence(spaces.Box(-1, 1, (4,)), stack=True)
+
+    def __init__(self, items, most):
+        self.action_space = spaces.Discrete(most)
+        self._shown = np.random.default_rng(0).uniform(-1, 1, (items, 4)).astype("f")
+
+
+def pointing(items, most):
+    network = tropism.Network(pointers={"action": "observation"})
+    return lambda: Queue(items, most), tropism.PPO(network=network), 8
+
+
 def ppo(**changes):
     return tropism.PPO(epochs=2, **{"rollout_steps": 32, **changes})
 
@@ -58,6 +73,9 @@ AXES = {  # The smaller size, and from a size the environment, the settings and 
     ),
     "observation size": (1000, lambda n: (lambda: Still(size=n), ppo(), 8)),
     "observation fields": (20, lambda n: (lambda: Still(fields=n), ppo(), 8)),
+    "items in a small set": (12, lambda n: pointing(n, 1000)),
+    "items in a large set": (100, lambda n: pointing(n, 1000)),
+    "a pointer's options, with 12 items": (100, lambda n: pointing(12, n)),
     "sequence length": (32, lambda n: (Still, lstm(n), 8)),
 }
 

@@ -137,18 +137,20 @@ def test_other_bounds_keep_a_critic_and_nearly_keep_a_squashed_policy():
 @pytest.mark.parametrize("settings", [tropism.PPO(), tropism.DQN()], ids=["ppo", "dqn"])
 def test_options_are_kept_by_value_and_parts_by_name(settings):
     old = trained(
-        settings,
-        Sampled(actions=spaces.Dict(gear=spaces.Discrete(4), z=spaces.Discrete(2))),
-        spread=2,
+        settings, Sampled(actions=spaces.Dict(gear=spaces.Discrete(4), z=spaces.Discrete(2)))
     )
     env = Sampled(
         actions=spaces.Dict(brake=spaces.MultiBinary(2), gear=spaces.Discrete(7, start=-2))
     )
-    before, after = old.policy(), transfer(old, env).policy()
-    observations = [env.reset(seed=seed)[0] for seed in range(30)]
-    gears = [before(x)["gear"] for x in observations]
-    assert len(set(gears)) > 1
-    assert [after(x)["gear"] for x in observations] == gears
+    new, kind = transfer(old, env), "q_values" if old.algorithm.uses_replay else "probabilities"
+    for seed in range(5):
+        before, after = (tropism.appraise(x, env.reset(seed=seed)[0]) for x in (old, new))
+        assert after.action["gear"] == before.action["gear"]
+        scores = [getattr(x, kind)["action.gear"] for x in (before, after)]
+        a, b = scores if kind == "q_values" else map(np.log, scores)
+        assert np.ptp(a) > 0.1
+        expected = np.concatenate([[a.mean()] * 2, a, [a.mean()]])
+        np.testing.assert_allclose(b - b.mean(), expected - a.mean(), atol=1e-4)
 
 
 def test_a_policy_for_sets_moves_to_more_items():

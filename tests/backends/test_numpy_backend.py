@@ -73,7 +73,7 @@ def test_the_host_actor_is_the_actor(observations, settings, translates, noisy):
     noise = RNG.uniform(0.01, 0.99, (4, actor.noise_size)).astype("f") if noisy else None
 
     host = HostActor(Flattened.of(actor), 4, noisy=noisy, scored=True)
-    assert isinstance(host._program(True).bind, functools.partial) != translates
+    assert isinstance(host._program((True,)).bind, functools.partial) != translates
     expected = jax.jit(type(actor).act)(actor, carry, fields, mask, noise)
     for ours, theirs in zip(host(carry, list(fields.values()), mask, noise), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=1e-4)

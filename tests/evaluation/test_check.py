@@ -44,7 +44,7 @@ BUFFER = np.zeros(1, "f")
         ({"observe": lambda t: [np.nan if t == 2 else 0]}, "Error: In environment 0, at step 2"),
         ({"pay": lambda a, t: np.inf}, "reward must be finite"),
         ({"inform": lambda t: {"action_mask": [t < 1] * 2}}, "no legal action"),
-        ({"observation_space": spaces.Text(3)}, "Error: observation is a Text space"),
+        ({"action_space": spaces.Text(3)}, "Error: action is a Text space"),
         ({}, "observation left the declared bounds 600 times"),
         ({}, "Every episode had the same return"),
         ({"observe": lambda t: np.add(BUFFER * 0, t, out=BUFFER)}, "reused buffer"),

@@ -7,6 +7,8 @@ import tropism
 from tests.support import TWO, assert_same_arrays, assert_same_exported, train
 from tropism import Network, TropismError, TropismWarning
 from tropism.nn.normalization import Normalizer
+from tropism.spaces.actions import ActionSpace
+from tropism.spaces.problem import Problem
 from tropism.spaces.space import Space
 from tropism.storage.datasets import Dataset
 
@@ -81,7 +83,6 @@ def test_an_ignored_field_may_hold_anything_or_be_absent(space, value, tmp_path)
 @pytest.mark.parametrize(
     ("network", "message"),
     [
-        ({}, r"Text space.*Network\(ignore='note'\)"),
         ({"ignore": ("nose",)}, "ignore names 'nose'.*note"),
         ({"ignore": ("note", "image")}, "empty"),
         ({"ignore": "note", "codes": "imag"}, "codes names 'imag'.*image"),
@@ -115,7 +116,10 @@ def test_codes_are_read_as_binary_digits():
     ],
 )
 def test_only_a_grid_too_small_for_a_picture_holds_codes_by_default(shape, network, expected):
-    (leaf,) = network.read(Space(spaces.Box(0, 255, shape, np.uint8))).leaves
+    problem = Problem(
+        Space(spaces.Box(0, 255, shape, np.uint8)), ActionSpace(spaces.Discrete(2)), 1
+    )
+    (leaf,) = network.read(problem).observations.leaves
     assert leaf.holds_codes == expected
 
 

@@ -117,9 +117,8 @@ def test_bad_values_are_refused_by_name(value, message):
 @pytest.mark.parametrize(
     "part",
     [
-        spaces.Text(4),
-        spaces.Sequence(spaces.Discrete(2)),
-        spaces.Graph(spaces.Discrete(2), None),
+        type("Note", (spaces.Space,), {})(),
+        spaces.Sequence(spaces.Space()),
         spaces.Box(0, 1, (0,)),
     ],
 )

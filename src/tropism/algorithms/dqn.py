@@ -73,7 +73,7 @@ class DQN(off_policy.OffPolicy):
                     "Discretise it with DQN(bins=11), or use SAC or PPO."
                 )
         resolved = super().resolve(problem)
-        return resolved.replace(n_step=resolved.n_step or 3)
+        return resolved.replace(n_step=resolved.n_step or (1 if problem.actions.pointers else 3))
 
     def with_exploration(self, amount: float) -> Self:
         return self.replace(epsilon=schedules.clip_setting(self.epsilon, high=amount))

@@ -43,6 +43,7 @@ class PPO(on_policy.OnPolicy):
 
     Attributes:
         learning_rate: * None decays it over the steps given to `train`, so that the policy settles.
+        epochs: None means 10, or 4 if the observation has a set, where more cost time for no gain.
         gae_lambda: * GAE's lambda, from 0 (one-step TD errors) to 1 (Monte-Carlo returns). None
             means 0.9, or 0.95 if all actions are continuous, since their effects build up slowly.
         objective: `"clip"`, or `"kl"` for the adaptive penalty.
@@ -57,9 +58,10 @@ class PPO(on_policy.OnPolicy):
         "clip_range": (0.1, 0.4),
         "epochs": (3, 20),
     }
-    typical_values: ClassVar = {"learning_rate": 1e-3, "gae_lambda": 0.9}
+    typical_values: ClassVar = {"learning_rate": 1e-3, "gae_lambda": 0.9, "epochs": 10}
 
     learning_rate: Weight | None = None
+    epochs: on_policy.Epochs | None = None  # type: ignore[assignment]
     gae_lambda: Fraction | None = None
     objective: Annotated[Literal["clip", "kl"], AnyCase] = "clip"
     clip_range: Weight = 0.2
@@ -76,10 +78,12 @@ class PPO(on_policy.OnPolicy):
         return resolved.replace(learning_rate=Linear(1e-3, 3e-5, max(steps, 100_000), after))
 
     def resolve(self, problem: Problem) -> Self:
-        resolved = super().resolve(problem)
-        if self.gae_lambda is not None:
-            return resolved
-        return resolved.replace(gae_lambda=0.95 if problem.actions.continuous.all() else 0.9)
+        gae_lambda = 0.95 if problem.actions.continuous.all() else 0.9
+        changes = {
+            "gae_lambda": gae_lambda if self.gae_lambda is None else self.gae_lambda,
+            "epochs": self.epochs or (4 if problem.observations.sets else 10),
+        }
+        return super().resolve(problem).replace(**changes)
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State:
         actor, critic = on_policy.initial_networks(self, problem, key)

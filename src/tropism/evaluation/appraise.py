@@ -76,14 +76,16 @@ def appraise(
     return Appraisal(
         action=problem.actions.write(action[None], actor.scaled)[0],
         value=None if value is None else float(value),
-        probabilities={k: _by_option(leaves[k], x) for k, x in probabilities.items()},
-        q_values={k: _by_option(leaves[k], x) for k, x in q_values.items()},
+        probabilities={k: _by_option(leaves[k], x, 0.0) for k, x in probabilities.items()},
+        q_values={k: _by_option(leaves[k], x, np.nan) for k, x in q_values.items()},
         std={leaf.name: x.std(0) for leaf, x in spreads if leaf.continuous and len(x) > 1},
     )
 
 
-def _by_option(leaf: Leaf, table: Any) -> NDArray[np.float32]:
+def _by_option(leaf: Leaf, table: Any, absent: float) -> NDArray[np.float32]:
     """Give a table the leaf's shape plus an axis of options. A pair has one for each half."""
+    if leaf.single_choice:
+        table = np.pad(table.ravel(), (0, leaf.mask_size - table.size), constant_values=absent)
     return table.reshape(*leaf.shape, *[axis.size for axis in leaf.axes[:-1]], -1)
 
 

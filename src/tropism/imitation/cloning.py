@@ -149,7 +149,7 @@ class RankingLoss(Loss):
         (action, mask), branches = targets, self.head.branches
         mask = jnp.ones(branches.actions.mask_size, bool) if mask is None else mask
         tables = branches.tables(outputs[..., 1:] / _TEMPERATURE)
-        parts = map(Categorical, tables, branches.legal(mask))
+        parts = map(Categorical, tables, branches.legal(mask, tables))
         loss = -branches.total([part.log_probs for part in parts], action)
         return {"loss": loss, "miss": 1 - jnp.exp(-jax.lax.stop_gradient(loss))}
 

@@ -121,6 +121,23 @@ class Categorical(Distribution):
         return (jnp.exp(log_probs) * (log_probs - other.log_probs)).sum((-2, -1))
 
 
+class Pointer(Categorical):
+    """One choice among items, of which only the first options are given. The rest are illegal.
+
+    A sample takes one noise value, so no cost depends on the size of the action space.
+    """
+
+    @property
+    def noise_size(self) -> int:
+        return 1
+
+    def sample(self, noise: Array) -> Array:
+        logits = jnp.where(self.legal, self.logits, -jnp.inf)
+        total = jnp.exp(logits - logits.max(-1, keepdims=True)).cumsum(-1)
+        threshold = noise[..., None] * jnp.where(self.legal, total, 0.0).max(-1, keepdims=True)
+        return self._legal_argmax((total >= threshold).astype(jnp.float32))
+
+
 class Bernoulli(Distribution):
     """Independent binary elements. A masked element is always 0."""
 

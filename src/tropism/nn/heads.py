@@ -14,10 +14,10 @@ from tropism.nn.distributions import Deterministic, Distribution
 from tropism.nn.joint import Mixture, Product
 from tropism.nn.layers import Dense
 from tropism.nn.leaf_networks import network_for
-from tropism.nn.pointers import ItemOutput
+from tropism.nn.pointers import ItemOutput, option_widths
 from tropism.nn.tree import Tree
 from tropism.spaces.actions import ActionSpace
-from tropism.spaces.groups import Group, groups_of, most_options
+from tropism.spaces.groups import Group, groups_of, noise_options
 from tropism.spaces.leaf import Leaf
 
 Family = Literal["gaussian", "squashed", "beta"]
@@ -64,7 +64,7 @@ class UniformHead(Head):
 
     @property
     def noise_size(self) -> int:
-        return sum(leaf.size * most_options(leaf) for leaf in self.actions.leaves)
+        return sum(leaf.size * noise_options(leaf) for leaf in self.actions.leaves)
 
     def from_outputs(self, outputs: Array, mask: Array) -> Distribution:
         def uniform(group: Group) -> Distribution:
@@ -136,7 +136,8 @@ class ProductHead(Head):
 
     def __call__(self, features: Any, mask: Array) -> Distribution:
         if not (isinstance(tree := self.output, Tree) and self.mixes):
-            return self.from_outputs(self.output(features), mask)
+            product = self.from_outputs(self.output(features), mask)
+            return product.narrowed(option_widths(self.actions, features))
         weights = tree.reach_by_level(features)[-1]
         arrays = tree.leaves(features), mask[..., None, :]
         outputs, mask = (jnp.broadcast_to(x, (*weights.shape, x.shape[-1])) for x in arrays)

@@ -1,6 +1,7 @@
 """Distributions over the whole action: a product over its leaves, and a mixture of products."""
 
 import operator
+from collections.abc import Mapping
 from typing import Any, Self
 
 import equinox as eqx
@@ -12,7 +13,7 @@ from jaxtyping import Array, Float
 from tropism.core.pytrees import consecutive, take
 from tropism.nn.distributions import Categorical, Distribution
 from tropism.spaces.actions import ActionSpace
-from tropism.spaces.groups import Group, groups_of, in_action_order, most_options
+from tropism.spaces.groups import Group, groups_of, in_action_order, most_options, noise_options
 
 _TINY = 1e-12
 """Added before a logarithm. Its square must fit a float32 too, for TRPO's second derivatives."""
@@ -41,6 +42,14 @@ class Product(Distribution):
                 parts[i] = jax.tree.map(operator.itemgetter((..., piece, *columns)), dist)
         return tuple(parts[i] for i in range(len(parts)))
 
+    def narrowed(self, widths: Mapping[str, int]) -> Self:
+        """Keep only this many first options of the named choices, whose other ones are illegal."""
+        groups = list(self.groups)
+        for i, group in enumerate(groups_of(self.actions)):
+            if width := widths.get(group.leaf.name):
+                groups[i] = jax.tree.map(operator.itemgetter((..., slice(width))), groups[i])
+        return type(self)(tuple(groups), self.actions)
+
     def probabilities_by_leaf(self) -> dict[str, Array]:
         parts: Any = zip(self.actions.leaves, self.parts, strict=True)
         return {leaf.name: part.probabilities for leaf, part in parts if part.discrete}
@@ -52,7 +61,7 @@ class Product(Distribution):
     @property
     def _noise_sizes(self) -> list[int]:
         """The noise size of each leaf on its own, so that grouping does not change the samples."""
-        sizes = [leaf.size * most_options(leaf) for leaf in self.actions.leaves]
+        sizes = [leaf.size * noise_options(leaf) for leaf in self.actions.leaves]
         for group, dist in self._pairs:
             for i in () if isinstance(dist, Categorical) else group.leaf_indices:
                 sizes[i] *= dist.noise_size // dist.size
@@ -68,7 +77,7 @@ class Product(Distribution):
         for group, dist in self._pairs:
             if isinstance(dist, Categorical):
                 # A padding option is illegal, so it may reuse another option's noise.
-                options = np.arange(most_options(group.leaf))
+                options = np.arange(noise_options(group.leaf))
                 members = zip(group.members, group.indices(pieces), strict=True)
                 tables = [i.reshape(x.size, -1).take(options, 1, mode="clip") for x, i in members]
                 noises.append(take(noise, np.concatenate(tables).ravel()))

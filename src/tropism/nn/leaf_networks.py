@@ -199,7 +199,8 @@ class DiscreteNetwork(LeafNetwork):
 
     def distribution(self, x: Array, mask: Array, family: str, log_std: Any) -> Distribution:
         logits = option_table(self.leaf.option_counts(), x, 0.0)
-        return distributions.Categorical(logits, self.legal_options(mask, None))
+        kind = distributions.Pointer if self.leaf.targets else distributions.Categorical
+        return kind(logits, self.legal_options(mask, None))
 
     def prior_outputs(self, actions: HostArray) -> HostArray:
         columns = zip(actions.T.astype(int), self.leaf.option_counts(), strict=True)

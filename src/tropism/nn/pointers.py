@@ -29,6 +29,20 @@ def with_length(x: Array, axis: int, length: int) -> Array:
     return jax.lax.slice_in_dim(jnp.pad(x, padding), 0, length, axis=axis % x.ndim)
 
 
+def option_widths(actions: ActionSpace, features: Any) -> dict[str, int]:
+    """Return for each choice among items how many of its first options can exist in this batch.
+
+    Heads cut the padded outputs to these widths, and XLA then never computes the padding.
+    """
+    widths = {}
+    for leaf in actions.leaves:
+        if leaf.single_choice and leaf.axes and (rows := leaf.axes[0]).target:
+            count = features.sets[rows.target].present.shape[-1]
+            if isinstance(count, int):
+                widths[leaf.name] = (rows.extra + count) * (leaf.mask_size // rows.size)
+    return widths
+
+
 class OptionScorer(eqx.Module):
     """Computes outputs for each option along an axis. One that is no item has a learned vector."""
 

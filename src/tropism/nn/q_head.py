@@ -14,6 +14,7 @@ from tropism.nn.distributions import Deterministic, Distribution
 from tropism.nn.heads import Head
 from tropism.nn.layers import Dense
 from tropism.nn.leaf_networks import network_for, option_table
+from tropism.nn.pointers import option_widths
 from tropism.nn.tree import Tree
 from tropism.spaces.actions import ActionSpace
 from tropism.spaces.groups import Group, groups_of, in_action_order
@@ -56,6 +57,12 @@ class ActionBranches:
         parts = ((group.leaf, group.take(x, pieces)) for group in self._groups)
         return [option_table(leaf.option_counts(self.bins), part, 0.0) for leaf, part in parts]
 
+    def narrowed(self, tables: BranchValues, features: Any) -> BranchValues:
+        """Drop the options of items beyond the capacity of the batch, which are all illegal."""
+        widths = option_widths(self.actions, features)
+        pairs = zip(self._groups, tables, strict=True)
+        return [x[..., : widths[g.leaf.name]] if g.leaf.name in widths else x for g, x in pairs]
+
     def by_name(self, tables: BranchValues) -> dict[str, Array]:
         """Split the groups' tables into one table for each leaf, keyed by its name."""
         return {
@@ -72,14 +79,18 @@ class ActionBranches:
             centered.append(table - table.sum(-1, keepdims=True) / np.concatenate(counts))
         return centered
 
-    def legal(self, mask: Bool[Array, "*B options"]) -> BranchValues:
-        masks = ((group.leaf, group.mask(self.actions, mask)) for group in self._groups)
-        return [network_for(leaf).legal_options(flags, self.bins) for leaf, flags in masks]
+    def legal(self, mask: Bool[Array, "*B options"], values: BranchValues) -> BranchValues:
+        """Flag the legal ones among the options that `values` holds."""
+        flags = []
+        for group, table in zip(self._groups, values, strict=True):
+            legal = network_for(group.leaf).legal_options(group.mask(self.actions, mask), self.bins)
+            flags.append(legal[..., : table.shape[-1]])
+        return flags
 
     def best(self, values: BranchValues, mask: Array) -> Float[Array, "*B action"]:
         """Return the legal action of the highest value. Every leaf must have options."""
         parts = []
-        for group, table, legal in zip(self._groups, values, self.legal(mask), strict=True):
+        for group, table, legal in zip(self._groups, values, self.legal(mask, values), strict=True):
             index = jnp.where(legal, table, -jnp.inf).argmax(-1).astype(jnp.float32)
             parts.append(network_for(group.leaf).option_to_action(index, table.shape[-1]))
         return in_action_order(self.actions, parts)
@@ -96,7 +107,9 @@ class ActionBranches:
     def regret(self, values: BranchValues, action: Array, mask: Array) -> Float[Array, "*B"]:
         """Return the value of the best legal action minus the value of `action`."""
         regret = jnp.zeros(action.shape[:-1], jnp.float32)
-        parts = zip(values, self.chosen_values(values, action), self.legal(mask), strict=True)
+        parts = zip(
+            values, self.chosen_values(values, action), self.legal(mask, values), strict=True
+        )
         for table, chosen, legal in parts:
             regret += jnp.where(legal, table - chosen[..., None], 0.0).max(-1).sum(-1)
         return regret
@@ -133,6 +146,10 @@ class QHead(Head):
         self.gain = jnp.ones((), jnp.float32) if gain and dueling else None
         self.branches, self.dueling = branches, dueling
 
+    def __call__(self, features: Any, mask: Array) -> Distribution:
+        tables = self.branches.tables(self.output(features)[..., 1:])
+        return Deterministic(self.branches.best(self.branches.narrowed(tables, features), mask))
+
     def from_outputs(self, outputs: Array, mask: Array) -> Distribution:
         return Deterministic(self.branches.best(self.branches.tables(outputs[..., 1:]), mask))
 
@@ -142,11 +159,14 @@ class QHead(Head):
 
     def values(self, features: Any) -> tuple[Float[Array, "*B"], BranchValues]:
         """Return the state value (0 without `dueling`) and the value that each option adds."""
-        return self.values_from_outputs(self.output(features))
+        return self.values_from_outputs(self.output(features), features)
 
-    def values_from_outputs(self, x: Array) -> tuple[Float[Array, "*B"], BranchValues]:
+    def values_from_outputs(
+        self, x: Array, features: Any = None
+    ) -> tuple[Float[Array, "*B"], BranchValues]:
         """Return the state value and the options' values, given the last layer's outputs."""
         tables = self.branches.tables(x[..., 1:])
+        tables = tables if features is None else self.branches.narrowed(tables, features)
         if not self.dueling:
             return jnp.zeros(x.shape[:-1], jnp.float32), tables
         gain = 1.0 if self.gain is None else jax.lax.stop_gradient(self.gain)

@@ -87,8 +87,8 @@ class ActionSpace(Space):
         for leaf in self.parts:
             if leaf.single_choice:
                 counts[leaf.name] = leaf.mask_size
-            elif isinstance(leaf, DiscreteLeaf) and len(leaf.shape) == 1:
-                counts |= {f"{leaf.name}.{i}": int(n) for i, n in enumerate(leaf.counts)}
+            elif isinstance(leaf.space, spaces.MultiDiscrete) and len(leaf.shape) == 1:
+                counts |= {f"{leaf.name}.{i}": int(n) for i, n in enumerate(leaf.space.nvec)}
         return counts
 
     def split(self, value: Any) -> list[Any]:

@@ -60,6 +60,11 @@ def most_options(leaf: Leaf) -> int:
     return int(leaf.option_counts().max()) if leaf.mask_size > leaf.size else 1
 
 
+def noise_options(leaf: Leaf) -> int:
+    """Return the noise values that a uniform draw of one element takes. A pointer takes one."""
+    return 1 if leaf.targets else most_options(leaf)
+
+
 @functools.lru_cache(maxsize=256)
 def groups_of(actions: ActionSpace) -> tuple[Group, ...]:
     """Return the action's groups, in the order of their first members."""

@@ -117,6 +117,11 @@ class Leaf:
         """The names of the sets to whose items an action's leaf refers."""
         return [axis.target for axis in self.axes if axis.target]
 
+    def set_image(self, is_image: bool | None) -> None:
+        """Say whether the leaf is an image. None decides by its space."""
+        if is_image:
+            raise TropismError(f"images names {self.name}, which is {self.space}, and not a Box.")
+
     def for_set(self, space: gymnasium.Space[Any]) -> Self:
         """Return the leaf for a field that has one such value for each item of a set."""
         missing: Any = () if self.missing is None else (self.missing,)

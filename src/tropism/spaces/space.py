@@ -149,13 +149,6 @@ class Space:
         unnamed = ((name, x) for name, x in self.ignored.items() if not self._names("ignore", name))
         return {name: x for name, x in unnamed if type(x) is not spaces.Space}
 
-    def require_readable(self) -> None:
-        """Raise if an unreadable part is of one of Gymnasium's kinds, which tend to matter."""
-        for name, part in self.unreadable.items():
-            if type(part).__module__.startswith("gymnasium."):
-                remedy = f"Or leave it out, with Network(ignore={paths.short(name)!r})."
-                raise TropismError(f"{_unreadable_message(name, part)} {remedy}")
-
     def warn_of_unreadable(self) -> None:
         if parts := self.unreadable:
             listed = ", ".join(f"{name} ({type(x).__name__})" for name, x in parts.items())
@@ -207,10 +200,8 @@ class Space:
         if leaf.missing is None and self.missing.keys() & {name, name.partition(".")[2]}:
             type_name = type(space).__name__
             raise TropismError(f"{name} is {type_name}, and cannot be missing. Make it a Box.")
-        if isinstance(leaf, BoxLeaf) and self._settings["images"] is not None:
+        if self._settings["images"] is not None:
             leaf.set_image(is_image)
-        elif is_image:
-            raise TropismError(f"images names {name}, which is {space}. An image must be a Box.")
         return leaf
 
     def _item_space(self, space: GymSpace, name: str) -> "Space":
@@ -245,7 +236,6 @@ class Space:
         same = (settings, sets) == (self._settings, self._sets)
         space = self if same else Space(self.gymnasium, self.name, **settings, sets=sets)
         space.require_paths("ignore", settings["ignore"])
-        space.require_readable()
         return space
 
     def __eq__(self, other: object) -> bool:

@@ -51,7 +51,8 @@ class OffPolicy(Algorithm):
         update_every: Environment steps between two updates, rounded up to a multiple of `envs`.
         gradient_steps: Gradient steps per `update_every` steps. None uses the algorithm's default.
         n_step: The number of rewards in an n-step return, before it bootstraps. None means 1 with
-            hindsight. Without it, that is 3 for DQN or if episodes terminate early, and else 1.
+            hindsight. Without it, that is 3 for DQN without pointers. For the others it is 3 if
+            episodes terminate early, and else 1.
         target_rate: * The Polyak averaging rate of the target network. 1 makes a hard copy.
         target_every: Gradient steps between two updates of the target network.
         priority_exponent: * Sample steps by their TD error to this power. None samples uniformly.

@@ -149,7 +149,9 @@ def action_values(
     taken = branches.chosen_values(tables, steps.action)
     alternatives = [
         jnp.where(legal, unit * (value[..., None, None] + table - chosen[..., None]), jnp.nan)
-        for table, chosen, legal in zip(tables, taken, branches.legal(steps.mask), strict=True)
+        for table, chosen, legal in zip(
+            tables, taken, branches.legal(steps.mask, tables), strict=True
+        )
     ]
     values = Values(unit * value, branches.by_name(alternatives))
     return settings.add_reward_offset(values, state.rewards)

@@ -65,7 +65,9 @@ class _Options(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _options(actions: ActionSpace) -> _Options:
-    counts = np.concatenate([leaf.option_counts(_BINS) for leaf in actions.leaves])
+    # The position of an item means nothing, so those options are not told apart.
+    by_leaf = (x.option_counts(_BINS).clip(0, 1 if x.targets else None) for x in actions.leaves)
+    counts = np.concatenate(list(by_leaf))
     element = np.repeat(np.arange(len(counts)), counts)
     value = np.arange(len(element)) - (counts.cumsum() - counts)[element]
     return _Options(element.astype(np.int32), value.astype(np.float32), actions.continuous)
