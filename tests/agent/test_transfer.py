@@ -87,12 +87,16 @@ def test_a_field_added_to_items_and_a_larger_action_change_nothing():
         observation_space = spaces.Dict({**Plant.observation_space, **added})
         action_space = spaces.Dict({**Plant.action_space, "job": spaces.Discrete(99, start=-1)})
 
+        def _observe(self):
+            observation, info = super()._observe()
+            jobs = [{**job, "extra": 0.7} for job in observation["jobs"]]
+            return {**observation, "jobs": jobs, "queue": [0.1, 0.9]}, info
+
     old = trained(tropism.PPO(network=Plant.DECLARED), Plant())
     before, after = old.policy(), transfer(old, Larger).policy()
     for seed in range(2):
         observation, info = Plant().reset(seed=seed)
-        jobs = [{**job, "extra": 0.7} for job in observation["jobs"]]
-        action = after({**observation, "jobs": jobs, "queue": [0.1, 0.9]}, info)
+        action = after(*Larger().reset(seed=seed))
         for part, expected in before(observation, info).items():
             np.testing.assert_allclose(action[part], expected, atol=1e-5)
 
@@ -167,6 +171,74 @@ def test_a_policy_for_sets_moves_to_more_items():
     )
     assert np.ptp(before) > 0.01
     np.testing.assert_array_equal(after, before)
+
+
+JOBS = {"jobs": spaces.Box(0, 1, (5, 2)), "crews": spaces.Box(0, 1, (3, 2))}
+FIVE, THREE = spaces.Discrete(5), spaces.Discrete(3)
+POINTS = Network(pointers={"job": "jobs"}, item_size=16, item_layers=0)
+
+
+class Unmasked(Sampled):
+    def reset(self, *, seed=None, options=None):
+        return {**super().reset(seed=seed)[0], "action_mask": np.ones((5, 3))}, {}
+
+
+@pytest.mark.parametrize(
+    ("network", "before", "after", "added"),
+    [
+        (  # A second pointer forms a pair.
+            POINTS,
+            Sampled({"jobs": JOBS["jobs"]}, spaces.Dict(job=FIVE)),
+            Sampled(JOBS, spaces.Dict(job=FIVE, crew=THREE)),
+            Network(pointers={"crew": "crews"}),
+        ),
+        (  # A mask of pairs appears.
+            Network(),
+            Sampled(JOBS, spaces.Dict(job=FIVE, crew=THREE)),
+            Unmasked(JOBS, spaces.Dict(job=FIVE, crew=THREE)),
+            None,
+        ),
+        (  # A MultiDiscrete gains an element that points.
+            Network(),
+            Sampled({"jobs": JOBS["jobs"]}, spaces.MultiDiscrete([5, 4])),
+            Sampled(JOBS, spaces.MultiDiscrete([5, 4, 3])),
+            Network(pointers={"2": "crews"}),
+        ),
+        (  # A text gains a character that sorts first.
+            Network(item_size=8, item_layers=0),
+            Sampled({"jobs": spaces.Text(5, charset="bcd")}, spaces.Dict(job=FIVE)),
+            Sampled({"jobs": spaces.Text(5, charset=" bcd")}, spaces.Dict(job=FIVE)),
+            None,
+        ),
+    ],
+)
+def test_a_choice_keeps_its_probabilities(network, before, after, added):
+    old = trained(tropism.PPO(network=network), before)
+    new, earlier = transfer(old, after, network=added), before.reset()[0]
+    tables = [tropism.appraise(old, earlier), tropism.appraise(new, after.reset()[0] | earlier)]
+    a, b = (next(x for x in t.probabilities.values() if 5 in x.shape) for t in tables)
+    if isinstance(before.action_space, spaces.MultiDiscrete):
+        a = a[0]
+    assert np.ptp(a) > 0.001
+    np.testing.assert_allclose(b.reshape(5, -1).sum(1), a, atol=1e-5)
+
+
+def test_whatever_loses_its_weights_is_named(capsys):
+    env = Sampled(JOBS, spaces.Dict(job=FIVE))
+    with pytest.warns(
+        tropism.TropismWarning, match=r"observation\.jobs, action\.job no longer fit"
+    ):
+        tropism.transfer(trained(tropism.PPO(), env), env, network=POINTS)
+    assert "Actions started anew: action.job" in capsys.readouterr().out
+
+
+def test_masks_are_required_as_the_changed_environment_gives_them():
+    actions = spaces.Dict(job=FIVE, crew=THREE)
+    masked = transfer(trained(tropism.PPO(), Sampled(JOBS, actions)), Unmasked(JOBS, actions))
+    observation = Sampled(JOBS).reset()[0]
+    with pytest.raises(tropism.TropismError, match="mask for action.job,crew is missing"):
+        masked.policy()(observation)
+    assert transfer(masked, Sampled(JOBS, actions)).policy()(observation) in actions
 
 
 def test_it_says_when_nothing_is_kept():

@@ -12,12 +12,14 @@ import tropism
 from tests.set_support import LARGEST, UNIT, Largest, Plant
 from tests.support import train
 from tropism import Network, TropismError
+from tropism.data.episodes import read_episodes
 from tropism.spaces import capacity, masks
 from tropism.spaces.actions import ActionSpace
 from tropism.spaces.problem import Problem
 from tropism.spaces.saved import space_from_json
 from tropism.spaces.space import Space
 from tropism.spaces.validation import read_observation
+from tropism.storage.datasets import open_episodes
 
 JOB = spaces.Dict(size=spaces.Box(0, 9, (2,)), kind=spaces.Discrete(3, start=1))
 JOBS = spaces.Dict(jobs=spaces.Sequence(UNIT), machines=spaces.Sequence(UNIT))
@@ -52,9 +54,50 @@ def test_items_read_the_same_in_any_form(value, stack):
     assert fields["observation.kind"].tolist() == [2, 0]
 
 
-@pytest.mark.parametrize("empty", [(), [], np.zeros(0), {"size": [], "kind": []}])
+@pytest.mark.parametrize(
+    "empty", [(), [], np.zeros(0), {"size": [], "kind": []}, {}, pd.DataFrame([])]
+)
 def test_a_sequence_may_be_empty(empty):
     assert Space(spaces.Sequence(JOB)).read(empty)[0].shape == (0, 4)
+
+
+def test_a_square_table_is_not_transposed():
+    pairs, expected = (
+        spaces.Sequence(spaces.Tuple([UNIT, UNIT]), stack=True),
+        [[[1, 1, 2], [1, 3, 4]]],
+    )
+    frame = pd.DataFrame([[1, 2], [3, 4]])
+    assert rows(pairs, [(1, 2), (3, 4)]) == rows(pairs, ([1, 3], [2, 4])) == expected
+    assert rows(pairs, frame) == rows(spaces.Sequence(spaces.Box(0, 9, (2,))), frame) == expected
+    assert rows(spaces.Sequence(UNIT), frame[[0]]) == [[[1, 1], [1, 3]]]
+
+
+def test_a_mask_that_may_be_parts_or_pairs_is_refused():
+    problem = problem_for(
+        JOBS, spaces.MultiDiscrete([3, 3]), pointers={"action": ("jobs", "machines")}
+    )
+    with pytest.raises(TropismError, match="Give a tuple for the parts"):
+        legal(problem, [[1, 0, 0], [0, 1, 1]], machines=3)
+    assert legal(problem, ([1, 0, 0], [0, 1, 1]), machines=3) == [0, 1, 1, 0, 0, 0, 0, 0, 0]
+
+
+def test_a_recording_holds_a_pair_beside_another_mask(tmp_path):
+    class Masked(Diagonal):
+        action_space = spaces.MultiDiscrete([3, 2, 2])
+
+        def reset(self, *, seed=None, options=None):
+            return {"x": 0.0}, {"action_mask": {"0,1": self.PAIRS, 2: [0, 1]}}
+
+        def step(self, action):
+            return {"x": 0.0}, 0.0, True, False, {}
+
+    network = Network(joint=(0, 1))
+    tropism.record(
+        lambda _: [2, 1, 1], Masked(), episodes=1, out=tmp_path / "data", network=network
+    )
+    problem = problem_for(Masked.observation_space, Masked.action_space, joint=(0, 1))
+    steps = read_episodes(problem, open_episodes(tmp_path / "data"), scaled=True, masked=()).steps
+    assert (steps.action.tolist(), steps.mask.tolist()) == ([[5, 1]], [[1, 0, 0, 0, 0, 1, 0, 1]])
 
 
 def test_the_rows_of_each_kind():
@@ -112,7 +155,7 @@ def test_any_sample_is_read_the_same_by_the_saved_space(gym_space, seed):
             [{"size": [1], "kind": 1}],
             r"In item 0, observation.size has shape",
         ),
-        (spaces.Sequence(JOB), [{"size": [1, 2]}], "observation.kind is missing"),
+        (spaces.Sequence(JOB), [{"size": [1, 2]}], "In item 0, observation.kind is missing"),
         (spaces.Sequence(JOB), {"size": [[1, 2]], "kind": [1, 1]}, "need one length"),
         (spaces.Sequence(UNIT), None, "must be a sequence of items"),
         (spaces.Sequence(UNIT), np.zeros(2**17 + 1), "the limit is 131,072"),
@@ -120,6 +163,8 @@ def test_any_sample_is_read_the_same_by_the_saved_space(gym_space, seed):
         (spaces.Graph(UNIT, None), ([0, 1], None, [[0, 1, 1], [1, 0, 1]]), "a row of two"),
         (spaces.Graph(UNIT, THREE), ([0, 1], None, [[0, 1]]), "0 edges, but 1 edge_links"),
         (spaces.Graph(UNIT, None), np.zeros(3), "must be a GraphInstance"),
+        (spaces.Graph(UNIT, None), {"nodes": [0], "edge_index": [[0, 0]]}, "dict with those keys"),
+        (spaces.Graph(UNIT, None), {"nodes": [0], "edges": [(0, 0)]}, "but no edge_links"),
         (spaces.Text(9), "a b", "' ' is not among the characters"),
         (spaces.OneOf([UNIT]), (1, 0.5), "an index from 0 to 0"),
     ],

@@ -17,10 +17,11 @@ from tropism.nn.items import COUNT_FEATURES, ORDER_FEATURES, ItemEncoder
 from tropism.nn.layers import MLP
 from tropism.nn.leaf_networks import network_for
 from tropism.nn.normalization import Normalizer, missing_flag_fields
-from tropism.nn.pointers import ItemOutput
+from tropism.nn.pointers import PAIR_RANK, ItemOutput
 from tropism.nn.q_head import QHead
 from tropism.nn.sets import summary_size
 from tropism.nn.tree import Tree
+from tropism.spaces.actions import ActionSpace
 from tropism.spaces.leaf import Leaf
 from tropism.spaces.space import Space
 
@@ -71,7 +72,25 @@ def _numbered(name: str, count: int, role: Any = None) -> list[Label]:
 
 
 def _elements(leaf: Leaf, role: Any = None) -> list[Label]:
-    return [Label(leaf.name, index, role) for index in np.ndindex(leaf.shape or 1)]
+    return [Label(leaf.name, short_index(index), role) for index in np.ndindex(leaf.shape)]
+
+
+def short_index(index: Sequence[int]) -> tuple[int, ...]:
+    """Drop an index's trailing zeros, so that an element keeps its label when an axis is added."""
+    return tuple(np.trim_zeros(list(index), "b"))
+
+
+def option_labels(actions: ActionSpace, leaf: Leaf) -> list[Label]:
+    """Label a discrete leaf's options by the user's values, and a `MultiDiscrete` by element."""
+    elements, (whole, _, index) = _elements(leaf), leaf.name.rpartition(".")
+    if leaf in actions.parts and leaf.name not in _plain_names(actions):
+        elements = [Label(whole, short_index([int(index)]))]
+    rows = zip(elements, leaf.option_values(), leaf.option_counts(), strict=True)
+    return [x._replace(role=value) for x, values, n in rows for value in values or range(n)]
+
+
+def _plain_names(actions: ActionSpace) -> list[str]:
+    return [leaf.name for leaf in ActionSpace(actions.gymnasium).leaves]
 
 
 def _network(node: Any, space: Space) -> Entries:
@@ -118,7 +137,7 @@ def _encoded(encoder: Any, space: Space) -> list[Label]:
             size = jax.eval_shape(images[leaf.name].__call__, inputs).size
             labels += _numbered(leaf.name, size, leaf.shape)
         else:
-            labels += [Label(leaf.name, *label) for label in network.input_labels]
+            labels += [Label(leaf.name, short_index(i), role) for i, role in network.input_labels]
     flagged = missing_flag_fields(space).values()
     return labels + [x for leaf in flagged for x in _elements(leaf, "is missing")]
 
@@ -163,7 +182,7 @@ def _torso(torso: Any, labels: list[Label], size: int = 0) -> tuple[list[tuple[s
 def _head(head: Any, features: Labels | None) -> Entries:
     actions = head.branches.actions if isinstance(head, QHead) else head.actions
     outputs = [Label("value", 0)] if isinstance(head, QHead) else []
-    outputs += [label for leaf in actions.leaves for label in _outputs(head, leaf)]
+    outputs += [label for leaf in actions.leaves for label in _outputs(head, actions, leaf)]
     if isinstance(layer := head.output, Tree):
         yield from ((f"output/{name}", Axes(features)) for name in ("weight", "terms"))
         yield "output/leaf_weight", Axes(features, outputs)
@@ -173,14 +192,14 @@ def _head(head: Any, features: Labels | None) -> Entries:
         outputs = [label for label in outputs if label.name not in scorers]
         yield "output/weight", Axes(features, outputs)
         yield "output/bias", Axes(outputs=outputs)
-        for name in (f"{name}/{side}" for name in scorers for side in ("rows", "columns")):
-            yield f"output/scorers/{name}/hidden/context/weight", Axes(features)
+        for leaf in (leaf for leaf in actions.leaves if leaf.name in scorers):
+            yield from _under(f"output/scorers/{leaf.name}", _scorer(actions, leaf, features))
     for leaf in actions.boxes.values():
         if not leaf.targets:
             yield f"log_std/{leaf.name}", Axes(outputs=_elements(leaf, SPREAD))
 
 
-def _outputs(head: Head, leaf: Leaf) -> list[Label]:
+def _outputs(head: Head, actions: ActionSpace, leaf: Leaf) -> list[Label]:
     """Label one leaf's outputs. The role of a discrete one is the user's value of its option."""
     if leaf.targets:
         return []
@@ -193,5 +212,15 @@ def _outputs(head: Head, leaf: Leaf) -> list[Label]:
         return [label for role in roles for label in _elements(leaf, role)]
     if leaf.mask_size == leaf.size and not (leaf.single_choice or isinstance(head, QHead)):
         return _elements(leaf)
-    elements = zip(_elements(leaf), leaf.option_values(), leaf.option_counts(), strict=True)
-    return [x._replace(role=value) for x, values, n in elements for value in values or range(n)]
+    return option_labels(actions, leaf)
+
+
+def _scorer(actions: ActionSpace, leaf: Any, features: Labels | None) -> Entries:
+    halves = getattr(leaf, "halves", [leaf])
+    for side, half, axis in zip(("rows", "columns"), halves, leaf.axes, strict=False):
+        yield f"{side}/hidden/context/weight", Axes(features)
+        if axis.extra:
+            yield f"{side}/options", Axes(option_labels(actions, half)[: axis.extra])
+    if leaf.single_choice:
+        outputs = _numbered("product", PAIR_RANK * (len(halves) - 1)) + _numbered("score", 1)
+        yield from ((f"rows/output/{name}", Axes(None, outputs)) for name in ("weight", "bias"))

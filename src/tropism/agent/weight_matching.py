@@ -1,16 +1,28 @@
 """Fills the state for one problem with whatever fits from the state for another."""
 
 import math
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tropism.agent.learner import Learner
-from tropism.agent.weight_labels import ACTION, MEAN, SPREAD, Axes, Label, Labels, label_weights
+from tropism.agent.weight_labels import (
+    ACTION,
+    MEAN,
+    SPREAD,
+    Axes,
+    Label,
+    Labels,
+    label_weights,
+    option_labels,
+    short_index,
+)
 from tropism.core.types import HostArray
 from tropism.data.buffers import join_buffers, split_buffers
 from tropism.nn.tree import LEAF_GAIN
+from tropism.spaces.actions import ActionSpace
 from tropism.storage import naming
 
 Arrays = dict[str, HostArray]
@@ -20,34 +32,69 @@ BoundChanges = Mapping[tuple[str, Any], tuple[float, float]]
 _LARGEST_SHIFT = 0.9
 
 
-def matched_state(old: Learner, new: Learner) -> tuple[Any, list[str]]:
-    """Return the new learner's state, and the names of the weights that no longer fit it."""
+class Match(NamedTuple):
+    state: Any
+    kept: set[str]
+    """The names of the fields and of the action's leaves for which weights were kept."""
+    unfit: list[str]
+    """The names of the weights whose shapes no longer fit."""
+
+
+def matched_state(old: Learner, new: Learner) -> Match:
+    """Return the new learner's state, filled with what fits of the old one's."""
     buffers, fresh = split_buffers(new.initial_state())
-    source = split_buffers(old.state)[1]
+    source, pair = split_buffers(old.state)[1], new.problem.actions.pair
     before = {_key(name): x for name, x in naming.name_arrays(source).items()}
     labelled = label_weights(source, old.problem.observations)
-    labels, unfit = label_weights(fresh, new.problem.observations), []
+    if pair is not None and pair.name not in (leaf.name for leaf in old.problem.actions.leaves):
+        _form_pair(before, labelled, new.problem.actions, pair)
+    labels, kept, unfit = label_weights(fresh, new.problem.observations), set[str](), []
     arrays = {name: np.array(x) for name, x in naming.name_arrays(fresh).items()}
     for name, array in arrays.items():
         key = _key(name)
         if _starts_anew(name, old, new):
             continue
-        if key in before:
-            axes = labelled.get(key, Axes()), labels.get(key, Axes())
-            if not _copy(before[key], array, *axes) and "backbone" in name:
-                unfit.append(name)
-        elif "/summaries/" in name:  # A new set has no influence on the other sets' items yet.
-            array[...] = 0
+        if key not in before:
+            if "/summaries/" in name:  # A new set has no influence on other sets' items yet.
+                array[...] = 0
+            continue
+        axes = labelled.get(key, Axes()), labels.get(key, Axes())
+        if not _copy(before[key], array, *axes):
+            unfit += [name] if "backbone/" in name else []
+        elif "normalizer/" not in name and "log_std/" not in name:
+            kept |= {
+                x.name for a, b in zip(*axes, strict=True) for x in {*(a or ())} & {*(b or ())}
+            }
+            kept.update(re.findall(r"/scorers/(.*)/rows/output/", name))
     if old.updates:
         _hide_unseen_inputs(arrays)
     _fold_origins(arrays, labels, new)
     _follow_bounds({_key(name): x for name, x in arrays.items()}, labels, old, new)
-    return join_buffers(buffers, naming.fill(fresh, arrays)), unfit
+    return Match(join_buffers(buffers, naming.fill(fresh, arrays)), kept, unfit)
 
 
 def _key(name: str) -> str:
     """Give a head's dense layer one name, whether or not it has scorers for items beside it."""
     return name.replace("/output/dense/", "/output/")
+
+
+def _form_pair(arrays: Arrays, labels: dict[str, Axes], actions: ActionSpace, pair: Any) -> None:
+    """Add to an old state the weights with which a new pair is chosen as its halves were.
+
+    A pair's output is the sum of those of its options. Among items, only the first half is kept.
+    """
+    first, second = (option_labels(actions, half) for half in pair.halves)
+    for name in list(arrays):
+        outputs = labels.get(name, Axes()).outputs or ()
+        if (rows := f"/scorers/{pair.halves[0].name}/rows/") in name:
+            renamed = name.replace(rows, f"/scorers/{pair.name}/rows/")
+            arrays[renamed], labels[renamed] = arrays[name], labels.get(name, Axes())
+        elif not pair.targets and {*outputs} & {*first, *second}:
+            column = dict(zip(outputs, np.moveaxis(arrays[name], -1, 0), strict=True))
+            zero = 0 * arrays[name][..., 0]
+            sums = [column.get(a, zero) + column.get(b, zero) for a in first for b in second]
+            arrays[name] = np.concatenate([arrays[name], np.stack(sums, -1)], -1)
+            labels[name] = labels[name]._replace(outputs=[*outputs, *option_labels(actions, pair)])
 
 
 def _starts_anew(name: str, old: Learner, new: Learner) -> bool:
@@ -125,7 +172,7 @@ def bound_changes(old: Learner, new: Learner) -> BoundChanges:
         for index in set(np.ndindex(center.shape)) & set(np.ndindex(old_center.shape)):
             if radius[index] > 0 and old_radius[index] > 0:
                 shift = (old_center[index] - center[index]) / radius[index]
-                changes[name, index] = old_radius[index] / radius[index], shift
+                changes[name, short_index(index)] = old_radius[index] / radius[index], shift
     return {element: change for element, change in changes.items() if change != (1, 0)}
 
 

@@ -196,7 +196,8 @@ def _split_by_step(name: str, values: Any, node: Node | None, by_field: bool) ->
     if hasattr(values, "columns"):
         dtype = object if isinstance(node, tuple) else None
         values = dict(values.items()) if isinstance(node, dict) else values.to_numpy(dtype)
-    if isinstance(node, tuple) and isinstance(values, Mapping):  # As Minari has them in `infos`.
+    numbered = isinstance(values, Mapping) and any("_index_" in str(key) for key in values)
+    if isinstance(node, tuple) and numbered:  # As Minari has them in `infos`.
         values = tuple(values.get(f"_index_{i}") for i in range(len(node)))
     if isinstance(values, Mapping) or (by_field and isinstance(values, tuple)):
         parts: Any = dict(enumerate(values)) if isinstance(values, tuple) else values

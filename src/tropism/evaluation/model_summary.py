@@ -86,7 +86,7 @@ def _backbone_layers(backbone: Backbone) -> Iterator[Layer]:
     if (sets := backbone.sets) is not None:
         for name, items in sets.items.items():
             yield Layer(f"{name}: each item -> {sets.item_size}, relu", _size(items))
-        label = f"{len(sets.layers)} x items see a pooled context; their mean, maximum and number"
+        label = f"{len(sets.layers)} rounds of context, then each set's mean, maximum and size"
         yield Layer(label, _size((sets.fields, sets.layers)))
     yield from _recurrent_layers(backbone.memory)
     yield from _torso_layers(backbone.torso)

@@ -13,18 +13,24 @@ def advice(problem: Problem) -> list[str]:
     space, actions, found = problem.observations, problem.actions, []
     fields = [x for x in space.plain if x.shape and x.image_axis is None]
     fields = [x for x in fields if not paths.covers(MASK_KEY, x.name)]
-    for name, count in actions.choices.items():
+    unused = {
+        name: count for name, count in actions.choices.items() if name not in actions.pointers
+    }
+    for name, count in unused.items():
         same = tuple(paths.short(x.name) for x in fields if x.shape[0] == count)
-        declared = [x.name for x in space.fixed_sets if x.count == count]
-        if name in actions.pointers or not (same or declared) or count < _FEWEST_ITEMS:
+        sets = tuple(paths.short(x.name) for x in space.fixed_sets if x.count == count)
+        if not (same or sets) or count < _FEWEST_ITEMS:
             continue
-        part, target = paths.short(name), paths.short(declared[0]) if declared else same[0]
-        settings = f"pointers={ {part: target} }"
-        if len(same) > 1 and not declared:
+        part, alone = paths.short(name), list(actions.choices.values()).count(count) == 1
+        if len(same + sets) == 1:
+            settings = f"pointers={ {part: (same + sets)[0]} }"
+        elif alone and not sets:
             settings = f"sets={ {'items': same} }, pointers={ {part: 'items'} }"
+        else:
+            settings = f"pointers={{{part!r}: ...}}"
         found.append(
-            f"{name} has {count} options, and {', '.join(same) or target} as many entries. If it "
-            f"chooses one of those items, use Network({settings}). Otherwise the policy learns "
+            f"{name} has {count} options, and {', '.join(same + sets)} as many entries. If it "
+            f"chooses one of such items, use Network({settings}). Otherwise the policy learns "
             "their positions, and fails when they come in another order."
         )
     for items in space.fixed_sets:
@@ -33,12 +39,18 @@ def advice(problem: Problem) -> list[str]:
                 f"The set {items.name} has {items.count} items, and {', '.join(left_out)} as many "
                 "entries. If they describe its items, add them to it in Network(sets=...)."
             )
-    if not actions.pointers and actions.choices and (names := _varying_sets(problem)):
-        found.append(
-            f"The policy sees {names[0]} as a whole, and cannot choose among its items. If the "
-            f"action does, use {_declaration(next(iter(actions.choices)), names[0])}."
-        )
-    return found
+    return [*found, *filter(None, [pointer_hint(problem)])]
+
+
+def pointer_hint(problem: Problem) -> str | None:
+    """Return advice if there is a choice and a set whose size varies, but no pointer."""
+    choices, names = list(problem.actions.choices), _varying_sets(problem)
+    if problem.actions.pointers or not (choices and names):
+        return None
+    return (
+        f"The policy sees {names[0]} as a whole, and cannot choose among its items. If the action "
+        f"does, use {_declaration(choices[0], names[0])}."
+    )
 
 
 def undeclared_pointer(rollout: RandomRollout, error: Exception) -> str | None:

@@ -41,7 +41,7 @@ class LeafNetwork:
     @property
     def input_labels(self) -> list[tuple[Any, Any]]:
         """For each input, its element's index and its meaning, which `transfer` matches."""
-        pairs = zip(np.ndindex(self.leaf.shape or 1), self._input_roles(), strict=True)
+        pairs = zip(np.ndindex(self.leaf.shape), self._input_roles(), strict=True)
         return [(index, (type(self), role)) for index, roles in pairs for role in roles]
 
     def _input_roles(self) -> Sequence[Sequence[Any]]:
@@ -177,7 +177,7 @@ class DiscreteNetwork(LeafNetwork):
         return self.leaf.option_counts().tolist()
 
     def _input_roles(self) -> Sequence[Sequence[Any]]:
-        return self.leaf.option_values()
+        return [self.leaf.labels] if self.leaf.labels else self.leaf.option_values()
 
     @property
     def input_shape(self) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ from tropism.nn.sets import Encoded, ItemFeatures, Modulation
 from tropism.spaces.actions import ActionSpace
 from tropism.spaces.leaf import Axis
 
-_PAIR_RANK = 16
+PAIR_RANK = 16
 """A pair's output is the product of two vectors of this length, one from each of its options."""
 
 
@@ -84,7 +84,7 @@ class Scorer(eqx.Module):
         weight = present[..., None].astype(jnp.float32)
         if self.columns is not None:
             y, present = self.columns(features)
-            x = x[..., -1:] + x[..., :-1] @ y.swapaxes(-1, -2) / math.sqrt(_PAIR_RANK)
+            x = x[..., -1:] + x[..., :-1] @ y.swapaxes(-1, -2) / math.sqrt(PAIR_RANK)
             weight = weight * present[..., None, :]
         if self.centered:
             count = jnp.maximum(weight.sum((-2, -1), keepdims=True), 1)
@@ -134,9 +134,9 @@ class ItemOutput(eqx.Module):
             if not names[i]:
                 continue
             keys, (first, *second) = randomness.split(randomness.fold(key, i)), leaf.axes
-            outputs = 1 + _PAIR_RANK if second else width // first.size
+            outputs = 1 + PAIR_RANK if second else width // first.size
             rows = OptionScorer(first, (features, item_size, outputs), gain, keys[0])
-            sizes = features, item_size, _PAIR_RANK
+            sizes = features, item_size, PAIR_RANK
             columns = OptionScorer(second[0], sizes, 1.0, keys[1]) if second else None
             lengths = tuple(axis.size for axis in leaf.axes)
             self.scorers[leaf.name] = Scorer(rows, columns, lengths, dueling and leaf.single_choice)

@@ -98,6 +98,7 @@ class TextLeaf(CollectionLeaf):
         self.characters = "".join(sorted(self.space.character_set))
         self._index_of = {character: i for i, character in enumerate(self.characters)}
         item = read_item(spaces.Discrete(len(self.characters)), self.name)
+        item.leaves[0].labels = self.characters
         return (Table(self.name, item, self._indices, ordered=True),)
 
     def read_tables(self, values: Sequence[Any], checks: Checks) -> list[AnyArray]:
@@ -151,6 +152,11 @@ class GraphLeaf(CollectionLeaf):
             nodes.append(self.tables[0].columns(node_values, stacked=True))
             links.append(first_node + self._read_links(edge_links, nodes[-1][0], checks))
             first_node, count = first_node + nodes[-1][0], len(links[-1])
+            if edge_links is None and edge_values is not None and len(edge_values):
+                raise TropismError(
+                    f"{self.name} has edges, which are their features, but no edge_links. Give "
+                    "the pairs of node indices as edge_links."
+                )
             if not self._edges.item.leaves:
                 edges.append((count, ()))
                 continue
@@ -162,13 +168,14 @@ class GraphLeaf(CollectionLeaf):
         return self.tables[0].read(nodes, checks) + self._edges.read(edges, checks, ends)
 
     def _split(self, value: Any) -> Sequence[Any]:
-        if hasattr(value, "keys") and "nodes" in value:
-            return [value.get(name) for name in spaces.GraphInstance._fields]
+        names = spaces.GraphInstance._fields
+        if hasattr(value, "keys") and "nodes" in value and value.keys() <= {*names}:
+            return [value.get(name) for name in names]
         if isinstance(value, tuple) and len(value) == 3:
             return value
         raise TropismError(
-            f"{self.name} must be a GraphInstance(nodes, edges, edge_links), got "
-            f"{reprlib.repr(value)}."
+            f"{self.name} must be a GraphInstance(nodes, edges, edge_links), or a dict with those "
+            f"keys, got {reprlib.repr(value)}."
         )
 
     def _read_links(self, value: Any, nodes: int, checks: Checks) -> AnyArray:

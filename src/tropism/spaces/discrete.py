@@ -32,6 +32,8 @@ class DiscreteLeaf(Leaf):
 
     storage = np.dtype(np.int32)
     packable = True
+    labels: Sequence[Any] = ()
+    """What the options stand for, if they are indices of something else, such as characters."""
 
     @classmethod
     def create(cls, name: str, space: Any, missing: float | None, observed: bool) -> Leaf:

@@ -75,7 +75,13 @@ def _take_pairs(pair: pointers.PairLeaf, mask: Any) -> tuple[Any, Any]:
     if isinstance(mask, Mapping):
         rest, key = dict(mask), paths.short(pair.name)
         return rest.pop(key, rest.pop(tuple(key.split(",")), None)), rest or None
-    return (mask, None) if len(_shape_of(mask)) == 2 else (None, mask)
+    shape, sizes = _shape_of(mask), {axis.size for axis in pair.axes}
+    if isinstance(mask, list) and {shape} == {(2, size) for size in sizes}:
+        raise TropismError(
+            f"The action mask for {pair.name} is a list of two lists, which may be its parts or "
+            "two rows of pairs. Give a tuple for the parts, or a NumPy array for the pairs."
+        )
+    return (mask, None) if len(shape) == 2 else (None, mask)
 
 
 def _shape_of(mask: Any) -> tuple[int, ...]:
@@ -239,8 +245,9 @@ def to_user_mask(actions: ActionSpace, mask: HostArray, masked: Collection[str])
         return nested
     assert pair is not None
     of_pairs = parts[pair].reshape([axis.size for axis in pair.axes])
-    rest = dict(enumerate(nested)) if isinstance(nested, tuple) else nested
-    return of_pairs if nested is None else {**rest, paths.short(pair.name): of_pairs}
+    if isinstance(nested, tuple):
+        nested = {str(i): x for i, x in enumerate(nested) if x is not None}
+    return of_pairs if nested is None else {**nested, paths.short(pair.name): of_pairs}
 
 
 def _by_leaf(actions: ActionSpace, mask: AnyArray) -> Iterator[tuple[Leaf, AnyArray]]:
@@ -268,7 +275,8 @@ def _split_node(node: Node, mask: Any, name: str) -> Iterator[tuple[Any, Any]]:
     if isinstance(node, Leaf):
         yield node, mask
     elif isinstance(node, dict) or isinstance(mask, Mapping):
-        children = node if isinstance(node, dict) else dict(enumerate(node))
+        numbered = ((key, x) for i, x in enumerate(node) for key in (i, str(i)))
+        children = node if isinstance(node, dict) else dict(numbered)
         if not isinstance(mask, Mapping):
             raise TropismError(
                 f"The action mask for {name} must be a dict that names the masked parts among "

@@ -145,7 +145,13 @@ def pad_mask(leaf: Leaf, label: str, mask: Any, counts: Mapping[str, int], xp: A
     present = tuple(axis.extra + counts.get(axis.target or "", 0) for axis in leaf.axes)
     if not flags.size and 0 in present:
         flags = flags.reshape(present + leaf.shape[1:])
+    declared = tuple(axis.size for axis in leaf.axes)
     if flags.shape[: len(present)] != present:
+        if leaf.single_choice and flags.shape != declared:
+            raise TropismError(
+                f"{label} needs one flag for each option: shape {declared}, or {present} for just "
+                f"the items present and any options below 0. It has shape {flags.shape}."
+            )
         return flags
     padding = [(0, axis.size - count) for axis, count in zip(leaf.axes, present, strict=True)]
     return xp.pad(flags, padding + [(0, 0)] * (flags.ndim - len(padding)))

@@ -46,7 +46,16 @@ class Table(ItemSet):
     def columns(self, value: Any, *, stacked: bool) -> Columns:
         """Split a user's items by leaf. They may be listed one by one, or stacked by field."""
         item = self.item
-        by_field = isinstance(item.tree, tuple) and stacked and _length(self.name, value) > 0
+        if hasattr(value, "keys") and not len(value):
+            return 0, [()] * len(item.leaves)
+        if hasattr(value, "columns") and not isinstance(item.tree, dict):  # A data frame.
+            value = value.to_numpy()
+            value = value[:, 0] if value.shape[1] == 1 and not item.leaves[0].shape else value
+            stacked = False
+        listed = isinstance(value, list) and all(isinstance(x, tuple) for x in value)
+        by_field = (
+            isinstance(item.tree, tuple) and stacked and not listed and _length(self.name, value)
+        )
         if item.nested and (by_field or hasattr(value, "keys")):
             parts = item.split(value)
             counts = {x.name: _length(x.name, p) for x, p in zip(item.leaves, parts, strict=True)}
@@ -57,7 +66,13 @@ class Table(ItemSet):
         self._require_within_limit(count)
         if not (item.nested and count):
             return count, [value] * len(item.leaves)
-        return count, list(zip(*map(item.split, value), strict=True))
+        parts = []
+        try:
+            for one in value:
+                parts.append(item.split(one))
+        except TropismError as error:
+            raise TropismError(f"In item {len(parts)}, {error}") from None
+        return count, list(zip(*parts, strict=True))
 
     def read(
         self, groups: Sequence[Columns], checks: Checks, links: Sequence[AnyArray] = ()

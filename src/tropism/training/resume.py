@@ -80,8 +80,8 @@ def resume(
         saved = run.describe()
         if saved.get("steps") is None and steps is None:
             raise TropismError(
-                f"{run.folder} was written by distill, imitate or your own loop, and has no "
-                "budget. Give steps to train it further, or run your program again."
+                f"{run.folder} was written by distill, imitate, transfer or your own loop, and "
+                "has no budget. Give steps to train it further, or run your program again."
             )
         learner, resume_state = _read_checkpoint(run, saved, algorithm)
         learner.set_device(device)

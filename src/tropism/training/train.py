@@ -11,6 +11,7 @@ from tropism.agent.checkpointer import Checkpointer
 from tropism.algorithms import Algorithm
 from tropism.core import devices
 from tropism.drivers.worker_group import WorkerConfig
+from tropism.evaluation.set_advice import pointer_hint
 from tropism.metrics.accumulator import MetricsRow
 from tropism.storage.runs import RunFolder
 from tropism.training.config import RunConfig
@@ -121,7 +122,11 @@ def train(
             checkpointer.create(learner, description, core.resume_state())
         try:
             loop.run(checkpointer, first_step)
-        except Exception:
+        except Exception as error:
+            if isinstance(error, IndexError | ValueError) and (
+                hint := pointer_hint(learner.problem)
+            ):
+                error.add_note(hint)
             if checkpointer is not None and learner.steps == first_step:
                 checkpointer.discard()
             raise
