@@ -33,10 +33,12 @@ if TYPE_CHECKING:
     from tropism.envs.compiled.gymnax import from_gymnax as from_gymnax
     from tropism.evaluation.appraise import appraise as appraise
     from tropism.evaluation.check import check as check
+    from tropism.evaluation.compare import compare as compare
     from tropism.evaluation.evaluate import Evaluation as Evaluation
     from tropism.evaluation.evaluate import evaluate as evaluate
     from tropism.evaluation.gradients import gradients as gradients
     from tropism.evaluation.record import record as record
+    from tropism.evaluation.sweep import sweep as sweep
     from tropism.experiments.train_many import train_many as train_many
     from tropism.experiments.tune import tune as tune
     from tropism.explain.rules import Rules as Rules
@@ -64,6 +66,8 @@ _MODULES = {
     "nn.network": ("Network", "SoftTree"),
     "policy.policy": ("Policy", "random_policy"),
     "evaluation.evaluate": ("Evaluation", "evaluate"),
+    "evaluation.compare": ("compare",),
+    "evaluation.sweep": ("sweep",),
     "evaluation.appraise": ("appraise",),
     "explain.rules": ("Rules",),
     "imitation.distill": ("distill",),

@@ -236,7 +236,7 @@ def test_masks_are_required_as_the_changed_environment_gives_them():
     actions = spaces.Dict(job=FIVE, crew=THREE)
     masked = transfer(trained(tropism.PPO(), Sampled(JOBS, actions)), Unmasked(JOBS, actions))
     observation = Sampled(JOBS).reset()[0]
-    with pytest.raises(tropism.TropismError, match="mask for action.job,crew is missing"):
+    with pytest.raises(tropism.TropismError, match=r"mask for action\.job,crew is missing"):
         masked.policy()(observation)
     assert transfer(masked, Sampled(JOBS, actions)).policy()(observation) in actions
 

@@ -55,7 +55,7 @@ def test_the_replay_holds_raw_rewards_and_its_bonus_fades():
     settings = tropism.DQN(network=SMALL, explore=True, warmup_steps=10**6, replay_capacity=999)
     learner = train(walk(), settings, 64, eval_episodes=0)._core.learner
     slots, live = learner.state.replay.slots, learner.state.replay.slots.live
-    rewards = learner.current_settings.reward_with_bonus(learner.state, slots)
+    rewards = learner.current_settings.shaped_reward(learner.state, slots)
     assert not slots.reward.any()
     np.testing.assert_allclose(rewards[live], np.tile([1, 1, 0, 1], 16) * 1e-3 / 4, rtol=1e-3)
 

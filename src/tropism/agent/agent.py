@@ -145,6 +145,12 @@ class Agent:
         return dict(self._core.metrics)
 
     @property
+    def prices(self) -> dict[str, float]:
+        """For each of the `limits`, the reward that one more unit of its cost would buy."""
+        multipliers, names = self._core.selected.actor.multipliers, self._core.learner.problem.costs
+        return dict(zip(names, multipliers.price.tolist(), strict=True)) if multipliers else {}
+
+    @property
     def envs(self) -> int:
         """The number of simulators in your own loop. Setting it truncates their episodes."""
         return self._core.envs
@@ -230,6 +236,10 @@ class Agent:
         problem, masked = self._core.learner.problem, self._core.learner.masked
         scaled = self.algorithm.scale_actions
         batch = read_episodes(problem, open_episodes(episodes), scaled=scaled, masked=masked)
+        if not batch.has_costs:
+            raise TropismError(
+                f"The agent has limits, so the episodes need 'infos' that hold {problem.costs}."
+            )
         self._core.end_own_loop()
         self._core.offline_queue.add(batch)
 

@@ -18,6 +18,7 @@ from tropism.metrics.accumulator import EpisodeStats, MetricsAccumulator
 from tropism.metrics.info import InfoCounter
 from tropism.policy.host import HostActor
 from tropism.spaces import capacity
+from tropism.spaces.costs import CostReader
 from tropism.spaces.problem import Problem
 from tropism.spaces.validation import CheckedObservation, TimeStep, locate_error, read_observation
 from tropism.storage.naming import from_names, name_arrays
@@ -97,6 +98,7 @@ class Collector:
         self._last_returns: list[float | None] = [None] * envs
         """The return of each environment's ended episode, until its next one starts."""
         self._info = InfoCounter(envs)
+        self._costs = CostReader(learner.problem.costs) if learner.problem.costs else None
         self._truncations = 0
         batch_size = envs if together else 1
         self._act = HostActor(learner.flattened_actor, batch_size, noisy=True, scored=shard.stale)
@@ -234,6 +236,8 @@ class Collector:
         t, info = self.filled[env], step.info
         try:
             done = step.check()
+            if self._costs:
+                rollout.cost[t, env] = self._costs(info, done=done)
             plain = self._only_leaf and type(info) is dict and step.mask is None
             if plain and not (done or info or learner.masked):  # The usual step saves five calls.
                 field = self._only_leaf.read(step.observation)
@@ -348,6 +352,7 @@ class Collector:
             "tally": vars(self.accumulator),
             "info": vars(self._info),
             "cuts": self._truncations,
+            **({"unseen_costs": self._costs.unseen} if self._costs else {}),
             **add_prefix("hindsight/", self._hindsight.resume_state() if self._hindsight else {}),
         }
 
@@ -366,6 +371,8 @@ class Collector:
         self.accumulator = MetricsAccumulator.from_json(saved["tally"])
         vars(self._info).update(saved["info"])
         self._truncations = saved["cuts"]
+        if self._costs:
+            self._costs.unseen = saved.get("unseen_costs", self._costs.unseen)
         merged = min(saved.get("merged_rollouts", 1), self._max_rollouts)
         held = math.ceil(max(self.filled) / self._rollout_length)  # Rollouts may now be shorter.
         self.length = max(merged, held) * self._rollout_length

@@ -26,7 +26,7 @@ from tropism.utils.errors import TropismError
 
 _COUNTERS = ("seed", "steps", "rollouts", "updates", "budget", "planned_after", "planned_steps")
 _PLANNED = {"learning_rate", "explore_weight"}
-_KEPT_IF_UNSET = ("correlated_noise", "explore", "hindsight", "scale_values")
+_KEPT_IF_UNSET = ("correlated_noise", "explore", "hindsight", "scale_values", "limits")
 """The settings that shape the state. Like the network's, they stay as saved unless given anew."""
 
 ResumeState = dict[str, Any]
@@ -34,8 +34,8 @@ ResumeState = dict[str, Any]
 
 _RESUME_PREFIX = "progress/"
 _EPISODE_KEYS = ("rollout/", "lanes/", "workers", "hindsight/")
-_OPTIONAL = re.compile(r"(^|/)(novelty|persistence)/[^.]*$|/slots/novelty$")
-"""The arrays of `explore` and `correlated_noise`, which may be switched for a saved agent."""
+_OPTIONAL = re.compile(r"(^|/)(novelty|persistence|multipliers)/[^.]*$|/slots/novelty$")
+"""The arrays of `explore`, `correlated_noise` and `limits`, which a saved agent may switch."""
 
 
 def add_prefix(prefix: str, entries: ResumeState) -> ResumeState:
@@ -171,6 +171,8 @@ def _require_same_state(saved: dict[str, Any], learner: Learner, space: Space, p
     reading = "missing", "codes", "images", "sets", "ordered", "pointers", "joint"
     for name in ("activation", "critic_action_gain", *reading):
         pairs[f"network.{name}"] = saved["network"].get(name), given["network"].get(name)
+    if saved.get("limits") and given["limits"]:  # Their values may change.
+        pairs["limits on"] = sorted(saved["limits"]), sorted(given["limits"])
     pairs["network.ignore"] = list(space.ignored), list(learner.problem.observations.ignored)
     for name, (saved_value, given_value) in pairs.items():
         if saved_value != given_value:

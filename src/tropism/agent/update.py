@@ -25,6 +25,7 @@ from tropism.core.types import AnyArray, Metrics, Scalar
 from tropism.data.buffers import join_buffers, split_buffers
 from tropism.data.trajectory import Trajectory
 from tropism.policy.actor import Actor
+from tropism.policy.multipliers import Multipliers
 from tropism.policy.novelty import Novelty
 from tropism.policy.persistence import Persistence, hold_noise
 from tropism.spaces.actions import ActionSpace
@@ -131,7 +132,13 @@ def try_update(
         log_prob = actor.distribution(trajectory).log_prob(trajectory.action)
         trajectory = trajectory.replace(log_prob=log_prob)
     trajectory = _terminate_at_dead_ends(actor.actions, trajectory)
-    state, trajectory, exploration_metrics = _update_exploration(algorithm, state, trajectory)
+    state, trajectory, own_metrics = _update_exploration(algorithm, state, trajectory)
+    if (multipliers := actor.multipliers) is not None:
+        if gradient_steps is None:  # Otherwise the steps are recorded ones, of another policy.
+            multipliers = multipliers.update(trajectory, algorithm.limits)
+        state = map_nodes(Multipliers, lambda _: multipliers, state)
+        trajectory = algorithm.charge_costs(trajectory, multipliers.charge(trajectory.cost))
+        own_metrics |= multipliers.metrics(algorithm.limits)
 
     extra = () if gradient_steps is None else (gradient_steps,)
     new_state, metrics = algorithm.update(state, trajectory, counters.key(UPDATE), *extra)
@@ -140,7 +147,7 @@ def try_update(
             raise TropismError(f"The metric {name!r} has shape {metric.shape}. Return its mean.")
     new_state = map_nodes(Actor, lambda actor: actor.count_visits(trajectory), new_state)
     applied = all_finite(split_buffers(new_state)[1]) & (bool(extra) or trajectory.valid.any())
-    metrics = {**metrics, **exploration_metrics}
+    metrics = {**metrics, **own_metrics}
     report = Flat.of({**metrics, "learning_rate": algorithm.learning_rate, "updates": 1.0})
     has_metrics = applied & (metrics.get("gradient_steps", 1) > 0)
     report = jax.tree.map(lambda x: jnp.where(has_metrics, x, 0.0), report)

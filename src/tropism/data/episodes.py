@@ -14,6 +14,7 @@ from tropism.core.pytrees import consecutive
 from tropism.core.types import HostArray
 from tropism.data.trajectory import Trajectory, stack_observations, zero_trajectory
 from tropism.spaces.capacity import concatenate_padded
+from tropism.spaces.costs import read_costs
 from tropism.spaces.leaf import as_numeric, is_sequence
 from tropism.spaces.masks import clear_absent, find_mask, require_legal
 from tropism.spaces.problem import Problem
@@ -38,6 +39,8 @@ class EpisodeBatch(NamedTuple):
     masked: frozenset[str] = frozenset()
     """The action leaves that have a mask."""
     has_rewards: bool = True
+    has_costs: bool = True
+    """False if there are limits, and an episode has no infos to read its costs from."""
 
     @classmethod
     def of(cls, trajectory: Trajectory) -> "EpisodeBatch":
@@ -51,7 +54,8 @@ class EpisodeBatch(NamedTuple):
     def concatenate(cls, parts: Collection["EpisodeBatch"]) -> "EpisodeBatch":
         steps = jax.tree.map(lambda *xs: concatenate_padded(xs), *(part.steps for part in parts))
         masked = frozenset[str]().union(*(part.masked for part in parts))
-        return cls(steps, masked, all(part.has_rewards for part in parts))
+        has_costs = all(part.has_costs for part in parts)
+        return cls(steps, masked, all(part.has_rewards for part in parts), has_costs)
 
     @property
     def lengths(self) -> HostArray:
@@ -129,6 +133,9 @@ def _read_episode(
             observed.append([np.array(x) for x in checked.fields])
             data.mask[t] = True if checked.mask is None else checked.mask
             masked.update(checked.masked)
+            if t and problem.costs:
+                costs = read_costs(raw[1], problem.costs)
+                data.cost[t - 1] = [cost or 0.0 for cost in costs]
             if t < length:
                 data.action[t] = actions.to_vector(episode["actions"][t], scaled)
                 if actions.pointers:
@@ -144,7 +151,8 @@ def _read_episode(
     (data.terminated if episode["terminated"] else data.truncated)[length - 1] = True
     steps, after = (jax.tree.map(lambda x, i=i: x[i : i + length], data) for i in (0, 1))
     steps = steps.replace(next_observation=after.observation, next_mask=after.mask, log_prob=None)
-    return EpisodeBatch(steps, frozenset(masked), "rewards" in episode)
+    has_costs = not problem.costs or "infos" in episode
+    return EpisodeBatch(steps, frozenset(masked), "rewards" in episode, has_costs)
 
 
 def _to_lists(problem: Problem, episode: Any, needs_rewards: bool) -> dict[str, Any]:

@@ -35,12 +35,19 @@ class Transitions(eqx.Module):
     reward: Float[Array, "*B"]
     terminated: Bool[Array, "*B"]
     novelty: Int[Array, "*B"] | None
+    cost: Float[Array, "*B limits"] | None = None
 
     @classmethod
     def of(cls, steps: Trajectory) -> Self:
         shared = steps.observation, steps.mask, steps.carry, steps.first
         return cls(
-            *shared, steps.valid, steps.action, steps.reward, steps.terminated, steps.novelty
+            *shared,
+            steps.valid,
+            steps.action,
+            steps.reward,
+            steps.terminated,
+            steps.novelty,
+            steps.cost,
         )
 
 
@@ -212,4 +219,5 @@ def to_trajectory(current: Transitions, following: Transitions) -> Trajectory:
         next_observation=following.observation,
         next_mask=following.mask,
         valid=current.live,
+        cost=current.cost,
     )

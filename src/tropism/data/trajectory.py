@@ -48,6 +48,8 @@ class Trajectory:
     """For a replay: the bucket of `Novelty`'s counts by which the step gets a bonus."""
     hindsight: "Trajectory | None" = None
     """For a replay: earlier steps with relabelled goals, in a multiple of `B` columns."""
+    cost: Float[Array, "T B limits"] | None = None
+    """With `limits`: the step's costs, in the order of `Problem.costs`."""
 
     @property
     def done(self) -> Bool[Array, "T B"]:
@@ -78,6 +80,7 @@ def zero_trajectory(
         next_observation=problem.observations.zeros(*shape, xp=xp),
         next_mask=zeros(bool, problem.actions.mask_size),
         valid=zeros(bool),
+        cost=zeros("float32", len(problem.costs)) if problem.costs else None,
     )
 
 

@@ -20,6 +20,7 @@ from tropism.nn.backbone import reset_carry
 from tropism.policy.actor import Actor
 from tropism.policy.host import DIVERGED
 from tropism.spaces import capacity, masks
+from tropism.spaces.costs import absent_cost_error
 from tropism.spaces.leaf import LARGEST
 from tropism.spaces.problem import Problem
 from tropism.spaces.validation import as_scalar, bad_reward_message
@@ -134,18 +135,22 @@ class CompiledRollout(NamedTuple):
         return jax.vmap(one)(keys)
 
     def step(self, state: Any, action: Array, key: PRNGKeyArray, scaled: bool) -> tuple[Any, ...]:
-        """Step one environment. Return `(output, reward, terminated, truncated, info, flags)`."""
+        """Step once. Return `(output, reward, terminated, truncated, cost, info, flags)`."""
         actions = self.problem.actions
         env_action = base.cast_action(actions, actions.to_user(action, scaled))
         results = base.step_env(self.env, state, env_action, key)
         *raw_output, reward, terminated, truncated, info = results
         reported = {name: jnp.float32(info[name]) for name in sort_info_names(info)[:INFO_FIELDS]}
         flags = {name: x for name, x in reported.items() if is_flag(name, info[name])}
+        for name in set(self.problem.costs) - info.keys():
+            raise absent_cost_error(name, info)
+        costs = [jnp.float32(info[name]) for name in self.problem.costs]
         return (
             _make_output(self.problem, self.required, *raw_output),
             as_scalar("reward", reward, jnp).astype(jnp.float32),
             as_scalar("terminated", terminated, jnp).astype(bool),
             as_scalar("truncated", truncated, jnp).astype(bool),
+            jnp.stack(costs) if costs else None,
             {name: x for name, x in reported.items() if name not in flags},
             flags,
         )
@@ -169,7 +174,7 @@ class CompiledRollout(NamedTuple):
             next_carry, action, log_prob = actor.act(carry, observation, output.mask, noise)
             step = jax.vmap(self.step, (0, 0, 0, None))
             results = step(output.state, action, keys[1], actor.scaled)
-            after, reward, terminated, truncated, info, flags = results
+            after, reward, terminated, truncated, cost, info, flags = results
             after = _repair_terminal(after, output, terminated, self.problem)
             transition = Trajectory(
                 observation=observation,
@@ -184,6 +189,7 @@ class CompiledRollout(NamedTuple):
                 next_observation=space.fields(space.arrays(after.observation)),
                 next_mask=after.mask,
                 valid=jnp.ones_like(first),
+                cost=cost,
             )
             dead_ends = masks.dead_ends(actor.actions, output.mask).values()
             faults_before = [output.bad, *dead_ends, ~jnp.isfinite(log_prob)]

@@ -53,6 +53,10 @@ def is_factory(source: Any) -> bool:
     return isinstance(source, type) or (callable(source) and not hasattr(source, "step"))
 
 
+def is_host_env(env: Any) -> bool:
+    return isinstance(env, gymnasium.Env) and _accepts(env.step, "action")
+
+
 def takes_arguments(source: Any) -> bool:
     """Return whether the source is an id, or a factory that has parameters."""
     has_parameters = is_factory(source) and bool(inspect.signature(source).parameters)
@@ -74,7 +78,7 @@ def open_envs(
             raise TropismError("env_kwargs needs an id or a factory, not a finished environment.")
 
         def make() -> Any:
-            result = source if factory is None else _call_factory(factory, kwargs or {})
+            result = source if factory is None else call_factory(factory, kwargs or {})
             return result.to_gymnasium() if hasattr(result, "to_gymnasium") else result
 
         env = make()
@@ -82,8 +86,8 @@ def open_envs(
             if factory is not None:
                 stack.callback(env.close)
             envs = stack.enter_context(open_vector(env))
-        elif not isinstance(env, gymnasium.Env) or not _accepts(env.step, "action"):
-            yield CompiledEnvs(_as_compiled(env), count or default)
+        elif not is_host_env(env):
+            yield CompiledEnvs(as_compiled(env), count or default)
             return
         elif factory is None:
             _require_gymnasium_interface(env)
@@ -137,7 +141,7 @@ def _open_copies(
         yield envs
 
 
-def _as_compiled(env: Any) -> CompiledEnv:
+def as_compiled(env: Any) -> CompiledEnv:
     if isinstance(env, tuple) and len(env) == 2 and is_gymnax(env[0]):
         return from_gymnax(*env)
     if is_gymnax(env):
@@ -215,12 +219,12 @@ def _register_missing(message: str) -> bool:
     return bool(missing)
 
 
-def _call_factory(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
+def call_factory(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
     try:
         return factory(**kwargs)
     except gymnasium.error.UnregisteredEnv as error:
         if _register_missing(str(error)):
-            return _call_factory(factory, kwargs)
+            return call_factory(factory, kwargs)
         raise TropismError(
             f"{error} For an environment that a module of yours registers, write 'module:Id-v0'."
         ) from None

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from tropism.agent.agent import Agent
 from tropism.envs.factory import CompiledEnvs, as_host_envs, open_envs
 from tropism.envs.host import HostEnvs
-from tropism.evaluation.runner import EpisodeRunner, as_policy, step_limit
+from tropism.evaluation.runner import Episode, EpisodeRunner, as_policy, step_limit
 from tropism.evaluation.video import record_video
-from tropism.utils.errors import warn
+from tropism.utils.errors import TropismError, warn
+from tropism.utils.limits import INFO_FIELDS
 from tropism.utils.parsing import read_count
 
 
@@ -30,6 +31,45 @@ class Evaluation:
     """Whether each episode was truncated at `max_steps` before it had ended."""
     horizon: int | None = None
     """`max_steps`, if it was given. The mean then covers the rewards within that many steps."""
+    terminated: NDArray[np.bool_] = dataclasses.field(default_factory=lambda: np.zeros(0, bool))
+    """Whether each episode terminated. The others were truncated, or cut."""
+    sums: dict[str, NDArray[np.float64]] = dataclasses.field(default_factory=dict)
+    """For each number or flag in `info`, its sum over each episode. An absent one counts as 0."""
+    last: dict[str, NDArray[Any]] = dataclasses.field(default_factory=dict)
+    """For each of them, its last value in each episode, or else NaN or False."""
+    action_change: dict[str, float] = dataclasses.field(default_factory=dict)
+    """For each continuous action part, its elements' mean change between steps, in your units."""
+
+    @property
+    def success(self) -> float | None:
+        """The share of the episodes that ended with `is_success` or `success` in `info`, if any."""
+        flags = self.last.get("is_success", self.last.get("success"))
+        return None if flags is None else float(np.mean(flags > 0))
+
+    def quantile(self, share: float) -> float:
+        """Return the return below which this share of the episodes lies."""
+        if not 0 <= share <= 1:
+            raise TropismError(f"A quantile needs a share from 0 to 1, such as 0.05, got {share}.")
+        return float(np.quantile(self._included, share)) if len(self._included) else math.nan
+
+    @property
+    def counted(self) -> NDArray[np.bool_]:
+        """Whether each episode enters `mean`."""
+        return np.ones_like(self.cut) if self.horizon else ~self.cut
+
+    def details(self) -> str:
+        """Describe the quantiles, the episodes' ends, the sums of `info` and the action changes."""
+        quantiles = ", ".join(f"{x:.0%} {self.quantile(x):.6g}" for x in (0.05, 0.5, 0.95))
+        ends = self.terminated.sum(), (~self.terminated & ~self.cut).sum()
+        lines = [
+            f"Quantiles: {quantiles}",
+            "Episodes: {} terminated and {} truncated".format(*ends),
+        ]
+        if self.success is not None:
+            lines.append(f"Success: {self.success:.1%}")
+        lines += [f"Mean sum of {name}: {x.mean():.6g}" for name, x in self.sums.items()]
+        lines += [f"Mean change of {name}: {x:.4g}" for name, x in self.action_change.items()]
+        return "\n".join(lines)
 
     @property
     def unfinished(self) -> int:
@@ -39,7 +79,7 @@ class Evaluation:
     @property
     def _included(self) -> NDArray[np.float64]:
         """The returns that enter the mean."""
-        return self.returns if self.horizon else self.returns[~self.cut]
+        return self.returns[self.counted]
 
     @property
     def mean(self) -> float:
@@ -111,15 +151,19 @@ def evaluate(
     with open_envs(env, None, 1, env_kwargs) as opened:
         result = evaluate_policy(policy, opened, episodes, seed, max_steps)
     result = dataclasses.replace(result, horizon=max_steps)
+    warn_if_unfinished(result)
+    return result
+
+
+def warn_if_unfinished(result: Evaluation, owner: str = "") -> None:
     if result.unfinished:
-        treatment = "count for those steps alone" if max_steps else "are left out of the mean"
+        treatment = "count for those steps alone" if result.horizon else "are left out of the mean"
         warn(
-            f"{result.unfinished} of {episodes} episodes had not ended after "
+            f"{result.unfinished} of {len(result.cut)} episodes{owner} had not ended after "
             f"{result.lengths.max()} steps. They were truncated there, and {treatment}. "
             "Raise max_steps to let them finish.",
-            stacklevel=2,
+            stacklevel=3,
         )
-    return result
 
 
 def evaluate_policy(
@@ -131,6 +175,17 @@ def evaluate_policy(
 ) -> Evaluation:
     limit = max_steps or step_limit(opened, getattr(policy, "longest_episode", 0))
     runner = EpisodeRunner(policy, as_host_envs(opened), limit, seed)
-    results = [(x.total, x.length, not x.ended) for _, x in runner.episodes(episodes)]
-    returns, lengths, cut = map(np.array, zip(*results, strict=True))
-    return Evaluation(returns, lengths, cut)
+    return evaluation_of([episode for _, episode in runner.episodes(episodes)])
+
+
+def evaluation_of(episodes: Sequence[Episode]) -> Evaluation:
+    rows = [(x.total, x.length, not x.ended, x.terminated) for x in episodes]
+    returns, lengths, cut, terminated = map(np.array, zip(*rows, strict=True))
+    sums, last, steps = {}, {}, max((lengths - ~cut).sum(), 1)
+    for name in list(dict.fromkeys(name for x in episodes for name in x.sums))[:INFO_FIELDS]:
+        is_flag = any(isinstance(x.last.get(name), bool) for x in episodes)
+        sums[name] = np.array([x.sums.get(name, 0.0) for x in episodes])
+        last[name] = np.array([x.last.get(name, False if is_flag else np.nan) for x in episodes])
+    parts = dict.fromkeys(name for x in episodes for name in x.changes)
+    changes = {name: float(sum(x.changes.get(name, 0) for x in episodes) / steps) for name in parts}
+    return Evaluation(returns, lengths, cut, None, terminated, sums, last, changes)

@@ -1,5 +1,6 @@
 """Runs whole episodes with an agent, a policy or any function, each from a seed of its own."""
 
+import contextlib
 import dataclasses
 import inspect
 import math
@@ -13,8 +14,10 @@ from tropism.agent.agent import Agent
 from tropism.envs.factory import CompiledEnvs
 from tropism.envs.host import EnvList, HostEnvs, single_envs
 from tropism.policy.policy import Policy, problem_of, random_policy
+from tropism.spaces.actions import ActionSpace
+from tropism.spaces.problem import Problem
 from tropism.spaces.space import MASK_KEY
-from tropism.spaces.validation import TimeStep, locate_error
+from tropism.spaces.validation import TimeStep, info_scalars, locate_error
 from tropism.utils.errors import TropismError
 
 Controller = Callable[..., Any]
@@ -55,6 +58,11 @@ class Episode:
     ended: bool = False
     terminated: bool = False
     last_reward: float = 0.0
+    sums: dict[str, float] = dataclasses.field(default_factory=dict)
+    last: dict[str, float] = dataclasses.field(default_factory=dict)
+    """The sums and the latest values of the numbers and flags in `info`."""
+    changes: dict[str, float] = dataclasses.field(default_factory=dict)
+    """For each continuous action part, the sum of its elements' mean changes between steps."""
 
 
 class EpisodeRunner:
@@ -79,10 +87,17 @@ class EpisodeRunner:
         if isinstance(policy, Policy):
             problem_of(policy).require_spaces(envs.observation_space, envs.action_space)
             self._policies = [policy.copy(seed=self._seed + i) for i in range(size)]
-        elif size > 1 and _may_have_state(policy):
+        elif hasattr(policy, "problem") and isinstance(policy.problem, Problem):
+            policy.problem.require_spaces(envs.observation_space, envs.action_space)
+        if size > 1 and not isinstance(policy, Policy) and _may_have_state(policy):
             self._filler = random_policy(envs.observation_space, envs.action_space)
         self._takes_info = "info" in inspect.signature(policy).parameters
         self._actions: list[Any] = [None] * size
+        self._previous: list[dict[str, Any]] = [{}] * size
+        self._continuous: ActionSpace | None = None
+        with contextlib.suppress(TropismError):  # A controller may use any space.
+            actions = ActionSpace(envs.action_space)
+            self._continuous = actions if actions.boxes else None
 
     def episodes(self, count: int, first: int = 0) -> Iterator[tuple[int, Episode]]:
         """Yield each episode and the index of its environment, before that starts another."""
@@ -109,6 +124,7 @@ class EpisodeRunner:
         if hasattr(policy := self._policies[env_index], "reset"):
             policy.reset()
         self._actions[env_index] = self.choose_action(env_index, step)
+        self._count_change(env_index, None)
 
     def stepped(self, env_index: int, step: TimeStep) -> None:
         episode = self.current[env_index]
@@ -121,8 +137,26 @@ class EpisodeRunner:
             episode.length += 1
             episode.ended, episode.terminated = done, step.terminated
             episode.last_reward = step.reward
+            for name, value in info_scalars(step.info) if hasattr(step.info, "items") else ():
+                episode.sums[name] = episode.sums.get(name, 0.0) + float(value)
+                episode.last[name] = value if isinstance(value, bool) else float(value)
         if not done:
             self._actions[env_index] = self.choose_action(env_index, step)
+            self._count_change(env_index, None if episode.ended else episode)
+
+    def _count_change(self, env_index: int, episode: Episode | None) -> None:
+        """Keep the continuous parts of the next action, and add their changes to the episode."""
+        if (actions := self._continuous) is None:
+            return
+        try:
+            parts = zip(actions.leaves, actions.split(self._actions[env_index]), strict=True)
+            values = {x.name: np.array(part, float).ravel() for x, part in parts if x.continuous}
+        except (TropismError, TypeError, ValueError):  # It is for the environment to refuse.
+            values = {}
+        for name, x in values.items() if episode else ():
+            if episode and x.shape == (before := self._previous[env_index].get(name, x)).shape:
+                episode.changes[name] = episode.changes.get(name, 0.0) + abs(x - before).mean()
+        self._previous[env_index] = values
 
     def choose_action(self, env_index: int, step: TimeStep) -> Any:
         info = step.info if step.mask is None else {**(step.info or {}), MASK_KEY: step.mask}

@@ -117,7 +117,7 @@ def train_many(
     with devices.as_default(local_device), bar, _attach_agents_on_error(runs), folders:
         if (
             isinstance(opened, CompiledEnvs)
-            and not cluster
+            and not (cluster or any(chosen.limits for chosen in settings))
             and all(runs_compiled(run.learner, opened) for run in runs)
         ):
             for group in _vectorizable_groups(runs):

@@ -90,7 +90,7 @@ class TrialRunner:
             with warnings.catch_warnings(action="ignore", category=TropismWarning):
                 train(env, agent, steps=left, env_kwargs=kwargs, progress=False, **options)
         with open_envs(env, None, 1, kwargs) as envs:
-            score = scoring.score(agent, envs, episodes, seed)
+            score = scoring.score(agent, envs, episodes, seed, strict=until >= self.steps)
         saved = None
         if until < self.steps and math.isfinite(score.mean):
             saved = saving.contents(core.learner, replay=True, progress=core.resume_state())

@@ -122,7 +122,7 @@ def imitate(
         learner.masked.update(batch.masked)
         learner.updates += 1
         core_of(agent).metrics = report
-        if batch.has_rewards and settings.keeps_imitated_steps:
+        if batch.has_rewards and batch.has_costs and settings.keeps_imitated_steps:
             core_of(agent).offline_queue.store(batch)
     learner.warn_of_outliers()
     if constant := constant_fields(actor.normalizer):

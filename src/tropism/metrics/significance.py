@@ -3,11 +3,13 @@
 import functools
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from tropism.metrics.accumulator import EpisodeStats
 
+CONFIDENCE = 0.95
 STANDARD_ERRORS = 4.0
 """Two intervals of training differ if their means are this many standard errors apart. It is high
 because the interval in question is the highest or the lowest of up to a few hundred."""
@@ -71,3 +73,23 @@ def paired_differences(first: Sequence[float], second: Sequence[float]) -> Episo
 def is_significant_gain(gain: EpisodeStats, risk: float) -> bool:
     """Return whether a mean gain is significantly above 0. Two episodes may agree by chance."""
     return gain.episodes >= 3 and mean(gain) > 0 and lower_bound(gain, risk) > 0
+
+
+def interval(values: Any, subtracted: Any = None) -> tuple[float, float, float]:
+    """Return a mean with Student's interval, or Welch's for its difference to another sample."""
+    from scipy.special import stdtrit
+
+    samples = [np.asarray(x, float) for x in (values, subtracted) if x is not None]
+    if min(map(len, samples)) < 1:
+        return math.nan, math.nan, math.nan
+    center = float(samples[0].mean() - sum(x.mean() for x in samples[1:]))
+    if min(map(len, samples)) < 2:
+        return center, math.nan, math.nan
+    variances = np.array([x.var(ddof=1) / len(x) for x in samples])
+    if not (total := variances.sum()):
+        return center, center, center
+    freedom = 1 / sum(
+        (v / total) ** 2 / (len(x) - 1) for v, x in zip(variances, samples, strict=True)
+    )
+    radius = float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(total)
+    return center, center - radius, center + radius

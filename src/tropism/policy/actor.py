@@ -16,6 +16,7 @@ from tropism.nn.layers import Dense
 from tropism.nn.normalization import Normalizer
 from tropism.nn.tree import Tree
 from tropism.policy.exploration import Exploration
+from tropism.policy.multipliers import Multipliers
 from tropism.policy.novelty import Novelty
 from tropism.policy.persistence import Persistence
 from tropism.spaces.actions import ActionSpace
@@ -30,7 +31,8 @@ class Actor(eqx.Module):
     exploration: Exploration | None
     persistence: Persistence | None
     novelty: Novelty | None
-    """These two guide exploration in training. `act` reads neither."""
+    multipliers: Multipliers | None
+    """These three guide training. `act` reads none of them."""
     actions: ActionSpace = eqx.field(static=True)
     scaled: bool = eqx.field(static=True)
     """Whether -1..1 in the action vector is mapped to a Box's bounds."""
@@ -46,10 +48,11 @@ class Actor(eqx.Module):
         exploration: Exploration | None = None,
         persistence: Persistence | None = None,
         novelty: Novelty | None = None,
+        multipliers: Multipliers | None = None,
     ) -> None:
         self.normalizer, self.backbone, self.head = normalizer, backbone, head
         self.actions, self.scaled, self.exploration = actions, scaled, exploration
-        self.persistence, self.novelty = persistence, novelty
+        self.persistence, self.novelty, self.multipliers = persistence, novelty, multipliers
         features, mask = backbone.zero_features(), jnp.ones(actions.mask_size, bool)
         self.sample_noise_size = jax.eval_shape(head.__call__, features, mask).noise_size
 

@@ -1,4 +1,4 @@
-"""The types of the settings `Network.missing`, `Network.sets` and `Network.pointers`."""
+"""The types of the settings that map paths to values, such as `Network.missing` and `limits`."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -81,6 +81,19 @@ def _read_pointers(given: Any) -> ByPath:
     return ByPath(pointers)
 
 
+def _read_numbers(given: Any) -> ByPath:
+    numbers = {}
+    for path, value in _flatten(given or {}, 'names and numbers, such as {"cost": 6.0}'):
+        try:
+            numbers[path] = float(value)
+        except (OverflowError, TypeError, ValueError):
+            numbers[path] = math.nan
+        if not math.isfinite(numbers[path]):
+            raise ValueError(f"should give one finite number for {path}")
+    return ByPath(numbers)
+
+
+Numbers = Annotated[Mapping[str, Any], pydantic.PlainValidator(_read_numbers)]
 MissingCodes = Annotated[Mapping[str, Any], pydantic.PlainValidator(_read_missing)]
 Sets = Annotated[Mapping[str, Any] | tuple[str, ...] | str, pydantic.PlainValidator(_read_sets)]
 Pointers = Annotated[Mapping[str, Any], pydantic.PlainValidator(_read_pointers)]

@@ -19,6 +19,8 @@ class Problem:
     observations: Space
     actions: ActionSpace
     envs: int
+    costs: tuple[str, ...] = ()
+    """The entries of `info` that have a limit, in sorted order."""
 
     @classmethod
     def of(
@@ -43,7 +45,7 @@ class Problem:
     ) -> Self:
         """Return the same problem with these settings of a `Network` for reading it."""
         spaces = declarations.read(self.observations, self.actions, pointers, joint, settings)
-        return type(self)(*spaces, self.envs)
+        return type(self)(*spaces, self.envs, self.costs)
 
     def require_spaces(self, observation_space: GymSpace, action_space: GymSpace) -> None:
         """Raise an error if a policy for this problem cannot be used with these spaces."""

@@ -9,6 +9,7 @@ from tropism.drivers.worker_group import WorkerConfig, WorkerGroup, open_workers
 from tropism.envs import env_spec
 from tropism.envs.factory import CompiledEnvs, open_envs
 from tropism.envs.host import HostEnvs
+from tropism.envs.randomized import randomized, read_ranges
 from tropism.utils.credentials import redact
 from tropism.utils.parsing import read_count, read_number
 
@@ -29,6 +30,7 @@ class RunConfig:
     checkpoint_seconds: float | None = None
     staffing: WorkerConfig = dataclasses.field(default_factory=WorkerConfig)
     """The workers' configuration. The field's name is a key of `run.json`."""
+    randomize: Any = None
 
     def __post_init__(self) -> None:
         self.steps = read_count("steps", self.steps)
@@ -37,12 +39,18 @@ class RunConfig:
             self.eval_every = read_count("eval_every", self.eval_every)
         self.target_return = read_number("target_return", self.target_return)
         self.checkpoint_seconds = read_number("checkpoint_seconds", self.checkpoint_seconds, 0)
+        self.randomize = read_ranges(self.randomize)
+
+    @property
+    def source(self) -> Any:
+        """The environment to train in, which draws its arguments if there is `randomize`."""
+        return randomized(self.env, self.randomize)
 
     def open(self, count: int | None, default: int) -> contextlib.AbstractContextManager[Envs]:
         """Open the training environments, in workers if there are any."""
         if self.staffing.workers:
-            return open_workers(self.env, count, default, self.env_kwargs, self.staffing)
-        return open_envs(self.env, count, default, self.env_kwargs)
+            return open_workers(self.source, count, default, self.env_kwargs, self.staffing)
+        return open_envs(self.source, count, default, self.env_kwargs)
 
     def to_json(self) -> dict[str, Any]:
         """Return the configuration as JSON data, without credentials."""
@@ -50,6 +58,7 @@ class RunConfig:
         return {
             **vars(self),
             **env_spec.describe(self.env, self.env_kwargs),
+            "randomize": env_spec.encode(self.randomize),
             "staffing": {**vars(self.staffing), "cluster": cluster and redact(cluster)},
             "eval_env": self.eval_env if isinstance(self.eval_env, str | None) else {"custom": ""},
         }

@@ -165,10 +165,7 @@ class Evaluator:
         automatic = self._config.eval_every is None
         budget = trained * _PERIODIC_SHARE - self.steps_used if automatic else math.inf
         request = _Request(learner.policy(), SEED, 0, self._config.eval_episodes, longest, budget)
-        if self._envs is None and not isinstance(self._train_envs, WorkerGroup):
-            self._envs = self._open_another(quiet=False)
-            self._separate = self._envs is not self._train_envs
-        if not self._separate:
+        if not self._open_for_evaluation():
             return []
         episodes, steps = self._dispatch(request, finished=False)
         if automatic:
@@ -188,15 +185,45 @@ class Evaluator:
         self, longest: int, learner: Learner, first: int, budget: float
     ) -> tuple[list[Episode], int]:
         """Run episodes for the comparison. Training has ended, so its environments may be used."""
+        self._open_for_comparison()
+        request = _Request(learner.policy(), _FRESH_SEED, first, None, longest, budget)
+        episodes, steps = self._dispatch(request, finished=True)
+        self.steps_used += steps
+        return episodes, steps
+
+    def run_unseen_episodes(
+        self,
+        learner: Learner,
+        first: int,
+        count: int,
+        longest: int,
+        budget: float,
+        *,
+        finished: bool,
+    ) -> list[Episode]:
+        """Run up to `count` episodes from number `first` on, and return those that ended."""
+        if finished:
+            self._open_for_comparison()
+        elif not self._open_for_evaluation():
+            return []
+        request = _Request(learner.policy(), _FRESH_SEED, first, count, longest, budget)
+        episodes, steps = self._dispatch(request, finished=finished)
+        self.steps_used += steps
+        return [episode for episode in episodes if episode.ended]
+
+    def _open_for_evaluation(self) -> bool:
+        """Return whether there is an environment to evaluate in while training goes on."""
+        if self._envs is None and not isinstance(self._train_envs, WorkerGroup):
+            self._envs = self._open_another(quiet=False)
+            self._separate = self._envs is not self._train_envs
+        return self._separate
+
+    def _open_for_comparison(self) -> None:
         train_envs = self._train_envs
         if self._envs is None and not isinstance(train_envs, WorkerGroup):
             # If training used a single simulator, a second one may fail to open.
             several = train_envs.size > 1 and getattr(train_envs, "repeatable", False)
             self._envs = self._open_another(quiet=True) if several else train_envs
-        request = _Request(learner.policy(), _FRESH_SEED, first, None, longest, budget)
-        episodes, steps = self._dispatch(request, finished=True)
-        self.steps_used += steps
-        return episodes, steps
 
     def _dispatch(self, request: _Request, *, finished: bool) -> tuple[list[Episode], int]:
         if self._envs is None or isinstance(self._envs, WorkerGroup):
@@ -231,7 +258,7 @@ class Evaluator:
         """Open a further environment, or return the training ones if the simulator refuses."""
         config = self._config
         try:
-            return self._stack.enter_context(open_envs(config.env, None, 1, config.env_kwargs))
+            return self._stack.enter_context(open_envs(config.source, None, 1, config.env_kwargs))
         except Exception as error:
             if not quiet:
                 problem = "No further environment could be made for evaluating"

@@ -26,6 +26,7 @@ from tropism.metrics.accumulator import (
 from tropism.metrics.progress import ProgressBar
 from tropism.metrics.significance import lower_bound, mean, pool_stats, summarize
 from tropism.training.config import Envs, RunConfig
+from tropism.training.limited import LimitedSelector
 from tropism.training.selector import PolicySelector
 from tropism.training.worker_advice import WorkerAdvisor
 from tropism.utils.errors import TropismError, warn
@@ -59,7 +60,8 @@ class LoopOptions:
 def describe_task(config: RunConfig, description: Mapping[str, Any]) -> list[Any]:
     """Return what a run's scores depend on. Call it before any environment is stepped."""
     evaluated = None if config.eval_env is None else env_spec.describe(config.eval_env, None)
-    return [description["env_digest"], description["env_kwargs"], evaluated]
+    task = [description["env_digest"], description["env_kwargs"], evaluated]
+    return [*task, description["randomize"]] if config.randomize else task
 
 
 def metrics_row(stats: MetricsAccumulator, steps: int, updates: int, seconds: float) -> MetricsRow:
@@ -90,7 +92,8 @@ class TrainLoop:
         self._recent = EpisodeWindow(TARGET_EPISODES)
         self._streak = EpisodeStats()
         """The latest episodes, as far back as their mean has stayed at the target."""
-        self._selector = PolicySelector(self._core, envs, config, stack, has_folder=has_folder)
+        kind = LimitedSelector if self._learner.problem.costs else PolicySelector
+        self._selector = kind(self._core, envs, config, stack, has_folder=has_folder)
         advises = options.progress and isinstance(envs, EnvList) and envs.repeatable
         self._advisor = WorkerAdvisor(self._learner.rollout_shape) if advises else None
         self._checkpointer: Checkpointer | None = None
@@ -261,7 +264,8 @@ class TrainLoop:
             if checkpointer is not None:
                 checkpointer.log(row)
         if (target := self._config.target_return) is not None:
-            self._reached_target = self._reaches_target(target, accumulator, evaluation)
+            reached = self._reaches_target(target, accumulator, evaluation)
+            self._reached_target = reached and self._selector.within_limits
         if self._options.callback is not None:
             answer: object = self._options.callback(dict(row))
             # Not merely truthy: a callback may end in `file.write`, which returns a count.

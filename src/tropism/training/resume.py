@@ -89,6 +89,7 @@ def resume(
         core = core_of(agent)
         fields = {"env": None, "env_kwargs": {}, **_saved_fields(RunConfig, saved)}
         fields |= {"steps": steps or saved["steps"], "staffing": WorkerConfig()}
+        fields["randomize"] = env_spec.restore_arguments({"env_kwargs": saved.get("randomize", {})})
         config = RunConfig(**fields)
         if resume_state.get("reached_target") and steps is not None:
             config.target_return = None

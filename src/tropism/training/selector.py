@@ -29,6 +29,8 @@ class PolicySelector:
     It never changes the learner, so it has no effect on training.
     """
 
+    within_limits = True
+
     def __init__(
         self, core: AgentCore, envs: Envs, config: RunConfig, stack: ExitStack, *, has_folder: bool
     ) -> None:

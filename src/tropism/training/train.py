@@ -33,6 +33,7 @@ def train(
     callback: Callable[[MetricsRow], bool | None] | None = None,
     progress: bool = True,
     env_kwargs: Mapping[str, Any] | None = None,
+    randomize: Mapping[str, Any] | None = None,
     max_seconds: float | None = None,
     target_return: float | None = None,
     eval_env: Any = None,
@@ -62,6 +63,8 @@ def train(
         callback: Is called with each row of metrics. If it returns True, training stops.
         progress: Whether to show progress on standard error.
         env_kwargs: Arguments for making the environment.
+        randomize: By the name of such an argument, a range `(low, high)` or a list of values to
+            draw from for each episode. `action_delay` and `observation_noise` are as in `sweep`.
         max_seconds: Stop after this much wall time, even if steps remain.
         target_return: Stop once 20 or more of the latest episodes, or an evaluation, reach this
             mean return with statistical significance.
@@ -81,7 +84,7 @@ def train(
     """
     monitoring = eval_env, eval_every, eval_episodes, target_return, checkpoint_seconds
     worker_config = WorkerConfig(workers, cluster, overlap, step_seconds, max_restarts)
-    config = RunConfig(env, env_kwargs, steps, *monitoring, worker_config)
+    config = RunConfig(env, env_kwargs, steps, *monitoring, worker_config, randomize)
     options = LoopOptions(callback, progress, max_seconds)
     envs = None if envs is None else read_count("envs", envs)
     seed = None if seed is None else read_count("seed", seed, minimum=0)

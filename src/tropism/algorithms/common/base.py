@@ -25,8 +25,10 @@ from tropism.nn.normalization import Normalizer
 from tropism.optim.optimizer import OPTIMIZERS, Optimizer, OptState
 from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
+from tropism.policy.multipliers import Multipliers
 from tropism.policy.novelty import Novelty
 from tropism.policy.persistence import Persistence
+from tropism.spaces.mappings import ByPath, Numbers
 from tropism.spaces.problem import Problem
 from tropism.utils.errors import TropismError
 
@@ -81,6 +83,8 @@ class Algorithm(Settings, abc.ABC):
         explore: Add a bonus for novel observations to the rewards that the algorithm learns from.
         explore_weight: * The weight of that bonus. At 1, a new observation is worth as much as a
             good reward. None lets it fade from 1 to a thousandth over the budget of `train`.
+        limits: By the name of a number or a flag in `info`, the most that its sum over an episode
+            may be on average.
     """
 
     default_envs: ClassVar[int] = 8
@@ -115,6 +119,7 @@ class Algorithm(Settings, abc.ABC):
     correlated_noise: bool = True
     explore: bool = False
     explore_weight: Weight | None = None
+    limits: Numbers = ByPath()
 
     def resolve(self, problem: Problem) -> Self:
         """Fill in the defaults that depend on the problem, or raise if it is unsupported."""
@@ -133,6 +138,10 @@ class Algorithm(Settings, abc.ABC):
     def add_bonus(self, steps: Trajectory, bonus: Array, bucket: Array) -> Trajectory:
         """Return the trajectory to learn from, given each step's novelty bonus and its bucket."""
         return steps.replace(reward=steps.reward + bonus)
+
+    def charge_costs(self, steps: Trajectory, charge: Array) -> Trajectory:
+        """Return the trajectory to learn from, given the price of each step's costs."""
+        return steps.replace(reward=steps.reward - charge)
 
     @property
     def relabelled_copies(self) -> int:
@@ -160,7 +169,7 @@ class Algorithm(Settings, abc.ABC):
 
     def regroup(self, state: Any, envs: int) -> Any:
         """Adapt the state to another number of environments, which all start new episodes."""
-        return map_nodes(Buffer | Novelty, lambda node: node.regroup(envs), state)
+        return map_nodes(Buffer | Novelty | Multipliers, lambda node: node.regroup(envs), state)
 
     def with_exploration(self, amount: float) -> Self:
         """Return settings whose exploration matches the `exploration` given to `imitate`."""
@@ -243,7 +252,10 @@ def actor_for(
     persistence = Persistence.initial() if settings.correlated_noise else None
     novelty = Novelty.initial(problem.envs) if settings.explore else None
     actions = problem.actions, settings.scale_actions
-    return Actor(normalizer, backbone, head, *actions, exploration, persistence, novelty)
+    multipliers = Multipliers.initial(len(problem.costs), problem.envs) if problem.costs else None
+    return Actor(
+        normalizer, backbone, head, *actions, exploration, persistence, novelty, multipliers
+    )
 
 
 def require_continuous(settings: Algorithm, problem: Problem, name: str) -> None:

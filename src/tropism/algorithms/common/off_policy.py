@@ -27,6 +27,7 @@ from tropism.data.trajectory import Trajectory
 from tropism.nn.backbone import Inputs
 from tropism.nn.network import Network
 from tropism.policy.actor import Actor
+from tropism.policy.multipliers import Multipliers
 from tropism.policy.novelty import Novelty
 from tropism.spaces.goals import has_goals, require_goals
 from tropism.spaces.problem import Problem
@@ -130,12 +131,16 @@ class OffPolicy(Algorithm):
         """Store the bucket and not the bonus, so that the bonus fades in the replay too."""
         return steps.replace(novelty=bucket)
 
-    def reward_with_bonus(self, state: "State[Any]", steps: Trajectory | Transitions) -> Array:
-        if steps.novelty is None:
-            return steps.reward
-        return steps.reward + self.explore_weight * state.networks.actor.novelty.bonus(
-            steps.novelty
-        )
+    def charge_costs(self, steps: Trajectory, charge: Array) -> Trajectory:
+        """Store the costs and not their price, which changes while they are in the replay."""
+        return steps
+
+    def shaped_reward(self, state: "State[Any]", steps: Trajectory | Transitions) -> Array:
+        """Return the rewards plus the novelty bonus, less the costs, both at present values."""
+        actor, reward = state.networks.actor, steps.reward
+        if steps.novelty is not None:
+            reward += self.explore_weight * actor.novelty.bonus(steps.novelty)
+        return reward if steps.cost is None else reward - actor.multipliers.charge(steps.cost)
 
     def rollout_length(self, envs: int) -> int:
         return -(-self.update_every // envs)
@@ -212,7 +217,7 @@ class OffPolicy(Algorithm):
 
     def transformed_rewards(self, state: "State[Any]", steps: Trajectory | Transitions) -> Array:
         """Return the rewards to learn from, not yet divided by `q_value_unit`."""
-        reward = self.reward_with_bonus(state, steps)
+        reward = self.shaped_reward(state, steps)
         return state.rewards(reward, steps.action) if self.scale_rewards else reward
 
     def batch_slots(self) -> tuple[int, int]:
@@ -226,7 +231,7 @@ class OffPolicy(Algorithm):
 
     def regroup(self, state: "State[Any]", envs: int) -> "State[Any]":
         rings = envs * (1 + self.relabelled_copies)
-        networks = map_nodes(Novelty, lambda novelty: novelty.regroup(envs), state.networks)
+        networks = map_nodes(Novelty | Multipliers, lambda x: x.regroup(envs), state.networks)
         carry = jnp.zeros((rings, state.critic_carry.shape[1]), jnp.float32)
         replay, rewards = state.replay.regroup(rings), state.rewards.regroup(rings)
         return State(networks, replay, carry, rewards, state.gradient_steps)
@@ -260,7 +265,7 @@ def add_to_replay(settings: OffPolicy, state: State[Any], rollout: Trajectory) -
     half_life = settings.normalizer_half_life
     normalizer = actor.normalizer.update(steps.observation, steps.valid, half_life)
     carry = steps.carry[..., : actor.backbone.carry_size]
-    rewarded = steps.replace(reward=settings.reward_with_bonus(state, steps))
+    rewarded = steps.replace(reward=settings.shaped_reward(state, steps))
     rewards = state.rewards.update(rewarded, normalizer(steps.observation), carry)
     if settings.relabelled_copies:  # The warm-up counts only real steps.
         rewards = rewards.with_steps(state.rewards.statistics.steps + rollout.valid.sum())

@@ -126,7 +126,6 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
         self.action_space = env.action_space
         self._actions = ActionSpace(env.action_space)
         self._env = pack(env)
-        self._has_goals = hasattr(env, "compute_reward")
         for name in ("compute_reward", "compute_terminated"):
             if hasattr(env, name):
                 setattr(self, name, jax.jit(getattr(env, name)))
@@ -143,8 +142,7 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
         action = cast_action(self._actions, parts)  # type: ignore[arg-type]
         self._key, self._state, *results, scalars = _step(self._env, self._state, action, self._key)
         observation, info = self._to_numpy(*results[:2])
-        if self._has_goals:  # Only then is the environment trained through this class.
-            info |= {name: np.asarray(x).item() for name, x in scalars.items()}
+        info |= {name: np.asarray(x).item() for name, x in scalars.items()}
         reward, terminated, truncated = (np.asarray(result).item() for result in results[2:])
         return observation, reward, bool(terminated), bool(truncated), info
 

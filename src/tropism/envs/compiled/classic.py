@@ -91,6 +91,7 @@ class Pendulum(_Classic):
     _initial_range = _box([math.pi, 1])
 
     max_episode_steps: int = 200
+    g: float = 10.0
 
     def _observe(self, physics: Array) -> Array:
         return jnp.stack([jnp.cos(physics[0]), jnp.sin(physics[0]), physics[1]])
@@ -98,7 +99,7 @@ class Pendulum(_Classic):
     def _dynamics(self, physics: Array, action: Array) -> tuple[Array, Any, Any]:
         (angle, spin), torque, dt = physics, action[0].clip(-2, 2), 0.05
         cost = _wrap_angle(angle) ** 2 + 0.1 * spin**2 + 0.001 * torque**2
-        spin = (spin + dt * (15 * jnp.sin(angle) + 3 * torque)).clip(-8, 8)
+        spin = (spin + dt * (1.5 * self.g * jnp.sin(angle) + 3 * torque)).clip(-8, 8)
         return jnp.stack([_wrap_angle(angle + dt * spin), spin]), -cost, False
 
 

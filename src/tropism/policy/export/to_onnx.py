@@ -16,10 +16,12 @@ from tropism.backends.onnx_builder import Builder, Value
 from tropism.backends.onnx_ops import translate
 from tropism.backends.tracing import Unsupported
 from tropism.core.pytrees import consecutive
+from tropism.nn.network import Network
 from tropism.policy.actor import Actor
 from tropism.policy.export.signature import Signature
 from tropism.policy.export.verify import verify_onnx
 from tropism.spaces.leaf import Leaf
+from tropism.spaces.problem import Problem
 from tropism.utils.errors import TropismError
 from tropism.utils.files import write_atomically
 
@@ -95,9 +97,12 @@ def _build_model(signature: Signature) -> bytes:
         builder.output("next_carry", carry)
     if signature.valid:
         builder.output("valid", valid)
+    problem = Problem(signature.space, signature.actions, 1)
+    settings = Network(**problem.reading).to_json()
     properties = {
         "observation_space": json.dumps(signature.space.to_json()),
         "action_space": json.dumps(signature.actions.to_json()),
+        "reading": json.dumps({x: settings[x] for x in problem.reading}),
         "masked": json.dumps(sorted(signature.masked)),
     }
     version = metadata.version("tropism")

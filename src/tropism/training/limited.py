@@ -1,0 +1,256 @@
+"""Selects the policy of a run with `limits`: the best that keeps within them.
+
+Training measures the sampling policy, whose weights also fluctuate around each limit. The user
+gets a deterministic one. So the run averages its recent weights, measures that deterministic
+policy's costs, and shifts the multipliers' targets by the difference to those of training.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from tropism.agent.checkpointer import Checkpointer
+from tropism.agent.core import AgentCore
+from tropism.agent.learner import Learner
+from tropism.agent.saving import ResumeState, add_prefix, strip_prefix
+from tropism.agent.selection import Selection, pack, snapshot, unpack
+from tropism.core.pytrees import map_nodes
+from tropism.data.buffers import split_buffers
+from tropism.metrics.accumulator import ROW_STEPS, EpisodeWindow, MetricsAccumulator
+from tropism.policy.actor import Actor
+from tropism.policy.multipliers import Multipliers
+from tropism.spaces.costs import absent_cost_error
+from tropism.storage import naming
+from tropism.training.config import Envs, RunConfig
+from tropism.training.evaluator import Evaluator
+from tropism.training.limit_checks import Measured, choose, unmet_warnings
+
+_AVERAGED_SHARE = 0.1
+"""The weights are averaged over about this share of the run so far."""
+_PERIODIC_SHARE, _TOTAL_SHARE = 0.09, 0.17
+"""The most steps for evaluating, as a share of training: before the end, and in all."""
+_MIN_INTERVAL, _INTERVAL_SHARE = 5000, 0.15
+_MOST_EPISODES, _MOST_FINAL_EPISODES = 150, 400
+_KEPT_PER_EVALUATION = 0.7
+"""The weight that earlier evaluations keep in the estimate of the difference in cost."""
+
+
+@dataclasses.dataclass
+class _Progress:
+    """The numbers that a checkpoint holds."""
+
+    origin: int
+    averaged_at: int
+    next_evaluation: int
+    longest: int
+    episodes_run: int = 0
+    training_episodes: int = 0
+    gaps: Any = None
+    """Decaying sums over evaluations, by limit: of weights, differences in cost, and variances."""
+    seen: list[str] = dataclasses.field(default_factory=list)
+    """The numbers that `info` has held."""
+
+
+class LimitedSelector:
+    """Does for a run with limits what `PolicySelector` does for any other."""
+
+    def __init__(
+        self, core: AgentCore, envs: Envs, config: RunConfig, stack: ExitStack, *, has_folder: bool
+    ) -> None:
+        self._core, self._learner, self._config = core, core.learner, config
+        steps = self._learner.steps
+        self._progress = _Progress(steps, steps, steps + self._interval(0), core.longest_episode)
+        self._limits = dict(sorted(self._learner.algorithm.limits.items()))
+        self._average: Any = None
+        """The averages of the actor's parameters, of the prices and of the costs of training."""
+        self._start = snapshot(core.selected) if core.selected.updates else None
+        self._best: Measured | None = None
+        self._evaluator = Evaluator(config, envs, stack) if config.eval_episodes else None
+        self._periodic = self._evaluator if Evaluator.is_possible(config, envs) else None
+        if self._periodic:
+            self._periodic.prepare(self._learner)
+        self.checkpointer: Checkpointer | None = None
+        self.finished = self.had_rivals = False
+        self.findings: list[str] = []
+
+    def _interval(self, trained: int) -> int:
+        return self._config.eval_every or max(_MIN_INTERVAL, int(_INTERVAL_SHARE * trained))
+
+    @property
+    def _trained(self) -> int:
+        return self._learner.steps - self._progress.origin
+
+    @property
+    def next_step(self) -> int:
+        """The next step at which the learner's state is needed."""
+        progress = self._progress
+        return progress.averaged_at + max(
+            ROW_STEPS, (progress.averaged_at - progress.origin) // 100
+        )
+
+    @property
+    def within_limits(self) -> bool:
+        """Whether the recent training episodes keep within the limits."""
+        multipliers = _multipliers(self._learner)
+        return bool(multipliers.episodes and all(multipliers.cost <= [*self._limits.values()]))
+
+    def add(self, accumulator: MetricsAccumulator) -> None:
+        progress = self._progress
+        progress.longest = self._core.longest_episode = max(progress.longest, accumulator.longest)
+        progress.training_episodes += accumulator.episodes
+        progress.seen = sorted({*progress.seen, *accumulator.info, *accumulator.flags})
+
+    def end_row(self, recent: EpisodeWindow, stop: Callable[[], bool]) -> list[float]:
+        """Average, evaluate or finish, as due, and return any evaluation's returns."""
+        steps, progress = self._learner.steps, self._progress
+        if steps >= self._config.steps:
+            return self.finish(stop)
+        if steps < self.next_step:
+            return []
+        self._update_average()
+        if not (self._periodic and steps >= progress.next_evaluation and recent.episodes):
+            return []
+        progress.next_evaluation = steps + self._interval(self._trained)
+        budget = _PERIODIC_SHARE * self._trained - self._periodic.steps_used
+        count = min(int(budget / recent.mean_length), _MOST_EPISODES)
+        if self._config.eval_every:
+            count, budget = max(count, self._config.eval_episodes), math.inf
+        measured = self._measure(self._averaged_learner(), count if count > 1 else 0, 2 * budget)
+        progress.episodes_run += count
+        if measured.episodes > 1:
+            self._shift_targets(measured)
+            self._best = min(filter(None, (measured, self._best)), key=Measured.rank)
+        return measured.returns
+
+    def _update_average(self) -> None:
+        learner, progress = self._learner, self._progress
+        multipliers = _multipliers(learner)
+        now = learner.actor.parameters, multipliers.price, multipliers.cost
+        weight = (learner.steps - progress.averaged_at) / max(_AVERAGED_SHARE * self._trained, 1)
+
+        def moved(old: Any, new: Any) -> Any:
+            return old + np.float32(weight) * (new - old) if eqx.is_inexact_array(new) else new
+
+        # Pruning changes what a tree's weights mean, and early on there is nothing to average.
+        keeps = self._average is not None and weight < 1 and learner.actor.tree is None
+        self._average = jax.tree.map(moved, self._average, now) if keeps else now
+        progress.averaged_at = learner.steps
+
+    def _averaged_learner(self) -> Learner:
+        """Return a snapshot with the averaged weights and prices."""
+        if self._average is None:
+            return self._learner
+        averaged, (parameters, price, _) = snapshot(self._learner), self._average
+        state = split_buffers(averaged.state)[1]
+        state = map_nodes(Actor, lambda actor: actor.with_parameters(parameters), state)
+        averaged.state = map_nodes(
+            Multipliers, lambda x: dataclasses.replace(x, price=price), state
+        )
+        averaged.rollouts -= 1  # Its `version` must differ from that of the last policy.
+        return averaged
+
+    def _measure(
+        self, learner: Learner, count: int, budget: float, final: bool = False
+    ) -> Measured:
+        episodes, progress = [], self._progress
+        if self._evaluator and count and budget >= 1:
+            arguments = learner, progress.episodes_run, count, progress.longest, budget
+            episodes = self._evaluator.run_unseen_episodes(*arguments, finished=final)
+        return Measured.of(learner, self._limits, episodes)
+
+    def _shift_targets(self, measured: Measured) -> None:
+        """Aim training so that the deterministic policy is up to a standard error within."""
+        count, earlier = measured.episodes, np.asarray(self._progress.gaps or 0.0)
+        gap = measured.means - self._average[2]
+        terms = np.stack([np.ones_like(gap), gap, measured.costs.var(0, ddof=1)]) * count
+        sums = _KEPT_PER_EVALUATION * earlier + terms
+        self._progress.gaps = sums.tolist()
+        gap, error = sums[1] / sums[0], np.sqrt(sums[2]) / sums[0]
+        # A raised target needs evidence, which a rare cost gives slowly. A lowered one is safe.
+        shift = np.where(gap < 0, np.maximum(-gap - error, 0), -gap - np.minimum(gap, error))
+        learner, changed = self._learner, np.asarray(shift, np.float32)
+        learner.state = map_nodes(
+            Multipliers, lambda x: dataclasses.replace(x, shift=changed), learner.state
+        )
+
+    def finish(self, stop: Callable[[], bool]) -> list[float]:
+        """Select the agent's policy, and return its returns on fresh episodes."""
+        self.finished, progress = True, self._progress
+        for name in self._limits.keys() - progress.seen if progress.training_episodes else ():
+            raise absent_cost_error(name, progress.seen)
+        if self._learner.steps > progress.averaged_at:
+            self._update_average()
+        named = {"averaged": self._averaged_learner(), "last": self._learner}
+        named |= {"earlier": self._best.learner} if self._best else {}
+        named |= {"starting": self._start} if self._start else {}
+        measure = functools.partial(self._measure, final=True)
+        budget, length = 0.0, self._trained / max(progress.training_episodes, 1)
+        if self._evaluator and self._trained >= ROW_STEPS and not stop():
+            budget = _TOTAL_SHARE * self._trained - min(
+                self._evaluator.steps_used, _PERIODIC_SHARE * self._trained
+            )
+        count = min(int(budget / length), _MOST_FINAL_EPISODES)
+        try:
+            chosen, reason = choose(named, lambda x, n: measure(x, n, 2 * n * length), count)
+        except Exception as error:  # Training is done, and its result must not be lost now.
+            assert self._evaluator is not None
+            outcome = "The average of the last policies is used."
+            self._evaluator.warn_of_error("The final evaluation ended early", error, outcome)
+            chosen, reason = choose(named, lambda x, _: measure(x, 0, 0), 0)
+        self._core.selection = Selection.of(chosen.learner, self._learner, reason)
+        trained = self._average[2] if progress.training_episodes and self._average else None
+        self.findings, self.had_rivals = unmet_warnings(chosen, trained), True
+        return chosen.returns
+
+    def selection(self) -> Selection:
+        """Return the selection made at the end, or until then the average of the last policies."""
+        final = self._core.selection if self.finished else None
+        reason = "it averages the last policies, and the run did not reach its final evaluation"
+        return final or Selection.of(self._averaged_learner(), self._learner, reason)
+
+    def write_best(self, selection: Selection) -> None:
+        assert self.checkpointer is not None
+        best, longest = selection.earlier or self._learner, self._progress.longest
+        self.checkpointer.save_best(best, self._learner.steps, selection.reason, longest)
+
+    def resume_state(self, selection: Selection) -> ResumeState:
+        saved = add_prefix("average/", naming.name_arrays(self._average))
+        header = {"progress": vars(self._progress), "limits": self._limits}
+        if self._start is not None:
+            header["start"] = pack(self._start, self._learner, saved)
+        if (best := self._best) is not None:
+            header["best"] = pack(best.learner, self._learner, saved)
+            saved |= {"best_returns": best.returns, "best_costs": best.costs}
+        used = self._evaluator.steps_used if self._evaluator else 0
+        saved |= {
+            "limits": header,
+            "evaluation_steps": used,
+            "longest_episode": self._progress.longest,
+        }
+        return saved | selection.resume_state(self._learner)
+
+    def restore(self, state: ResumeState, checkpointer: Checkpointer, *, same_task: bool) -> None:
+        header, learner = state.get("limits", {}), self._learner
+        if not same_task or header.get("limits") != self._limits:
+            return
+        self._progress = _Progress(**header["progress"])
+        self._start = unpack(header["start"], learner, state) if "start" in header else None
+        if "best" in header:
+            best = unpack(header["best"], learner, state)
+            self._best = Measured(best, self._limits, state["best_returns"], state["best_costs"])
+        if arrays := strip_prefix("average/", state):
+            like = learner.actor.parameters, *(_multipliers(learner).price,) * 2
+            self._average = naming.fill(like, arrays)
+        if self._evaluator:
+            self._evaluator.steps_used = state["evaluation_steps"]
+
+
+def _multipliers(learner: Learner) -> Any:
+    return jax.device_get(learner.flattened_actor.tree().multipliers)
