@@ -15,6 +15,7 @@ from tropism.core.types import HostArray
 from tropism.data.trajectory import Trajectory, zero_trajectory
 from tropism.envs.goals import GoalFunctions
 from tropism.metrics.accumulator import EpisodeStats, MetricsAccumulator
+from tropism.metrics.action_change import ChangeCounter
 from tropism.metrics.info import InfoCounter
 from tropism.policy.host import HostActor
 from tropism.spaces import capacity
@@ -100,6 +101,7 @@ class Collector:
         self._info = InfoCounter(envs)
         self._costs = CostReader(learner.problem.costs) if learner.problem.costs else None
         self._truncations = 0
+        self._changes = ChangeCounter(learner.problem.actions, envs)
         batch_size = envs if together else 1
         self._act = HostActor(learner.flattened_actor, batch_size, noisy=True, scored=shard.stale)
         shape = self._max_rollouts * self.length + _SPARE_STEPS, envs
@@ -111,7 +113,9 @@ class Collector:
             bool(learner.problem.actions.pointers),
         )
         self._tables = space.tables
-        self._only_leaf: Any = None if space.nested or space.sets else space.leaves[0]
+        self._only_leaf: Any = (
+            None if space.nested or space.sets or space.added else space.leaves[0]
+        )
         self._steps = np.arange(len(rollout.valid))[:, None]
         self._drawn = range(0)
         """The rollouts whose noise has been drawn."""
@@ -208,12 +212,14 @@ class Collector:
                 self._draw_noise()
         fields = [x[at] for x in self._fields]
         mask = rollout.mask[at] if self.learner.masked or self._has_pointers else None
-        carry, action, *log_prob = self._act(rollout.carry[at], fields, mask, self._noise[at])
+        before = rollout.carry[at]
+        carry, action, *log_prob = self._act(before, fields, mask, self._noise[at])
         rollout.action[at] = action
         if log_prob:
             rollout.log_prob[at] = log_prob[0]
         if carry.size:
             rollout.carry[at[0] + 1, at[1]] = carry
+            action = self._act.executed(before, action)
         return self._act.to_user(action)
 
     def to_user(self, actions: HostArray) -> list[Any]:
@@ -221,11 +227,14 @@ class Collector:
 
     def pending_action(self, env: int) -> Any:
         """Return the action that `act` chose for a step that has not been taken yet."""
-        return self.to_user(self._rollout.action[self.filled[env], env][None])[0]
+        return self.to_user(self._executed((self.filled[env], env))[None])[0]
 
     def last_action(self, env: int) -> HostArray:
-        """Return the action vector of the step just recorded."""
-        return self._rollout.action[self.filled[env] - 1, env]
+        """Return the executed action vector of the step just recorded."""
+        return self._executed((self.filled[env] - 1, env))
+
+    def _executed(self, at: Any) -> HostArray:
+        return self._act.executed(self._rollout.carry[at], self._rollout.action[at])
 
     def record(self, env: int, step: TimeStep, *, acts_next: bool = True) -> None:
         """Record the outcome of the environment's step in progress.
@@ -325,6 +334,12 @@ class Collector:
             copies = [x[:-_SPARE_STEPS].copy() for x in self._arrays]  # JAX may keep sharing them.
             rollout = capacity.fit(self._tables, jax.tree.unflatten(self._structure, copies))
             with uninterrupted():
+                if self._changes.parts:
+                    executed = self._executed(slice(max(self.filled)))
+                    counted = (rollout.valid & ~rollout.first)[: len(executed)]
+                    sums = self._changes.add(executed, counted, self.filled, self._act.scaled)
+                    for name, total in sums.items():
+                        self.accumulator.add_change(name, total, int(counted.sum()))
                 if self._hindsight:
                     seed = [*self.learner.counters.seed.tolist(), self.learner.rollouts]
                     relabelled = self._hindsight.relabel(rollout, seed, self._first)
@@ -352,6 +367,7 @@ class Collector:
             "tally": vars(self.accumulator),
             "info": vars(self._info),
             "cuts": self._truncations,
+            **({"last_actions": self._changes.last.copy()} if self._changes.parts else {}),
             **({"unseen_costs": self._costs.unseen} if self._costs else {}),
             **add_prefix("hindsight/", self._hindsight.resume_state() if self._hindsight else {}),
         }
@@ -371,6 +387,7 @@ class Collector:
         self.accumulator = MetricsAccumulator.from_json(saved["tally"])
         vars(self._info).update(saved["info"])
         self._truncations = saved["cuts"]
+        self._changes.last[:] = saved.get("last_actions", 0)
         if self._costs:
             self._costs.unseen = saved.get("unseen_costs", self._costs.unseen)
         merged = min(saved.get("merged_rollouts", 1), self._max_rollouts)

@@ -75,8 +75,7 @@ class Learner:
         self._resolve()
 
     def _resolve(self) -> None:
-        costs = tuple(sorted(self.requested.limits))
-        self.problem = dataclasses.replace(self.requested.network.read(self.problem), costs=costs)
+        self.problem = self.requested.read(self.problem)
         shared = self.requested.resolve_shared(self.problem, self.planned_after, self.planned_steps)
         self.algorithm = shared.resolve(self.problem)
         if self.budget is not None:

@@ -92,7 +92,7 @@ class OfflineQueue:
         """Arrange episodes as a trajectory with a column for each environment, and add carries."""
         length, envs = self._learner.rollout_shape
         batch, actor = episodes.to_trajectory(envs, length), self._learner.actor
-        if actor.backbone.carry_size:
+        if actor.state_size:
             return batch.replace(carry=np.asarray(actor.carries(batch)))
         return batch.replace(carry=np.zeros((*batch.valid.shape, actor.carry_size), np.float32))
 

@@ -26,7 +26,8 @@ from tropism.utils.errors import TropismError
 
 _COUNTERS = ("seed", "steps", "rollouts", "updates", "budget", "planned_after", "planned_steps")
 _PLANNED = {"learning_rate", "explore_weight"}
-_KEPT_IF_UNSET = ("correlated_noise", "explore", "hindsight", "scale_values", "limits")
+_KEPT_IF_UNSET: tuple[str, ...] = ("correlated_noise", "explore", "hindsight", "scale_values")
+_KEPT_IF_UNSET += ("limits", "max_action_change")
 """The settings that shape the state. Like the network's, they stay as saved unless given anew."""
 
 ResumeState = dict[str, Any]
@@ -165,7 +166,7 @@ def _build_learner(header: dict[str, Any], algorithm: Algorithm | None, path: Pa
 def _require_same_state(saved: dict[str, Any], learner: Learner, space: Space, path: Path) -> None:
     """Raise if the saved arrays would not fit the learner's settings, or give another policy."""
     given = learner.algorithm.to_json()
-    names = ["distribution", "scale_actions", "hindsight", "scale_values"]
+    names = ["distribution", "scale_actions", "hindsight", "scale_values", "max_action_change"]
     names += ["scale_rewards"] if saved.get("scale_values") else []  # It decides on `QHead.gain`.
     pairs = {name: (saved.get(name), given.get(name)) for name in names}
     reading = "missing", "codes", "images", "sets", "ordered", "pointers", "joint"

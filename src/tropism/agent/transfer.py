@@ -123,7 +123,7 @@ def _fields(problem: Problem) -> dict[str, Leaf]:
     """Return the fields by name. A text and a field of a declared set have their own spaces."""
     space = problem.observations
     whole = [x for x in space.leaves if x.in_set or isinstance(x.space, gymnasium.spaces.Text)]
-    return {leaf.name: leaf for leaf in (*space.all_leaves, *whole)}
+    return {leaf.name: leaf for leaf in (*space.all_leaves, *whole) if leaf not in space.added}
 
 
 def _parts(problem: Problem) -> dict[str, Leaf]:

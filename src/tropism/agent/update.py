@@ -128,6 +128,7 @@ def try_update(
     """
     algorithm: Algorithm = schedule_table.at(counters.steps)
     actor = algorithm.policy(state)
+    trajectory = actor.with_previous_actions(trajectory)
     if trajectory.log_prob is None:  # If the algorithm does not read it, it is never computed.
         log_prob = actor.distribution(trajectory).log_prob(trajectory.action)
         trajectory = trajectory.replace(log_prob=log_prob)

@@ -146,6 +146,14 @@ def _read_episode(
         except TropismError as error:
             raise TropismError(f"In episode {number}, at step {t}: {error}") from None
     fields = stack_observations(problem.observations, observed)
+    if limit := actions.rate_limit:
+        data.action[length] = data.action[length - 1]
+        try:
+            states, data.action[:] = limit.read_episode(data.action)
+        except TropismError as error:
+            raise TropismError(f"In episode {number}, {error}") from None
+        for name, values in limit.to_fields(states).items():
+            fields[name][:] = values
     data = data.replace(observation=fields, next_observation=fields)
     data.first[0] = data.valid[:] = True
     (data.terminated if episode["terminated"] else data.truncated)[length - 1] = True

@@ -27,7 +27,8 @@ from tropism.utils.signals import uninterrupted
 _CALL_SECONDS = 0.2
 """The target duration of one compiled call. Returning to Python costs about a millisecond."""
 
-_FLAGS = "lanes/ever/"  # In a checkpoint, the states of the environments are under "lanes/".
+# In a checkpoint, the states of the environments are under "lanes/". These serve only the metrics.
+_FLAGS, _LAST_ACTION = _FOR_METRICS = "lanes/ever/", "lanes/last_action"
 
 _run = update.jit_in_place(cache_trace(compiled_loop.run, static=1), static_argnums=8)
 
@@ -62,9 +63,9 @@ class CompiledDriver:
         self.start()
         leaves, structure = jax.tree.flatten(self._states)
         initial = self.resume_state()
-        # The flags in `info` are not part of the states, so they may differ from the checkpoint's.
-        saved = {k: x for k, x in state.items() if k.startswith("lanes/") and _FLAGS not in k}
-        saved |= {k: state.get(k, x) for k, x in initial.items() if _FLAGS in k}
+        saved = {k: x for k, x in state.items() if k.startswith("lanes/")}
+        saved = {k: x for k, x in saved.items() if not k.startswith(_FOR_METRICS)}
+        saved |= {k: state.get(k, x) for k, x in initial.items() if k.startswith(_FOR_METRICS)}
         old, new = ({k: (x.shape, x.dtype) for k, x in p.items()} for p in (saved, initial))
         if old != new:
             return "the checkpoint holds no states that fit them"
@@ -115,9 +116,11 @@ def name_env_states(states: EnvStates) -> ResumeState:
     """Name the states' arrays for a checkpoint: flags by name, and the rest by leaf order."""
     numbered = {
         f"lanes/{i}": np.asarray(jax.random.key_data(x) if is_key(x) else x)
-        for i, x in enumerate(jax.tree.leaves(states._replace(ever={})))
+        for i, x in enumerate(jax.tree.leaves(states._replace(ever={}, last_action=None)))
     }
-    return numbered | {_FLAGS + name: np.asarray(states.ever[name]) for name in sorted(states.ever)}
+    named = {_FLAGS + name: states.ever[name] for name in sorted(states.ever)}
+    named |= {} if states.last_action is None else {_LAST_ACTION: states.last_action}
+    return numbered | {name: np.asarray(x) for name, x in named.items()}
 
 
 def record_updates(learner: Learner, sums: Sums, seconds: float) -> MetricsAccumulator:
@@ -131,6 +134,8 @@ def record_updates(learner: Learner, sums: Sums, seconds: float) -> MetricsAccum
         accumulator.add_info(name, total.item(), steps)
     for name, counts in sums.flags.items():
         accumulator.add_flag(name, *counts.tolist())
+    for name, change in sums.changes.items():
+        accumulator.add_change(name, *change.tolist())
     learner.steps += steps
     metrics = sums.metrics.structure.unflatten(sums.metrics.vector.tolist())
     learner.record_updates(rollouts, metrics, accumulator)

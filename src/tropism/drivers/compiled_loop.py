@@ -21,6 +21,7 @@ from tropism.drivers.compiled_rollout import (
     sort_info_names,
 )
 from tropism.envs.compiled.base import first_step
+from tropism.metrics.action_change import measured_parts
 from tropism.metrics.info import warn_of_left_out
 from tropism.spaces import capacity
 from tropism.spaces.problem import Problem
@@ -48,6 +49,8 @@ class Sums(NamedTuple):
     info: dict[str, Float[Array, ""]]
     flags: dict[str, Float[Array, "2"]]
     """For each flag in `info`, the two counts that `MetricsAccumulator.flags` holds."""
+    changes: dict[str, Float[Array, "2"]]
+    """For each continuous action part, the sum and the count of its changes."""
     metrics: Flat
     applied: Int[Array, ""]
     """The number of rollouts whose update was applied."""
@@ -102,7 +105,8 @@ def start(env: Partitioned, seed: Array, carry_size: int, static: StaticArgs) ->
     carry = jnp.zeros((problem.envs, carry_size), jnp.float32)
     lengths, returns = (jnp.zeros(problem.envs, t) for t in (jnp.int32, jnp.float32))
     ever = {name: jnp.zeros(problem.envs, bool) for name in flags}
-    return EnvStates(output, carry, lengths, returns, ever)
+    last_action = actions if measured_parts(problem.actions) else None
+    return EnvStates(output, carry, lengths, returns, ever, last_action)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -152,6 +156,10 @@ def _iterate(
         flags={
             name: jnp.stack([x, outcome.ever[name]]).sum((1, 2), where=batch.done)
             for name, x in outcome.flags.items()
+        },
+        changes={
+            name: jnp.stack([x, jnp.ones_like(x)]).sum((1, 2), where=batch.valid & ~batch.first)
+            for name, x in outcome.changes.items()
         },
         metrics=metrics,
         applied=metrics.tree()["applied"].astype(jnp.int32),

@@ -15,6 +15,7 @@ from tropism.core.pytrees import is_key, scan_first, select
 from tropism.data.trajectory import Trajectory
 from tropism.envs.compiled import base
 from tropism.envs.compiled.base import CompiledEnv
+from tropism.metrics.action_change import action_changes, measured_parts
 from tropism.metrics.info import is_flag
 from tropism.nn.backbone import reset_carry
 from tropism.policy.actor import Actor
@@ -46,6 +47,8 @@ class EnvStates(NamedTuple):
     episode_return: Float[Array, " B"]
     ever: dict[str, Bool[Array, " B"]]
     """For each flag in `info`, whether it has been true in the episode so far."""
+    last_action: Float[Array, "B action"] | None
+    """The action vector that was executed last, if the change of any part is measured."""
 
 
 class Outcome(NamedTuple):
@@ -58,6 +61,7 @@ class Outcome(NamedTuple):
     info: dict[str, Float[Array, " B"]]
     flags: dict[str, Float[Array, " B"]]
     ever: dict[str, Bool[Array, " B"]]
+    changes: dict[str, Float[Array, " B"]]
 
 
 def fault_messages(problem: Problem) -> list[tuple[str, int]]:
@@ -164,7 +168,7 @@ class CompiledRollout(NamedTuple):
         steps: Array | None,
     ) -> tuple[EnvStates, Outcome]:
         """Take a step for each row of noise, or only the first `steps`, followed by padding."""
-        space = self.problem.observations
+        space, parts = self.problem.observations, measured_parts(self.problem.actions)
 
         def advance(states: EnvStates, inputs: tuple[Array, Array]) -> tuple[EnvStates, Outcome]:
             noise, keys = inputs
@@ -173,7 +177,8 @@ class CompiledRollout(NamedTuple):
             observation = space.fields(space.arrays(output.observation))
             next_carry, action, log_prob = actor.act(carry, observation, output.mask, noise)
             step = jax.vmap(self.step, (0, 0, 0, None))
-            results = step(output.state, action, keys[1], actor.scaled)
+            executed = actor.executed(carry, action)
+            results = step(output.state, executed, keys[1], actor.scaled)
             after, reward, terminated, truncated, cost, info, flags = results
             after = _repair_terminal(after, output, terminated, self.problem)
             transition = Trajectory(
@@ -196,7 +201,11 @@ class CompiledRollout(NamedTuple):
             faults = jnp.column_stack([*faults_before, after.bad, ~(abs(reward) <= LARGEST)])
             ever = {name: states.ever[name] | (x > 0) for name, x in flags.items()}
             length, total = states.episode_length + 1, states.episode_return + reward
-            outcome = Outcome(transition, length, total, faults, info, flags, ever)
+            last, changes = states.last_action, {}
+            if last is not None:
+                series, last = jnp.stack([last, executed]), executed
+                changes = {k: x[0] for k, x in action_changes(parts, series, actor.scaled).items()}
+            outcome = Outcome(transition, length, total, faults, info, flags, ever, changes)
 
             after = jax.tree.map(lambda x, y: x if is_key(x) else x.astype(y.dtype), after, output)
             # Most steps end no episode, and a reset costs more than a step.
@@ -208,7 +217,7 @@ class CompiledRollout(NamedTuple):
             )
             length, total = jnp.where(done, 0, length), jnp.where(done, 0, total)
             ever = {name: x & ~done for name, x in ever.items()}
-            return EnvStates(restarted, next_carry, length, total, ever), outcome
+            return EnvStates(restarted, next_carry, length, total, ever, last), outcome
 
         shape = len(noise), 2, self.problem.envs
         keys = randomness.wrap_key(randomness.bits(key, (*shape, 2)))

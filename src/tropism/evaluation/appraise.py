@@ -11,9 +11,12 @@ from numpy.typing import NDArray
 from tropism.agent.agent import Agent, core_of
 from tropism.algorithms.common.rewards import RewardTransform
 from tropism.core import randomness
+from tropism.core.jit_arguments import Flattened
 from tropism.core.schedules import ScheduleTable
 from tropism.data.buffers import split_buffers
 from tropism.data.trajectory import Trajectory, stack_observations, zero_trajectory
+from tropism.policy.actor import Actor
+from tropism.policy.host import HostActor
 from tropism.spaces.leaf import Leaf
 from tropism.spaces.validation import read_observation
 from tropism.utils.errors import warn
@@ -51,26 +54,32 @@ def appraise(
 
     `info` and `mask` are as for `Agent.act`. A recurrent agent first processes `history`, the
     earlier observations of the episode. Their number also gives the steps that remain, which
-    affects the value if episodes have a fixed length and rewards have a large constant.
+    affects the value if episodes have a fixed length and rewards have a large constant. With
+    `max_action_change`, the previous action is the one that the policy takes in that history.
     """
     learner = core_of(agent).selected
     problem, actor = learner.problem, learner.actor
     observations = [read_observation(problem, earlier, None, None, None) for earlier in history]
     observations.append(read_observation(problem, observation, info, mask, learner.masked))
     length = 2 ** (len(observations) - 1).bit_length()  # So that few lengths are compiled.
-    trajectory: Any = zero_trajectory(problem, (length, 1), actor.backbone.carry_size, np)
+    trajectory: Any = zero_trajectory(problem, (length, 1), actor.carry_size, np)
     padded = [x.fields for x in observations + observations[-1:] * (length - len(observations))]
     fields = stack_observations(problem.observations, padded)
     trajectory = trajectory.replace(observation=jax.tree.map(lambda x: x[:, None], fields))
     for t, checked in enumerate(observations):
         trajectory.mask[t, 0] = True if checked.mask is None else checked.mask
         trajectory.valid[t, 0] = True
+    if problem.actions.rate_limit:
+        trajectory = _with_own_actions(actor, trajectory)
+    carry = trajectory.carry[len(observations) - 1]
 
     if (rewards := learner.rewards) is not None:
         _warn_if_values_mislead(jax.device_get(rewards), len(observations) - 1)
     state = split_buffers(learner.state)[1]
     outputs = _appraise(learner.schedule_table, state, trajectory, len(observations) - 1)
     action, value, probabilities, q_values, samples = jax.device_get(outputs)
+    action = actor.executed(carry[0], action)
+    samples = actor.executed(carry.repeat(len(samples), 0), samples)
     leaves = {leaf.name: leaf for leaf in problem.actions.leaves}
     spreads = zip(leaves.values(), problem.actions.to_user(samples, actor.scaled), strict=True)
     return Appraisal(
@@ -80,6 +89,15 @@ def appraise(
         q_values={k: _by_option(leaves[k], x, np.nan) for k, x in q_values.items()},
         std={leaf.name: x.std(0) for leaf, x in spreads if leaf.continuous and len(x) > 1},
     )
+
+
+def _with_own_actions(actor: Actor, steps: Any) -> Trajectory:
+    """Complete the observations with the previous actions that the policy would have taken."""
+    act, space = HostActor(Flattened.of(actor), 1, noisy=False), actor.normalizer.space
+    for t in range(len(steps.carry) - 1):
+        fields = [x[t] for x in space.arrays(steps.observation)]
+        steps.carry[t + 1] = act(steps.carry[t], fields, steps.mask[t], None)[0]
+    return actor.with_previous_actions(steps)
 
 
 def _by_option(leaf: Leaf, table: Any, absent: float) -> NDArray[np.float32]:

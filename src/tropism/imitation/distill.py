@@ -95,6 +95,8 @@ def distill(
     """
     if not isinstance(agent, Agent):
         raise TropismError(f"The teacher must be an Agent, got {agent!r}.")
+    if core_of(agent).learner.problem.actions.rate_limit:
+        raise TropismError("A tree cannot keep to the agent's max_action_change.")
     network = SoftTree(
         depth=depth, linear_leaves=linear_leaves, max_leaves=max_leaves, sparsity=sparsity
     )

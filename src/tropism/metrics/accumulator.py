@@ -68,6 +68,8 @@ class MetricsAccumulator:
     """For each numeric field of the environment's `info`, its sum and its count."""
     flags: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     """For each flag in `info`, the episodes in which it was true at the end, and at any step."""
+    changes: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    """For each continuous action part, the sum and the count of its changes between steps."""
     restarts: int | None = None
     """The restarts of simulators and workers, or None without workers."""
 
@@ -90,6 +92,8 @@ class MetricsAccumulator:
             self.add_info(name, total, int(count))
         for name, sums in other.flags.items():
             self.add_flag(name, *sums)
+        for name, sums in other.changes.items():
+            self.add_change(name, *sums)
 
     def add_info(self, name: str, total: float, count: int = 1) -> None:
         if (sums := self.info.get(name)) is not None:
@@ -103,6 +107,11 @@ class MetricsAccumulator:
         sums[0] += at_end
         sums[1] += ever
 
+    def add_change(self, name: str, total: float, count: float) -> None:
+        sums = self.changes.setdefault(name, [0.0, 0.0])
+        sums[0] += total
+        sums[1] += count
+
     def row(self) -> MetricsRow:
         """Return the means over the interval. An empty or non-finite mean is None."""
         row: MetricsRow = {
@@ -114,6 +123,7 @@ class MetricsAccumulator:
             "terminated": _mean(self.terminated, self.episodes),
             "reward": _mean(self.rewards, self.steps),
             **{name: _mean(total, self.updates) for name, total in sorted(self.metrics.items())},
+            **{f"change/{name}": _mean(*sums) for name, sums in sorted(self.changes.items())},
             **{f"info/{name}": _mean(*sums) for name, sums in sorted(self.info.items())},
         }
         for name, (at_end, ever) in sorted(self.flags.items()):

@@ -69,6 +69,7 @@ def constant_fields(normalizer: Normalizer) -> list[str]:
 def _field_statistics(normalizer: Normalizer) -> list[tuple[Leaf, FieldStatistics]]:
     parts = jax.device_get(normalizer).parts
     fields = [(x, part) for part in parts for x in part.space.plain if x.image_axis is None]
+    fields = [(x, part) for x, part in fields if x not in part.space.added]
     return [(leaf, x) for leaf, part in fields if (x := part.statistics(leaf)) is not None]
 
 

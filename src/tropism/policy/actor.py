@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from tropism.core import fields
+from tropism.core.types import AnyArray
 from tropism.data.trajectory import Trajectory
 from tropism.nn.backbone import Backbone
 from tropism.nn.distributions import Distribution
@@ -57,8 +59,14 @@ class Actor(eqx.Module):
         self.sample_noise_size = jax.eval_shape(head.__call__, features, mask).noise_size
 
     @property
+    def state_size(self) -> int:
+        """The size of a deterministic policy's carry: the backbone's, then any rate limit's."""
+        limit = self.actions.rate_limit
+        return self.backbone.carry_size + (limit.size if limit else 0)
+
+    @property
     def carry_size(self) -> int:
-        return self.backbone.carry_size + (self.exploration.carry_size if self.exploration else 0)
+        return self.state_size + (self.exploration.carry_size if self.exploration else 0)
 
     @property
     def noise_size(self) -> int:
@@ -78,9 +86,12 @@ class Actor(eqx.Module):
     ) -> tuple[Float[Array, "B carry"], Float[Array, "B action"], Float[Array, " B"]]:
         """Return the next carry, the action, and the log-probability of the head's own sample.
 
-        Without noise, the action is the distribution's mode, and there is no exploration.
+        Without noise, the action is the distribution's mode, and there is no exploration. The
+        action is the one to learn from. `executed` gives the one for the environment.
         """
-        state, noise_state = jnp.split(carry, [self.backbone.carry_size], -1)
+        state, noise_state = carry[..., : self.backbone.carry_size], carry[..., self.state_size :]
+        if limit := self.actions.rate_limit:
+            observation = self._with_previous(observation, self._limit_state(carry))
         state, features = self.backbone(state, self.normalizer(observation))
         distribution = self.head(features, mask)
         if noise is None:
@@ -90,8 +101,34 @@ class Actor(eqx.Module):
             action = proposed = distribution.sample(noise)
             if self.exploration is not None:
                 noise_state, action = self.exploration(noise_state, proposed, mask, extra_noise)
+        if limit:
+            state = jnp.concatenate([state, limit.next_state(self._limit_state(carry), action)], -1)
         carry = jnp.concatenate([state, noise_state], -1) if noise_state.size else state
         return carry, action, distribution.log_prob(proposed)
+
+    def executed(self, carry: AnyArray, action: AnyArray) -> AnyArray:
+        """Apply any rate limit to the action that `act` chose with this carry."""
+        limit = self.actions.rate_limit
+        return limit.executed(self._limit_state(carry), action) if limit else action
+
+    def _limit_state(self, carry: AnyArray) -> AnyArray:
+        return carry[..., self.backbone.carry_size : self.state_size]
+
+    def _with_previous(self, observation: Mapping[str, Any], state: AnyArray) -> Mapping[str, Any]:
+        assert self.actions.rate_limit is not None
+        return fields.replace(observation, self.actions.rate_limit.to_fields(state))
+
+    def with_previous_actions(self, steps: Trajectory) -> Trajectory:
+        """Complete the observations of steps with the state of any rate limit, from the carries."""
+        if not (limit := self.actions.rate_limit):
+            return steps
+        state = self._limit_state(steps.carry)
+        after = limit.next_state(state, steps.action)
+        return steps.replace(
+            observation=self._with_previous(steps.observation, state),
+            next_observation=self._with_previous(steps.next_observation, after),
+            hindsight=steps.hindsight and self.with_previous_actions(steps.hindsight),
+        )
 
     def distribution(self, rows: Trajectory) -> Distribution:
         """Return the action distribution at each step, unrolled from the first stored carry."""
@@ -106,7 +143,10 @@ class Actor(eqx.Module):
         start = jnp.zeros((steps.valid.shape[1], self.backbone.carry_size), jnp.float32)
         inputs = self.normalizer(steps.observation)
         after, _ = self.backbone.unroll(start, inputs, steps.first, steps.valid)
-        return jnp.pad(after[:-1], [(1, 0), (0, 0), (0, self.carry_size - start.shape[1])])
+        carries = jnp.pad(after[:-1], [(1, 0), (0, 0), (0, 0)])
+        if limit := self.actions.rate_limit:
+            carries = jnp.concatenate([carries, limit.from_fields(steps.observation)], -1)
+        return jnp.pad(carries, [(0, 0), (0, 0), (0, self.carry_size - self.state_size)])
 
     @property
     def tree(self) -> Tree | None:

@@ -87,7 +87,8 @@ class HostActor:
         self._no_mask, tree = np.zeros((batch, 0), bool), actor.tree()
         self.carry_size, self.noise_size = tree.carry_size, tree.noise_size
         self._tables = list(tree.normalizer.space.tables.values())
-        self._actions, self._scaled = tree.actions, tree.scaled
+        self._actions, self.scaled = tree.actions, tree.scaled
+        self.executed = tree.executed
         self._continuous = any(leaf.continuous for leaf in self._actions.leaves)
         self._share_index = actor.treedef.structure.unflatten(range(len(types))).held_share
         self.set_weights(actor)
@@ -125,4 +126,4 @@ class HostActor:
         return results
 
     def to_user(self, actions: HostArray) -> list[Any]:
-        return self._actions.write(actions, self._scaled)
+        return self._actions.write(actions, self.scaled)

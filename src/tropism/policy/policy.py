@@ -60,7 +60,7 @@ class Policy:
 
     @property
     def carry(self) -> NDArray[np.float32]:
-        """The recurrent state, as a vector. Assign an earlier value to continue from there."""
+        """The policy's memory, as a vector. Assign an earlier value to continue from there."""
         return self._carry[0].copy()
 
     @carry.setter
@@ -113,8 +113,9 @@ class Policy:
         noise = None
         if self._rng is not None:
             noise = self._rng.random((1, self._act.noise_size), np.float32) + 2.0**-26
-        self._carry, action = self._act(self._carry, fields, legal, noise)
-        return self._act.to_user(action)[0]
+        before = self._carry
+        self._carry, action = self._act(before, fields, legal, noise)
+        return self._act.to_user(self._act.executed(before, action))[0]
 
 
 def problem_of(policy: Policy) -> Problem:

@@ -13,6 +13,7 @@ from tropism.spaces import nesting, paths
 from tropism.spaces.discrete import DiscreteLeaf
 from tropism.spaces.leaf import Leaf
 from tropism.spaces.pointers import PairLeaf, pointer_leaf
+from tropism.spaces.rate_limit import RateLimit
 from tropism.spaces.space import GymSpace, Node, Space
 from tropism.utils.errors import TropismError, suggest
 
@@ -25,12 +26,17 @@ class ActionSpace(Space):
 
     `pointers` maps the paths of parts to the full names of sets. The two choices that `joint`
     names are one leaf, the `pair`, so every algorithm treats them as a single choice.
+    `max_change` is the setting `max_action_change`.
     """
 
     observed = False
 
     def __init__(
-        self, space: GymSpace, pointers: Mapping[str, str] | None = None, joint: Sequence[str] = ()
+        self,
+        space: GymSpace,
+        pointers: Mapping[str, str] | None = None,
+        joint: Sequence[str] = (),
+        max_change: Any = None,
     ) -> None:
         self._pointers, self._joint = dict(pointers or {}), joint
         super().__init__(space, "action")
@@ -49,6 +55,15 @@ class ActionSpace(Space):
         """For each element of the vector, whether it is continuous."""
         self.slices = consecutive(leaf.size for leaf in self.leaves)
         self.mask_slices = consecutive(leaf.mask_size for leaf in self.leaves)
+        self._max_change, self.rate_limit = max_change, None
+        if max_change is not None:
+            self.rate_limit = RateLimit(max_change, self.leaves, self.slices, self.boxes)
+            self.identity += self.rate_limit.identity
+
+    def with_max_change(self, max_change: Any) -> "ActionSpace":
+        if max_change == self._max_change:
+            return self
+        return ActionSpace(self.gymnasium, self._pointers, self._joint, max_change)
 
     def _build(self, space: GymSpace, name: str) -> Node:
         node = super()._build(space, name)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
+import numpy as np
 import pydantic
 
 from tropism.utils import limits
@@ -93,6 +94,21 @@ def _read_numbers(given: Any) -> ByPath:
     return ByPath(numbers)
 
 
+def _read_changes(given: Any) -> Any:
+    """Read a positive number, a list of them, or a dict of either."""
+    if isinstance(given, Mapping):
+        changes = {path: _read_changes(x) for path, x in _flatten(given, "numbers")}
+        return ByPath(changes) if changes else None
+    try:
+        values = np.array(given, float)
+    except (OverflowError, TypeError, ValueError):
+        values = np.array(math.nan)
+    if isinstance(given, bool) or not (values.size and np.all((values > 0) & (values < math.inf))):
+        raise ValueError("should be a positive number, a list of them, or a dict by action part")
+    return tuple(values.ravel().tolist()) if values.ndim else values.item()
+
+
+Changes = Annotated[Any, pydantic.PlainValidator(lambda x: x if x is None else _read_changes(x))]
 Numbers = Annotated[Mapping[str, Any], pydantic.PlainValidator(_read_numbers)]
 MissingCodes = Annotated[Mapping[str, Any], pydantic.PlainValidator(_read_missing)]
 Sets = Annotated[Mapping[str, Any] | tuple[str, ...] | str, pydantic.PlainValidator(_read_sets)]

@@ -47,9 +47,16 @@ class Problem:
         spaces = declarations.read(self.observations, self.actions, pointers, joint, settings)
         return type(self)(*spaces, self.envs, self.costs)
 
+    def with_max_change(self, max_change: Any) -> Self:
+        """Return the same problem with this limit on the change of actions, or with none."""
+        actions = self.actions.with_max_change(max_change)
+        added = actions.rate_limit.spaces if actions.rate_limit else {}
+        observations = self.observations.with_added(added)
+        return dataclasses.replace(self, observations=observations, actions=actions)
+
     def require_spaces(self, observation_space: GymSpace, action_space: GymSpace) -> None:
         """Raise an error if a policy for this problem cannot be used with these spaces."""
-        own = self.observations.leaves, ActionSpace(self.actions.gymnasium).leaves
+        own = self.observations.given, ActionSpace(self.actions.gymnasium).leaves
         ignore = tuple(self.observations.ignored)
         others = Space(observation_space, ignore=ignore).leaves, ActionSpace(action_space).leaves
         for expected, actual in zip(own, others, strict=True):

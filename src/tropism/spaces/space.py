@@ -79,8 +79,12 @@ class Space:
         ordered: Collection[str] = (),
         sets: Mapping[str, Collection[str]] | None = None,
         is_item: bool = False,
+        added: Mapping[str, GymSpace] | None = None,
     ) -> None:
-        """With `is_item` it describes one item of a set, and the outer space holds all the sets."""
+        """With `is_item` it describes one item of a set, and the outer space holds all the sets.
+
+        `added` has the spaces of fields that the policy adds to what the environment gives.
+        """
         self.gymnasium, self.name, self._is_item = space, name, is_item
         self.missing = dict(missing or {})
         self._settings: dict[str, Any] = {"missing": self.missing, "ignore": ignore, "codes": codes}
@@ -91,7 +95,13 @@ class Space:
         _require_within_limits(space, name)
         self.tree = self._build(space, name)
         self.nested = not isinstance(self.tree, Leaf)
-        self.leaves = tuple(nesting.leaves_of(self.tree))
+        self._added = dict(added or {})
+        self.added = tuple(LEAF_TYPES[type(x)](name, x) for name, x in self._added.items())
+        """The last of the `leaves`, which the policy fills. `split` gives zeros for them."""
+        for leaf in self.added:
+            leaf.packable = False
+        self._placeholders = [np.zeros(leaf.shape, leaf.storage) for leaf in self.added]
+        self.leaves = (*nesting.leaves_of(self.tree), *self.added)
         self.plain = tuple(leaf for leaf in self.leaves if not (leaf.tables or leaf.in_set))
         """The leaves that belong to no set."""
         boxes = (leaf for leaf in self.plain if isinstance(leaf, BoxLeaf))
@@ -108,6 +118,7 @@ class Space:
         reading = [(x.missing, x.holds_codes, x.image_axis, x.in_set) for x in self.leaves]
         by_set = [(x.name, x.ordered, x.item.identity) for x in self.sets.values()]
         self.identity = json.dumps([name, self.to_json(), reading, by_set])
+        self.identity += "".join(f"{leaf.name}{leaf.shape}" for leaf in self.added)
 
     def _validate(self, named: Sequence[Leaf | ItemSet]) -> None:
         self.require_fields()
@@ -122,7 +133,7 @@ class Space:
                 raise TropismError(f"ordered names {path!r}, which is no Sequence or declared set.")
 
     def require_fields(self) -> None:
-        if not self.leaves:
+        if not self.given:
             for field, part in self.unreadable.items():
                 raise TropismError(_unreadable_message(field, part))
             raise TropismError(f"The {self.name} space is empty. Give it at least one field.")
@@ -238,6 +249,16 @@ class Space:
         space.require_paths("ignore", settings["ignore"])
         return space
 
+    def with_added(self, added: Mapping[str, GymSpace]) -> "Space":
+        if added == self._added:
+            return self
+        return Space(self.gymnasium, self.name, **self._settings, sets=self._sets, added=added)
+
+    @property
+    def given(self) -> tuple[Leaf, ...]:
+        """The leaves that the environment gives."""
+        return self.leaves[: len(self.leaves) - len(self.added)]
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Space) and self.identity == other.identity
 
@@ -250,9 +271,9 @@ class Space:
     def split(self, value: Any) -> list[Any]:
         """Split a user's nested value into its unchecked parts, in the order of `leaves`."""
         parts: list[Any] = []
-        if nesting.try_fast_split(self._nesting, value, parts):
-            return parts
-        return list(nesting.split(self.tree, value, self.name, ("observation", MASK_KEY)))
+        if not nesting.try_fast_split(self._nesting, value, parts):
+            parts = list(nesting.split(self.tree, value, self.name, ("observation", MASK_KEY)))
+        return parts + self._placeholders if self.added else parts
 
     @functools.cached_property
     def packs(self) -> tuple[Pack, ...]:
@@ -288,7 +309,7 @@ class Space:
 
     def read(self, value: Any) -> list[HostArray]:
         """Validate a user's value, and return its `arrays`. Tables have no padding."""
-        if not (self.nested or self.tables):
+        if not (self.nested or self.tables or self.added):
             return [self.leaves[0].read(value)]
         parts = self.split(value)
         try:

@@ -1,6 +1,7 @@
 """The base class of all algorithms, and helpers that build their actors and optimisers."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
@@ -20,7 +21,7 @@ from tropism.data.buffers import Buffer
 from tropism.data.trajectory import Trajectory
 from tropism.nn.backbone import Backbone
 from tropism.nn.heads import Head
-from tropism.nn.network import Network, last_layer
+from tropism.nn.network import Network, SoftTree, last_layer
 from tropism.nn.normalization import Normalizer
 from tropism.optim.optimizer import OPTIMIZERS, Optimizer, OptState
 from tropism.policy.actor import Actor
@@ -28,7 +29,7 @@ from tropism.policy.exploration import Exploration
 from tropism.policy.multipliers import Multipliers
 from tropism.policy.novelty import Novelty
 from tropism.policy.persistence import Persistence
-from tropism.spaces.mappings import ByPath, Numbers
+from tropism.spaces.mappings import ByPath, Changes, Numbers
 from tropism.spaces.problem import Problem
 from tropism.utils.errors import TropismError
 
@@ -85,6 +86,8 @@ class Algorithm(Settings, abc.ABC):
             good reward. None lets it fade from 1 to a thousandth over the budget of `train`.
         limits: By the name of a number or a flag in `info`, the most that its sum over an episode
             may be on average.
+        max_action_change: The most that a continuous action may change from one step to the next,
+            in its own unit: one number, one for each element, or a dict of either by action part.
     """
 
     default_envs: ClassVar[int] = 8
@@ -120,6 +123,20 @@ class Algorithm(Settings, abc.ABC):
     explore: bool = False
     explore_weight: Weight | None = None
     limits: Numbers = ByPath()
+    max_action_change: Changes = None
+
+    def read(self, problem: Problem) -> Problem:
+        """Return the problem as these settings read it."""
+        network, change = self.network, self.max_action_change
+        if change is not None and (isinstance(network, SoftTree) or network.encoder is not None):
+            raise TropismError(
+                "With max_action_change the policy also observes its previous action, which "
+                "neither a tree nor your own encoder is given. Use a plain Network."
+            )
+        if change is not None and not self.scale_actions:
+            raise TropismError("max_action_change needs scale_actions to be on.")
+        problem = network.read(problem).with_max_change(change)
+        return dataclasses.replace(problem, costs=tuple(sorted(self.limits)))
 
     def resolve(self, problem: Problem) -> Self:
         """Fill in the defaults that depend on the problem, or raise if it is unsupported."""

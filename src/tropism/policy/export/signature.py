@@ -18,14 +18,14 @@ class Signature:
     def __init__(self, actor: Actor, masked: Collection[str], noisy: bool, valid: bool) -> None:
         self.actor, self.space, self.actions = actor, actor.normalizer.space, actor.actions
         self.masked, self.valid = masked, valid
-        self.leaves = [leaf for leaf in self.space.leaves if not leaf.tables]
+        self.leaves = [leaf for leaf in self.space.given if not leaf.tables]
         """The fields of a fixed size, each of which is one input."""
         self.tables = [TableInputs(x, self.space, self.actions) for x in self.space.tables.values()]
         parts = actor.normalizer.parts
         self.scalings = {x.name: part.scaling(x) for part in parts for x in part.space.plain}
         """By the name of a field, its scaling or None. In a set it is that of each item."""
         self._fixed_counts = {x.name: x.count for x in self.space.fixed_sets}
-        self.carry_size = actor.carry_size if noisy else actor.backbone.carry_size
+        self.carry_size = actor.carry_size if noisy else actor.state_size
         self.noise_size = actor.noise_size if noisy else 0
         zeros = self.space.zeros()
         observed = jax.eval_shape(self.observed_masks, [zeros[x.name] for x in self.leaves])

@@ -78,9 +78,12 @@ def _build_model(signature: Signature) -> bytes:
         if signature.noise_size:
             noise, checks = _replace_invalid(noise, (noise > 0) & (noise < 1), 0.5, checks)
         by_name |= {leaf.name: x for leaf, x in zip(leaves, fields, strict=True)}
+        by_name |= {x.name: jnp.zeros(x.shape, x.storage) for x in signature.space.added}
         observation = {name: x[None] for name, x in by_name.items()}
         noise = noise[None] if signature.noise_size else None
+        before = carry
         carry, (action,), _ = actor.act(carry[None], observation, mask[None], noise)
+        action = actor.executed(before, action)
         action, checks = _replace_invalid(action, jnp.isfinite(action), 0.0, checks)
         pieces = (action[piece] for piece in signature.actions.slices)
         return carry[0], functools.reduce(jnp.logical_and, checks), *pieces

@@ -39,7 +39,10 @@ def verify_onnx(signature: Signature, data: bytes) -> None:
         for inputs in signature.tables:
             rows = [inputs.stored(feed, i)[None] for i in range(_EPISODES)]
             fields[inputs.table.name] = concatenate_padded(rows)
-        carry, action = policy(carry, space.arrays(fields), mask, feed.get("noise"))
+        fields |= {x.name: np.zeros((_EPISODES, *x.shape), x.storage) for x in space.added}
+        before = carry
+        carry, action = policy(before, space.arrays(fields), mask, feed.get("noise"))
+        action = policy.executed(before, action)
         outputs = session.run(None, feed | onnx_carry)
         onnx_carry = dict.fromkeys(onnx_carry, outputs[-2 if signature.valid else -1])
         by_leaf = zip(actions.leaves, actions.to_user(action, signature.actor.scaled), strict=True)

@@ -12,7 +12,7 @@ from tropism.core.types import HostArray
 def _complete(algorithm: Any, settings: dict[str, Any]) -> list[str]:
     """Add the settings that format 2 lacked, and return their dotted names."""
     added: dict[str, Any] = {"correlated_noise": False, "explore": False, "explore_weight": None}
-    added |= {"limits": {}}
+    added |= {"limits": {}, "max_action_change": None}
     if "burn_in" in settings:
         added |= {"hindsight": 0, "scale_values": False}
     if str(algorithm).lower() == "sac":
