@@ -91,11 +91,29 @@ def test_a_limit_that_does_not_bind_has_no_price():
 @pytest.mark.slow
 @UNMET
 def test_several_limits_hold_at_once_and_one_may_be_on_a_nested_flag():
-    settings = tropism.PPO(network=SMALL, limits={"fuel": 3, "alarms.large": 0.3})
+    settings = tropism.PPO(limits={"fuel": 3, "alarms.large": 0.3})
     total, fuel, large = exact(train(Offers, settings, 150_000))
     assert fuel < 3.2
     assert large < 0.4  # Without that limit it is 1.
     assert total > 1.9  # The best is 2.31.
+
+
+@pytest.mark.slow
+def test_a_limit_that_only_chance_can_use_well_is_said():
+    class Blind(Offers):
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            self.offers[:] = 0.5
+            return self.offers[0], {}
+
+    with pytest.warns(TropismWarning, match="no good deterministic policy within the limits"):
+        agent = train(Blind, tropism.PPO(network=SMALL, limits=LIMITS), 30_000)
+    assert tropism.evaluate(agent, Blind, episodes=2).sums["fuel"].mean() == 0
+
+
+def test_a_reward_that_is_never_met_is_said():
+    with pytest.warns(TropismWarning, match="No reward was met"):
+        train(lambda: Scripted(pay=lambda *_: 0.0, inform=lambda t: {"fuel": 0}), TINY, 5000)
 
 
 def test_a_limit_that_cannot_be_met_is_said_with_the_nearest_cost():

@@ -2,6 +2,7 @@
 
 import math
 
+from tropism.agent.learner import Learner
 from tropism.evaluation.runner import Episode
 from tropism.metrics.accumulator import EpisodeStats
 from tropism.metrics.significance import (
@@ -16,7 +17,7 @@ from tropism.metrics.significance import (
 from tropism.training.candidates import Candidate
 from tropism.training.comparison import Comparison
 
-_MIN_STEPS, _STEPS_TO_LEARN = 5_000, 15_000
+MIN_STEPS, _STEPS_TO_LEARN = 5_000, 15_000
 """The shortest run that is diagnosed, and the shortest in which progress is expected."""
 _MIN_EPISODES = 20
 
@@ -38,7 +39,7 @@ class Diagnosis:
 
     @property
     def _enough_data(self) -> bool:
-        return self._steps >= _MIN_STEPS and len(self._intervals) > 1
+        return self._steps >= MIN_STEPS and len(self._intervals) > 1
 
     def findings(self) -> list[str]:
         if message := self._constant_reward_warning():
@@ -111,32 +112,10 @@ class Diagnosis:
         )
 
     def _constant_reward_warning(self) -> str | None:
-        """Warn if all rewards were equal, unless the length of an episode gave a signal."""
         episodes = pool_stats([*self._intervals, self._candidates.opening.training])
-        if self._steps < _MIN_STEPS or not self._candidates.from_scratch:
+        if self._steps < MIN_STEPS or not self._candidates.from_scratch:
             return None
-        if episodes.episodes > 1 and not standard_deviation(episodes) <= 1e-6 * abs(mean(episodes)):
-            return None
-        extremes = self._learner.reward_range
-        if extremes is None and episodes.episodes >= _MIN_EPISODES and not mean(episodes):
-            extremes = 0.0, 0.0
-        if extremes is None:
-            return None
-        only_lowest = extremes[0] == extremes[1]
-        if self._learner.relabelled_copies and episodes.episodes >= _MIN_EPISODES:
-            # The range includes relabelled rewards, so the returns must show what was really met.
-            per_step = mean(episodes) / mean_length(episodes)
-            only_lowest = math.isclose(per_step, extremes[0], rel_tol=1e-6)
-        if not only_lowest:
-            return None
-        seen = f"Every reward was {extremes[0]:.4g}" if extremes[0] else "No reward was met"
-        remedy = "Set explore=True, which adds a bonus for reaching new observations"
-        if self._learner.algorithm.explore:
-            remedy = "Train for longer"
-        return (
-            f"{seen} in {self._steps:,} steps, so the policy has learned nothing about the task. "
-            f"{remedy}, or reward progress towards the goal."
-        )
+        return constant_reward(self._learner, episodes, self._steps)
 
     def _no_progress_warning(self) -> str | None:
         peak, first = self._candidates.peak, self._intervals[0]
@@ -199,7 +178,7 @@ class Diagnosis:
         """Return whether fresh episodes have negative step rewards, and end in a large penalty."""
         overall = pool_stats(self._intervals)
         survivable = self._time_limit > 0 or overall.terminated < overall.episodes
-        if not survivable or len(self._fresh) < 5 or self._steps < 2 * _MIN_STEPS:
+        if not survivable or len(self._fresh) < 5 or self._steps < 2 * MIN_STEPS:
             return False
         lengths = [episode.length for episode in self._fresh]
         before = sum(episode.total - episode.last_reward for episode in self._fresh)
@@ -207,3 +186,29 @@ class Diagnosis:
         failed = [x.terminated and x.last_reward < 3 * rate < 0 for x in self._fresh]
         varied = min(lengths) < self._candidates.longest  # The policy cannot affect a fixed length.
         return varied and sum(failed) >= 0.8 * len(failed) and max(lengths) < horizon
+
+
+def constant_reward(learner: Learner, episodes: EpisodeStats, steps: int) -> str | None:
+    """Warn if all rewards were equal, unless the length of an episode gave a signal."""
+    if episodes.episodes > 1 and not standard_deviation(episodes) <= 1e-6 * abs(mean(episodes)):
+        return None
+    extremes = learner.reward_range
+    if extremes is None and episodes.episodes >= _MIN_EPISODES and not mean(episodes):
+        extremes = 0.0, 0.0
+    if extremes is None:
+        return None
+    only_lowest = extremes[0] == extremes[1]
+    if learner.relabelled_copies and episodes.episodes >= _MIN_EPISODES:
+        # The range includes relabelled rewards, so the returns must show what was really met.
+        per_step = mean(episodes) / mean_length(episodes)
+        only_lowest = math.isclose(per_step, extremes[0], rel_tol=1e-6)
+    if not only_lowest:
+        return None
+    seen = f"Every reward was {extremes[0]:.4g}" if extremes[0] else "No reward was met"
+    remedy = "Set explore=True, which adds a bonus for reaching new observations"
+    if learner.algorithm.explore:
+        remedy = "Train for longer"
+    return (
+        f"{seen} in {steps:,} steps, so the policy has learned nothing about the task. "
+        f"{remedy}, or reward progress towards the goal."
+    )

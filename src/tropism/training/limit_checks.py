@@ -8,6 +8,8 @@ import numpy as np
 from tropism.agent.learner import Learner
 from tropism.core.types import HostArray
 from tropism.evaluation.runner import Episode
+from tropism.metrics import significance
+from tropism.metrics.accumulator import EpisodeStats
 from tropism.metrics.significance import is_significant_gain, paired_differences
 
 _TOLERANCE = 0.015
@@ -20,8 +22,8 @@ _FEWEST_EPISODES = 3
 
 _DESCRIPTIONS = {
     "averaged": "it averages the last policies",
-    "last": "it did better than their average",
-    "earlier": "it did better than the last ones",
+    "last": "it did better than their average, in return or in keeping the limits",
+    "earlier": "it did better than the last ones, in return or in keeping the limits",
     "starting": "training did not improve on it",
 }
 
@@ -101,29 +103,47 @@ def choose(
 
 def unmet_warnings(chosen: Measured, training_costs: HostArray | None) -> list[str]:
     """Return a warning for each limit that the policy is not known to meet."""
-    limits = chosen.limits
-    if chosen.episodes >= _FEWEST_EPISODES:
-        costs, unmet, source = (
-            chosen.means,
-            chosen.excess() > 0,
-            f"{chosen.episodes} fresh episodes",
-        )
-        notes = [f" ± {error:.2g}" for error in chosen.errors]
+    bounds, measured = np.array([*chosen.limits.values()]), chosen.episodes >= _FEWEST_EPISODES
+    if measured:
+        costs, errors, unmet = chosen.means, chosen.errors, chosen.excess() > 0
     elif training_costs is not None:
-        bounds = np.array([*limits.values()])
-        costs, unmet = training_costs, training_costs > bounds + 2 * _TOLERANCE * abs(bounds)
-        source, notes = "the last training episodes", [""] * len(limits)
+        costs, errors = training_costs, 0 * bounds
+        unmet = costs > bounds + 2 * _TOLERANCE * abs(bounds)
     else:
         return [
             "No episode has ended, so the limits, which bound an episode's sum, have had no "
             "effect. Give the environment a time limit, or train for longer."
         ]
-    return [
-        f"The limit of {limit:.4g} on {name} was not met. The nearest that the policy came is "
-        f"{cost:.4g}{note} an episode, over {source}. Train for longer, or check that the limit "
-        "can be met at all."
-        for (name, limit), cost, note, broken in zip(
-            limits.items(), costs, notes, unmet, strict=True
-        )
-        if broken
-    ]
+    source = f"{chosen.episodes} fresh episodes" if measured else "the last training episodes"
+    messages = []
+    for i, name in enumerate(chosen.limits):
+        cost = f"{costs[i]:.4g}{f' ± {errors[i]:.2g}' if measured else ''} an episode"
+        subject = f"The limit of {bounds[i]:.4g} on {name}"
+        if unmet[i] and costs[i] - 2 * errors[i] < bounds[i]:
+            messages.append(
+                f"{subject} may not be met: the policy has {cost}, over {source}. Measure more "
+                "episodes with evaluate, or train with a slightly lower limit."
+            )
+        elif unmet[i]:
+            messages.append(
+                f"{subject} was not met. The nearest that the policy came is {cost}, over "
+                f"{source}. Train for longer, or check that the limit can be met at all."
+            )
+    return messages
+
+
+def shortfall_warning(chosen: Measured, training: EpisodeStats, costs: HostArray) -> str | None:
+    """Warn if the policy earns far less than the last ones did in training, at these costs."""
+    fresh = significance.summarize(chosen.returns)
+    if chosen.episodes < _FEWEST_EPISODES or not significance.exceeds(training, fresh):
+        return None
+    high, low = significance.mean(training), significance.mean(fresh)
+    if high - low < max(significance.standard_deviation(training), 0.25 * abs(high)):
+        return None
+    used = ", ".join(f"{name} {x:.4g}" for name, x in zip(chosen.limits, costs, strict=True))
+    return (
+        f"The selected policy returns {low:.4g}, far less than the {high:.4g} of the sampling one "
+        f"in training, which had {used}. Training found no good deterministic policy within the "
+        "limits. Train for longer, or add the budget that is left to the observation, or "
+        "measure agent.policy(deterministic=False, last=True)."
+    )

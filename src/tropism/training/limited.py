@@ -23,14 +23,15 @@ from tropism.agent.saving import ResumeState, add_prefix, strip_prefix
 from tropism.agent.selection import Selection, pack, snapshot, unpack
 from tropism.core.pytrees import map_nodes
 from tropism.data.buffers import split_buffers
-from tropism.metrics.accumulator import ROW_STEPS, EpisodeWindow, MetricsAccumulator
+from tropism.metrics.accumulator import ROW_STEPS, EpisodeStats, EpisodeWindow, MetricsAccumulator
 from tropism.policy.actor import Actor
 from tropism.policy.multipliers import Multipliers
 from tropism.spaces.costs import absent_cost_error
 from tropism.storage import naming
 from tropism.training.config import Envs, RunConfig
+from tropism.training.diagnosis import MIN_STEPS, constant_reward
 from tropism.training.evaluator import Evaluator
-from tropism.training.limit_checks import Measured, choose, unmet_warnings
+from tropism.training.limit_checks import Measured, choose, shortfall_warning, unmet_warnings
 
 _AVERAGED_SHARE = 0.1
 """The weights are averaged over about this share of the run so far."""
@@ -38,6 +39,10 @@ _PERIODIC_SHARE, _TOTAL_SHARE = 0.09, 0.17
 """The most steps for evaluating, as a share of training: before the end, and in all."""
 _MIN_INTERVAL, _INTERVAL_SHARE = 5000, 0.15
 _MOST_EPISODES, _MOST_FINAL_EPISODES = 150, 400
+_SHORT_EPISODE = 60
+"""Shorter episodes are cheap, so that more of them are run."""
+_MARGIN = 0.01
+"""The share of a limit by which training aims within it, unless costs are measured more finely."""
 _KEPT_PER_EVALUATION = 0.7
 """The weight that earlier evaluations keep in the estimate of the difference in cost."""
 
@@ -52,6 +57,9 @@ class _Progress:
     longest: int
     episodes_run: int = 0
     training_episodes: int = 0
+    returns: Any = ()
+    late_returns: Any = ()
+    """The `EpisodeStats` of all training, and decaying ones."""
     gaps: Any = None
     """Decaying sums over evaluations, by limit: of weights, differences in cost, and variances."""
     seen: list[str] = dataclasses.field(default_factory=list)
@@ -105,6 +113,14 @@ class LimitedSelector:
         progress = self._progress
         progress.longest = self._core.longest_episode = max(progress.longest, accumulator.longest)
         progress.training_episodes += accumulator.episodes
+        progress.returns = EpisodeStats(*progress.returns).merge(accumulator.episode_stats)
+        late = EpisodeStats(*progress.late_returns)
+        kept = max(
+            1 - accumulator.episodes / max(_AVERAGED_SHARE * progress.training_episodes, 1), 0
+        )
+        progress.late_returns = EpisodeStats(*(kept * x for x in late)).merge(
+            accumulator.episode_stats
+        )
         progress.seen = sorted({*progress.seen, *accumulator.info, *accumulator.flags})
 
     def end_row(self, recent: EpisodeWindow, stop: Callable[[], bool]) -> list[float]:
@@ -119,7 +135,7 @@ class LimitedSelector:
             return []
         progress.next_evaluation = steps + self._interval(self._trained)
         budget = _PERIODIC_SHARE * self._trained - self._periodic.steps_used
-        count = min(int(budget / recent.mean_length), _MOST_EPISODES)
+        count = _affordable(budget, recent.mean_length, _MOST_EPISODES)
         if self._config.eval_every:
             count, budget = max(count, self._config.eval_episodes), math.inf
         measured = self._measure(self._averaged_learner(), count if count > 1 else 0, 2 * budget)
@@ -147,7 +163,10 @@ class LimitedSelector:
         """Return a snapshot with the averaged weights and prices."""
         if self._average is None:
             return self._learner
-        averaged, (parameters, price, _) = snapshot(self._learner), self._average
+        averaged, (parameters, price, cost) = snapshot(self._learner), self._average
+        now = _multipliers(self._learner)
+        slack = (now.price == 0) & (cost - now.shift < [*self._limits.values()])
+        price = np.where(slack, np.float32(0), price)
         state = split_buffers(averaged.state)[1]
         state = map_nodes(Actor, lambda actor: actor.with_parameters(parameters), state)
         averaged.state = map_nodes(
@@ -175,6 +194,8 @@ class LimitedSelector:
         gap, error = sums[1] / sums[0], np.sqrt(sums[2]) / sums[0]
         # A raised target needs evidence, which a rare cost gives slowly. A lowered one is safe.
         shift = np.where(gap < 0, np.maximum(-gap - error, 0), -gap - np.minimum(gap, error))
+        margin = np.minimum(error, _MARGIN * np.abs([*self._limits.values()]))
+        shift = np.minimum(shift, -gap - margin)
         learner, changed = self._learner, np.asarray(shift, np.float32)
         learner.state = map_nodes(
             Multipliers, lambda x: dataclasses.replace(x, shift=changed), learner.state
@@ -185,6 +206,16 @@ class LimitedSelector:
         self.finished, progress = True, self._progress
         for name in self._limits.keys() - progress.seen if progress.training_episodes else ():
             raise absent_cost_error(name, progress.seen)
+        before = self._average, progress.averaged_at, self._evaluator and self._evaluator.steps_used
+        try:
+            return self._select(stop)
+        finally:  # A run that is resumed must go on as if it had not stopped.
+            self._average, progress.averaged_at, used = before
+            if self._evaluator:
+                self._evaluator.steps_used = used or 0
+
+    def _select(self, stop: Callable[[], bool]) -> list[float]:
+        progress = self._progress
         if self._learner.steps > progress.averaged_at:
             self._update_average()
         named = {"averaged": self._averaged_learner(), "last": self._learner}
@@ -196,7 +227,7 @@ class LimitedSelector:
             budget = _TOTAL_SHARE * self._trained - min(
                 self._evaluator.steps_used, _PERIODIC_SHARE * self._trained
             )
-        count = min(int(budget / length), _MOST_FINAL_EPISODES)
+        count = _affordable(budget, length, _MOST_FINAL_EPISODES)
         try:
             chosen, reason = choose(named, lambda x, n: measure(x, n, 2 * n * length), count)
         except Exception as error:  # Training is done, and its result must not be lost now.
@@ -207,6 +238,12 @@ class LimitedSelector:
         self._core.selection = Selection.of(chosen.learner, self._learner, reason)
         trained = self._average[2] if progress.training_episodes and self._average else None
         self.findings, self.had_rivals = unmet_warnings(chosen, trained), True
+        if self._trained >= MIN_STEPS:
+            every, late = (EpisodeStats(*x) for x in (progress.returns, progress.late_returns))
+            constant = None if self._start else constant_reward(self._learner, every, self._trained)
+            same_task = self._config.eval_env is None and trained is not None
+            shortfall = shortfall_warning(chosen, late, trained) if same_task else None
+            self.findings += filter(None, [constant or shortfall])
         return chosen.returns
 
     def selection(self) -> Selection:
@@ -250,6 +287,10 @@ class LimitedSelector:
             self._average = naming.fill(like, arrays)
         if self._evaluator:
             self._evaluator.steps_used = state["evaluation_steps"]
+
+
+def _affordable(steps: float, length: float, most: int) -> int:
+    return int(min(steps, most * max(length, _SHORT_EPISODE)) / max(length, 1))
 
 
 def _multipliers(learner: Learner) -> Any:
