@@ -29,11 +29,13 @@ if TYPE_CHECKING:
     from tropism.core.schedules import Cosine as Cosine
     from tropism.core.schedules import Exponential as Exponential
     from tropism.core.schedules import Linear as Linear
+    from tropism.data.logs.read import read_log as read_log
     from tropism.envs.compiled.base import CompiledEnv as CompiledEnv
     from tropism.envs.compiled.gymnax import from_gymnax as from_gymnax
     from tropism.evaluation.appraise import appraise as appraise
     from tropism.evaluation.check import check as check
     from tropism.evaluation.compare import compare as compare
+    from tropism.evaluation.estimate import estimate as estimate
     from tropism.evaluation.evaluate import Evaluation as Evaluation
     from tropism.evaluation.evaluate import evaluate as evaluate
     from tropism.evaluation.gradients import gradients as gradients
@@ -48,9 +50,11 @@ if TYPE_CHECKING:
     from tropism.nn.network import SoftTree as SoftTree
     from tropism.policy.policy import Policy as Policy
     from tropism.policy.policy import random_policy as random_policy
+    from tropism.reporting.report import report as report
     from tropism.supervised.classifier import SoftTreeClassifier as SoftTreeClassifier
     from tropism.supervised.fit import fit as fit
     from tropism.supervised.model import Model as Model
+    from tropism.training.repeat import repeat as repeat
     from tropism.training.resume import resume as resume
     from tropism.training.train import train as train
 
@@ -67,6 +71,10 @@ _MODULES = {
     "policy.policy": ("Policy", "random_policy"),
     "evaluation.evaluate": ("Evaluation", "evaluate"),
     "evaluation.compare": ("compare",),
+    "evaluation.estimate": ("estimate",),
+    "data.logs.read": ("read_log",),
+    "reporting.report": ("report",),
+    "training.repeat": ("repeat",),
     "evaluation.sweep": ("sweep",),
     "evaluation.appraise": ("appraise",),
     "explain.rules": ("Rules",),

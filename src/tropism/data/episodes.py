@@ -3,7 +3,7 @@
 import difflib
 import re
 import reprlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from tropism.core.pytrees import consecutive
 from tropism.core.types import HostArray
+from tropism.data.logs.columns import Row, binder
 from tropism.data.trajectory import Trajectory, stack_observations, zero_trajectory
 from tropism.spaces.capacity import concatenate_padded
 from tropism.spaces.costs import read_costs
@@ -28,6 +29,7 @@ _FORMAT = (
 )
 
 _EXTRA_LENGTH = {"observations": 1, "actions": 0, "rewards": 0, "masks": 1, "infos": 1}
+_LOG_KEYS = ("first_step", "log_rows")
 _MINARI_NAMES = {"terminations": "terminated", "truncations": "truncated"}
 
 
@@ -94,26 +96,50 @@ def read_episodes(
     needs_rewards: bool = True,
 ) -> EpisodeBatch:
     """Validate and join users' episodes. `masked` names the action leaves that must have a mask."""
+    parts, masked_so_far = list[EpisodeBatch](), set(masked)
+    listed = as_lists(problem, episodes, needs_rewards=needs_rewards, needs_mask=bool(masked))
+    for number, episode in enumerate(listed):
+        if not isinstance(episode, EpisodeBatch):
+            episode = _read_episode(problem, number, episode, scaled, masked_so_far)
+        parts.append(episode)
+    return EpisodeBatch.concatenate(parts)
+
+
+def as_lists(
+    problem: Problem, episodes: Any, *, needs_rewards: bool = True, needs_mask: bool
+) -> Iterator[Any]:
+    """Yield each episode as a dict of lists with an entry for each step, or as its batch."""
     if isinstance(episodes, Mapping) or hasattr(episodes, "terminations"):
         episodes = [episodes]
     if not isinstance(episodes, Iterable) or hasattr(episodes, "columns"):
         raise TropismError(f"Expected a list of episodes, got {reprlib.repr(episodes)}. {_FORMAT}")
-    parts, masked_so_far = list[EpisodeBatch](), set(masked)
+    rewarded, binders = list[bool](), dict[Any, Any]()
     for number, episode in enumerate(episodes):
         if isinstance(episode, EpisodeBatch):  # It is already validated.
-            parts.append(episode)
+            rewarded.append(episode.has_rewards)
+            yield episode
             continue
-        first_has_rewards = bool(parts) and parts[0].has_rewards
         try:
-            lists = _to_lists(problem, episode, needs_rewards or first_has_rewards)
+            lists = _to_lists(problem, episode, needs_rewards or any(rewarded[:1]))
         except TropismError as error:
             raise TropismError(f"Episode {number} {error}") from None
-        parts.append(_read_episode(problem, number, lists, scaled, masked_so_far))
-        if parts[-1].has_rewards and not parts[0].has_rewards:
+        rewarded.append("rewards" in lists)
+        if rewarded[-1] and not rewarded[0]:
             raise TropismError(f"Episode 0 has no 'rewards', but episode {number} has. {_FORMAT}")
-    if not parts:
+        for name, space in (("observations", problem.observations), ("actions", problem.actions)):
+            if isinstance(first := lists[name][0], Row):
+                if (key := (name, *first)) not in binders:
+                    binders[key] = binder(space, first, needs_mask=needs_mask)
+                lists.setdefault("log_rows", [getattr(x, "number", None) for x in lists[name]])
+                lists[name] = list(map(binders[key], lists[name]))
+        yield lists
+    if not rewarded:
         raise TropismError(f"There are no episodes. {_FORMAT}")
-    return EpisodeBatch.concatenate(parts)
+
+
+def describe_step(episode: Mapping[str, Any], number: int, t: int) -> str:
+    rows = episode.get("log_rows")
+    return f"episode {number}, at step {t}" + (f" (row {rows[t]} of the log)" if rows else "")
 
 
 def _read_episode(
@@ -144,7 +170,7 @@ def _read_episode(
                     require_legal(actions, data.action[t], data.mask[t])
                 data.reward[t] = read_reward(episode["rewards"][t]) if "rewards" in episode else 0
         except TropismError as error:
-            raise TropismError(f"In episode {number}, at step {t}: {error}") from None
+            raise TropismError(f"In {describe_step(episode, number, t)}: {error}") from None
     fields = stack_observations(problem.observations, observed)
     if limit := actions.rate_limit:
         data.action[length] = data.action[length - 1]
@@ -174,7 +200,7 @@ def _to_lists(problem: Problem, episode: Any, needs_rewards: bool) -> dict[str, 
     if needs_rewards or "rewards" in data:
         needed += ["rewards", "terminated"]
     known = [*_EXTRA_LENGTH, "terminated"]
-    unknown = [str(name) for name in data if name not in (*known, "truncated")]
+    unknown = [str(name) for name in data if name not in (*known, *_LOG_KEYS, "truncated")]
     for name in [name for name in known if name not in data]:
         similar = difflib.get_close_matches(name, unknown, 1, 0.8)
         similar += [key for key in unknown if name == "masks" and re.search("mask|legal", key)]
@@ -202,7 +228,7 @@ def _to_lists(problem: Problem, episode: Any, needs_rewards: bool) -> dict[str, 
             raise TropismError(f"has {length} actions but {len(values)} {name}. {_FORMAT}")
     _read_end_flag("truncated", data.get("truncated", False), length)
     lists["terminated"] = _read_end_flag("terminated", data.get("terminated", False), length)
-    return lists
+    return lists | {name: data[name] for name in _LOG_KEYS if name in data}
 
 
 def _split_by_step(name: str, values: Any, node: Node | None, by_field: bool) -> list[Any]:

@@ -82,10 +82,15 @@ class RateLimit:
     def executed(self, state: AnyArray, action: AnyArray) -> AnyArray:
         return self._with_limited(action, self.next_state(state, action))
 
+    def states_before(self, executed: HostArray, first: HostArray) -> HostArray:
+        """Return the state before each of consecutive actions. `first` flags episodes' starts."""
+        after = np.pad(self._limited(executed), [(0, 0), (0, 1)], constant_values=1)
+        return np.roll(after, 1, 0) * ~first[:, None]
+
     def read_episode(self, executed: HostArray) -> tuple[HostArray, HostArray]:
         """Return the state before each of an episode's actions, and the outputs that give them."""
         values = self._limited(executed)
-        states = np.pad(np.pad(values, [(0, 0), (0, 1)], constant_values=1), [(1, 0), (0, 0)])[:-1]
+        states = self.states_before(executed, np.arange(len(executed)) == 0)
         excess = abs(np.diff(values, axis=0)) - 1.001 * (self._reach + 2 * self._slack)
         for t, element in np.argwhere(excess > 0)[:1]:
             names = [leaf.name for leaf in self._leaves for _ in range(leaf.size)]

@@ -17,6 +17,7 @@ PAIRS = 2**20
 """The most pairs of options of two joint choices."""
 HOST_ENVS = 4096
 SETTINGS_BYTES = 2**20
+LOG_BYTES = 2**29
 INFO_FIELDS = 100
 """The most numeric fields of `info` in the metrics. Further ones are ignored, with no error."""
 

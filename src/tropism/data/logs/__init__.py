@@ -1,0 +1,1 @@
+"""Reads a plant's log as episodes. Only `columns` can be imported without pandas."""
