@@ -3,6 +3,8 @@ import os
 import shutil
 import tempfile
 
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its threads spin when the cores are busy.
+
 import hypothesis
 import jax
 import pytest

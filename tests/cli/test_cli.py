@@ -259,3 +259,29 @@ def test_commands_say_which_policy_they_use(run):
     assert "The best policy, of step 32, is used: it is so." in output.err
     assert json.loads(output.out)["policy_steps"] == 32
     assert json.loads(run(f"{command} --last")[1].out)["policy_steps"] == 64
+
+
+def test_compare_sweep_report_and_repeat(run):
+    Path("rules_of_thumb.py").write_text("def idle(observation):\n    return [0.0]\n")
+    options = "--env-arg max_episode_steps=5 --randomize g=(5,15) --out a"
+    assert run(f"tropism train Pendulum-v1 {SMALL} {options}")[0] == 0
+    assert run("tropism export a --out a.onnx")[0] == 0
+    idle = "idle=rules_of_thumb:idle"
+    result = json.loads(run(f"tropism compare a a.onnx {idle} --episodes 4 --json")[1].out)
+    assert result["paired"]
+    assert (
+        abs(result["differences"]["a.onnx"]["mean"])
+        < 1e-4
+        < abs(result["differences"]["idle"]["mean"])
+    )
+    _, output = run(f"tropism sweep {idle} a --grid g=[2,20] --episodes 2 --plot g.png")
+    assert [line.split()[0] for line in output.out.splitlines()] == ["g", "2", "20"]
+    assert Path("g.png").exists()
+    assert "is ambiguous" in run("tropism sweep a --grid g=2,5")[0]
+    assert "Add --env ENV" in run(f"tropism compare {idle} a.onnx")[0]
+    assert "idle" in run(f"tropism report a --against {idle} --episodes 3")[1].out
+    page = Path("report.html").read_text()
+    assert page.count('<th scope="col">g</th>') == page.count(">action_delay</th>") == 1
+    (command,) = re.findall("<pre>(.*)</pre>", page)
+    assert "The weights are the same as those of a." in run(command)[1].err
+    assert "Mean change of action: " in run("tropism evaluate a --episodes 2")[1].out

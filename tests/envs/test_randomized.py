@@ -130,3 +130,11 @@ def test_a_stopped_run_resumes_exactly(kind, workers, tmp_path):
 def test_bad_ranges_are_refused(env, ranges, message):
     with pytest.raises(TropismError, match=message):
         train(env, TINY, 100, randomize=ranges)
+
+
+@pytest.mark.parametrize("kind", [pytest.param(Echo, marks=pytest.mark.slow), CompiledEcho])
+def test_several_seeds_are_randomized(kind):
+    agents = tropism.train_many(
+        kind, TINY, steps=1000, seeds=2, randomize={"mass": (2, 4)}, progress=False
+    )
+    assert [x.metrics["info/m"] for x in agents] == pytest.approx([3, 3], abs=0.2)

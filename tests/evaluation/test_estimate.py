@@ -104,11 +104,11 @@ def test_a_policy_that_outlasts_the_log_needs_the_time_limit():
 def test_a_policy_with_a_state(settings):
     policy = scrambled(settings, Tank())
     explore = noisy(0)
-    log = tropism.record(lambda x: np.clip(explore(x) + x / 4, -1, 1), Tank, episodes=300)
+    log = tropism.record(lambda x: np.clip(1.5 * explore(x) + x / 4, -1, 1), Tank, episodes=300)
     result = tropism.estimate(policy, log)
     truth = tropism.evaluate(policy, Tank, episodes=1000)
-    assert result.mean == pytest.approx(truth.mean, abs=0.4)
-    assert abs(result.logged - truth.mean) > 1
+    assert result.low < truth.mean < result.high
+    assert not result.low < result.logged < result.high
 
 
 def test_what_is_lacking_is_named():

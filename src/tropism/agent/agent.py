@@ -13,6 +13,7 @@ from tropism.agent import saving
 from tropism.agent.checkpointer import Checkpointer, read_best
 from tropism.agent.core import AgentCore
 from tropism.agent.learner import Learner
+from tropism.agent.provenance import with_data
 from tropism.agent.saving import ResumeState
 from tropism.agent.selection import Selection
 from tropism.algorithms import Algorithm
@@ -242,6 +243,7 @@ class Agent:
             )
         self._core.end_own_loop()
         self._core.offline_queue.add(batch)
+        self._core.data = with_data(self._core.data, "experience", batch)
 
     def update(self, *, gradient_steps: int | None = None) -> None:
         """Learn now from the steps observed or added since the last update, however few.
@@ -323,6 +325,7 @@ def load(path: str | os.PathLike[str], *, algorithm: Algorithm | None = None) ->
         snapshot, details = best
         if details["at"] > agent.steps:  # The run was killed before its next checkpoint.
             agent._core.selection = Selection.of(snapshot, agent._core.learner, details["reason"])
+    agent._core.remember_run(RunFolder(path) if path.is_dir() else None)
     return agent
 
 

@@ -9,10 +9,12 @@ from tropism.agent.checkpointer import Checkpointer
 from tropism.agent.collector import Collector, EnvShard
 from tropism.agent.learner import Learner
 from tropism.agent.offline import OfflineQueue
+from tropism.agent.provenance import Record
 from tropism.agent.saving import ResumeState
 from tropism.agent.selection import Selection, version
 from tropism.envs.goals import goal_functions
 from tropism.metrics.accumulator import ROW_STEPS, MetricsAccumulator, MetricsRow
+from tropism.storage.runs import RunFolder
 from tropism.utils.errors import TropismError, warn
 
 
@@ -23,7 +25,12 @@ class AgentCore:
         self.learner, self.envs = learner, 1
         self._selection: Selection | None = Selection.restore(learner, saved or {})
         self.longest_episode: int = (saved or {}).get("longest_episode", 0)
+        self.data: list[Record] = (saved or {}).get("data", [])
+        """The recorded episodes that the agent has learned from."""
         self.metrics: MetricsRow = {}
+        self.curve: list[MetricsRow] = []
+        """The returns and costs of training without a run folder."""
+        self._run: tuple[RunFolder, Any] | None = None
         self.offline_queue = OfflineQueue(learner)
         self.checkpointer: Checkpointer | None = None
         """The writer of the run folder, if the user's own loop has one."""
@@ -72,7 +79,16 @@ class AgentCore:
     def resume_state(self) -> ResumeState:
         """Return the state to save beside the learner, which the constructor reads back."""
         selected = self.selection.resume_state(self.learner) if self.selection else {}
-        return {**selected, "longest_episode": self.longest_episode}
+        return {**selected, "longest_episode": self.longest_episode, "data": self.data}
+
+    @property
+    def run_folder(self) -> RunFolder | None:
+        """The folder of the run that made the agent, unless the agent has learned since."""
+        run, then = self._run or (None, None)
+        return run if run and then == version(self.learner) and run.exists else None
+
+    def remember_run(self, run: RunFolder | None) -> None:
+        self._run = run and (run, version(self.learner))
 
     def checkpoint(self) -> None:
         if self.checkpointer is not None:

@@ -63,7 +63,8 @@ def transfer(
     new.state, lines = match.state, list(_report(old, new, match))
     if report:
         print("\n".join(lines))
-    return agent_from(new, {"longest_episode": core_of(agent).longest_episode})
+    core = core_of(agent)
+    return agent_from(new, {"longest_episode": core.longest_episode, "data": core.data})
 
 
 class _FirstStep:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import tropism
-from tropism.cli import export, inspect, record, train, transfer, tune
+from tropism.cli import evidence, export, inspect, record, train, transfer, tune
 from tropism.utils.errors import TropismError, TropismWarning
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 
 _COMMANDS: list[Callable[..., None]] = [train.train, train.resume, train.evaluate]
+_COMMANDS += [evidence.compare, evidence.sweep, evidence.report, evidence.repeat]
 _COMMANDS += [inspect.plot, inspect.inspect, inspect.check]
 _COMMANDS += [export.export, export.distill, export.rules]
 _COMMANDS += [record.record, record.imitate, transfer.transfer, tune.tune]

@@ -46,6 +46,19 @@ def read_env_args(
     return result
 
 
+def read_value_lists(assignments: Iterable[str] | None) -> dict[str, Any]:
+    """Parse each `KEY=VALUE`, in which a key may have dots, and a value is a Python literal."""
+    values = {}
+    for key, text in map(config_files.split_assignment, assignments or ()):
+        values[key] = read_value(text)
+        if "," in text and not text.strip().startswith(("[", "(")):
+            raise TropismError(
+                f"The comma in {key}={text} is ambiguous. Write a list as [1, 2.5], and a range to "
+                "draw from as (1, 2.5)."
+            )
+    return values
+
+
 def _parse(key: str, text: str, kinds: set[type]) -> Any:
     """Parse the text as one of the types. Messages omit it, since it may be a credential."""
 

@@ -1,6 +1,5 @@
 """The commands for recorded episodes: `record` and `imitate`."""
 
-import functools
 import json
 import shlex
 from pathlib import Path
@@ -10,9 +9,9 @@ import typer
 
 import tropism
 from tropism.cli import arguments, config_files
-from tropism.cli.arguments import count, import_from_current_folder, option
+from tropism.cli.arguments import count, option
 from tropism.cli.env_arguments import read_env_args
-from tropism.cli.saved import load_agent, resolve_env
+from tropism.cli.saved import import_policy, load_agent, resolve_env
 from tropism.utils.errors import TropismError
 from tropism.utils.parsing import read_count
 
@@ -42,7 +41,7 @@ def record(
     elif stochastic:
         raise TropismError("--stochastic is for an agent. A function is called as it is written.")
     else:
-        actor, kwargs = _import_policy(policy), read_env_args(env, env_args)
+        actor, kwargs = import_policy(policy), read_env_args(env, env_args)
     recorded = tropism.record(
         actor, env, episodes=episodes, out=out, seed=seed, max_steps=max_steps, env_kwargs=kwargs
     )
@@ -53,22 +52,6 @@ def record(
     if truncated := len(recorded) - len(returns):
         contents += f" and {truncated:,} that were truncated"
     print(f"{contents} are in {out}. Next: {shlex.join(['tropism', 'imitate', str(out)])}")
-
-
-def _import_policy(name: str) -> Any:
-    """Import `module:function`. If it names a class, return an instance."""
-    from tropism.envs.factory import import_module
-
-    import_from_current_folder(name)
-    module, _, path = name.rpartition(":")
-    try:
-        policy = functools.reduce(getattr, path.split("."), import_module(module, name))
-    except AttributeError as error:
-        raise TropismError(f"There is no {name}: {error}.") from None
-    try:
-        return policy() if isinstance(policy, type) else policy
-    except TypeError as error:
-        raise TropismError(f"{name} cannot be created: {error}. Name an instance of it.") from None
 
 
 def imitate(
@@ -106,7 +89,7 @@ def imitate(
     env_info = {name: dataset.description.get(name) for name in env_spec.KEYS}
     description = {**env_info, "steps": None, "envs": num_envs, "imitated": report}
     with Checkpointer(run, None) as checkpointer:
-        checkpointer.create(core_of(agent).learner, description)
+        checkpointer.create(core_of(agent).learner, description, core_of(agent).resume_state())
     location = f"The agent is in {run.folder}. {_resume_hint(run.folder, env_info)}"
     json_report = {**report, "out": str(run.folder)}
     print(json.dumps(json_report) if as_json else f"{summary(report)}\n{location}")

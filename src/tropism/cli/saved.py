@@ -1,6 +1,7 @@
 """Loads a saved agent, its environment and that environment's arguments for a command."""
 
 import contextlib
+import functools
 import shlex
 import sys
 from collections.abc import Mapping
@@ -76,3 +77,19 @@ def saved_env_kwargs(
         complete = env_spec.restore_arguments(description)
     kwargs = read_env_args(env, env_args, complete)
     return env_spec.restore_arguments(description, kwargs) if complete is None else kwargs
+
+
+def import_policy(name: str) -> Any:
+    """Import `module:function`. If it names a class, return an instance."""
+    from tropism.envs.factory import import_module
+
+    import_from_current_folder(name)
+    module, _, path = name.rpartition(":")
+    try:
+        policy = functools.reduce(getattr, path.split("."), import_module(module, name))
+    except AttributeError as error:
+        raise TropismError(f"There is no {name}: {error}.") from None
+    try:
+        return policy() if isinstance(policy, type) else policy
+    except TypeError as error:
+        raise TropismError(f"{name} cannot be created: {error}. Name an instance of it.") from None

@@ -15,7 +15,7 @@ import typer
 import tropism
 from tropism.cli import arguments, config_files
 from tropism.cli.arguments import count, import_from_current_folder, option
-from tropism.cli.env_arguments import read_env_args
+from tropism.cli.env_arguments import read_env_args, read_value_lists
 from tropism.cli.saved import load_agent, resolve_env, saved_env_kwargs
 from tropism.utils.errors import TropismError
 from tropism.utils.parsing import read_count
@@ -39,6 +39,9 @@ def train(
     step_seconds: arguments.StepSeconds = None,
     max_restarts: arguments.MaxRestarts = None,
     env_args: arguments.EnvArgs = None,
+    randomize: Annotated[
+        arguments.Repeated, option("KEY=(LOW,HIGH)", "An argument to draw for each episode.")
+    ] = None,
     max_seconds: arguments.MaxSeconds = None,
     target_return: Annotated[float | None, option("R", "Stop at this mean return.")] = None,
     eval_env: arguments.EvalEnv = None,
@@ -63,7 +66,7 @@ def train(
     out = out or config_files.new_run_folder(env)
     shared = {"steps": options["steps"], "envs": options["envs"], "out": out, "env_kwargs": kwargs}
     shared |= {"eval_episodes": eval_episodes, "device": device, "cluster": cluster}
-    shared["step_seconds"] = step_seconds
+    shared |= {"step_seconds": step_seconds, "randomize": read_value_lists(randomize)}
     if seeds is not None:
         single = {"max-seconds": max_seconds, "target-return": target_return, "eval-env": eval_env}
         single |= {"eval-every": eval_every, "checkpoint-seconds": checkpoint_seconds}
@@ -237,6 +240,13 @@ def evaluate(
         "returns": result.returns.tolist(),
         "lengths": result.lengths.tolist(),
         "unfinished": result.unfinished,
+        "terminated": result.terminated.tolist(),
+        "success": result.success,
+        "sums": {
+            name: [x if math.isfinite(x) else None for x in sums.tolist()]
+            for name, sums in result.sums.items()
+        },
+        "action_change": result.action_change,
         "policy_steps": core_of(agent).selected.steps,
     }
-    print(json.dumps(summary) if as_json else result)
+    print(json.dumps(summary) if as_json else f"{result}\n{result.details()}")

@@ -132,7 +132,7 @@ class RandomizedCompiled:
         for name in ("compute_reward", "compute_terminated"):
             if hasattr(env, name):
                 setattr(self, name, getattr(env, name))
-        self._env, self._make, self._ranges, self._names = env, make, ranges, names
+        self.unwrapped, self._make, self._ranges, self._names = env, make, ranges, names
         self._space = Space(env.observation_space)
         self._longest_delay = 0 if DELAY in names else int(max(ranges.get(DELAY, [0])))
         try:
@@ -150,7 +150,7 @@ class RandomizedCompiled:
 
     def _env_for(self, values: dict[str, Any]) -> Any:
         arguments = {name: values[name] for name in self._names}
-        return factory.as_compiled(self._make(arguments)) if arguments else self._env
+        return factory.as_compiled(self._make(arguments)) if arguments else self.unwrapped
 
     def reset(self, key: PRNGKeyArray) -> tuple[Any, Any, dict[str, Any]]:
         key, noise_key, *keys = jax.random.split(key, 2 + len(self._ranges))

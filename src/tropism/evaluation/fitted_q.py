@@ -14,7 +14,9 @@ from scipy.spatial.distance import cdist
 from tropism.core.types import HostArray
 
 _MOST_CENTERS, _STEPS_PER_CENTER = 600, 8
-_RIDGES = (1e-3, 1e-2, 1e-1, 1.0, 10.0)
+_RIDGES = (1e-2, 1e-1, 1.0, 10.0, 100.0)
+_UNDERSMOOTHING = 0.1
+"""The penalty that predicts best is too high for a value, in which noise cancels and bias adds."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +88,7 @@ def fit(steps: LoggedSteps, horizon: int, width: float, targets: HostArray) -> F
     )
     known, following = steps.continues | steps.ends, np.flatnonzero(steps.continues)
     residual, ridge = _best_ridge(taken, targets)
+    ridge *= _UNDERSMOOTHING
     inverse, known_inverse = inverse_gram(taken, ridge), inverse_gram(taken[known], ridge)
     reward = inverse @ (steps.rewards @ taken)
     transition = known_inverse @ (taken[following].T @ chosen[following + 1])

@@ -67,7 +67,7 @@ def record(
     description = {} if out is None else env_spec.describe(env, env_kwargs)
     with open_envs(env, None, 1, env_kwargs) as opened:
         max_steps = max_steps or step_limit(opened, getattr(controller, "longest_episode", 0))
-        recorder = _Recorder(controller, as_host_envs(opened), max_steps, seed, network)
+        recorder = Recorder(controller, as_host_envs(opened), max_steps, seed, network)
         writer = None
         if out is not None:
             writer = DatasetWriter(Path(out).expanduser(), recorder.problem, description)
@@ -94,7 +94,7 @@ def record(
     return recorded
 
 
-class _Recorder(EpisodeRunner):
+class Recorder(EpisodeRunner):
     """Records episodes. It checks each value at once, to waste no simulator time on bad data."""
 
     def __init__(

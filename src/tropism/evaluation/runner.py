@@ -44,6 +44,11 @@ def step_limit(envs: HostEnvs | CompiledEnvs, longest: int = 0) -> int:
     return max(MAX_STEPS, time_limit(envs), 2 * longest)
 
 
+def first_seed(seed: int) -> int:
+    """Return the seed with which the first episode resets. Each later one has the next."""
+    return int(np.random.SeedSequence(seed, spawn_key=(0, 0)).generate_state(1)[0] >> 2)
+
+
 def as_policy(actor: Agent | Controller, argument: str) -> Controller:
     policy = actor.policy() if isinstance(actor, Agent) else actor
     if not callable(policy):
@@ -81,7 +86,7 @@ class EpisodeRunner:
             self._groups = [EnvList([env]) for env in envs.envs]
         size = self._groups[0].size
         self._policy, self._max_steps, self._budget, self.steps = policy, limit, budget, 0
-        self._seed = int(np.random.SeedSequence(seed, spawn_key=(0, 0)).generate_state(1)[0] >> 2)
+        self._seed = first_seed(seed)
         # The filler is a random policy, for the copies in which a stateful controller is not run.
         self._policies, self._filler = [policy] * size, None
         if isinstance(policy, Policy):

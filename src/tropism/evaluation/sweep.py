@@ -126,7 +126,7 @@ def sweep(
         max_steps: As for `evaluate`.
         env_kwargs: The environment's other arguments.
     """
-    controllers, values = read_policies(policies), _read_grid(grid)
+    controllers, values = read_policies(policies), read_grid(grid)
     points = [dict(zip(values, x, strict=True)) for x in itertools.product(*values.values())]
     source = resolve_env(env) if isinstance(env, str) else env
     added = [name for name in values if disturbances.is_disturbance(name, source)]
@@ -140,7 +140,7 @@ def sweep(
     return Sweep(values, points, results)
 
 
-def _read_grid(grid: Any) -> dict[str, list[Any]]:
+def read_grid(grid: Any) -> dict[str, list[Any]]:
     if not (isinstance(grid, Mapping) and grid):
         raise TropismError(f'The grid must be a dict, such as {{"mass": [1, 2, 4]}}, got {grid!r}.')
     several = list, tuple, range, np.ndarray

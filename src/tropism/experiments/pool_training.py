@@ -14,6 +14,7 @@ from tropism.cluster.pool import Pool
 from tropism.cluster.remote import WorkerContext, to_picklable
 from tropism.envs import watchdog
 from tropism.envs.factory import open_envs
+from tropism.envs.randomized import randomized
 from tropism.envs.source import EnvSource
 from tropism.experiments import scoring
 from tropism.experiments.runs import RunState
@@ -77,7 +78,7 @@ class _Job:
             except Diverged as error:
                 run.agent, result.failure = take_agent(error) or run.agent, str(error)
             if self.config.eval_episodes:
-                with open_envs(env, None, 1, kwargs) as envs:
+                with open_envs(randomized(env, self.config.randomize), None, 1, kwargs) as envs:
                     run.evaluate(envs, self.config.eval_episodes)
         except Exception as error:
             run.agent = take_agent(error) or run.agent
@@ -101,7 +102,7 @@ class _Job:
         learner.state = learner.initial_state()
         if out is None:
             options |= {"envs": learner.problem.envs, "eval_episodes": config.eval_episodes}
-            train(algorithm=run.agent, steps=config.steps, **options)
+            train(algorithm=run.agent, steps=config.steps, randomize=config.randomize, **options)
         else:
             run.agent = resume(out, algorithm=learner.requested, **options)
 

@@ -20,7 +20,8 @@ from tropism.core import devices
 from tropism.core.settings import flatten_settings
 from tropism.drivers.base import runs_compiled
 from tropism.envs import watchdog
-from tropism.envs.factory import CompiledEnvs, open_envs
+from tropism.envs.factory import CompiledEnvs
+from tropism.envs.version import simulator_version
 from tropism.experiments import scoring
 from tropism.experiments.pool_training import train_in_pool
 from tropism.experiments.runs import RunState, VectorizedTrainLoop
@@ -52,6 +53,7 @@ def train_many(
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
     env_kwargs: Mapping[str, Any] | None = None,
+    randomize: Mapping[str, Any] | None = None,
     eval_episodes: int = 10,
     cluster: str | None = None,
     processes: int | None = None,
@@ -73,6 +75,7 @@ def train_many(
         out: A folder to hold a run folder for each agent.
         progress: Whether to show progress on standard error.
         env_kwargs: As for `train`.
+        randomize: As for `train`.
         eval_episodes: The episodes that score each selected policy. With 0, the returns of training
             select and score it.
         cluster: Train each run separately on `"ray"`, a Ray address, `"spark"` or a Spark master.
@@ -89,15 +92,16 @@ def train_many(
     seed_list = [read_count("seed", seed, minimum=0) for seed in seed_values]
     if not (settings and seed_list) or len(set(seed_list)) < len(seed_list):
         raise TropismError("train_many needs at least one setting and one seed, and no seed twice.")
-    config = RunConfig(env, env_kwargs, steps, eval_episodes=eval_episodes)
+    config = RunConfig(env, env_kwargs, steps, eval_episodes=eval_episodes, randomize=randomize)
     envs = None if envs is None else read_count("envs", envs)
     max_processes = None if processes is None else read_count("processes", processes)
     cluster, limit = read_cluster(cluster), watchdog.read_seconds(step_seconds)
     folder = None if out is None else Path(out).expanduser()
     description = {} if folder is None else config.to_json()
     local_device = None if cluster else device
-    with devices.as_default(local_device), open_envs(env, envs, 1, env_kwargs) as opened:
+    with devices.as_default(local_device), config.open(envs, 1) as opened:
         problem = Problem.of(opened)
+        description["simulator"] = simulator_version(env, opened)
     envs = envs if isinstance(opened, CompiledEnvs) or opened.repeatable else opened.size
 
     runs = []

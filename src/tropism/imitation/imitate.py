@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from tropism.agent.agent import Agent, core_of
+from tropism.agent.provenance import with_data
 from tropism.algorithms import Algorithm
 from tropism.algorithms.common.critic import Critic
 from tropism.algorithms.common.q_critic import QCritic
@@ -122,6 +123,7 @@ def imitate(
         learner.masked.update(batch.masked)
         learner.updates += 1
         core_of(agent).metrics = report
+        core_of(agent).data = with_data(core_of(agent).data, "imitate", batch)
         if batch.has_rewards and batch.has_costs and settings.keeps_imitated_steps:
             core_of(agent).offline_queue.store(batch)
     learner.warn_of_outliers()

@@ -25,6 +25,7 @@ class RunFolder:
         self._path_as_given = folder
         self.folder = folder = folder.absolute()  # An environment may change the working folder.
         self.best = folder / "best.safetensors"
+        self.start = folder / "start.safetensors"
         self._description = folder / "run.json"
         self._metrics = folder / "metrics.jsonl"
         self._checkpoints = folder / "checkpoints"
@@ -36,8 +37,11 @@ class RunFolder:
 
     @property
     def resume_command(self) -> str:
-        """The command that resumes the run, with the options that the user must give again."""
-        words, withheld = ["tropism", "resume", str(self._path_as_given)], []
+        return self.command("resume")
+
+    def command(self, verb: str) -> str:
+        """Return a command on the run, with the options that the user must give again."""
+        words, withheld = ["tropism", verb, str(self._path_as_given)], []
         with contextlib.suppress(TropismError):
             description = (self.subruns or [self])[0].describe()
             for option, key in [("--env", "env"), ("--eval-env", "eval_env")]:
@@ -109,7 +113,7 @@ class RunFolder:
 
     def remove(self) -> None:
         """Delete what Tropism wrote for a run that failed before its first step."""
-        for path in (self._description, self._metrics, *self.checkpoints(), self._lock):
+        for path in (self._description, self._metrics, self.start, *self.checkpoints(), self._lock):
             path.unlink(missing_ok=True)
         for folder in (self._checkpoints, self.folder):
             with contextlib.suppress(OSError):

@@ -75,6 +75,8 @@ class LimitedSelector:
         self._core, self._learner, self._config = core, core.learner, config
         steps = self._learner.steps
         self._progress = _Progress(steps, steps, steps + self._interval(0), core.longest_episode)
+        # Runs with other seeds measure on other episodes, so that they do not share an error.
+        self._progress.episodes_run = int(np.random.default_rng(self._learner.seed).integers(2**28))
         self._limits = dict(sorted(self._learner.algorithm.limits.items()))
         self._average: Any = None
         """The averages of the actor's parameters, of the prices and of the costs of training."""

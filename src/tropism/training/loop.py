@@ -128,6 +128,7 @@ class TrainLoop:
                 **self._driver.resume_state(),
                 **self._selector.resume_state(selection),
                 "task": self._task,
+                "data": self._core.data,
                 "recent": list(self._recent.intervals),
                 "streak": self._streak,
                 "reached_target": self._reached_target,
@@ -146,6 +147,7 @@ class TrainLoop:
             if self._learner.steps > first_step:
                 self._attach_agent(error)
             raise
+        self._core.remember_run(checkpointer and checkpointer.run)
         if self._options.progress and self._selector.had_rivals:
             print(self._agent.selection, file=sys.stderr)
 
@@ -263,6 +265,9 @@ class TrainLoop:
             self._core.metrics = row
             if checkpointer is not None:
                 checkpointer.log(row)
+            else:
+                kept = (x for x in row if x.partition("/")[0] in ("steps", "return", "cost"))
+                self._core.curve.append({name: row[name] for name in kept})
         if (target := self._config.target_return) is not None:
             reached = self._reaches_target(target, accumulator, evaluation)
             self._reached_target = reached and self._selector.within_limits

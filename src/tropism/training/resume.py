@@ -13,12 +13,14 @@ from tropism.agent import saving
 from tropism.agent.agent import Agent, agent_from, core_of, require_settings
 from tropism.agent.checkpointer import Checkpointer
 from tropism.agent.learner import Learner
+from tropism.agent.provenance import Start
 from tropism.algorithms import CATALOG, Algorithm
 from tropism.core import devices
 from tropism.core.settings import custom_fields
 from tropism.drivers.worker_group import WorkerConfig
 from tropism.envs import env_spec
 from tropism.envs.factory import takes_arguments
+from tropism.envs.version import simulator_version
 from tropism.metrics.accumulator import MetricsRow
 from tropism.storage.runs import RunFolder, versions
 from tropism.training.config import RunConfig
@@ -87,29 +89,25 @@ def resume(
         learner.set_device(device)
         agent = agent_from(learner, resume_state)
         core = core_of(agent)
-        fields = {"env": None, "env_kwargs": {}, **_saved_fields(RunConfig, saved)}
-        fields |= {"steps": steps or saved["steps"], "staffing": WorkerConfig()}
-        fields["randomize"] = env_spec.restore_arguments({"env_kwargs": saved.get("randomize", {})})
-        config = RunConfig(**fields)
-        if resume_state.get("reached_target") and steps is not None:
-            config.target_return = None
+        total = steps or saved["steps"]
         if steps is not None and steps <= learner.steps - math.prod(learner.rollout_shape):
             raise TropismError(
                 f"steps is the run's new total, and {run.folder} has taken {learner.steps:,} "
-                f"already. For {config.steps:,} more, give {learner.steps + config.steps}."
+                f"already. For {total:,} more, give {learner.steps + total}."
             )
         if _is_finished(saved, learner.steps, resume_state, steps):
             _warn_of_unused(run, saved, learner if algorithm else None, env_kwargs)
             core.metrics = next(reversed(run.rows()), {})
+            core.remember_run(run)
             return agent
 
-        config.env = _resolve_env(run, "env", saved, env)
-        config.env_kwargs = _resolve_env_kwargs(saved, config.env, env_kwargs)
-        if eval_env is not None or config.eval_env is not None:
-            config.eval_env = _resolve_env(run, "eval_env", saved, eval_env)
         changes: dict[str, Any] = {"workers": workers, "cluster": cluster}
         changes |= {"step_seconds": step_seconds, "max_restarts": max_restarts}
-        config.staffing = _worker_config(run, saved.get("staffing", {}), changes)
+        given = {"env": env, "env_kwargs": env_kwargs, "eval_env": eval_env}
+        config = saved_config(run, {**saved, "steps": total}, changes, command="resume", **given)
+        if resume_state.get("reached_target") and steps is not None:
+            config.target_return = None
+        earlier = Start(learner, core.resume_state()) if saved.get("steps") is None else None
         learner.bind_schedules(config.steps - learner.steps)
         checkpointer.set_interval(config.checkpoint_seconds)
         description = config.to_json()
@@ -121,11 +119,37 @@ def resume(
         loop = TrainLoop(agent, envs, config, options, stack, task=task)
         loop.restore(resume_state, checkpointer)
         core.metrics = checkpointer.reopen(learner, resume_state)
-        _update_description(run, saved, config, {**description, **saving.describe(learner)})
+        description |= saving.describe(learner)
+        if earlier is not None:  # The run begins here.
+            description |= {"start": earlier.write(run), "data": core.data}
+            description["simulator"] = simulator_version(config.env, envs)
+        _update_description(run, saved, config, description)
         loop.run(checkpointer, first_step=0)
     core.warn_if_untrained()
     loop.warn()
     return agent
+
+
+def saved_config(
+    run: RunFolder,
+    saved: _Json,
+    workers: _Json,
+    *,
+    command: str,
+    env: Any,
+    env_kwargs: _Kwargs,
+    eval_env: Any,
+) -> RunConfig:
+    """Return a run's configuration, with what the caller gives. Errors suggest the `command`."""
+    fields = {"env": None, "env_kwargs": {}, **_saved_fields(RunConfig, saved)}
+    fields["randomize"] = env_spec.restore_arguments({"env_kwargs": saved.get("randomize", {})})
+    config, retry = RunConfig(**fields), run.command(command)
+    config.env = _resolve_env(run, "env", saved, env, retry)
+    config.env_kwargs = _resolve_env_kwargs(saved, config.env, env_kwargs)
+    if eval_env is not None or config.eval_env is not None:
+        config.eval_env = _resolve_env(run, "eval_env", saved, eval_env, retry)
+    config.staffing = _worker_config(saved.get("staffing", {}), workers, retry)
+    return config
 
 
 def _saved_fields(kind: type, saved: _Json) -> _Json:
@@ -207,6 +231,10 @@ def _update_description(run: RunFolder, saved: _Json, config: RunConfig, current
     if config.env_kwargs is None:
         unchanged.append("env_kwargs")
     current |= {name: saved[name] for name in unchanged if name in saved}
+    if saved.get("steps") is not None:
+        now = json.loads(json.dumps(current))
+        changed = [x for x in ("steps", "settings", "env_digest") if now[x] != saved.get(x)]
+        current["changed"] = sorted({*saved.get("changed", ()), *changed})
     run.write_description({**saved, **current, "settings_apply": True, "versions": versions()})
     earlier = saved.get("versions", {})
     if changed := [name for name, x in versions().items() if earlier.get(name, x) != x]:
@@ -214,7 +242,7 @@ def _update_description(run: RunFolder, saved: _Json, config: RunConfig, current
         warn(message, stacklevel=3)
 
 
-def _worker_config(run: RunFolder, saved: _Json, changes: _Json) -> WorkerConfig:
+def _worker_config(saved: _Json, changes: _Json, retry: str) -> WorkerConfig:
     changes = {name: x for name, x in changes.items() if x is not None}
     if read_count("workers", changes.get("workers", 1), minimum=0) == 0:
         return WorkerConfig(**changes)
@@ -226,12 +254,12 @@ def _worker_config(run: RunFolder, saved: _Json, changes: _Json) -> WorkerConfig
     if saved.get("cluster") not in (None, "ray") and "cluster" not in changes:
         raise TropismError(
             "The run used a cluster, and no address that a file names is contacted. If you trust "
-            f"it, pass cluster={saved['cluster']!r}, or run: {run.resume_command}"
+            f"it, pass cluster={saved['cluster']!r}, or run: {retry}"
         )
     return WorkerConfig(**_saved_fields(WorkerConfig, saved) | changes)
 
 
-def _resolve_env(run: RunFolder, argument: str, description: _Json, env: Any) -> Any:
+def _resolve_env(run: RunFolder, argument: str, description: _Json, env: Any, retry: str) -> Any:
     """Return the caller's environment, or else the saved id if opening it imports nothing."""
     if env is not None:
         return env
@@ -244,6 +272,6 @@ def _resolve_env(run: RunFolder, argument: str, description: _Json, env: Any) ->
         call = env_spec.format_env(description) if argument == "env" else saved
         raise TropismError(
             f"The run's environment, {call}, needs an import, and nothing that a file names is "
-            f"imported. If you trust it, pass {argument}={saved!r}, or run: {run.resume_command}"
+            f"imported. If you trust it, pass {argument}={saved!r}, or run: {retry}"
         )
     return saved

@@ -8,9 +8,11 @@ from typing import Any
 
 from tropism.agent.agent import Agent, core_of, require_settings
 from tropism.agent.checkpointer import Checkpointer
+from tropism.agent.provenance import Start
 from tropism.algorithms import Algorithm
 from tropism.core import devices
 from tropism.drivers.worker_group import WorkerConfig
+from tropism.envs.version import simulator_version
 from tropism.evaluation.set_advice import pointer_hint
 from tropism.metrics.accumulator import MetricsRow
 from tropism.storage.runs import RunFolder
@@ -102,8 +104,13 @@ def train(
         budget = config.steps
         config.steps += (first_step := algorithm.steps if isinstance(algorithm, Agent) else 0)
 
+        earlier: Start | None = None
+
         def start(source: Algorithm | Agent) -> tuple[Agent, TrainLoop]:
+            nonlocal earlier
             agent = _prepare_agent(source, opened, seed, device)
+            if run is not None and agent is source:
+                earlier = Start(core_of(agent).learner, core_of(agent).resume_state())
             core_of(agent).learner.bind_schedules(budget)
             loop = TrainLoop(agent, opened, config, options, stack, task=task)
             loop.start()
@@ -122,6 +129,9 @@ def train(
         if run is not None:
             checkpointer = stack.enter_context(Checkpointer(run, config.checkpoint_seconds))
             description |= {"steps": config.steps, "envs": opened.size}
+            description |= {"simulator": simulator_version(env, opened), "data": core.data}
+            run.require_unused()  # Another process may have used it before the lock was taken.
+            description["start"] = earlier and earlier.write(run)
             checkpointer.create(learner, description, core.resume_state())
         try:
             loop.run(checkpointer, first_step)

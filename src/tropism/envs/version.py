@@ -1,0 +1,46 @@
+"""Finds the version of a simulator, for a run's description."""
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from tropism.envs.factory import resolve_env
+from tropism.envs.host import single_envs
+from tropism.utils.credentials import redact
+
+
+def simulator_version(source: Any, opened: Any) -> dict[str, str]:
+    """Return the simulator's name, the versions that it states, and a digest of its source file.
+
+    If the environments are in other processes, this describes what makes them.
+    """
+    env = next(iter(single_envs(opened)), None) or getattr(opened, "env", None)
+    env = getattr(env, "unwrapped", env) or _maker(source)
+    if isinstance(env, str):
+        return {"name": env}
+    owner = env if inspect.isclass(env) or inspect.isroutine(env) else type(env)
+    package = sys.modules.get(str(owner.__module__).partition(".")[0])
+    stated = {"version": getattr(env, "version", None)}
+    stated["package_version"] = getattr(package, "__version__", None)
+    found = {"name": f"{owner.__module__}:{owner.__qualname__}"}
+    found |= {k: redact(str(x)) for k, x in stated.items() if isinstance(x, str | int | float)}
+    with contextlib.suppress(OSError, TypeError):  # It was typed at a prompt, or is built in.
+        found["source_sha256"] = hashlib.sha256(
+            Path(inspect.getfile(owner)).read_bytes()
+        ).hexdigest()
+    return found
+
+
+def _maker(source: Any) -> Any:
+    source = resolve_env(source) if isinstance(source, str) else source
+    if isinstance(source, functools.partial) and source.func is gymnasium.make:
+        entry = getattr(gymnasium.registry.get(source.args[0]), "entry_point", source.args[0])
+        module, _, name = entry.partition(":") if isinstance(entry, str) else ("", "", "")
+        return getattr(sys.modules.get(module), name, entry)
+    return source.func if isinstance(source, functools.partial) else source

@@ -1,0 +1,1 @@
+"""One self-contained page of the evidence on a policy."""
