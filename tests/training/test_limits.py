@@ -1,5 +1,7 @@
 """`limits`, on a problem whose best policy within a limit is known."""
 
+import dataclasses
+
 import gymnasium as gym
 import jax
 import jax.numpy as jnp
@@ -10,10 +12,13 @@ from gymnasium import spaces
 import tropism
 from tests.support import SMALL, TWO, UNIT, Scripted, assert_same_runs, resume, train
 from tropism import TropismError, TropismWarning
+from tropism.core.pytrees import map_nodes
 from tropism.data.trajectory import zero_trajectory
 from tropism.policy.multipliers import Multipliers
 from tropism.spaces.costs import read_costs
+from tropism.training.config import RunConfig
 from tropism.training.limit_checks import Measured, choose
+from tropism.training.limited import LimitedSelector
 
 LENGTH, LIMITS = 10, {"fuel": 3.0}
 TINY = tropism.PPO(network=SMALL, rollout_steps=100, epochs=2, limits=LIMITS)
@@ -109,6 +114,24 @@ def test_a_limit_that_only_chance_can_use_well_is_said():
     with pytest.warns(TropismWarning, match="no good deterministic policy within the limits"):
         agent = train(Blind, tropism.PPO(network=SMALL, limits=LIMITS), 30_000)
     assert tropism.evaluate(agent, Blind, episodes=2).sums["fuel"].mean() == 0
+
+
+@pytest.mark.parametrize(("sampled", "expected"), [(0.5, 4), (0.06, 5)])
+def test_a_price_falls_if_only_exploration_breaks_the_limit(sampled, expected):
+    core, limits = (
+        tropism.Agent(TINY.replace(limits={"trip": 0.05}), UNIT, TWO)._core,
+        {"trip": 0.05},
+    )
+    changes = {"integral": np.float32([5]), "spread": np.float32([0.3])}
+    core.learner.state = map_nodes(
+        Multipliers, lambda x: dataclasses.replace(x, **changes), core.learner.state
+    )
+    selector = LimitedSelector(
+        core, None, RunConfig(None, None, 1, eval_episodes=0), None, has_folder=False
+    )
+    selector._average = None, None, np.array([sampled])
+    selector._shift_targets(Measured(core.learner, limits, [0.0] * 10, np.zeros((10, 1))))
+    assert core.learner.actor.multipliers.integral == expected
 
 
 def test_a_reward_that_is_never_met_is_said():

@@ -53,12 +53,15 @@ def spread(comparison: Comparison) -> str:
 
 def _series(space: Space, values: Sequence[Any]) -> Iterator[tuple[str, Any]]:
     """Yield each element's values by name. A set has its size, and a large field its mean."""
-    columns = zip(*(space.split(x) for x in values), strict=True)
-    for leaf, column in zip(space.given, columns, strict=False):
+    columns = zip(*(Space.split(space, x) for x in values), strict=True)
+    for leaf, column in zip(getattr(space, "parts", space.given), columns, strict=False):
         for name, index in () if paths.covers(MASK_KEY, leaf.name) else named_elements(leaf):
             if leaf.tables:
                 sizes = [len(leaf.read_tables([x], None)[0]) for x in column]
                 yield f"size of {name}", sizes
+                continue
+            if any(np.size(x) != leaf.size for x in column):  # It has a value for each item.
+                yield f"mean of {name}", [np.mean(x) if np.size(x) else np.nan for x in column]
                 continue
             array = np.array(column, float).reshape(len(column), *leaf.shape)
             if leaf.missing is not None:

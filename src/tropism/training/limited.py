@@ -196,11 +196,17 @@ class LimitedSelector:
         gap, error = sums[1] / sums[0], np.sqrt(sums[2]) / sums[0]
         # A raised target needs evidence, which a rare cost gives slowly. A lowered one is safe.
         shift = np.where(gap < 0, np.maximum(-gap - error, 0), -gap - np.minimum(gap, error))
-        margin = np.minimum(error, _MARGIN * np.abs([*self._limits.values()]))
-        shift = np.minimum(shift, -gap - margin)
-        learner, changed = self._learner, np.asarray(shift, np.float32)
-        learner.state = map_nodes(
-            Multipliers, lambda x: dataclasses.replace(x, shift=changed), learner.state
+        limits, now = np.array([*self._limits.values()]), _multipliers(self._learner)
+        shift = np.minimum(shift, -gap - np.minimum(error, _MARGIN * abs(limits)))
+        # Exploration alone may break a limit, and wind its price up until rewards are ignored. So
+        # the level falls by the share of the limit that the deterministic policy leaves unused.
+        unused = (limits - measured.means - measured.errors) / np.where(limits, abs(limits), 1)
+        unused = np.where((limits == 0) & ~measured.costs.any(0), 1, unused.clip(0, 1))
+        unused *= gap < -2 * now.spread / np.sqrt(sums[0])
+        changes: Any = {"shift": shift, "integral": np.maximum(now.integral - unused, 0)}
+        changes = {name: np.asarray(x, np.float32) for name, x in changes.items()}
+        self._learner.state = map_nodes(
+            Multipliers, lambda x: dataclasses.replace(x, **changes), self._learner.state
         )
 
     def finish(self, stop: Callable[[], bool]) -> list[float]:
