@@ -41,15 +41,18 @@ nav:
       - rare-rewards.md
       - scheduling.md
       - sets.md
+      - motor.md
       - stable-baselines3.md
       - tensorforce.md
   - Train:
       - training.md
       - settings.md
+      - limits.md
       - runs.md
       - metrics.md
       - troubleshooting.md
       - expensive-steps.md
+      - logs.md
       - many-runs.md
       - scaling.md
   - Algorithms:
@@ -63,6 +66,7 @@ nav:
       - algorithms/td3.md
       - algorithms/value-gradient.md
   - Ship and explain:
+      - evidence.md
       - saving.md
       - export.md
       - trees.md

@@ -32,6 +32,7 @@ def marked(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [marked(page) for page in PAGES if has_examples(page)])
 @pytest.mark.filterwarnings("ignore:The agent has learned nothing yet")
+@pytest.mark.filterwarnings("ignore:The limit of")
 @pytest.mark.filterwarnings("ignore:Training ended far below its peak")
 def test_examples_run(page, tmp_path, monkeypatch):
     """With budgets cut short: the benchmarks and other tests show that the full ones learn."""
@@ -43,8 +44,13 @@ def test_examples_run(page, tmp_path, monkeypatch):
     def shortened(train):
         return lambda *a, steps, **k: train(*a, steps=min(steps, 1000), **k)
 
+    def few_episodes(compare):
+        return lambda *a, **k: compare(*a, **{**k, "episodes": 3})
+
     for name in ("train", "train_many", "tune"):
         monkeypatch.setattr(tropism, name, shortened(getattr(tropism, name)))
+    for name in ("compare", "sweep", "report"):
+        monkeypatch.setattr(tropism, name, few_episodes(getattr(tropism, name)))
     for name in ("_ROUNDS", "_STEPS", "_LAST_STEPS", "_CRITIC_STEPS"):
         monkeypatch.setattr(importlib.import_module("tropism.imitation.distill"), name, 3)
     for name in ("_STEPS", "_CRITIC_STEPS"):

@@ -14,6 +14,7 @@ from tests.support import SMALL, TWO, UNIT, Scripted, assert_same_runs, resume, 
 from tropism import TropismError, TropismWarning
 from tropism.core.pytrees import map_nodes
 from tropism.data.trajectory import zero_trajectory
+from tropism.envs.host import EnvList
 from tropism.policy.multipliers import Multipliers
 from tropism.spaces.costs import read_costs
 from tropism.training.config import RunConfig
@@ -127,7 +128,7 @@ def test_a_price_falls_if_only_exploration_breaks_the_limit(sampled, expected):
         Multipliers, lambda x: dataclasses.replace(x, **changes), core.learner.state
     )
     selector = LimitedSelector(
-        core, None, RunConfig(None, None, 1, eval_episodes=0), None, has_folder=False
+        core, EnvList([Offers()]), RunConfig(None, None, 1, eval_episodes=0), None, has_folder=False
     )
     selector._average = None, None, np.array([sampled])
     selector._shift_targets(Measured(core.learner, limits, [0.0] * 10, np.zeros((10, 1))))
