@@ -88,7 +88,7 @@ class AgentCore:
         return run if run and then == version(self.learner) and run.exists else None
 
     def remember_run(self, run: RunFolder | None) -> None:
-        self._run = run and (run, version(self.learner))
+        self._run = (run, version(self.learner)) if run else None
 
     def checkpoint(self) -> None:
         if self.checkpointer is not None:

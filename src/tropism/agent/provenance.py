@@ -18,7 +18,7 @@ Record = dict[str, Any]
 def with_data(records: list[Record], use: str, batch: EpisodeBatch) -> list[Record]:
     """Add these episodes' counts and digest. Consecutive ones with the same use share a record."""
     merges = bool(records) and records[-1]["use"] == use
-    last = records[-1] if merges else {"episodes": 0, "steps": 0, "sha256": ""}
+    last: Record = records[-1] if merges else {"episodes": 0, "steps": 0, "sha256": ""}
     digest = hashlib.sha256(last["sha256"].encode())
     for array in jax.tree.leaves(batch.steps):
         digest.update(np.ascontiguousarray(array).tobytes())

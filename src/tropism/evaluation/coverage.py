@@ -43,7 +43,7 @@ def measure(
         drawn = rng.choice(len(states), _SAMPLES, p=weights / weights.sum())
         near = order[np.argpartition(cdist(states[drawn], states[order]), count - 1)[:, :count]]
         near = np.hstack([drawn[:, None], near])
-        covered = (abs(taken[near] - chosen[drawn, None]) <= tolerance).any(1).all(1)
+        covered = np.all(np.any(abs(taken[near] - chosen[drawn, None]) <= tolerance, 1), -1)
         np.add.at(missed, drawn[~covered], 1)
         shares.append(covered.mean())
         masses.append(min(weights.sum(), 1))

@@ -166,11 +166,12 @@ def _choices(
     """Yield the policy's action at each logged step, and its memory of the steps before."""
     policy = policy.copy() if isinstance(policy, Policy) else policy
     takes_info, previous = "info" in inspect.signature(policy).parameters, iter(before)
+    memory: HostArray = np.zeros(0)
     for number, log in enumerate(logs):
         if hasattr(policy, "reset"):
             policy.reset()
         for t, observation in enumerate(log["observations"][:-1]):
-            info, memory = dict(log["infos"][t] or {}) if "infos" in log else {}, np.zeros(0)
+            info = dict(log["infos"][t] or {}) if "infos" in log else {}
             info |= {MASK_KEY: log["masks"][t]} if "masks" in log else {}
             if isinstance(policy, Policy):  # A rate limit starts from the logged action.
                 memory = policy.carry[: len(policy.carry) - before.shape[1]]

@@ -77,7 +77,8 @@ def report(
     if name in rivals:
         raise TropismError(f"A rival is called {name!r}, as the agent is. Give another name=.")
     given = {k: read_number(f"limits[{k!r}]", x) or 0.0 for k, x in (limits or {}).items()}
-    bounds, policies = {**agent.algorithm.limits, **given}, {name: policy, **rivals}
+    bounds = {**agent.algorithm.limits, **given}
+    policies: dict[str, Any] = {name: policy, **rivals}
     grids = [read_grid(sweep)] if sweep and not isinstance(sweep, Sweep) else []
     run = core_of(agent).run_folder
     with open_envs(env, None, 1, env_kwargs) as opened:
@@ -148,7 +149,9 @@ def _traces(
 def _default_grids(policy: Policy, run: RunFolder | None, makes_anew: bool) -> list[dict[str, Any]]:
     saved = run.describe().get("randomize", {}) if run and makes_anew else {}
     ranges = env_spec.restore_arguments({"env_kwargs": saved})
-    values = {k: np.linspace(*x, 5) if isinstance(x, tuple) else x[:8] for k, x in ranges.items()}
+    values = {
+        k: np.linspace(x[0], x[1], 5) if isinstance(x, tuple) else x[:8] for k, x in ranges.items()
+    }
     if problem_of(policy).actions.continuous.all():  # A late choice may no longer be legal.
         values.setdefault(DELAY, [0, 1, 2])
     return [{name: x} for name, x in values.items()]

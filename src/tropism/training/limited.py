@@ -120,7 +120,7 @@ class LimitedSelector:
         kept = max(
             1 - accumulator.episodes / max(_AVERAGED_SHARE * progress.training_episodes, 1), 0
         )
-        progress.late_returns = EpisodeStats(*(kept * x for x in late)).merge(
+        progress.late_returns = EpisodeStats._make(kept * x for x in late).merge(
             accumulator.episode_stats
         )
         progress.seen = sorted({*progress.seen, *accumulator.info, *accumulator.flags})
@@ -249,8 +249,9 @@ class LimitedSelector:
         if self._trained >= MIN_STEPS:
             every, late = (EpisodeStats(*x) for x in (progress.returns, progress.late_returns))
             constant = None if self._start else constant_reward(self._learner, every, self._trained)
-            same_task = self._config.eval_env is None and trained is not None
-            shortfall = shortfall_warning(chosen, late, trained) if same_task else None
+            shortfall = None
+            if self._config.eval_env is None and trained is not None:
+                shortfall = shortfall_warning(chosen, late, trained)
             self.findings += filter(None, [constant or shortfall])
         return chosen.returns
 

@@ -147,7 +147,7 @@ class TrainLoop:
             if self._learner.steps > first_step:
                 self._attach_agent(error)
             raise
-        self._core.remember_run(checkpointer and checkpointer.run)
+        self._core.remember_run(checkpointer.run if checkpointer else None)
         if self._options.progress and self._selector.had_rivals:
             print(self._agent.selection, file=sys.stderr)
 
