@@ -70,7 +70,7 @@ class Sweep:
         paired = all(result.paired for result in self.results)
         return "\n".join([format_table(self.rows()), *([] if paired else [NOT_PAIRED])])
 
-    def figure(self) -> "Figure":
+    def figure(self, colors: Mapping[str, str] | None = None) -> "Figure":
         """Draw the returns against each name, with their mean and range over the other names."""
         from matplotlib.figure import Figure
 
@@ -81,10 +81,10 @@ class Sweep:
             places, lines = np.array(values, float) if numeric else np.arange(len(values)), []
             for policy in self.names:
                 means = np.moveaxis(self.means(policy), axis, 0).reshape(len(values), -1)
-                lines += axes.plot(places, means.mean(1), marker="o")
-                color = lines[-1].get_color()
+                color = (colors or {}).get(policy, f"C{len(lines) + len(colors or ())}")
+                lines += axes.plot(places, means.mean(1), marker="o", color=color)
                 axes.fill_between(places, means.min(1), means.max(1), color=color, alpha=0.15)
-            if not numeric:
+            if not numeric or len(values) < 7:
                 axes.set_xticks(places, map(_label, values), parse_math=False)
             axes.set_xlabel(name, parse_math=False)
         panels[0].set_ylabel("mean return")

@@ -1,6 +1,8 @@
 """The sentences and tables of a report."""
 
 import json
+import re
+import shlex
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -149,6 +151,16 @@ def reproduction(agent: Agent, run: RunFolder | None) -> dict[str, str]:
     facts["Versions"] = _listed(saved.get("versions") or versions())
     settings = flatten_settings(json.loads(json.dumps(agent.algorithm.to_json())))
     return facts | {"Settings": _listed(dict(settings))}
+
+
+def repeat_command(run: RunFolder) -> str | None:
+    """Return the command that repeats a run. It must name an environment that had no id."""
+    saved, command = run.describe(), run.command("repeat")
+    if saved.get("env") is None:
+        name = saved.get("simulator", {}).get("name", "")
+        known = name.endswith(f":{saved.get('env_name')}") and not re.search("<|^__main__", name)
+        command += f" --env {shlex.quote(name) if known else 'MODULE:CLASS'}"
+    return command if saved.get("steps") else None
 
 
 def _listed(entries: Mapping[str, Any]) -> str:

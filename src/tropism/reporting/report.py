@@ -99,13 +99,14 @@ def report(
     ]
     importance = field_importance(policy, typical)
 
+    colors = {policy: f"C{i}" for i, policy in enumerate(policies)}
     with figures.style():
         pictures = {
             "spread": figures.spread(comparison),
             "worst": [
                 (*x, figures.trace(problem_of(policy), log, [*importance])) for *x, log in worst
             ],
-            "sweeps": [(x.rows(), figures.data_url(x.figure())) for x in sweeps],
+            "sweeps": [(x.rows(), figures.data_url(x.figure(colors))) for x in sweeps],
             "curves": figures.curves(run.rows() if run else core_of(agent).curve, bounds),
         }
     source = resources.files("tropism.reporting").joinpath("report.html").read_text("utf-8")
@@ -123,7 +124,7 @@ def report(
         limits=findings.limits_table(comparison, bounds, agent) if bounds else None,
         importance=list(importance.items())[:_MOST_FIELDS],
         facts=findings.reproduction(agent, run),
-        command=run.command("repeat") if run and run.describe().get("steps") else None,
+        command=findings.repeat_command(run) if run else None,
         **pictures,
     )
     write_atomically(path, page.encode(errors="replace"))
