@@ -147,8 +147,8 @@ def test_what_is_unclear_is_refused_with_its_place(read, text, message):
 
 def test_options_settle_what_is_unclear(read):
     assert read(dated("%m/%d/%Y %H:%M"), day_first=False) == EXPECTED
-    text = "batch;level;temp;valve;profit\n1;Bad;1.200;on;1"
-    (found,) = read(text, decimal=",", missing=["level"], info=["temp"])
+    text = "batch;level;temp;valve;profit\n1;Bad;1.200;on;1\n2;1;1;1;1"
+    found, _ = read(text, decimal=",", missing=["level"], info=["temp"])
     assert np.isnan(found["observations"][0]["level"])
     assert (found["infos"], found["actions"]) == ([{}, {"temp": 1200}], [{"valve": 1}])
 
@@ -208,3 +208,40 @@ def test_a_policy_from_a_log_runs_on_the_simulator():
     assert tropism.evaluate(agent, env, episodes=1).mean == 3
     with pytest.raises(TropismError, match=r"at step 0 \(row 0 of the log\): action"):
         tropism.imitate(agent, tropism.read_log(frame.assign(valve=7), **NAMES))
+
+
+def levels(**columns):
+    frame = pd.DataFrame({"level": [0, 1, 2, 3], "valve": 0, **columns})
+    seen = [x for x in frame if x in ("level", "T", "Time (min)")]
+    (found,) = tropism.read_log(frame, observations=seen, actions="valve")
+    return [x["level"] for x in found["observations"]]
+
+
+def test_only_a_clock_reorders_the_rows():
+    stamps = pd.date_range("2024-01-01", periods=4, freq="min")[::-1]
+    assert levels(T=[22, 20, 23, 21]) == levels(hours_left=[4, 3, 2, 1]) == [0, 1, 2, 3]
+    for column in (stamps.astype(str), pd.Series(list(stamps), dtype=object)):
+        assert levels(Zeit=column) == [3, 2, 1, 0]
+    noon = ["12:01:00 PM", "12:00:00 PM", "11:59:00 AM", "11:58:00 AM"]
+    assert levels(t=[3, 2, 1, 0]) == levels(ts=noon) == [3, 2, 1, 0]
+    due = ["2024-03-09", "2024-01-01", "2024-01-02", "2025-01-01"]
+    for columns in ({"Time (min)": [4, 3, 2, 1]}, {"due": due}):
+        with pytest.raises(TropismError, match=r"row 1, .* is less than in the row above"):
+            levels(**columns)
+
+
+def test_rows_and_cells_that_are_no_data(read):
+    with pytest.raises(TropismError, match=r"row 3, .* marks a row that is no step"):
+        levels(note=["", "", "", "Total"])
+    with pytest.raises(TropismError, match=r"row 0, column 'T': .* is several values"):
+        levels(T=[np.zeros(2)] * 4)
+    with pytest.raises(TropismError, match="row 2, column 'level': 'Bad'"):
+        read("level,temp,valve,profit\nBad,Bad,Bad,Bad\n1,1,1,1", episode=None)
+    with pytest.raises(TropismError, match="row 3, column 'level': '25%'"):
+        read(CLEAN.replace("2.5", "25%"), missing=["level"])
+    with pytest.warns(TropismWarning, match="row 4, column 'trip': the flag is still on"):
+        read(
+            "level,temp,valve,profit,trip\n1,1,1,1,0\n1,1,1,1,1\n1,1,1,1,1",
+            episode=None,
+            terminated="trip",
+        )

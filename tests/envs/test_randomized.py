@@ -124,6 +124,7 @@ def test_a_stopped_run_resumes_exactly(kind, workers, tmp_path):
         (Echo(), {"mass": (1, 2)}, "not a finished environment"),
         (Echo, {"action_delay": -1}, "from 0 up"),
         (Echo, {"observation_noise.speed": 1}, "These are: got, mass"),
+        (Echo, {"action_delay": [0.5]}, "whole number of steps"),
         (Echo, "mass", "must be a dict"),
     ],
 )

@@ -78,6 +78,9 @@ def test_a_sweep_delays_a_finished_environment():
     env = Scripted(pay=lambda action, t: action[0], action_space=UNIT)
     result = tropism.sweep({"ramp": lambda x: x / 2}, env, {"action_delay": [0, 1, 2]}, episodes=2)
     assert result.means("ramp").tolist() == [1.5, 0.5, 0]
+    reused = np.zeros(1)
+    policies = {"ramp": lambda x: np.divide(x, 2, out=reused)}
+    assert tropism.sweep(policies, env, {"action_delay": 1}, episodes=2).means("ramp") == 0.5
 
 
 @pytest.mark.parametrize(

@@ -62,10 +62,10 @@ def test_a_log_that_never_tries_the_policys_actions_is_refused(controller):
 
 def test_one_untried_choice_at_the_start_is_refused():
     env = Scripted(length=50, observation_space=spaces.Box(0, 50, (1,)))
+    rng = np.random.default_rng(0)
+    log = tropism.record(lambda x: int(rng.integers(2) * (x[0] > 5)), env, episodes=20)
     with pytest.raises(TropismError, match="100% at one point"):
-        tropism.estimate(
-            lambda x: int(x[0] == 0), tropism.record(lambda x: 0, env, episodes=20), env=env
-        )
+        tropism.estimate(lambda x: int(x[0] == 0), log, env=env)
 
 
 def chain_log(fails, length=200):
@@ -117,3 +117,37 @@ def test_what_is_lacking_is_named():
         tropism.estimate(best, log, env=Tank)
     with pytest.raises(TropismError, match="Give env"):
         tropism.estimate(best, log)
+
+
+@pytest.mark.parametrize("space", [spaces.MultiBinary(2), spaces.Box(0, 1, (2,))])
+def test_a_combination_that_was_never_tried_is_refused(space):
+    env, rng = Scripted(action_space=space, length=10), np.random.default_rng(0)
+    log = tropism.record(lambda x: np.eye(3)[rng.integers(3), :2], env, episodes=50)
+    with pytest.raises(TropismError, match="for 100% of the policy's steps"):
+        tropism.estimate(lambda x: np.ones(2), log, env=env)
+
+
+def test_a_small_departure_from_a_fixed_controller_is_refused():
+    def rule(threshold):
+        return lambda x: int(x[2] + 0.5 * x[3] > threshold)
+
+    env = gym.make("CartPole-v1", max_episode_steps=100)
+    log = tropism.record(rule(0), env, episodes=15)
+    assert tropism.estimate(rule(0), log, env=env).mean == pytest.approx(100, abs=1)
+    with pytest.raises(TropismError, match="always acts alike"):
+        tropism.estimate(rule(0.03), log, env=env)
+
+
+def test_a_few_untried_steps_widen_the_interval():
+    rng, rows = np.random.default_rng(0), []
+    for batch in range(1000):
+        x = int(rng.integers(25))
+        action = int(rng.integers(2)) if x else 0
+        rows.append((batch, x, action, action + rng.normal(0, 0.1)))
+    frame = pd.DataFrame(rows, columns=["batch", "x", "a", "r"])
+    log = tropism.read_log(frame, observations="x", actions="a", reward="r", episode="batch")
+    tried, untried = (
+        tropism.estimate(x, log, env=Scripted()) for x in (lambda x: int(x[0] > 0), lambda x: 1)
+    )
+    assert tried.coverage == 1 > untried.coverage > 0.9
+    assert untried.low < 0.96 < untried.high

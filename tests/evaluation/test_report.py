@@ -35,7 +35,7 @@ class Follow(gym.Env):
 
     def step(self, action):
         reward, self.t = -abs(action - self.target - self.shift)[0], self.t + 1
-        return self.observe(), reward, False, self.t == 6, {HOSTILE: 1.0, "trip": False}
+        return self.observe(), reward, False, self.t == 6, {HOSTILE: 1.0, "trip": 0}
 
 
 @pytest.fixture(scope="module")

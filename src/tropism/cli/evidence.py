@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -34,12 +35,12 @@ def _read_policies(words: list[str]) -> dict[str, Any]:
 
 
 def _environment(
-    command: str, words: list[str], policies: dict[str, Any], env: str | None, env_args: Repeated
+    policies: dict[str, Any], env: str | None, env_args: Repeated
 ) -> tuple[str, dict[str, Any]]:
     """Return the given environment or that of the first run folder, with that run's arguments."""
     for path in policies.values():
         if isinstance(path, Path) and path.is_dir():
-            return resolve_env(path, env, env_args, ["tropism", command, *words])
+            return resolve_env(path, env, env_args, ["tropism", *sys.argv[1:]])
     if env is None:
         raise TropismError("No run folder names the environment. Add --env ENV.")
     import_from_current_folder(env)
@@ -56,7 +57,7 @@ def compare(
     as_json: arguments.AsJson = False,
 ) -> None:
     """Run policies on the same episodes, and compare each with the first."""
-    env, kwargs = _environment("compare", words, policies := _read_policies(words), env, env_args)
+    env, kwargs = _environment(policies := _read_policies(words), env, env_args)
     result = tropism.compare(
         policies, env, episodes=episodes, seed=seed, max_steps=max_steps, env_kwargs=kwargs
     )
@@ -86,7 +87,7 @@ def sweep(
     """Compare policies over a grid of the environment's arguments, delays and noise."""
     if not grid:
         raise TropismError('Give the values to sweep, as in --grid "mass=[1, 2, 4]".')
-    env, kwargs = _environment("sweep", words, policies := _read_policies(words), env, env_args)
+    env, kwargs = _environment(policies := _read_policies(words), env, env_args)
     options: Any = {"episodes": episodes, "seed": seed, "max_steps": max_steps}
     result = tropism.sweep(policies, env, read_value_lists(grid), env_kwargs=kwargs, **options)
     print(result)
@@ -108,7 +109,7 @@ def report(
 ) -> None:
     """Write one self-contained HTML page of the evidence on a policy."""
     agent, rivals = load_agent(run), _read_policies(against or [])
-    env, kwargs = resolve_env(run, env, env_args, ["tropism", "report", str(run)])
+    env, kwargs = resolve_env(run, env, env_args, ["tropism", *sys.argv[1:]])
     options: Any = {"episodes": episodes, "seed": seed, "max_steps": max_steps}
     options |= {"sweep": read_value_lists(grid) or None, "limits": read_value_lists(limit)}
     result = tropism.report(agent, env, against=rivals, out=out, env_kwargs=kwargs, **options)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import shlex
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import tropism
 from tropism.cli.arguments import import_from_current_folder
 from tropism.cli.env_arguments import parameter_types, read_env_args
+from tropism.utils.credentials import redact_command
 from tropism.utils.errors import TropismError
 
 
@@ -48,7 +48,7 @@ def resolve_env(
         raise TropismError(
             f"The run's environment, {env_spec.format_env(saved)}, needs an import, and nothing "
             "that a file names is imported. If you trust it, run: "
-            + shlex.join([*command, "--env", str(saved_env)])
+            + redact_command([*command, "--env", str(saved_env)])
         )
     import_from_current_folder(env)
     env, names = env or str(saved_env), env_spec.format_arguments(saved).keys()

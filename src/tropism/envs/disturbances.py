@@ -27,9 +27,15 @@ def is_disturbance(name: str, factory: Any) -> bool:
 
 def check_disturbance(name: str, value: Any, space: Space) -> None:
     """Raise if a delay or a noise level is invalid, or names no field that can take noise."""
-    if isinstance(value, str) or not isinstance(value, int | float | np.number) or not value >= 0:
+    if (
+        isinstance(value, str)
+        or not isinstance(value, int | float | np.number)
+        or not 0 <= value < np.inf
+    ):
         raise TropismError(f"{name} must be a number from 0 up, got {value!r}.")
     if name == DELAY:
+        if value % 1:
+            raise TropismError(f"{name} is a whole number of steps, got {value}.")
         require_at_most("Steps of action_delay", int(value), _MAX_DELAY, "Lower it.")
     elif not noise_levels({name: value}, space):
         known = ", ".join(map(paths.short, noise_levels({NOISE: 1}, space))) or "none"
@@ -92,7 +98,7 @@ class Disturbed(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Any:
         if self._disturbance.delay:
-            self._queue.append(action)
+            self._queue.append(copy.deepcopy(action))
             due = len(self._queue) > self._disturbance.delay
             action = self._queue.popleft() if due else copy.deepcopy(self._queue[0])
         observation, *outcome = self.env.step(action)

@@ -235,5 +235,6 @@ def call_factory(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
             raise
         raise TropismError(
             f"The environment refused its arguments: {error}. "
-            "Give them as env_kwargs, or on the command line as --env-arg KEY=VALUE."
+            "Give them as env_kwargs, or on the command line as --env-arg KEY=VALUE. In randomize "
+            "or a sweep, check their names, and note that a range draws floats."
         ) from error

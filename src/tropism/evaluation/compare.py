@@ -71,7 +71,7 @@ class Comparison:
     def __repr__(self) -> str:
         rows = [["", "return", "5% quantile", "terminated"]]
         for name, x in self.evaluations.items():
-            mean = f"{x.mean:.6g} ± {x.stderr:.2g}"
+            mean = f"{x.mean:.6g} ± {two_digits(x.stderr)}"
             rows.append([name, mean, f"{x.quantile(0.05):.6g}", f"{x.terminated.mean():.0%}"])
         first, *others = self.evaluations
         lines = [format_table(rows), *(self.verdict(name, first) for name in others)]
@@ -82,6 +82,10 @@ NOT_PAIRED = (
     "The episodes are not paired, because the environment does not repeat an episode from its "
     "seed. The intervals allow for that, and are wider."
 )
+
+
+def two_digits(value: float) -> str:
+    return f"{float(f'{value:.2g}'):g}"
 
 
 def format_table(rows: list[list[str]]) -> str:

@@ -23,14 +23,14 @@ from tropism.utils.errors import TropismError
 from tropism.utils.limits import require_at_most
 from tropism.utils.parsing import read_count
 
-_FEWEST_EPISODES, _MOST_STEPS, _MOST_FEATURES = 10, 200_000, 300
+_FEWEST_EPISODES, _MOST_STEPS, _MOST_FEATURES = 10, 200_000, 600
 _WIDTHS = (0.5, 1.0, 2.0)
 """The widths of the kernels, relative to the spread of the data."""
 _RIVAL_ERROR, _RIVAL_NOISE = 1.25, 3.0
 """A kernel counts within these factors of the lowest held-out error and standard error."""
 _LEAST_COVERAGE, _LEAST_AT_ANY_STEP = 0.9, 0.5
-_TOLERANCE = 0.05
-"""Two continuous actions are alike within this share of the range that is used."""
+_MOST_DEPARTURES = 0.05
+"""The share of a fixed controller's episodes in which the policy may differ from it."""
 _MEMORY_FEATURES = 4
 
 
@@ -101,6 +101,7 @@ def estimate(
     leaves = [x for x in problem.observations.given if not paths.covers(MASK_KEY, x.name)]
     states = [_encode(x, x.as_floats(data.observation[x.name])) for x in leaves]
     states += [_standardize(before), _principal_components(memory)]
+    states.append(np.zeros((len(memory), 1)))  # All the others may be constant, and so dropped.
     parts = zip(problem.actions.leaves, problem.actions.slices, strict=True)
     both = np.vstack([data.action, chosen])
     actions = np.hstack([_encode(leaf, both[:, part]) for leaf, part in parts])
@@ -116,7 +117,9 @@ def estimate(
         ends=data.terminated & ~(at_limit & has_limit),
     )
     size = steps.states.shape[1] + actions.shape[1]
-    require_at_most("Numbers in a step", size, _MOST_FEATURES, "Evaluate in a simulator.")
+    require_at_most(
+        "Numbers and options in a step", size, _MOST_FEATURES, "Evaluate in a simulator."
+    )
     following = np.where(data.done[:, None], steps.states, np.roll(steps.states, -1, 0))
     targets = np.hstack([_standardize(steps.rewards[:, None]), following / max(size, 1) ** 0.5])
     with np.errstate(over="ignore", invalid="ignore"):  # A fit that diverges is refused below.
@@ -125,19 +128,29 @@ def estimate(
     best = min(fits, key=lambda x: x.error)
     fits = [x for x in fits if x is best or x.error <= _RIVAL_NOISE * best.error]
 
+    def example(t: int) -> str:
+        number = steps.episode[t]
+        place = describe_step(logs[number], number, t - lengths[:number].sum())
+        action = reprlib.repr(problem.actions.write(chosen[t : t + 1], True)[0])
+        return f"For example, in {place} it would take {action}."
+
     visits = np.nan_to_num(best.visits, posinf=0, neginf=0)
-    tolerance = _tolerance(problem, both)
-    covered = coverage.measure(steps.states, data.action, chosen, tolerance, visits)
+    tolerance = coverage.SHARE_OF_RANGE * (np.ptp(both, axis=0) + 1e-6) * problem.actions.continuous
+    departs = np.any(abs(chosen - data.action) > tolerance, 1)
+    departures = np.mean(np.bincount(steps.episode, departs) > 0)
+    if departures > _MOST_DEPARTURES and coverage.is_fixed(steps.states, data.action, tolerance):
+        raise TropismError(
+            "The log does not cover what the policy would do: its controller always acts alike in "
+            f"a given state, and the policy differs from it in {departures:.0%} of the episodes. "
+            f"{example(int(departs.argmax()))} Log a controller that varies its actions."
+        )
+    covered = coverage.measure(steps.states, data.action, chosen, tolerance, visits, horizon)
     if covered.share < _LEAST_COVERAGE or covered.lowest < _LEAST_AT_ANY_STEP:
-        number, t = steps.episode[covered.example], covered.example
-        action = problem.actions.write(chosen[t : t + 1], True)[0]
         raise TropismError(
             f"The log does not cover what the policy would do: for {1 - covered.share:.0%} of the "
             f"policy's steps, and {1 - covered.lowest:.0%} at one point of the episode, no such "
-            "action was tried in a similar state. For example, in "
-            f"{describe_step(logs[number], number, t - lengths[:number].sum())} it would take "
-            f"{reprlib.repr(action)}. Log a controller that varies its actions, or that is nearer "
-            "to this policy."
+            f"action was tried in a similar state. {example(covered.example)} Log a controller "
+            "that varies its actions, or that is nearer to this policy."
         )
     if max_steps is None and not has_limit and visits[-1].sum() > 0.1:
         raise TropismError(
@@ -156,6 +169,9 @@ def estimate(
     whole = (offsets == 0) & np.append(offsets[1:] == 0, True)
     returns = np.bincount(steps.episode, steps.rewards)[whole]
     logged = float(returns.mean()) if whole.any() else np.nan
+    # An episode that leaves the log behind may end like the best or the worst of those in it.
+    span = np.ptp(np.quantile(np.append(returns, values), [0.01, 0.99]))
+    radius += best.bias + float(min(covered.missed_steps, 1) * span)
     low, high = min(values) - radius, max(values) + radius
     return Estimate(float(np.mean(values)), low, high, logged, float(covered.share), horizon)
 
@@ -214,8 +230,3 @@ def _principal_components(memory: HostArray) -> HostArray:
     centered = memory - memory.mean(0)
     components = centered @ np.linalg.eigh(centered.T @ centered)[1][:, -_MEMORY_FEATURES:]
     return components / (components.std(0).max() + 1e-9)
-
-
-def _tolerance(problem: Problem, actions: HostArray) -> HostArray:
-    """Return how far each element of two action vectors may differ, for them to be alike."""
-    return _TOLERANCE * (np.ptp(actions, axis=0) + 1e-6) * problem.actions.continuous

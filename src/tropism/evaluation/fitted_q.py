@@ -15,8 +15,8 @@ from tropism.core.types import HostArray
 
 _MOST_CENTERS, _STEPS_PER_CENTER = 600, 8
 _RIDGES = (1e-2, 1e-1, 1.0, 10.0, 100.0)
-_UNDERSMOOTHING = 0.1
-"""The penalty that predicts best is too high for a value, in which noise cancels and bias adds."""
+_UNDERSMOOTHING = (0.4, 0.1)
+"""Factors on the penalty that predicts best. In a value, noise cancels and bias adds up."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +40,8 @@ class Fit(NamedTuple):
     value: float
     error: float
     """The standard error of the value."""
+    bias: float
+    """How far the value moves with a higher penalty, which shows the effect of smoothing."""
     residual: float
     """The mean squared error of predicting held-out steps' targets."""
     visits: HostArray
@@ -88,16 +90,18 @@ def fit(steps: LoggedSteps, horizon: int, width: float, targets: HostArray) -> F
     )
     known, following = steps.continues | steps.ends, np.flatnonzero(steps.continues)
     residual, ridge = _best_ridge(taken, targets)
-    ridge *= _UNDERSMOOTHING
-    inverse, known_inverse = inverse_gram(taken, ridge), inverse_gram(taken[known], ridge)
-    reward = inverse @ (steps.rewards @ taken)
-    transition = known_inverse @ (taken[following].T @ chosen[following + 1])
-
-    weights, means = [0 * reward], [chosen[steps.starts].mean(0)]
-    for _ in range(horizon):  # The Q function for each number of steps left, and mean features.
-        weights.append(reward + transition @ weights[-1])
-        means.append(means[-1] @ transition)
-    visited, value = np.array(means[:-1]), float(means[0] @ weights[-1])
+    gram, unknown = taken.T @ taken, taken[~known].T @ taken[~known]
+    moments, start = taken[following].T @ chosen[following + 1], chosen[steps.starts].mean(0)
+    values = []
+    for penalty in np.eye(len(gram)) * ridge * np.reshape(_UNDERSMOOTHING, (-1, 1, 1)):
+        inverse, known_inverse = linalg.inv(gram + penalty), linalg.inv(gram - unknown + penalty)
+        reward, transition = inverse @ (steps.rewards @ taken), known_inverse @ moments
+        weights, means = [0 * reward], [start]
+        for _ in range(horizon):  # The Q function by the steps left, and the mean features.
+            weights.append(reward + transition @ weights[-1])
+            means.append(means[-1] @ transition)
+        values.append(float(start @ weights[-1]))
+    visited, value = np.array(means[:-1]), values[-1]
 
     projected = taken @ inverse
     inflation = 1 / (1 - np.einsum("ij,ij->i", projected, taken)).clip(0.05)  # As if held out.
@@ -112,4 +116,4 @@ def fit(steps: LoggedSteps, horizon: int, width: float, targets: HostArray) -> F
     onward = (visited[times] @ known_inverse @ taken.T) * steps.continues
     visits = np.vstack([steps.starts / steps.starts.sum(), np.roll(onward, 1, 1)])[:horizon]
     error = np.nan_to_num(np.linalg.norm(np.bincount(steps.episode, errors)), nan=np.inf)
-    return Fit(value, float(error), residual, visits)
+    return Fit(value, float(error), abs(values[0] - value), residual, visits)

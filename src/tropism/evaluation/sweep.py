@@ -20,6 +20,7 @@ from tropism.evaluation.compare import (
     compare_on,
     format_table,
     read_policies,
+    two_digits,
 )
 from tropism.evaluation.runner import step_limit
 from tropism.spaces.space import Space
@@ -62,7 +63,7 @@ class Sweep:
         """Return the table as text, with its header first."""
         rows = [[*self.grid, *self.names]]
         for point, result in zip(self.points, self.results, strict=True):
-            means = (f"{x.mean:.5g} ± {x.stderr:.2g}" for x in result.evaluations.values())
+            means = (f"{x.mean:.5g} ± {two_digits(x.stderr)}" for x in result.evaluations.values())
             rows.append([*map(_label, point.values()), *means])
         return rows
 

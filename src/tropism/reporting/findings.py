@@ -11,7 +11,7 @@ import numpy as np
 from tropism.agent.agent import Agent, core_of
 from tropism.core.settings import flatten_settings
 from tropism.envs import env_spec
-from tropism.evaluation.compare import Comparison
+from tropism.evaluation.compare import Comparison, two_digits
 from tropism.evaluation.evaluate import Evaluation
 from tropism.evaluation.sweep import Sweep
 from tropism.metrics.significance import CONFIDENCE, interval
@@ -39,11 +39,11 @@ def verdicts(comparison: Comparison, name: str) -> list[Finding]:
 
 
 def cost_interval(result: Evaluation, cost: str) -> tuple[float, float, float]:
-    """Return a mean cost with its interval. That of a flag is exact (Clopper and Pearson 1934)."""
+    """Return a mean cost with its interval. For an event it is Clopper and Pearson's."""
     from scipy.stats import binomtest
 
     sums = result.sums.get(cost, 0 * result.returns)
-    if cost in result.last and result.last[cost].dtype == bool and sums.max() <= 1:
+    if np.isin(sums, (0, 1)).all():
         exact = binomtest(int(sums.sum()), len(sums)).proportion_ci(CONFIDENCE)
         return float(sums.mean()), exact.low, exact.high
     return interval(sums)
@@ -95,7 +95,7 @@ def results_table(comparison: Comparison) -> Table:
         return [label, *("" if x is None else format(x, form) for x in values)]
 
     rows = [["", *comparison.evaluations]]
-    rows.append(["Mean return", *(f"{x.mean:.5g} ± {x.stderr:.2g}" for x in results)])
+    rows.append(["Mean return", *(f"{x.mean:.5g} ± {two_digits(x.stderr)}" for x in results)])
     for label, share in {"Lowest": 0, "5% quantile": 0.05, "Median": 0.5, "Highest": 1}.items():
         rows.append(row(label, [x.quantile(share) for x in results]))
     rows.append(row("Mean length", [x.lengths.mean() for x in results]))

@@ -76,6 +76,8 @@ def report(
     policy, rivals = agent.policy(), read_policies(against) if against else {}
     if name in rivals:
         raise TropismError(f"A rival is called {name!r}, as the agent is. Give another name=.")
+    if isinstance(sweep, Sweep) and name not in sweep.names:
+        raise TropismError(f"The sweep has {sweep.names}. Say which is the agent, with name=.")
     given = {k: read_number(f"limits[{k!r}]", x) or 0.0 for k, x in (limits or {}).items()}
     bounds = {**agent.algorithm.limits, **given}
     policies: dict[str, Any] = {name: policy, **rivals}
@@ -94,9 +96,7 @@ def report(
     options: Any = {"episodes": count, "seed": seed, "max_steps": max_steps}
     sweeps = [run_sweep(policies, env, x, env_kwargs=env_kwargs, **options) for x in grids]
     sweeps += [sweep] if isinstance(sweep, Sweep) else []
-    summary += [
-        y for x in sweeps if name in x.names for y in findings.sweep_findings(x, name, bounds)
-    ]
+    summary += [y for x in sweeps for y in findings.sweep_findings(x, name, bounds)]
     importance = field_importance(policy, typical)
 
     colors = {policy: f"C{i}" for i, policy in enumerate(policies)}

@@ -119,7 +119,7 @@ def unmet_warnings(chosen: Measured, training_costs: HostArray | None) -> list[s
     for i, name in enumerate(chosen.limits):
         cost = f"{costs[i]:.4g}{f' ± {errors[i]:.2g}' if measured else ''} an episode"
         subject = f"The limit of {bounds[i]:.4g} on {name}"
-        if unmet[i] and costs[i] - 2 * errors[i] < bounds[i]:
+        if unmet[i] and bounds[i] and costs[i] - 2 * errors[i] < bounds[i]:
             messages.append(
                 f"{subject} may not be met: the policy has {cost}, over {source}. Measure more "
                 "episodes with evaluate, or train with a slightly lower limit."

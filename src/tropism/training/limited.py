@@ -43,6 +43,10 @@ _SHORT_EPISODE = 60
 """Shorter episodes are cheap, so that more of them are run."""
 _MARGIN = 0.01
 """The share of a limit by which training aims within it, unless costs are measured more finely."""
+_SLACK = 0.05
+"""A limit does not bind if its price is 0 while this share of it is unused."""
+_CHANGE = 1.5
+"""The standard errors by which a difference in cost has changed."""
 _KEPT_PER_EVALUATION = 0.7
 """The weight that earlier evaluations keep in the estimate of the difference in cost."""
 
@@ -167,7 +171,8 @@ class LimitedSelector:
             return self._learner
         averaged, (parameters, price, cost) = snapshot(self._learner), self._average
         now = _multipliers(self._learner)
-        slack = (now.price == 0) & (cost - now.shift < [*self._limits.values()])
+        limits = np.array([*self._limits.values()])
+        slack = (now.price == 0) & (cost - now.shift < limits - _SLACK * abs(limits))
         price = np.where(slack, np.float32(0), price)
         state = split_buffers(averaged.state)[1]
         state = map_nodes(Actor, lambda actor: actor.with_parameters(parameters), state)
@@ -191,6 +196,9 @@ class LimitedSelector:
         count, earlier = measured.episodes, np.asarray(self._progress.gaps or 0.0)
         gap = measured.means - self._average[2]
         terms = np.stack([np.ones_like(gap), gap, measured.costs.var(0, ddof=1)]) * count
+        if earlier.ndim:  # Earlier gaps are forgotten if this one is clearly higher.
+            noise = np.sqrt(terms[2] / count**2 + earlier[2] / earlier[0] ** 2)
+            earlier = earlier * (gap - earlier[1] / earlier[0] <= _CHANGE * noise)
         sums = _KEPT_PER_EVALUATION * earlier + terms
         self._progress.gaps = sums.tolist()
         gap, error = sums[1] / sums[0], np.sqrt(sums[2]) / sums[0]
@@ -243,7 +251,13 @@ class LimitedSelector:
             outcome = "The average of the last policies is used."
             self._evaluator.warn_of_error("The final evaluation ended early", error, outcome)
             chosen, reason = choose(named, lambda x, _: measure(x, 0, 0), 0)
-        self._core.selection = Selection.of(chosen.learner, self._learner, reason)
+        selected = chosen.learner
+        if selected is not self._learner:  # An earlier policy's own price had not settled yet.
+            price, selected = _multipliers(named["averaged"]).price, snapshot(selected)
+            selected.state = map_nodes(
+                Multipliers, lambda x: dataclasses.replace(x, price=price), selected.state
+            )
+        self._core.selection = Selection.of(selected, self._learner, reason)
         trained = self._average[2] if progress.training_episodes and self._average else None
         self.findings, self.had_rivals = unmet_warnings(chosen, trained), True
         if self._trained >= MIN_STEPS:

@@ -7,12 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from tropism.data.logs.columns import without_unit
+from tropism.data.logs.columns import matching, without_unit
 from tropism.data.logs.table import Table
 from tropism.data.logs.values import DAY, NumberReader, read_times
 from tropism.utils.errors import TropismError
 
-_CLOCKS = r"(date_?time|time_?stamp|time|date|time_?step|step|t)(_(s|ms|sec|min|h|utc))?"
+_CLOCKS = r"(date_?time|time_?stamp|time|date|time_?step|step)(_(s|ms|sec|min|h|utc))?"
+_LOWER_CASE_CLOCK = r"t([ _]?[(\[]?(s|ms|min|h)[)\]]?)?"
+"""A capital T is a temperature."""
+_DATE_OR_TIME = r"\d{1,4}([-./])\w{1,3}\1\d{1,4}\b.*|\d+:\d\d.*"
+_REGULAR_SHARE = 0.7
+"""Nearly all of a clock's intervals are alike. A guessed one needs this share of them to be."""
 _GAP = 1.5
 """An interval above this many times the median one is a gap."""
 
@@ -36,14 +41,17 @@ def read_labels(table: Table, column: pd.Series) -> pd.Series:
     return text.map({label: rank for rank, label in enumerate(ranked)})
 
 
+def _is_named_clock(name: str) -> bool:
+    return bool(re.fullmatch(_CLOCKS, without_unit(name)) or re.fullmatch(_LOWER_CASE_CLOCK, name))
+
+
 def find_clock(table: Table, labels: pd.Series, episode: Any) -> pd.Series | None:
-    """Return the column that is named like a time or has its type, and varies in an episode."""
+    """Return the column that is named like a time or holds times, and varies in an episode."""
     named = {}
     for place, name in enumerate(table.header):
         column = table.at(place)
-        if name != episode and (
-            column.dtype.kind == "M" or re.fullmatch(_CLOCKS, without_unit(name))
-        ):
+        holds_times = column.dtype.kind == "m" or re.fullmatch(_DATE_OR_TIME, str(column.iloc[0]))
+        if name != episode and (holds_times or _is_named_clock(name)):
             named[without_unit(name)] = column
     if "date" in named and "time" in named and ":" in str(named["time"].iloc[0]):
         date, time = named.pop("date"), named["time"]
@@ -51,8 +59,23 @@ def find_clock(table: Table, labels: pd.Series, episode: Any) -> pd.Series | Non
         named["time"] = date.astype(str).str.removesuffix(" 00:00:00") + " " + time.astype(str)
         named["time"] = named["time"].astype(object).rename(time.name)
     counts = {name: x.groupby(labels).nunique().sum() for name, x in named.items()}
-    best = max(counts, key=counts.__getitem__, default=None)
-    return named[best] if best and counts[best] > len(labels) / 2 else None
+    varying = [name for name, count in counts.items() if count > len(labels) / 2]
+    ranks = {name: (_is_named_clock(named[name].name), counts[name]) for name in varying}
+    return named[max(varying, key=ranks.__getitem__)] if varying else None
+
+
+def _is_regular(times: pd.Series, labels: pd.Series, tolerance: float) -> bool:
+    intervals = times.sort_values().groupby(labels).diff().dropna()
+    alike = (intervals - intervals.median()).abs() <= tolerance * intervals.median()
+    return bool(intervals.median() > 0 and alike.sum() >= _REGULAR_SHARE * len(intervals))
+
+
+def _refuse_disorder(table: Table, column: pd.Series, times: pd.Series, labels: pd.Series) -> None:
+    problem = (
+        "is less than in the row above. If this column orders the rows, name it as time=. "
+        "Or else name the one that does, or keep the rows as they stand with time=False."
+    )
+    table.refuse(column, times.groupby(labels).diff() < 0, problem)
 
 
 def divide_by_place(table: Table, labels: pd.Series, episode: Any, others: Any) -> list[Piece]:
@@ -63,11 +86,13 @@ def divide_by_place(table: Table, labels: pd.Series, episode: Any, others: Any) 
         table.refuse(episode, resumes, f"comes again after other episodes. {advice}")
     for column in others:
         counts = pd.to_numeric(column, errors="coerce").astype(float)
-        rising = counts.sort_values().groupby(labels).diff().dropna()
-        if len(rising) > len(counts) / 2 and rising.min() == rising.max() > 0:
-            falls = counts.groupby(labels).diff() < 0
-            problem = f"is less than in the row above. {advice} Or keep the order: time=False."
-            table.refuse(column, falls, problem)
+        counts_down = re.search("left|remain|to_go", without_unit(column.name))
+        if counts.notna().all() and _is_regular(counts, labels, 0.01) and not counts_down:
+            _refuse_disorder(table, column, counts, labels)
+        totals = column.tail(2).astype(str).str.fullmatch("totals?|sum|average|mean", case=False)
+        table.refuse(
+            column, totals.index[totals.eq(True)], "marks a row that is no step. Delete it."
+        )
     return [Piece(x.index.tolist(), 0, True) for _, x in labels.groupby(labels, sort=False)]
 
 
@@ -78,10 +103,15 @@ def divide_by_time(
     values: pd.DataFrame,
     numbers: NumberReader,
     day_first: bool | None,
+    *,
+    guessed: bool,
 ) -> list[Piece]:
-    """Sort each episode by time, drop the rows that repeat another, and split it at gaps."""
+    """Sort each episode by time, drop the rows that repeat another, and split it at gaps.
+
+    A clock that is only `guessed` may not reorder the rows if it is irregular, or is a reading.
+    """
     readings, of_day = read_times(table, clock, numbers, day_first)
-    results = []
+    results, doubts = [], []
     for times in readings:
         times = _past_midnight(table, clock, times, labels) if of_day else times
         keys = pd.DataFrame({"episode": labels, "time": times})
@@ -92,6 +122,10 @@ def divide_by_time(
         )
         table.refuse(clock, keys.index[keys.duplicated()], advice)
         results.append(_pieces(keys, dated=not of_day))
+        is_reading = any(matching(name, [clock.name]) for name in values)
+        doubts.append(is_reading or not _is_regular(keys["time"], keys["episode"], _GAP - 1))
+    if guessed and all(doubts):
+        _refuse_disorder(table, clock, times, labels)
     if results[0] != results[-1]:
         differs = (readings[0] != readings[-1]).idxmax()
         raise TropismError(

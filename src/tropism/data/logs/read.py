@@ -40,8 +40,8 @@ def read_log(
         actions: The same, for the action.
         reward: The column of rewards. Only `imitate` can do without one.
         episode: The column that labels episodes. Without it, the log is one episode.
-        time: The column that orders the rows, and shows gaps. By default it is one named like
-            time, timestamp, date or step. With False, the rows are taken as they stand.
+        time: The column that orders the rows, and shows gaps. By default it is one that holds
+            dates, or is named like time or step. With False, the rows are taken as they stand.
         terminated: Whether episodes end for good, or are only cut off; or a column with that flag.
             By default they do if there is an `episode` column. The last row of one that is cut off
             gives only its final observation.
@@ -81,7 +81,9 @@ def read_log(
     if clock is None and time is not False:
         clock = order.find_clock(table, labels, episode and cells[episode].name)
     if clock is not None:
-        pieces = order.divide_by_time(table, labels, clock, values, numbers, day_first)
+        pieces = order.divide_by_time(
+            table, labels, clock, values, numbers, day_first, guessed=time is None
+        )
     else:
         used = {x.name for x in cells.values()}
         others = [table.at(i) for i, x in enumerate(table.header) if x not in used and time is None]
@@ -92,8 +94,10 @@ def read_log(
     for name in numeric:
         bad, advice = values[name].isna(), "Correct it, or delete the row."
         if name in seen:
-            bad &= not matching(name, optional)
-            advice += f" If it is a missing reading, give missing=[{name!r}]."
+            if matching(name, optional) and not bad.all():  # But not a number in an unknown form.
+                bad &= cells[name].astype(str).str.match(r"[+-]?[.,]?\d").eq(True)
+            elif not bad.all():
+                advice += f" If it is a missing reading, give missing=[{name!r}]."
         elif name == terminated:
             bad = (bad & cells[name].notna()) | ~values[name].fillna(0).isin([0, 1])
         table.refuse(cells[name], bad & (name in seen or ~final), f"is no valid number. {advice}")
@@ -105,6 +109,19 @@ def read_log(
             "gap. If steps do differ in length, sort the rows and give time=False.",
             stacklevel=2,
         )
+    if isinstance(terminated, str) and not (flags := values[terminated] == 1).all():
+        rows = [row for piece in pieces for row in piece.rows]
+        again = (
+            flags[rows]
+            & flags[rows].groupby(labels).shift(fill_value=False)
+            & ~final[values.index.get_indexer(rows)]
+        )
+        for row in again.index[again][:1]:
+            place = table.locate(row, cells[terminated].name)
+            warn(
+                f"{place}: the flag is still on, so this row is an episode of one step.",
+                stacklevel=2,
+            )
     ends = episode is not None if terminated is None else terminated
     builder = _Builder(values, final, fields, reward, ends, labelled=episode is not None)
     if not (episodes := [x for piece in pieces for x in builder.episodes(*piece)]):

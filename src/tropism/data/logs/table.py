@@ -49,7 +49,7 @@ class Table:
     def refuse(self, column: pd.Series, bad: Any, problem: str) -> None:
         """Raise for the first bad cell, if there is one."""
         for row, cell in column[bad].head(1).items():
-            shown = "the empty cell" if pd.isna(cell) else repr(str(cell)[:60])
+            shown = "the empty cell" if pd.isna(cell) is True else repr(str(cell)[:60])
             raise TropismError(f"{self.locate(row, column.name)}: {shown} {problem}")
 
 
@@ -153,7 +153,8 @@ def _tidy(
         repeats = frame[named].astype(object).eq([labels[i] for i in named]).all(axis=1)
         frame = frame[~repeats]
         units = frame[named].head(1).astype(str).to_numpy().ravel()
-        frame = frame.iloc[int(len(named) > 2 and not any(map(_is_value, units))) :]
+        if len(set(map(str, units))) > 1 and not any(map(_is_value, units)):  # Unlike Bad, Bad.
+            frame = frame.iloc[1:]
     if frame.empty:
         raise TropismError(f"{source} has no rows below its header.")
     return Table(source, labels, frame)

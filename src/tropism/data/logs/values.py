@@ -13,7 +13,7 @@ from tropism.data.logs.table import Table
 
 _FLAGS = {"true": "1", "yes": "1", "on": "1", "false": "0", "no": "0", "off": "0"}
 _SPACES = "[ '\u2019\u00a0\u202f\u2009]"
-_CLOCK = r"\d+:\d\d(?::\d\d(?:[.,]\d+)?)?"
+_CLOCK = r"(\d+):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?([AaPp][Mm])?"
 DAY = 86_400.0
 
 
@@ -64,7 +64,11 @@ class NumberReader:
         if column.dtype.kind in "mM":
             return pd.Series(np.nan, column.index, name=column.name)
         text = _as_text(column)
-        numbers = pd.to_numeric(column.drop(text.index), errors="coerce").astype(float)
+        others = column.drop(text.index)
+        if others.dtype == object:
+            advice = "is several values. Give each a column of its own."
+            self._table.refuse(others, others.map(np.ndim).astype(bool), advice)
+        numbers = pd.to_numeric(others, errors="coerce").astype(float)
         if len(text):
             decimal = self._given or self._decimal(column, text)
             text = text[text.str.fullmatch(_pattern(decimal)) & text.str.match(r"[+-]?[.,]?\d")]
@@ -84,9 +88,14 @@ def read_times(
     if column.dtype.kind != "M" and (plain := numbers.lenient(column)).notna().mean() > 0.5:
         table.refuse(column, plain.isna(), "is no number, unlike the other times.")
         return [plain], False
+    advice = "has lost its hours, as a spreadsheet saves a time with fractions. Save it in full."
+    table.refuse(column, text.str.fullmatch(r"\d+:\d\d[.,]\d+").astype(bool), advice)
     if text.str.fullmatch(_CLOCK).all():
-        parts = text.str.replace(",", ".").str.split(":", expand=True).astype(float).fillna(0)
-        return [parts @ [3600, 60, 1][: parts.shape[1]]], True
+        parts = text.str.replace(",", ".").str.extract(_CLOCK)
+        hours, minutes, seconds = (parts[i].astype(float).fillna(0) for i in range(3))
+        half = parts[3].fillna("").str.upper()
+        hours = hours.where(half == "", hours % 12 + 12 * (half == "PM"))
+        return [3600 * hours + 60 * minutes + seconds], True
     readings = [_seconds(text, "ISO8601")]
     if readings[0].isna().all():
         dotted = bool(re.match(r"\d+\.\d+\.", text.iloc[0]))
