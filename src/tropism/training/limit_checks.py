@@ -89,6 +89,7 @@ def choose(
     chosen = measure(learner, count if count >= _FEWEST_EPISODES else 0)
     if chosen.episodes < _FEWEST_EPISODES:
         return chosen, f"{_DESCRIPTIONS[name]}, and its costs could not be measured"
+    first = chosen
     for other_name, other_learner in rivals:
         if (other := measure(other_learner, each)).episodes < _FEWEST_EPISODES:
             continue
@@ -98,7 +99,10 @@ def choose(
             gain = paired_differences(other.returns, chosen.returns)
             better = not other.excess(strict=True).any() and is_significant_gain(gain, _RISK)
         name, chosen = (other_name, other) if better else (name, chosen)
-    return chosen, f"{_DESCRIPTIONS[name]}, and {chosen.describe()}"
+    reason = f"{_DESCRIPTIONS[name]}, and {chosen.describe()}"
+    if chosen is not first:
+        reason += f". As for the average of the last policies, {first.describe()}"
+    return chosen, reason
 
 
 def unmet_warnings(chosen: Measured, training_costs: HostArray | None) -> list[str]:
