@@ -33,6 +33,7 @@ def marked(page):
 @pytest.mark.parametrize("page", [marked(page) for page in PAGES if has_examples(page)])
 @pytest.mark.filterwarnings("ignore:The agent has learned nothing yet")
 @pytest.mark.filterwarnings("ignore:The limit of")
+@pytest.mark.filterwarnings("ignore:.*invalid escape sequence")  # In gym-electric-motor.
 @pytest.mark.filterwarnings("ignore:Training ended far below its peak")
 def test_examples_run(page, tmp_path, monkeypatch):
     """With budgets cut short: the benchmarks and other tests show that the full ones learn."""

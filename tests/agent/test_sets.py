@@ -98,7 +98,9 @@ def test_neither_order_nor_padding_changes_an_output(name, monkeypatch):
     assert np.abs(differences).max() > 1e-3
 
 
-@pytest.mark.parametrize("name", every(quick=()))
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["ppo", "trpo", "dqn", "sac"])  # The others share their parts.
 def test_padding_changes_no_update(name, monkeypatch):
     """That covers the statistics, the entropy and the dueling mean."""
     results = []
@@ -112,7 +114,9 @@ def test_padding_changes_no_update(name, monkeypatch):
     assert_same_arrays(*results, rtol=tolerance, atol=tolerance / 10)
 
 
-@pytest.mark.parametrize("name", every(quick=("dqn",)))
+@pytest.mark.parametrize(
+    "name", ["dqn", *(pytest.param(x, marks=LONG) for x in ("ppo", "vpg", "sac"))]
+)
 def test_with_memory_it_acts_legally_resumes_exactly_and_imitates(name, tmp_path, monkeypatch):
     monkeypatch.setattr(capacity, "_SMALLEST", 32)  # Then one program is compiled.
     env, settings = plant_for(name, recurrent="gru", recurrent_size=8)
@@ -399,7 +403,8 @@ class Stops(gym.Env):
 @pytest.mark.long
 def test_goals_are_relabelled_beside_a_set():
     network = tropism.Network(item_size=4, item_layers=0)
-    settings = tropism.DQN(network=network, update_every=6, replay_capacity=200, hindsight=1)
+    sizes = {"update_every": 6, "warmup_steps": 30, "replay_capacity": 200}
+    settings = tropism.DQN(network=network, hindsight=1, **sizes)
     slots = train(Stops, settings, 60, envs=1, eval_episodes=0)._core.learner.state.replay.slots
     real, relabelled = (
         np.asarray(slots.observation["observation.stops"])[i, slots.live[i], :, 0].sum(-1)

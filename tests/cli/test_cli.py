@@ -284,4 +284,4 @@ def test_compare_sweep_report_and_repeat(run):
     assert page.count('<th scope="col">g</th>') == page.count(">action_delay</th>") == 1
     (command,) = re.findall("<pre>(.*)</pre>", page)
     assert "The weights are the same as those of a." in run(command)[1].err
-    assert "Mean change of action: " in run("tropism evaluate a --episodes 2")[1].out
+    assert "Mean change of action: " in run("tropism evaluate a --episodes 2 --details")[1].out

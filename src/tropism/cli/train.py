@@ -217,6 +217,9 @@ def evaluate(
         bool, option("--stochastic", "Sample actions instead of taking the best.")
     ] = False,
     last: arguments.Last = False,
+    details: Annotated[
+        bool, option("--details", "Add quantiles, sums of info and changes of actions.")
+    ] = False,
     as_json: arguments.AsJson = False,
     video: Annotated[Path | None, option("FILE", "Record the first episode: .mp4 or .gif.")] = None,
 ) -> None:
@@ -249,4 +252,6 @@ def evaluate(
         "action_change": result.action_change,
         "policy_steps": core_of(agent).selected.steps,
     }
-    print(json.dumps(summary) if as_json else f"{result}\n{result.details()}")
+    print(json.dumps(summary) if as_json else result)
+    if details and not as_json:
+        print(result.details())

@@ -32,7 +32,9 @@ def verify_onnx(signature: Signature, data: bytes) -> None:
     rng, misses = np.random.default_rng(0), dict.fromkeys(actions.parts, 0)
     space = signature.space
     for _ in range(_STEPS):
-        feed, mask = _random_inputs(signature, rng)
+        feed, mask, legal = _random_inputs(signature, rng)
+        # With nothing to point at, a sample depends on the padding. A policy refuses that input.
+        counts = legal | (not (actions.pointers and signature.noise_size))
         fields = {
             x.name: np.array([*map(x.read, feed[x.name])], x.storage) for x in signature.leaves
         }
@@ -51,7 +53,7 @@ def verify_onnx(signature: Signature, data: bytes) -> None:
             wanted = expected[leaf]
             difference = abs(wanted.astype(leaf.dtype).astype(float) - actual)
             close = difference <= leaf.tolerance(wanted, TOLERANCE)
-            misses[leaf] += int((~close.reshape(_EPISODES, -1).all(1)).sum())
+            misses[leaf] += int((counts & ~close.reshape(_EPISODES, -1).all(1)).sum())
             misses[leaf] += 0 if np.isfinite(actual).all() else _MAX_MISMATCHES
     if sum(misses.values()) > _MAX_MISMATCHES:
         raise TropismError(
@@ -61,8 +63,10 @@ def verify_onnx(signature: Signature, data: bytes) -> None:
         )
 
 
-def _random_inputs(signature: Signature, rng: Generator) -> tuple[dict[str, HostArray], HostArray]:
-    """Return random inputs like those of training, one step per episode, and the joint masks."""
+def _random_inputs(
+    signature: Signature, rng: Generator
+) -> tuple[dict[str, HostArray], HostArray, HostArray]:
+    """Return a random step's inputs for each episode, the joint masks, and which are legal."""
     feed = {}
     for leaf in signature.leaves:
         values = leaf.random_values(rng, _EPISODES, signature.scalings[leaf.name])
@@ -79,5 +83,5 @@ def _random_inputs(signature: Signature, rng: Generator) -> tuple[dict[str, Host
         parts = signature.observed_masks(fields, np)
         parts |= {part: feed[name][i] for part, (name, _) in signature.mask_inputs.items()}
         counts = {x.table.name: feed[x.count][i] for x in signature.tables}
-        masks.append(signature.joint_mask(parts, counts, np)[0])
-    return feed, np.stack(masks)
+        masks.append(signature.joint_mask(parts, counts, np))
+    return feed, np.stack([x for x, _ in masks]), np.array([np.all(x) for _, x in masks])

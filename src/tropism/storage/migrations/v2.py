@@ -171,6 +171,7 @@ _DEFAULTS = {
         "exponential(0.001, 0.0001, 100000)",
     ],
     "gae_lambda": ["0.9"],
+    "epochs": ["10"],
     "n_step": ["1", "3"],
     "target_rate": ["0.01"],
     "initial_temperature": ["0.2"],
