@@ -34,7 +34,7 @@ def check_disturbance(name: str, value: Any, space: Space) -> None:
     ):
         raise TropismError(f"{name} must be a number from 0 up, got {value!r}.")
     if name == DELAY:
-        if value % 1:
+        if value != int(value):
             raise TropismError(f"{name} is a whole number of steps, got {value}.")
         require_at_most("Steps of action_delay", int(value), _MAX_DELAY, "Lower it.")
     elif not noise_levels({name: value}, space):

@@ -79,7 +79,8 @@ class Sweep:
         panels = figure.subplots(1, len(self.grid), sharey=True, squeeze=False)[0]
         for axis, (axes, (name, values)) in enumerate(zip(panels, self.grid.items(), strict=True)):
             numeric = all(isinstance(x, numbers.Real) for x in values)
-            places, lines = np.array(values, float) if numeric else np.arange(len(values)), []
+            places = np.array(values, float) if numeric else np.arange(len(values))
+            lines: list[Any] = []
             for policy in self.names:
                 means = np.moveaxis(self.means(policy), axis, 0).reshape(len(values), -1)
                 color = (colors or {}).get(policy, f"C{len(lines) + len(colors or ())}")
