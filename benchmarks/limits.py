@@ -32,6 +32,8 @@ def run(name, scale, seed):
         f"{time.monotonic() - began:.0f} s{'' if passed else ', FAILED'}",
         flush=True,
     )
+    if not passed:
+        print(f"  {agent.selection}")
     for warning in caught:
         print(f"  {warning.message}")
     return passed

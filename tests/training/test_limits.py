@@ -206,12 +206,15 @@ def test_the_price_follows_the_formula():
         ((5, 2.9), (9, 2.0), "last"),
         ((9, 3.5), (5, 2.0), "last"),
         ((9, 3.5), (20, 4.0), "averaged"),
+        ((9, 3.0015), (5, 2.0), "averaged"),  # The excess is 1.4 standard errors.
+        ((9, 3.0015), (9, 2.0), "last"),
     ],
 )
 def test_the_best_policy_within_the_limit_is_chosen(first, second, expected):
     def measure(name, count):
         total, cost = {"averaged": first, "last": second}[name]
         noise = np.random.default_rng(len(name)).normal(0, 0.01, (count, 1))
+        noise -= noise.mean()
         return Measured(name, LIMITS, list(total + noise[:, 0]), cost + noise)
 
     assert choose({x: x for x in ("averaged", "last")}, measure, 100)[0].learner == expected
@@ -223,3 +226,13 @@ def test_costs_are_read_as_simulators_give_them():
     for bad in (np.nan, "high", [1.0, 2.0]):
         with pytest.raises(TropismError, match=r"info\['a'\]"):
             read_costs({"a": bad}, ["a"])
+
+
+@pytest.mark.parametrize(("curve", "expected"), [(1.0, 0.25), (3.0, 1.0)])
+def test_weights_between_two_policies_are_used_if_they_keep_the_limit(curve, expected):
+    def measure(share, count):
+        cost = np.full((count, 1), 3.5 - 2 * share**curve)
+        return Measured(share, LIMITS, [9 - 4 * share] * count, cost)
+
+    chosen, _ = choose({"averaged": 0.0, "earlier": 1.0}, measure, 100, lambda a, b, x: x)
+    assert chosen.learner == expected

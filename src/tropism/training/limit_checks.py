@@ -20,7 +20,11 @@ _RIVAL_SHARE = 0.15
 """The share of the final episodes that each rival of the preferred policy gets."""
 _FEWEST_EPISODES = 3
 
+Blend = Callable[[Learner, Learner, float], Learner]
+"""Returns the first policy, with its weights moved this share of the way to the second's."""
+
 _DESCRIPTIONS = {
+    "between": "its weights lie between the average and a policy that was within the limits",
     "averaged": "it averages the last policies",
     "last": "it did better than their average, in return or in keeping the limits",
     "earlier": "it did better than the last ones, in return or in keeping the limits",
@@ -64,6 +68,13 @@ class Measured(NamedTuple):
         above = np.maximum(self.means - limits - allowed - 1e-6 * abs(limits), 0)
         return above / np.where(limits == 0, 1, abs(limits))
 
+    def may_be_within(self) -> bool:
+        """Return whether each cost's excess is small, and no more than noise would explain."""
+        limits = np.array([*self.limits.values()])
+        return bool(
+            all(self.means - limits <= 2 * np.minimum(self.errors, _TOLERANCE * abs(limits)))
+        )
+
     def rank(self) -> tuple[float, float]:
         """Return a key by which the best policy comes first: within the limits, then by return."""
         return float(self.excess().sum()), -float(np.mean(self.returns))
@@ -76,11 +87,15 @@ class Measured(NamedTuple):
 
 
 def choose(
-    named: Mapping[str, Learner], measure: Callable[[Learner, int], Measured], episodes: int
+    named: Mapping[str, Learner],
+    measure: Callable[[Learner, int], Measured],
+    episodes: int,
+    blend: Blend | None = None,
 ) -> tuple[Measured, str]:
     """Choose among policies within a total of `episodes`. Return the choice and the reason.
 
     The first is kept if it is within the limits, unless another is clearly within them and better.
+    An excess that may be noise does not make it give way to a policy that is clearly worse.
     """
     (name, learner), *rivals = named.items()
     each = int(_RIVAL_SHARE * episodes)
@@ -95,14 +110,39 @@ def choose(
             continue
         if chosen.excess().any():
             better = other.excess(strict=True).sum() < chosen.excess().sum()
+            loss = paired_differences(chosen.returns, other.returns)
+            better &= not (chosen.may_be_within() and is_significant_gain(loss, _RISK))
         else:
             gain = paired_differences(other.returns, chosen.returns)
             better = not other.excess(strict=True).any() and is_significant_gain(gain, _RISK)
         name, chosen = (other_name, other) if better else (name, chosen)
+    if first.excess().any() and not chosen.excess().any():
+        between = _interpolate(first, chosen, lambda x: measure(x, each), blend)
+        name, chosen = ("between", between) if between else (name, chosen)
     reason = f"{_DESCRIPTIONS[name]}, and {chosen.describe()}"
     if chosen is not first:
         reason += f". As for the average of the last policies, {first.describe()}"
     return chosen, reason
+
+
+def _interpolate(
+    above: Measured, within: Measured, measure: Callable[[Learner], Measured], blend: Blend | None
+) -> Measured | None:
+    """Try the policy between two that should just keep the limits. Return it if it is better."""
+
+    def change(other: Measured) -> HostArray:  # Paired episodes measure this far more finely.
+        count = min(other.episodes, above.episodes)
+        return (other.costs[:count] - above.costs[:count]).mean(0)
+
+    excess, broken = above.means - [*above.limits.values()], above.excess() > 0
+    share = np.max((excess + above.errors)[broken] / (-change(within)[broken]).clip(1e-30))
+    if blend is None or share >= 1:
+        return None
+    between = measure(blend(above.learner, within.learner, float(share)))
+    if between.episodes < _FEWEST_EPISODES or (excess + change(between) > 0).any():
+        return None
+    gain = paired_differences(between.returns, within.returns)
+    return between if is_significant_gain(gain, _RISK) else None
 
 
 def unmet_warnings(chosen: Measured, training_costs: HostArray | None) -> list[str]:

@@ -244,8 +244,9 @@ class LimitedSelector:
                 self._evaluator.steps_used, _PERIODIC_SHARE * self._trained
             )
         count = _affordable(budget, length, _MOST_FINAL_EPISODES)
+        blend = _blend if self._learner.actor.tree is None else None
         try:
-            chosen, reason = choose(named, lambda x, n: measure(x, n, 2 * n * length), count)
+            chosen, reason = choose(named, lambda x, n: measure(x, n, 2 * n * length), count, blend)
         except Exception as error:  # Training is done, and its result must not be lost now.
             assert self._evaluator is not None
             outcome = "The average of the last policies is used."
@@ -310,6 +311,16 @@ class LimitedSelector:
             self._average = naming.fill(like, arrays)
         if self._evaluator:
             self._evaluator.steps_used = state["evaluation_steps"]
+
+
+def _blend(first: Learner, second: Learner, share: float) -> Learner:
+    def moved(old: Any, new: Any) -> Any:
+        return old + np.float32(share) * (new - old) if eqx.is_inexact_array(new) else old
+
+    parameters = jax.tree.map(moved, first.actor.parameters, second.actor.parameters)
+    blended = snapshot(first)
+    blended.state = map_nodes(Actor, lambda x: x.with_parameters(parameters), blended.state)
+    return blended
 
 
 def _affordable(steps: float, length: float, most: int) -> int:
