@@ -205,7 +205,7 @@ class GraphLeaf(CollectionLeaf):
 class OneOfLeaf(CollectionLeaf):
     """A `OneOf`. Each alternative is a set that holds the value if it is chosen, or nothing."""
 
-    space: spaces.OneOf[Any]
+    space: "spaces.OneOf[Any]"  # It is not generic in Gymnasium 1.1.
 
     @staticmethod
     def inner_spaces(space: Any) -> list[spaces.Space[Any]]:
