@@ -15,10 +15,11 @@ from tropism import TropismError, TropismWarning
 from tropism.core.pytrees import map_nodes
 from tropism.data.trajectory import zero_trajectory
 from tropism.envs.host import EnvList
+from tropism.metrics.significance import summarize
 from tropism.policy.multipliers import Multipliers
 from tropism.spaces.costs import read_costs
 from tropism.training.config import RunConfig
-from tropism.training.limit_checks import Measured, choose
+from tropism.training.limit_checks import Measured, choose, no_progress_warning
 from tropism.training.limited import LimitedSelector
 
 LENGTH, LIMITS = 10, {"fuel": 3.0}
@@ -138,6 +139,30 @@ def test_a_price_falls_if_only_exploration_breaks_the_limit(sampled, expected):
 def test_a_reward_that_is_never_met_is_said():
     with pytest.warns(TropismWarning, match="No reward was met"):
         train(lambda: Scripted(pay=lambda *_: 0.0, inform=lambda t: {"fuel": 0}), TINY, 5000)
+
+
+@pytest.mark.parametrize(
+    ("total", "fuel", "limit", "warns"),
+    [(1, 1, 3, True), (3, 1, 3, False), (1, 2.9, 3, False), (1, 0, 0, False), (0, 0, 0, True)],
+)
+def test_a_poor_return_is_said_unless_a_limit_explains_it(total, fuel, limit, warns):
+    chosen = Measured(None, {"fuel": limit}, [total] * 10, np.full((10, 1), fuel))
+    assert bool(no_progress_warning(chosen, summarize([1.0, 3.0] * 10))) == warns
+
+
+@pytest.mark.slow
+def test_a_policy_that_keeps_a_limit_by_giving_up_is_said():
+    class Gamble(Offers):
+        """Only taking all of the first five offers pays, and the limit allows none."""
+
+        def step(self, action):
+            observation, _, *ends, info = super().step(action)
+            self.taken = action + (self.taken if self.t > 1 else 0)
+            return observation, float(self.t == self.taken == 5), *ends, info
+
+    with pytest.warns(TropismWarning, match="earns no more than random play"):
+        agent = train(Gamble, tropism.PPO(network=SMALL, limits={"fuel": 0}), 30_000)
+    assert not tropism.evaluate(agent, Gamble, episodes=10).returns.any()
 
 
 def test_a_limit_that_cannot_be_met_is_said_with_the_nearest_cost():

@@ -17,9 +17,9 @@ from tropism.metrics.significance import (
 from tropism.training.candidates import Candidate
 from tropism.training.comparison import Comparison
 
-MIN_STEPS, _STEPS_TO_LEARN = 5_000, 15_000
+MIN_STEPS, STEPS_TO_LEARN = 5_000, 15_000
 """The shortest run that is diagnosed, and the shortest in which progress is expected."""
-_MIN_EPISODES = 20
+MIN_EPISODES = 20
 
 
 class Diagnosis:
@@ -120,9 +120,9 @@ class Diagnosis:
     def _no_progress_warning(self) -> str | None:
         peak, first = self._candidates.peak, self._intervals[0]
         late = pool_stats(self._intervals[len(self._intervals) // 2 :])
-        if not self._candidates.from_scratch or self._steps < _STEPS_TO_LEARN or peak is None:
+        if not self._candidates.from_scratch or self._steps < STEPS_TO_LEARN or peak is None:
             return None
-        if late.episodes < _MIN_EPISODES or not self._never_improved:
+        if late.episodes < MIN_EPISODES or not self._never_improved:
             return None
         # The first interval alone may be lucky, so the first quarter is compared too.
         early = pool_stats(self._intervals[: len(self._intervals) // 4 + 1])
@@ -163,14 +163,14 @@ class Diagnosis:
         Where ending soon is the goal, the reward per step stays the same or improves.
         """
         early, rest = EpisodeStats(), list(self._intervals)
-        while rest and early.episodes < _MIN_EPISODES:
+        while rest and early.episodes < MIN_EPISODES:
             early = early.merge(rest.pop(0))
         rate = early.returns / early.lengths
         for later in (pool_stats(rest[i : i + 3]) for i in range(len(rest))):
             margin = 1.1 if mean_length(later) >= 2 else 0.999  # No goal is one step away.
             worse = later.returns / later.lengths < margin * rate
             shorter = mean_length(later) < 0.7 * mean_length(early)
-            if later.episodes >= _MIN_EPISODES and worse and shorter and exceeds(later, early):
+            if later.episodes >= MIN_EPISODES and worse and shorter and exceeds(later, early):
                 return True
         return False
 
@@ -193,12 +193,12 @@ def constant_reward(learner: Learner, episodes: EpisodeStats, steps: int) -> str
     if episodes.episodes > 1 and not standard_deviation(episodes) <= 1e-6 * abs(mean(episodes)):
         return None
     extremes = learner.reward_range
-    if extremes is None and episodes.episodes >= _MIN_EPISODES and not mean(episodes):
+    if extremes is None and episodes.episodes >= MIN_EPISODES and not mean(episodes):
         extremes = 0.0, 0.0
     if extremes is None:
         return None
     only_lowest = extremes[0] == extremes[1]
-    if learner.relabelled_copies and episodes.episodes >= _MIN_EPISODES:
+    if learner.relabelled_copies and episodes.episodes >= MIN_EPISODES:
         # The range includes relabelled rewards, so the returns must show what was really met.
         per_step = mean(episodes) / mean_length(episodes)
         only_lowest = math.isclose(per_step, extremes[0], rel_tol=1e-6)

@@ -19,6 +19,8 @@ _RISK = 0.02
 _RIVAL_SHARE = 0.15
 """The share of the final episodes that each rival of the preferred policy gets."""
 _FEWEST_EPISODES = 3
+SLACK = 0.05
+"""A limit of which this share is unused is not what holds a policy back."""
 
 Blend = Callable[[Learner, Learner, float], Learner]
 """Returns the first policy, with its weights moved this share of the way to the second's."""
@@ -190,4 +192,24 @@ def shortfall_warning(chosen: Measured, training: EpisodeStats, costs: HostArray
         f"in training, which had {used}. Training found no good deterministic policy within the "
         "limits. Train for longer, or add the budget that is left to the observation, or "
         "measure agent.policy(deterministic=False, last=True)."
+    )
+
+
+def no_progress_warning(chosen: Measured, first: EpisodeStats) -> str | None:
+    """Warn if the policy earns no more than the `first` episodes did, and no limit explains it.
+
+    Random play may earn more by breaking a limit. So this needs a policy that leaves every limit
+    unused, or that earns nothing at all.
+    """
+    if chosen.episodes < _FEWEST_EPISODES or np.mean(chosen.returns) > significance.mean(first):
+        return None
+    limits = np.array([*chosen.limits.values()])
+    unused = all(chosen.means + 2 * chosen.errors < limits - SLACK * abs(limits))
+    if not unused and any(chosen.returns):
+        return None
+    return (
+        "The policy earns no more than random play, which returned "
+        f"{significance.mean(first):.4g} at the start: {chosen.describe()}. The costs may have "
+        "ended exploration before it found the reward. Train with a looser limit first, and then "
+        "tighten it, or train for longer."
     )

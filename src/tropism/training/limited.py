@@ -22,6 +22,7 @@ from tropism.agent.learner import Learner
 from tropism.agent.saving import ResumeState, add_prefix, strip_prefix
 from tropism.agent.selection import Selection, pack, snapshot, unpack
 from tropism.core.pytrees import map_nodes
+from tropism.core.types import HostArray
 from tropism.data.buffers import split_buffers
 from tropism.metrics.accumulator import ROW_STEPS, EpisodeStats, EpisodeWindow, MetricsAccumulator
 from tropism.policy.actor import Actor
@@ -29,9 +30,16 @@ from tropism.policy.multipliers import Multipliers
 from tropism.spaces.costs import absent_cost_error
 from tropism.storage import naming
 from tropism.training.config import Envs, RunConfig
-from tropism.training.diagnosis import MIN_STEPS, constant_reward
+from tropism.training.diagnosis import MIN_EPISODES, MIN_STEPS, STEPS_TO_LEARN, constant_reward
 from tropism.training.evaluator import Evaluator
-from tropism.training.limit_checks import Measured, choose, shortfall_warning, unmet_warnings
+from tropism.training.limit_checks import (
+    SLACK,
+    Measured,
+    choose,
+    no_progress_warning,
+    shortfall_warning,
+    unmet_warnings,
+)
 
 _AVERAGED_SHARE = 0.1
 """The weights are averaged over about this share of the run so far."""
@@ -43,8 +51,6 @@ _SHORT_EPISODE = 60
 """Shorter episodes are cheap, so that more of them are run."""
 _MARGIN = 0.01
 """The share of a limit by which training aims within it, unless costs are measured more finely."""
-_SLACK = 0.05
-"""A limit does not bind if its price is 0 while this share of it is unused."""
 _CHANGE = 1.5
 """The standard errors by which a difference in cost has changed."""
 _KEPT_PER_EVALUATION = 0.7
@@ -62,8 +68,9 @@ class _Progress:
     episodes_run: int = 0
     training_episodes: int = 0
     returns: Any = ()
+    first_returns: Any = ()
     late_returns: Any = ()
-    """The `EpisodeStats` of all training, and decaying ones."""
+    """The `EpisodeStats` of all training, of its first episodes, and decaying ones."""
     gaps: Any = None
     """Decaying sums over evaluations, by limit: of weights, differences in cost, and variances."""
     seen: list[str] = dataclasses.field(default_factory=list)
@@ -120,6 +127,8 @@ class LimitedSelector:
         progress.longest = self._core.longest_episode = max(progress.longest, accumulator.longest)
         progress.training_episodes += accumulator.episodes
         progress.returns = EpisodeStats(*progress.returns).merge(accumulator.episode_stats)
+        if EpisodeStats(*progress.first_returns).episodes < MIN_EPISODES:
+            progress.first_returns = progress.returns
         late = EpisodeStats(*progress.late_returns)
         kept = max(
             1 - accumulator.episodes / max(_AVERAGED_SHARE * progress.training_episodes, 1), 0
@@ -172,7 +181,7 @@ class LimitedSelector:
         averaged, (parameters, price, cost) = snapshot(self._learner), self._average
         now = _multipliers(self._learner)
         limits = np.array([*self._limits.values()])
-        slack = (now.price == 0) & (cost - now.shift < limits - _SLACK * abs(limits))
+        slack = (now.price == 0) & (cost - now.shift < limits - SLACK * abs(limits))
         price = np.where(slack, np.float32(0), price)
         state = split_buffers(averaged.state)[1]
         state = map_nodes(Actor, lambda actor: actor.with_parameters(parameters), state)
@@ -261,14 +270,24 @@ class LimitedSelector:
         self._core.selection = Selection.of(selected, self._learner, reason)
         trained = self._average[2] if progress.training_episodes and self._average else None
         self.findings, self.had_rivals = unmet_warnings(chosen, trained), True
-        if self._trained >= MIN_STEPS:
-            every, late = (EpisodeStats(*x) for x in (progress.returns, progress.late_returns))
-            constant = None if self._start else constant_reward(self._learner, every, self._trained)
-            shortfall = None
-            if self._config.eval_env is None and trained is not None:
-                shortfall = shortfall_warning(chosen, late, trained)
-            self.findings += filter(None, [constant or shortfall])
+        self.findings += filter(None, [self._return_warning(chosen, trained)])
         return chosen.returns
+
+    def _return_warning(self, chosen: Measured, training_costs: HostArray | None) -> str | None:
+        progress, steps = self._progress, self._trained
+        if steps < MIN_STEPS:
+            return None
+        stored = progress.returns, progress.first_returns, progress.late_returns
+        every, first, late = (EpisodeStats(*x) for x in stored)
+        if not self._start and (message := constant_reward(self._learner, every, steps)):
+            return message
+        if self._config.eval_env is not None or training_costs is None:
+            return None
+        message = shortfall_warning(chosen, late, training_costs)
+        began_at_random = not self._start and first.lengths <= steps / 4
+        if message or steps < STEPS_TO_LEARN or not began_at_random:
+            return message
+        return no_progress_warning(chosen, first)
 
     def selection(self) -> Selection:
         """Return the selection made at the end, or until then the average of the last policies."""
