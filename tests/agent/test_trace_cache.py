@@ -1,7 +1,9 @@
 """A cached trace is used where nothing has changed, and never where something has."""
 
 import functools
+import importlib
 import os
+import pkgutil
 import shutil
 import subprocess
 import sys
@@ -57,6 +59,13 @@ def test_a_trace_is_loaded_only_for_the_same_structure(traces):
     with jax.default_matmul_precision("highest"):
         assert traces(actor())
     assert not traces(actor())
+
+
+def test_no_module_of_ours_turns_the_cache_off(traces):
+    for module in pkgutil.walk_packages(tropism.__path__, "tropism."):
+        if not module.name.endswith("__main__"):
+            importlib.import_module(module.name)
+    assert [traces(actor()), traces(actor())] == [True, False]
 
 
 def test_a_damaged_entry_is_replaced(traces, tmp_path):
