@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from tropism.agent.hindsight import Hindsight, empty_hindsight
+from tropism.agent.rollout_noise import RolloutNoise
 from tropism.agent.saving import ResumeState, add_prefix, strip_prefix
 from tropism.agent.update import Counters, merged_rollouts
 from tropism.core.jit_arguments import Flattened
@@ -28,8 +29,6 @@ from tropism.utils.signals import uninterrupted
 
 _SPARE_STEPS = 2
 """Extra steps for a full rollout's next observation, and the carry after a step in progress."""
-
-_NOISE_BATCH_SIZE = 4096  # Small rollouts draw about this many noise values at a time.
 
 
 class LearnerLike(Protocol):
@@ -117,9 +116,9 @@ class Collector:
             None if space.nested or space.sets or space.added else space.leaves[0]
         )
         self._steps = np.arange(len(rollout.valid))[:, None]
-        self._drawn = range(0)
-        """The rollouts whose noise has been drawn."""
-        self._held_share = self._act.held_share
+        noise_shape = *learner.rollout_shape, self._act.noise_size
+        own_envs = slice(shard.first, shard.first + envs)
+        self._noises = RolloutNoise(noise_shape, own_envs, self._max_rollouts)
         self._hindsight = None
         if copies := learner.relabelled_copies:
             self._hindsight = Hindsight(learner.problem, self._rollout, copies, goals)
@@ -154,16 +153,8 @@ class Collector:
         self._draw_noise()
 
     def _draw_noise(self) -> None:
-        """Draw noise for all the learner's environments, so that it is independent of sharding."""
-        rollout, shape = self.learner.rollouts, (*self.learner.rollout_shape, self._act.noise_size)
-        if rollout not in self._drawn:
-            self._drawn = range(rollout, rollout + _NOISE_BATCH_SIZE // (math.prod(shape) + 1) + 1)
-            indices = np.arange(rollout, self._drawn.stop + self._max_rollouts - 1)
-            counters = self.learner.counters._replace(rollouts=indices.astype(np.uint32))
-            noises = counters.noise(shape, self._held_share, np)
-            noises = noises.reshape(len(indices) * shape[0], *shape[1:])
-            self._noises = noises[:, self._first :][:, : len(self.filled)]
-        self._noise = self._noises[(rollout - self._drawn.start) * shape[0] :]
+        learner, held_share = self.learner, self._act.held_share
+        self._noise = self._noises.starting_at(learner.rollouts, learner.counters, held_share)
 
     @property
     def rollouts(self) -> int:
@@ -207,8 +198,7 @@ class Collector:
         at: Any = (filled[0], envs) if aligned else (np.array(filled), self._env_indices[envs])
         if (actor := self.learner.flattened_actor) is not self._act.actor:
             self._act.set_weights(actor)
-            if (share := self._act.held_share) != self._held_share:
-                self._held_share, self._drawn = share, range(0)
+            if self._act.held_share != self._noises.held_share:
                 self._draw_noise()
         fields = [x[at] for x in self._fields]
         mask = rollout.mask[at] if self.learner.masked or self._has_pointers else None

@@ -31,6 +31,7 @@ _TRUSTED = {"tropism", "jaxtyping", *_LIBRARIES, *sys.stdlib_module_names} - {"u
 _TRACED = "agent.update algorithms core data drivers.compiled envs.compiled nn optim policy spaces"
 """The beginnings of the names of the modules whose code runs while a program is traced."""
 _NOT_TRACED = "tropism.data.logs"
+"""Reads files on the host, with functions of pandas that would count as foreign code."""
 
 
 class _Foreign(Exception):

@@ -12,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 from tropism.algorithms.common import base, off_policy, q_critic
 from tropism.algorithms.common.base import Values, optimizer_for
 from tropism.algorithms.common.off_policy import State
+from tropism.algorithms.common.periodic_updates import polyak_update
 from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.algorithms.common.rewards import Rescaling
 from tropism.core import randomness, schedules
@@ -130,7 +131,7 @@ class DQN(off_policy.OffPolicy):
             return total, {"q_loss": total, "q_value": batch.mean(value), "error": error}
 
         actor, opt_state, metrics = base.optimize(self, loss, actor, networks.optimizer, "q")
-        averaged = off_policy.polyak_update(self, networks.target, actor.parameters, batch)
+        averaged = polyak_update(self, networks.target, actor.parameters, batch)
         return DQNNetworks(actor, averaged, opt_state), metrics, metrics.pop("error")
 
     def td_targets(self, networks: DQNNetworks, batch: ReplayBatch) -> Array:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from tropism.algorithms.common import base, off_policy, q_critic
 from tropism.algorithms.common.base import Values, optimizer_for
 from tropism.algorithms.common.off_policy import State
+from tropism.algorithms.common.periodic_updates import delayed_step, polyak_update
 from tropism.algorithms.common.q_critic import QCritic, q_critic_step
 from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.algorithms.common.rewards import Rescaling
@@ -141,8 +142,8 @@ class SAC(off_policy.OffPolicy):
             batch = eqx.tree_at(lambda x: x.sample.reward, batch, reward)
         networks, metrics, error = q_critic_step(self, networks, batch, next_value, dropout_key)
         step = functools.partial(self._actor_step, networks, batch, noise[1])
-        networks, more = off_policy.delayed_step(step, networks, batch.number, self.policy_delay)
-        target = off_policy.polyak_update(self, networks.target, networks.critic, batch)
+        networks, more = delayed_step(step, networks, batch.number, self.policy_delay)
+        target = polyak_update(self, networks.target, networks.critic, batch)
         metrics |= {"temperature": temperature[0], "discrete_temperature": temperature[1]}
         return dataclasses.replace(networks, target=target), metrics | more, error
 

@@ -12,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 from tropism.algorithms.common import base, off_policy, q_critic
 from tropism.algorithms.common.base import Values, optimizer_for
 from tropism.algorithms.common.off_policy import State
+from tropism.algorithms.common.periodic_updates import delayed_step, polyak_update
 from tropism.algorithms.common.q_critic import QCritic, q_critic_step
 from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.algorithms.common.rewards import Rescaling
@@ -119,7 +120,7 @@ class TD3(off_policy.OffPolicy):
         delay = 1 if self.ddpg else self.policy_delay
         delayed = dataclasses.replace(batch, number=batch.number // delay)
         step = functools.partial(self._actor_step, networks, delayed)
-        networks, policy_metrics = off_policy.delayed_step(step, networks, batch.number, delay)
+        networks, policy_metrics = delayed_step(step, networks, batch.number, delay)
         return networks, metrics | policy_metrics, error
 
     def target_value(self, networks: TD3Networks, batch: ReplayBatch, key: PRNGKeyArray) -> Array:
@@ -147,5 +148,5 @@ class TD3(off_policy.OffPolicy):
 
         actor, opt_state, metrics = base.optimize(self, loss, actor, opt_state, "policy")
         targets = networks.actor_target, networks.critic_target
-        targets = off_policy.polyak_update(self, targets, (actor.parameters, critic), batch)
+        targets = polyak_update(self, targets, (actor.parameters, critic), batch)
         return TD3Networks(actor, critic, *targets, opt_state, networks.critic_optimizer), metrics

@@ -15,6 +15,7 @@ from tropism.algorithms.common.base import Values, optimizer_for
 from tropism.algorithms.common.critic import Critic
 from tropism.algorithms.common.imagination import ImaginedRollout, ModelBatch, prediction_errors
 from tropism.algorithms.common.off_policy import State
+from tropism.algorithms.common.periodic_updates import delayed_step, polyak_update
 from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.algorithms.common.rewards import Rescaling
 from tropism.core import randomness
@@ -202,7 +203,7 @@ class ValueGradient(off_policy.OffPolicy):
         delayed = dataclasses.replace(batch, number=batch.number // self.policy_delay)
         model_batch = ModelBatch(model, scaler, delayed)
         step = functools.partial(self._actor_critic_step, networks, model_batch, key)
-        networks, actor_metrics = off_policy.delayed_step(
+        networks, actor_metrics = delayed_step(
             step, networks, batch.number, self.policy_delay, after=self.model_lead
         )
         error = metrics.pop("error")
@@ -256,7 +257,7 @@ class ValueGradient(off_policy.OffPolicy):
 
         critic, critic_opt, fit = base.optimize(self, critic_loss, critic, critic_opt, "value")
         pair = target.parameters, critic.parameters
-        target = target.with_parameters(off_policy.polyak_update(self, *pair, model_batch.batch))
+        target = target.with_parameters(polyak_update(self, *pair, model_batch.batch))
         unchanged = networks.model, networks.changes, networks.extremes
         opt_states = actor_opt, critic_opt, networks.model_optimizer
         metrics = {**fit, **metrics, "value": _weighted_mean(returns[0], weight[0])}

@@ -17,7 +17,7 @@ from tropism.metrics.significance import (
 from tropism.training.candidates import Candidate
 from tropism.training.comparison import Comparison
 
-MIN_STEPS, STEPS_TO_LEARN = 5_000, 15_000
+MIN_STEPS, _STEPS_TO_LEARN = 5_000, 15_000
 """The shortest run that is diagnosed, and the shortest in which progress is expected."""
 MIN_EPISODES = 20
 
@@ -120,7 +120,9 @@ class Diagnosis:
     def _no_progress_warning(self) -> str | None:
         peak, first = self._candidates.peak, self._intervals[0]
         late = pool_stats(self._intervals[len(self._intervals) // 2 :])
-        if not self._candidates.from_scratch or self._steps < STEPS_TO_LEARN or peak is None:
+        if not self._candidates.from_scratch or peak is None:
+            return None
+        if not can_show_progress(first, self._steps):
             return None
         if late.episodes < MIN_EPISODES or not self._never_improved:
             return None
@@ -129,8 +131,7 @@ class Diagnosis:
         recent = late, self._final, self._returns
         if exceeds(late, early, 2) or any(exceeds(x, first, 2) for x in recent):
             return None
-        first_is_long = first.lengths > self._steps / 4
-        if first_is_long or standard_deviation(first) > 3 * standard_deviation(late):
+        if standard_deviation(first) > 3 * standard_deviation(late):
             return None  # It may have learned within the first interval.
         if standard_deviation(pool_stats(self._intervals)) > 3 * standard_deviation(peak.training):
             return None  # Rare, large rewards would hide any progress.
@@ -186,6 +187,11 @@ class Diagnosis:
         failed = [x.terminated and x.last_reward < 3 * rate < 0 for x in self._fresh]
         varied = min(lengths) < self._candidates.longest  # The policy cannot affect a fixed length.
         return varied and sum(failed) >= 0.8 * len(failed) and max(lengths) < horizon
+
+
+def can_show_progress(first: EpisodeStats, steps: int) -> bool:
+    """Return whether a run is long enough to learn, and its `first` episodes came before that."""
+    return steps >= _STEPS_TO_LEARN and first.lengths <= steps / 4
 
 
 def constant_reward(learner: Learner, episodes: EpisodeStats, steps: int) -> str | None:

@@ -30,7 +30,7 @@ from tropism.policy.multipliers import Multipliers
 from tropism.spaces.costs import absent_cost_error
 from tropism.storage import naming
 from tropism.training.config import Envs, RunConfig
-from tropism.training.diagnosis import MIN_EPISODES, MIN_STEPS, STEPS_TO_LEARN, constant_reward
+from tropism.training.diagnosis import MIN_EPISODES, MIN_STEPS, can_show_progress, constant_reward
 from tropism.training.evaluator import Evaluator
 from tropism.training.limit_checks import (
     SLACK,
@@ -165,13 +165,9 @@ class LimitedSelector:
         multipliers = _multipliers(learner)
         now = learner.actor.parameters, multipliers.price, multipliers.cost
         weight = (learner.steps - progress.averaged_at) / max(_AVERAGED_SHARE * self._trained, 1)
-
-        def moved(old: Any, new: Any) -> Any:
-            return old + np.float32(weight) * (new - old) if eqx.is_inexact_array(new) else new
-
         # Pruning changes what a tree's weights mean, and early on there is nothing to average.
         keeps = self._average is not None and weight < 1 and learner.actor.tree is None
-        self._average = jax.tree.map(moved, self._average, now) if keeps else now
+        self._average = _interpolate(self._average, now, weight) if keeps else now
         progress.averaged_at = learner.steps
 
     def _averaged_learner(self) -> Learner:
@@ -184,10 +180,8 @@ class LimitedSelector:
         slack = (now.price == 0) & (cost - now.shift < limits - SLACK * abs(limits))
         price = np.where(slack, np.float32(0), price)
         state = split_buffers(averaged.state)[1]
-        state = map_nodes(Actor, lambda actor: actor.with_parameters(parameters), state)
-        averaged.state = map_nodes(
-            Multipliers, lambda x: dataclasses.replace(x, price=price), state
-        )
+        averaged.state = map_nodes(Actor, lambda actor: actor.with_parameters(parameters), state)
+        _set_multipliers(averaged, price=price)
         averaged.rollouts -= 1  # Its `version` must differ from that of the last policy.
         return averaged
 
@@ -222,9 +216,7 @@ class LimitedSelector:
         unused *= gap < -2 * now.spread / np.sqrt(sums[0])
         changes: Any = {"shift": shift, "integral": np.maximum(now.integral - unused, 0)}
         changes = {name: np.asarray(x, np.float32) for name, x in changes.items()}
-        self._learner.state = map_nodes(
-            Multipliers, lambda x: dataclasses.replace(x, **changes), self._learner.state
-        )
+        _set_multipliers(self._learner, **changes)
 
     def finish(self, stop: Callable[[], bool]) -> list[float]:
         """Select the agent's policy, and return its returns on fresh episodes."""
@@ -263,10 +255,8 @@ class LimitedSelector:
             chosen, reason = choose(named, lambda x, _: measure(x, 0, 0), 0)
         selected = chosen.learner
         if selected is not self._learner:  # An earlier policy's own price had not settled yet.
-            price, selected = _multipliers(named["averaged"]).price, snapshot(selected)
-            selected.state = map_nodes(
-                Multipliers, lambda x: dataclasses.replace(x, price=price), selected.state
-            )
+            selected = snapshot(selected)
+            _set_multipliers(selected, price=_multipliers(named["averaged"]).price)
         self._core.selection = Selection.of(selected, self._learner, reason)
         trained = self._average[2] if progress.training_episodes and self._average else None
         self.findings, self.had_rivals = unmet_warnings(chosen, trained), True
@@ -284,8 +274,7 @@ class LimitedSelector:
         if self._config.eval_env is not None or training_costs is None:
             return None
         message = shortfall_warning(chosen, late, training_costs)
-        began_at_random = not self._start and first.lengths <= steps / 4
-        if message or steps < STEPS_TO_LEARN or not began_at_random:
+        if message or self._start or not can_show_progress(first, steps):
             return message
         return no_progress_warning(chosen, first)
 
@@ -332,11 +321,17 @@ class LimitedSelector:
             self._evaluator.steps_used = state["evaluation_steps"]
 
 
-def _blend(first: Learner, second: Learner, share: float) -> Learner:
-    def moved(old: Any, new: Any) -> Any:
-        return old + np.float32(share) * (new - old) if eqx.is_inexact_array(new) else old
+def _interpolate(first: Any, second: Any, share: float) -> Any:
+    """Move the floats of `first` this share of the way to `second`, which gives all else."""
 
-    parameters = jax.tree.map(moved, first.actor.parameters, second.actor.parameters)
+    def moved(old: Any, new: Any) -> Any:
+        return old + np.float32(share) * (new - old) if eqx.is_inexact_array(new) else new
+
+    return jax.tree.map(moved, first, second)
+
+
+def _blend(first: Learner, second: Learner, share: float) -> Learner:
+    parameters = _interpolate(first.actor.parameters, second.actor.parameters, share)
     blended = snapshot(first)
     blended.state = map_nodes(Actor, lambda x: x.with_parameters(parameters), blended.state)
     return blended
@@ -348,3 +343,9 @@ def _affordable(steps: float, length: float, most: int) -> int:
 
 def _multipliers(learner: Learner) -> Any:
     return jax.device_get(learner.flattened_actor.tree().multipliers)
+
+
+def _set_multipliers(learner: Learner, **changes: Any) -> None:
+    learner.state = map_nodes(
+        Multipliers, lambda x: dataclasses.replace(x, **changes), learner.state
+    )

@@ -16,9 +16,9 @@ from tropism.agent import update
 from tropism.algorithms.common.off_policy import (
     add_to_replay,
     learn_from_replay,
-    polyak_update,
     with_reward_transform,
 )
+from tropism.algorithms.common.periodic_updates import polyak_update
 from tropism.algorithms.common.replay_batch import ReplayBatch
 from tropism.algorithms.sac import expected_value
 from tropism.core.schedules import ScheduleTable

@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
 
 import equinox as eqx
@@ -382,36 +381,3 @@ def learn_from_replay(
     done = (state.gradient_steps + count) % period
     state = dataclasses.replace(state, networks=networks, replay=replay, gradient_steps=done)
     return state, {**sums.tree(), "gradient_steps": count}
-
-
-def polyak_update(
-    settings: OffPolicy, target: Networks, online: Networks, batch: ReplayBatch
-) -> Networks:
-    """Return the target network after Polyak averaging, which runs every `target_every` steps."""
-    rate = jnp.where(batch.number % settings.target_every == 0, settings.target_rate, 0.0)
-
-    def average(old: Any, new: Any) -> Any:
-        return old + rate * (new - old) if eqx.is_inexact_array(old) else new
-
-    return jax.tree.map(average, target, online)
-
-
-def delayed_step(
-    step: Callable[[], tuple[Networks, Metrics]],
-    networks: Networks,
-    number: Array,
-    delay: int,
-    after: int | None = None,
-) -> tuple[Networks, Metrics]:
-    """Run `step` on every `delay`th gradient step beyond `after`, or else keep the networks.
-
-    Metrics are averaged over all gradient steps, so those of this one are multiplied by `delay`.
-    """
-    if delay == 1 and after is None:
-        return step()
-    step, number = jax.jit(step), max_over_runs(number)
-    due = number % delay == 0
-    if after is not None:
-        due &= number > after
-    networks, metrics = jax.lax.cond(due, step, lambda: (networks, zeros_like_result(step)[1]))
-    return networks, {name: delay * x for name, x in metrics.items()}
