@@ -199,7 +199,7 @@ def test_a_stopped_run_resumes_exactly(env, settings, tmp_path):
     ("settings", "options"),
     [
         *((kind(), {}) for kind in (tropism.A2C, tropism.VPG, tropism.TRPO, tropism.SAC)),
-        (tropism.TD3(), {}),
+        *((kind(), {}) for kind in (tropism.TD3, tropism.ValueGradient)),
         pytest.param(tropism.PPO(), {"workers": 2}, marks=pytest.mark.slow),
     ],
 )
