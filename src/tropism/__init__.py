@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from tropism.core.schedules import Cosine as Cosine
     from tropism.core.schedules import Exponential as Exponential
     from tropism.core.schedules import Linear as Linear
-    from tropism.data.logs.read import read_log as read_log
     from tropism.envs.compiled.base import CompiledEnv as CompiledEnv
     from tropism.envs.compiled.gymnax import from_gymnax as from_gymnax
     from tropism.evaluation.appraise import appraise as appraise
@@ -51,6 +50,7 @@ if TYPE_CHECKING:
     from tropism.policy.policy import Policy as Policy
     from tropism.policy.policy import random_policy as random_policy
     from tropism.reporting.report import report as report
+    from tropism.storage.logs.read import read_log as read_log
     from tropism.supervised.classifier import SoftTreeClassifier as SoftTreeClassifier
     from tropism.supervised.fit import fit as fit
     from tropism.supervised.model import Model as Model
@@ -72,7 +72,7 @@ _MODULES = {
     "evaluation.evaluate": ("Evaluation", "evaluate"),
     "evaluation.compare": ("compare",),
     "evaluation.estimate": ("estimate",),
-    "data.logs.read": ("read_log",),
+    "storage.logs.read": ("read_log",),
     "reporting.report": ("report",),
     "training.repeat": ("repeat",),
     "evaluation.sweep": ("sweep",),

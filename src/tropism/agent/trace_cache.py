@@ -30,8 +30,6 @@ _LIBRARIES = ("equinox", "gymnasium", "jax", "jaxlib", "numpy", "optax", "pydant
 _TRUSTED = {"tropism", "jaxtyping", *_LIBRARIES, *sys.stdlib_module_names} - {"unittest"}
 _TRACED = "agent.update algorithms core data drivers.compiled envs.compiled nn optim policy spaces"
 """The beginnings of the names of the modules whose code runs while a program is traced."""
-_NOT_TRACED = "tropism.data.logs"
-"""Reads files on the host, with functions of pandas that would count as foreign code."""
 
 
 class _Foreign(Exception):
@@ -166,7 +164,7 @@ def _module_constants() -> Iterator[tuple[str, str]]:
     """Yield the constants of the traced modules as they are now, and refuse patched functions."""
     prefixes = tuple(f"tropism.{name}" for name in _TRACED.split())
     for name, module in list(sys.modules.items()):
-        if name.startswith(prefixes) and not name.startswith(_NOT_TRACED):
+        if name.startswith(prefixes):
             yield from _constants(name, vars(module))
 
 

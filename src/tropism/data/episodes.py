@@ -12,7 +12,7 @@ import numpy as np
 
 from tropism.core.pytrees import consecutive
 from tropism.core.types import HostArray
-from tropism.data.logs.columns import Row, binder
+from tropism.data.log_columns import Row, binder
 from tropism.data.trajectory import Trajectory, stack_observations, zero_trajectory
 from tropism.spaces.capacity import concatenate_padded
 from tropism.spaces.costs import read_costs

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tropism.data.logs.columns import Row, matching
+from tropism.data.log_columns import Row, matching
 from tropism.utils.errors import TropismError, warn
 from tropism.utils.optional import require_extra
 
@@ -55,9 +55,9 @@ def read_log(
     require_extra("logs", "Reading a log", "pandas")
     import pandas as pd
 
-    from tropism.data.logs import order
-    from tropism.data.logs.table import open_table
-    from tropism.data.logs.values import NumberReader
+    from tropism.storage.logs import order
+    from tropism.storage.logs.table import open_table
+    from tropism.storage.logs.values import NumberReader
 
     if decimal not in (None, ".", ","):
         raise TropismError(f'decimal must be "." or ",", got {decimal!r}.')

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-from tropism.data.logs.table import Table
+from tropism.storage.logs.table import Table
 
 _FLAGS = {"true": "1", "yes": "1", "on": "1", "false": "0", "no": "0", "off": "0"}
 _SPACES = "[ '\u2019\u00a0\u202f\u2009]"

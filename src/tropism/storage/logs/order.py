@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from tropism.data.logs.columns import matching, without_unit
-from tropism.data.logs.table import Table
-from tropism.data.logs.values import DAY, NumberReader, read_times
+from tropism.data.log_columns import matching, without_unit
+from tropism.storage.logs.table import Table
+from tropism.storage.logs.values import DAY, NumberReader, read_times
 from tropism.utils.errors import TropismError
 
 _CLOCKS = r"(date_?time|time_?stamp|time|date|time_?step|step)(_(s|ms|sec|min|h|utc))?"

@@ -11,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 
-from tropism.data.logs.columns import matching
+from tropism.data.log_columns import matching
 from tropism.utils.errors import TropismError, suggest
 from tropism.utils.limits import LOG_BYTES, require_at_most
 from tropism.utils.optional import require_extra

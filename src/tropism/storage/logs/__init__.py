@@ -1,0 +1,1 @@
+"""Reads a plant's log as episodes. Only `read` can be imported without pandas."""
