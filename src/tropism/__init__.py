@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from tropism import extend as extend
     from tropism import optim as optim
     from tropism.agent.agent import Agent as Agent
-    from tropism.agent.agent import load as load
+    from tropism.agent.loading import load as load
+    from tropism.agent.team import Team as Team
     from tropism.agent.transfer import transfer as transfer
     from tropism.algorithms.a2c import A2C as A2C
     from tropism.algorithms.dqn import DQN as DQN
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from tropism.evaluation.evaluate import Evaluation as Evaluation
     from tropism.evaluation.evaluate import evaluate as evaluate
     from tropism.evaluation.gradients import gradients as gradients
+    from tropism.evaluation.players import single_agent_env as single_agent_env
     from tropism.evaluation.record import record as record
     from tropism.evaluation.sweep import sweep as sweep
     from tropism.experiments.train_many import train_many as train_many
@@ -49,6 +51,7 @@ if TYPE_CHECKING:
     from tropism.nn.network import SoftTree as SoftTree
     from tropism.policy.policy import Policy as Policy
     from tropism.policy.policy import random_policy as random_policy
+    from tropism.policy.team import TeamPolicy as TeamPolicy
     from tropism.reporting.report import report as report
     from tropism.storage.logs.read import read_log as read_log
     from tropism.supervised.classifier import SoftTreeClassifier as SoftTreeClassifier
@@ -61,7 +64,11 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _MODULES = {
-    "agent.agent": ("Agent", "load"),
+    "agent.agent": ("Agent",),
+    "agent.loading": ("load",),
+    "agent.team": ("Team",),
+    "policy.team": ("TeamPolicy",),
+    "evaluation.players": ("single_agent_env",),
     "agent.transfer": ("transfer",),
     "algorithms": ("A2C", "DQN", "PPO", "SAC", "TD3", "TRPO", "VPG", "ValueGradient"),
     "core.schedules": ("Cosine", "Exponential", "Linear"),

@@ -1,4 +1,4 @@
-"""The public `Agent` class, with its act and observe loop, and `load`."""
+"""The public `Agent` class, with its act and observe loop."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from typing import Any, Self
 import gymnasium
 
 from tropism.agent import saving
-from tropism.agent.checkpointer import Checkpointer, read_best
+from tropism.agent.checkpointer import Checkpointer
 from tropism.agent.core import AgentCore
 from tropism.agent.learner import Learner
 from tropism.agent.provenance import with_data
@@ -233,6 +233,7 @@ class Agent:
         They have the format that `imitate` takes, with rewards, and count towards `steps`. An
         algorithm with a replay stores them there. Episodes in your own loop are truncated.
         """
+        self._core.require_alone()
         self._core.require_no_pending_action("experience")
         problem, masked = self._core.learner.problem, self._core.learner.masked
         scaled = self.algorithm.scale_actions
@@ -275,6 +276,7 @@ class Agent:
 
         It is the policy that `selection` names. `last=True` gives the one that training ended with.
         """
+        self._core.require_one_role()
         self._core.warn_if_untrained()
         noise_seed = None if deterministic else read_count("seed", seed, minimum=0)
         learner = self._core.learner if last else self._core.selected
@@ -288,10 +290,14 @@ class Agent:
         `names` lists the elements of a flat observation. Or it maps the names of fields and of
         action parts to a new name, or to a list of names for their elements or discrete options.
         """
-        return actor_rules(self._core.selected.actor, self._core.learner.masked, names)
+        membership = self._core.learner.problem.membership
+        member = None if membership and membership.members > 1 else 0
+        actor = self._core.selected.actor.deployed(member)
+        return actor_rules(actor, self._core.learner.masked, names)
 
     def explain(self, observation: Any, info: Info = None, *, mask: Any = None) -> Explanation:
         """Return the path to a tree policy's action. For your own names, use `Rules.explain`."""
+        self._core.require_one_role()
         return self.rules().explain(observation, info, mask=mask)
 
     def save(self, path: str | os.PathLike[str], *, replay: bool = False) -> None:
@@ -308,25 +314,6 @@ def require_settings(algorithm: Any) -> Algorithm:
     if not isinstance(algorithm, Algorithm):
         raise TropismError(f"algorithm must be settings, such as tropism.PPO(), got {algorithm!r}.")
     return algorithm
-
-
-def load(path: str | os.PathLike[str], *, algorithm: Algorithm | None = None) -> Agent:
-    """Load an agent from a file that `Agent.save` wrote, or from a run folder.
-
-    It acts with the policy that its run selected, and continues training from the last state.
-
-    Files hold no code. If the agent used your own module, optimiser or algorithm, pass its settings
-    again as `algorithm`; they are checked against the names and shapes of the saved arrays.
-    """
-    settings = None if algorithm is None else require_settings(algorithm)
-    path = Path(path).expanduser()
-    agent = agent_from(*saving.read(path, settings))
-    if path.is_dir() and (best := read_best(RunFolder(path), agent._core.learner)):
-        snapshot, details = best
-        if details["at"] > agent.steps:  # The run was killed before its next checkpoint.
-            agent._core.selection = Selection.of(snapshot, agent._core.learner, details["reason"])
-    agent._core.remember_run(RunFolder(path) if path.is_dir() else None)
-    return agent
 
 
 def core_of(agent: Agent) -> AgentCore:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tropism.agent import saving, selection
-from tropism.agent.learner import Learner
 from tropism.agent.saving import ResumeState
+from tropism.agent.team_learner import AnyLearner
 from tropism.metrics.accumulator import MetricsRow
 from tropism.storage import tensor_file
 from tropism.storage.runs import RunFolder, versions
@@ -44,7 +44,7 @@ class Checkpointer(contextlib.AbstractContextManager["Checkpointer"]):
             self._stack.close()
 
     def create(
-        self, learner: Learner, description: Mapping[str, Any], state: ResumeState | None = None
+        self, learner: AnyLearner, description: Mapping[str, Any], state: ResumeState | None = None
     ) -> None:
         """Start a new run in the folder, with a first checkpoint and a description."""
         self.run.require_unused()
@@ -53,7 +53,7 @@ class Checkpointer(contextlib.AbstractContextManager["Checkpointer"]):
         self.run.write_description({**description, "versions": versions()})
         self._start_log([])
 
-    def reopen(self, learner: Learner, saved: ResumeState) -> MetricsRow:
+    def reopen(self, learner: AnyLearner, saved: ResumeState) -> MetricsRow:
         """Rewind the folder to a restored checkpoint, and return its last row of metrics."""
         self._start_time -= saved.get("seconds", 0.0)
         with reporting_write_errors(self.run.folder):
@@ -92,7 +92,7 @@ class Checkpointer(contextlib.AbstractContextManager["Checkpointer"]):
                 self._last_flush = time.monotonic()
         self._log_intact = intact
 
-    def checkpoint(self, learner: Learner, state: ResumeState) -> None:
+    def checkpoint(self, learner: AnyLearner, state: ResumeState) -> None:
         """Write a checkpoint, unless a row failed to be logged: resuming would leave a gap."""
         began = time.monotonic()
         try:
@@ -105,7 +105,7 @@ class Checkpointer(contextlib.AbstractContextManager["Checkpointer"]):
             default = max(_DEFAULT_SECONDS, (now - began) / _MAX_TIME_SHARE)
             self._due = now + (default if self._seconds is None else self._seconds)
 
-    def save_best(self, best: Learner, at: int, reason: str, longest: int = 0) -> None:
+    def save_best(self, best: AnyLearner, at: int, reason: str, longest: int = 0) -> None:
         """Save the best policy after `at` steps as a separate agent file."""
         state = {"best": {"at": at, "reason": reason}, "longest_episode": longest}
         saving.save(best, self.run.best, state, replay=False)
@@ -120,7 +120,7 @@ class Checkpointer(contextlib.AbstractContextManager["Checkpointer"]):
         self.run.remove()
 
 
-def read_best(run: RunFolder, learner: Learner) -> tuple[Learner, dict[str, Any]] | None:
+def read_best(run: RunFolder, learner: AnyLearner) -> tuple[AnyLearner, dict[str, Any]] | None:
     """Return a snapshot of the run's best policy, and when and why it was written.
 
     Return None if the file is missing, damaged, or was not written by this learner's run.

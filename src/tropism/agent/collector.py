@@ -4,15 +4,15 @@ import itertools
 import math
 from typing import Any, NamedTuple, Protocol
 
-import jax
 import numpy as np
 
 from tropism.agent.hindsight import Hindsight, empty_hindsight
 from tropism.agent.rollout_noise import RolloutNoise
-from tropism.agent.saving import ResumeState, add_prefix, strip_prefix
+from tropism.agent.saving import ResumeState, add_prefix, restore_rollout, strip_prefix
 from tropism.agent.update import Counters, merged_rollouts
 from tropism.core.jit_arguments import Flattened
 from tropism.core.types import HostArray
+from tropism.data.rollout import RolloutArrays
 from tropism.data.trajectory import Trajectory, zero_trajectory
 from tropism.envs.goals import GoalFunctions
 from tropism.metrics.accumulator import EpisodeStats, MetricsAccumulator
@@ -23,7 +23,7 @@ from tropism.spaces import capacity
 from tropism.spaces.costs import CostReader
 from tropism.spaces.problem import Problem
 from tropism.spaces.validation import CheckedObservation, TimeStep, locate_error, read_observation
-from tropism.storage.naming import from_names, name_arrays
+from tropism.storage.naming import name_arrays
 from tropism.utils.errors import TropismError, warn
 from tropism.utils.signals import uninterrupted
 
@@ -106,11 +106,11 @@ class Collector:
         shape = self._max_rollouts * self.length + _SPARE_STEPS, envs
         rollout: Any = zero_trajectory(learner.problem, shape, self._act.carry_size, np)
         rollout.mask[:] = rollout.next_mask[:] = rollout.first[0] = True
-        self._set_rollout(rollout if shard.stale else rollout.replace(log_prob=None))
-        space, self._has_pointers = (
-            learner.problem.observations,
-            bool(learner.problem.actions.pointers),
+        space = learner.problem.observations
+        self._store = RolloutArrays(
+            space, rollout if shard.stale else rollout.replace(log_prob=None)
         )
+        self._has_pointers = bool(learner.problem.actions.pointers)
         self._tables = space.tables
         self._only_leaf: Any = (
             None if space.nested or space.sets or space.added else space.leaves[0]
@@ -121,32 +121,16 @@ class Collector:
         self._noises = RolloutNoise(noise_shape, own_envs, self._max_rollouts)
         self._hindsight = None
         if copies := learner.relabelled_copies:
-            self._hindsight = Hindsight(learner.problem, self._rollout, copies, goals)
+            self._hindsight = Hindsight(learner.problem, self._store.steps, copies, goals)
         self._draw_noise()
-
-    def _set_rollout(self, rollout: Any) -> None:
-        space, self._rollout = self.learner.problem.observations, rollout
-        self._arrays, self._structure = jax.tree.flatten(rollout)
-        self._fields = space.arrays(rollout.observation)
-        self._next_fields = space.arrays(rollout.next_observation)
-
-    def _padded(self, fields: list[HostArray]) -> list[HostArray]:
-        """Pad an observation's tables to those of the rollout, which grow to hold them."""
-        fields = fields.copy()
-        for i, table in enumerate(self._tables.values(), len(fields) - len(self._tables)):
-            if len(fields[i]) > self._fields[i].shape[-2]:
-                grown = {table.name: capacity.capacity_for(table, len(fields[i]))}
-                self._set_rollout(capacity.resize(self._rollout, grown))
-            fields[i] = capacity.with_rows(fields[i], self._fields[i].shape[-2])
-        return fields
 
     def _begin_rollout(self) -> None:
         """Clear the rollout, moving each environment's step in progress to index 0."""
-        rollout, filled = self._rollout, self.filled
+        rollout, filled = self._store.steps, self.filled
         in_progress: Any = slice(filled[0], filled[0] + _SPARE_STEPS)
         if min(filled) < max(filled):
             in_progress = np.add.outer(range(_SPARE_STEPS), filled), self._env_indices
-        for array in self._arrays:
+        for array in self._store.arrays:
             array[:_SPARE_STEPS] = array[in_progress]
             array[_SPARE_STEPS:].fill(array is rollout.mask or array is rollout.next_mask)
         self.filled = [0] * len(filled)
@@ -179,28 +163,30 @@ class Collector:
     def set_observation(self, env: int, checked: CheckedObservation) -> None:
         """Store the observation for the environment's next action."""
         at = self.filled[env], env
-        for i, field in enumerate(self._padded(checked.fields) if self._tables else checked.fields):
-            self._fields[i][at] = field
+        for i, field in enumerate(
+            self._store.padded(checked.fields) if self._tables else checked.fields
+        ):
+            self._store.fields[i][at] = field
         if checked.mask is not None:  # Masks start all legal, and once given cannot be left out.
-            self._rollout.mask[at] = checked.mask
+            self._store.steps.mask[at] = checked.mask
             self.learner.masked.update(checked.masked)
         self._last_returns[env] = None
 
     def set_next_mask(self, env: int, mask: HostArray) -> None:
         """Store a mask that arrived with this observation as the previous step's next mask."""
         if self._episode_lengths[env] and self.filled[env]:
-            self._rollout.next_mask[self.filled[env] - 1, env] = mask
+            self._store.steps.next_mask[self.filled[env] - 1, env] = mask
 
     def act(self, envs: slice = slice(None)) -> list[Any]:
         """Return actions in the user's format. No selected environment's column may be full."""
-        rollout, filled = self._rollout, self.filled[envs]
+        rollout, filled = self._store.steps, self.filled[envs]
         aligned = filled.count(filled[0]) == len(filled)  # Then slices suffice, which are faster.
         at: Any = (filled[0], envs) if aligned else (np.array(filled), self._env_indices[envs])
         if (actor := self.learner.flattened_actor) is not self._act.actor:
             self._act.set_weights(actor)
             if self._act.held_share != self._noises.held_share:
                 self._draw_noise()
-        fields = [x[at] for x in self._fields]
+        fields = [x[at] for x in self._store.fields]
         mask = rollout.mask[at] if self.learner.masked or self._has_pointers else None
         before = rollout.carry[at]
         carry, action, *log_prob = self._act(before, fields, mask, self._noise[at])
@@ -224,14 +210,14 @@ class Collector:
         return self._executed((self.filled[env] - 1, env))
 
     def _executed(self, at: Any) -> HostArray:
-        return self._act.executed(self._rollout.carry[at], self._rollout.action[at])
+        return self._act.executed(self._store.steps.carry[at], self._store.steps.action[at])
 
     def record(self, env: int, step: TimeStep, *, acts_next: bool = True) -> None:
         """Record the outcome of the environment's step in progress.
 
         With `acts_next`, the observation is also stored for the next action, unless it is final.
         """
-        learner, rollout, accumulator = self.learner, self._rollout, self.accumulator
+        learner, rollout, accumulator = self.learner, self._store.steps, self.accumulator
         t, info = self.filled[env], step.info
         try:
             done = step.check()
@@ -240,7 +226,7 @@ class Collector:
             plain = self._only_leaf and type(info) is dict and step.mask is None
             if plain and not (done or info or learner.masked):  # The usual step saves five calls.
                 field = self._only_leaf.read(step.observation)
-                self._next_fields[0][t, env] = self._fields[0][t + 1, env] = field
+                self._store.next_fields[0][t, env] = self._store.fields[0][t + 1, env] = field
             else:
                 self._store_outcome(env, step, done=done, acts_next=acts_next)
         except TropismError as error:
@@ -266,8 +252,8 @@ class Collector:
 
     def _store_outcome(self, env: int, step: TimeStep, *, done: bool, acts_next: bool) -> None:
         """Validate a step's observation and mask, and only then store them."""
-        learner, rollout, at = self.learner, self._rollout, (self.filled[env], env)
-        before = [field[at] for field in self._fields] if done else ()
+        learner, rollout, at = self.learner, self._store.steps, (self.filled[env], env)
+        before = [field[at] for field in self._store.fields] if done else ()
         checked = step.read(learner.problem, learner.masked if acts_next else None, before)
         bootstraps = done and not step.terminated and learner.reads_next_mask
         if bootstraps and learner.masked.difference(checked.masked):
@@ -277,10 +263,12 @@ class Collector:
                 "in your own loop, pass info or mask= to observe."
             )
         continues, next_at = acts_next and not done, (at[0] + 1, env)
-        for i, field in enumerate(self._padded(checked.fields) if self._tables else checked.fields):
-            self._next_fields[i][at] = field
+        for i, field in enumerate(
+            self._store.padded(checked.fields) if self._tables else checked.fields
+        ):
+            self._store.next_fields[i][at] = field
             if continues:
-                self._fields[i][next_at] = field
+                self._store.fields[i][next_at] = field
         if checked.mask is not None:
             rollout.next_mask[at] = checked.mask
             if continues:
@@ -299,19 +287,18 @@ class Collector:
             noise = self._noise[self.filled[env], env]
             noise[:] = np.random.default_rng(entropy).uniform(2.0**-24, 1 - 2.0**-24, noise.shape)
         if self._episode_lengths[env] and self.filled[env]:
-            self._rollout.truncated[self.filled[env] - 1, env] = True
+            self._store.steps.truncated[self.filled[env] - 1, env] = True
         self._reset_episode(env)
 
     def _reset_episode(self, env: int) -> None:
         self._episode_lengths[env], self._returns[env] = 0, 0.0
         self._info.flags[env].clear()
         at = self.filled[env], env
-        self._rollout.first[at], self._rollout.carry[at] = True, 0.0
+        self._store.steps.first[at], self._store.steps.carry[at] = True, 0.0
 
     def compile_ahead(self) -> None:
         """Have the learner compile its update while the rest of the rollout is collected."""
-        rollout = jax.tree.unflatten(self._structure, [x[:-_SPARE_STEPS] for x in self._arrays])
-        rollout = capacity.fit(self._tables, rollout)
+        rollout = self._store.copy(-_SPARE_STEPS)
         if copies := self.learner.relabelled_copies:
             padding = empty_hindsight(rollout, len(rollout.valid), copies)
             rollout = rollout.replace(hindsight=padding)
@@ -320,9 +307,8 @@ class Collector:
     def flush(self) -> None:
         """Update the learner from the steps so far, if any. The rest of the rollout is padding."""
         if any(self.filled):
-            np.less(self._steps, self.filled, out=self._rollout.valid)
-            copies = [x[:-_SPARE_STEPS].copy() for x in self._arrays]  # JAX may keep sharing them.
-            rollout = capacity.fit(self._tables, jax.tree.unflatten(self._structure, copies))
+            np.less(self._steps, self.filled, out=self._store.steps.valid)
+            rollout = self._store.copy(-_SPARE_STEPS)
             with uninterrupted():
                 if self._changes.parts:
                     executed = self._executed(slice(max(self.filled)))
@@ -348,7 +334,7 @@ class Collector:
         """Return the unfinished rollout. Its noise is derived from the learner's counters."""
         used = max(self.filled) + _SPARE_STEPS
         return {
-            **{f"rollout/{name}": x[:used] for name, x in name_arrays(self._rollout).items()},
+            **{f"rollout/{name}": x[:used] for name, x in name_arrays(self._store.steps).items()},
             "filled": self.filled,
             "merged_rollouts": self.rollouts,
             "ages": self._episode_lengths,
@@ -364,14 +350,8 @@ class Collector:
 
     def restore(self, saved: ResumeState) -> bool:
         """Restore a checkpoint's rollout. Return False, changing no step, if none fits."""
-        arrays = strip_prefix("rollout/", saved)
-        self._set_rollout(capacity.resize(self._rollout, capacity.of_saved(self._tables, arrays)))
-        for name, array in name_arrays(self._rollout).items():
-            if name not in arrays or array[: len(arrays[name])].shape != arrays[name].shape:
-                return False
-        sources = jax.tree.leaves(from_names(self._rollout, arrays))
-        for array, source in zip(self._arrays, sources, strict=True):
-            array[: len(source)] = source
+        if not restore_rollout(self._store, strip_prefix("rollout/", saved)):
+            return False
         self.filled, self._episode_lengths = saved["filled"], saved["ages"]
         self._returns, self._last_returns = saved["returns"], saved["last_returns"]
         self.accumulator = MetricsAccumulator.from_json(saved["tally"])
@@ -392,9 +372,9 @@ class Collector:
         if ended or self._last_returns[env] is not None:
             return ended and total == self._last_returns[env]
         at, packs = (self.filled[env], env), self.learner.problem.observations.packs
-        pairs = [] if checked.mask is None else [(self._rollout.mask[at], checked.mask)]
-        fields = self._padded(checked.fields)
-        for pack, stored, x in itertools.zip_longest(packs, self._fields, fields):
+        pairs = [] if checked.mask is None else [(self._store.steps.mask[at], checked.mask)]
+        fields = self._store.padded(checked.fields)
+        for pack, stored, x in itertools.zip_longest(packs, self._store.fields, fields):
             wide = (
                 pack and pack.leaf.stored_shape != pack.leaf.shape
             )  # Its nearest float32 will do.

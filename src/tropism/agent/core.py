@@ -1,8 +1,8 @@
-"""The internal state of an `Agent`, for the code that trains, evaluates and saves it."""
+"""The internal state of an `Agent` or a `Team`, for the code that trains and saves it."""
 
 import math
 import os
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 from tropism.agent import saving
 from tropism.agent.checkpointer import Checkpointer
@@ -12,17 +12,20 @@ from tropism.agent.offline import OfflineQueue
 from tropism.agent.provenance import Record
 from tropism.agent.saving import ResumeState
 from tropism.agent.selection import Selection, version
+from tropism.agent.team_learner import AnyLearner
 from tropism.envs.goals import goal_functions
 from tropism.metrics.accumulator import ROW_STEPS, MetricsAccumulator, MetricsRow
 from tropism.storage.runs import RunFolder
 from tropism.utils.errors import TropismError, warn
 
+L = TypeVar("L", bound=AnyLearner)
 
-class AgentCore:
-    """Holds a learner, the policy selected from its last run, and the user's own loop."""
 
-    def __init__(self, learner: Learner, saved: ResumeState | None = None) -> None:
-        self.learner, self.envs = learner, 1
+class Core(Generic[L]):
+    """Holds the learner of an agent or a team, and what its last run left."""
+
+    def __init__(self, learner: L, saved: ResumeState | None = None) -> None:
+        self.learner = learner
         self._selection: Selection | None = Selection.restore(learner, saved or {})
         self.longest_episode: int = (saved or {}).get("longest_episode", 0)
         self.data: list[Record] = (saved or {}).get("data", [])
@@ -31,34 +34,6 @@ class AgentCore:
         self.curve: list[MetricsRow] = []
         """The returns and costs of training without a run folder."""
         self._run: tuple[RunFolder, Any] | None = None
-        self.offline_queue = OfflineQueue(learner)
-        self.checkpointer: Checkpointer | None = None
-        """The writer of the run folder, if the user's own loop has one."""
-        self.pending: set[int] = set()
-        """The environments of the user's own loop that have an action but no outcome yet."""
-        self.goal_env: Any = None
-        """The object whose `compute_reward` relabels goals in the user's own loop."""
-        self._collector: Collector | None = None
-        self._pid = os.getpid()
-
-    @classmethod
-    def reopen(
-        cls, checkpointer: Checkpointer, requested: Learner, device: str | None, goal_env: Any
-    ) -> Self:
-        """Resume the user's own loop from its folder, truncating the saved episodes."""
-        learner, saved = saving.restore(*checkpointer.run.read_newest(), requested.requested)
-        problem = requested.problem
-        learner.problem.require_spaces(problem.observations.gymnasium, problem.actions.gymnasium)
-        learner.set_device(device)
-        core = cls(learner, saved)
-        core.envs, core.goal_env = learner.problem.envs, goal_env
-        if (collector := core.collector_for(0)).restore(saved):
-            for env_index in range(core.envs):
-                collector.truncate(env_index)
-        core.metrics = checkpointer.reopen(learner, saved)
-        settings = {**saving.describe(learner), "settings_apply": True}
-        checkpointer.run.write_description({**checkpointer.run.describe(), **settings})
-        return core
 
     @property
     def selection(self) -> Selection | None:
@@ -72,7 +47,7 @@ class AgentCore:
         self._selection = selection
 
     @property
-    def selected(self) -> Learner:
+    def selected(self) -> L:
         """The learner whose policy the agent uses. It is read-only, and may have no replay."""
         return (self.selection and self.selection.earlier) or self.learner
 
@@ -89,6 +64,54 @@ class AgentCore:
 
     def remember_run(self, run: RunFolder | None) -> None:
         self._run = (run, version(self.learner)) if run else None
+
+    def warn_if_untrained(self, stacklevel: int = 3) -> None:
+        if (learner := self.learner).steps and not learner.updates:
+            warn(
+                f"The agent has learned nothing yet: it has taken {learner.steps} steps, and "
+                f"updates after every {math.prod(learner.rollout_shape)}, once any warm-up is "
+                "over. VPG also waits for whole episodes. Take more steps, or after experience "
+                "call update.",
+                stacklevel=stacklevel,
+            )
+
+
+class AgentCore(Core[Learner]):
+    """Also holds the user's own loop."""
+
+    def __init__(self, learner: Learner, saved: ResumeState | None = None) -> None:
+        super().__init__(learner, saved)
+        self.envs = 1
+        self.offline_queue = OfflineQueue(learner)
+        self.checkpointer: Checkpointer | None = None
+        """The writer of the run folder, if the user's own loop has one."""
+        self.pending: set[int] = set()
+        """The environments of the user's own loop that have an action but no outcome yet."""
+        self.goal_env: Any = None
+        """The object whose `compute_reward` relabels goals in the user's own loop."""
+        self._collector: Collector | None = None
+        self._pid = os.getpid()
+
+    @classmethod
+    def reopen(
+        cls, checkpointer: Checkpointer, requested: Learner, device: str | None, goal_env: Any
+    ) -> Self:
+        """Resume the user's own loop from its folder, truncating the saved episodes."""
+        learner, saved = saving.restore(*checkpointer.run.read_newest(), requested.requested)
+        if not isinstance(learner, Learner):
+            raise TropismError(f"{checkpointer.run.folder} holds a team. Choose another folder.")
+        problem = requested.problem
+        learner.problem.require_spaces(problem.observations.gymnasium, problem.actions.gymnasium)
+        learner.set_device(device)
+        core = cls(learner, saved)
+        core.envs, core.goal_env = learner.problem.envs, goal_env
+        if (collector := core.collector_for(0)).restore(saved):
+            for env_index in range(core.envs):
+                collector.truncate(env_index)
+        core.metrics = checkpointer.reopen(learner, saved)
+        settings = {**saving.describe(learner), "settings_apply": True}
+        checkpointer.run.write_description({**checkpointer.run.describe(), **settings})
+        return core
 
     def checkpoint(self) -> None:
         if self.checkpointer is not None:
@@ -121,6 +144,7 @@ class AgentCore:
                 "For more simulators, make the Agent with envs=N, or set agent.envs."
             )
         if self._collector is None:
+            self.require_alone()
             self.learner.prepare_for_host(self.envs)
             self.learner.unbind_default_schedules()
             # A simulator may wait for its step while another finishes a rollout.
@@ -171,16 +195,23 @@ class AgentCore:
         self.end_own_loop()
         self.offline_queue.learn_from_queue(MetricsAccumulator())
 
-    def warn_if_untrained(self) -> None:
-        learner = self.learner
+    def warn_if_untrained(self, stacklevel: int = 3) -> None:
         if self.offline_queue.queued:
             message = "The agent has yet to learn from the episodes it was given. Call update."
-            warn(message, stacklevel=3)
-        elif learner.steps and not learner.updates:
-            warn(
-                f"The agent has learned nothing yet: it has taken {learner.steps} steps, and "
-                f"updates after every {math.prod(learner.rollout_shape)}, once any warm-up is "
-                "over. VPG also waits for whole episodes. Take more steps, or after experience "
-                "call update.",
-                stacklevel=3,
+            warn(message, stacklevel=stacklevel)
+        else:
+            super().warn_if_untrained(stacklevel + 1)
+
+    def require_alone(self) -> None:
+        if self.learner.problem.membership:
+            raise TropismError(
+                "The agent belongs to a team, and learns only with it. Pass the team to train, or "
+                "make an agent of its own with tropism.transfer."
+            )
+
+    def require_one_role(self) -> None:
+        if (membership := self.learner.problem.membership) and membership.members > 1:
+            raise TropismError(
+                f"{membership.members} agents of a team share this one, and each may act in its "
+                "own way. Take the policy of one of them, as team.policy()[name]."
             )

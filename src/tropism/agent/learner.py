@@ -189,9 +189,12 @@ class Learner:
         on_host = jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), self.flattened_actor)
         return on_host.tree()
 
-    def policy(self, seed: int | None = None) -> Policy:
+    def policy(self, seed: int | None = None, member: int = 0) -> Policy:
         """Return a frozen copy of the policy, which samples if it has a seed."""
-        return Policy(self.actor, self.masked, seed)
+        return Policy(self.actor.deployed(member), self.masked, seed)
+
+    def require_spaces(self, observation_space: Any, action_space: Any) -> None:
+        self.problem.require_spaces(observation_space, action_space)
 
     def run(self, program: Callable[..., tuple[Flattened, Flattened, T]], *arguments: Any) -> T:
         """Replace the state by `program(buffers, rest, *arguments)`, and return its third result.
@@ -201,6 +204,10 @@ class Learner:
         self._buffers, self._rest, result = program(self._buffers, self._rest, *arguments)
         self._actor = None
         return result
+
+    @property
+    def envs(self) -> int:
+        return self.problem.envs
 
     @property
     def rollout_shape(self) -> tuple[int, int]:

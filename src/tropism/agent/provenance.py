@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from tropism.agent import saving
-from tropism.agent.learner import Learner
+from tropism.agent.team_learner import AnyLearner
 from tropism.data.episodes import EpisodeBatch
 from tropism.storage import tensor_file
 from tropism.storage.runs import RunFolder
@@ -34,7 +34,7 @@ def with_data(records: list[Record], use: str, batch: EpisodeBatch) -> list[Reco
 class Start:
     """A copy of an agent, with its replay, from before a run changes it."""
 
-    def __init__(self, learner: Learner, state: saving.ResumeState) -> None:
+    def __init__(self, learner: AnyLearner, state: saving.ResumeState) -> None:
         replay = bool(learner.steps or learner.updates)
         arrays, self._header = saving.contents(learner, replay=replay, progress=state)
         self._arrays = {name: np.array(x) for name, x in arrays.items()}

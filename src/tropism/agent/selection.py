@@ -4,8 +4,8 @@ import copy
 import dataclasses
 from typing import Any, Self
 
-from tropism.agent.learner import Learner
 from tropism.agent.saving import ResumeState, add_prefix, fill_state, strip_prefix
+from tropism.agent.team_learner import AnyLearner, TeamLearner
 from tropism.data.buffers import split_buffers
 from tropism.metrics.accumulator import EpisodeStats
 from tropism.storage import naming
@@ -14,25 +14,25 @@ _COUNTERS = ("steps", "rollouts", "updates")
 _PREFIX = "candidates/{}-{}/"
 
 
-def snapshot(learner: Learner) -> Learner:
+def snapshot(learner: AnyLearner) -> AnyLearner:
     """Copy the learner without copying any array. The copy's replay must not be read."""
     return copy.copy(learner)
 
 
-def version(learner: Learner) -> tuple[int, int]:
+def version(learner: AnyLearner) -> tuple[int, int]:
     """Return a value that changes whenever the learner's weights do."""
     return learner.rollouts, learner.updates
 
 
-def pack(earlier: Learner, learner: Learner, saved: ResumeState) -> dict[str, int]:
+def pack(earlier: AnyLearner, learner: AnyLearner, saved: ResumeState) -> dict[str, int]:
     """Add a snapshot's arrays to `saved`, unless they are the learner's. Return its counters."""
     if version(earlier) != version(learner):
         arrays = naming.name_arrays(split_buffers(earlier.state)[1])
         saved |= add_prefix(_PREFIX.format(*version(earlier)), arrays)
-    return {"envs": earlier.problem.envs, **{name: getattr(earlier, name) for name in _COUNTERS}}
+    return {"envs": earlier.envs, **{name: getattr(earlier, name) for name in _COUNTERS}}
 
 
-def unpack(counters: dict[str, Any], learner: Learner, saved: ResumeState) -> Learner:
+def unpack(counters: dict[str, Any], learner: AnyLearner, saved: ResumeState) -> AnyLearner:
     """Return the snapshot that `pack` stored."""
     saved_version = counters["rollouts"], counters["updates"]
     if saved_version == version(learner):
@@ -42,8 +42,16 @@ def unpack(counters: dict[str, Any], learner: Learner, saved: ResumeState) -> Le
     return from_arrays(counters, learner, strip_prefix(_PREFIX.format(*saved_version), saved))
 
 
-def from_arrays(counters: dict[str, Any], learner: Learner, arrays: dict[str, Any]) -> Learner:
+def from_arrays(counters: dict[str, Any], learner: AnyLearner, arrays: dict[str, Any]) -> Any:
     """Return a snapshot with the learner's settings, and no replay."""
+    if isinstance(learner, TeamLearner):
+        groups = []
+        for i, (group, members) in enumerate(
+            zip(learner.groups, learner.layout.groups.values(), strict=True)
+        ):
+            own = {**counters, "envs": counters["envs"] * len(members)}
+            groups.append(from_arrays(own, group, strip_prefix(f"{i}/", arrays)))
+        return dataclasses.replace(learner, groups=groups, updates=counters["updates"])
     problem = dataclasses.replace(learner.problem, envs=counters["envs"])
     restored = dataclasses.replace(learner, problem=problem, **{x: counters[x] for x in _COUNTERS})
     restored.state = fill_state(split_buffers(restored.require_memory())[1], arrays)
@@ -57,7 +65,7 @@ class Selection:
     steps: int
     """The steps of training after which the policy was taken."""
     reason: str
-    earlier: Learner | None
+    earlier: Any
     """The snapshot that holds the policy, or None if it is the last one."""
     last_version: tuple[int, int]
     """The `version` of the last learner. The selection expires when that changes."""
@@ -70,7 +78,7 @@ class Selection:
         return f"The best policy, of step {self.steps:,}, is used: {self.reason}."
 
     @classmethod
-    def of(cls, chosen: Learner, last: Learner, reason: str, *training: EpisodeStats) -> Self:
+    def of(cls, chosen: AnyLearner, last: AnyLearner, reason: str, *training: EpisodeStats) -> Self:
         earlier = None
         if version(chosen) != version(last):
             earlier = snapshot(chosen)
@@ -78,14 +86,14 @@ class Selection:
         selected_stats, last_stats = training or (EpisodeStats(), EpisodeStats())
         return cls(chosen.steps, reason, earlier, version(last), (selected_stats, last_stats))
 
-    def resume_state(self, last: Learner) -> ResumeState:
+    def resume_state(self, last: AnyLearner) -> ResumeState:
         saved: ResumeState = {}
         counters = pack(self.earlier or last, last, saved)
         entry = {"policy": counters, "reason": self.reason, "training": self.training}
         return {**saved, "selection": entry}
 
     @classmethod
-    def restore(cls, last: Learner, saved: ResumeState) -> Self | None:
+    def restore(cls, last: AnyLearner, saved: ResumeState) -> Self | None:
         if (entry := saved.get("selection")) is None:
             return None
         training = (EpisodeStats(*x) for x in entry["training"])

@@ -49,7 +49,7 @@ class Axes(NamedTuple):
 Entries = Iterator[tuple[str, Axes]]
 
 
-def label_weights(state: Any, space: Space) -> dict[str, Axes]:
+def label_weights(state: Any) -> dict[str, Axes]:
     """Return the labelled arrays of a state, by the names that `name_arrays` gives them."""
 
     def is_network(node: Any) -> bool:
@@ -59,7 +59,7 @@ def label_weights(state: Any, space: Space) -> dict[str, Axes]:
     for path, node in jax.tree.leaves_with_path(state, is_leaf=is_network):
         if is_network(node):
             prefix = jax.tree_util.keystr(path, simple=True, separator="/")
-            entries |= dict(_under(prefix, _network(node, space)))
+            entries |= dict(_under(prefix, _network(node)))
     return entries
 
 
@@ -93,9 +93,9 @@ def _plain_names(actions: ActionSpace) -> list[str]:
     return [leaf.name for leaf in ActionSpace(actions.gymnasium).leaves]
 
 
-def _network(node: Any, space: Space) -> Entries:
+def _network(node: Any) -> Entries:
     parts = node if isinstance(node, dict) else vars(node)
-    entries, features = _backbone(parts["backbone"], space)
+    entries, features = _backbone(parts["backbone"], parts["backbone"].encoder.space)
     yield from _under("backbone", iter(entries))
     if "normalizer" in parts:
         yield from _under("normalizer", _normalizer(parts["normalizer"]))

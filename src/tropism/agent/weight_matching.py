@@ -45,10 +45,10 @@ def matched_state(old: Learner, new: Learner) -> Match:
     buffers, fresh = split_buffers(new.initial_state())
     source, pair = split_buffers(old.state)[1], new.problem.actions.pair
     before = {_key(name): x for name, x in naming.name_arrays(source).items()}
-    labelled = label_weights(source, old.problem.observations)
+    labelled = label_weights(source)
     if pair is not None and pair.name not in (leaf.name for leaf in old.problem.actions.leaves):
         _form_pair(before, labelled, new.problem.actions, pair)
-    labels, kept, unfit = label_weights(fresh, new.problem.observations), set[str](), []
+    labels, kept, unfit = label_weights(fresh), set[str](), []
     arrays = {name: np.array(x) for name, x in naming.name_arrays(fresh).items()}
     for name, array in arrays.items():
         key = _key(name)

@@ -55,6 +55,7 @@ class DQN(off_policy.OffPolicy):
     default_search_space: ClassVar = {"gradient_steps": [4, 8, 16, 32]}
     typical_values: ClassVar = {"n_step": 3}
     default_replay_ratio: ClassVar[float] = 0.5
+    has_critic: ClassVar = False
 
     network: Network = Network(hidden=(128, 128), activation="relu", layer_norm=True)
     n_step: off_policy.Steps | None = None

@@ -85,6 +85,11 @@ class PPO(on_policy.OnPolicy):
         }
         return super().resolve(problem).replace(**changes)
 
+    def for_team(self, acting: int, *, game: bool) -> Self:
+        """Take fewer passes over a large team's rollouts, which hold more steps."""
+        epochs = max(30 // acting, 2) if acting > 3 else None
+        return super().for_team(acting, game=game).with_saved({"epochs": epochs})
+
     def init(self, problem: Problem, key: PRNGKeyArray) -> State:
         actor, critic = on_policy.initial_networks(self, problem, key)
         init = optimizer_for(self).init

@@ -16,6 +16,10 @@ LONGEST_EPISODE = 20_000
 LONGEST_SECONDS = 600.0
 """An episode is not replayed if it has more steps, or once all replays have taken this long."""
 
+MISMATCH = "they did not repeat their episodes"
+TOO_LONG = "their episodes are too long to play again"
+TOO_SLOW = "their episodes take too long to play again"
+
 
 class ActionLog:
     """The reset state of each environment's latest episode, and its actions so far."""
@@ -49,7 +53,7 @@ class ActionLog:
         for env in range(self._envs.size):
             actions = saved.get(f"actions/{env}")
             if "origins" not in saved or actions is None:
-                failures[env] = "their episodes are too long to play again"
+                failures[env] = TOO_LONG
             elif reason := self._replay(env, saved["origins"][env], actions, deadline):
                 failures[env] = reason
             else:
@@ -58,21 +62,21 @@ class ActionLog:
 
     def _replay(self, env: int, start: ResetState, actions: HostArray, until: float) -> str | None:
         """Replay one episode. Return None if it reaches the saved state, or else the reason."""
-        collector, mismatch = self._collector, "they did not repeat their episodes"
+        collector = self._collector
         episode = _ReplayedEpisode(collector.learner.problem)
         try:
             self._envs.reset_to(env, start, episode)
             for action in collector.to_user(actions):
                 if episode.ended:
-                    return mismatch
+                    return MISMATCH
                 if time.monotonic() > until:
-                    return "their episodes take too long to play again"
+                    return TOO_SLOW
                 self._envs.step_env(env, action, episode)
         except Exception as error:  # Such as an action that is illegal in a diverged replay.
-            return f"{mismatch} ({type(error).__name__}: {error})"
+            return f"{MISMATCH} ({type(error).__name__}: {error})"
         assert episode.checked is not None
         same = collector.matches(env, episode.checked, episode.total, ended=episode.ended)
-        return None if same else mismatch
+        return None if same else MISMATCH
 
 
 class _ReplayedEpisode:

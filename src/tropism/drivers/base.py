@@ -1,19 +1,23 @@
 """The `Driver` interface, and the choice of a driver for each kind of environment."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from tropism.agent.collector import EnvShard
 from tropism.agent.learner import Learner
 from tropism.agent.saving import ResumeState
+from tropism.agent.team_learner import AnyLearner, TeamLearner
 from tropism.drivers.compiled import CompiledDriver
 from tropism.drivers.distributed import DistributedDriver
 from tropism.drivers.host import HostDriver
+from tropism.drivers.multi_agent.driver import TeamDriver
+from tropism.drivers.multi_agent.remote import RemoteJointEnvs
 from tropism.drivers.worker_group import WorkerGroup
 from tropism.envs.compiled.base import AsGymnasium
 from tropism.envs.factory import CompiledEnvs
 from tropism.envs.goals import goal_functions
 from tropism.envs.host import EnvList, HostEnvs
+from tropism.envs.multi_agent.batch import JointEnvs, LocalJointEnvs
 from tropism.metrics.accumulator import Intervals
 
 
@@ -49,9 +53,18 @@ def runs_compiled(learner: Learner, envs: CompiledEnvs) -> bool:
     return not (learner.relabelled_copies and goal_functions(envs.env))
 
 
+def joint_envs(envs: Any, *, resumable: bool) -> JointEnvs:
+    """Return opened environments of several agents in the form that a team's driver steps."""
+    if isinstance(envs, WorkerGroup):
+        return RemoteJointEnvs(envs)
+    return LocalJointEnvs(envs, resumable=resumable)
+
+
 def driver_for(
-    learner: Learner, envs: HostEnvs | CompiledEnvs | WorkerGroup, *, resumable: bool
+    learner: AnyLearner, envs: HostEnvs | CompiledEnvs | WorkerGroup, *, resumable: bool
 ) -> Driver:
+    if isinstance(learner, TeamLearner):
+        return TeamDriver(learner, joint_envs(envs, resumable=resumable), resumable=resumable)
     if isinstance(envs, CompiledEnvs):
         if runs_compiled(learner, envs):
             return CompiledDriver(learner, envs.env, envs.size)

@@ -114,7 +114,7 @@ class WorkerGroup:
         for index in range(self._num_workers):
             process = self._engine.start(_ENVIRON, cores=share)
             self.handles.append(WorkerHandle(index, range(*bounds[index : index + 2]), process))
-        self.observation_space, self.action_space = self._make_envs(self.handles)[0]
+        self.observation_space, self.action_space = self.make_envs(self.handles)[0]
         self._multiple_per_worker = self.size > self._num_workers
         if self._multiple_per_worker and (reason := self._conflict()):
             raise TropismError(f"{reason}. {ONE_PER_WORKER}")
@@ -132,7 +132,7 @@ class WorkerGroup:
             return self.reply(handle.submit(request(worker.conflict), seconds)).result()
         except ProcessLost as lost:
             self.replace(handle, lost, 0)
-            self._make_envs([handle])
+            self.make_envs([handle])
             return None
 
     def close(self) -> None:
@@ -140,7 +140,7 @@ class WorkerGroup:
         for handle in self.handles:
             handle.close()
 
-    def _make_envs(self, handles: list[WorkerHandle]) -> list[Any]:
+    def make_envs(self, handles: list[WorkerHandle]) -> list[Any]:
         messages = {x: request(worker.make, *self._make_args(x)) for x in handles}
         calls = {x: x.submit(messages[x], self._start_seconds) for x in handles}
         return self.wait_for_startup(calls)

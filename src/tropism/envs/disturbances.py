@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
@@ -84,10 +85,16 @@ class Disturbed(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, env: Env, values: Mapping[str, Any]) -> None:
         super().__init__(env)
-        self._space = Space(env.observation_space)
-        self._disturbance = Disturbance.of(values, self._space)
+        self._disturbance = self._read(values)
         self._rng = np.random.default_rng(0)
         self._queue = collections.deque[Any]()
+
+    @functools.cached_property
+    def _space(self) -> Space:
+        return Space(self.observation_space)
+
+    def _read(self, values: Mapping[str, Any]) -> Disturbance:
+        return Disturbance.of(values, self._space) if values else Disturbance(0, {})
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         if seed is not None:  # The stream differs from the one that the environment draws from.

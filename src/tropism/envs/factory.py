@@ -18,10 +18,15 @@ from tropism.envs.compiled.base import AsGymnasium, CompiledEnv
 from tropism.envs.compiled.catch import Catch
 from tropism.envs.compiled.gymnax import from_gymnax, is_gymnax
 from tropism.envs.host import Env, EnvList, HostEnvs
+from tropism.envs.multi_agent.joint import JointEnv
+from tropism.envs.multi_agent.pettingzoo import is_pettingzoo
 from tropism.envs.vectors import open_vector
+from tropism.envs.wrappers import simulator
+from tropism.spaces.teams import NOT_PETTINGZOO
 from tropism.utils.credentials import redact, redacting_errors
 from tropism.utils.errors import TropismError, suggest, warn
 from tropism.utils.limits import HOST_ENVS, require_at_most
+from tropism.utils.optional import require_extra
 
 BUILT_IN: dict[str, Callable[..., Any]] = {
     "tropism/CartPole-v1": classic.CartPole,
@@ -33,6 +38,8 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
 
 REGISTERED_ELSEWHERE: dict[str, Callable[[], EnvSpec]] = {}
 """Loaders, by id, of the registrations in the process that sent an environment to this one."""
+
+_BY_AGENT = ("possible_agents", "agents", "observation_spaces", "action_spaces")
 
 
 class CompiledEnvs:
@@ -47,6 +54,18 @@ class CompiledEnvs:
 def as_host_envs(envs: HostEnvs | CompiledEnvs) -> HostEnvs:
     """Return host environments unchanged, or one copy of a compiled one that Python can step."""
     return EnvList([AsGymnasium(envs.env)]) if isinstance(envs, CompiledEnvs) else envs
+
+
+def adapted(env: Any) -> Any:
+    """Convert an environment of PettingZoo or Tensorforce to Gymnasium's interface."""
+    if is_pettingzoo(env):
+        return JointEnv(env)
+    if hasattr(env, "to_gymnasium"):
+        return env.to_gymnasium()
+    by_agent = any(hasattr(type(env), x) or x in getattr(env, "__dict__", ()) for x in _BY_AGENT)
+    if by_agent and not isinstance(getattr(env, "action_space", None), gymnasium.Space):
+        raise TropismError(f"{type(env).__name__} is no PettingZoo environment. {NOT_PETTINGZOO}")
+    return env
 
 
 def is_factory(source: Any) -> bool:
@@ -78,8 +97,7 @@ def open_envs(
             raise TropismError("env_kwargs needs an id or a factory, not a finished environment.")
 
         def make() -> Any:
-            result = source if factory is None else call_factory(factory, kwargs or {})
-            return result.to_gymnasium() if hasattr(result, "to_gymnasium") else result
+            return adapted(source) if factory is None else call_factory(factory, kwargs or {})
 
         env = make()
         if isinstance(env, VectorEnv):  # Before Env, because EnvPool's are both.
@@ -119,7 +137,7 @@ def _open_copies(
                 reason = f"Copy {len(copies) + 1} of the environment could not be made ({error!r})"
                 continue
             stack.callback(copies[-1].close)
-            if copies[-1].unwrapped is first.unwrapped:
+            if simulator(copies[-1]) is simulator(first):
                 stack.pop_all()  # The factory returns an environment that the user owns.
                 yield EnvList([first])
                 return
@@ -179,6 +197,8 @@ def resolve_env(source: str) -> Any:
             raise TropismError(f"{source!r} is not built in. {suggest(source, BUILT_IN)}")
         return BUILT_IN[source]
     module, _, name = source.rpartition(":")
+    if module == "pettingzoo":
+        return _registered_in_pettingzoo(name)
     if module:
         namespace = import_module(module, source)
         if hasattr(namespace, name):
@@ -191,6 +211,18 @@ def resolve_env(source: str) -> Any:
             )
     # Gymnasium's checker is off because it rejects values that Tropism's own checks can read.
     return functools.partial(gymnasium.make, name, disable_env_checker=True)
+
+
+def _registered_in_pettingzoo(name: str) -> Callable[..., Any]:
+    """Return the factory for an id, which makes the parallel form of an environment if it can."""
+    require_extra("pettingzoo", "An id of PettingZoo", "pettingzoo")
+    import pettingzoo
+
+    registries = {"parallel": pettingzoo.parallel_registry, "aec": pettingzoo.aec_registry}
+    for kind, registry in registries.items():
+        if re.sub(r"_(v\d+)$", r"-\1", name) in registry:
+            return functools.partial(pettingzoo.make, kind, name)
+    raise TropismError(f"PettingZoo has no id {name!r}. {suggest(name, registries['aec'])}")
 
 
 def import_module(module: str, source: str) -> Any:
@@ -221,7 +253,7 @@ def _register_missing(message: str) -> bool:
 
 def call_factory(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
     try:
-        return factory(**kwargs)
+        return adapted(factory(**kwargs))
     except gymnasium.error.UnregisteredEnv as error:
         if _register_missing(str(error)):
             return call_factory(factory, kwargs)

@@ -14,7 +14,7 @@ from jaxtyping import PRNGKeyArray
 
 from tropism.envs import disturbances, factory
 from tropism.envs.compiled.base import CompiledEnv
-from tropism.envs.disturbances import DELAY, Disturbance, Disturbed
+from tropism.envs.disturbances import DELAY, Disturbed
 from tropism.envs.seeding import METADATA_KEY
 from tropism.envs.wrappers import Env
 from tropism.spaces.problem import Problem
@@ -60,7 +60,7 @@ def randomized(source: Any, ranges: Ranges) -> Any:
             f"To draw {fixed[0]}, Tropism makes the environment anew with that argument. Pass its "
             "id, its class or a function, and not a finished environment."
         )
-    return _wrap(source, None, ranges, [])
+    return _wrap(factory.adapted(source), None, ranges, [])
 
 
 def _make(source: Any, ranges: Ranges, /, **kwargs: Any) -> Any:
@@ -108,7 +108,7 @@ class Randomized(Disturbed):
             self.env = self._make(arguments)
             self._require_same_spaces(arguments)
             seed = int(rng.integers(2**30)) if seed is None else seed
-        self._disturbance = Disturbance.of(values, self._space)
+        self._disturbance = self._read(values)
         return super().reset(seed=seed, options=options)
 
     def _require_same_spaces(self, arguments: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from tropism.envs.host import Env, EnvList, Listener, mask_function
 from tropism.envs.rng_state import ResetState
 from tropism.envs.seeding import Seeder
 from tropism.envs.source import EnvSource
+from tropism.envs.wrappers import simulator
 from tropism.utils.errors import TropismError
 
 _SLACK = 0.1
@@ -47,7 +48,7 @@ class RestartableEnvs(EnvList):
                 raise TropismError(f"{reason}. {ONE_PER_WORKER}") from error
             raise
         self.making_seconds = making_seconds or max(seconds, 5 + 10 * (time.monotonic() - start))
-        if len({id(env.unwrapped) for env in self._copies}) < size:
+        if len({id(simulator(env)) for env in self._copies}) < size:
             raise TropismError("The function must make a new environment on each call.")
         super().__init__(self._copies)
         self.on_crash: Callable[[int, str], None] | None = None
@@ -127,18 +128,20 @@ class RestartableEnvs(EnvList):
         self._run_guarded(env_index, super().reset_to, state, listener)
 
     def restart(self, listener: Listener) -> None:
-        if self._broken:  # A server that is down needs time, not more attempts.
-            self.disarm_watchdog()
-            failures = min(max(self._failures[i] for i in self._broken), len(_PAUSES))
-            time.sleep(min(_PAUSES[failures - 1], self._seconds))
-        for env_index in sorted(self._broken):
-            self._broken.remove(env_index)
-            self._run_guarded(env_index, self._remake_and_reset, listener)
+        for env_index in self.remake_broken():
+            self.reset_to(env_index, {"seed": self.next_seed + env_index}, listener)
         super().restart(listener)
 
-    def _remake_and_reset(self, env_index: int, listener: Listener) -> None:
-        self._remake(env_index)
-        self.reset_to(env_index, {"seed": self.next_seed + env_index}, listener)
+    def remake_broken(self) -> list[int]:
+        """Recreate the environments that have crashed, and return those that now need a reset."""
+        if broken := sorted(self._broken):  # A server that is down needs time, not more attempts.
+            self.disarm_watchdog()
+            failures = min(max(self._failures[i] for i in broken), len(_PAUSES))
+            time.sleep(min(_PAUSES[failures - 1], self._seconds))
+        for env_index in broken:
+            self._broken.remove(env_index)
+            self._run_guarded(env_index, self._remake)
+        return [env_index for env_index in broken if env_index not in self._broken]
 
     def _remake(self, env_index: int) -> None:
         with contextlib.suppress(Exception):  # A crashed environment may also fail to close.

@@ -15,7 +15,8 @@ import numpy as np
 
 from tropism.core.types import HostArray
 from tropism.envs.host import HostEnvs, mask_function, single_envs
-from tropism.envs.wrappers import Env, is_standard
+from tropism.envs.multi_agent.joint import JointEnv
+from tropism.envs.wrappers import Env, is_standard, simulator
 from tropism.spaces import masks
 from tropism.spaces.actions import ActionSpace
 
@@ -35,14 +36,14 @@ def interfere(a: HostEnvs, b: HostEnvs) -> bool:
     singles_a, singles_b = single_envs(a), single_envs(b)
     if not (singles_a and singles_b):
         return getattr(a, "env", a) is getattr(b, "env", b)
-    if any(x.unwrapped is y.unwrapped for x in singles_a for y in singles_b):
+    if any(simulator(x) is simulator(y) for x in singles_a for y in singles_b):
         return True
     return conflict(singles_a[0], singles_b[0]) is not None
 
 
 def conflict_among(envs: Sequence[Env], duplicate_reason: str) -> str | None:
     """Return `duplicate_reason` if a copy occurs twice, else the first two's `conflict`."""
-    if len({id(env.unwrapped) for env in envs}) < len(envs):
+    if len({id(simulator(env)) for env in envs}) < len(envs):
         return duplicate_reason
     return conflict(envs[0], envs[1]) if len(envs) > 1 else None
 
@@ -118,7 +119,7 @@ class _Trial:
         env, rng = self._envs[env_index], np.random.default_rng(env_index)
         result: Any = None
         try:
-            actions, mask_fn, ended = ActionSpace(env.action_space), mask_function(env), True
+            random_action, ended = _action_sampler(env), True
             while True:
                 # Drawing from the global generators does not count as sharing state.
                 seed = int(rng.integers(2**30))
@@ -128,21 +129,28 @@ class _Trial:
                 if ended:
                     result, ended = env.reset(seed=seed), False
                 else:
-                    mask = masks.find_mask(result[0], result[-1], mask_fn)
-                    result = env.step(masks.random_action(actions, mask, rng))
+                    result = env.step(random_action(result[0], result[-1], rng))
                     ended = bool(result[2] or result[3])
-                yield np.concatenate([np.zeros(1), *_flat_arrays(result[:-1])])
+                yield np.concatenate([np.zeros(1), *flat_arrays(result[:-1])])
         except Exception as error:  # If the error recurs, training reports it.
             self.error = error
             self.failed_resets[env_index] += result is None
         yield from itertools.repeat(np.array([np.inf]))
 
 
-def _flat_arrays(value: Any) -> Iterator[HostArray]:
+def _action_sampler(env: Env) -> Callable[[Any, Any, np.random.Generator], Any]:
+    """Return a function that draws a legal action, given an observation and its info."""
+    if isinstance(env.unwrapped, JointEnv):
+        return env.unwrapped.random_action
+    actions, mask_fn = ActionSpace(env.action_space), mask_function(env)
+    return lambda x, info, rng: masks.random_action(actions, masks.find_mask(x, info, mask_fn), rng)
+
+
+def flat_arrays(value: Any) -> Iterator[HostArray]:
     """Yield a flat float64 copy of each numeric leaf of a nested value."""
     if isinstance(value, Mapping | tuple):
         for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _flat_arrays(part)
+            yield from flat_arrays(part)
     else:
         with contextlib.suppress(TypeError, ValueError):
             yield np.array(value, np.float64).ravel()
@@ -150,17 +158,16 @@ def _flat_arrays(value: Any) -> Iterator[HostArray]:
 
 def reset_overwrites(env: Env) -> bool:
     """Return whether a reset changes the observation that the previous step returned."""
-    actions, mask_fn = ActionSpace(env.action_space), mask_function(env)
-    rng = np.random.default_rng(0)
+    random_action, rng = _action_sampler(env), np.random.default_rng(0)
     observation, info = env.reset(seed=0)
     for seed in range(1, _MIN_CALLS + 1):
         for _ in range(seed):
-            action = masks.random_action(actions, masks.find_mask(observation, info, mask_fn), rng)
+            action = random_action(observation, info, rng)
             observation, _, terminated, truncated, info = env.step(action)
             if terminated or truncated:
                 break
-        final, before = observation, list(_flat_arrays(observation))
+        final, before = observation, list(flat_arrays(observation))
         observation, info = env.reset(seed=seed)
-        if any(_mismatches(a, b).any() for a, b in zip(before, _flat_arrays(final), strict=True)):
+        if any(_mismatches(a, b).any() for a, b in zip(before, flat_arrays(final), strict=True)):
             return True
     return False

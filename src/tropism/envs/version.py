@@ -12,6 +12,7 @@ import gymnasium
 
 from tropism.envs.factory import resolve_env
 from tropism.envs.host import single_envs
+from tropism.envs.wrappers import simulator
 from tropism.utils.credentials import redact
 
 
@@ -21,7 +22,7 @@ def simulator_version(source: Any, opened: Any) -> dict[str, str]:
     If the environments are in other processes, this describes what makes them.
     """
     env = next(iter(single_envs(opened)), None) or getattr(opened, "env", None)
-    env = getattr(env, "unwrapped", env) or _maker(source)
+    env = simulator(env) or _maker(source)
     if isinstance(env, str):
         return {"name": env}
     owner = env if inspect.isclass(env) or inspect.isroutine(env) else type(env)

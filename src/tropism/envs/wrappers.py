@@ -30,6 +30,14 @@ def layers(env: Any) -> Iterator[Any]:
         yield env
         env = env.env
     yield env
+    if type(env).__module__.startswith("tropism.envs.multi_agent"):
+        yield from env.inner_layers
+
+
+def simulator(env: Any) -> Any:
+    """Return the environment inside all its wrappers."""
+    *_, innermost = layers(env)
+    return getattr(innermost, "unwrapped", innermost)
 
 
 def is_standard(env: Env) -> bool:

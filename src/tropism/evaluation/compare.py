@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tropism.agent.agent import load
+from tropism.agent.loading import load
 from tropism.envs.factory import as_host_envs, open_envs
 from tropism.envs.host import HostEnvs
 from tropism.evaluation.evaluate import Evaluation, evaluate_policy, warn_if_unfinished
 from tropism.evaluation.pairing import repeats_episodes
+from tropism.evaluation.players import with_players
 from tropism.evaluation.runner import Controller, as_policy, step_limit
 from tropism.metrics.significance import CONFIDENCE, interval
 from tropism.utils.errors import TropismError, suggest, warn
@@ -121,6 +122,8 @@ def compare(
     seed: int = 0,
     max_steps: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
+    fixed: Mapping[Any, Any] | None = None,
+    opponent: Any = None,
 ) -> Comparison:
     """Run several policies on the same episodes, and return their results and differences.
 
@@ -132,8 +135,11 @@ def compare(
         seed: Selects the episodes, which are those that `evaluate` runs.
         max_steps: As for `evaluate`.
         env_kwargs: Arguments for making the environment.
+        fixed: As for `evaluate`.
+        opponent: As for `evaluate`.
     """
     controllers = read_policies(policies)
+    env = with_players(env, controllers.values(), fixed, opponent)
     with open_envs(env, None, 1, env_kwargs) as opened:
         limit = step_limit(opened)
         result = compare_on(controllers, as_host_envs(opened), episodes, seed, max_steps, limit)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tropism.agent.agent import Agent
 from tropism.envs.factory import CompiledEnvs, as_host_envs, open_envs
 from tropism.envs.host import HostEnvs
+from tropism.evaluation.players import with_players
 from tropism.evaluation.runner import Episode, EpisodeRunner, as_policy, step_limit
 from tropism.evaluation.video import record_video
 from tropism.utils.errors import TropismError, warn
@@ -39,6 +40,8 @@ class Evaluation:
     """For each of them, its last value in each episode, or else NaN or False."""
     action_change: dict[str, float] = dataclasses.field(default_factory=dict)
     """For each continuous action part, its elements' mean change between steps, in your units."""
+    by_agent: dict[Any, NDArray[np.float64]] = dataclasses.field(default_factory=dict)
+    """With several agents: each one's return in each episode, whoever played it."""
 
     @property
     def success(self) -> float | None:
@@ -67,6 +70,7 @@ class Evaluation:
         ]
         if self.success is not None:
             lines.append(f"Success: {self.success:.1%}")
+        lines += [f"Mean return of {name}: {x.mean():.6g}" for name, x in self.by_agent.items()]
         lines += [f"Mean sum of {name}: {x.mean():.6g}" for name, x in self.sums.items()]
         lines += [f"Mean change of {name}: {x:.4g}" for name, x in self.action_change.items()]
         return "\n".join(lines)
@@ -111,7 +115,7 @@ class Evaluation:
 
 
 def evaluate(
-    actor: Agent | Callable[..., Any],
+    actor: Agent | Mapping[Any, Any] | Callable[..., Any],
     env: Any,
     *,
     episodes: int = 100,
@@ -119,6 +123,8 @@ def evaluate(
     max_steps: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     video: str | os.PathLike[str] | None = None,
+    fixed: Mapping[Any, Any] | None = None,
+    opponent: Any = None,
 ) -> Evaluation:
     """Run a policy for whole episodes without learning, and return their returns.
 
@@ -128,6 +134,8 @@ def evaluate(
         actor: An agent, which uses its deterministic policy; a policy; or any function from an
             observation to an action. A function with a parameter `info` is passed that too,
             including the mask. A method `reset`, if it has one, is called before each episode.
+            For several agents: a team, its policy, a dict of the above by name, or a function from
+            a dict of observations to a dict of actions.
         env: As for `train`.
         episodes: How many episodes to run.
         seed: Selects the episodes.
@@ -137,11 +145,15 @@ def evaluate(
             agent's training, and an episode that is truncated there is left out of the mean.
         env_kwargs: Arguments for making the environment.
         video: An `.mp4` or `.gif` file in which to record the first episode.
+        fixed: As for `train`. A team's own fixed agents need not be given again.
+        opponent: In a game, who plays every side but one, which changes from episode to episode.
+            After self-play the default is `"random"`.
     """
     episodes = read_count("episodes", episodes)
     max_steps = None if max_steps is None else read_count("max_steps", max_steps)
     seed = read_count("seed", seed, minimum=0)
     policy = as_policy(actor, "actor")
+    env = with_players(env, [policy], fixed, opponent)
 
     if video is not None:
         path = Path(video).expanduser()
@@ -188,4 +200,7 @@ def evaluation_of(episodes: Sequence[Episode]) -> Evaluation:
         last[name] = np.array([x.last.get(name, False if is_flag else np.nan) for x in episodes])
     parts = dict.fromkeys(name for x in episodes for name in x.changes)
     changes = {name: float(sum(x.changes.get(name, 0) for x in episodes) / steps) for name in parts}
-    return Evaluation(returns, lengths, cut, None, terminated, sums, last, changes)
+    by_agent = {
+        name: np.array([x.by_agent[name] for x in episodes]) for name in episodes[0].by_agent
+    }
+    return Evaluation(returns, lengths, cut, None, terminated, sums, last, changes, by_agent)

@@ -4,19 +4,24 @@ import contextlib
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from tropism.agent.agent import Agent
+from tropism.agent.team import Team
 from tropism.envs.factory import CompiledEnvs
 from tropism.envs.host import EnvList, HostEnvs, single_envs
+from tropism.envs.multi_agent.joint import TURN
+from tropism.evaluation.players import controller_for
 from tropism.policy.policy import Policy, problem_of, random_policy
+from tropism.policy.team import TeamPolicy
 from tropism.spaces.actions import ActionSpace
 from tropism.spaces.problem import Problem
 from tropism.spaces.space import MASK_KEY
+from tropism.spaces.teams import AgentSpaces
 from tropism.spaces.validation import TimeStep, info_scalars, locate_error
 from tropism.utils.errors import TropismError
 
@@ -49,8 +54,13 @@ def first_seed(seed: int) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=(0, 0)).generate_state(1)[0] >> 2)
 
 
-def as_policy(actor: Agent | Controller, argument: str) -> Controller:
-    policy = actor.policy() if isinstance(actor, Agent) else actor
+def as_policy(actor: Any, argument: str) -> Controller:
+    policy = actor.policy() if isinstance(actor, Agent | Team) else actor
+    if isinstance(policy, Mapping) and not isinstance(policy, TeamPolicy):
+        players = {name: controller_for(name, x) for name, x in policy.items()}
+        for name in (name for name, x in players.items() if isinstance(x, str)):
+            raise TropismError(f"To have {name} play at random, pass fixed={{{name!r}: 'random'}}.")
+        policy = TeamPolicy([], players, 0)
     if not callable(policy):
         raise TropismError(f"{argument} must be an agent, a policy or a function, got {actor!r}.")
     return policy
@@ -68,6 +78,8 @@ class Episode:
     """The sums and the latest values of the numbers and flags in `info`."""
     changes: dict[str, float] = dataclasses.field(default_factory=dict)
     """For each continuous action part, the sum of its elements' mean changes between steps."""
+    by_agent: dict[Any, float] = dataclasses.field(default_factory=dict)
+    """With several agents, the return of each."""
 
 
 class EpisodeRunner:
@@ -89,7 +101,15 @@ class EpisodeRunner:
         self._seed = first_seed(seed)
         # The filler is a random policy, for the copies in which a stateful controller is not run.
         self._policies, self._filler = [policy] * size, None
-        if isinstance(policy, Policy):
+        if isinstance(policy, TeamPolicy):
+            spaces = envs.observation_space, envs.action_space
+            self._policies = [policy.for_spaces(*spaces, seed=self._seed)]
+        elif isinstance(policy, Policy) and isinstance(envs.observation_space, AgentSpaces):
+            raise TropismError(
+                "The environment has several agents, and this policy acts for one. Pass a team, "
+                "or a dict with a policy for each agent's name."
+            )
+        elif isinstance(policy, Policy):
             problem_of(policy).require_spaces(envs.observation_space, envs.action_space)
             self._policies = [policy.copy(seed=self._seed + i) for i in range(size)]
         elif hasattr(policy, "problem") and isinstance(policy.problem, Problem):
@@ -97,6 +117,7 @@ class EpisodeRunner:
         if size > 1 and not isinstance(policy, Policy) and _may_have_state(policy):
             self._filler = random_policy(envs.observation_space, envs.action_space)
         self._takes_info = "info" in inspect.signature(policy).parameters
+        self._several = isinstance(envs.observation_space, AgentSpaces)
         self._actions: list[Any] = [None] * size
         self._previous: list[dict[str, Any]] = [{}] * size
         self._continuous: ActionSpace | None = None
@@ -142,6 +163,8 @@ class EpisodeRunner:
             episode.length += 1
             episode.ended, episode.terminated = done, step.terminated
             episode.last_reward = step.reward
+            if self._several:
+                episode.by_agent = dict(step.info[TURN].returns)
             for name, value in info_scalars(step.info) if hasattr(step.info, "items") else ():
                 episode.sums[name] = episode.sums.get(name, 0.0) + float(value)
                 episode.last[name] = value if isinstance(value, bool) else float(value)
@@ -165,6 +188,10 @@ class EpisodeRunner:
 
     def choose_action(self, env_index: int, step: TimeStep) -> Any:
         info = step.info if step.mask is None else {**(step.info or {}), MASK_KEY: step.mask}
+        if self._several:
+            if not step.observation:  # Only fixed agents act.
+                return {}
+            info = {name: step.info[TURN].infos.get(name) or {} for name in step.observation}
         policy = self._policies[env_index]
         takes_info = self._takes_info or policy is self._filler
         try:

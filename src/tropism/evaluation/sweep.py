@@ -22,6 +22,7 @@ from tropism.evaluation.compare import (
     read_policies,
     two_digits,
 )
+from tropism.evaluation.players import with_players
 from tropism.evaluation.runner import step_limit
 from tropism.spaces.space import Space
 from tropism.utils.credentials import redact
@@ -114,6 +115,8 @@ def sweep(
     seed: int = 0,
     max_steps: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
+    fixed: Mapping[Any, Any] | None = None,
+    opponent: Any = None,
 ) -> Sweep:
     """Compare policies at every combination of some of the environment's arguments.
 
@@ -127,12 +130,14 @@ def sweep(
         seed: Selects the episodes.
         max_steps: As for `evaluate`.
         env_kwargs: The environment's other arguments.
+        fixed: As for `evaluate`.
+        opponent: As for `evaluate`.
     """
     controllers, values = read_policies(policies), read_grid(grid)
     points = [dict(zip(values, x, strict=True)) for x in itertools.product(*values.values())]
     source = resolve_env(env) if isinstance(env, str) else env
     added = [name for name in values if disturbances.is_disturbance(name, source)]
-    results = []
+    source, results = with_players(source, controllers.values(), fixed, opponent), []
     for point in points:
         arguments = {name: x for name, x in point.items() if name not in added}
         with open_envs(source, None, 1, {**(env_kwargs or {}), **arguments}) as opened:

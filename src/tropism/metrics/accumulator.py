@@ -70,6 +70,8 @@ class MetricsAccumulator:
     """For each flag in `info`, the episodes in which it was true at the end, and at any step."""
     changes: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     """For each continuous action part, the sum and the count of its changes between steps."""
+    means: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    """For each further metric, such as a team's rating, its sum and its count."""
     restarts: int | None = None
     """The restarts of simulators and workers, or None without workers."""
 
@@ -112,6 +114,11 @@ class MetricsAccumulator:
         sums[0] += total
         sums[1] += count
 
+    def add_mean(self, name: str, value: float) -> None:
+        sums = self.means.setdefault(name, [0.0, 0.0])
+        sums[0] += value
+        sums[1] += 1
+
     def row(self) -> MetricsRow:
         """Return the means over the interval. An empty or non-finite mean is None."""
         row: MetricsRow = {
@@ -119,6 +126,7 @@ class MetricsAccumulator:
             **({} if self.restarts is None else {"restarts": self.restarts}),
             "episodes": self.episodes,
             "return": _mean(self.returns, self.episodes),
+            **{name: _mean(*sums) for name, sums in sorted(self.means.items())},
             "length": _mean(self.lengths, self.episodes),
             "terminated": _mean(self.terminated, self.episodes),
             "reward": _mean(self.rewards, self.steps),

@@ -47,7 +47,9 @@ class ProgressBar:
     def add(self, accumulator: MetricsAccumulator) -> None:
         """Update the recent return. Until an episode ends, the mean reward is shown instead."""
         self._recent.add(accumulator)
-        if self._recent.episodes:
+        if "rating" in accumulator.means:
+            self._score = f"  rating {accumulator.means['rating'][0]:.3g}"
+        elif self._recent.episodes:
             self._score = f"  return {self._recent.mean_return:.5g}"
         elif accumulator.steps:
             self._score = f"  reward per step {accumulator.rewards / accumulator.steps:.4g}"

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from tropism.core import randomness
+from tropism.core import fields, randomness
 from tropism.core.pytrees import batch_apply
 from tropism.data.trajectory import Trajectory
 from tropism.nn.custom import UserModule
@@ -61,8 +61,14 @@ class Backbone(eqx.Module):
     size: int = eqx.field(static=True)
     kept: tuple[str, ...] = eqx.field(static=True)
     """The sets whose items are among the features."""
+    constants: dict[str, Array]
+    """The inputs that are the same at every step, and that the observation then lacks."""
 
-    def __init__(self, settings: Network, space: Space, key: PRNGKeyArray) -> None:
+    def __init__(
+        self, settings: Network, space: Space, key: PRNGKeyArray, *, critic: bool = False
+    ) -> None:
+        """Only the backbone of a `critic` reads the fields that are declared `critic_only`."""
+        space, self.constants = space if critic else space.for_policy, {}
         encoder_key, cell_key, torso_key = randomness.split(key, 3)
         if isinstance(settings, SoftTree):  # The tree itself is the last layer.
             self.encoder, settings = FlattenEncoder(space), Network(hidden=())
@@ -103,6 +109,9 @@ class Backbone(eqx.Module):
         return self._features(jnp.zeros(self.size), dict.fromkeys(self.kept, items))
 
     def _encode(self, inputs: Inputs, key: PRNGKeyArray | None = None) -> ItemFeatures:
+        for name, value in self.constants.items():
+            batch = len(jax.tree.leaves(inputs)[0])
+            inputs = fields.replace(inputs, {name: jnp.broadcast_to(value, (batch, value.size))})
         x = self.encoder(inputs, key)
         return ItemFeatures(x, {}) if self.sets is None else self.sets(x, inputs)
 

@@ -39,10 +39,11 @@ class UserModule(eqx.Module):
 
     def __call__(self, x: Any, key: PRNGKeyArray | None = None) -> Array:
         """Apply the module to each example of a batch."""
-        module, missing = self.module.unpack(), []
+        module, appended = self.module.unpack(), []
         if self.space:
             flagged = missing_flag_fields(self.space).items()
-            missing = [x[name].reshape(-1, leaf.size) for name, leaf in flagged]
+            appended = [x[name].reshape(-1, leaf.size) for name, leaf in flagged]
+            appended += [x[leaf.name] for leaf in self.space.added]
             x = self.space.join(x[leaf.name] for leaf in self.space.leaves)
         takes_key = "key" in inspect.signature(module).parameters
         batch_size = len(jax.tree.leaves(x)[0])
@@ -59,4 +60,4 @@ class UserModule(eqx.Module):
                     f"{shapes}: {error}"
                 ) from error
 
-        return jnp.concatenate([jax.vmap(call)(x, keys), *missing], 1)
+        return jnp.concatenate([jax.vmap(call)(x, keys), *appended], 1)

@@ -46,6 +46,8 @@ class Network(Settings, static=True, kw_only=False):
         missing: By the path of a field or of a group, the number that marks a missing value, or
             None if only NaN does. The network then sees a flag and a neutral value.
         ignore: The paths of fields or groups that are never read, and so may be of any type.
+        critic_only: The paths of fields or groups that only a critic reads, such as a simulator's
+            hidden state. Training needs them, and the policy does not.
         codes: The paths of the Box fields whose whole numbers are labels and not amounts. With
             None, these are the grids of bytes that are too small to be pictures, as in MiniGrid.
         critic_hidden: The sizes of the layers of a critic's torso. None means `hidden`, and
@@ -86,6 +88,7 @@ class Network(Settings, static=True, kw_only=False):
     joint: _Paths | None = None
     item_size: Annotated[Count, pydantic.Field(ge=2)] = 32
     item_layers: Annotated[int, pydantic.Field(ge=0, le=100)] = 2
+    critic_only: _Paths = ()
 
     @property
     def layer_sizes(self) -> tuple[int, ...]:
@@ -145,7 +148,7 @@ class Network(Settings, static=True, kw_only=False):
         return problem
 
     def _read(self, problem: Problem, codes: tuple[str, ...] | None) -> Problem:
-        names = "missing", "ignore", "images", "sets", "ordered", "pointers", "joint"
+        names = "missing", "ignore", "images", "sets", "ordered", "pointers", "joint", "critic_only"
         return problem.read_as(codes=codes, **{name: getattr(self, name) for name in names})
 
     def with_defaults(self, default: Settings) -> Self:

@@ -317,6 +317,16 @@ class Normalizer(eqx.Module):
         scaling = select(moments.seen > 0, fitted, scaling)
         return self._with_statistics(FieldStatistics(moments, zero_share, scaling), pixels)
 
+    def restricted(self, space: Space) -> Self:
+        """Return the normaliser of a space that has only some of these fields."""
+        slices, numbers = _layout(self.space).slices, None
+        if self.numbers is not None and (kept := _layout(space).fields):
+            index = np.concatenate([np.r_[slices[leaf.name]] for leaf in kept])
+            numbers = Flat.of(jax.tree.map(lambda x: x[index], self.numbers.tree()), np)
+        pixels = {name: x for name, x in self.pixels.items() if name in space.boxes}
+        items = {name: self.items[name].restricted(x.item) for name, x in space.sets.items()}
+        return type(self)(numbers, pixels, space, self.by_bounds, items)
+
     def or_if_empty(self, other: Self) -> Self:
         """Return this normaliser if it has seen any data, and otherwise `other`, set by set."""
         counts = [moments.count for moments in self.pixels.values()]

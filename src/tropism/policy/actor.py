@@ -15,6 +15,7 @@ from tropism.nn.backbone import Backbone
 from tropism.nn.distributions import Distribution
 from tropism.nn.heads import Head
 from tropism.nn.layers import Dense
+from tropism.nn.leaf_networks import network_for
 from tropism.nn.normalization import Normalizer
 from tropism.nn.tree import Tree
 from tropism.policy.exploration import Exploration
@@ -22,6 +23,7 @@ from tropism.policy.multipliers import Multipliers
 from tropism.policy.novelty import Novelty
 from tropism.policy.persistence import Persistence
 from tropism.spaces.actions import ActionSpace
+from tropism.spaces.teams import MEMBER, member_flags
 
 
 class Actor(eqx.Module):
@@ -173,6 +175,20 @@ class Actor(eqx.Module):
     def with_parameters(self, parameters: dict[str, Any]) -> Self:
         replacements = parameters["backbone"], parameters["head"]
         return eqx.tree_at(lambda actor: (actor.backbone, actor.head), self, replacements)
+
+    def deployed(self, member: int | None = 0) -> Self:
+        """Return the actor that needs none of the fields that only training has.
+
+        In a team it acts as this `member` of its group, or with None keeps that as a field.
+        """
+        space, actor = self.normalizer.space.for_policy, self
+        for leaf in space.added:
+            if leaf.name == MEMBER and member is not None:
+                flags = network_for(leaf).to_input(jnp.array(member_flags(leaf.size)[member]), None)
+                actor = eqx.tree_at(lambda x: x.backbone.constants, self, {MEMBER: flags})
+                space = space.without_added(MEMBER)
+        same = space == self.normalizer.space
+        return actor if same else actor.with_normalizer(self.normalizer.restricted(space))
 
     def with_normalizer(self, normalizer: Normalizer) -> Self:
         return eqx.tree_at(lambda actor: actor.normalizer, self, normalizer)

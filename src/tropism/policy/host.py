@@ -25,6 +25,7 @@ DIVERGED = (
 
 _MAX_NUMPY_WORK = 100_000
 """Above this many elements computed per call, XLA is faster than NumPy despite its dispatch."""
+_SMALLEST_BATCH = 4
 
 BoundAct = Callable[[Sequence[HostArray]], Sequence[Any]]
 OptionalArray = HostArray | None
@@ -127,3 +128,39 @@ class HostActor:
 
     def to_user(self, actions: HostArray) -> list[Any]:
         return self._actions.write(actions, self.scaled)
+
+
+class BatchActor:
+    """A `HostActor` for any number of observations up to `most`, padded to one of a few sizes."""
+
+    def __init__(self, actor: Flattened, most: int, *, noisy: bool, scored: bool = False) -> None:
+        self._make = functools.partial(HostActor, noisy=noisy, scored=scored)
+        self.actor, self._most = actor, most
+        full = self._make(actor, most)
+        self._by_size = {most: full}
+        self.carry_size, self.noise_size = full.carry_size, full.noise_size
+        self.executed, self.to_user = full.executed, full.to_user
+
+    def _for_size(self, size: int) -> HostActor:
+        act = self._by_size.get(size) or self._by_size.setdefault(
+            size, self._make(self.actor, size)
+        )
+        if act.actor is not self.actor:
+            act.set_weights(self.actor)
+        return act
+
+    @property
+    def held_share(self) -> float | None:
+        return self._for_size(self._most).held_share
+
+    def __call__(
+        self, carry: HostArray, fields: list[HostArray], mask: OptionalArray, noise: OptionalArray
+    ) -> Sequence[HostArray]:
+        count = len(carry)
+        size = min(max(1 << (count - 1).bit_length(), _SMALLEST_BATCH), self._most)
+        if size == count:
+            return self._for_size(size)(carry, fields, mask, noise)
+        rows = np.minimum(np.arange(size), count - 1)
+        mask, noise = (None if x is None else x[rows] for x in (mask, noise))
+        results = self._for_size(size)(carry[rows], [x[rows] for x in fields], mask, noise)
+        return [x[:count] for x in results]

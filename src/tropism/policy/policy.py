@@ -35,6 +35,8 @@ class Policy:
 
     longest_episode = 0
     """The length of the longest training episode, from which `evaluate` sets its step limit."""
+    team: tuple[Any, Any] | None = None
+    """For a member of a team, its name and the team's policy."""
 
     def __init__(self, actor: Actor, masked: Collection[str], seed: int | None) -> None:
         self._actor, self._seed = actor, seed
@@ -110,12 +112,25 @@ class Policy:
             buffer[0] = field
         fields = self._fields + [rows[None] for rows in checked.fields[len(self._fields) :]]
         legal = None if checked.mask is None else checked.mask[None]
-        noise = None
-        if self._rng is not None:
-            noise = self._rng.random((1, self._act.noise_size), np.float32) + 2.0**-26
+        noise = None if self._rng is None else draw_noise(self._rng, 1, self._act.noise_size)
         before = self._carry
         self._carry, action = self._act(before, fields, legal, noise)
         return self._act.to_user(self._act.executed(before, action))[0]
+
+
+def draw_noise(rng: np.random.Generator, count: int, size: int) -> NDArray[np.float32]:
+    return rng.random((count, size), np.float32) + np.float32(2.0**-26)
+
+
+def reseed(policy: Policy, seed: int) -> None:
+    """Give a policy that samples a new stream of noise."""
+    if policy._rng is not None:
+        policy._rng = np.random.default_rng(seed)
+
+
+def actor_of(policy: Policy) -> tuple[Actor, list[str]]:
+    """Return the policy's actor, and the action leaves for which it needs a mask."""
+    return policy._actor, policy._masked
 
 
 def problem_of(policy: Policy) -> Problem:
@@ -141,7 +156,7 @@ def random_policy(
 
 
 def uniform_policy(problem: Problem, seed: int) -> Policy:
-    space, actions = problem.observations, problem.actions
+    space, actions = problem.observations.for_policy, problem.actions
     settings = Network(hidden=(), item_size=2, item_layers=0)
     backbone = Backbone(settings, space, jax.random.key(0, impl="threefry2x32"))
     normalizer = Normalizer.initial(space, enabled=False)

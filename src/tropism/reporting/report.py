@@ -9,7 +9,8 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from tropism.agent.agent import Agent, core_of, load
+from tropism.agent.agent import Agent, core_of
+from tropism.agent.loading import load
 from tropism.envs import env_spec
 from tropism.envs.disturbances import DELAY
 from tropism.envs.factory import as_host_envs, open_envs, takes_arguments

@@ -39,6 +39,8 @@ def read(
     actions = ActionSpace(plain.gymnasium, targets, joint)
     ignore = (*settings["ignore"], *_place_masks(declared, actions, sets))
     observations = observations.read_as(**{**settings, "sets": sets, "ignore": ignore})
+    for target in set(targets.values()) - observations.for_policy.sets.keys():
+        raise TropismError(f"The policy points into {target}, so that cannot be in critic_only.")
     for leaf in actions.leaves:
         require_room(leaf, {x.name: x.count for x in observations.fixed_sets})
     return observations, actions

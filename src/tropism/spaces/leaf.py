@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from tropism.core.types import AnyArray, HostArray
+from tropism.spaces.teams import NOT_PETTINGZOO
 from tropism.utils.errors import TropismError
 
 LARGEST = np.float32(1e18)
@@ -34,7 +35,9 @@ def as_numeric(name: str, value: Any, xp: ModuleType = np) -> AnyArray:
             return array
     except (OverflowError, TypeError, ValueError):
         pass
-    raise TropismError(f"{name} must be a number or an array of them, got {reprlib.repr(value)}.")
+    message = f"{name} must be a number or an array of them, got {reprlib.repr(value)}."
+    by_agent = isinstance(value, Mapping) and name in ("observation", "reward", "terminated")
+    raise TropismError(f"{message} {NOT_PETTINGZOO}" if by_agent else message)
 
 
 class Axis(NamedTuple):

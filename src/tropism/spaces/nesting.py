@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tropism.spaces.leaf import Leaf, array_module, is_sequence
+from tropism.spaces.teams import NOT_PETTINGZOO
 from tropism.utils.errors import TropismError
 
 _Node = Leaf | dict[Any, Any] | tuple[Any, ...] | None
@@ -94,6 +95,8 @@ def _check_keys(node: dict[Any, _Node], value: Any, name: str, ignored: tuple[st
         raise TropismError(f"{name} must be a dict of {list(node)}, got {reprlib.repr(value)}.")
     for key in node:
         if key not in value and node[key] is not None:
+            if value and all(isinstance(x, Mapping) and key in x for x in value.values()):
+                raise TropismError(f"{name} has an entry for each of {[*value]}. {NOT_PETTINGZOO}")
             raise TropismError(f"{name}.{key} is missing. Return it, or remove it from the space.")
     for key in value:
         if key not in node and (name, key) != ignored:

@@ -9,6 +9,7 @@ from tropism.spaces import declarations
 from tropism.spaces.actions import ActionSpace
 from tropism.spaces.leaf import Leaf
 from tropism.spaces.space import GymSpace, Space
+from tropism.spaces.teams import Membership
 from tropism.utils.errors import TropismError
 
 
@@ -21,6 +22,8 @@ class Problem:
     envs: int
     costs: tuple[str, ...] = ()
     """The entries of `info` that have a limit, in sorted order."""
+    membership: Membership | None = None
+    """For a group of a team's agents, each of which counts as one of the `envs`."""
 
     @classmethod
     def of(
@@ -45,12 +48,13 @@ class Problem:
     ) -> Self:
         """Return the same problem with these settings of a `Network` for reading it."""
         spaces = declarations.read(self.observations, self.actions, pointers, joint, settings)
-        return type(self)(*spaces, self.envs, self.costs)
+        return dataclasses.replace(self, observations=spaces[0], actions=spaces[1])
 
     def with_max_change(self, max_change: Any) -> Self:
         """Return the same problem with this limit on the change of actions, or with none."""
         actions = self.actions.with_max_change(max_change)
         added = actions.rate_limit.spaces if actions.rate_limit else {}
+        added = {**added, **(self.membership.spaces if self.membership else {})}
         observations = self.observations.with_added(added)
         return dataclasses.replace(self, observations=observations, actions=actions)
 

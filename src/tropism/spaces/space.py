@@ -19,6 +19,7 @@ from tropism.spaces.leaf import Leaf
 from tropism.spaces.packs import Pack, packs_of
 from tropism.spaces.sets import FixedSet, ItemSet, one_item
 from tropism.spaces.tables import Table
+from tropism.spaces.teams import NOT_ONE_AGENT, STATE, AgentSpaces
 from tropism.utils import limits
 from tropism.utils.errors import TropismError, suggest, warn
 
@@ -78,6 +79,7 @@ class Space:
         images: Collection[str] | None = None,
         ordered: Collection[str] = (),
         sets: Mapping[str, Collection[str]] | None = None,
+        critic_only: Collection[str] = (),
         is_item: bool = False,
         added: Mapping[str, GymSpace] | None = None,
     ) -> None:
@@ -85,10 +87,12 @@ class Space:
 
         `added` has the spaces of fields that the policy adds to what the environment gives.
         """
+        if isinstance(space, AgentSpaces):
+            raise TropismError(NOT_ONE_AGENT)
         self.gymnasium, self.name, self._is_item = space, name, is_item
         self.missing = dict(missing or {})
         self._settings: dict[str, Any] = {"missing": self.missing, "ignore": ignore, "codes": codes}
-        self._settings |= {"images": images, "ordered": ordered}
+        self._settings |= {"images": images, "ordered": ordered, "critic_only": critic_only}
         self._sets = dict(sets or {})
         self.ignored: dict[str, GymSpace] = {}
         """The spaces of the parts that are never read, by name."""
@@ -117,7 +121,7 @@ class Space:
         self._nesting = nesting.layout_of(self.tree)
         reading = [(x.missing, x.holds_codes, x.image_axis, x.in_set) for x in self.leaves]
         by_set = [(x.name, x.ordered, x.item.identity) for x in self.sets.values()]
-        self.identity = json.dumps([name, self.to_json(), reading, by_set])
+        self.identity = json.dumps([name, self.to_json(), reading, by_set, [*critic_only]])
         self.identity += "".join(f"{leaf.name}{leaf.shape}" for leaf in self.added)
 
     def _validate(self, named: Sequence[Leaf | ItemSet]) -> None:
@@ -126,7 +130,7 @@ class Space:
         if len(set(names)) < len(names):
             duplicate = next(name for name in names if names.count(name) > 1)
             raise TropismError(f"Two fields are both called {duplicate}. Rename one of them.")
-        for setting in ("missing", "codes", "images"):
+        for setting in ("missing", "codes", "images", "critic_only"):
             self.require_paths(setting, self._settings[setting] or ())
         for path in self._settings["ordered"]:
             if not (name := paths.find(path, self.sets)) or not self.sets[name].ordered:
@@ -254,6 +258,27 @@ class Space:
             return self
         return Space(self.gymnasium, self.name, **self._settings, sets=self._sets, added=added)
 
+    @functools.cached_property
+    def for_policy(self) -> "Space":
+        """The space that a policy reads, which ignores the fields that are only for critics."""
+        hidden = self._settings["critic_only"]
+        added = {name: x for name, x in self._added.items() if name != STATE}
+        if not hidden:
+            return self.with_added(added)
+        ignore = *self._settings["ignore"], *hidden
+        settings = {**self._settings, "ignore": ignore, "critic_only": ()}
+        settings["ordered"] = [x for x in settings["ordered"] if not self._is_hidden(x)]
+        sets = {k: [x for x in xs if not self._is_hidden(x)] for k, xs in self._sets.items()}
+        sets = {name: fields for name, fields in sets.items() if fields}
+        return Space(self.gymnasium, self.name, **settings, sets=sets, added=added)
+
+    def _is_hidden(self, path: str) -> bool:
+        name = path if path.partition(".")[0] == self.name else f"{self.name}.{path}"
+        return self._names("critic_only", name)
+
+    def without_added(self, name: str) -> "Space":
+        return self.with_added({key: x for key, x in self._added.items() if key != name})
+
     @property
     def given(self) -> tuple[Leaf, ...]:
         """The leaves that the environment gives."""
@@ -290,17 +315,17 @@ class Space:
         return Layout([*(x.name for x in self.leaves if not x.tables), *self.tables], places)
 
     @functools.cached_property
-    def _array_names(self) -> list[str]:
+    def array_names(self) -> list[str]:
         return [*(one.leaf.name for one in self.packs), *self.tables]
 
     def fields(self, arrays: Sequence[Any]) -> Mapping[str, Any]:
         """Return stored values by name, given one array for each pack and then each table."""
-        return self.layout.fields(dict(zip(self._array_names, arrays, strict=True)))
+        return self.layout.fields(dict(zip(self.array_names, arrays, strict=True)))
 
     def arrays(self, fields: Mapping[str, Any]) -> list[Any]:
         """Return one array for each pack and then each table, given stored values by name."""
         arrays = pack(fields, self.layout)
-        return [arrays[name] for name in self._array_names]
+        return [arrays[name] for name in self.array_names]
 
     def packed(self, fields: Mapping[str, Any]) -> Iterator[tuple[Pack, Any]]:
         """Yield each pack of `plain` leaves, with its array."""

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from tropism.agent.learner import Learner
 from tropism.agent.saving import ResumeState
 from tropism.agent.selection import Selection, pack, snapshot, unpack, version
+from tropism.agent.team_learner import AnyLearner
 from tropism.metrics.accumulator import EpisodeStats, MetricsAccumulator
 from tropism.metrics.significance import (
     exceeds,
@@ -33,7 +33,7 @@ _SAVED_VALUES = ("origin", "next_step", "from_scratch", "longest", "open_steps",
 
 @dataclasses.dataclass(eq=False)
 class Candidate:
-    learner: Learner
+    learner: AnyLearner
     """A snapshot of the run's learner."""
     training: EpisodeStats = dataclasses.field(default_factory=EpisodeStats)
     """The episodes of the training interval that began with this policy."""
@@ -48,7 +48,7 @@ class Candidates:
     the safe one to credit. Intervals end at step counts, so a seed gives the same candidates.
     """
 
-    def __init__(self, learner: Learner, selection: Selection | None, spacing: int = 0) -> None:
+    def __init__(self, learner: AnyLearner, selection: Selection | None, spacing: int = 0) -> None:
         """Start from the agent's `selection`. Later intervals last at least `spacing` steps."""
         self._spacing = spacing
         self.origin = learner.steps
@@ -59,7 +59,7 @@ class Candidates:
         self.from_scratch = not self.start.learner.updates
         """Whether the first interval shows the return of an untrained policy."""
 
-    def begin(self, learner: Learner, selection: Selection | None) -> None:
+    def begin(self, learner: AnyLearner, selection: Selection | None) -> None:
         """Discard all scores, and start from the selected policy."""
         self.start = Candidate(snapshot((selection and selection.earlier) or learner))
         self._previous_run = selection.training if selection else (EpisodeStats(), EpisodeStats())
@@ -79,7 +79,7 @@ class Candidates:
         self.open_steps += accumulator.steps
         self.longest = max(self.longest, accumulator.longest)
 
-    def end_interval_if_due(self, learner: Learner) -> bool:
+    def end_interval_if_due(self, learner: AnyLearner) -> bool:
         """End the current interval if it is long enough, and return whether it ended."""
         if learner.steps < self.next_step:
             return False
@@ -95,7 +95,7 @@ class Candidates:
         self.opening, self.open_steps = Candidate(snapshot(learner)), 0
         return True
 
-    def add_evaluation(self, learner: Learner, returns: list[float]) -> None:
+    def add_evaluation(self, learner: AnyLearner, returns: list[float]) -> None:
         self.evaluated = learner.steps, returns
         if self.top is None or _evaluation_score(self.top) <= mean(summarize(returns)):
             self.top = Candidate(snapshot(learner), evaluation=returns)
@@ -109,7 +109,7 @@ class Candidates:
         latest = self.intervals[-1].merge(latest)
         return latest if self.open_steps <= 2 * latest.lengths + self._spacing else EpisodeStats()
 
-    def rivals(self, learner: Learner) -> list[Candidate]:
+    def rivals(self, learner: AnyLearner) -> list[Candidate]:
         """Return the candidates other than the last policy, the most promising first."""
         trained = self.start.learner.updates > 0
         ordered = [*self.known_better(learner), self.start if trained else None, self.top]
@@ -121,14 +121,14 @@ class Candidates:
         distinct.pop(version(learner), None)
         return list(distinct.values())
 
-    def penalty_variance(self, learner: Learner) -> float:
+    def penalty_variance(self, learner: AnyLearner) -> float:
         """Return the variance that rare penalties add to a return, which few episodes can miss."""
         if (rewards := learner.rewards) is None:
             return 0.0
         length = mean_length(self.final) if self.final.episodes else self.longest
         return length * float(jax.device_get(rewards).penalty_variance)
 
-    def known_better(self, learner: Learner) -> dict[Candidate, str]:
+    def known_better(self, learner: AnyLearner) -> dict[Candidate, str]:
         """Return the candidates whose recorded returns beat the last policy's, best first.
 
         Each one maps to the reason for selecting it.
@@ -160,19 +160,19 @@ class Candidates:
         continues = abs(mean(first) - mean(final)) < (mean(selected) - mean(final)) / 2
         return selected if continues else EpisodeStats()
 
-    def select(self, learner: Learner) -> Selection:
+    def select(self, learner: AnyLearner) -> Selection:
         """Select a policy by the recorded returns, without running further episodes."""
         for candidate, reason in self.known_better(learner).items():
             return Selection.of(candidate.learner, learner, reason, candidate.training, self.final)
         return Selection.of(learner, learner, "no earlier one is known to be better")
 
-    def reset_scores(self, learner: Learner) -> None:
+    def reset_scores(self, learner: AnyLearner) -> None:
         """Discard all scores, since the task has changed. The best candidate becomes the start."""
         best = next(iter(self.rivals(learner)), self.start)
         self.begin(learner, None)
         self.start = Candidate(best.learner)
 
-    def resume_state(self, learner: Learner) -> ResumeState:
+    def resume_state(self, learner: AnyLearner) -> ResumeState:
         saved: ResumeState = {}
         header: dict[str, Any] = {name: getattr(self, name) for name in _SAVED_VALUES}
         for name in _SAVED_CANDIDATES:
@@ -181,7 +181,7 @@ class Candidates:
         header |= {"stretches": self.intervals, "before": self._previous_run}
         return {**saved, "candidates": header}
 
-    def restore(self, learner: Learner, saved: ResumeState) -> None:
+    def restore(self, learner: AnyLearner, saved: ResumeState) -> None:
         header = saved["candidates"]
         for name in _SAVED_VALUES:
             setattr(self, name, header[name])

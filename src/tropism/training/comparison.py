@@ -4,8 +4,8 @@ import dataclasses
 import math
 from collections.abc import Callable
 
-from tropism.agent.learner import Learner
 from tropism.agent.selection import Selection, version
+from tropism.agent.team_learner import AnyLearner
 from tropism.evaluation.runner import Episode
 from tropism.metrics.accumulator import EpisodeStats
 from tropism.metrics.significance import (
@@ -28,7 +28,7 @@ _MIN_EPISODES = 5
 _MAX_MULTIPLE = 10
 """The comparison runs at most this many times `eval_episodes` while a rival's lead is unclear."""
 
-Runner = Callable[[Learner, int, float], tuple[list[Episode], int]]
+Runner = Callable[[AnyLearner, int, float], tuple[list[Episode], int]]
 """Maps a learner, a first episode's number and a step budget to episodes and the steps taken."""
 
 
@@ -37,7 +37,7 @@ class Comparison:
     """Runs the last policy and its rivals, which are earlier ones, on the same whole episodes."""
 
     candidates: Candidates
-    learner: Learner
+    learner: AnyLearner
     steps_used: int = 0
 
     def __post_init__(self) -> None:

@@ -9,7 +9,9 @@ from tropism.drivers.worker_group import WorkerConfig, WorkerGroup, open_workers
 from tropism.envs import env_spec
 from tropism.envs.factory import CompiledEnvs, open_envs
 from tropism.envs.host import HostEnvs
+from tropism.envs.lineup import with_lineup
 from tropism.envs.randomized import randomized, read_ranges
+from tropism.evaluation.players import lineup_of
 from tropism.utils.credentials import redact
 from tropism.utils.parsing import read_count, read_number
 
@@ -31,6 +33,8 @@ class RunConfig:
     staffing: WorkerConfig = dataclasses.field(default_factory=WorkerConfig)
     """The workers' configuration. The field's name is a key of `run.json`."""
     randomize: Any = None
+    fixed: Any = None
+    """The players of a team's fixed agents, which its checkpoints hold and `run.json` does not."""
 
     def __post_init__(self) -> None:
         self.steps = read_count("steps", self.steps)
@@ -44,7 +48,10 @@ class RunConfig:
     @property
     def source(self) -> Any:
         """The environment to train in, which draws its arguments if there is `randomize`."""
-        return randomized(self.env, self.randomize)
+        return randomized(self.with_fixed(self.env), self.randomize)
+
+    def with_fixed(self, env: Any) -> Any:
+        return with_lineup(env, lineup_of(self.fixed)) if self.fixed else env
 
     def open(self, count: int | None, default: int) -> contextlib.AbstractContextManager[Envs]:
         """Open the training environments, in workers if there are any."""
@@ -56,7 +63,7 @@ class RunConfig:
         """Return the configuration as JSON data, without credentials."""
         cluster = self.staffing.cluster
         return {
-            **vars(self),
+            **{name: x for name, x in vars(self).items() if name != "fixed"},
             **env_spec.describe(self.env, self.env_kwargs),
             "randomize": env_spec.encode(self.randomize),
             "staffing": {**vars(self.staffing), "cluster": cluster and redact(cluster)},

@@ -2,7 +2,7 @@
 
 import math
 
-from tropism.agent.learner import Learner
+from tropism.agent.team_learner import AnyLearner
 from tropism.evaluation.runner import Episode
 from tropism.metrics.accumulator import EpisodeStats
 from tropism.metrics.significance import (
@@ -194,7 +194,7 @@ def can_show_progress(first: EpisodeStats, steps: int) -> bool:
     return steps >= _STEPS_TO_LEARN and first.lengths <= steps / 4
 
 
-def constant_reward(learner: Learner, episodes: EpisodeStats, steps: int) -> str | None:
+def constant_reward(learner: AnyLearner, episodes: EpisodeStats, steps: int) -> str | None:
     """Warn if all rewards were equal, unless the length of an episode gave a signal."""
     if episodes.episodes > 1 and not standard_deviation(episodes) <= 1e-6 * abs(mean(episodes)):
         return None

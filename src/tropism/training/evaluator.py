@@ -4,7 +4,7 @@ import contextlib
 import math
 from typing import NamedTuple
 
-from tropism.agent.learner import Learner
+from tropism.agent.team_learner import AnyLearner
 from tropism.cluster.remote import ProcessLost, RemoteError, WorkerContext, last_line
 from tropism.drivers.worker_group import WorkerGroup
 from tropism.envs import shared_state
@@ -12,9 +12,15 @@ from tropism.envs.factory import CompiledEnvs, as_host_envs, open_envs
 from tropism.envs.host import HostEnvs, VectorEnvs, refuse_running_statistics
 from tropism.envs.restartable import RestartableEnvs
 from tropism.envs.source import EnvSource
-from tropism.evaluation.runner import MAX_STEPS, Episode, EpisodeRunner, step_limit, time_limit
+from tropism.evaluation.runner import (
+    MAX_STEPS,
+    Controller,
+    Episode,
+    EpisodeRunner,
+    step_limit,
+    time_limit,
+)
 from tropism.metrics.accumulator import EpisodeWindow
-from tropism.policy.policy import Policy
 from tropism.training.config import Envs, RunConfig
 from tropism.utils.credentials import redact
 from tropism.utils.errors import TropismError, warn
@@ -34,7 +40,7 @@ _FRESH_SEED = 2**32
 
 
 class _Request(NamedTuple):
-    policy: Policy
+    policy: Controller
     seed: int
     first: int
     episodes: int | None
@@ -110,7 +116,9 @@ class Evaluator:
         """Whether evaluating leaves the training episodes in progress undisturbed."""
         if config.eval_env is not None:
             kwargs = config.env_kwargs if config.eval_env == config.env else None
-            self._envs = stack.enter_context(open_envs(config.eval_env, None, 1, kwargs))
+            self._envs = stack.enter_context(
+                open_envs(config.with_fixed(config.eval_env), None, 1, kwargs)
+            )
             refuse_running_statistics(self._envs)
         elif isinstance(train_envs, CompiledEnvs):
             self._envs = train_envs
@@ -121,7 +129,7 @@ class Evaluator:
         can_copy = isinstance(train_envs, CompiledEnvs) or train_envs.repeatable
         return config.eval_episodes > 0 and (config.eval_env is not None or can_copy)
 
-    def prepare(self, learner: Learner) -> None:
+    def prepare(self, learner: AnyLearner) -> None:
         """Choose where to evaluate. This may reset environments, so call it before training."""
         envs, train_envs = self._envs, self._train_envs
         if envs is not None:
@@ -130,7 +138,7 @@ class Evaluator:
                     "eval_env must be separate from env, and share no state with it, or evaluating "
                     "would interrupt the training episodes."
                 )
-            learner.problem.require_spaces(envs.observation_space, envs.action_space)
+            learner.require_spaces(envs.observation_space, envs.action_space)
         elif isinstance(train_envs, WorkerGroup):
             self._separate = train_envs.can_evaluate()
         elif train_envs.size == 1:  # With more, copies are already known to be independent.
@@ -156,7 +164,7 @@ class Evaluator:
         self.next_step = self.last_step + round(self._spacing * cost)
         return steps >= self.next_step
 
-    def evaluate(self, learner: Learner, trained: int, longest: int) -> list[float]:
+    def evaluate(self, learner: AnyLearner, trained: int, longest: int) -> list[float]:
         """Return the policy's returns on the fixed episodes, after `trained` steps of training.
 
         Only episodes that end within the step budget count. If one is truncated at the step limit,
@@ -182,7 +190,7 @@ class Evaluator:
         return [episode.total for episode in episodes if episode.ended]
 
     def run_fresh_episodes(
-        self, longest: int, learner: Learner, first: int, budget: float
+        self, longest: int, learner: AnyLearner, first: int, budget: float
     ) -> tuple[list[Episode], int]:
         """Run episodes for the comparison. Training has ended, so its environments may be used."""
         self._open_for_comparison()
@@ -193,7 +201,7 @@ class Evaluator:
 
     def run_unseen_episodes(
         self,
-        learner: Learner,
+        policy: Controller,
         first: int,
         count: int,
         longest: int,
@@ -206,7 +214,7 @@ class Evaluator:
             self._open_for_comparison()
         elif not self._open_for_evaluation():
             return []
-        request = _Request(learner.policy(), _FRESH_SEED, first, count, longest, budget)
+        request = _Request(policy, _FRESH_SEED, first, count, longest, budget)
         episodes, steps = self._dispatch(request, finished=finished)
         self.steps_used += steps
         return [episode for episode in episodes if episode.ended]

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from tropism.agent.learner import Learner
+from tropism.agent.team_learner import AnyLearner
 from tropism.core.types import HostArray
 from tropism.evaluation.runner import Episode
 from tropism.metrics import significance
@@ -22,7 +22,7 @@ _FEWEST_EPISODES = 3
 SLACK = 0.05
 """A limit of which this share is unused is not what holds a policy back."""
 
-Blend = Callable[[Learner, Learner, float], Learner]
+Blend = Callable[[AnyLearner, AnyLearner, float], AnyLearner]
 """Returns the first policy, with its weights moved this share of the way to the second's."""
 
 _DESCRIPTIONS = {
@@ -37,14 +37,16 @@ _DESCRIPTIONS = {
 class Measured(NamedTuple):
     """A policy with the returns and the costs of its episodes."""
 
-    learner: Learner
+    learner: AnyLearner
     limits: Mapping[str, float]
     returns: list[float]
     costs: HostArray
     """A row for each episode, and a column for each limit."""
 
     @classmethod
-    def of(cls, learner: Learner, limits: Mapping[str, float], episodes: Sequence[Episode]) -> Self:
+    def of(
+        cls, learner: AnyLearner, limits: Mapping[str, float], episodes: Sequence[Episode]
+    ) -> Self:
         costs = np.array([[x.sums.get(name, 0.0) for name in limits] for x in episodes])
         return cls(learner, limits, [x.total for x in episodes], costs.reshape(-1, len(limits)))
 
@@ -89,8 +91,8 @@ class Measured(NamedTuple):
 
 
 def choose(
-    named: Mapping[str, Learner],
-    measure: Callable[[Learner, int], Measured],
+    named: Mapping[str, AnyLearner],
+    measure: Callable[[AnyLearner, int], Measured],
     episodes: int,
     blend: Blend | None = None,
 ) -> tuple[Measured, str]:
@@ -128,7 +130,10 @@ def choose(
 
 
 def _interpolate(
-    above: Measured, within: Measured, measure: Callable[[Learner], Measured], blend: Blend | None
+    above: Measured,
+    within: Measured,
+    measure: Callable[[AnyLearner], Measured],
+    blend: Blend | None,
 ) -> Measured | None:
     """Try the policy between two that should just keep the limits. Return it if it is better."""
 

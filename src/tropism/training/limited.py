@@ -17,14 +17,15 @@ import jax
 import numpy as np
 
 from tropism.agent.checkpointer import Checkpointer
-from tropism.agent.core import AgentCore
-from tropism.agent.learner import Learner
+from tropism.agent.core import Core
 from tropism.agent.saving import ResumeState, add_prefix, strip_prefix
 from tropism.agent.selection import Selection, pack, snapshot, unpack
+from tropism.agent.team_learner import AnyLearner, learners_of
 from tropism.core.pytrees import map_nodes
 from tropism.core.types import HostArray
 from tropism.data.buffers import split_buffers
 from tropism.metrics.accumulator import ROW_STEPS, EpisodeStats, EpisodeWindow, MetricsAccumulator
+from tropism.nn.network import SoftTree
 from tropism.policy.actor import Actor
 from tropism.policy.multipliers import Multipliers
 from tropism.spaces.costs import absent_cost_error
@@ -81,7 +82,7 @@ class LimitedSelector:
     """Does for a run with limits what `PolicySelector` does for any other."""
 
     def __init__(
-        self, core: AgentCore, envs: Envs, config: RunConfig, stack: ExitStack, *, has_folder: bool
+        self, core: Core[Any], envs: Envs, config: RunConfig, stack: ExitStack, *, has_folder: bool
     ) -> None:
         self._core, self._learner, self._config = core, core.learner, config
         steps = self._learner.steps
@@ -163,14 +164,14 @@ class LimitedSelector:
     def _update_average(self) -> None:
         learner, progress = self._learner, self._progress
         multipliers = _multipliers(learner)
-        now = learner.actor.parameters, multipliers.price, multipliers.cost
+        now = _parameters(learner), multipliers.price, multipliers.cost
         weight = (learner.steps - progress.averaged_at) / max(_AVERAGED_SHARE * self._trained, 1)
         # Pruning changes what a tree's weights mean, and early on there is nothing to average.
-        keeps = self._average is not None and weight < 1 and learner.actor.tree is None
+        keeps = self._average is not None and weight < 1 and not _has_tree(learner)
         self._average = _interpolate(self._average, now, weight) if keeps else now
         progress.averaged_at = learner.steps
 
-    def _averaged_learner(self) -> Learner:
+    def _averaged_learner(self) -> AnyLearner:
         """Return a snapshot with the averaged weights and prices."""
         if self._average is None:
             return self._learner
@@ -179,18 +180,18 @@ class LimitedSelector:
         limits = np.array([*self._limits.values()])
         slack = (now.price == 0) & (cost - now.shift < limits - SLACK * abs(limits))
         price = np.where(slack, np.float32(0), price)
-        state = split_buffers(averaged.state)[1]
-        averaged.state = map_nodes(Actor, lambda actor: actor.with_parameters(parameters), state)
+        averaged.state = split_buffers(averaged.state)[1]
+        _set_parameters(averaged, parameters)
         _set_multipliers(averaged, price=price)
         averaged.rollouts -= 1  # Its `version` must differ from that of the last policy.
         return averaged
 
     def _measure(
-        self, learner: Learner, count: int, budget: float, final: bool = False
+        self, learner: AnyLearner, count: int, budget: float, final: bool = False
     ) -> Measured:
         episodes, progress = [], self._progress
         if self._evaluator and count and budget >= 1:
-            arguments = learner, progress.episodes_run, count, progress.longest, budget
+            arguments = learner.policy(), progress.episodes_run, count, progress.longest, budget
             episodes = self._evaluator.run_unseen_episodes(*arguments, finished=final)
         return Measured.of(learner, self._limits, episodes)
 
@@ -245,7 +246,7 @@ class LimitedSelector:
                 self._evaluator.steps_used, _PERIODIC_SHARE * self._trained
             )
         count = _affordable(budget, length, _MOST_FINAL_EPISODES)
-        blend = _blend if self._learner.actor.tree is None else None
+        blend = None if _has_tree(self._learner) else _blend
         try:
             chosen, reason = choose(named, lambda x, n: measure(x, n, 2 * n * length), count, blend)
         except Exception as error:  # Training is done, and its result must not be lost now.
@@ -315,7 +316,7 @@ class LimitedSelector:
             best = unpack(header["best"], learner, state)
             self._best = Measured(best, self._limits, state["best_returns"], state["best_costs"])
         if arrays := strip_prefix("average/", state):
-            like = learner.actor.parameters, *(_multipliers(learner).price,) * 2
+            like = _parameters(learner), *(_multipliers(learner).price,) * 2
             self._average = naming.fill(like, arrays)
         if self._evaluator:
             self._evaluator.steps_used = state["evaluation_steps"]
@@ -330,22 +331,37 @@ def _interpolate(first: Any, second: Any, share: float) -> Any:
     return jax.tree.map(moved, first, second)
 
 
-def _blend(first: Learner, second: Learner, share: float) -> Learner:
-    parameters = _interpolate(first.actor.parameters, second.actor.parameters, share)
+def _blend(first: AnyLearner, second: AnyLearner, share: float) -> AnyLearner:
     blended = snapshot(first)
-    blended.state = map_nodes(Actor, lambda x: x.with_parameters(parameters), blended.state)
+    _set_parameters(blended, _interpolate(_parameters(first), _parameters(second), share))
     return blended
+
+
+def _parameters(learner: AnyLearner) -> list[Any]:
+    return [x.actor.parameters for x in learners_of(learner)]
+
+
+def _set_parameters(learner: AnyLearner, parameters: list[Any]) -> None:
+    for own, values in zip(learners_of(learner), parameters, strict=True):
+        own.state = map_nodes(
+            Actor, functools.partial(Actor.with_parameters, parameters=values), own.state
+        )
+
+
+def _has_tree(learner: AnyLearner) -> bool:
+    return isinstance(learner.algorithm.network, SoftTree)
 
 
 def _affordable(steps: float, length: float, most: int) -> int:
     return int(min(steps, most * max(length, _SHORT_EPISODE)) / max(length, 1))
 
 
-def _multipliers(learner: Learner) -> Any:
-    return jax.device_get(learner.flattened_actor.tree().multipliers)
+def _multipliers(learner: AnyLearner) -> Any:
+    """Return the multipliers. In a team, every group's count the same costs."""
+    return jax.device_get(learners_of(learner)[0].flattened_actor.tree().multipliers)
 
 
-def _set_multipliers(learner: Learner, **changes: Any) -> None:
+def _set_multipliers(learner: AnyLearner, **changes: Any) -> None:
     learner.state = map_nodes(
         Multipliers, lambda x: dataclasses.replace(x, **changes), learner.state
     )

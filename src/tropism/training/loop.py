@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from tropism.agent.agent import Agent, core_of
+from tropism.agent.agent import Agent
 from tropism.agent.checkpointer import Checkpointer
 from tropism.agent.saving import ResumeState
+from tropism.agent.team import Team, any_core
+from tropism.agent.team_learner import TeamLearner
 from tropism.drivers.base import driver_for
 from tropism.envs import env_spec
 from tropism.envs.host import EnvList
@@ -28,6 +30,7 @@ from tropism.metrics.significance import lower_bound, mean, pool_stats, summariz
 from tropism.training.config import Envs, RunConfig
 from tropism.training.limited import LimitedSelector
 from tropism.training.selector import PolicySelector
+from tropism.training.self_play import RatingSelector
 from tropism.training.worker_advice import WorkerAdvisor
 from tropism.utils.errors import TropismError, warn
 from tropism.utils.parsing import read_number
@@ -76,7 +79,7 @@ class TrainLoop:
 
     def __init__(
         self,
-        agent: Agent,
+        agent: Agent | Team,
         envs: Envs,
         config: RunConfig,
         options: LoopOptions,
@@ -86,14 +89,18 @@ class TrainLoop:
     ) -> None:
         """Pass the `task` from `describe_task` if the run has a folder, and otherwise None."""
         has_folder, self._task = task is not None, task
-        self._agent, self._core, self._config = agent, core_of(agent), config
+        self._agent, self._core, self._config = agent, any_core(agent), config
         self._learner, self._options = self._core.learner, options
         self._driver = driver_for(self._learner, envs, resumable=has_folder)
         self._recent = EpisodeWindow(TARGET_EPISODES)
         self._streak = EpisodeStats()
         """The latest episodes, as far back as their mean has stayed at the target."""
-        kind = LimitedSelector if self._learner.problem.costs else PolicySelector
-        self._selector = kind(self._core, envs, config, stack, has_folder=has_folder)
+        kind: Any = LimitedSelector if self._learner.algorithm.limits else PolicySelector
+        if isinstance(self._learner, TeamLearner) and self._learner.layout.self_play:
+            kind = RatingSelector
+        self._selector: PolicySelector | LimitedSelector | RatingSelector = kind(
+            self._core, envs, config, stack, has_folder=has_folder
+        )
         advises = options.progress and isinstance(envs, EnvList) and envs.repeatable
         self._advisor = WorkerAdvisor(self._learner.rollout_shape) if advises else None
         self._checkpointer: Checkpointer | None = None
@@ -183,7 +190,7 @@ class TrainLoop:
     def _attach_agent(self, error: BaseException) -> None:
         """Attach the agent to the exception, since the caller gets no other result."""
         self._core.selection = self._selector.selection()
-        name_is_free = isinstance(getattr(error, "agent", self._agent), Agent)
+        name_is_free = isinstance(getattr(error, "agent", self._agent), Agent | Team)
         name = "agent" if name_is_free else "tropism_agent"
         vars(error)[name] = self._agent
         if self._checkpointer is None:
@@ -266,7 +273,9 @@ class TrainLoop:
             if checkpointer is not None:
                 checkpointer.log(row)
             else:
-                kept = (x for x in row if x.partition("/")[0] in ("steps", "return", "cost"))
+                kept = (
+                    x for x in row if x.partition("/")[0] in ("steps", "return", "rating", "cost")
+                )
                 self._core.curve.append({name: row[name] for name in kept})
         if (target := self._config.target_return) is not None:
             reached = self._reaches_target(target, accumulator, evaluation)

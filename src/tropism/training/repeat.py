@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from tropism.agent.agent import Agent, core_of, load
+from tropism.agent.loading import load
+from tropism.agent.team import Team, any_core
+from tropism.agent.team_learner import learners_of
 from tropism.algorithms import Algorithm
 from tropism.storage.naming import name_arrays
 from tropism.storage.runs import RunFolder, versions
 from tropism.training.resume import saved_config
+from tropism.training.team import fixed_players
 from tropism.training.train import train
 from tropism.utils.errors import TropismError, warn
 
@@ -29,7 +32,8 @@ def repeat(
     cluster: str | None = None,
     device: str | None = None,
     progress: bool = True,
-) -> Agent:
+    fixed: Mapping[Any, Any] | None = None,
+) -> Any:
     """Train a run again into the new folder `out`, and return its agent.
 
     It has the run's seed, settings, environment and starting agent. On the same CPU and versions
@@ -42,7 +46,7 @@ def repeat(
         raise TropismError(f"{run.folder} was not written by train, so it cannot be repeated.")
     given = {"env": env, "env_kwargs": env_kwargs, "eval_env": eval_env}
     config = saved_config(run, saved, {"cluster": cluster}, command="repeat", **given)
-    start: Any = core_of(original).learner.requested
+    start: Any = any_core(original).learner.requested
     if saved.get("start"):
         start = load(run.start, algorithm=algorithm)
     elif algorithm is None:  # A default schedule is bound to the budget again.
@@ -51,9 +55,13 @@ def repeat(
     del options["staffing"], options["env"]
     options["steps"] -= getattr(start, "steps", 0)
     options |= {"seed": saved["seed"], "envs": saved["envs"], "out": out, "progress": progress}
+    options["fixed"] = fixed_players(original, fixed)
+    if isinstance(original, Team) and not saved.get("start"):
+        options |= {"groups": original.groups, "rewards": any_core(original).learner.layout.rewards}
     agent = train(config.env, start, **options)
 
-    old, new = (name_arrays(core_of(x).learner.actor.parameters) for x in (original, agent))
+    learners = (learners_of(any_core(x).learner) for x in (original, agent))
+    old, new = (name_arrays([x.actor.parameters for x in own]) for own in learners)
     if all(np.array_equal(x, new.get(name, ())) for name, x in old.items()):
         if progress:
             print(f"The weights are the same as those of {folder}.", file=sys.stderr)

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from tropism.agent import saving
-from tropism.agent.agent import Agent, agent_from, core_of, require_settings
+from tropism.agent.agent import require_settings
 from tropism.agent.checkpointer import Checkpointer
-from tropism.agent.learner import Learner
+from tropism.agent.loading import agent_or_team
 from tropism.agent.provenance import Start
+from tropism.agent.team import any_core
+from tropism.agent.team_learner import AnyLearner, TeamLearner
 from tropism.algorithms import CATALOG, Algorithm
 from tropism.core import devices
 from tropism.core.settings import custom_fields
@@ -25,6 +27,7 @@ from tropism.metrics.accumulator import MetricsRow
 from tropism.storage.runs import RunFolder, versions
 from tropism.training.config import RunConfig
 from tropism.training.loop import LoopOptions, TrainLoop, describe_task
+from tropism.training.team import fixed_players
 from tropism.utils.credentials import MASK
 from tropism.utils.errors import TropismError, warn
 from tropism.utils.parsing import read_count
@@ -49,8 +52,9 @@ def resume(
     cluster: str | None = None,
     step_seconds: float | None = None,
     max_restarts: int | None = None,
-) -> Agent:
-    """Finish a run from its newest checkpoint, and return its agent.
+    fixed: Mapping[Any, Any] | None = None,
+) -> Any:
+    """Finish a run from its newest checkpoint, and return its `Agent` or `Team`.
 
     On a CPU it reaches the same weights, bit for bit, as a run that was never stopped. A run that
     is finished already is only loaded, unless `steps` extends it.
@@ -71,6 +75,7 @@ def resume(
         cluster: Replaces the saved one; `"processes"` is this machine. Give any address again.
         step_seconds: Replaces the saved limit.
         max_restarts: Replaces the saved limit. Each call counts its restarts from 0.
+        fixed: Needed for those of a team's fixed agents that a function or a policy played.
     """
     run = RunFolder(Path(folder).expanduser())
     options = LoopOptions(callback, progress, max_seconds)
@@ -87,8 +92,10 @@ def resume(
             )
         learner, resume_state = _read_checkpoint(run, saved, algorithm)
         learner.set_device(device)
-        agent = agent_from(learner, resume_state)
-        core = core_of(agent)
+        agent = agent_or_team(learner, resume_state)
+        core, players = any_core(agent), fixed_players(agent, fixed)
+        if isinstance(learner, TeamLearner):
+            learner.fixed |= {name: x for name, x in players.items() if not isinstance(x, str)}
         total = steps or saved["steps"]
         if steps is not None and steps <= learner.steps - math.prod(learner.rollout_shape):
             raise TropismError(
@@ -105,6 +112,7 @@ def resume(
         changes |= {"step_seconds": step_seconds, "max_restarts": max_restarts}
         given = {"env": env, "env_kwargs": env_kwargs, "eval_env": eval_env}
         config = saved_config(run, {**saved, "steps": total}, changes, command="resume", **given)
+        config.fixed = players
         if resume_state.get("reached_target") and steps is not None:
             config.target_return = None
         earlier = Start(learner, core.resume_state()) if saved.get("steps") is None else None
@@ -112,10 +120,10 @@ def resume(
         checkpointer.set_interval(config.checkpoint_seconds)
         description = config.to_json()
         task = describe_task(config, description)
-        num_envs = learner.problem.envs
+        num_envs = learner.envs
         requested = num_envs if config.staffing.workers else None
         envs = stack.enter_context(config.open(requested, num_envs))
-        learner.problem.require_spaces(envs.observation_space, envs.action_space)
+        learner.require_spaces(envs.observation_space, envs.action_space)
         loop = TrainLoop(agent, envs, config, options, stack, task=task)
         loop.restore(resume_state, checkpointer)
         core.metrics = checkpointer.reopen(learner, resume_state)
@@ -158,7 +166,7 @@ def _saved_fields(kind: type, saved: _Json) -> _Json:
 
 def _read_checkpoint(
     run: RunFolder, saved: _Json, algorithm: Algorithm | None
-) -> tuple[Learner, saving.ResumeState]:
+) -> tuple[AnyLearner, saving.ResumeState]:
     """Read the newest checkpoint, with the given settings, or else those of `run.json`.
 
     The latter differ from the checkpoint's after an edit, or a change by an earlier `resume`.
@@ -197,7 +205,9 @@ def _is_finished(saved: _Json, taken: int, state: saving.ResumeState, steps: int
     return taken >= total and not state.get("tally", {}).get("steps")
 
 
-def _warn_of_unused(run: RunFolder, saved: _Json, learner: Learner | None, kwargs: _Kwargs) -> None:
+def _warn_of_unused(
+    run: RunFolder, saved: _Json, learner: AnyLearner | None, kwargs: _Kwargs
+) -> None:
     """Warn of new settings and arguments that have no effect because the run is finished."""
     changed = []
     if learner is not None:

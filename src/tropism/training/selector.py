@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 
 from tropism.agent.checkpointer import Checkpointer, read_best
-from tropism.agent.core import AgentCore
-from tropism.agent.learner import Learner
+from tropism.agent.core import Core
 from tropism.agent.saving import ResumeState
 from tropism.agent.selection import Selection
+from tropism.agent.team_learner import AnyLearner
 from tropism.envs.factory import CompiledEnvs
 from tropism.metrics.accumulator import ROW_STEPS, EpisodeWindow, MetricsAccumulator
 from tropism.metrics.significance import exceeds
@@ -32,7 +33,7 @@ class PolicySelector:
     within_limits = True
 
     def __init__(
-        self, core: AgentCore, envs: Envs, config: RunConfig, stack: ExitStack, *, has_folder: bool
+        self, core: Core[Any], envs: Envs, config: RunConfig, stack: ExitStack, *, has_folder: bool
     ) -> None:
         self._core, self._learner, self._config = core, core.learner, config
         learner = core.learner
@@ -56,7 +57,7 @@ class PolicySelector:
         self.checkpointer: Checkpointer | None = None
         self.finished = self.had_rivals = False
         self.findings: list[str] = []
-        self._peak: Learner | None = None
+        self._peak: AnyLearner | None = None
         """The policy from before a collapse, if the last one is still selected."""
         self._written: Candidate | None = None
 

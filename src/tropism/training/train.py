@@ -9,22 +9,26 @@ from typing import Any
 from tropism.agent.agent import Agent, core_of, require_settings
 from tropism.agent.checkpointer import Checkpointer
 from tropism.agent.provenance import Start
+from tropism.agent.team import Team, any_core
+from tropism.agent.team_learner import learners_of
 from tropism.algorithms import Algorithm
 from tropism.core import devices
 from tropism.drivers.worker_group import WorkerConfig
 from tropism.envs.version import simulator_version
 from tropism.evaluation.set_advice import pointer_hint
 from tropism.metrics.accumulator import MetricsRow
+from tropism.spaces.teams import AgentSpaces
 from tropism.storage.runs import RunFolder
 from tropism.training.config import RunConfig
 from tropism.training.loop import LoopOptions, TrainLoop, describe_task
+from tropism.training.team import fixed_players, keep_players, prepare_team
 from tropism.utils.errors import TropismError, UndeclaredPair
 from tropism.utils.parsing import read_count
 
 
 def train(
     env: Any,
-    algorithm: Algorithm | Agent,
+    algorithm: Algorithm | Agent | Team,
     *,
     steps: int,
     seed: int | None = None,
@@ -46,8 +50,13 @@ def train(
     overlap: bool = False,
     step_seconds: float | None = None,
     max_restarts: int | None = None,
-) -> Agent:
-    """Train a new agent, or an existing one further, and return it.
+    groups: Mapping[Any, Any] | None = None,
+    fixed: Mapping[Any, Any] | None = None,
+    rewards: str | None = None,
+) -> Any:
+    """Train a new `Agent`, or an existing one further, and return it.
+
+    A PettingZoo environment, parallel or turn-based, gives a `Team` instead.
 
     The agent uses the better of the run's best and last policies, as `agent.selection` says, and
     further training starts from the last. An exception or Ctrl-C has the agent in `error.agent`.
@@ -55,7 +64,7 @@ def train(
     Args:
         env: A Gymnasium id (`"module:Id-v0"` too), an environment, a function that makes one, a
             vector environment, or a compiled environment such as `"tropism/CartPole-v1"`.
-        algorithm: Settings such as `PPO()`, or an `Agent` to train for `steps` more.
+        algorithm: Settings such as `PPO()`, or an `Agent` or a `Team` to train for `steps` more.
         steps: Environment steps, summed over all environments and rounded up to a whole rollout.
         seed: For a new agent the default is 0. An existing one continues its random stream.
         envs: How many environments to run. An instance fixes that; otherwise the algorithm chooses.
@@ -83,14 +92,23 @@ def train(
         step_seconds: A worker whose step or reset takes longer is replaced. By default 600.
         max_restarts: How many crashed simulators and lost workers to replace. By default 10, and
             3 more for each worker.
+        groups: For a team: by the name of a network, the agents that share it. By default these
+            are all agents with equal spaces.
+        fixed: For a team: by an agent's name, who plays it without learning. That is a function
+            as for `evaluate`, a policy, an agent or a team, the path of one, or `"random"`.
+        rewards: For a team: whether its rewards are `"shared"`, `"separate"` or `"opposed"`. By
+            default a little random play finds that out. Opposed rewards lead to self-play.
     """
     monitoring = eval_env, eval_every, eval_episodes, target_return, checkpoint_seconds
     worker_config = WorkerConfig(workers, cluster, overlap, step_seconds, max_restarts)
     config = RunConfig(env, env_kwargs, steps, *monitoring, worker_config, randomize)
+    config.fixed = fixed_players(algorithm, fixed)
     options = LoopOptions(callback, progress, max_seconds)
     envs = None if envs is None else read_count("envs", envs)
     seed = None if seed is None else read_count("seed", seed, minimum=0)
-    settings = algorithm.algorithm if isinstance(algorithm, Agent) else require_settings(algorithm)
+    trained = algorithm if isinstance(algorithm, Agent | Team) else None
+    settings = require_settings(algorithm) if trained is None else trained.algorithm
+    declared = {"groups": groups, "rewards": rewards}
     run = None if out is None else RunFolder(Path(out).expanduser())
     description, task = {}, None
     if run is not None:
@@ -102,16 +120,23 @@ def train(
         stack.enter_context(devices.as_default(device))
         opened = stack.enter_context(config.open(envs, settings.default_envs))
         budget = config.steps
-        config.steps += (first_step := algorithm.steps if isinstance(algorithm, Agent) else 0)
+        config.steps += (first_step := 0 if trained is None else trained.steps)
 
         earlier: Start | None = None
 
-        def start(source: Algorithm | Agent) -> tuple[Agent, TrainLoop]:
+        def start(source: Algorithm | Agent | Team) -> tuple[Agent | Team, TrainLoop]:
             nonlocal earlier
-            agent = _prepare_agent(source, opened, seed, device)
+            agent: Agent | Team
+            if isinstance(source, Team) or isinstance(opened.observation_space, AgentSpaces):
+                agent = prepare_team(source, opened, declared, budget, seed, device)
+                keep_players(any_core(agent).learner, config.fixed, opened.observation_space)
+            elif groups is not None or rewards is not None:
+                raise TropismError("groups and rewards are for an environment of several agents.")
+            else:
+                agent = _prepare_agent(source, opened, seed, device)
             if run is not None and agent is source:
-                earlier = Start(core_of(agent).learner, core_of(agent).resume_state())
-            core_of(agent).learner.bind_schedules(budget)
+                earlier = Start(any_core(agent).learner, any_core(agent).resume_state())
+            any_core(agent).learner.bind_schedules(budget)
             loop = TrainLoop(agent, opened, config, options, stack, task=task)
             loop.start()
             return agent, loop
@@ -119,12 +144,12 @@ def train(
         try:
             agent, loop = start(algorithm)
         except UndeclaredPair as error:  # Only the first observation shows a mask in `info`.
-            if isinstance(algorithm, Agent) or not error.parts or settings.network.joint == ():
+            if trained is not None or not error.parts or settings.network.joint == ():
                 raise
             agent, loop = start(
                 settings.replace(network=settings.network.replace(joint=error.parts))
             )
-        core, learner = core_of(agent), core_of(agent).learner
+        core, learner = any_core(agent), any_core(agent).learner
         checkpointer = None
         if run is not None:
             checkpointer = stack.enter_context(Checkpointer(run, config.checkpoint_seconds))
@@ -136,10 +161,9 @@ def train(
         try:
             loop.run(checkpointer, first_step)
         except Exception as error:
-            if isinstance(error, IndexError | ValueError) and (
-                hint := pointer_hint(learner.problem)
-            ):
-                error.add_note(hint)
+            if isinstance(error, IndexError | ValueError):
+                for hint in filter(None, (pointer_hint(x.problem) for x in learners_of(learner))):
+                    error.add_note(hint)
             if checkpointer is not None and learner.steps == first_step:
                 checkpointer.discard()
             raise
@@ -158,6 +182,7 @@ def _prepare_agent(source: Algorithm | Agent, envs: Any, seed: int | None, devic
                 f"The agent is saving your own loop in {core.checkpointer.run.folder}. Call "
                 "agent.close() first, and give train a folder of its own."
             )
+        core.require_alone()
         core.learner.problem.require_spaces(*spaces)
         core.leave_own_loop()
     else:

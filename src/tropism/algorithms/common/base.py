@@ -102,6 +102,8 @@ class Algorithm(Settings, abc.ABC):
     """Whether `imitate` also puts its episodes into the replay."""
     learns_on_policy: ClassVar[bool] = False
     """Whether recorded episodes must reach it in one update, before the policy changes."""
+    has_critic: ClassVar[bool] = True
+    """Whether it has a network besides the policy, which may read what the policy may not."""
     default_search_space: ClassVar[dict[str, Any]] = {
         "learning_rate": (1e-4, 5e-3),
         "discount": [0.9, 0.95, 0.98, 0.99, 0.995],
@@ -151,6 +153,18 @@ class Algorithm(Settings, abc.ABC):
         if self.explore and self.explore_weight is None:
             changes["explore_weight"] = Exponential(1.0, 1e-3, steps or _OWN_LOOP_FADE, after)
         return self.replace(**changes)
+
+    def for_team(self, acting: int, *, game: bool) -> Self:
+        """Fill in the defaults for a team, of which `acting` agents act in a step."""
+        return self
+
+    def for_group(self, problem: Problem, members: int, turns: int) -> Self:
+        """Return the settings for a group, whose trajectories have a column for each member.
+
+        These settings count the steps of the environments, and the result those of the members. A
+        member acts in one of every `turns` steps.
+        """
+        return self
 
     def add_bonus(self, steps: Trajectory, bonus: Array, bucket: Array) -> Trajectory:
         """Return the trajectory to learn from, given each step's novelty bonus and its bucket."""

@@ -59,7 +59,7 @@ class Critic(eqx.Module):
 
     @classmethod
     def initial(cls, network: Network, problem: Problem, key: PRNGKeyArray) -> Self:
-        backbone = Backbone(network.for_critic, problem.observations, key)
+        backbone = Backbone(network.for_critic, problem.observations, key, critic=True)
         carry = jnp.zeros((problem.envs, backbone.carry_size), jnp.float32)
         output = Dense(backbone.size, 1, gain=0.0, key=key)
         rewards = RewardTransform.initial(problem, backbone.carry_size)

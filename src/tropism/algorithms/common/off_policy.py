@@ -114,6 +114,19 @@ class OffPolicy(Algorithm):
         gradient_steps = self.gradient_steps or default
         return self.replace(gradient_steps=gradient_steps, hindsight=copies, n_step=n_step)
 
+    def for_group(self, problem: Problem, members: int, turns: int) -> Self:
+        """Keep the gradient steps for each step of the environments, however many agents act."""
+        if self.hindsight:
+            raise TropismError("A team's goals cannot be relabelled. Leave hindsight out.")
+        own = self.replace(hindsight=0)
+        gradient_steps = own.resolve_shared(problem, 0, None).resolve(problem).gradient_steps
+        assert gradient_steps is not None
+        return own.replace(
+            update_every=self.update_every * members,
+            gradient_steps=gradient_steps * turns,
+            warmup_steps=self.warmup_steps * members // turns,
+        )
+
     @property
     def max_n_step(self) -> int:
         return self.n_step or 3

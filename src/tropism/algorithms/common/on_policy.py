@@ -27,6 +27,8 @@ from tropism.spaces.problem import Problem
 
 Epochs = Annotated[int, pydantic.Field(ge=1, le=1000)]
 
+_GAME_DEFAULTS = {"entropy_weight": 0.1, "network": {"hidden": (128, 128), "activation": "relu"}}
+
 
 class OnPolicy(Algorithm):
     """The settings of the algorithms that learn from each rollout once, and then discard it.
@@ -58,6 +60,12 @@ class OnPolicy(Algorithm):
         if self.distribution != "gaussian":
             name = f"{type(self).__name__}(distribution={self.distribution!r})"
             base.require_bounds(self, problem, name, "use distribution='gaussian'")
+        return self.replace(rollout_steps=self.rollout_length(problem.envs))
+
+    def for_team(self, acting: int, *, game: bool) -> Self:
+        return self.with_saved(_GAME_DEFAULTS) if game else self
+
+    def for_group(self, problem: Problem, members: int, turns: int) -> Self:
         return self.replace(rollout_steps=self.rollout_length(problem.envs))
 
     def rollout_length(self, envs: int) -> int:

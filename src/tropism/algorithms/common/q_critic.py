@@ -60,7 +60,8 @@ class QCritic(eqx.Module):
     ) -> None:
         network, keys = settings.network.for_critic, randomness.split(key, 1 + 2 * count)
         encoder_only, actions = network.replace(hidden=(), torso=None), problem.actions
-        self.backbone = Backbone(encoder_only, problem.observations, keys[0]).keeping_items(actions)
+        backbone = Backbone(encoder_only, problem.observations, keys[0], critic=True)
+        self.backbone = backbone.keeping_items(actions)
         self.actions, item_size = actions, network.item_size
         self.action_gain = 1 if network.critic_action_gain == "auto" else network.critic_action_gain
         self.item_actions = tuple(_item_layers(actions, item_size, k) for k in keys[1::2])

@@ -24,7 +24,7 @@ def _complete(algorithm: Any, settings: dict[str, Any]) -> list[str]:
     network: dict[str, Any] = {"ignore": [], "codes": []}
     network |= {"critic_hidden": None, "critic_layer_norm": False, "critic_action_gain": 1.0}
     network |= {"images": None, "sets": {}, "ordered": [], "pointers": {}, "joint": None}
-    network |= {"item_size": 32, "item_layers": 2}
+    network |= {"item_size": 32, "item_layers": 2, "critic_only": []}
     settings.update(added | settings | {"network": network | settings.get("network", {})})
     return [name for name, _ in flatten_settings({**added, "network": network})]
 

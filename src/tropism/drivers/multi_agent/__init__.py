@@ -1,0 +1,1 @@
+"""The driver that trains a team of agents in PettingZoo environments."""

@@ -1,0 +1,54 @@
+"""Settles the layout of a new team, from the spaces and from random play."""
+
+from typing import Any, get_args
+
+from tropism.agent.team_layout import Rewards, TeamLayout, group_agents, group_problems
+from tropism.algorithms import Algorithm
+from tropism.drivers.multi_agent import critic_state
+from tropism.drivers.multi_agent.probe import Probe
+from tropism.envs.multi_agent.batch import JointEnvs
+from tropism.policy.policy import uniform_policy
+from tropism.policy.team import TeamPolicy
+from tropism.spaces.teams import AgentSpaces
+from tropism.utils.errors import TropismError, suggest
+
+
+def survey(
+    envs: JointEnvs,
+    observations: Any,
+    actions: Any,
+    settings: Algorithm,
+    steps: int,
+    groups: Any = None,
+    rewards: Any = None,
+) -> TeamLayout:
+    """Return the layout, after at most `steps` steps of random play."""
+    assert isinstance(observations, AgentSpaces)
+    rewards = rewards.lower() if isinstance(rewards, str) else rewards
+    if rewards not in (None, *get_args(Rewards)):
+        raise TropismError(f"rewards cannot be {rewards!r}. {suggest(rewards, get_args(Rewards))}")
+    names, groups = list(observations), group_agents(observations, actions, groups)
+    if rewards == "opposed" and len(names) < 2:
+        raise TropismError("Self-play needs two agents that learn. Leave rewards out.")
+    problems = [x for _, x in group_problems(settings.network, groups, observations, actions)]
+    players = {}
+    for problem, members in zip(problems, groups.values(), strict=True):
+        players |= dict.fromkeys(members, uniform_policy(problem, 0))
+    probe = Probe(names, observations.turn_based)
+    plays = rewards in (None, "opposed") and len(names) > 1
+    probe.run(envs, TeamPolicy([], players, 0), steps if plays else 0)
+
+    self_play = rewards == "opposed" or (plays and probe.opposed)
+    sides = [[names[i] for i in side] for side in probe.sides]
+    if rewards == "separate" or (self_play and len(sides) == 1):
+        sides = [[name] for name in names]
+    sizes = {"state": probe.state_size}
+    if len(names) > 1 and not probe.perfect_information:
+        spaces, members = [x.observations for x in problems], [len(x) for x in groups.values()]
+        sizes["observations"] = critic_state.observed_size(spaces, members)
+    usable = [x for x in sizes.items() if 0 < x[1] <= critic_state.MOST_VALUES]
+    state: Any = usable[0] if usable and settings.has_critic else (None, 0)
+    hidden_moves = self_play and not probe.perfect_information
+    return TeamLayout(
+        names, groups, observations.turn_based, sides, rewards, self_play, hidden_moves, *state
+    )

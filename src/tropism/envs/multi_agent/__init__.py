@@ -1,0 +1,1 @@
+"""Environments of several agents, which the rest of Tropism steps as one."""
