@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import team_tasks
 from team_tasks import Feeder
 
-SPREAD, SPEAKER = "pettingzoo:mpe/simple_spread-v4", "pettingzoo:mpe/simple_speaker_listener-v4"
+SPREAD, SPEAKER = "mpe2:mpe/simple_spread-v4", "mpe2:mpe/simple_speaker_listener-v4"
 TIC_TAC_TOE, CONNECT_FOUR = "pettingzoo:classic/tictactoe-v3", "pettingzoo:classic/connect_four-v3"
 RPS = "pettingzoo:classic/rps-v2"
 

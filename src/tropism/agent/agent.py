@@ -233,7 +233,7 @@ class Agent:
         They have the format that `imitate` takes, with rewards, and count towards `steps`. An
         algorithm with a replay stores them there. Episodes in your own loop are truncated.
         """
-        self._core.require_alone()
+        self._core.require_alone("recorded episodes")
         self._core.require_no_pending_action("experience")
         problem, masked = self._core.learner.problem, self._core.learner.masked
         scaled = self.algorithm.scale_actions

@@ -144,7 +144,7 @@ class AgentCore(Core[Learner]):
                 "For more simulators, make the Agent with envs=N, or set agent.envs."
             )
         if self._collector is None:
-            self.require_alone()
+            self.require_alone("your own loop")
             self.learner.prepare_for_host(self.envs)
             self.learner.unbind_default_schedules()
             # A simulator may wait for its step while another finishes a rollout.
@@ -202,11 +202,11 @@ class AgentCore(Core[Learner]):
         else:
             super().warn_if_untrained(stacklevel + 1)
 
-    def require_alone(self) -> None:
+    def require_alone(self, use: str) -> None:
         if self.learner.problem.membership:
             raise TropismError(
-                "The agent belongs to a team, and learns only with it. Pass the team to train, or "
-                "make an agent of its own with tropism.transfer."
+                f"The agent belongs to a team, whose states and rewards {use} would lack. Train "
+                "the team as a whole, or take this agent's policy as team.policy()[name]."
             )
 
     def require_one_role(self) -> None:

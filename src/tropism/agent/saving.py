@@ -139,7 +139,7 @@ def read(path: Path, algorithm: Algorithm | None) -> tuple[AnyLearner, ResumeSta
 
 def restore(
     path: Path, arrays: dict[str, HostArray], header: dict[str, Any], algorithm: Algorithm | None
-) -> tuple[AnyLearner, ResumeState]:
+) -> tuple[Any, ResumeState]:
     """Rebuild a learner and its resume state from the arrays and the header of a file."""
     try:
         build = _build_team if "team" in header else _build_learner
@@ -223,8 +223,12 @@ def _build_team(header: dict[str, Any], algorithm: Algorithm | None, path: Path)
             (x[0], own) for x, own in zip(layout.groups.values(), saved["groups"], strict=True)
         ]
         keys = "observation_space", "action_space"
-        spaces = ({name: space_from_json(own[key]) for name, own in firsts} for key in keys)
-        per_group = [x for x, _ in group_settings(settings, layout, *spaces, header["envs"])]  # type: ignore[call-arg]
+        observations, actions = (
+            {name: space_from_json(own[key]) for name, own in firsts} for key in keys
+        )
+        per_group = [
+            x for x, _ in group_settings(settings, layout, observations, actions, header["envs"])
+        ]
     groups = [_build_learner(*pair, path) for pair in zip(saved["groups"], per_group, strict=True)]
     games = {tuple(key): tuple(x) for key, x in saved["pool"]["games"]}
     pool = Pool({}, saved["pool"]["steps"], games)

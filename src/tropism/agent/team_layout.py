@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from tropism.nn.network import Network
 from tropism.spaces import paths
@@ -107,7 +107,7 @@ def networks_for(network: Network, spaces: Sequence[tuple[Any, Any]]) -> list[Ne
         found = [any(paths.covers(path, name) for name in x) for x in (own, *names)]
         return found[0] or not any(found)
 
-    networks = []
+    networks, missing = [], cast(Mapping[str, Any], network.missing)
     for own in names:
         sets = {k: [x for x in xs if applies(x, own)] for k, xs in network.sets.items()}
         dropped = {name for name, fields in sets.items() if not fields}
@@ -115,7 +115,7 @@ def networks_for(network: Network, spaces: Sequence[tuple[Any, Any]]) -> list[Ne
         for setting in (x for x in (*_LISTS_OF_PATHS, "joint") if getattr(network, x)):
             kept = (x for x in getattr(network, setting) if x not in dropped)
             changes[setting] = tuple(x for x in kept if applies(x, own))
-        changes["missing"] = {k: x for k, x in network.missing.items() if applies(k, own)}
+        changes["missing"] = {k: x for k, x in missing.items() if applies(k, own)}
         pointers = ((k, x) for k, x in network.pointers.items() if x not in dropped)
         changes["pointers"] = {k: x for k, x in pointers if applies(k, own) and applies(x, own)}
         networks.append(network.replace(**changes))

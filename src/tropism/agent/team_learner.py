@@ -44,7 +44,7 @@ class RandomAgent(NamedTuple):
         return cls(Space(observation_space).to_json(), ActionSpace(action_space).to_json())
 
     def policy(self) -> Policy:
-        return random_policy(*map(space_from_json, self))  # type: ignore[arg-type]
+        return random_policy(*map(space_from_json, self))
 
 
 @dataclasses.dataclass

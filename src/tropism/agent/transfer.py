@@ -45,6 +45,7 @@ def transfer(
         raise TropismError(f"transfer needs an Agent, got {agent!r}.")
     if not isinstance(network, Network | None):
         raise TropismError(f"network must be a Network, got {network!r}.")
+    core_of(agent).require_one_role()
     old, first = core_of(agent).selected, _FirstStep()
     with open_envs(env, None, 1, env_kwargs) as opened:
         declared = _merged(_without_stale_paths(old.algorithm.network, Problem.of(opened)), network)

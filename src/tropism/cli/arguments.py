@@ -34,7 +34,7 @@ def count(description: str, name: str | None = None, *, minimum: int = 1) -> Any
 Repeated = list[str] | None
 """The values of an option that may be given several times."""
 
-_ENV_HELP = "A Gymnasium id, module:Id, module:Class, or a built-in: tropism/CartPole-v1."
+_ENV_HELP = "A Gymnasium id, module:Id, module:Class, pettingzoo:ID, or tropism/CartPole-v1."
 Env = Annotated[str, typer.Argument(metavar="ENV", help=_ENV_HELP)]
 OtherEnv = Annotated[str | None, option("--env ENV", "Default: the run's own.")]
 EvalEnv = Annotated[str | None, option("ENV", "Where to evaluate. Default: as for training.")]
@@ -59,6 +59,12 @@ OutFolder = Annotated[Path | None, option("DIR", "Default: a new folder under ru
 AsJson = Annotated[bool, option("--json", "Print one JSON object.")]
 SavedAgent = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a saved agent.")]
 Last = Annotated[bool, option("--last", "Use the run's last policy instead of the selected one.")]
+Fixed = Annotated[
+    Repeated,
+    option("--fixed AGENT=POLICY", "Who plays an agent: a run, module:function or random."),
+]
+Opponent = Annotated[str | None, option("POLICY", "In a game, who plays the other sides.")]
+Member = Annotated[str | None, option("--agent NAME", "For a team: the agent to take.")]
 Episodes = Annotated[int, count("Default: 100.", "episodes")]
 EpisodeSeed = Annotated[int, count("Selects the episodes. Default: 0.", "seed", minimum=0)]
 TrainingSeed = Annotated[str | None, count("Default: 0.")]

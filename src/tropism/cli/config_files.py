@@ -105,14 +105,14 @@ def apply_assignments(base: dict[str, Any], assignments: Iterable[str] | None) -
 def read_settings(
     config: Path | None, changes: Iterable[str] | None, flags: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
-    """Return the algorithm, and the run's `steps`, `seed` and `envs`.
+    """Return the algorithm, and the run's options, which are the other keys of `flags`.
 
     A flag overrides `--set`, which overrides the settings file.
     """
     settings = apply_assignments(read_file(config, _float_or_text) if config else {}, changes)
     options: dict[str, Any] = {"algorithm": "ppo", "steps": 100_000, "seed": 0, "envs": None}
     for name, flag in flags.items():
-        configured = settings.pop(name, options[name])
+        configured = settings.pop(name, options.get(name))
         options[name] = configured if flag is None else flag
     options["steps"] = read_count("steps", options["steps"])
 

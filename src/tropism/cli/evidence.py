@@ -12,7 +12,7 @@ import tropism
 from tropism.cli import arguments, config_files
 from tropism.cli.arguments import Repeated, count, import_from_current_folder, option
 from tropism.cli.env_arguments import read_env_args, read_value_lists
-from tropism.cli.saved import import_policy, load_agent, resolve_env, saved_env_kwargs
+from tropism.cli.saved import load_any, read_fixed, read_player, resolve_env, saved_env_kwargs
 from tropism.utils.errors import TropismError
 
 _KINDS = "A run folder, a saved agent, an .onnx file or module:function, after an optional NAME=."
@@ -29,8 +29,7 @@ def _read_policies(words: list[str]) -> dict[str, Any]:
         target = target or name
         if name in policies:
             raise TropismError(f"Two policies are called {name!r}. Write each as NAME=POLICY.")
-        path = Path(target).expanduser()
-        policies[name] = path if path.exists() or ":" not in target else import_policy(target)
+        policies[name] = read_player(target)
     return policies
 
 
@@ -47,6 +46,10 @@ def _environment(
     return env, read_env_args(env, env_args)
 
 
+def _players(fixed: Repeated, opponent: str | None) -> dict[str, Any]:
+    return {"fixed": read_fixed(fixed), "opponent": read_player(opponent)}
+
+
 def compare(
     words: Policies,
     env: arguments.OtherEnv = None,
@@ -55,11 +58,19 @@ def compare(
     max_steps: arguments.MaxSteps = None,
     env_args: arguments.EnvArgs = None,
     as_json: arguments.AsJson = False,
+    fixed: arguments.Fixed = None,
+    opponent: arguments.Opponent = None,
 ) -> None:
     """Run policies on the same episodes, and compare each with the first."""
     env, kwargs = _environment(policies := _read_policies(words), env, env_args)
     result = tropism.compare(
-        policies, env, episodes=episodes, seed=seed, max_steps=max_steps, env_kwargs=kwargs
+        policies,
+        env,
+        episodes=episodes,
+        seed=seed,
+        max_steps=max_steps,
+        env_kwargs=kwargs,
+        **_players(fixed, opponent),
     )
     first, *others = policies
     gaps = {name: result.difference(name, first)._asdict() for name in others}
@@ -83,12 +94,15 @@ def sweep(
     max_steps: arguments.MaxSteps = None,
     env_args: arguments.EnvArgs = None,
     plot: Annotated[Path | None, option("FILE", "Draw the table: .png, .svg or .pdf.")] = None,
+    fixed: arguments.Fixed = None,
+    opponent: arguments.Opponent = None,
 ) -> None:
     """Compare policies over a grid of the environment's arguments, delays and noise."""
     if not grid:
         raise TropismError('Give the values to sweep, as in --grid "mass=[1, 2, 4]".')
     env, kwargs = _environment(policies := _read_policies(words), env, env_args)
     options: Any = {"episodes": episodes, "seed": seed, "max_steps": max_steps}
+    options |= _players(fixed, opponent)
     result = tropism.sweep(policies, env, read_value_lists(grid), env_kwargs=kwargs, **options)
     print(result)
     if plot is not None:
@@ -106,12 +120,15 @@ def report(
     seed: arguments.EpisodeSeed = 0,
     max_steps: arguments.MaxSteps = None,
     env_args: arguments.EnvArgs = None,
+    fixed: arguments.Fixed = None,
+    opponent: arguments.Opponent = None,
 ) -> None:
     """Write one self-contained HTML page of the evidence on a policy."""
-    agent, rivals = load_agent(run), _read_policies(against or [])
+    agent, rivals = load_any(run), _read_policies(against or [])
     env, kwargs = resolve_env(run, env, env_args, ["tropism", *sys.argv[1:]])
     options: Any = {"episodes": episodes, "seed": seed, "max_steps": max_steps}
     options |= {"sweep": read_value_lists(grid) or None, "limits": read_value_lists(limit)}
+    options |= _players(fixed, opponent)
     result = tropism.report(agent, env, against=rivals, out=out, env_kwargs=kwargs, **options)
     print(*(result.verdict("agent", x) for x in rivals), f"The report is in {out}.", sep="\n")
 
@@ -124,6 +141,7 @@ def repeat(
     eval_env: arguments.EvalEnv = None,
     cluster: arguments.Cluster = None,
     device: arguments.Device = None,
+    fixed: arguments.Fixed = None,
 ) -> None:
     """Train a run again from where it began, and check that the weights are the same."""
     from tropism.storage.runs import RunFolder
@@ -133,5 +151,5 @@ def repeat(
     kwargs = saved_env_kwargs(saved, env, env_args) if env_args else None
     out = out or config_files.new_run_folder(f"{run.resolve().name}-repeated")
     options: Any = {"eval_env": eval_env, "cluster": cluster, "device": device}
-    tropism.repeat(run, out=out, env=env, env_kwargs=kwargs, **options)
+    tropism.repeat(run, out=out, env=env, env_kwargs=kwargs, fixed=read_fixed(fixed), **options)
     print(f"The repeated run is in {out}.")

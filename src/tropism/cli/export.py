@@ -1,13 +1,14 @@
 """The commands that convert a policy for deployment: `export`, `distill` and `rules`."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated
 
 import tropism
 from tropism.cli import arguments, config_files
 from tropism.cli.arguments import count, option
-from tropism.cli.saved import load_agent, resolve_env
+from tropism.cli.saved import load_member, resolve_env
 from tropism.utils.files import write_atomically
 
 
@@ -25,10 +26,15 @@ def export(
         ),
     ] = None,
     last: arguments.Last = False,
+    agent: arguments.Member = None,
 ) -> None:
     """Write the policy as one ONNX file."""
-    out = out or (run / "policy.onnx" if run.is_dir() else run.with_name(f"{run.stem}.onnx"))
-    load_agent(run, last=last).policy(deterministic=not stochastic).export(out, valid=valid)
+    loaded, member = load_member(run, agent, last=last)
+    policy = loaded.policy(deterministic=False) if stochastic else loaded.policy()
+    suffix = "" if agent is None else "-" + re.sub(r"[^\w.-]+", "-", agent)
+    stem = run / "policy" if run.is_dir() else run.with_name(run.stem)
+    out = out or stem.with_name(f"{stem.name}{suffix}.onnx")
+    (policy if member is None else policy[member]).export(out, valid=valid)
     print(f"The policy is in {out}.")
 
 
@@ -49,11 +55,13 @@ def distill(
     env_args: arguments.EnvArgs = None,
     out: arguments.OutFolder = None,
     as_json: arguments.AsJson = False,
+    agent: arguments.Member = None,
 ) -> None:
     """Turn an agent into a decision tree, and save that in a run folder with its rules."""
     from tropism.imitation.distill import summary
 
-    teacher, field_names = load_agent(run), config_files.read_names(names)
+    (teacher, member), field_names = load_member(run, agent), config_files.read_names(names)
+    teacher = teacher if member is None else teacher.policy()[member]
     if field_names:  # Check the names on an untrained tree, so that a mistake is reported early.
         spaces = teacher.observation_space, teacher.action_space
         tropism.Agent(tropism.PPO(network=tropism.SoftTree(depth=1)), *spaces).rules(field_names)
@@ -87,9 +95,13 @@ def rules(
     names: arguments.Names = None,
     picture: Annotated[Path | None, option("FILE", "Draw the tree: .png, .svg or .pdf.")] = None,
     leaves: Annotated[int, count("The most leaves in the picture. Default: 32.")] = 32,
+    agent: arguments.Member = None,
 ) -> None:
     """Print the rules of an agent whose policy is a tree."""
-    tree_rules = load_agent(run).rules(config_files.read_names(names))
+    loaded, member = load_member(run, agent)
+    tree_rules = (loaded if member is None else loaded[member]).rules(
+        config_files.read_names(names)
+    )
     print(tree_rules)
     if picture is not None:
         tree_rules.draw(picture, leaves=leaves)

@@ -10,7 +10,7 @@ import tropism
 from tropism.cli import arguments, config_files
 from tropism.cli.arguments import count, import_from_current_folder, option
 from tropism.cli.env_arguments import read_env_args
-from tropism.cli.saved import load_agent
+from tropism.cli.saved import load_any, load_member
 from tropism.utils.errors import TropismError, suggest
 
 _AXES = ("steps", "seconds")
@@ -43,12 +43,21 @@ def inspect(
     picture: Annotated[
         Path | None, option("FILE", "Draw the networks: .png, .svg or .pdf.")
     ] = None,
+    name: arguments.Member = None,
 ) -> None:
     """Show an agent's spaces, layers, parameter counts, statistics and settings."""
     from tropism.agent.agent import core_of
+    from tropism.agent.team import any_core
     from tropism.evaluation import field_checks, model_summary
+    from tropism.evaluation.check_team import describe_team
 
-    agent = load_agent(run)
+    if name is None and isinstance(team := load_any(run), tropism.Team):
+        heading = f"{type(team.algorithm).__name__}: {team.steps:,} steps, {team.updates:,} updates"
+        lines = describe_team(any_core(team).learner.layout)
+        print(heading, "", *lines, "", "For the layers of one agent, add --agent NAME.", sep="\n")
+        return
+    agent, member = (team, None) if name is None else load_member(run, name)
+    agent = agent if member is None else agent[member]
     learner = core_of(agent).selected
     problem = learner.problem
     lines = [f"{type(agent.algorithm).__name__}: {agent.steps:,} steps, {agent.updates:,} updates"]

@@ -11,16 +11,52 @@ import tropism
 from tropism.cli.arguments import import_from_current_folder
 from tropism.cli.env_arguments import parameter_types, read_env_args
 from tropism.utils.credentials import redact_command
-from tropism.utils.errors import TropismError
+from tropism.utils.errors import TropismError, suggest
 
 
 def load_agent(path: Path, *, last: bool = False) -> "tropism.Agent":
-    """Load an agent, and print on standard error which policy of its run is used."""
-    from tropism.agent.agent import core_of
+    """Load a single agent with `load_any`."""
+    if isinstance(agent := load_any(path, last=last), tropism.Team):
+        raise TropismError(f"{path} holds a team, and this command takes a single agent.")
+    return agent
+
+
+def load_member(path: Path, name: str | None, *, last: bool = False) -> tuple[Any, Any]:
+    """Load an agent and None, or else a team and the name of one of its agents."""
+    loaded = load_any(path, last=last)
+    if not isinstance(loaded, tropism.Team):
+        if name is not None:
+            raise TropismError(f"{path} holds a single agent. Leave --agent out.")
+        return loaded, None
+    by_text = {str(x): x for x in loaded}
+    if name not in by_text:
+        hint = suggest(name or "", by_text)
+        raise TropismError(f"{path} holds a team. Name one of its agents with --agent. {hint}")
+    return loaded, by_text[name]
+
+
+def read_player(text: str | None) -> Any:
+    """Return the word random, a path, or an imported controller."""
+    if text is None or text.lower() == "random":
+        return text
+    path = Path(text).expanduser()
+    return path if path.exists() or ":" not in text else import_policy(text)
+
+
+def read_fixed(assignments: list[str] | None) -> dict[str, Any] | None:
+    pairs = [word.partition("=") for word in assignments or ()]
+    if not all(name.strip() and player.strip() for name, _, player in pairs):
+        raise TropismError("Each --fixed takes AGENT=POLICY, as one word.")
+    return {name.strip(): read_player(player.strip()) for name, _, player in pairs} or None
+
+
+def load_any(path: Path, *, last: bool = False) -> "tropism.Agent | tropism.Team":
+    """Load an agent or a team, and print on standard error which policy of its run is used."""
+    from tropism.agent.team import any_core
 
     agent = tropism.load(path)
     if last:
-        core_of(agent).selection = None
+        any_core(agent).selection = None
     if agent.selection is not None:
         print(agent.selection, file=sys.stderr)
     elif path.is_dir():
@@ -44,7 +80,7 @@ def resolve_env(
     saved_env = saved.get("env")
     if env is None and not isinstance(saved_env, str):
         raise TropismError(f"{path} does not name its environment. Add --env ENV.")
-    if env is None and ":" in str(saved_env):
+    if env is None and env_spec.needs_import(str(saved_env)):
         raise TropismError(
             f"The run's environment, {env_spec.format_env(saved)}, needs an import, and nothing "
             "that a file names is imported. If you trust it, run: "

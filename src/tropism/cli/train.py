@@ -16,7 +16,7 @@ import tropism
 from tropism.cli import arguments, config_files
 from tropism.cli.arguments import count, import_from_current_folder, option
 from tropism.cli.env_arguments import read_env_args, read_value_lists
-from tropism.cli.saved import load_agent, resolve_env, saved_env_kwargs
+from tropism.cli.saved import load_any, read_fixed, read_player, resolve_env, saved_env_kwargs
 from tropism.utils.errors import TropismError
 from tropism.utils.parsing import read_count
 
@@ -55,15 +55,27 @@ def train(
     out: arguments.OutFolder = None,
     device: arguments.Device = None,
     memory_share: arguments.MemoryShare = None,
+    group: Annotated[
+        arguments.Repeated, option("--group NAME=AGENTS", "Agents that share a network: a=x,y.")
+    ] = None,
+    fixed: arguments.Fixed = None,
+    rewards: Annotated[str | None, option("KIND", "A team's: shared, separate or opposed.")] = None,
 ) -> None:
-    """Train an agent, and save it in a run folder."""
+    """Train an agent or a team, and save it in a run folder."""
     if memory_share is not None:
         tropism.configure(memory_share=memory_share)
-    flags = {"algorithm": algorithm, "steps": steps, "seed": seed, "envs": envs}
+    flags: dict[str, Any] = {"algorithm": algorithm, "steps": steps, "seed": seed, "envs": envs}
+    groups = config_files.read_names(group) or None
+    groups = groups and {name: [x] if isinstance(x, str) else x for name, x in groups.items()}
+    flags |= {"groups": groups, "fixed": fixed, "rewards": rewards}
     settings, options = config_files.read_settings(config, changes, flags)
     import_from_current_folder(env, eval_env)
     kwargs = read_env_args(env, env_args)
     out = out or config_files.new_run_folder(env)
+    team = {name: options[name] for name in ("groups", "fixed", "rewards")}
+    if isinstance(team["fixed"], dict):  # It comes from the settings file.
+        team["fixed"] = [f"{name}={player}" for name, player in team["fixed"].items()]
+    team["fixed"] = read_fixed(team["fixed"])
     shared = {"steps": options["steps"], "envs": options["envs"], "out": out, "env_kwargs": kwargs}
     shared |= {"eval_episodes": eval_episodes, "device": device, "cluster": cluster}
     shared |= {"step_seconds": step_seconds, "randomize": read_value_lists(randomize)}
@@ -71,7 +83,8 @@ def train(
         single = {"max-seconds": max_seconds, "target-return": target_return, "eval-env": eval_env}
         single |= {"eval-every": eval_every, "checkpoint-seconds": checkpoint_seconds}
         single |= {"workers": workers or None, "overlap": overlap or None}
-        single |= {"max-restarts": max_restarts}
+        single |= {"max-restarts": max_restarts, "group": team["groups"]}
+        single |= {"fixed": team["fixed"], "rewards": team["rewards"]}
         for name, value in single.items():
             if value is not None:
                 raise TropismError(f"--{name} is for one run. Leave it out, or leave --seeds out.")
@@ -99,6 +112,7 @@ def train(
             overlap=overlap,
             max_restarts=max_restarts,
             **shared,
+            **team,
         )
     _print_outcome(agent, out, env, start, max_seconds)
 
@@ -117,11 +131,13 @@ def resume(
     cluster: arguments.Cluster = None,
     step_seconds: arguments.StepSeconds = None,
     max_restarts: arguments.MaxRestarts = None,
+    fixed: arguments.Fixed = None,
 ) -> None:
     """Finish a run that was stopped, or extend one that is finished."""
     if memory_share is not None:
         tropism.configure(memory_share=memory_share)
     from tropism.algorithms import algorithm_class
+    from tropism.envs import env_spec
     from tropism.storage.run_group import RunGroup
     from tropism.storage.runs import RunFolder
     from tropism.training.resume import is_finished
@@ -151,7 +167,9 @@ def resume(
         algorithm = algorithm_type(**config_files.apply_assignments(saved["settings"], changes))
     import_from_current_folder(env, eval_env)
     saved_env = str(saved.get("env"))
-    trusted_env = env or (saved_env if saved.get("env") and ":" not in saved_env else None)
+    trusted_env = env or (
+        saved_env if saved.get("env") and not env_spec.needs_import(saved_env) else None
+    )
     start = time.monotonic()
     with _resume_hint_on_interrupt(run):
         agent = tropism.resume(
@@ -163,6 +181,7 @@ def resume(
             eval_env=eval_env,
             max_seconds=max_seconds,
             device=device,
+            fixed=read_fixed(fixed),
             **worker_options,
         )
     _print_outcome(agent, run, env or saved_env, start, max_seconds)
@@ -201,7 +220,12 @@ def _evaluate_command(run: Path, env: str) -> str:
     from tropism.envs import env_spec
     from tropism.storage.runs import RunFolder
 
-    words = ["tropism", "evaluate", str(run), *(["--env", env] if ":" in env else [])]
+    words = [
+        "tropism",
+        "evaluate",
+        str(run),
+        *(["--env", env] if env_spec.needs_import(env) else []),
+    ]
     withheld = env_spec.withheld_names(RunFolder(run).describe()) if RunFolder(run).exists else []
     return " ".join([shlex.join(words), *(f"--env-arg {name}=..." for name in withheld)])
 
@@ -222,22 +246,26 @@ def evaluate(
     ] = False,
     as_json: arguments.AsJson = False,
     video: Annotated[Path | None, option("FILE", "Record the first episode: .mp4 or .gif.")] = None,
+    fixed: arguments.Fixed = None,
+    opponent: arguments.Opponent = None,
 ) -> None:
     """Measure a trained agent's return."""
-    from tropism.agent.agent import core_of
+    from tropism.agent.team import any_core
 
-    agent = load_agent(run, last=last)
+    agent = load_any(run, last=last)
     env, kwargs = resolve_env(run, env, env_args, ["tropism", "evaluate", str(run)])
     result = tropism.evaluate(
-        agent.policy(deterministic=not stochastic, seed=seed),
+        agent.policy(deterministic=False, seed=seed) if stochastic else agent,
         env,
         episodes=episodes,
         seed=seed,
         max_steps=max_steps,
         env_kwargs=kwargs,
         video=video,
+        fixed=read_fixed(fixed),
+        opponent=read_player(opponent),
     )
-    summary = {
+    summary: dict[str, Any] = {
         "mean": None if math.isnan(result.mean) else result.mean,
         "stderr": None if math.isnan(result.stderr) else result.stderr,
         "returns": result.returns.tolist(),
@@ -250,8 +278,10 @@ def evaluate(
             for name, sums in result.sums.items()
         },
         "action_change": result.action_change,
-        "policy_steps": core_of(agent).selected.steps,
+        "policy_steps": any_core(agent).selected.steps,
     }
+    if result.by_agent:
+        summary["by_agent"] = {name: x.tolist() for name, x in result.by_agent.items()}
     print(json.dumps(summary) if as_json else result)
     if details and not as_json:
         print(result.details())

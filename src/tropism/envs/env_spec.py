@@ -6,6 +6,7 @@ lacks, or one that was left out, is an object with one key, such as `{"$tuple": 
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,11 @@ def describe(env: Any, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
         "env_kwargs": encode(kwargs or {}),
         "env_digest": digest((identity, dict(kwargs or {}))),
     }
+
+
+def needs_import(env: str) -> bool:
+    """Return whether an id names a module of its own choice. PettingZoo's registry names its own."""
+    return ":" in env and not re.fullmatch(r"pettingzoo:[\w/-]+", env)
 
 
 def encode(kwargs: Mapping[str, Any]) -> dict[str, Any]:

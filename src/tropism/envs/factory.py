@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -198,31 +199,31 @@ def resolve_env(source: str) -> Any:
         return BUILT_IN[source]
     module, _, name = source.rpartition(":")
     if module == "pettingzoo":
-        return _registered_in_pettingzoo(name)
+        require_extra("pettingzoo", "An id of PettingZoo", "pettingzoo")
     if module:
         namespace = import_module(module, source)
         if hasattr(namespace, name):
             return getattr(namespace, name)
+        if name in (registered := _pettingzoo_factories()):
+            return registered[name]
         if not any(known.startswith(name) for known in gymnasium.registry):
             public = [known for known in vars(namespace) if known[0].isupper()]
             raise TropismError(
                 f"{getattr(namespace, '__file__', module)} neither defines nor registers {name!r}. "
-                + suggest(name, public or gymnasium.registry)
+                + suggest(
+                    name,
+                    [*registered] if "/" in name and registered else public or gymnasium.registry,
+                )
             )
     # Gymnasium's checker is off because it rejects values that Tropism's own checks can read.
     return functools.partial(gymnasium.make, name, disable_env_checker=True)
 
 
-def _registered_in_pettingzoo(name: str) -> Callable[..., Any]:
-    """Return the factory for an id, which makes the parallel form of an environment if it can."""
-    require_extra("pettingzoo", "An id of PettingZoo", "pettingzoo")
-    import pettingzoo
-
-    registries = {"parallel": pettingzoo.parallel_registry, "aec": pettingzoo.aec_registry}
-    for kind, registry in registries.items():
-        if re.sub(r"_(v\d+)$", r"-\1", name) in registry:
-            return functools.partial(pettingzoo.make, kind, name)
-    raise TropismError(f"PettingZoo has no id {name!r}. {suggest(name, registries['aec'])}")
+def _pettingzoo_factories() -> dict[str, Callable[..., Any]]:
+    """Return a factory for each id in PettingZoo's registry, of the parallel form if there is one."""
+    zoo: Any = sys.modules.get("pettingzoo")
+    ids = ((x, name) for x in ("aec", "parallel") for name in getattr(zoo, f"{x}_registry", ()))
+    return {name: functools.partial(zoo.make, kind, name) for kind, name in ids}
 
 
 def import_module(module: str, source: str) -> Any:

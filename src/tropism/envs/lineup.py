@@ -27,7 +27,11 @@ def wrapped_source(source: Any, wrap: Callable[[Any], Any]) -> Any:
 
 def _make(source: Any, wrap: Callable[[Any], Any], /, **kwargs: Any) -> Any:
     source = factory.resolve_env(source) if isinstance(source, str) else source
-    return wrap(factory.call_factory(source, kwargs) if factory.is_factory(source) else source)
+    return wrap(
+        factory.call_factory(source, kwargs)
+        if factory.is_factory(source)
+        else factory.adapted(source)
+    )
 
 
 def require_joint(env: Any) -> JointEnv:

@@ -30,7 +30,7 @@ def layers(env: Any) -> Iterator[Any]:
         yield env
         env = env.env
     yield env
-    if type(env).__module__.startswith("tropism.envs.multi_agent"):
+    if hasattr(type(env), "inner_layers"):  # It adapts an environment of PettingZoo.
         yield from env.inner_layers
 
 

@@ -57,6 +57,7 @@ def appraise(
     affects the value if episodes have a fixed length and rewards have a large constant. With
     `max_action_change`, the previous action is the one that the policy takes in that history.
     """
+    core_of(agent).require_alone("appraise")
     learner = core_of(agent).selected
     problem, actor = learner.problem, learner.actor
     observations = [read_observation(problem, earlier, None, None, None) for earlier in history]

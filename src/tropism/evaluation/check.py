@@ -16,6 +16,7 @@ from tropism.envs import rng_state
 from tropism.envs.factory import CompiledEnvs, as_host_envs, open_envs
 from tropism.envs.host import EnvList, HostEnvs, refuse_running_statistics, single_envs
 from tropism.evaluation import field_checks, set_advice
+from tropism.evaluation.check_team import check_team
 from tropism.evaluation.history import MIN_STEPS, history_gain
 from tropism.evaluation.model_summary import describe_spaces
 from tropism.evaluation.random_rollout import RandomRollout
@@ -23,6 +24,7 @@ from tropism.nn.field_warnings import format_elements
 from tropism.nn.network import Network
 from tropism.spaces.leaf import Leaf, format_numbers
 from tropism.spaces.problem import Problem
+from tropism.spaces.teams import AgentSpaces
 from tropism.utils.credentials import redact
 from tropism.utils.errors import TropismError, TropismWarning
 from tropism.utils.parsing import read_count, read_number
@@ -65,7 +67,8 @@ def check(
 
     `env` and `env_kwargs` are as for `train`, and `missing` and `ignore` as for `Network`. A
     `network` declares any sets, pointers and pairs, as for training. Some of the steps are then
-    repeated, to test reproducibility. The environment's exceptions pass through.
+    repeated, to test reproducibility. The environment's exceptions pass through. With several
+    agents, it says how they would be trained, and checks one agent of each group.
     """
     steps, seconds = read_count("steps", steps), read_number("max_seconds", max_seconds, 0)
     opener = functools.partial(open_envs, env, None, kwargs=env_kwargs)
@@ -73,7 +76,13 @@ def check(
     network = (network or Network()).replace(**{name: x for name, x in given.items() if x})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TropismWarning)
-        findings = _check(opener, steps, seconds, network)
+        try:
+            findings = _check(opener, steps, seconds, network)
+        except _SeveralAgents:
+            try:
+                findings = Findings(*check_team(env, env_kwargs, steps, seconds, network, _check))
+            except TropismError as error:
+                findings = Findings([], [], [_with_advice_on_missing(str(error))])
     for x in caught:
         if x.category is TropismWarning:
             findings.warnings.append(str(x.message))
@@ -84,9 +93,15 @@ def check(
     return findings
 
 
+class _SeveralAgents(Exception):
+    """Leaves the check of a single agent, which closes its environment."""
+
+
 def _check(opener: EnvOpener, steps: int, seconds: float | None, network: Network) -> Findings:
     with opener(1) as opened:
         envs = as_host_envs(opened)
+        if isinstance(envs.observation_space, AgentSpaces):
+            raise _SeveralAgents
         try:
             problem = network.read(Problem.of(envs, ignore=network.ignore))
             problem.observations.warn_of_unreadable()

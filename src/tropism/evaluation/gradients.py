@@ -59,6 +59,7 @@ def gradients(agent: Agent, episodes: Any) -> Gradients:
 
     `episodes` is as for `imitate`. An algorithm with a replay averages over samples from them.
     """
+    core_of(agent).require_alone("gradients")
     learner = core_of(agent).learner
     actor = learner.actor
     source = open_episodes(episodes)

@@ -58,7 +58,7 @@ def _read_player(name: Name, given: Any) -> Any:
 
 
 def _frozen(learner: Any, member: int, samples: bool) -> FixedAgent:
-    frozen = snapshot(learner)
+    frozen: Any = snapshot(learner)
     frozen.state = split_buffers(learner.state)[1]
     return FixedAgent(frozen, member, samples)
 
@@ -73,7 +73,9 @@ def controller_for(name: Name, player: Any) -> Any:
 
 def _make_player(controller: Any, name: Name, observation_space: Any, action_space: Any) -> Player:
     if isinstance(controller, Mapping):
-        controller = controller[name]
+        if name not in controller:
+            raise TropismError(f"No player is given for {name}. Add one under that name.")
+        controller = controller_for(name, controller[name])
     if _is_random(controller):
         controller = random_policy(observation_space, action_space)
     if isinstance(controller, Policy):
@@ -126,8 +128,23 @@ def single_agent_env(env: Any, name: Name, others: Any = RANDOM) -> Any:
         others: Who plays the other agents: a team, its policy, a dict by name as for `fixed`, or
             one function or policy for all. By default they act at random.
     """
-    maker = lineup_of({}, others).opponent
+    maker = lineup_of({}, RANDOM if others is None else others).opponent
+    assert maker is not None
     return wrapped_source(env, functools.partial(_single_agent_view, name, maker))
+
+
+def own_view(policy: Policy, env: Any) -> Any:
+    """Return the environment as the policy sees it: for a member of a team, among the others."""
+    if policy.team is None:
+        return env
+    name, team = policy.team
+    others = team.replace({}, 0) if team.sides else team  # A fixed opponent would show one game.
+    view = functools.partial(_view_if_several, name, _maker(others))
+    return wrapped_source(env, view)
+
+
+def _view_if_several(name: Name, others: PlayerMaker, env: Any) -> Any:
+    return _single_agent_view(name, others, env) if isinstance(env, JointEnv) else env
 
 
 def _single_agent_view(name: Name, others: PlayerMaker, env: Any) -> SingleAgentEnv:

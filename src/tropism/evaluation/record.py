@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tropism.agent.agent import Agent
+from tropism.agent.agent import Agent, core_of
 from tropism.envs import env_spec
 from tropism.envs.factory import as_host_envs, open_envs
 from tropism.envs.host import HostEnvs
@@ -61,6 +61,8 @@ def record(
     recorded: list[dict[str, Any]] = []
     if network is None:
         own = problem_of(controller).reading if isinstance(controller, Policy) else {}
+        if isinstance(policy, Agent):  # What only its critic reads is recorded too.
+            own = core_of(policy).learner.problem.reading
         network = Network(**own)
     given = {"missing": missing, "ignore": ignore}
     network = network.replace(**{name: x for name, x in given.items() if x is not None})

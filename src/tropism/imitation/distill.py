@@ -25,11 +25,13 @@ from tropism.drivers.sampler import Sampler, as_deterministic
 from tropism.envs.factory import CompiledEnvs, open_envs
 from tropism.envs.host import HostEnvs
 from tropism.evaluation.evaluate import evaluate_policy
+from tropism.evaluation.players import own_view
 from tropism.evaluation.runner import step_limit
 from tropism.imitation import cloning
 from tropism.imitation.critic_fitting import CriticFitter, ImitationData
 from tropism.nn.network import SoftTree
 from tropism.policy.actor import Actor
+from tropism.policy.policy import Policy, actor_of, problem_of
 from tropism.storage.runs import RunFolder
 from tropism.supervised import tree_fitting
 from tropism.supervised.predictor import Examples, Predictor
@@ -57,7 +59,7 @@ _UNFINISHED = (
 
 
 def distill(
-    agent: Agent,
+    agent: Agent | Policy,
     env: Any,
     *,
     depth: int,
@@ -79,7 +81,8 @@ def distill(
     episodes, and the `agreement`: the share of its steps at which the teacher would do the same.
 
     Args:
-        agent: The teacher, which is not changed.
+        agent: The teacher, which is not changed. It may be a policy, such as that of one member
+            of a team, which then plays among the others in their PettingZoo environment.
         env: The environment, in any form that `train` accepts.
         depth: The maximum number of gates on a path, up to 12.
         linear_leaves: Whether the leaves are linear models instead of constants.
@@ -93,9 +96,16 @@ def distill(
         out: A run folder for the tree.
         progress: Whether to show progress and the report on standard error.
     """
-    if not isinstance(agent, Agent):
-        raise TropismError(f"The teacher must be an Agent, got {agent!r}.")
-    if core_of(agent).learner.problem.actions.rate_limit:
+    if not isinstance(agent, Agent | Policy):
+        raise TropismError(
+            f"The teacher must be an Agent or a Policy, such as team.policy()[name], got {agent!r}."
+        )
+    teacher, discount = agent, PPO().discount
+    if isinstance(teacher, Agent):
+        teacher, discount = teacher.policy(), core_of(teacher).selected.current_settings.discount
+    env, teacher = own_view(teacher, env), Policy(*actor_of(teacher), None)
+    longest = core_of(agent).longest_episode if isinstance(agent, Agent) else agent.longest_episode
+    if problem_of(teacher).actions.rate_limit:
         raise TropismError("A tree cannot keep to the agent's max_action_change.")
     network = SoftTree(
         depth=depth, linear_leaves=linear_leaves, max_leaves=max_leaves, sparsity=sparsity
@@ -106,7 +116,6 @@ def distill(
     if run is not None:
         run.require_unused()
         description = {**RunConfig(env, env_kwargs, 1).to_json(), "steps": None}
-    core_of(agent).warn_if_untrained()
 
     def log(text: str) -> None:
         if progress:
@@ -115,21 +124,21 @@ def distill(
     with contextlib.ExitStack() as stack:
         checkpointer = None if run is None else stack.enter_context(_reserve_folder(run))
         opened = stack.enter_context(open_envs(env, envs, _ENVS, env_kwargs))
-        teacher, limit = core_of(agent).selected, step_limit(opened, core_of(agent).longest_episode)
-        teacher.problem.require_spaces(opened.observation_space, opened.action_space)
+        limit = step_limit(opened, longest)
+        problem_of(teacher).require_spaces(opened.observation_space, opened.action_space)
         rollout_length = math.ceil(steps / (_ROUNDS + 1) / opened.size)
-        dagger = _Dagger(teacher, network, opened, rollout_length, seed)
+        dagger = _Dagger(teacher, float(discount), network, opened, rollout_length, seed)
         for number in range(_ROUNDS):
             agreement = dagger.run_round(last=number == _ROUNDS - 1)
             if number:
                 log(f"Round {number + 1} of {_ROUNDS}: agreement {agreement:.1%}")
         student, report = dagger.finish(limit)
-        for prefix, learner in [("", student), ("teacher_", teacher)]:
-            result = evaluate_policy(learner.policy(), opened, episodes, seed, limit)
+        for prefix, policy in [("", student.policy()), ("teacher_", teacher)]:
+            result = evaluate_policy(policy, opened, episodes, seed, limit)
             report |= {f"{prefix}return": result.mean, f"{prefix}stderr": result.stderr}
             if result.unfinished:
                 report[f"{prefix}unfinished"] = result.unfinished
-        tree = agent_from(student, {"longest_episode": core_of(agent).longest_episode})
+        tree = agent_from(student, {"longest_episode": longest})
         core_of(tree).metrics = {name: None if math.isnan(x) else x for name, x in report.items()}
         if checkpointer is not None:
             description |= {"envs": opened.size, "distilled": tree.metrics}
@@ -186,14 +195,20 @@ class _Dagger:
     """DAgger: each round collects steps, adds the teacher's labels, and refits the tree."""
 
     def __init__(
-        self, teacher: Learner, tree: SoftTree, envs: HostEnvs | CompiledEnvs, steps: int, seed: int
+        self,
+        teacher: Policy,
+        discount: float,
+        tree: SoftTree,
+        envs: HostEnvs | CompiledEnvs,
+        steps: int,
+        seed: int,
     ) -> None:
-        self._network = network = tree.replace(**teacher.problem.reading)
-        self._teacher, self._envs, self._length = teacher.actor, envs, steps
-        self._discount = float(teacher.schedule_table.at(teacher.steps).discount)
+        self._network = network = tree.replace(**problem_of(teacher).reading)
+        self._teacher, masked = actor_of(teacher)
+        self._envs, self._length, self._discount = envs, steps, discount
         settings = PPO(network=network, discount=round(self._discount, 6), **_FINE_TUNING)  # type: ignore[arg-type]
-        problem = dataclasses.replace(teacher.problem, envs=envs.size)
-        self._student = Learner(settings, problem, seed, masked=set(teacher.masked))
+        problem = dataclasses.replace(problem_of(teacher), envs=envs.size)
+        self._student = Learner(settings, problem, seed, masked=set(masked))
         self._student.state = self._student.initial_state()
         self._actor, self._rng = self._student.actor, np.random.default_rng(seed)
         self._dataset: list[Examples] = []

@@ -77,6 +77,7 @@ def imitate(
     rng = np.random.default_rng(read_count("seed", seed, minimum=0))
     if gradient_steps is not None:
         gradient_steps = read_count("gradient_steps", gradient_steps)
+    core_of(agent).require_alone("imitate")
     core_of(agent).require_no_pending_action("imitate")
     learner = core_of(agent).learner
     options: Any = {"scaled": learner.actor.scaled, "masked": learner.masked}

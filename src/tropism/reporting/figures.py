@@ -95,7 +95,11 @@ def trace(problem: Problem, episode: Mapping[str, Any], ranked: Sequence[str]) -
 
 def curves(rows: Sequence[Mapping[str, Any]], limits: Mapping[str, float]) -> str | None:
     """Draw the return of training, and each limited cost."""
-    names = ["return", *(f"cost/{name}" for name in limits)]
+    rated = any("rating" in row for row in rows)  # In self-play the mean return says nothing.
+    names = [
+        *(["rating", "return/random"] if rated else ["return"]),
+        *(f"cost/{name}" for name in limits),
+    ]
     names = [name for name in names if any(row.get(name) is not None for row in rows)]
     if not names:
         return None
@@ -104,7 +108,7 @@ def curves(rows: Sequence[Mapping[str, Any]], limits: Mapping[str, float]) -> st
         points = np.array([(x["steps"], x[name]) for x in rows if x.get(name) is not None])
         means = [x.mean(0) for x in np.array_split(points, min(len(points), _CURVE_POINTS))]
         axes.plot(*np.transpose(means), marker="o" if len(means) < 3 else "")
-        if name != "return":
+        if name.startswith("cost/"):
             axes.axhline(limits[name.removeprefix("cost/")], color="C3", linestyle="--")
         axes.set(xlabel="steps", ylabel=name.removeprefix("cost/"))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tropism.agent.agent import Agent, core_of
+from tropism.agent.agent import Agent
+from tropism.agent.team import Team, any_core
 from tropism.core.settings import flatten_settings
 from tropism.envs import env_spec
 from tropism.evaluation.compare import Comparison, two_digits
@@ -104,6 +105,8 @@ def results_table(comparison: Comparison) -> Table:
         rows.append(row("Cut off unfinished", [x.cut.mean() for x in results], ".0%"))
     if any(x.success is not None for x in results):
         rows.append(row("Success", [x.success for x in results], ".0%"))
+    for name in list(results[0].by_agent)[:_MOST_SUMS]:
+        rows.append(row(f"Mean return of {name}", [x.by_agent[name].mean() for x in results]))
     for name in dict.fromkeys(name for x in results for name in x.action_change):
         rows.append(
             row(f"Mean change of {name}", [x.action_change.get(name) for x in results], ".3g")
@@ -113,7 +116,7 @@ def results_table(comparison: Comparison) -> Table:
     return rows
 
 
-def limits_table(comparison: Comparison, limits: Mapping[str, float], agent: Agent) -> Table:
+def limits_table(comparison: Comparison, limits: Mapping[str, float], agent: Agent | Team) -> Table:
     rows = [["Cost", "Limit", *comparison.evaluations, "Price"]]
     for cost, limit in limits.items():
         found = (cost_interval(x, cost) for x in comparison.evaluations.values())
@@ -124,9 +127,23 @@ def limits_table(comparison: Comparison, limits: Mapping[str, float], agent: Age
     return rows
 
 
-def reproduction(agent: Agent, run: RunFolder | None) -> dict[str, str]:
+def players(team: Team, fixed: Any, opponent: Any) -> str:
+    """Say whose return the page gives, and who plays the other agents."""
+    names = [*map(str, any_core(team).learner.fixed), *map(str, fixed or ())]
+    text = (
+        f" These agents are fixed, and do not count: {', '.join(dict.fromkeys(names))}."
+        if names
+        else ""
+    )
+    if opponent is not None or (team.sides and not fixed):
+        rival = "random play" if opponent in (None, "random") else "the given opponent"
+        return f"Each policy takes the sides in turn, against {rival}.{text}"
+    return f"A return is the mean of the agents' returns, or a shared reward counted once.{text}"
+
+
+def reproduction(agent: Agent | Team, run: RunFolder | None) -> dict[str, str]:
     """Describe how the agent was made, from its run folder if it has one."""
-    core, saved = core_of(agent), run.describe() if run else {}
+    core, saved = any_core(agent), run.describe() if run else {}
     kind = type(agent.algorithm).__name__
     facts = {"Algorithm": f"{kind}, {agent.steps:,} steps, seed {core.learner.seed}"}
     if agent.selection:

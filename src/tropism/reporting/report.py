@@ -9,33 +9,31 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from tropism.agent.agent import Agent, core_of
+from tropism.agent.agent import Agent
 from tropism.agent.loading import load
+from tropism.agent.team import Team, any_core
 from tropism.envs import env_spec
 from tropism.envs.disturbances import DELAY
 from tropism.envs.factory import as_host_envs, open_envs, takes_arguments
-from tropism.envs.host import EnvList, HostEnvs
+from tropism.envs.host import EnvList
 from tropism.envs.version import simulator_version
 from tropism.evaluation.compare import NOT_PAIRED, Comparison, compare_on, read_policies
-from tropism.evaluation.importance import field_importance
-from tropism.evaluation.record import Recorder
-from tropism.evaluation.runner import first_seed, step_limit
+from tropism.evaluation.players import with_players
+from tropism.evaluation.runner import step_limit
 from tropism.evaluation.sweep import Sweep, read_grid
 from tropism.evaluation.sweep import sweep as run_sweep
-from tropism.nn.network import Network
 from tropism.policy.policy import Policy, problem_of
+from tropism.reporting.traces import team_traces, traces
 from tropism.storage.runs import RunFolder
 from tropism.utils.errors import TropismError
 from tropism.utils.files import write_atomically
 from tropism.utils.parsing import read_number
 
-_WORST, _TYPICAL, _UNPAIRED = 3, 5, 20
-"""The episodes that are traced, that show the fields' importance, and that are run if unpaired."""
 _SWEEP_EPISODES, _MOST_FIELDS = 30, 20
 
 
 def report(
-    agent: Agent | str | os.PathLike[str],
+    agent: Agent | Team | str | os.PathLike[str],
     env: Any,
     *,
     against: Mapping[str, Any] | None = None,
@@ -47,11 +45,13 @@ def report(
     seed: int = 0,
     max_steps: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
+    fixed: Mapping[Any, Any] | None = None,
+    opponent: Any = None,
 ) -> Comparison:
     """Write one self-contained page on a policy, and return the comparison behind it.
 
     Args:
-        agent: An agent, or the path of a saved one or of a run folder.
+        agent: An agent or a team, or the path of a saved one or of a run folder.
         env: As for `train`.
         against: The rivals by name, as for `compare`.
         out: The `.html` file to write.
@@ -63,6 +63,8 @@ def report(
         seed: Selects the episodes.
         max_steps: As for `evaluate`.
         env_kwargs: Arguments for making the environment.
+        fixed: As for `evaluate`.
+        opponent: As for `evaluate`.
     """
     from tropism.reporting import figures, findings
 
@@ -70,8 +72,8 @@ def report(
         Path(out).expanduser(),
         load(agent) if isinstance(agent, str | os.PathLike) else agent,
     )
-    if not isinstance(agent, Agent):
-        raise TropismError(f"A report is on an agent or a run folder, got {agent!r}.")
+    if not isinstance(agent, Agent | Team):
+        raise TropismError(f"A report is on an agent, a team or a run folder, got {agent!r}.")
     if path.suffix.lower() not in (".html", ".htm"):
         raise TropismError(f"The name of the report {path} must end in .html.")
     policy, rivals = agent.policy(), read_policies(against) if against else {}
@@ -83,32 +85,36 @@ def report(
     bounds = {**agent.algorithm.limits, **given}
     policies: dict[str, Any] = {name: policy, **rivals}
     grids = [read_grid(sweep)] if sweep and not isinstance(sweep, Sweep) else []
-    run = core_of(agent).run_folder
-    with open_envs(env, None, 1, env_kwargs) as opened:
+    run, source = any_core(agent).run_folder, with_players(env, policies.values(), fixed, opponent)
+    with open_envs(source, None, 1, env_kwargs) as opened:
         envs, limit = as_host_envs(opened), step_limit(opened, policy.longest_episode)
         comparison = compare_on(policies, envs, episodes, seed, max_steps, limit)
         summary = findings.verdicts(comparison, name)
         summary += findings.limit_findings(comparison, name, bounds)
-        typical, worst = _traces(policy, envs, comparison, name, seed, max_steps or limit)
+        repeats = comparison.paired and isinstance(policy, Policy)
+        if isinstance(policy, Policy):
+            returns = comparison[name].returns if repeats else None
+            worst, importance = traces(policy, envs, returns, seed, max_steps or limit)
         simulator = simulator_version(env, opened)
         if sweep is None and isinstance(envs, EnvList):
             grids = _default_grids(policy, run, takes_arguments(env))
+    if isinstance(agent, Team):
+        players = fixed, opponent
+        worst, importance = team_traces(agent, env, env_kwargs, *players, seed, max_steps or limit)
     count = min(len(comparison[name].returns), _SWEEP_EPISODES)
     options: Any = {"episodes": count, "seed": seed, "max_steps": max_steps}
+    options |= {"fixed": fixed, "opponent": opponent}
     sweeps = [run_sweep(policies, env, x, env_kwargs=env_kwargs, **options) for x in grids]
     sweeps += [sweep] if isinstance(sweep, Sweep) else []
     summary += [y for x in sweeps for y in findings.sweep_findings(x, name, bounds)]
-    importance = field_importance(policy, typical)
 
     colors = {policy: f"C{i}" for i, policy in enumerate(policies)}
     with figures.style():
         pictures = {
             "spread": figures.spread(comparison),
-            "worst": [
-                (*x, figures.trace(problem_of(policy), log, [*importance])) for *x, log in worst
-            ],
+            "worst": [(x, figures.trace(x.problem, x.log, x.fields)) for x in worst],
             "sweeps": [(x.rows(), figures.data_url(x.figure(colors))) for x in sweeps],
-            "curves": figures.curves(run.rows() if run else core_of(agent).curve, bounds),
+            "curves": figures.curves(run.rows() if run else any_core(agent).curve, bounds),
         }
     source = resources.files("tropism.reporting").joinpath("report.html").read_text("utf-8")
     template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
@@ -121,6 +127,8 @@ def report(
         summary=summary,
         has_rivals=bool(rivals),
         unpaired=None if comparison.paired else NOT_PAIRED,
+        repeats=repeats,
+        players=findings.players(agent, fixed, opponent) if isinstance(agent, Team) else None,
         results=findings.results_table(comparison),
         limits=findings.limits_table(comparison, bounds, agent) if bounds else None,
         importance=list(importance.items())[:_MOST_FIELDS],
@@ -132,28 +140,13 @@ def report(
     return comparison
 
 
-def _traces(
-    policy: Policy, envs: HostEnvs, comparison: Comparison, name: str, seed: int, limit: int
-) -> tuple[list[Any], list[tuple[int, float, Any]]]:
-    """Record a few ordinary episodes, and the worst ones with their seeds and returns."""
-    recorder = Recorder(policy, envs, limit, seed, Network(**problem_of(policy).reading))
-    returns = comparison[name].returns
-    ordinary = range(min(len(returns), _TYPICAL if comparison.paired else _UNPAIRED))
-    lowest = np.argsort(returns, kind="stable")[:_WORST].tolist() if comparison.paired else []
-    logs = {
-        number: (first_seed(seed) + number, episode.total, recorder.episode_log(i))
-        for number in dict.fromkeys([*ordinary, *lowest])
-        for i, episode in recorder.episodes(1, number)
-    }
-    return [logs[i][2] for i in ordinary], sorted(logs.values(), key=lambda x: x[1])[:_WORST]
-
-
-def _default_grids(policy: Policy, run: RunFolder | None, makes_anew: bool) -> list[dict[str, Any]]:
+def _default_grids(policy: Any, run: RunFolder | None, makes_anew: bool) -> list[dict[str, Any]]:
     saved = run.describe().get("randomize", {}) if run and makes_anew else {}
     ranges = env_spec.restore_arguments({"env_kwargs": saved})
     values = {
         k: np.linspace(x[0], x[1], 5) if isinstance(x, tuple) else x[:8] for k, x in ranges.items()
     }
-    if problem_of(policy).actions.continuous.all():  # A late choice may no longer be legal.
+    # A late choice may no longer be legal.
+    if isinstance(policy, Policy) and problem_of(policy).actions.continuous.all():
         values.setdefault(DELAY, [0, 1, 2])
     return [{name: x} for name, x in values.items()]

@@ -68,7 +68,7 @@ def _read_stacked(
     simple = leaf.single_choice and not problem.actions.nested and mask.dtype.kind in "biuf"
     if not (simple and mask.shape == (count, leaf.mask_size) and masks.is_binary(mask)):
         raise ValueError
-    if not all_true(mask.any(1)):
+    if not mask.any(1).all():
         raise ValueError
     return CheckedObservation(fields, mask.astype(bool), [leaf.name])
 

@@ -45,7 +45,7 @@ class RunFolder:
         with contextlib.suppress(TropismError):
             description = (self.subruns or [self])[0].describe()
             for option, key in [("--env", "env"), ("--eval-env", "eval_env")]:
-                if isinstance(env := description.get(key), str) and ":" in env:
+                if isinstance(env := description.get(key), str) and env_spec.needs_import(env):
                     words += [option, env]
             if (cluster := description.get("staffing", {}).get("cluster")) not in (None, "ray"):
                 words += ["--cluster", str(cluster)]

@@ -12,7 +12,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 
@@ -23,13 +22,17 @@ from tropism.agent.selection import Selection, pack, snapshot, unpack
 from tropism.agent.team_learner import AnyLearner, learners_of
 from tropism.core.pytrees import map_nodes
 from tropism.core.types import HostArray
-from tropism.data.buffers import split_buffers
 from tropism.metrics.accumulator import ROW_STEPS, EpisodeStats, EpisodeWindow, MetricsAccumulator
-from tropism.nn.network import SoftTree
-from tropism.policy.actor import Actor
 from tropism.policy.multipliers import Multipliers
 from tropism.spaces.costs import absent_cost_error
 from tropism.storage import naming
+from tropism.training.averaging import (
+    averaged_learner,
+    can_average,
+    interpolate,
+    parameters_of,
+    with_parameters,
+)
 from tropism.training.config import Envs, RunConfig
 from tropism.training.diagnosis import MIN_EPISODES, MIN_STEPS, can_show_progress, constant_reward
 from tropism.training.evaluator import Evaluator
@@ -164,26 +167,23 @@ class LimitedSelector:
     def _update_average(self) -> None:
         learner, progress = self._learner, self._progress
         multipliers = _multipliers(learner)
-        now = _parameters(learner), multipliers.price, multipliers.cost
+        now = parameters_of(learner), multipliers.price, multipliers.cost
         weight = (learner.steps - progress.averaged_at) / max(_AVERAGED_SHARE * self._trained, 1)
-        # Pruning changes what a tree's weights mean, and early on there is nothing to average.
-        keeps = self._average is not None and weight < 1 and not _has_tree(learner)
-        self._average = _interpolate(self._average, now, weight) if keeps else now
+        keeps = self._average is not None and weight < 1 and can_average(learner)
+        self._average = interpolate(self._average, now, weight) if keeps else now
         progress.averaged_at = learner.steps
 
     def _averaged_learner(self) -> AnyLearner:
         """Return a snapshot with the averaged weights and prices."""
         if self._average is None:
             return self._learner
-        averaged, (parameters, price, cost) = snapshot(self._learner), self._average
+        parameters, price, cost = self._average
         now = _multipliers(self._learner)
         limits = np.array([*self._limits.values()])
         slack = (now.price == 0) & (cost - now.shift < limits - SLACK * abs(limits))
         price = np.where(slack, np.float32(0), price)
-        averaged.state = split_buffers(averaged.state)[1]
-        _set_parameters(averaged, parameters)
+        averaged = averaged_learner(self._learner, parameters)
         _set_multipliers(averaged, price=price)
-        averaged.rollouts -= 1  # Its `version` must differ from that of the last policy.
         return averaged
 
     def _measure(
@@ -246,7 +246,7 @@ class LimitedSelector:
                 self._evaluator.steps_used, _PERIODIC_SHARE * self._trained
             )
         count = _affordable(budget, length, _MOST_FINAL_EPISODES)
-        blend = None if _has_tree(self._learner) else _blend
+        blend = _blend if can_average(self._learner) else None
         try:
             chosen, reason = choose(named, lambda x, n: measure(x, n, 2 * n * length), count, blend)
         except Exception as error:  # Training is done, and its result must not be lost now.
@@ -316,40 +316,14 @@ class LimitedSelector:
             best = unpack(header["best"], learner, state)
             self._best = Measured(best, self._limits, state["best_returns"], state["best_costs"])
         if arrays := strip_prefix("average/", state):
-            like = _parameters(learner), *(_multipliers(learner).price,) * 2
+            like = parameters_of(learner), *(_multipliers(learner).price,) * 2
             self._average = naming.fill(like, arrays)
         if self._evaluator:
             self._evaluator.steps_used = state["evaluation_steps"]
 
 
-def _interpolate(first: Any, second: Any, share: float) -> Any:
-    """Move the floats of `first` this share of the way to `second`, which gives all else."""
-
-    def moved(old: Any, new: Any) -> Any:
-        return old + np.float32(share) * (new - old) if eqx.is_inexact_array(new) else new
-
-    return jax.tree.map(moved, first, second)
-
-
 def _blend(first: AnyLearner, second: AnyLearner, share: float) -> AnyLearner:
-    blended = snapshot(first)
-    _set_parameters(blended, _interpolate(_parameters(first), _parameters(second), share))
-    return blended
-
-
-def _parameters(learner: AnyLearner) -> list[Any]:
-    return [x.actor.parameters for x in learners_of(learner)]
-
-
-def _set_parameters(learner: AnyLearner, parameters: list[Any]) -> None:
-    for own, values in zip(learners_of(learner), parameters, strict=True):
-        own.state = map_nodes(
-            Actor, functools.partial(Actor.with_parameters, parameters=values), own.state
-        )
-
-
-def _has_tree(learner: AnyLearner) -> bool:
-    return isinstance(learner.algorithm.network, SoftTree)
+    return with_parameters(first, interpolate(parameters_of(first), parameters_of(second), share))
 
 
 def _affordable(steps: float, length: float, most: int) -> int:

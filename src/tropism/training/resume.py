@@ -278,7 +278,7 @@ def _resolve_env(run: RunFolder, argument: str, description: _Json, env: Any, re
         raise TropismError(
             f"{run.folder} does not name its environment. Give it as {argument}= or {option}."
         )
-    if ":" in saved:
+    if env_spec.needs_import(saved):
         call = env_spec.format_env(description) if argument == "env" else saved
         raise TropismError(
             f"The run's environment, {call}, needs an import, and nothing that a file names is "

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 from tropism.agent.checkpointer import Checkpointer
 from tropism.agent.core import Core
-from tropism.agent.saving import ResumeState
+from tropism.agent.saving import ResumeState, add_prefix, strip_prefix
 from tropism.agent.selection import Selection, pack, snapshot, unpack, version
 from tropism.agent.team_learner import TeamLearner
 from tropism.drivers.multi_agent.matchmaking import margin
 from tropism.metrics.accumulator import EpisodeWindow, MetricsAccumulator
 from tropism.metrics.significance import is_significant_gain, mean, summarize
 from tropism.policy.team import TeamPolicy
+from tropism.storage import naming
+from tropism.training.averaging import averaged_learner, can_average, interpolate, parameters_of
 from tropism.training.config import Envs, RunConfig
 from tropism.training.diagnosis import MIN_STEPS
 from tropism.training.evaluator import STEP_SHARE, Evaluator
@@ -20,6 +22,8 @@ from tropism.training.limit_checks import Measured, unmet_warnings
 from tropism.utils.errors import TropismError
 
 _RISK = 0.01
+_AVERAGED_SHARE = 0.33
+"""Where a policy must sample, its weights are averaged over about this share of the run."""
 _MOST_GAMES = 300
 """The most fresh games on each side between the best rated policy and the last."""
 
@@ -27,14 +31,15 @@ _MOST_GAMES = 300
 class _Rated(NamedTuple):
     number: int
     """The policy's number in the pool."""
-    learner: TeamLearner
+    learner: Any
 
 
 class RatingSelector:
     """Does for self-play what `PolicySelector` does for any other run.
 
     The best of many ratings is too high, and a policy may gain its rating by exploiting the pool.
-    So the best rated policy replaces the last only if it also beats that in fresh games.
+    So the best rated policy replaces the last only if it also beats that in fresh games. Where
+    moves are hidden, the average of the last policies takes the place of the last.
     """
 
     within_limits = True
@@ -53,6 +58,7 @@ class RatingSelector:
         self._origin, self._episodes = self._learner.steps, 0
         self._evaluator = Evaluator(config, envs, stack) if config.eval_episodes else None
         self._best: _Rated | None = None
+        self._average: Any = None
         self.checkpointer: Checkpointer | None = None
         self.finished = self.had_rivals = False
         self.findings: list[str] = []
@@ -63,6 +69,7 @@ class RatingSelector:
 
     def add(self, accumulator: MetricsAccumulator) -> None:
         self._episodes += accumulator.episodes
+        self._update_average(accumulator.steps)
         self._core.longest_episode = max(self._core.longest_episode, accumulator.longest)
 
     def end_row(self, recent: EpisodeWindow, stop: Callable[[], bool]) -> list[float]:
@@ -74,19 +81,32 @@ class RatingSelector:
                 self._best = _Rated(newest, snapshot(self._learner))
         return self.finish(stop) if self._learner.steps >= self._config.steps else []
 
+    def _update_average(self, steps: int) -> None:
+        learner = self._learner
+        if learner.layout.hidden_moves and can_average(learner):
+            weight = steps / max(_AVERAGED_SHARE * (learner.steps - self._origin), 1)
+            now, keeps = parameters_of(learner), self._average is not None and weight < 1
+            self._average = interpolate(self._average, now, weight) if keeps else now
+
+    def _usual(self) -> tuple[TeamLearner, str]:
+        """Return the policy to use unless another beats it, and the reason."""
+        if self._average is None:
+            return self._learner, "no earlier one with a higher rating beat it"
+        reason = "it averages the last policies, which circle around the best mixture of moves"
+        return averaged_learner(self._learner, self._average), reason
+
     def finish(self, stop: Callable[[], bool]) -> list[float]:
         last, best, ratings = self._learner, self._best, self._learner.pool.ratings()
-        chosen, rating = last, ratings[max(ratings)] if ratings else 0.0
-        reason = f"it is rated {rating:.3g} above random play, and no earlier one higher"
+        (chosen, reason), rating = self._usual(), ratings[max(ratings)] if ratings else 0.0
+        rival, rival_rating = last, rating
         if best and version(best.learner) != version(last) and ratings[best.number] > rating:
-            lead = summarize([] if stop() else self._margins(best.learner, last))
-            reason = f"it is rated {rating:.3g} above random play, and no earlier one beat it"
-            if is_significant_gain(lead, _RISK) and not self._unmet_limits(best.learner):
-                chosen, rating = best.learner, ratings[best.number]
-                reason = (
-                    f"it has the best rating, {rating:.3g} above random play, and beat the last "
-                    f"policy by {mean(lead):.3g} a game in {lead.episodes} rounds of fresh games"
-                )
+            rival, rival_rating = best.learner, ratings[best.number]
+        lead = summarize([] if rival is chosen or stop() else self._margins(rival, chosen))
+        if is_significant_gain(lead, _RISK) and not self._unmet_limits(rival):
+            beaten = "the last policy" if chosen is last else "the average of the last policies"
+            chosen, rating = rival, rival_rating
+            reason = f"it led {beaten} by {mean(lead):.3g} in {lead.episodes} rounds of fresh games"
+        reason = f"{reason}. Its rating is {rating:.3g}, where random play has 0"
         self._core.selection = Selection.of(chosen, last, reason)
         self.finished = self.had_rivals = True
         self.findings = self._unmet_limits(chosen) + self._warnings(rating)
@@ -144,7 +164,7 @@ class RatingSelector:
     def selection(self) -> Selection:
         final = self._core.selection if self.finished else None
         reason = "the run did not reach the games that compare it with earlier ones"
-        return final or Selection.of(self._learner, self._learner, reason)
+        return final or Selection.of(self._usual()[0], self._learner, reason)
 
     def write_best(self, selection: Selection) -> None:
         assert self.checkpointer is not None
@@ -155,11 +175,14 @@ class RatingSelector:
         saved = selection.resume_state(self._learner)
         best = self._best and [self._best.number, pack(self._best.learner, self._learner, saved)]
         saved["self_play"] = {"origin": self._origin, "episodes": self._episodes, "best": best}
+        saved |= add_prefix("average/", naming.name_arrays(self._average))
         return saved | {"longest_episode": self._core.longest_episode}
 
     def restore(self, state: ResumeState, checkpointer: Checkpointer, *, same_task: bool) -> None:
         if saved := state.get("self_play"):
             self._origin, self._episodes = saved["origin"], saved["episodes"]
+            if arrays := strip_prefix("average/", state):
+                self._average = naming.fill(parameters_of(self._learner), arrays)
             if saved["best"] and same_task:
                 self._best = _Rated(
                     saved["best"][0], unpack(saved["best"][1], self._learner, state)

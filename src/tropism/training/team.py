@@ -10,7 +10,7 @@ from tropism.algorithms import Algorithm
 from tropism.drivers.base import joint_envs
 from tropism.drivers.multi_agent.survey import survey
 from tropism.evaluation.players import read_fixed
-from tropism.spaces.teams import AgentSpaces, Name
+from tropism.spaces.teams import Name
 from tropism.utils.errors import TropismError
 
 _PROBE_STEPS, _PROBE_SHARE = (300, 4000), 0.05
@@ -46,7 +46,7 @@ def prepare_team(
     return Team(TeamLearner.create(settings, layout, envs, seed or 0, device))
 
 
-def keep_players(team: TeamLearner, players: Mapping[Name, Any], spaces: AgentSpaces) -> None:
+def keep_players(team: TeamLearner, players: Mapping[Name, Any], spaces: Any) -> None:
     """Give the team its fixed players, under the names that the environment has for them."""
     by_text = {str(name): x for name, x in players.items()}
     team.fixed = {name: by_text[str(name)] for name in spaces.fixed}

@@ -182,7 +182,7 @@ def _prepare_agent(source: Algorithm | Agent, envs: Any, seed: int | None, devic
                 f"The agent is saving your own loop in {core.checkpointer.run.folder}. Call "
                 "agent.close() first, and give train a folder of its own."
             )
-        core.require_alone()
+        core.require_alone("a single agent's environment")
         core.learner.problem.require_spaces(*spaces)
         core.leave_own_loop()
     else:

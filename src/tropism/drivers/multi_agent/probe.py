@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import hashlib
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -72,14 +73,17 @@ class Probe:
     predictable: bool = True
     """Whether each observation and action has always had the same outcome."""
 
-    def run(self, envs: JointEnvs, policy: Callable[..., Any], most_steps: int) -> None:
+    def run(
+        self, envs: JointEnvs, policy: Callable[..., Any], most_steps: int, seconds: float | None
+    ) -> None:
         """Play episodes in the first environment. With no steps, only look at its state."""
-        envs.reads_state, sizes = True, set()
+        sizes, deadline = set(), time.monotonic() + (seconds or np.inf)
         while True:
+            envs.reads_state = True
             turn, length = _turn(envs.reset({0: {"seed": _SEED + len(self.returns)}})), 0
             sizes.add(0 if turn.state is None else len(turn.state))
             self.state_size, envs.reads_state = max(sizes) * (len(sizes) == 1), False
-            while turn.present and len(self.rewards) < most_steps:
+            while turn.present and len(self.rewards) < most_steps and time.monotonic() < deadline:
                 try:
                     actions = policy(turn.observations, turn.infos)
                 except TropismError as error:

@@ -2,15 +2,23 @@
 
 from typing import Any, get_args
 
-from tropism.agent.team_layout import Rewards, TeamLayout, group_agents, group_problems
+from tropism.agent.team_layout import Groups, Rewards, TeamLayout, group_agents, group_problems
 from tropism.algorithms import Algorithm
 from tropism.drivers.multi_agent import critic_state
 from tropism.drivers.multi_agent.probe import Probe
 from tropism.envs.multi_agent.batch import JointEnvs
-from tropism.policy.policy import uniform_policy
+from tropism.policy.policy import Policy, uniform_policy
 from tropism.policy.team import TeamPolicy
-from tropism.spaces.teams import AgentSpaces
+from tropism.spaces.problem import Problem
+from tropism.spaces.teams import Name
 from tropism.utils.errors import TropismError, suggest
+
+
+def random_players(groups: Groups, problems: list[Problem]) -> dict[Name, Policy]:
+    policies = [uniform_policy(problem, 0) for problem in problems]
+    return {
+        x: policy for names, policy in zip(groups.values(), policies, strict=True) for x in names
+    }
 
 
 def survey(
@@ -21,9 +29,9 @@ def survey(
     steps: int,
     groups: Any = None,
     rewards: Any = None,
+    seconds: float | None = None,
 ) -> TeamLayout:
     """Return the layout, after at most `steps` steps of random play."""
-    assert isinstance(observations, AgentSpaces)
     rewards = rewards.lower() if isinstance(rewards, str) else rewards
     if rewards not in (None, *get_args(Rewards)):
         raise TropismError(f"rewards cannot be {rewards!r}. {suggest(rewards, get_args(Rewards))}")
@@ -31,12 +39,11 @@ def survey(
     if rewards == "opposed" and len(names) < 2:
         raise TropismError("Self-play needs two agents that learn. Leave rewards out.")
     problems = [x for _, x in group_problems(settings.network, groups, observations, actions)]
-    players = {}
-    for problem, members in zip(problems, groups.values(), strict=True):
-        players |= dict.fromkeys(members, uniform_policy(problem, 0))
     probe = Probe(names, observations.turn_based)
     plays = rewards in (None, "opposed") and len(names) > 1
-    probe.run(envs, TeamPolicy([], players, 0), steps if plays else 0)
+    probe.run(
+        envs, TeamPolicy([], random_players(groups, problems), 0), steps if plays else 0, seconds
+    )
 
     self_play = rewards == "opposed" or (plays and probe.opposed)
     sides = [[names[i] for i in side] for side in probe.sides]

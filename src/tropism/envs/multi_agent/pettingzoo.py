@@ -55,9 +55,9 @@ class ParallelTurns:
     def step(self, actions: dict[Name, Any]) -> Turn:
         before, result = self._present, require_result(self._env.step(actions), "step", STEP)
         observations, rewards, terminations, truncations, infos = result
-        for name, part in zip(STEP, result, strict=True):
+        for label, part in zip(STEP, result, strict=True):
             if type(part) is not dict and not isinstance(part, Mapping):
-                raise TropismError(f"step must give {name} by agent, got {reprlib.repr(part)}.")
+                raise TropismError(f"step must give {label} by agent, got {reprlib.repr(part)}.")
         agents, left = self._env.agents, {}
         if agents != before or any(terminations.values()) or any(truncations.values()):
             ended = {x for x in agents if terminations.get(x) or truncations.get(x)}
