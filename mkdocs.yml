@@ -42,6 +42,7 @@ nav:
       - scheduling.md
       - sets.md
       - motor.md
+      - teams.md
       - stable-baselines3.md
       - tensorforce.md
   - Train:

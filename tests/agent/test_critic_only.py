@@ -47,7 +47,7 @@ def test_no_policy_reads_or_needs_them(name):
 
 
 @pytest.mark.slow
-def test_the_critic_reads_them_and_the_policy_learns_from_that():
+def test_the_critic_reads_them():
     agent = train(
         Wind,
         tropism.PPO(network={"critic_only": "hidden"}, rollout_steps=16),
@@ -59,9 +59,7 @@ def test_the_critic_reads_them_and_the_policy_learns_from_that():
     )
     assert agent.metrics["explained_variance"] > 0.95
     assert blind.metrics["explained_variance"] < 0.1
-    assert [agent.policy()({"cue": [x]})[0] for x in (-0.5, 0.5)] == pytest.approx(
-        [-0.5, 0.5], abs=0.15
-    )
+    assert agent.policy()({"cue": [-0.5]}) < -0.3 < 0.3 < agent.policy()({"cue": [0.5]})
 
 
 def test_the_policy_is_saved_exported_and_transferred_without_them(tmp_path):

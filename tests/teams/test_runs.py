@@ -1,10 +1,10 @@
 """A team's files, resuming, workers, members and evidence."""
 
+import functools
 import json
 import pickle
 import shlex
 import sys
-import warnings
 
 import numpy as np
 import onnxruntime
@@ -23,18 +23,22 @@ REPLAY = {"batch_size": 8, "warmup_steps": 16, "replay_capacity": 500, "gradient
 
 
 def stopped_and_resumed(folder, env, settings, steps, pauses, **options):
-    """Stop after each of these numbers of the driver's steps, which is amid rollouts and episodes."""
+    """Interrupt after each of these numbers of steps, amid or between rollouts and episodes."""
     fixed = {"fixed": options["fixed"]} if "fixed" in options else {}
     for number, pause in enumerate(pauses):
         calls = iter(range(10**6))
-        with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
-            warnings.simplefilter("ignore", TropismWarning)  # It has hardly begun.
-            patch.setattr(TrainLoop, "_should_pause", lambda self, c=calls, p=pause: next(c) >= p)
-            patch.setattr(TrainLoop, "_must_stop", lambda self, c=calls, p=pause: next(c) > p)
-            if number:
-                resume(folder, env=env, **fixed)
-            else:
-                train(env, settings, steps, out=folder, **options)
+
+        def interrupt(loop, calls=calls, pause=pause):
+            if next(calls) == pause:
+                raise KeyboardInterrupt
+            return False
+
+        start = functools.partial(train, env, settings, steps, out=folder, **options)
+        run = functools.partial(resume, folder, env=env, **fixed) if number else start
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(TrainLoop, "_should_pause", interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                run()
         assert tropism.load(folder).steps < steps
     return resume(folder, env=env, **fixed)
 
@@ -58,7 +62,9 @@ def test_a_team_resumes_exactly(env, settings, options, tmp_path, monkeypatch):
     monkeypatch.setattr("tropism.agent.pool._MIN_INTERVAL", 500)
     options = {"envs": 4, **options}
     whole = train(env, settings, 2400, out=tmp_path / "whole", **options)
-    parts = stopped_and_resumed(tmp_path / "parts", env, settings, 2400, [6, 14, 290], **options)
+    parts = stopped_and_resumed(
+        tmp_path / "parts", env, settings, 2400, [6, 14, 233, 40], **options
+    )
     assert_same_arrays(whole, parts)
     assert_same_runs(tmp_path / "whole", tmp_path / "parts")
 

@@ -218,7 +218,6 @@ def _build_team(header: dict[str, Any], algorithm: Algorithm | None, path: Path)
     layout = TeamLayout(**saved["layout"])
     per_group: list[Algorithm | None] = [None] * len(layout.groups)
     if algorithm is not None:
-        settings = settings.for_team(layout.acting, game=layout.self_play)
         firsts = [
             (x[0], own) for x, own in zip(layout.groups.values(), saved["groups"], strict=True)
         ]
@@ -226,6 +225,7 @@ def _build_team(header: dict[str, Any], algorithm: Algorithm | None, path: Path)
         observations, actions = (
             {name: space_from_json(own[key]) for name, own in firsts} for key in keys
         )
+        settings = layout.with_defaults(settings, header["envs"], actions.values())
         per_group = [
             x for x, _ in group_settings(settings, layout, observations, actions, header["envs"])
         ]

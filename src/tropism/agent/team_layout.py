@@ -2,9 +2,11 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, cast
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
+from tropism.algorithms import Algorithm
+from tropism.algorithms.common.base import TeamTraits
 from tropism.nn.network import Network
 from tropism.spaces import paths
 from tropism.spaces.actions import ActionSpace
@@ -37,10 +39,15 @@ class TeamLayout(NamedTuple):
     """What the critics read besides an agent's observation."""
     state_size: int
 
-    @property
-    def acting(self) -> int:
-        """The most agents that act in one step."""
-        return 1 if self.turn_based else len(self.names)
+    def with_defaults(
+        self, settings: Algorithm, envs: int, action_spaces: Iterable[Any]
+    ) -> Algorithm:
+        """Return the settings with the algorithm's defaults for such a team."""
+        discrete = not all(ActionSpace(x).continuous.all() for x in action_spaces)
+        acting = 1 if self.turn_based else len(self.names)
+        return settings.for_team(
+            TeamTraits(envs, acting, discrete, self.self_play, self.hidden_moves)
+        )
 
 
 def group_agents(observations: AgentSpaces, actions: AgentSpaces, given: Any) -> Groups:
@@ -107,7 +114,8 @@ def networks_for(network: Network, spaces: Sequence[tuple[Any, Any]]) -> list[Ne
         found = [any(paths.covers(path, name) for name in x) for x in (own, *names)]
         return found[0] or not any(found)
 
-    networks, missing = [], cast(Mapping[str, Any], network.missing)
+    networks = []
+    declared: Any = network
     for own in names:
         sets = {k: [x for x in xs if applies(x, own)] for k, xs in network.sets.items()}
         dropped = {name for name, fields in sets.items() if not fields}
@@ -115,8 +123,8 @@ def networks_for(network: Network, spaces: Sequence[tuple[Any, Any]]) -> list[Ne
         for setting in (x for x in (*_LISTS_OF_PATHS, "joint") if getattr(network, x)):
             kept = (x for x in getattr(network, setting) if x not in dropped)
             changes[setting] = tuple(x for x in kept if applies(x, own))
-        changes["missing"] = {k: x for k, x in missing.items() if applies(k, own)}
-        pointers = ((k, x) for k, x in network.pointers.items() if x not in dropped)
+        changes["missing"] = {k: x for k, x in declared.missing.items() if applies(k, own)}
+        pointers = ((k, x) for k, x in declared.pointers.items() if x not in dropped)
         changes["pointers"] = {k: x for k, x in pointers if applies(k, own) and applies(x, own)}
         networks.append(network.replace(**changes))
     return networks

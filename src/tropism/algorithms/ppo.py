@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from tropism.algorithms.common import on_policy
-from tropism.algorithms.common.base import optimizer_for
+from tropism.algorithms.common.base import TeamTraits, optimizer_for
 from tropism.algorithms.common.critic import AdvantageBatch, Critic
 from tropism.algorithms.common.on_policy import estimate_advantages
 from tropism.core.moments import mean
@@ -85,10 +85,17 @@ class PPO(on_policy.OnPolicy):
         }
         return super().resolve(problem).replace(**changes)
 
-    def for_team(self, acting: int, *, game: bool) -> Self:
-        """Take fewer passes over a large team's rollouts, which hold more steps."""
-        epochs = max(30 // acting, 2) if acting > 3 else None
-        return super().for_team(acting, game=game).with_saved({"epochs": epochs})
+    def for_team(self, team: TeamTraits) -> Self:
+        """Learn from more steps at once, since other agents make each advantage noisier.
+
+        A large team's rollouts hold more steps, and get fewer passes.
+        """
+        envs, acting, game = team.envs, team.acting, team.game
+        defaults: dict[str, Any] = {"rollout_steps": max(-(-2048 * (1 + game) // envs), 32)}
+        defaults["minibatch_size"] = 512 if game else 256 * min(acting, 4)
+        defaults |= {"epochs": max(30 // acting, 2)} if acting > 3 else {}
+        defaults |= {"gae_lambda": 0.5} if game and not team.hidden_moves else {}
+        return super().for_team(team).with_saved(defaults)
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State:
         actor, critic = on_policy.initial_networks(self, problem, key)

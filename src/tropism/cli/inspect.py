@@ -51,16 +51,15 @@ def inspect(
     from tropism.evaluation import field_checks, model_summary
     from tropism.evaluation.check_team import describe_team
 
-    if name is None and isinstance(team := load_any(run), tropism.Team):
-        heading = f"{type(team.algorithm).__name__}: {team.steps:,} steps, {team.updates:,} updates"
-        lines = describe_team(any_core(team).learner.layout)
-        print(heading, "", *lines, "", "For the layers of one agent, add --agent NAME.", sep="\n")
+    loaded, member = (load_any(run), None) if name is None else load_member(run, name)
+    agent: Any = loaded if member is None else loaded[member]  # type: ignore[index]
+    lines = [f"{type(agent.algorithm).__name__}: {agent.steps:,} steps, {agent.updates:,} updates"]
+    if isinstance(agent, tropism.Team):
+        lines += ["", *describe_team(any_core(agent).learner.layout)]
+        print(*lines, "", "For the layers of one agent, add --agent NAME.", sep="\n")
         return
-    agent, member = (team, None) if name is None else load_member(run, name)
-    agent = agent if member is None else agent[member]
     learner = core_of(agent).selected
     problem = learner.problem
-    lines = [f"{type(agent.algorithm).__name__}: {agent.steps:,} steps, {agent.updates:,} updates"]
     lines += ["", "Spaces", *model_summary.describe_spaces(problem, learner.masked)]
     networks = model_summary.networks(learner.state, problem.observations)
     for name, layers in networks.items():

@@ -55,7 +55,7 @@ def describe(env: Any, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def needs_import(env: str) -> bool:
-    """Return whether an id names a module of its own choice. PettingZoo's registry names its own."""
+    """Return whether opening an id imports a module of its choice, and not just PettingZoo."""
     return ":" in env and not re.fullmatch(r"pettingzoo:[\w/-]+", env)
 
 

@@ -220,7 +220,7 @@ def resolve_env(source: str) -> Any:
 
 
 def _pettingzoo_factories() -> dict[str, Callable[..., Any]]:
-    """Return a factory for each id in PettingZoo's registry, of the parallel form if there is one."""
+    """Return a factory for each id in PettingZoo's registry, in its parallel form if it has one."""
     zoo: Any = sys.modules.get("pettingzoo")
     ids = ((x, name) for x in ("aec", "parallel") for name in getattr(zoo, f"{x}_registry", ()))
     return {name: functools.partial(zoo.make, kind, name) for kind, name in ids}

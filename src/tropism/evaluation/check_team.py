@@ -25,7 +25,7 @@ def check_team(
 ) -> tuple[list[str], list[str], list[str]]:
     """Describe the team, and check one agent of each group while the others act at random."""
     with open_envs(env, None, 1, kwargs) as opened:
-        spaces: Any = opened.observation_space, opened.action_space
+        spaces: tuple[Any, Any] = opened.observation_space, opened.action_space
         envs, settings = joint_envs(opened, resumable=False), PPO(network=network)
         layout = survey(envs, *spaces, settings, min(steps, _MOST_PROBE_STEPS), seconds=seconds)
     problems = group_problems(network, layout.groups, *spaces)

@@ -100,11 +100,13 @@ def distill(
         raise TropismError(
             f"The teacher must be an Agent or a Policy, such as team.policy()[name], got {agent!r}."
         )
-    teacher, discount = agent, PPO().discount
-    if isinstance(teacher, Agent):
-        teacher, discount = teacher.policy(), core_of(teacher).selected.current_settings.discount
-    env, teacher = own_view(teacher, env), Policy(*actor_of(teacher), None)
-    longest = core_of(agent).longest_episode if isinstance(agent, Agent) else agent.longest_episode
+    teacher, discount = (
+        (agent, PPO().discount)
+        if isinstance(agent, Policy)
+        else (agent.policy(), core_of(agent).selected.current_settings.discount)
+    )
+    env, longest = own_view(teacher, env), teacher.longest_episode
+    teacher = Policy(*actor_of(teacher), None)
     if problem_of(teacher).actions.rate_limit:
         raise TropismError("A tree cannot keep to the agent's max_action_change.")
     network = SoftTree(

@@ -56,7 +56,7 @@ def team_traces(
     """Follow one agent of each group through further episodes, among the players of the report."""
     policy, given = team.policy(), {str(k): x for k, x in read_fixed(fixed).items()}
     opponent = RANDOM if opponent is None and team.sides and not given else opponent
-    worst, importance = [], {}
+    worst, importance = [], dict[str, float]()
     for label, members in team.groups.items():
         for name in [x for x in members if str(x) not in given][:1]:
             side = next((x for x in team.sides if name in x), [name])

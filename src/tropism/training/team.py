@@ -42,7 +42,7 @@ def prepare_team(
     probe_steps = int(min(max(_PROBE_STEPS[0], _PROBE_SHARE * steps), _PROBE_STEPS[1]))
     spaces = envs.observation_space, envs.action_space
     layout = survey(joint_envs(envs, resumable=False), *spaces, source, probe_steps, **declared)
-    settings = source.for_team(layout.acting, game=layout.self_play)
+    settings = layout.with_defaults(source, envs.size, envs.action_space.values())
     return Team(TeamLearner.create(settings, layout, envs, seed or 0, device))
 
 

@@ -59,6 +59,19 @@ class Values(NamedTuple):
     """By action part: the value of the step's action with one element changed to each option."""
 
 
+class TeamTraits(NamedTuple):
+    """What the defaults for a team depend on."""
+
+    envs: int
+    acting: int
+    """The most agents that act in one step."""
+    discrete: bool
+    """Whether any action has a discrete part."""
+    game: bool
+    """Whether it learns by self-play."""
+    hidden_moves: bool
+
+
 class Algorithm(Settings, abc.ABC):
     """The settings that all algorithms share. Those marked * also take a schedule.
 
@@ -154,8 +167,8 @@ class Algorithm(Settings, abc.ABC):
             changes["explore_weight"] = Exponential(1.0, 1e-3, steps or _OWN_LOOP_FADE, after)
         return self.replace(**changes)
 
-    def for_team(self, acting: int, *, game: bool) -> Self:
-        """Fill in the defaults for a team, of which `acting` agents act in a step."""
+    def for_team(self, team: TeamTraits) -> Self:
+        """Fill in the defaults that differ for a team."""
         return self
 
     def for_group(self, problem: Problem, members: int, turns: int) -> Self:

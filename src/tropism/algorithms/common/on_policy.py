@@ -9,7 +9,7 @@ import pydantic
 from jaxtyping import Array, PRNGKeyArray
 
 from tropism.algorithms.common import base
-from tropism.algorithms.common.base import Algorithm, Values
+from tropism.algorithms.common.base import Algorithm, TeamTraits, Values
 from tropism.algorithms.common.critic import AdvantageBatch, Critic
 from tropism.core import randomness
 from tropism.core.moments import mean, standardize
@@ -26,8 +26,6 @@ from tropism.policy.actor import Actor
 from tropism.spaces.problem import Problem
 
 Epochs = Annotated[int, pydantic.Field(ge=1, le=1000)]
-
-_GAME_DEFAULTS = {"entropy_weight": 0.1, "network": {"hidden": (128, 128), "activation": "relu"}}
 
 
 class OnPolicy(Algorithm):
@@ -62,8 +60,11 @@ class OnPolicy(Algorithm):
             base.require_bounds(self, problem, name, "use distribution='gaussian'")
         return self.replace(rollout_steps=self.rollout_length(problem.envs))
 
-    def for_team(self, acting: int, *, game: bool) -> Self:
-        return self.with_saved(_GAME_DEFAULTS) if game else self
+    def for_team(self, team: TeamTraits) -> Self:
+        """Widen the network for a game. Much entropy keeps its play varied, and damps cycles."""
+        defaults: dict[str, Any] = {"network": {"hidden": (128, 128), "activation": "relu"}}
+        defaults |= {"entropy_weight": 0.2} if team.discrete else {}
+        return self.with_saved(defaults) if team.game else self
 
     def for_group(self, problem: Problem, members: int, turns: int) -> Self:
         return self.replace(rollout_steps=self.rollout_length(problem.envs))

@@ -201,6 +201,10 @@ class TeamCollector:
         for env, turn in turns.items():
             self.acting[env] = list(turn.observations)
 
+    def hand_over(self, env: int, players: Mapping[Name, int]) -> None:
+        for group in self.groups:
+            group.hand_over(env, [players[name] for name in group.names])
+
     def abandon(self, env: int) -> None:
         """Truncate an environment's episode after its last complete steps."""
         self.acting[env], self._departures.absent[env] = [], []

@@ -201,6 +201,12 @@ class GroupColumns:
         if self._store.steps.cost is not None:
             self._store.steps.cost[_NOW, own] = 0
 
+    def hand_over(self, env: int, players: Sequence[int]) -> None:
+        """Let other players take over an episode, which for them begins at their next turn."""
+        own, steps = slice(env * len(self.names), (env + 1) * len(self.names)), self._store.steps
+        self.player[own], self.open[own] = players, self.waiting[own]
+        steps.first[_NOW, own], steps.carry[_NOW, own] = True, 0
+
     def matches(self, columns: list[int], checked: CheckedObservation) -> bool:
         """Return whether these columns wait with these observations."""
         store = self._store

@@ -134,6 +134,9 @@ class TeamDriver:
         if len(step.info) > 1:
             self._info.add(env, step.info, done, accumulator)
         if not done:
+            games, length = self._matchmaker, self._collector.lengths[env]
+            if games and (players := games.after_opening(env, length)):
+                self._collector.hand_over(env, players)
             return
         self._to_reset[env], returns = None, step.info[TURN].returns
         length, groups = self._collector.lengths[env], self._team.layout.groups
@@ -143,7 +146,7 @@ class TeamDriver:
         self._info.end_episode(env, accumulator)
         self._watch.add(returns)
         if self._matchmaker:
-            self._matchmaker.end_game(env, returns, accumulator)
+            self._matchmaker.end_game(env, returns, length, accumulator)
         elif len(groups) > 1:
             for label, names in groups.items():
                 accumulator.add_mean(f"return/{label}", sum(returns[x] for x in names) / len(names))
