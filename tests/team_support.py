@@ -59,7 +59,7 @@ class Crew(ParallelEnv):
         return self._each(self.observe, self.agents), self._each(self.inform, self.agents)
 
     def step(self, actions):
-        assert list(actions) == self.agents or set(actions) == set(self.agents)
+        assert list(actions) == self.agents
         before, self.actions = self.agents, actions
         rewards = self._each(lambda i, t: self.pay(i, actions, t), before)
         self.t += 1

@@ -100,6 +100,24 @@ def behaviour(agent):
     return found
 
 
+GAME = "pettingzoo:classic/tictactoe-v3"
+
+
+def moves(team):
+    """The games that a team plays against random play, by their lengths and results."""
+    result = tropism.evaluate(team, GAME, episodes=20)
+    return {"steps": team.steps, "games": [result.lengths.tolist(), result.returns.tolist()]}
+
+
+def store_teams(root):
+    """A run of self-play with a pool, and a team that holds one of its players as fixed."""
+    options = {"envs": 2, "progress": False}
+    players = tropism.train(GAME, AGENTS["ppo"], steps=5200, out=root / "self-play", **options)
+    team = tropism.train(GAME, AGENTS["dqn"], steps=96, fixed={"player_1": players}, **options)
+    team.save(root / "agents" / "team.safetensors", replay=True)
+    return {"self-play": moves(players), "team": moves(team)}
+
+
 def store(root):
     expected, quiet = {}, {"progress": False}
     for name, settings in AGENTS.items():
@@ -124,6 +142,7 @@ def store(root):
     tropism.train("tropism/CartPole-v1", AGENTS["ppo"], out=root / "compiled", **given)
 
     tropism.tune("CartPole-v1", AGENTS["ppo"], trials=3, out=root / "study", **STUDY, **quiet)
+    expected |= store_teams(root) if hasattr(tropism, "Team") else {}
     (root / "expected.json").write_text(json.dumps(expected) + "\n")
     for path in [*root.rglob(".lock"), *root.rglob("events.*"), *root.rglob("step-000000000000.*")]:
         path.unlink()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tropism
-from tests.samples.store import AGENTS, Tank, behaviour
+from tests.samples.store import AGENTS, Tank, behaviour, moves
 from tests.support import assert_same_arrays, resume, train
 from tropism.core.settings import flatten_settings
 from tropism.envs import env_spec
@@ -36,6 +36,15 @@ def test_an_agent_acts_and_values_as_it_did(root, name, tmp_path):
     assert_as_stored(agent, root, name)
     agent.save(tmp_path / "again", replay=True)
     assert_same_arrays(tropism.load(tmp_path / "again"), agent)
+
+
+@pytest.mark.parametrize("root", RELEASES[2:], ids=lambda path: path.name)
+def test_a_team_plays_as_it_did_and_trains_on(root, tmp_path):
+    expected = json.loads((root / "expected.json").read_text())
+    assert moves(tropism.load(root / "agents" / "team.safetensors")) == expected["team"]
+    assert moves(tropism.load(root / "self-play")) == expected["self-play"]
+    shutil.copytree(root / "self-play", tmp_path / "run")
+    assert tropism.resume(tmp_path / "run", steps=5300, progress=False).metrics["rating"]
 
 
 @pytest.mark.long

@@ -31,12 +31,14 @@ def roles(action_space):
     return Crew(2, lambda i, t: [0.0], pay, spaces_of=lambda i: (UNIT, action_space), length=4)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CATALOG)
 def test_alike_agents_take_different_roles(name):
     continuous = name in ("td3", "valuegradient", "sac")
     space = spaces.Box(0, 1, (1,)) if continuous else TWO
     changes = {"bins": 2} if name == "dqn" else {}
     steps = 1200 if CATALOG[name].uses_replay else 4000
+    steps = 400 if name == "valuegradient" else steps
     team = train(lambda: roles(space), settings_for(name, **changes), steps)
     assert team["a0"] is team["a1"]
     assert tropism.evaluate(team, roles(space), episodes=2).mean > 3.2  # One rule for both gets 0.
@@ -77,6 +79,7 @@ class Signal(Crew):
         return float(t == 2 and actions["a1"] == self.cue)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("recurrent", ["gru", None])
 def test_a_listener_remembers_what_a_speaker_said(recurrent):
     network = {"recurrent": recurrent, "recurrent_size": 16, "hidden": (16,)}
@@ -106,6 +109,7 @@ def test_agents_point_into_sets():
     assert tropism.evaluate(team, Market).mean > 2.4  # The best is 2.53, and random play has 1.5.
 
 
+@pytest.mark.long
 def test_a_team_keeps_a_limit():
     def env():
         crew = Crew(2, lambda i, t: [float(t)], length=8, ends=(True, False))
@@ -147,6 +151,7 @@ def test_a_learner_exploits_a_fixed_opponent():
     assert team.policy()({"second": 5}) == {"second": 1}
 
 
+@pytest.mark.long
 def test_rock_paper_scissors_ends_near_the_uniform_mixture():
     team = train(RPS, tropism.PPO(), 60_000)
     policy = team.policy()

@@ -54,6 +54,16 @@ def test_a_players_step_runs_to_its_own_next_turn():
         assert not won.all()
 
 
+def test_self_play_learns_only_from_its_own_moves_in_whole_episodes():
+    train(Nim(21), Spy(length=3000), 3000, eval_episodes=0)
+    steps = Spy.take(0)
+    assert 0.4 < len(steps.reward) / 1500 < 0.8  # Openings and earlier selves play the rest.
+    np.testing.assert_array_equal(steps.first[1:], steps.terminated[:-1])
+    going = ~steps.terminated[:-1]
+    assert (np.array(seen(steps))[1:] == seen(steps, "next_observation")[:-1])[going].all()
+    assert len(set(np.array(seen(steps))[steps.first])) > 5
+
+
 def test_an_agent_that_leaves_a_team_gets_what_follows():
     env = Crew(pay=lambda i, actions, t: t + 1, length=4, spans={1: (0, 2)})
     _, leaver = columns(env, 4)

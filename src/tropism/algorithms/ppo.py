@@ -93,7 +93,7 @@ class PPO(on_policy.OnPolicy):
         envs, acting, game = team.envs, team.acting, team.game
         defaults: dict[str, Any] = {"rollout_steps": max(-(-2048 * (1 + game) // envs), 32)}
         defaults["minibatch_size"] = 512 if game else 256 * min(acting, 4)
-        defaults |= {"epochs": max(30 // acting, 2)} if acting > 3 else {}
+        defaults |= {"epochs": max(round(30 / acting), 1)} if acting > 3 else {}
         defaults |= {"gae_lambda": 0.5} if game and not team.hidden_moves else {}
         return super().for_team(team).with_saved(defaults)
 

@@ -45,7 +45,7 @@ class Departures:
             at = np.ix_(*[[self._index[name] for name in given]] * 2)
             self._same_side[at] &= np.equal.outer(values, values)
             self._pairs = np.count_nonzero(self._same_side) - len(self._names)
-        rewards = [given.get(name, 0.0) for name in self._names]
+        rewards = values if [*given] == self._names else [given.get(x, 0.0) for x in self._names]
         for name in self.absent[env]:
             side = [given[x] for x in self._on_its_side(name, given)]
             rewards[self._index[name]] = sum(side) / len(side) if side else 0.0

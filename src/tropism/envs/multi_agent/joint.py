@@ -3,6 +3,7 @@
 Seeding, copies, workers, videos and the running of episodes then need no second version.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -107,7 +108,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
                 f"The actions must be a dict with an entry for each of {[*self._acting]}, got "
                 f"{action!r}."
             ) from None
-        turn = self._turns.step(actions | self._other_actions)
+        turn = self._turns.step(self._other_actions | actions)
         over, cut = not turn.present, any(last.truncated for last in turn.left.values())
         for name, reward in turn.rewards.items():
             self._returns[name] += reward
@@ -122,8 +123,9 @@ class JointEnv(gymnasium.Env[Any, Any]):
         if not self._returns.keys() >= turn.observations.keys():
             unknown = next(name for name in turn.observations if name not in self._returns)
             raise TropismError(f"The agent {unknown!r} acts, so add it to possible_agents.")
-        self._other_actions, others = {}, self._others
-        if others:
+        self._other_actions: dict[Name, Any] = {}
+        if others := self._others:
+            self._other_actions = dict.fromkeys(turn.observations)  # It keeps the agents' order.
             for name in (x for x in turn.observations if x in others):
                 player, observation = self._players[name], turn.observations[name]
                 self._other_actions[name] = player(observation, turn.infos.get(name) or {})
@@ -151,9 +153,13 @@ class JointEnv(gymnasium.Env[Any, Any]):
         """Draw legal actions, given the result of a reset or a step."""
         found = {x: masks.find_mask(o, info[TURN].infos.get(x)) for x, o in observations.items()}
         return {
-            name: masks.random_action(ActionSpace(self._spaces[name][1]), mask, rng)
+            name: masks.random_action(self._action_spaces[name], mask, rng)
             for name, mask in found.items()
         }
+
+    @functools.cached_property
+    def _action_spaces(self) -> dict[Name, ActionSpace]:
+        return {name: ActionSpace(space) for name, (_, space) in self._spaces.items()}
 
     @property
     def inner_layers(self) -> Iterator[Any]:

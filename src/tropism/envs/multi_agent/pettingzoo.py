@@ -6,12 +6,15 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from tropism.spaces.leaf import LARGEST
 from tropism.spaces.teams import Name
 from tropism.spaces.validation import RESET, STEP, TimeStep, read_reward, require_result
 from tropism.utils.errors import TropismError
 
 _LARGEST = float(LARGEST)
+_PLAIN_NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
 
 
 @dataclasses.dataclass(slots=True)
@@ -129,16 +132,13 @@ def _last_step(observation: Any, info: Any, truncated: Any) -> TimeStep:
 
 def _read_rewards(rewards: Mapping[Name, Any], names: list[Name]) -> dict[Name, float]:
     """Return these agents' rewards as floats. An agent without an entry gets 0."""
-    given = [rewards.get(name, 0.0) for name in names]
-    try:
-        values = [x if type(x) is float else read_reward(x) for x in given]
-        if abs(sum(values)) <= _LARGEST:
-            return dict(zip(names, values, strict=True))
-    except TropismError:
-        pass
+    given = [*rewards.values()] if [*rewards] == names else [rewards.get(x, 0.0) for x in names]
+    if _PLAIN_NUMBERS.issuperset(map(type, given)) and abs(sum(map(float, given))) <= _LARGEST:
+        return dict(zip(names, map(float, given), strict=True))
+    checked = {}
     for name, reward in zip(names, given, strict=True):
         try:
-            read_reward(reward)
+            checked[name] = read_reward(reward)
         except TropismError as error:
             raise TropismError(f"For {name}, {error}") from None
-    return dict(zip(names, map(read_reward, given), strict=True))
+    return checked
