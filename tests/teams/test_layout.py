@@ -47,6 +47,8 @@ def test_groups_say_otherwise(groups):
         ({"groups": {"x": ["a0"], "y": ["a0"]}}, "twice"),
         ({"groups": {"x": ["a00"]}}, "Did you mean 'a0'"),
         ({"groups": ["a0"]}, "must be a dict"),
+        ({"sides": [["a0"], ["a1"]]}, "together hold"),
+        ({"sides": [["a0", "a1"], ["a2", "a3"]], "rewards": "shared"}, "leave rewards"),
         ({"rewards": "oposed"}, "Did you mean 'opposed'"),
         ({"fixed": {"a00": "random"}}, "Did you mean 'a0'"),
         ({"fixed": dict.fromkeys(["a0", "a1", "a2", "a3"], "random")}, "Every agent is fixed"),
@@ -95,6 +97,15 @@ def test_random_play_shows_the_kind_of_game(env, sides, self_play, hidden_moves)
     assert (found.sides, found.self_play, found.hidden_moves) == (sides, self_play, hidden_moves)
 
 
+def test_teammates_may_have_rewards_of_their_own():
+    def pay(i, actions, t):
+        return (1 if i < 2 else -1) * sum(actions.values()) + 0.1 * actions[f"a{i}"]
+
+    assert layout(Crew(4, pay=pay)).sides == [["a0", "a1"], ["a2", "a3"]]
+    declared = layout(Crew(4, pay=lambda *_: 0.0), sides=[["a0", "a3"], ["a1", "a2"]])
+    assert (declared.self_play, declared.sides) == (True, [["a0", "a3"], ["a1", "a2"]])
+
+
 def test_a_turn_based_game_may_hide_its_moves():
     assert layout(pettingzoo.make("aec", "classic/rps-v2")).hidden_moves
 
@@ -134,7 +145,8 @@ def test_a_teams_return_is_the_shared_reward_or_the_mean_return(steps):
     total = sum(score.reward(step) for step in steps)
     costs = sum(score.info((k, {"cost": x}) for k, x in step.items())["cost"] for step in steps)
     mean = sum(sum(step.values()) for step in steps) / len(agents)
-    shared = all(len(set(step.values())) == 1 for step in steps)
+    equal = all(len(set(step.values())) == 1 for step in steps)
+    shared = equal and len({max(step.values()) for step in steps}) > 1
     assert total == pytest.approx(sum(max(x.values()) for x in steps) if shared else mean, abs=1e-9)
     assert costs == pytest.approx(mean, abs=1e-9)
 

@@ -118,6 +118,8 @@ def test_another_environment_is_refused():
         tropism.evaluate(team, Crew(3))
     with pytest.raises(TropismError, match="several agents"):
         train("CartPole-v1", team, 16)
+    with pytest.raises(TropismError, match="cannot become fixed"):
+        train(Crew(), team, 16, fixed={"a1": "random"})
     with pytest.raises(TropismError, match="belongs to a team"):
         team["a0"].act([0.0])
     with pytest.raises(TropismError, match=r"team\.policy\(\)\[name\]"):
@@ -215,6 +217,7 @@ def test_an_opponent_takes_each_side_in_turn():
     )
     assert sorted(result.returns) == [-1] * 3 + [1] * 3
     assert result.by_agent["first"].tolist() == [1] * 6
+    assert "(1 as first; -1 as second)" in str(result)
 
 
 def test_one_agent_among_others_is_a_gymnasium_environment():
@@ -222,7 +225,7 @@ def test_one_agent_among_others_is_a_gymnasium_environment():
     observation, info = env.reset(seed=0)
     np.testing.assert_equal((observation, info), (5, nim_mask(5)))
     assert env.step(1)[:4] == (3, 0, False, False)
-    assert env.step(3)[1:4] == (1, True, False)
+    assert env.step(3)[:4] == (3, 1, True, False)
 
 
 @pytest.mark.slow
@@ -261,5 +264,5 @@ def test_the_command_line(tmp_path, monkeypatch, capsys):
     (tmp_path / "second.toml").write_text('[fixed]\nplayer_1 = "game"\n')
     run(f"train {TIC_TAC_TOE} {small} --config second.toml --group late=player_2 --out second")
     assert tropism.load("second").groups == {"late": ["player_2"]}
-    assert "second" in run("compare game second --episodes 4 --fixed player_1=random")
+    assert "second" in run("compare game second random --episodes 4 --fixed player_1=random")
     assert "self-play" in run(f"check {TIC_TAC_TOE} --steps 300")

@@ -83,6 +83,43 @@ def test_an_agent_with_rewards_of_its_own_ends_as_it_leaves():
     assert leaver.terminated.tolist() == [False, True]
 
 
+@pytest.mark.parametrize(("rewards", "credited", "total"), [(None, 1, 2.5), ("shared", 4, 4)])
+def test_a_constant_reward_is_each_agents_own(rewards, credited, total):
+    env = Crew(length=4, spans={1: (0, 1)})
+    team = train(env, Spy(length=4), 4, eval_episodes=0, rewards=rewards)
+    assert Spy.take(1).reward.sum() == credited
+    assert team.metrics["return"] == tropism.evaluate(team, env, episodes=1).mean == total
+
+
+@pytest.mark.parametrize("style", ["rebuilt", "replaced", "in place"])
+def test_a_cost_counts_once_in_a_turn_based_environment(style):
+    class Costly(Nim):
+        def _inform(self):
+            mover = self.agents[1 - self.agents.index(self.agent_selection)]
+            if style == "rebuilt" or self.stones == self.start:
+                self.infos = {name: {} for name in self.agents}
+            if self.stones < self.start:
+                self.infos[mover] = self.infos[mover] if style == "in place" else {}
+                self.infos[mover]["cost"] = 1.0
+
+    players = dict.fromkeys(["first", "second"], lambda stones: 1)
+    assert tropism.evaluate(players, Costly(7), episodes=1).sums["cost"] == pytest.approx([3.5])
+
+
+@pytest.mark.parametrize("style", ["forgets", "all"])
+def test_an_environment_need_not_update_its_agents(style):
+    class Careless(Crew):
+        def step(self, actions):
+            self.t += 1
+            ends = {name: self.t == {"a0": 3, "a1": 1}[name] for name in actions}
+            ends = {"__all__": self.t == 3} if style == "all" else ends
+            return self._each(self.observe, self.agents), dict.fromkeys(actions, 1), ends, {}, {}
+
+    result = tropism.evaluate("random", Careless(), episodes=1)
+    assert (result.lengths, result.terminated) == (3, True)
+    assert result.by_agent["a1"] == (3 if style == "all" else 1)
+
+
 def test_an_agent_joins_late_and_again():
     env = Crew(pay=lambda i, actions, t: t, length=6, ends=(True, False), spans={1: (1, 2, 4, 9)})
     _, steps = columns(env, 6)

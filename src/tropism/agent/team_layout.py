@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from tropism.algorithms import Algorithm
 from tropism.algorithms.common.base import TeamTraits
@@ -12,7 +12,7 @@ from tropism.spaces import paths
 from tropism.spaces.actions import ActionSpace
 from tropism.spaces.problem import Problem
 from tropism.spaces.space import Space
-from tropism.spaces.teams import AgentSpaces, Name
+from tropism.spaces.teams import AgentSpaces, Name, find_name
 from tropism.utils.errors import TropismError, suggest
 
 Groups = dict[str, list[Name]]
@@ -29,7 +29,7 @@ class TeamLayout(NamedTuple):
     groups: Groups
     turn_based: bool
     sides: list[list[Name]]
-    """The agents whose rewards were always equal."""
+    """The agents whose rewards were always equal, or in self-play those that play together."""
     rewards: Rewards | None
     """What the user declared. With None, training goes on to find out who shares a reward."""
     self_play: bool
@@ -81,26 +81,43 @@ def _label(members: list[Name]) -> str:
     return re.sub(r"[\W\d_]+$", "", prefix) or "agents"
 
 
-def _read_groups(given: Any, names: list[Name]) -> Groups:
+def _read_groups(given: Any, names: list[Name], argument: str = "groups") -> Groups:
     """Read lists of agents by group, or the name of a group by agent."""
     if not isinstance(given, Mapping | None):
         example = '{"cranes": ["crane_0", "crane_1"]}'
         raise TropismError(f"groups must be a dict, such as {example}, got {given!r}.")
-    by_text, groups, seen = {str(x): x for x in names}, Groups(), set[str]()
-    for key, value in (given or {}).items():
-        single = not isinstance(value, Sequence | set) or isinstance(value, str)
-        group, members = (value, [key]) if single and str(key) in by_text else (key, value)
-        for member in map(str, [members] if single and members is value else members):
-            if member not in by_text:
-                hint = suggest(member, by_text)
-                raise TropismError(
-                    f"groups names {member!r}, which is no agent that learns. {hint}"
-                )
-            if member in seen:
-                raise TropismError(f"groups names {member!r} twice. Leave it in one group.")
-            seen.add(member)
-            groups.setdefault(str(group), []).append(by_text[member])
+    groups = Groups()
+    for group, members in (given or {}).items():
+        if isinstance(members, str | int):
+            by_agent = str(group) in map(str, names)
+            group, members = (members, [group]) if by_agent else (group, [members])
+        for member in members:
+            name = find_name(
+                member, names, f"{argument} names {member!r}, which is no agent that learns."
+            )
+            if any(name in x for x in groups.values()):
+                raise TropismError(f"{argument} names {member!r} twice. Leave it in one place.")
+            groups.setdefault(str(group), []).append(name)
     return {group: sorted(members, key=names.index) for group, members in groups.items()}
+
+
+def read_rewards(given: Any) -> Rewards | None:
+    rewards = given.lower() if isinstance(given, str) else given
+    if rewards not in (None, *get_args(Rewards)):
+        raise TropismError(f"rewards cannot be {given!r}. {suggest(given, get_args(Rewards))}")
+    return rewards
+
+
+def read_sides(given: Any, names: list[Name], rewards: Rewards | None) -> list[list[Name]]:
+    """Read lists of agents, which together must name each agent once."""
+    if rewards not in (None, "opposed"):
+        raise TropismError(f"Sides oppose each other, so leave rewards={rewards!r} out.")
+    lists = given if isinstance(given, list | tuple) else ()
+    by_number = {i: x if isinstance(x, list | tuple | set) else [x] for i, x in enumerate(lists)}
+    sides = list(_read_groups(by_number, names, "sides").values())
+    if len(sides) < 2 or sum(map(len, sides)) < len(names):
+        raise TropismError(f"sides must be two or more lists, which together hold {names}.")
+    return sides
 
 
 def networks_for(network: Network, spaces: Sequence[tuple[Any, Any]]) -> list[Network]:

@@ -173,7 +173,7 @@ class TeamLearner:
         groups = [Group(names, learner.actor, learner.masked) for names, learner in pairs]
         known = {name: x for name, x in self.controllers.items() if x is not None}
         policy = TeamPolicy(groups, known, seed)
-        policy.fixed = tuple(self.fixed)
+        policy.fixed, policy.rewards = tuple(self.fixed), self.layout.rewards
         policy.sides = self.layout.sides if self.layout.self_play else ()
         return policy
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import tropism
 from tropism.cli import arguments, config_files
 from tropism.cli.arguments import count, option
-from tropism.cli.saved import load_member, resolve_env
+from tropism.cli.saved import load_member, read_fixed, resolve_env
 from tropism.utils.files import write_atomically
 
 
@@ -56,12 +56,18 @@ def distill(
     out: arguments.OutFolder = None,
     as_json: arguments.AsJson = False,
     agent: arguments.Member = None,
+    fixed: arguments.Fixed = None,
 ) -> None:
     """Turn an agent into a decision tree, and save that in a run folder with its rules."""
+    from tropism.agent.team import any_core
     from tropism.imitation.distill import summary
+    from tropism.training.team import fixed_players
 
     (teacher, member), field_names = load_member(run, agent), config_files.read_names(names)
-    teacher = teacher if member is None else teacher.policy()[member]
+    if member is not None:
+        learner = any_core(teacher).selected
+        learner.fixed = fixed_players(teacher, read_fixed(fixed))
+        teacher = teacher.policy()[member]
     if field_names:  # Check the names on an untrained tree, so that a mistake is reported early.
         spaces = teacher.observation_space, teacher.action_space
         tropism.Agent(tropism.PPO(network=tropism.SoftTree(depth=1)), *spaces).rules(field_names)

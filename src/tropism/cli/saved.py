@@ -11,7 +11,7 @@ import tropism
 from tropism.cli.arguments import import_from_current_folder
 from tropism.cli.env_arguments import parameter_types, read_env_args
 from tropism.utils.credentials import redact_command
-from tropism.utils.errors import TropismError, suggest
+from tropism.utils.errors import TropismError
 
 
 def load_agent(path: Path, *, last: bool = False) -> "tropism.Agent":
@@ -23,16 +23,15 @@ def load_agent(path: Path, *, last: bool = False) -> "tropism.Agent":
 
 def load_member(path: Path, name: str | None, *, last: bool = False) -> tuple[Any, Any]:
     """Load an agent and None, or else a team and the name of one of its agents."""
+    from tropism.spaces.teams import find_name
+
     loaded = load_any(path, last=last)
     if not isinstance(loaded, tropism.Team):
         if name is not None:
             raise TropismError(f"{path} holds a single agent. Leave --agent out.")
         return loaded, None
-    by_text = {str(x): x for x in loaded}
-    if name not in by_text:
-        hint = suggest(name or "", by_text)
-        raise TropismError(f"{path} holds a team. Name one of its agents with --agent. {hint}")
-    return loaded, by_text[name]
+    problem = f"{path} holds a team. Name one of its agents with --agent."
+    return loaded, find_name(name or "", loaded, problem)
 
 
 def read_player(text: str | None) -> Any:

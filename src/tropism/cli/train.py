@@ -60,6 +60,9 @@ def train(
     ] = None,
     fixed: arguments.Fixed = None,
     rewards: Annotated[str | None, option("KIND", "A team's: shared, separate or opposed.")] = None,
+    side: Annotated[
+        arguments.Repeated, option("--side AGENTS", "Agents that play together: x,y.")
+    ] = None,
 ) -> None:
     """Train an agent or a team, and save it in a run folder."""
     if memory_share is not None:
@@ -68,14 +71,15 @@ def train(
     groups = config_files.read_names(group) or None
     groups = groups and {name: [x] if isinstance(x, str) else x for name, x in groups.items()}
     flags |= {"groups": groups, "fixed": fixed, "rewards": rewards}
+    flags["sides"] = side and [[name.strip() for name in x.split(",")] for x in side]
     settings, options = config_files.read_settings(config, changes, flags)
     import_from_current_folder(env, eval_env)
     kwargs = read_env_args(env, env_args)
     out = out or config_files.new_run_folder(env)
-    team = {name: options[name] for name in ("groups", "fixed", "rewards")}
+    team = {name: options[name] for name in ("groups", "fixed", "rewards", "sides")}
     if isinstance(team["fixed"], dict):  # It comes from the settings file.
         team["fixed"] = [f"{name}={player}" for name, player in team["fixed"].items()]
-    team["fixed"] = read_fixed(team["fixed"])
+    fixed, team["fixed"] = team["fixed"], read_fixed(team["fixed"])
     shared = {"steps": options["steps"], "envs": options["envs"], "out": out, "env_kwargs": kwargs}
     shared |= {"eval_episodes": eval_episodes, "device": device, "cluster": cluster}
     shared |= {"step_seconds": step_seconds, "randomize": read_value_lists(randomize)}
@@ -84,7 +88,7 @@ def train(
         single |= {"eval-every": eval_every, "checkpoint-seconds": checkpoint_seconds}
         single |= {"workers": workers or None, "overlap": overlap or None}
         single |= {"max-restarts": max_restarts, "group": team["groups"]}
-        single |= {"fixed": team["fixed"], "rewards": team["rewards"]}
+        single |= {"fixed": team["fixed"], "rewards": team["rewards"], "side": team["sides"]}
         for name, value in single.items():
             if value is not None:
                 raise TropismError(f"--{name} is for one run. Leave it out, or leave --seeds out.")
@@ -114,7 +118,7 @@ def train(
             **shared,
             **team,
         )
-    _print_outcome(agent, out, env, start, max_seconds)
+    _print_outcome(agent, out, env, start, max_seconds, fixed)
 
 
 def resume(
@@ -184,7 +188,7 @@ def resume(
             fixed=read_fixed(fixed),
             **worker_options,
         )
-    _print_outcome(agent, run, env or saved_env, start, max_seconds)
+    _print_outcome(agent, run, env or saved_env, start, max_seconds, fixed)
 
 
 @contextlib.contextmanager
@@ -200,7 +204,12 @@ def _resume_hint_on_interrupt(folder: Path) -> Iterator[None]:
 
 
 def _print_outcome(
-    agent: "tropism.Agent", folder: Path, env: str, start: float, max_seconds: float | None
+    agent: "tropism.Agent",
+    folder: Path,
+    env: str,
+    start: float,
+    max_seconds: float | None,
+    fixed: arguments.Repeated,
 ) -> None:
     """Print which policy was selected, and the command to run next."""
     from tropism.storage.runs import RunFolder
@@ -209,6 +218,8 @@ def _print_outcome(
     timed_out = max_seconds is not None and time.monotonic() - start >= max_seconds
     unfinished = timed_out and agent.steps < run.describe()["steps"]
     next_command = run.resume_command if unfinished else _evaluate_command(folder, env)
+    for player in (x for x in fixed or () if ":" in x):  # No file holds a function.
+        next_command += f" --fixed {shlex.quote(player)}"
     selected = "last policy"
     if agent.selection is not None and agent.selection.earlier is not None:
         selected = f"best policy, of step {agent.selection.steps:,}"

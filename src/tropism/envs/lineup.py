@@ -14,7 +14,7 @@ from tropism.utils.errors import TropismError
 
 def with_lineup(source: Any, lineup: Lineup) -> Any:
     """Return a source of environments that play the lineup's agents by themselves."""
-    if not lineup.fixed and lineup.opponent is None:
+    if not (lineup.fixed or lineup.opponent or lineup.rewards):
         return source
     return wrapped_source(source, functools.partial(set_lineup, lineup=lineup))
 
@@ -68,7 +68,8 @@ class SingleAgentEnv(gymnasium.Env[Any, Any]):
                 *_, terminated, truncated, info = self.joint.step({})
                 turn, over = info[TURN], terminated or truncated
             if not over:
-                return turn.observations[name], turn.infos.get(name) or {}
+                self._seen = turn.observations[name]
+                return self._seen, turn.infos.get(name) or {}
         raise TropismError(f"{name} had no turn in 100 episodes.")
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -77,9 +78,11 @@ class SingleAgentEnv(gymnasium.Env[Any, Any]):
             turn, actions = self.joint.step(actions)[4][TURN], {}
             reward += turn.rewards.get(name, 0.0)
             if last := turn.left.get(name):
-                return last.observation, reward, last.terminated, last.truncated, last.info or {}
+                final = last.observation if last.truncated else self._seen  # It has no other.
+                return final, reward, last.terminated, last.truncated, last.info or {}
             if name in turn.observations:
-                return turn.observations[name], reward, False, False, turn.infos.get(name) or {}
+                self._seen = turn.observations[name]
+                return self._seen, reward, False, False, turn.infos.get(name) or {}
 
     def render(self) -> Any:
         return self.joint.render()

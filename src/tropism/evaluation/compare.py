@@ -12,7 +12,7 @@ from tropism.envs.factory import as_host_envs, open_envs
 from tropism.envs.host import HostEnvs
 from tropism.evaluation.evaluate import Evaluation, evaluate_policy, warn_if_unfinished
 from tropism.evaluation.pairing import repeats_episodes
-from tropism.evaluation.players import with_players
+from tropism.evaluation.players import RANDOM, with_players
 from tropism.evaluation.runner import Controller, as_policy, step_limit
 from tropism.metrics.significance import CONFIDENCE, interval
 from tropism.utils.errors import TropismError, suggest, warn
@@ -109,7 +109,8 @@ def read_policies(policies: Any) -> dict[str, Controller]:
             from tropism.policy.export.exported import ExportedPolicy
 
             policy = ExportedPolicy(Path(policy).expanduser())
-        policy = load(policy) if isinstance(policy, str | os.PathLike) else policy
+        if isinstance(policy, str | os.PathLike) and policy != RANDOM:
+            policy = load(policy)
         controllers[str(name)] = as_policy(policy, f"policies[{name!r}]")
     return controllers
 

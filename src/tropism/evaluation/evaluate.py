@@ -42,6 +42,8 @@ class Evaluation:
     """For each continuous action part, its elements' mean change between steps, in your units."""
     by_agent: dict[Any, NDArray[np.float64]] = dataclasses.field(default_factory=dict)
     """With several agents: each one's return in each episode, whoever played it."""
+    by_side: dict[str, NDArray[np.float64]] = dataclasses.field(default_factory=dict)
+    """Against an opponent: by the names of a side's agents, the `returns` from that side."""
 
     @property
     def success(self) -> float | None:
@@ -100,6 +102,8 @@ class Evaluation:
         count = len(self._included)
         error = f" ± {self.stderr:.2g}" if count > 1 else ""
         text = f"Mean return {self.mean:.6g}{error} over {count} episodes"
+        if sides := [f"{x.mean():.4g} as {side}" for side, x in self.by_side.items()]:
+            text += f" ({'; '.join(sides)})"
         if not self.unfinished:
             return text
         if self.horizon:
@@ -115,7 +119,7 @@ class Evaluation:
 
 
 def evaluate(
-    actor: Agent | Mapping[Any, Any] | Callable[..., Any],
+    actor: Agent | Mapping[Any, Any] | Callable[..., Any] | str,
     env: Any,
     *,
     episodes: int = 100,
@@ -131,11 +135,11 @@ def evaluate(
     Each episode has its own seed, which is the same for every actor.
 
     Args:
-        actor: An agent, which uses its deterministic policy; a policy; or any function from an
-            observation to an action. A function with a parameter `info` is passed that too,
-            including the mask. A method `reset`, if it has one, is called before each episode.
-            For several agents: a team, its policy, a dict of the above by name, or a function from
-            a dict of observations to a dict of actions.
+        actor: An agent, which uses its deterministic policy; a policy; `"random"`; or any function
+            from an observation to an action. A function with a parameter `info` is passed that too,
+            including the mask. A method `reset`, if it has one, is called before each episode. For
+            several agents: a team, its policy, a dict of the above by name, or a function from a
+            dict of observations to a dict of actions.
         env: As for `train`.
         episodes: How many episodes to run.
         seed: Selects the episodes.
@@ -203,4 +207,8 @@ def evaluation_of(episodes: Sequence[Episode]) -> Evaluation:
     by_agent = {
         name: np.array([x.by_agent[name] for x in episodes]) for name in episodes[0].by_agent
     }
-    return Evaluation(returns, lengths, cut, None, terminated, sums, last, changes, by_agent)
+    sides = np.array([", ".join(map(str, x.side)) for x in episodes])
+    by_side = {side: returns[sides == side] for side in sorted(set(sides.tolist())) if side}
+    return Evaluation(
+        returns, lengths, cut, None, terminated, sums, last, changes, by_agent, by_side
+    )

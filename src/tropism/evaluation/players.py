@@ -74,6 +74,11 @@ def controller_for(name: Name, player: Any) -> Any:
 def _make_player(controller: Any, name: Name, observation_space: Any, action_space: Any) -> Player:
     if isinstance(controller, Mapping):
         if name not in controller:
+            if name in getattr(controller, "fixed", ()):
+                raise TropismError(
+                    f"{name} was fixed to a function, which no file holds. Give it again with "
+                    "--fixed, or pass tropism.single_agent_env with a player for each other agent."
+                )
             raise TropismError(f"No player is given for {name}. Add one under that name.")
         controller = controller_for(name, controller[name])
     if _is_random(controller):
@@ -87,7 +92,9 @@ def _maker(controller: Any) -> PlayerMaker:
     return functools.partial(_make_player, controller)
 
 
-def lineup_of(fixed: Mapping[Name, Any], opponent: Any = None, sides: Any = ()) -> Lineup:
+def lineup_of(
+    fixed: Mapping[Name, Any], opponent: Any = None, sides: Any = (), rewards: str | None = None
+) -> Lineup:
     makers = {name: _maker(controller_for(name, x)) for name, x in fixed.items()}
     if isinstance(opponent, str | os.PathLike) and not _is_random(opponent):
         opponent = load(opponent)
@@ -95,7 +102,7 @@ def lineup_of(fixed: Mapping[Name, Any], opponent: Any = None, sides: Any = ()) 
         opponent = opponent.policy()
     elif not isinstance(opponent, Mapping | None):
         opponent = controller_for("opponent", opponent)
-    return Lineup(makers, None if opponent is None else _maker(opponent), sides)
+    return Lineup(makers, None if opponent is None else _maker(opponent), sides, rewards)
 
 
 def with_players(env: Any, controllers: Iterable[Any], fixed: Any, opponent: Any) -> Any:
@@ -105,7 +112,8 @@ def with_players(env: Any, controllers: Iterable[Any], fixed: Any, opponent: Any
     opponent, since against itself a team's return says nothing.
     """
     team = next(
-        (x for x in controllers if isinstance(x, TeamPolicy) and (x.fixed or x.sides)), None
+        (x for x in controllers if isinstance(x, TeamPolicy) and (x.fixed or x.sides or x.rewards)),
+        None,
     )
     players = (
         {name: team.get(name) if name in team else None for name in team.fixed} if team else {}
@@ -114,7 +122,9 @@ def with_players(env: Any, controllers: Iterable[Any], fixed: Any, opponent: Any
     if team and team.sides and opponent is None and not given.keys() - players.keys():
         opponent = RANDOM
     players = {k: x for k, x in players.items() if str(k) not in map(str, given)} | given
-    return with_lineup(env, lineup_of(players, opponent, team.sides if team else ()))
+    return with_lineup(
+        env, lineup_of(players, opponent, *((team.sides, team.rewards) if team else ()))
+    )
 
 
 def single_agent_env(env: Any, name: Name, others: Any = RANDOM) -> Any:

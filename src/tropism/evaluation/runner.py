@@ -15,7 +15,7 @@ from tropism.agent.team import Team
 from tropism.envs.factory import CompiledEnvs
 from tropism.envs.host import EnvList, HostEnvs, single_envs
 from tropism.envs.multi_agent.joint import TURN
-from tropism.evaluation.players import controller_for
+from tropism.evaluation.players import RANDOM, controller_for
 from tropism.policy.policy import Policy, problem_of, random_policy
 from tropism.policy.team import TeamPolicy
 from tropism.spaces.actions import ActionSpace
@@ -54,7 +54,19 @@ def first_seed(seed: int) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=(0, 0)).generate_state(1)[0] >> 2)
 
 
+class _RandomPlay:
+    """Stands for the word "random" until the environment's spaces are known."""
+
+    def __call__(self, observation_space: Any, action_space: Any) -> Controller:
+        if not isinstance(observation_space, AgentSpaces):
+            return random_policy(observation_space, action_space)
+        players = {k: random_policy(x, action_space[k]) for k, x in observation_space.items()}
+        return TeamPolicy([], players, 0)  # type: ignore[arg-type]
+
+
 def as_policy(actor: Any, argument: str) -> Controller:
+    if isinstance(actor, str) and actor == RANDOM:
+        return _RandomPlay()
     policy = actor.policy() if isinstance(actor, Agent | Team) else actor
     if isinstance(policy, Mapping) and not isinstance(policy, TeamPolicy):
         players = {name: controller_for(name, x) for name, x in policy.items()}
@@ -80,6 +92,7 @@ class Episode:
     """For each continuous action part, the sum of its elements' mean changes between steps."""
     by_agent: dict[Any, float] = dataclasses.field(default_factory=dict)
     """With several agents, the return of each."""
+    side: tuple[Any, ...] = ()
 
 
 class EpisodeRunner:
@@ -93,6 +106,8 @@ class EpisodeRunner:
         self, policy: Controller, envs: HostEnvs, limit: int, seed: int, budget: float = math.inf
     ) -> None:
         """Limit each episode to `limit` steps, and all of them together to `budget` steps."""
+        if isinstance(policy, _RandomPlay):
+            policy = policy(envs.observation_space, envs.action_space)
         self._groups: list[HostEnvs] = [envs]
         if isinstance(envs, EnvList) and envs.size > 1:  # They gain nothing by stepping together.
             self._groups = [EnvList([env]) for env in envs.envs]
@@ -165,6 +180,7 @@ class EpisodeRunner:
             episode.last_reward = step.reward
             if self._several:
                 episode.by_agent = dict(step.info[TURN].returns)
+                episode.side = step.info[TURN].side
             for name, value in info_scalars(step.info) if hasattr(step.info, "items") else ():
                 episode.sums[name] = episode.sums.get(name, 0.0) + float(value)
                 episode.last[name] = value if isinstance(value, bool) else float(value)

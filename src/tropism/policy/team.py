@@ -91,6 +91,8 @@ class TeamPolicy(Mapping[Name, Any]):
     """After self-play, the agents that play together."""
     fixed: Collection[Name] = ()
     """The agents that did not learn."""
+    rewards: str | None = None
+    """As declared to `train`."""
 
     def __init__(
         self, groups: Sequence[Group], others: Mapping[Name, Callable[..., Any]], seed: int | None
@@ -170,7 +172,9 @@ class TeamPolicy(Mapping[Name, Any]):
         return self.copy(seed=seed)
 
     def _description(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("longest_episode", "sides", "fixed")}
+        return {
+            name: getattr(self, name) for name in ("longest_episode", "sides", "fixed", "rewards")
+        }
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the policy for another process, at the start of an episode."""
@@ -186,7 +190,10 @@ class TeamPolicy(Mapping[Name, Any]):
         by_group: dict[int, list[Name]] = {}
         for name, observation in observations.items():
             if name in self._players:
-                actions[name] = self._players[name](observation, infos.get(name) or {})
+                try:
+                    actions[name] = self._players[name](observation, infos.get(name) or {})
+                except TropismError as error:
+                    raise TropismError(f"For {name}, {error}") from None
             else:
                 by_group.setdefault(self._owner[self._known(name)], []).append(name)
         for index, names in by_group.items():

@@ -105,7 +105,9 @@ def results_table(comparison: Comparison) -> Table:
         rows.append(row("Cut off unfinished", [x.cut.mean() for x in results], ".0%"))
     if any(x.success is not None for x in results):
         rows.append(row("Success", [x.success for x in results], ".0%"))
-    for name in list(results[0].by_agent)[:_MOST_SUMS]:
+    for side in results[0].by_side:
+        rows.append(row(f"Mean return as {side}", [x.by_side[side].mean() for x in results]))
+    for name in [] if results[0].by_side else list(results[0].by_agent)[:_MOST_SUMS]:
         rows.append(row(f"Mean return of {name}", [x.by_agent[name].mean() for x in results]))
     for name in dict.fromkeys(name for x in results for name in x.action_change):
         rows.append(

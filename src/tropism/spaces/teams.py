@@ -1,12 +1,13 @@
 """The spaces of several agents, and the fields that training adds to a team member's."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from tropism.core.types import HostArray
+from tropism.utils.errors import TropismError, suggest
 
 Name = str | int
 """An agent's name, as PettingZoo has it in `possible_agents`."""
@@ -24,6 +25,14 @@ NOT_PETTINGZOO = (
     "the methods observation_space(agent) and action_space(agent). Its step may return the same "
     "dicts."
 )
+
+
+def find_name(given: object, names: Iterable[Name], problem: str) -> Name:
+    """Return the name that is given, which for a number may be written as text."""
+    by_text = {str(name): name for name in names}
+    if str(given) not in by_text:
+        raise TropismError(f"{problem} {suggest(given, by_text)}")
+    return by_text[str(given)]
 
 
 class AgentSpaces(spaces.Dict):

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from tropism.agent.team_layout import read_rewards
 from tropism.drivers.worker_group import WorkerConfig, WorkerGroup, open_workers
 from tropism.envs import env_spec
 from tropism.envs.factory import CompiledEnvs, open_envs
@@ -35,6 +36,7 @@ class RunConfig:
     randomize: Any = None
     fixed: Any = None
     """The players of a team's fixed agents, which its checkpoints hold and `run.json` does not."""
+    rewards: Any = None
 
     def __post_init__(self) -> None:
         self.steps = read_count("steps", self.steps)
@@ -43,7 +45,7 @@ class RunConfig:
             self.eval_every = read_count("eval_every", self.eval_every)
         self.target_return = read_number("target_return", self.target_return)
         self.checkpoint_seconds = read_number("checkpoint_seconds", self.checkpoint_seconds, 0)
-        self.randomize = read_ranges(self.randomize)
+        self.randomize, self.rewards = read_ranges(self.randomize), read_rewards(self.rewards)
 
     @property
     def source(self) -> Any:
@@ -51,7 +53,7 @@ class RunConfig:
         return randomized(self.with_fixed(self.env), self.randomize)
 
     def with_fixed(self, env: Any) -> Any:
-        return with_lineup(env, lineup_of(self.fixed)) if self.fixed else env
+        return with_lineup(env, lineup_of(self.fixed or {}, rewards=self.rewards))
 
     def open(self, count: int | None, default: int) -> contextlib.AbstractContextManager[Envs]:
         """Open the training environments, in workers if there are any."""

@@ -57,7 +57,7 @@ def repeat(
     options |= {"seed": saved["seed"], "envs": saved["envs"], "out": out, "progress": progress}
     options["fixed"] = fixed_players(original, fixed)
     if isinstance(original, Team) and not saved.get("start"):
-        options |= {"groups": original.groups, "rewards": any_core(original).learner.layout.rewards}
+        options |= {"groups": original.groups, "sides": original.sides or None}
     agent = train(config.env, start, **options)
 
     learners = (learners_of(any_core(x).learner) for x in (original, agent))

@@ -10,7 +10,7 @@ from tropism.algorithms import Algorithm
 from tropism.drivers.base import joint_envs
 from tropism.drivers.multi_agent.survey import survey
 from tropism.evaluation.players import read_fixed
-from tropism.spaces.teams import Name
+from tropism.spaces.teams import Name, find_name
 from tropism.utils.errors import TropismError
 
 _PROBE_STEPS, _PROBE_SHARE = (300, 4000), 0.05
@@ -25,7 +25,7 @@ def prepare_team(
     seed: int | None,
     device: Any,
 ) -> Team:
-    """Return the team to train. `declared` has the arguments `groups` and `rewards`."""
+    """Return the team to train. `declared` has the arguments `groups`, `rewards` and `sides`."""
     if isinstance(source, Agent):
         raise TropismError(
             "The environment has several agents, and an Agent acts for one. Pass settings or a "
@@ -33,7 +33,9 @@ def prepare_team(
         )
     if isinstance(source, Team):
         learner: TeamLearner = any_core(source).learner
-        for name in (name for name, x in declared.items() if x is not None):
+        for name in (
+            name for name, x in declared.items() if x not in (None, getattr(learner.layout, name))
+        ):
             raise TropismError(f"A team keeps the {name} of its first run. Leave {name} out.")
         learner.require_spaces(envs.observation_space, envs.action_space)
         learner.set_device(device)
@@ -48,8 +50,7 @@ def prepare_team(
 
 def keep_players(team: TeamLearner, players: Mapping[Name, Any], spaces: Any) -> None:
     """Give the team its fixed players, under the names that the environment has for them."""
-    by_text = {str(name): x for name, x in players.items()}
-    team.fixed = {name: by_text[str(name)] for name in spaces.fixed}
+    team.fixed = {find_name(name, spaces.fixed, ""): x for name, x in players.items()}
     for name in (name for name, x in team.fixed.items() if isinstance(x, str)):
         team.fixed[name] = RandomAgent.of(*spaces.fixed[name])
 
@@ -57,5 +58,10 @@ def keep_players(team: TeamLearner, players: Mapping[Name, Any], spaces: Any) ->
 def fixed_players(source: Any, given: Any) -> dict[Name, Any]:
     """Return the players that are given, and any others that a team already has."""
     own = any_core(source).learner.fixed if isinstance(source, Team) else {}
-    by_text = {str(name): name for name in own}
-    return own | {by_text.get(str(name), name): x for name, x in read_fixed(given).items()}
+    players = read_fixed(given)
+    if not isinstance(source, Team):
+        return players
+    problem = "A team keeps its agents, so {!r} cannot become fixed. Train a new team beside it."
+    if players and not own:
+        raise TropismError(problem.format(next(iter(players))))
+    return own | {find_name(name, own, problem.format(name)): x for name, x in players.items()}

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,7 @@ def train(
     groups: Mapping[Any, Any] | None = None,
     fixed: Mapping[Any, Any] | None = None,
     rewards: str | None = None,
+    sides: Sequence[Sequence[Any]] | None = None,
 ) -> Any:
     """Train a new `Agent`, or an existing one further, and return it.
 
@@ -98,17 +99,23 @@ def train(
             as for `evaluate`, a policy, an agent or a team, the path of one, or `"random"`.
         rewards: For a team: whether its rewards are `"shared"`, `"separate"` or `"opposed"`. By
             default a little random play finds that out. Opposed rewards lead to self-play.
+        sides: For self-play: lists of the agents that play together. By default these are the
+            agents whose returns rise and fall together in that random play.
     """
     monitoring = eval_env, eval_every, eval_episodes, target_return, checkpoint_seconds
     worker_config = WorkerConfig(workers, cluster, overlap, step_seconds, max_restarts)
-    config = RunConfig(env, env_kwargs, steps, *monitoring, worker_config, randomize)
+    config = RunConfig(
+        env, env_kwargs, steps, *monitoring, worker_config, randomize, rewards=rewards
+    )
     config.fixed = fixed_players(algorithm, fixed)
     options = LoopOptions(callback, progress, max_seconds)
     envs = None if envs is None else read_count("envs", envs)
     seed = None if seed is None else read_count("seed", seed, minimum=0)
     trained = algorithm if isinstance(algorithm, Agent | Team) else None
     settings = require_settings(algorithm) if trained is None else trained.algorithm
-    declared = {"groups": groups, "rewards": rewards}
+    declared = {"groups": groups, "rewards": config.rewards, "sides": sides}
+    if isinstance(algorithm, Team):
+        config.rewards = any_core(algorithm).learner.layout.rewards
     run = None if out is None else RunFolder(Path(out).expanduser())
     description, task = {}, None
     if run is not None:
@@ -130,8 +137,8 @@ def train(
             if isinstance(source, Team) or isinstance(opened.observation_space, AgentSpaces):
                 agent = prepare_team(source, opened, declared, budget, seed, device)
                 keep_players(any_core(agent).learner, config.fixed, opened.observation_space)
-            elif groups is not None or rewards is not None:
-                raise TropismError("groups and rewards are for an environment of several agents.")
+            elif groups is not None or sides is not None:
+                raise TropismError("groups and sides are for an environment of several agents.")
             else:
                 agent = _prepare_agent(source, opened, seed, device)
             if run is not None and agent is source:

@@ -25,6 +25,7 @@ class Departures:
 
     Otherwise it would never give itself up for its team, and would leave to escape a penalty
     (Cohen et al. 2021). Two agents are on one side for as long as their rewards have been equal.
+    A constant shows nothing, since it may be each agent's own pay for staying.
     """
 
     def __init__(self, layout: TeamLayout, envs: int, *, charged: bool) -> None:
@@ -36,6 +37,8 @@ class Departures:
         self._same_side = labels[:, None] == labels
         self._may_split = layout.rewards != "shared"
         self._pairs = np.count_nonzero(self._same_side) - len(labels)
+        self._constants: dict[Name, float] = {}
+        self._varied = set() if self._may_split else set(layout.names)
         self.absent: list[list[Name]] = [[] for _ in range(envs)]
 
     def rewards(self, env: int, turn: Turn) -> list[float]:
@@ -45,9 +48,13 @@ class Departures:
             at = np.ix_(*[[self._index[name] for name in given]] * 2)
             self._same_side[at] &= np.equal.outer(values, values)
             self._pairs = np.count_nonzero(self._same_side) - len(self._names)
+        if len(self._varied) < len(self._names) and self._pairs:
+            self._varied.update(
+                k for k, x in given.items() if self._constants.setdefault(k, x) != x
+            )
         rewards = values if [*given] == self._names else [given.get(x, 0.0) for x in self._names]
         for name in self.absent[env]:
-            side = [given[x] for x in self._on_its_side(name, given)]
+            side = [given[x] for x in self._on_its_side(name, given) if x in self._varied]
             rewards[self._index[name]] = sum(side) / len(side) if side else 0.0
         return rewards
 
@@ -77,8 +84,10 @@ class Departures:
         return Outcome(terminated, absent, absent_truncated)
 
     def resume_state(self) -> dict[str, Any]:
-        return {"same_side": self._same_side, "absent": self.absent}
+        seen = {"constants": [*self._constants.items()], "varied": sorted(self._varied, key=str)}
+        return {"same_side": self._same_side, "absent": self.absent, **seen}
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._same_side[:], self.absent = saved["same_side"], saved["absent"]
+        self._constants, self._varied = dict(saved["constants"]), set(saved["varied"])
         self._pairs = np.count_nonzero(self._same_side) - len(self._names)

@@ -23,6 +23,7 @@ _SEED = 2**31 + 2**20
 _EPISODES, _EPISODES_IF_SHARED = 60, 5
 _CORRELATION, _RISK = -0.4, 1e-3
 """Rewards are opposed if they correlate below this, and chance would explain that only so often."""
+_ALLIED = 0.7
 _REPEATS = 10
 """The times that a move must have come again, to show that it always has the same outcome."""
 _WATCHED_EPISODES = 300
@@ -113,6 +114,20 @@ class Probe:
     @property
     def sides(self) -> list[list[int]]:
         return sides_of(self._steps)
+
+    @property
+    def allies(self) -> list[list[int]]:
+        """The `sides`, joined where their returns rise and fall together."""
+        joined: list[list[int]] = []
+        returns = np.reshape(self.returns, (-1, len(self.names)))
+        for side in self.sides:
+            pairs = ((x, returns[:, [x[0], side[0]]]) for x in joined if len(returns) >= _REPEATS)
+            varied = ((x, pair) for x, pair in pairs if np.ptp(pair, 0).all())
+            if ally := next((x for x, pair in varied if np.corrcoef(pair.T)[0, 1] > _ALLIED), None):
+                ally += side
+            else:
+                joined.append(side)
+        return joined if len(joined) > 1 else self.sides
 
     @property
     def opposed(self) -> bool:

@@ -1,8 +1,8 @@
 """Settles the layout of a new team, from the spaces and from random play."""
 
-from typing import Any, get_args
+from typing import Any
 
-from tropism.agent.team_layout import Groups, Rewards, TeamLayout, group_agents, group_problems
+from tropism.agent.team_layout import Groups, TeamLayout, group_agents, group_problems, read_sides
 from tropism.algorithms import Algorithm
 from tropism.drivers.multi_agent import critic_state
 from tropism.drivers.multi_agent.probe import Probe
@@ -11,7 +11,7 @@ from tropism.policy.policy import Policy, uniform_policy
 from tropism.policy.team import TeamPolicy
 from tropism.spaces.problem import Problem
 from tropism.spaces.teams import Name
-from tropism.utils.errors import TropismError, suggest
+from tropism.utils.errors import TropismError
 
 
 def random_players(groups: Groups, problems: list[Problem]) -> dict[Name, Policy]:
@@ -29,13 +29,13 @@ def survey(
     steps: int,
     groups: Any = None,
     rewards: Any = None,
+    sides: Any = None,
     seconds: float | None = None,
 ) -> TeamLayout:
     """Return the layout, after at most `steps` steps of random play."""
-    rewards = rewards.lower() if isinstance(rewards, str) else rewards
-    if rewards not in (None, *get_args(Rewards)):
-        raise TropismError(f"rewards cannot be {rewards!r}. {suggest(rewards, get_args(Rewards))}")
     names, groups = list(observations), group_agents(observations, actions, groups)
+    if sides is not None:
+        sides, rewards = read_sides(sides, names, rewards), "opposed"
     if rewards == "opposed" and len(names) < 2:
         raise TropismError("Self-play needs two agents that learn. Leave rewards out.")
     problems = [x for _, x in group_problems(settings.network, groups, observations, actions)]
@@ -46,7 +46,7 @@ def survey(
     )
 
     self_play = rewards == "opposed" or (plays and probe.opposed)
-    sides = [[names[i] for i in side] for side in probe.sides]
+    sides = sides or [[names[i] for i in x] for x in (probe.allies if self_play else probe.sides)]
     if rewards == "separate" or (self_play and len(sides) == 1):
         sides = [[name] for name in names]
     sizes = {"state": probe.state_size}

@@ -16,8 +16,8 @@ from tropism.envs.multi_agent.pettingzoo import ParallelTurns, SequentialTurns, 
 from tropism.envs.multi_agent.score import TeamScore
 from tropism.spaces import masks
 from tropism.spaces.actions import ActionSpace
-from tropism.spaces.teams import AgentSpaces, Name
-from tropism.utils.errors import TropismError, suggest
+from tropism.spaces.teams import AgentSpaces, Name, find_name
+from tropism.utils.errors import TropismError
 
 TURN = "tropism.turn"
 """The key in `info` of the step's `Turn`. The other entries are the team's numbers and flags."""
@@ -42,6 +42,8 @@ class Lineup(NamedTuple):
     """Plays every side but one, and that one changes from episode to episode."""
     sides: Sequence[Sequence[Name]] = ()
     """By default each agent is a side."""
+    rewards: str | None = None
+    """As declared to `train`, which decides how the team's return is counted."""
 
 
 class JointEnv(gymnasium.Env[Any, Any]):
@@ -72,7 +74,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
         fixed = {name: spaces[name] for name in self._fixed}
         self.observation_space = AgentSpaces({x: spaces[x][0] for x in free}, turn_based, fixed)
         self.action_space = AgentSpaces({x: spaces[x][1] for x in free}, turn_based, fixed)
-        makers, self._sides = dict(self._fixed), [free]
+        makers, self._sides, self._rewards = dict(self._fixed), [free], lineup.rewards
         if lineup.opponent is not None:
             sides = [[x for x in side if x in free] for side in lineup.sides or zip(free)]
             makers, self._sides = (
@@ -83,10 +85,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
 
     def name(self, given: Any) -> Name:
         """Return the agent that has this name, which may be a number written as text."""
-        by_text = {str(name): name for name in self._spaces}
-        if str(given) not in by_text:
-            raise TropismError(f"No agent is called {given!r}. {suggest(str(given), by_text)}")
-        return by_text[str(given)]
+        return find_name(given, self._spaces, f"No agent is called {given!r}.")
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._others: set[Name] = set()
@@ -96,7 +95,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
             self._others = self._spaces.keys() - self._sides[number % len(self._sides)]
             for player in self._players.values():
                 player.reset(int(self.np_random.integers(2**62)))
-        self._score, self._returns = TeamScore(), dict.fromkeys(self._spaces, 0.0)
+        self._score, self._returns = TeamScore(self._rewards), dict.fromkeys(self._spaces, 0.0)
         turn = self._for_free_agents(self._turns.reset(seed))
         return turn.observations, {TURN: turn}
 
@@ -113,8 +112,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
         for name, reward in turn.rewards.items():
             self._returns[name] += reward
         turn = self._for_free_agents(turn)
-        infos = [*turn.infos.items(), *((name, last.info) for name, last in turn.left.items())]
-        info = self._score.info(infos) if infos else {}
+        info = self._score.info(turn.reports.items()) if turn.reports else {}
         info[TURN] = turn
         return turn.observations, self._score.reward(turn.rewards), over > cut, over and cut, info
 
@@ -129,10 +127,12 @@ class JointEnv(gymnasium.Env[Any, Any]):
             for name in (x for x in turn.observations if x in others):
                 player, observation = self._players[name], turn.observations[name]
                 self._other_actions[name] = player(observation, turn.infos.get(name) or {})
-            for part in (turn.observations, turn.infos, turn.rewards, turn.left):
+            for part in (turn.observations, turn.infos, turn.rewards, turn.left, turn.reports):
                 for name in others:
                     part.pop(name, None)
             turn.present = [name for name in turn.present if name not in others]
+            if len(self._sides) > 1:
+                turn.side = tuple(name for name in self._spaces if name not in others)
         self._acting, turn.returns = turn.observations.keys(), self._returns
         return turn
 

@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from tropism.envs.multi_agent.turn_infos import TurnInfos
 from tropism.spaces.leaf import LARGEST
 from tropism.spaces.teams import Name
 from tropism.spaces.validation import RESET, STEP, TimeStep, read_reward, require_result
 from tropism.utils.errors import TropismError
 
 _LARGEST = float(LARGEST)
+_ALL = "__all__"
+"""The key by which RLlib's environments end every agent's episode."""
 _PLAIN_NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
 
 
@@ -30,6 +33,10 @@ class Turn:
     """The step's reward for each agent that was present before it."""
     left: dict[Name, TimeStep] = dataclasses.field(default_factory=dict)
     """The agents whose episodes the step ended. Only a truncated one has an observation."""
+    reports: dict[Name, Any] = dataclasses.field(default_factory=dict)
+    """What the step has put into each agent's `info`."""
+    side: tuple[Name, ...] = ()
+    """Against an opponent, the agents that it does not play."""
     returns: dict[Name, float] | None = None
     """Each agent's return so far. The environment goes on adding to this dict."""
     state: Any = None
@@ -52,7 +59,7 @@ class ParallelTurns:
 
     def reset(self, seed: int | None) -> Turn:
         observations, infos = require_result(self._env.reset(seed=seed), "reset", RESET)
-        self._present = list(self._env.agents)
+        self._present, self._ended = list(self._env.agents), set[Name]()
         return self._turn(observations, infos)
 
     def step(self, actions: dict[Name, Any]) -> Turn:
@@ -63,14 +70,22 @@ class ParallelTurns:
                 raise TropismError(f"step must give {label} by agent, got {reprlib.repr(part)}.")
         agents, left = self._env.agents, {}
         if agents != before or any(terminations.values()) or any(truncations.values()):
-            ended = {x for x in agents if terminations.get(x) or truncations.get(x)}
-            self._present = [x for x in agents if x not in ended]
+            if terminations.get(_ALL) or truncations.get(_ALL):
+                flags = terminations if terminations.get(_ALL) else truncations
+                truncations = {**truncations, **dict.fromkeys(before, flags is truncations)}
+                agents = []
+            # An agent that has ended may still be listed, and is then left out of the flags.
+            ended = {
+                x for x in agents if terminations.get(x, x in self._ended) or truncations.get(x)
+            }
+            self._present, self._ended = [x for x in agents if x not in ended], ended
             present = set(self._present)
             for name in (x for x in before if x not in present):
                 cut = name in observations and truncations.get(name) and not terminations.get(name)
                 left[name] = _last_step(observations[name] if cut else None, infos.get(name), cut)
         turn = self._turn(observations, infos)
         turn.rewards, turn.left = _read_rewards(rewards, before), left
+        turn.reports = turn.infos | {name: x.info for name, x in left.items() if x.info}
         return turn
 
     def _turn(self, observations: Any, infos: Any) -> Turn:
@@ -97,12 +112,20 @@ class SequentialTurns:
 
     def reset(self, seed: int | None) -> Turn:
         self._env.reset(seed=seed)
-        self._present = []
+        self._present, self._infos = [], TurnInfos()
+        self._infos.new_values(self._env.infos, ())
         return self._turn({})
 
     def step(self, actions: dict[Name, Any]) -> Turn:
-        self._env.step(actions[self._acting])
-        return self._turn(_read_rewards(self._env.rewards, self._present))
+        env, before = self._env, self._present
+        self._infos.moved(self._acting)
+        env.step(actions[self._acting])
+        infos = env.infos
+        infos = {name: infos[name] for name in before if infos.get(name)}  # Ended ones get removed.
+        turn = self._turn(_read_rewards(env.rewards, before))
+        if infos:
+            turn.reports = self._infos.new_values(infos, [*turn.observations, *turn.left])
+        return turn
 
     def _turn(self, rewards: dict[Name, float]) -> Turn:
         env, before, left = self._env, self._present, {}
