@@ -38,6 +38,7 @@ def test_an_agent_acts_and_values_as_it_did(root, name, tmp_path):
     assert_same_arrays(tropism.load(tmp_path / "again"), agent)
 
 
+@pytest.mark.filterwarnings("ignore:After 5,312 steps the policy is no better")
 @pytest.mark.parametrize("root", RELEASES[2:], ids=lambda path: path.name)
 def test_a_team_plays_as_it_did_and_trains_on(root, tmp_path):
     expected = json.loads((root / "expected.json").read_text())

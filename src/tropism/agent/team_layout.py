@@ -102,7 +102,7 @@ def _read_groups(given: Any, names: list[Name], argument: str = "groups") -> Gro
 
 
 def read_rewards(given: Any) -> Rewards | None:
-    rewards = given.lower() if isinstance(given, str) else given
+    rewards: Any = given.lower() if isinstance(given, str) else given
     if rewards not in (None, *get_args(Rewards)):
         raise TropismError(f"rewards cannot be {given!r}. {suggest(given, get_args(Rewards))}")
     return rewards
@@ -134,7 +134,7 @@ def networks_for(network: Network, spaces: Sequence[tuple[Any, Any]]) -> list[Ne
     networks = []
     declared: Any = network
     for own in names:
-        sets = {k: [x for x in xs if applies(x, own)] for k, xs in network.sets.items()}
+        sets = {k: [x for x in xs if applies(x, own)] for k, xs in declared.sets.items()}
         dropped = {name for name, fields in sets.items() if not fields}
         changes: dict[str, Any] = {"sets": {k: xs for k, xs in sets.items() if xs}}
         for setting in (x for x in (*_LISTS_OF_PATHS, "joint") if getattr(network, x)):
