@@ -1,5 +1,6 @@
 """Teams learn problems with known answers, and fail where the feature is taken away."""
 
+import equinox as eqx
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -153,7 +154,7 @@ def test_a_learner_exploits_a_fixed_opponent():
 
 @pytest.mark.long
 def test_rock_paper_scissors_ends_near_the_uniform_mixture():
-    team = train(RPS, tropism.PPO(), 60_000)
+    team = train(RPS, tropism.PPO(), 200_000)
     policy = team.policy()
     for seen in range(4):
         actions = [policy(dict.fromkeys(team, seen)) for _ in range(1500)]
@@ -171,3 +172,30 @@ def test_a_policy_that_cannot_mix_is_reported():
 def test_masks_hold_for_a_team_that_joins_and_leaves():
     team = train(Noisy, settings_for("ppo"), 4000)
     assert tropism.evaluate(team, Noisy).mean == 12
+
+
+def test_the_best_rated_policy_replaces_a_last_one_that_has_collapsed():
+    rate = tropism.Linear(0.3, 300.0, steps=1000, after=25_000)
+    settings = settings_for("ppo", learning_rate=rate, optimizer="sgd", entropy_weight=0.1)
+    team = train(lambda: Nim(21), settings, 32_000)
+    assert team.selection.steps <= 26_000
+    assert "led the last policy" in str(team.selection)
+    best, last = (tropism.evaluate(team.policy(last=x), Nim(21)).mean for x in (False, True))
+    assert best > last + 0.2
+
+
+def test_roles_reach_a_tree_and_your_own_encoder():
+    def encoder(observation_space, *, key):
+        return eqx.nn.Linear(1, 4, key=key)
+
+    for network in (tropism.SoftTree(depth=2), tropism.Network(encoder=encoder)):
+        team = train(lambda: roles(TWO), settings_for("ppo", network=network), 4000)
+        assert [team.policy()[name]([0.0]) for name in team] == [0, 1]
+
+
+def test_each_member_keeps_to_a_limit_on_the_change_of_its_action():
+    settings = settings_for("ppo", max_action_change=0.1)
+    policy = train(lambda: roles(spaces.Box(0, 1, (1,))), settings, 3000).policy()
+    joint = [policy({"a0": [0.0], "a1": [0.0]})["a1"][0] for _ in range(4)]
+    assert joint == pytest.approx([policy["a1"]([0.0])[0] for _ in range(4)], abs=1e-6)
+    assert abs(np.diff(joint)).max() <= 0.1 + 1e-6
