@@ -54,14 +54,15 @@ class Crowd(ParallelEnv):
 
 
 def seconds_a_step(env, settings, steps, **options):
-    """Time all but the first rows of a run, with any evaluation that it makes at its end."""
+    """Time all but the first rows of a run. Like RLlib's, it evaluates nothing."""
     marks = []
 
     def mark(row):
         if not marks and row["steps"] >= 3000:
             marks.extend([time.perf_counter(), row["steps"]])
 
-    team = tropism.train(env, settings, steps=steps, callback=mark, progress=False, **options)
+    options |= {"callback": mark, "progress": False, "eval_episodes": 0}
+    team = tropism.train(env, settings, steps=steps, **options)
     return (time.perf_counter() - marks[0]) / (team.steps - marks[1])
 
 
@@ -79,7 +80,7 @@ def agents(rounds):
         times = {3: [], 30: []}
         for seed in range(rounds):
             for count, own in times.items():
-                options = {"env_kwargs": {"count": count}, "seed": seed, "eval_episodes": 0}
+                options = {"env_kwargs": {"count": count}, "seed": seed}
                 total = seconds_a_step(Crowd, kind(), steps, **options)
                 own.append(1e6 * (total - simulator_seconds(Crowd(count))))
         few, many = map(statistics.median, times.values())

@@ -71,7 +71,7 @@ RUNS = {
     "unnumbered": (tropism.PPO, lambda: Feeder(numbered=False), 500_000, feeder),
     "spread": (tropism.PPO, SPREAD, 1_500_000, spread),
     "spread-long": (tropism.PPO, SPREAD, 3_000_000, spread),
-    "speaker": (tropism.PPO, SPEAKER, 200_000, speaker),
+    "speaker": (tropism.PPO, SPEAKER, 1_000_000, speaker),
     "tic-tac-toe": (tropism.PPO, TIC_TAC_TOE, 1_000_000, tic_tac_toe),
     "connect-four": (tropism.PPO, CONNECT_FOUR, 1_000_000, connect_four),
     "rps": (tropism.PPO, RPS, 200_000, rock_paper_scissors),

@@ -106,6 +106,18 @@ def test_teammates_may_have_rewards_of_their_own():
     assert (declared.self_play, declared.sides) == (True, [["a0", "a3"], ["a1", "a2"]])
 
 
+def test_a_state_that_only_joins_the_observations_is_not_asked_for():
+    class Stated(Crew):
+        hidden = 0
+
+        def state(self):
+            return np.array([self.t, 10 + self.t * (1 + self.hidden)])
+
+    assert layout(env := Stated()).state == "observations"
+    env.hidden = 1
+    assert layout(env).state == "state"
+
+
 def test_a_turn_based_game_may_hide_its_moves():
     assert layout(pettingzoo.make("aec", "classic/rps-v2")).hidden_moves
 

@@ -143,6 +143,12 @@ def test_critics_get_the_state_or_else_all_observations():
     assert first.next_observation["team.state"][-1].tolist() == [3, 13]
 
 
+def test_every_group_gets_the_whole_final_state():
+    train(Crew(), Spy(length=3), 3, eval_episodes=0, groups={"lead": ["a0"]})
+    jax.effects_barrier()
+    assert [x.next_observation["team.state"][-1, 0].tolist() for x in Spy.seen] == [[3, 13]] * 2
+
+
 def test_a_large_groups_observations_are_averaged():
     first, *_ = columns(Crew(count=11), 3)
     assert first.observation["team.state"].tolist() == [[50], [51], [52]]

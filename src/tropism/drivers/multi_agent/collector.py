@@ -193,6 +193,7 @@ class TeamCollector:
                         self.groups[g].pass_absent(columns, states, last=kind != "absent")
         for batch in checked.truncated:
             self.groups[batch.group].truncate(batch.columns, batch.checked, states)
+        for batch in checked.truncated:
             self._state.forget(batch.group, batch.columns)
 
     def _observe(self, turns: Turns, checked: Checked) -> None:

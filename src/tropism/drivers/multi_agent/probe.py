@@ -11,6 +11,7 @@ import numpy as np
 
 from tropism.agent.team_layout import TeamLayout
 from tropism.core.types import HostArray
+from tropism.drivers.multi_agent.critic_state import MOST_VALUES
 from tropism.envs.multi_agent.batch import JointEnvs
 from tropism.envs.multi_agent.joint import TURN
 from tropism.envs.multi_agent.pettingzoo import Turn
@@ -23,7 +24,7 @@ _SEED = 2**31 + 2**20
 _EPISODES, _EPISODES_IF_SHARED = 60, 5
 _CORRELATION, _RISK = -0.4, 1e-3
 """Rewards are opposed if they correlate below this, and chance would explain that only so often."""
-_ALLIED = 0.7
+_ALLIED, _STATE_STEPS = 0.7, 5
 _REPEATS = 10
 """The times that a move must have come again, to show that it always has the same outcome."""
 _WATCHED_EPISODES = 300
@@ -70,6 +71,8 @@ class Probe:
     rewards: list[list[float]] = dataclasses.field(default_factory=list)
     returns: list[list[float]] = dataclasses.field(default_factory=list)
     outcomes: dict[bytes, bytes] = dataclasses.field(default_factory=dict)
+    same_states: list[bool] = dataclasses.field(default_factory=list)
+    """For a few steps, whether the state was just the agents' observations, joined."""
     repeats: int = 0
     predictable: bool = True
     """Whether each observation and action has always had the same outcome."""
@@ -83,13 +86,14 @@ class Probe:
             envs.reads_state = True
             turn, length = _turn(envs.reset({0: {"seed": _SEED + len(self.returns)}})), 0
             sizes.add(0 if turn.state is None else len(turn.state))
-            self.state_size, envs.reads_state = max(sizes) * (len(sizes) == 1), False
+            self.state_size = max(sizes) * (len(sizes) == 1)
             while turn.present and len(self.rewards) < most_steps and time.monotonic() < deadline:
                 try:
                     actions = policy(turn.observations, turn.infos)
                 except TropismError as error:
                     raise locate_error(error, 0, length) from None
                 move = _digest([*actions], turn.observations, actions) if self.turn_based else b""
+                envs.reads_state = length < _STATE_STEPS and 0 < self.state_size <= MOST_VALUES
                 turn, length = _turn(envs.step({0: actions})), length + 1
                 self._add_step(move, turn)
             if turn.present or not length:
@@ -102,6 +106,9 @@ class Probe:
 
     def _add_step(self, move: bytes, turn: Turn) -> None:
         self.rewards.append([turn.rewards.get(name, np.nan) for name in self.names])
+        if turn.state is not None:
+            observed = np.concatenate([np.zeros(0), *flat_arrays(turn.observations)])
+            self.same_states.append(np.array_equal(turn.state, observed.astype(np.float32)))
         if self.turn_based:
             outcome = _digest(turn.present, turn.observations, turn.rewards)
             self.repeats += move in self.outcomes

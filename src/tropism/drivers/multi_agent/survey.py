@@ -53,6 +53,8 @@ def survey(
     if len(names) > 1 and not probe.perfect_information:
         spaces, members = [x.observations for x in problems], [len(x) for x in groups.values()]
         sizes["observations"] = critic_state.observed_size(spaces, members)
+    if sizes.get("observations") == probe.state_size and set(probe.same_states) == {True}:
+        del sizes["state"]  # Asking for it would only make the simulator observe twice.
     usable = [x for x in sizes.items() if 0 < x[1] <= critic_state.MOST_VALUES]
     state: Any = usable[0] if usable and settings.has_critic else (None, 0)
     hidden_moves = self_play and not probe.perfect_information
