@@ -113,7 +113,8 @@ def test_a_state_that_only_joins_the_observations_is_not_asked_for():
         def state(self):
             return np.array([self.t, 10 + self.t * (1 + self.hidden)])
 
-    assert layout(env := Stated()).state == "observations"
+    env = Stated()
+    assert layout(env).state == "observations"
     env.hidden = 1
     assert layout(env).state == "state"
 

@@ -106,7 +106,7 @@ class Probe:
 
     def _add_step(self, move: bytes, turn: Turn) -> None:
         self.rewards.append([turn.rewards.get(name, np.nan) for name in self.names])
-        if turn.state is not None:
+        if turn.state is not None and turn.observations:
             observed = np.concatenate([np.zeros(0), *flat_arrays(turn.observations)])
             self.same_states.append(np.array_equal(turn.state, observed.astype(np.float32)))
         if self.turn_based:
