@@ -76,7 +76,7 @@ class TestMixedAndMasked:
         with pytest.raises(TropismError, match="observation"):
             tropism.distill(teacher, Cue(), depth=2)
         with pytest.raises(TropismError, match="must be an Agent"):
-            tropism.distill(teacher.policy(), Tangle(), depth=2)
+            tropism.distill(lambda observation: 0, Tangle(), depth=2)
         with pytest.raises(TropismError, match="holds a run"):
             tropism.distill(teacher, Tangle(), depth=2, out=folder)
 

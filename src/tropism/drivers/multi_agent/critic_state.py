@@ -9,7 +9,6 @@ from tropism.agent.team_layout import TeamLayout
 from tropism.core.pytrees import consecutive
 from tropism.core.types import HostArray
 from tropism.spaces import paths
-from tropism.spaces.discrete import DiscreteLeaf
 from tropism.spaces.leaf import LARGEST, Leaf
 from tropism.spaces.space import MASK_KEY, Space
 from tropism.utils.errors import TropismError
@@ -25,12 +24,8 @@ def _shared_leaves(space: Space) -> list[Leaf]:
     return [x for x in leaves if not paths.covers(MASK_KEY, x.name)]
 
 
-def _is_choice(leaf: Leaf) -> bool:
-    return isinstance(leaf, DiscreteLeaf) and leaf.single_choice
-
-
 def _width(space: Space) -> int:
-    return sum(x.mask_size if _is_choice(x) else x.size for x in _shared_leaves(space))
+    return sum(x.mask_size if x.single_choice else x.size for x in _shared_leaves(space))
 
 
 def observed_size(spaces: Sequence[Space], members: Sequence[int]) -> int:
@@ -74,7 +69,7 @@ class CriticState:
             return
         fields, parts = self._spaces[group].fields(arrays), []
         for leaf in self._leaves[group]:
-            if _is_choice(leaf):
+            if leaf.single_choice:
                 parts.append(fields[leaf.name].reshape(-1, 1) == np.arange(leaf.mask_size))
             else:
                 x: Any = fields[leaf.name]
