@@ -176,6 +176,10 @@ class Learner:
         self._buffers, self._rest = jax.device_put(parts, sharding, may_alias=False)
         self._actor = None
 
+    def set_host_state(self, buffers: Flattened, rest: Flattened) -> None:
+        """Take a split state of NumPy arrays as it is, for reading. Setting `state` costs more."""
+        self._buffers, self._rest, self._actor = buffers, rest, None
+
     @property
     def flattened_actor(self) -> Flattened:
         """The flattened actor, which is the same object until the state changes."""

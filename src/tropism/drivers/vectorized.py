@@ -14,6 +14,7 @@ from tropism.agent import update
 from tropism.agent.learner import Learner
 from tropism.agent.saving import ResumeState
 from tropism.core import devices
+from tropism.core.jit_arguments import Flattened
 from tropism.drivers import compiled, compiled_loop
 from tropism.drivers.compiled_loop import StaticArgs, Sums
 from tropism.envs.compiled.base import CompiledEnv, pack
@@ -140,9 +141,10 @@ class VectorizedDriver:
     def sync_weights(self) -> None:
         """Copy each learner's state back without the replay, which is slow to copy."""
         for stack in self._stacks:
-            rest = jax.device_get(stack.rest)
+            no_buffers, rest = update.split_state(jax.device_get(stack.rest).tree())
             for index, learner in enumerate(stack.learners.values()):
-                learner.state = jax.tree.map(lambda x, i=index: x[i], rest).tree()
+                leaves = [x[index, ...].copy() for x in rest.leaves]
+                learner.set_host_state(no_buffers, Flattened(leaves, rest.treedef))
 
     def sync_learners(self) -> Iterator[ResumeState]:
         """Copy each learner's state back in turn, and yield its environments' resume state."""
