@@ -55,5 +55,7 @@ def _compilation(request):
     lazy = request.path.name != "test_scores.py" and not request.config.getoption("--default-xla")
     jax.config.update("jax_disable_most_optimizations", lazy)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(lazy)  # For the processes that they start.
+    if jax.default_backend() != "cpu":  # Tests compare with the CPU, which rounds no factor.
+        jax.config.update("jax_default_matmul_precision", "highest")
     yield
     jax.clear_caches()  # A process can map only so many compiled programs.

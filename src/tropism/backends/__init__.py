@@ -1,1 +1,1 @@
-"""Runs a traced JAX function in NumPy, or writes it as ONNX."""
+"""Runs a traced JAX function in NumPy, or writes it as ONNX or C."""

@@ -3,18 +3,24 @@
 import json
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import tropism
 from tropism.cli import arguments, config_files
 from tropism.cli.arguments import count, option
 from tropism.cli.saved import load_member, read_fixed, resolve_env
+from tropism.utils.errors import TropismError
 from tropism.utils.files import write_atomically
 
 
 def export(
     run: arguments.SavedAgent,
-    out: Annotated[Path | None, option("FILE", "Default: policy.onnx in the run folder.")] = None,
+    out: Annotated[
+        Path | None, option("FILE", "NAME.onnx or NAME.c. Default: policy.onnx in the run folder.")
+    ] = None,
+    max_items: Annotated[
+        arguments.Repeated, option("[SET=]N", "For C: the most items in a set, or in every set.")
+    ] = None,
     stochastic: Annotated[
         bool, option("--stochastic", "Sample actions, from an input of noise.")
     ] = False,
@@ -28,14 +34,26 @@ def export(
     last: arguments.Last = False,
     agent: arguments.Member = None,
 ) -> None:
-    """Write the policy as one ONNX file."""
+    """Write the policy as an ONNX file, or as a C file and its header."""
     loaded, member = load_member(run, agent, last=last)
     policy = loaded.policy(deterministic=False) if stochastic else loaded.policy()
     suffix = "" if agent is None else "-" + re.sub(r"[^\w.-]+", "-", agent)
     stem = run / "policy" if run.is_dir() else run.with_name(run.stem)
     out = out or stem.with_name(f"{stem.name}{suffix}.onnx")
-    (policy if member is None else policy[member]).export(out, valid=valid)
-    print(f"The policy is in {out}.")
+    (policy if member is None else policy[member]).export(
+        out, valid=valid, max_items=_read_max_items(max_items)
+    )
+    header = f" and {out.with_suffix('.h')}" if out.suffix.lower() == ".c" else ""
+    print(f"The policy is in {out}{header}.")
+
+
+def _read_max_items(texts: arguments.Repeated) -> Any:
+    """Return the number for all sets, or a number by path. The library reads the numbers."""
+    parts = [text.rpartition("=") for text in texts or ()]
+    by_path = {path.strip(): count for path, _, count in parts}
+    if "" in by_path and len(parts) > 1:
+        raise TropismError("Give --max-items one number for all sets, or SET=N for each of them.")
+    return by_path.get("", by_path or None)
 
 
 def distill(

@@ -22,7 +22,6 @@ from tropism.spaces.problem import Problem
 from tropism.spaces.space import Space
 from tropism.spaces.validation import read_observation
 from tropism.utils.errors import TropismError
-from tropism.utils.optional import require_extra
 from tropism.utils.parsing import read_count
 
 
@@ -78,21 +77,27 @@ class Policy:
         copy.longest_episode = self.longest_episode
         return copy
 
-    def export(self, path: str | os.PathLike[str], *, valid: bool | None = None) -> None:
-        """Write the whole policy as one ONNX file, after checking its actions in ONNX Runtime.
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        valid: bool | None = None,
+        max_items: int | Mapping[str, int] | None = None,
+    ) -> None:
+        """Write the whole policy as ONNX or as C, after checking that it acts in the same way.
 
-        docs/export.md lists the file's inputs and outputs.
+        docs/export.md and docs/c.md describe the two formats.
 
         Args:
-            path: The file to write.
-            valid: Whether the file has the output `valid`, which is false for an input that the
+            path: The file to write. With the suffix `.c` it is C, and has a header beside it.
+            valid: Whether an ONNX file has the output `valid`, which is false for an input that the
                 policy would refuse. By default it has one if there are masks or continuous actions.
+            max_items: For C, the most items in a set whose size varies: one number, or one by path.
         """
-        require_extra("export", "Exporting", "onnx", "onnxruntime")
-        from tropism.policy.export.to_onnx import export
+        from tropism.policy.export.formats import export
 
         noisy = self._seed is not None
-        export(self._actor, self._masked, Path(path).expanduser(), noisy=noisy, valid=valid)
+        export(self._actor, self._masked, Path(path).expanduser(), noisy, valid, max_items)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the policy for another process. To store a policy, save its agent instead."""

@@ -18,6 +18,7 @@ PAIRS = 2**20
 HOST_ENVS = 4096
 SETTINGS_BYTES = 2**20
 LOG_BYTES = 2**29
+C_STACK_BYTES = 2**22
 INFO_FIELDS = 100
 """The most numeric fields of `info` in the metrics. Further ones are ignored, with no error."""
 

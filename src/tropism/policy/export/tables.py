@@ -1,6 +1,6 @@
 """The inputs of an exported policy for the sets whose size varies. docs/export.md lists them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,16 +9,26 @@ from jaxtyping import Array
 
 from tropism.core.types import HostArray
 from tropism.spaces.actions import ActionSpace
+from tropism.spaces.leaf import Leaf
 from tropism.spaces.space import Space
 from tropism.spaces.tables import Table
 
+UNLIMITED = 2**31 - 1
 _MOST_RANDOM_ITEMS = 8
 
 
 class TableInputs:
     """The names of a table's inputs, and the limits on their values."""
 
-    def __init__(self, table: Table, space: Space, actions: ActionSpace) -> None:
+    def __init__(
+        self,
+        table: Table,
+        space: Space,
+        actions: ActionSpace,
+        dtype: Callable[[Leaf], np.dtype[Any]],
+        index_dtype: Any,
+    ) -> None:
+        self._dtype, self.index_dtype = dtype, index_dtype
         self.table, self.count = table, f"count.{table.name}"
         self.index = {1: f"owner.{table.name}", 2: f"links.{table.name}"}.get(len(table.indices))
         """The input that holds the rows of `outer` to which each item belongs, if any."""
@@ -26,13 +36,14 @@ class TableInputs:
         self.outer = next((x.name for x in inside), None)
         axes = (axis for leaf in actions.leaves for axis in leaf.axes if axis.target == table.name)
         rooms = [axis.size - axis.extra for axis in axes]
-        self.most = min(rooms, default=1 if table.single and not table.inner else 2**31 - 1)
+        self.most = min(rooms, default=1 if table.single and not table.inner else UNLIMITED)
 
     @property
     def arrays(self) -> dict[str, tuple[tuple[int, ...], Any]]:
         """The shape for one item and the dtype of each input, apart from the count."""
-        index = {self.index: ((2,) * (len(self.table.indices) - 1), np.int64)} if self.index else {}
-        return index | {leaf.name: (leaf.shape, leaf.dtype) for leaf in self.table.leaves}
+        shape = (2,) * (len(self.table.indices) - 1)
+        index = {self.index: (shape, self.index_dtype)} if self.index else {}
+        return index | {leaf.name: (leaf.shape, self._dtype(leaf)) for leaf in self.table.leaves}
 
     def presence(self, count: Array, rows: Any) -> tuple[Array, Array]:
         """Return which rows hold items, and whether the count is valid. The last row is padding."""
@@ -61,7 +72,8 @@ class TableInputs:
             drawn[self.index] = np.sort((shares * outer).T.astype(np.int64), 1)
         for leaf in self.table.leaves:
             values = leaf.random_values(rng, batch * rows, scalings[leaf.name])
-            drawn[leaf.name] = values.astype(leaf.dtype).reshape(batch, rows, *leaf.shape)
+            values = values.astype(leaf.dtype).astype(self._dtype(leaf))
+            drawn[leaf.name] = values.reshape(batch, rows, *leaf.shape)
         return drawn
 
     def stored(self, feed: Mapping[str, HostArray], episode: int) -> HostArray:

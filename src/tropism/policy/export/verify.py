@@ -1,7 +1,9 @@
 """Checks that an exported policy acts as the original does."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 import numpy as np
-import onnxruntime
 from numpy.random import Generator
 
 from tropism.core.jit_arguments import Flattened
@@ -13,53 +15,68 @@ from tropism.utils.errors import TropismError
 
 TOLERANCE = 1e-4
 """The largest accepted error in a continuous action, as a share of its range."""
-_EPISODES, _STEPS = 16, 32
+EPISODES, _STEPS = 16, 32
 _MAX_MISMATCHES = 2
 """How often a part of the action may differ during the check, since rounding can break a tie."""
 
+Arrays = dict[str, HostArray]
+"""Inputs or outputs by name, with a first axis of episodes."""
 
-def verify_onnx(signature: Signature, data: bytes) -> None:
-    """Compare the file's actions with the policy's on random episodes, each with its own carry."""
-    actions, options = signature.actions, onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
-    try:
-        session = onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"])
-    except Exception as error:  # ONNX Runtime's errors have no narrower base class.
-        raise TropismError(f"ONNX Runtime cannot run this policy: {error}") from None
-    policy = HostActor(Flattened.of(signature.actor), _EPISODES, noisy=signature.noise_size > 0)
-    carry = np.zeros((_EPISODES, policy.carry_size), np.float32)
-    onnx_carry = {"carry": carry[:, : signature.carry_size]} if signature.carry_size else {}
-    rng, misses = np.random.default_rng(0), dict.fromkeys(actions.parts, 0)
-    space = signature.space
+
+class Step(NamedTuple):
+    """One step of all the episodes, as the policy itself takes it."""
+
+    inputs: Arrays
+    actions: Arrays
+    legal: HostArray
+    """Whether the masks leave each part of the action an option."""
+
+
+def record_episodes(signature: Signature) -> list[Step]:
+    """Run the policy on random episodes, whose inputs are like those of training."""
+    actions, space = signature.actions, signature.space
+    policy = HostActor(Flattened.of(signature.actor), EPISODES, noisy=signature.noise_size > 0)
+    carry = np.zeros((EPISODES, policy.carry_size), np.float32)
+    rng, steps = np.random.default_rng(0), []
     for _ in range(_STEPS):
         feed, mask, legal = _random_inputs(signature, rng)
-        # With nothing to point at, a sample depends on the padding. A policy refuses that input.
-        counts = legal | (not (actions.pointers and signature.noise_size))
         fields = {
             x.name: np.array([*map(x.read, feed[x.name])], x.storage) for x in signature.leaves
         }
         for inputs in signature.tables:
-            rows = [inputs.stored(feed, i)[None] for i in range(_EPISODES)]
+            rows = [inputs.stored(feed, i)[None] for i in range(EPISODES)]
             fields[inputs.table.name] = concatenate_padded(rows)
-        fields |= {x.name: np.zeros((_EPISODES, *x.shape), x.storage) for x in space.added}
+        fields |= {x.name: np.zeros((EPISODES, *x.shape), x.storage) for x in space.added}
         before = carry
         carry, action = policy(before, space.arrays(fields), mask, feed.get("noise"))
         action = policy.executed(before, action)
-        outputs = session.run(None, feed | onnx_carry)
-        onnx_carry = dict.fromkeys(onnx_carry, outputs[-2 if signature.valid else -1])
         by_leaf = zip(actions.leaves, actions.to_user(action, signature.actor.scaled), strict=True)
-        expected = actions.by_part(x.T if leaf is actions.pair else x for leaf, x in by_leaf)
-        for leaf, actual in zip(actions.parts, outputs, strict=False):
-            wanted = expected[leaf]
-            difference = abs(wanted.astype(leaf.dtype).astype(float) - actual)
-            close = difference <= leaf.tolerance(wanted, TOLERANCE)
-            misses[leaf] += int((counts & ~close.reshape(_EPISODES, -1).all(1)).sum())
-            misses[leaf] += 0 if np.isfinite(actual).all() else _MAX_MISMATCHES
+        by_part = actions.by_part(x.T if leaf is actions.pair else x for leaf, x in by_leaf)
+        wanted = {x.name: by_part[x].astype(signature.dtype(x)) for x in actions.parts}
+        steps.append(Step(feed, wanted, legal))
+    return steps
+
+
+def require_same_actions(
+    signature: Signature, steps: list[Step], outputs: Iterable[Arrays], where: str
+) -> None:
+    """Raise unless the outputs of an exported policy are the recorded ones."""
+    actions = signature.actions
+    misses = dict.fromkeys([*(leaf.name for leaf in actions.parts), "valid"], 0)
+    for step, found in zip(steps, outputs, strict=True):
+        # With nothing to point at, a sample depends on the padding. A policy refuses that input.
+        counts = step.legal | (not (actions.pointers and signature.noise_size))
+        for leaf in actions.parts:
+            wanted, actual = step.actions[leaf.name].astype(float), found[leaf.name]
+            close = abs(wanted - actual) <= leaf.tolerance(wanted, TOLERANCE)
+            misses[leaf.name] += int((counts & ~close.reshape(EPISODES, -1).all(1)).sum())
+            misses[leaf.name] += 0 if np.isfinite(actual).all() else _MAX_MISMATCHES
+        misses["valid"] += int((found.get("valid", step.legal) != step.legal).sum())
     if sum(misses.values()) > _MAX_MISMATCHES:
         raise TropismError(
-            f"In ONNX Runtime, {max(misses, key=misses.__getitem__).name} differs from the "
-            "policy's, so nothing was written. The policy may amplify rounding errors; if you have "
-            "no module of your own, please report this."
+            f"{where}, {max(misses, key=misses.__getitem__)} differs from the policy's, so nothing "
+            "was written. The policy may amplify rounding errors; if you have no module of your "
+            "own, please report this."
         )
 
 
@@ -69,16 +86,16 @@ def _random_inputs(
     """Return a random step's inputs for each episode, the joint masks, and which are legal."""
     feed = {}
     for leaf in signature.leaves:
-        values = leaf.random_values(rng, _EPISODES, signature.scalings[leaf.name])
-        feed[leaf.name] = values.astype(leaf.dtype)
+        values = leaf.random_values(rng, EPISODES, signature.scalings[leaf.name])
+        feed[leaf.name] = values.astype(leaf.dtype).astype(signature.dtype(leaf))
     for inputs in signature.tables:
-        feed |= inputs.random(rng, signature.scalings, feed, _EPISODES)
+        feed |= inputs.random(rng, signature.scalings, feed, EPISODES)
     for name, size in signature.mask_inputs.values():
-        feed[name] = rng.random((_EPISODES, size)) < 0.7
+        feed[name] = rng.random((EPISODES, size)) < 0.7
     if signature.noise_size:
-        feed["noise"] = rng.uniform(1e-6, 1, (_EPISODES, signature.noise_size)).astype("f")
+        feed["noise"] = rng.uniform(1e-6, 1, (EPISODES, signature.noise_size)).astype("f")
     masks = []
-    for i in range(_EPISODES):
+    for i in range(EPISODES):
         fields = [feed[leaf.name][i] for leaf in signature.leaves]
         parts = signature.observed_masks(fields, np)
         parts |= {part: feed[name][i] for part, (name, _) in signature.mask_inputs.items()}
