@@ -80,5 +80,5 @@ def _play(signature: Signature, data: bytes, steps: list[verify.Step]) -> Iterat
     carry = {"carry": zeros} if signature.carry_size else {}
     for step in steps:
         outputs = dict(zip(names, session.run(names, step.inputs | carry), strict=True))
-        carry = dict.fromkeys(carry, outputs["next_carry"])
+        carry = {"carry": outputs["next_carry"]} if carry else {}
         yield outputs
