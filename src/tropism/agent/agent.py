@@ -109,6 +109,9 @@ class Agent:
             text += f", with the best policy, of step {self._core.selected.steps:,}"
         return f"<Agent: {text}>"
 
+    def _repr_html_(self) -> str:
+        return self._core.html()
+
     @property
     def selection(self) -> Selection | None:
         """The policy that the last run selected: its `steps`, and the `reason`.

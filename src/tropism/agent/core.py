@@ -17,6 +17,7 @@ from tropism.envs.goals import goal_functions
 from tropism.metrics.accumulator import ROW_STEPS, MetricsAccumulator, MetricsRow
 from tropism.storage.runs import RunFolder
 from tropism.utils.errors import TropismError, warn
+from tropism.utils.html import html_table
 
 L = TypeVar("L", bound=AnyLearner)
 
@@ -64,6 +65,15 @@ class Core(Generic[L]):
 
     def remember_run(self, run: RunFolder | None) -> None:
         self._run = (run, version(self.learner)) if run else None
+
+    def html(self, *facts: tuple[str, str]) -> str:
+        """Return a table for notebooks, with these facts among its rows."""
+        learner = self.learner
+        rows: list[tuple[str, object]] = [("Algorithm", type(learner.algorithm).__name__), *facts]
+        rows += [("Steps", f"{learner.steps:,}"), ("Updates", f"{learner.updates:,}")]
+        latest = {x: self.metrics.get(x) for x in ("return", "rating", "evaluation")}
+        rows += [(f"Latest {name}", x) for name, x in latest.items() if x is not None]
+        return html_table((), rows, filter(None, [self.selection]))
 
     def warn_if_untrained(self, stacklevel: int = 3) -> None:
         if (learner := self.learner).steps and not learner.updates:

@@ -61,6 +61,11 @@ class Team(Mapping[Name, Agent]):
             f"<Team: {type(self.algorithm).__name__} for {groups} after {self.steps:,} steps{play}>"
         )
 
+    def _repr_html_(self) -> str:
+        groups = [(f"Group {name}", ", ".join(map(str, x))) for name, x in self.groups.items()]
+        sides = [("Side", ", ".join(map(str, x))) for x in self.sides]
+        return self._core.html(*groups, *sides)
+
     @property
     def groups(self) -> dict[str, list[Name]]:
         """By the name of each network, the agents that share it."""

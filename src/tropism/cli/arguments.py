@@ -50,6 +50,9 @@ Workers = Annotated[int | None, option("N", "Processes that step the environment
 Cluster = Annotated[str | None, option("NAME", "ray, spark, or the address of either.")]
 StepSeconds = Annotated[float | None, option("S", "Replace a worker after this. Default: 600.")]
 MaxRestarts = Annotated[int | None, option("N", "Default: 10, and 3 more for each worker.")]
+Mlflow = Annotated[
+    str | None, option("--mlflow WHERE", "Track in MLflow: true, an experiment's name or a URI.")
+]
 Names = Annotated[
     Repeated, option("--name FIELD=NAMES", "In a tree's rules: observation=speed,angle.")
 ]
@@ -72,6 +75,11 @@ MaxSteps = Annotated[
     int | None,
     count("Truncate episodes at this length. Default: 10k, or as long as they last.", "max-steps"),
 ]
+
+
+def read_mlflow(option: Any) -> Any:
+    """Return the argument `mlflow`, in which the words true and false are Booleans."""
+    return {"true": True, "false": False}.get(str(option).lower(), option)
 
 
 def import_from_current_folder(*envs: str | None) -> None:

@@ -63,6 +63,7 @@ def train(
     side: Annotated[
         arguments.Repeated, option("--side AGENTS", "Agents that play together: x,y.")
     ] = None,
+    mlflow: arguments.Mlflow = None,
 ) -> None:
     """Train an agent or a team, and save it in a run folder."""
     if memory_share is not None:
@@ -70,7 +71,7 @@ def train(
     flags: dict[str, Any] = {"algorithm": algorithm, "steps": steps, "seed": seed, "envs": envs}
     groups = config_files.read_names(group) or None
     groups = groups and {name: [x] if isinstance(x, str) else x for name, x in groups.items()}
-    flags |= {"groups": groups, "fixed": fixed, "rewards": rewards}
+    flags |= {"groups": groups, "fixed": fixed, "rewards": rewards, "mlflow": mlflow}
     flags["sides"] = side and [[name.strip() for name in x.split(",")] for x in side]
     settings, options = config_files.read_settings(config, changes, flags)
     import_from_current_folder(env, eval_env)
@@ -83,6 +84,7 @@ def train(
     shared = {"steps": options["steps"], "envs": options["envs"], "out": out, "env_kwargs": kwargs}
     shared |= {"eval_episodes": eval_episodes, "device": device, "cluster": cluster}
     shared |= {"step_seconds": step_seconds, "randomize": read_value_lists(randomize)}
+    shared["mlflow"] = arguments.read_mlflow(options["mlflow"])
     if seeds is not None:
         single = {"max-seconds": max_seconds, "target-return": target_return, "eval-env": eval_env}
         single |= {"eval-every": eval_every, "checkpoint-seconds": checkpoint_seconds}
@@ -136,6 +138,7 @@ def resume(
     step_seconds: arguments.StepSeconds = None,
     max_restarts: arguments.MaxRestarts = None,
     fixed: arguments.Fixed = None,
+    mlflow: arguments.Mlflow = None,
 ) -> None:
     """Finish a run that was stopped, or extend one that is finished."""
     if memory_share is not None:
@@ -148,12 +151,13 @@ def resume(
 
     worker_options: dict[str, Any] = {"workers": workers, "cluster": cluster}
     worker_options |= {"step_seconds": step_seconds, "max_restarts": max_restarts}
+    tracking = arguments.read_mlflow(mlflow)
     if (group := RunGroup(run)).exists:
         options = steps, changes, env, env_args, eval_env, max_seconds, device
         with group.locked():
             runs = RunFolder(run).subruns
-            for inner in [x for x in runs if not is_finished(x, steps)] or runs:
-                resume(inner.folder, *options, **worker_options)
+            for inner in [x for x in runs if tracking or not is_finished(x, steps)] or runs:
+                resume(inner.folder, *options, **worker_options, mlflow=mlflow)
         return
     saved, algorithm = RunFolder(run).describe(), None
     if (steps is None or steps >= (saved.get("steps") or 0)) and is_finished(RunFolder(run), steps):
@@ -163,6 +167,8 @@ def resume(
                 f"{finished}, so --set and --env-arg would change nothing. To continue training "
                 "with them, add --steps with a higher total."
             )
+        if tracking:
+            tropism.resume(run, mlflow=tracking)
         command = _evaluate_command(run, env or "")
         print(f"{finished}, and --steps with a higher total would extend it. Next: {command}")
         return
@@ -186,6 +192,7 @@ def resume(
             max_seconds=max_seconds,
             device=device,
             fixed=read_fixed(fixed),
+            mlflow=tracking,
             **worker_options,
         )
     _print_outcome(agent, run, env or saved_env, start, max_seconds, fixed)

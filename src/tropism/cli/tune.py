@@ -33,10 +33,12 @@ def tune(
     processes: Annotated[int | None, count("Runs at a time. Default: one per core.")] = None,
     device: arguments.Device = None,
     step_seconds: arguments.StepSeconds = None,
+    mlflow: arguments.Mlflow = None,
 ) -> None:
     """Search for better settings. Repeat the command with the same --out to continue."""
-    flags = {"algorithm": algorithm, "steps": steps, "seed": seed, "envs": envs}
+    flags = {"algorithm": algorithm, "steps": steps, "seed": seed, "envs": envs, "mlflow": mlflow}
     settings, options = config_files.read_settings(config, changes, flags)
+    options["mlflow"] = arguments.read_mlflow(options["mlflow"])
     import_from_current_folder(env)
     folder = out or config_files.new_run_folder(f"{env}-tuning")
     counts: dict[str, Any] = {"trials": trials, "seeds": seeds, "test_seeds": test_seeds}

@@ -20,6 +20,7 @@ from tropism.policy.host import HostActor
 from tropism.spaces.leaf import Leaf
 from tropism.spaces.validation import read_observation
 from tropism.utils.errors import warn
+from tropism.utils.html import html_table
 
 ByPart = dict[str, NDArray[np.float32]]
 
@@ -40,6 +41,13 @@ class Appraisal:
     """Each option's Q-value if only that element of `action` changed, or NaN if it is illegal."""
     std: ByPart
     """The standard deviation of a stochastic policy's continuous actions, in your units."""
+
+    def _repr_html_(self) -> str:
+        rows = [("Action", self.action), *([] if self.value is None else [("Value", self.value)])]
+        kinds = {"Probabilities": self.probabilities, "Q-values": self.q_values}
+        for kind, parts in {**kinds, "Standard deviation": self.std}.items():
+            rows += [(f"{kind} of {k}", np.array2string(x, precision=4)) for k, x in parts.items()]
+        return html_table((), rows)
 
 
 def appraise(

@@ -16,6 +16,7 @@ from tropism.evaluation.players import RANDOM, with_players
 from tropism.evaluation.runner import Controller, as_policy, step_limit
 from tropism.metrics.significance import CONFIDENCE, interval
 from tropism.utils.errors import TropismError, suggest, warn
+from tropism.utils.html import html_table
 from tropism.utils.optional import require_extra
 from tropism.utils.parsing import read_count
 
@@ -29,6 +30,11 @@ class Difference(NamedTuple):
 
     def __repr__(self) -> str:
         return f"{self.mean:+.4g} ({CONFIDENCE:.0%} interval {self.low:+.4g} to {self.high:+.4g})"
+
+    def _repr_html_(self) -> str:
+        interval = f"{self.low:+.4g} to {self.high:+.4g}"
+        header = "mean difference", f"{CONFIDENCE:.0%} interval"
+        return html_table(header, [[f"{self.mean:+.4g}", interval]])
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -69,14 +75,22 @@ class Comparison:
             f"{first} and {second} cannot be told apart: they differ by {gap.mean:.4g} ({within})."
         )
 
-    def __repr__(self) -> str:
+    def _table_and_notes(self) -> tuple[list[list[str]], list[str]]:
         rows = [["", "return", "5% quantile", "terminated"]]
         for name, x in self.evaluations.items():
             mean = f"{x.mean:.6g} ± {two_digits(x.stderr)}"
             rows.append([name, mean, f"{x.quantile(0.05):.6g}", f"{x.terminated.mean():.0%}"])
         first, *others = self.evaluations
-        lines = [format_table(rows), *(self.verdict(name, first) for name in others)]
-        return "\n".join(lines if self.paired else [*lines, NOT_PAIRED])
+        verdicts = [self.verdict(name, first) for name in others]
+        return rows, verdicts if self.paired else [*verdicts, NOT_PAIRED]
+
+    def __repr__(self) -> str:
+        rows, notes = self._table_and_notes()
+        return "\n".join([format_table(rows), *notes])
+
+    def _repr_html_(self) -> str:
+        (header, *rows), notes = self._table_and_notes()
+        return html_table(header, rows, notes)
 
 
 NOT_PAIRED = (

@@ -20,6 +20,7 @@ from tropism.spaces.problem import Problem
 from tropism.spaces.space import MASK_KEY
 from tropism.storage.datasets import open_episodes
 from tropism.utils.errors import TropismError
+from tropism.utils.html import html_table
 from tropism.utils.limits import require_at_most
 from tropism.utils.parsing import read_count
 
@@ -54,6 +55,16 @@ class Estimate:
             f"{self.high:.6g}) within {self.horizon:,} steps. The log's own is {self.logged:.6g}, "
             f"and it covers {self.coverage:.0%} of the policy's steps."
         )
+
+    def _repr_html_(self) -> str:
+        rows = {
+            "Estimated return": self.mean,
+            f"{CONFIDENCE:.0%} interval": f"{self.low:.6g} to {self.high:.6g}",
+            "Steps counted in an episode": f"{self.horizon:,}",
+            "The log's own return": self.logged,
+            "The policy's steps that the log covers": f"{self.coverage:.0%}",
+        }
+        return html_table((), rows.items())
 
 
 def estimate(

@@ -17,6 +17,7 @@ from tropism.evaluation.players import with_players
 from tropism.evaluation.runner import Episode, EpisodeRunner, as_policy, step_limit
 from tropism.evaluation.video import record_video
 from tropism.utils.errors import TropismError, warn
+from tropism.utils.html import html_table
 from tropism.utils.limits import INFO_FIELDS
 from tropism.utils.parsing import read_count
 
@@ -64,18 +65,27 @@ class Evaluation:
 
     def details(self) -> str:
         """Describe the quantiles, the episodes' ends, the sums of `info` and the action changes."""
+        return "\n".join(f"{name}: {text}" for name, text in self._details())
+
+    def _details(self) -> list[tuple[str, str]]:
         quantiles = ", ".join(f"{x:.0%} {self.quantile(x):.6g}" for x in (0.05, 0.5, 0.95))
         ends = self.terminated.sum(), (~self.terminated & ~self.cut).sum()
-        lines = [
-            f"Quantiles: {quantiles}",
-            "Episodes: {} terminated and {} truncated".format(*ends),
+        rows = [
+            ("Quantiles", quantiles),
+            ("Episodes", "{} terminated and {} truncated".format(*ends)),
         ]
         if self.success is not None:
-            lines.append(f"Success: {self.success:.1%}")
-        lines += [f"Mean return of {name}: {x.mean():.6g}" for name, x in self.by_agent.items()]
-        lines += [f"Mean sum of {name}: {x.mean():.6g}" for name, x in self.sums.items()]
-        lines += [f"Mean change of {name}: {x:.4g}" for name, x in self.action_change.items()]
-        return "\n".join(lines)
+            rows.append(("Success", f"{self.success:.1%}"))
+        rows += [(f"Mean return of {name}", f"{x.mean():.6g}") for name, x in self.by_agent.items()]
+        rows += [(f"Mean sum of {name}", f"{x.mean():.6g}") for name, x in self.sums.items()]
+        rows += [(f"Mean change of {name}", f"{x:.4g}") for name, x in self.action_change.items()]
+        return rows
+
+    def _repr_html_(self) -> str:
+        error = "" if math.isnan(self.stderr) else f" ± {self.stderr:.2g}"
+        rows = [("Mean return", f"{self.mean:.6g}{error}")]
+        rows += [(f"Mean return as {side}", f"{x.mean():.6g}") for side, x in self.by_side.items()]
+        return html_table((), [*rows, *self._details()], [f"{self}."] if self.unfinished else [])
 
     @property
     def unfinished(self) -> int:

@@ -18,6 +18,7 @@ from tropism.metrics.accumulator import MetricsAccumulator
 from tropism.storage import naming
 from tropism.storage.datasets import open_episodes
 from tropism.utils.errors import TropismError
+from tropism.utils.html import html_table
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -29,11 +30,16 @@ class Gradients:
     layers: dict[str, NDArray[Any]]
     """The gradients before clipping, by names such as `actor/backbone/torso/layers/0/weight`."""
 
-    def __repr__(self) -> str:
+    def _rows(self) -> dict[str, str]:
         norms = {f"norm of {name}": np.linalg.norm(x) for name, x in self.layers.items()}
-        lines = {**self.terms, **norms}
-        width = max(map(len, lines))
-        return "\n".join(f"{name:{width}}  {value:.4g}" for name, value in lines.items())
+        return {name: f"{x:.4g}" for name, x in {**self.terms, **norms}.items()}
+
+    def __repr__(self) -> str:
+        width = max(map(len, rows := self._rows()))
+        return "\n".join(f"{name:{width}}  {text}" for name, text in rows.items())
+
+    def _repr_html_(self) -> str:
+        return html_table((), self._rows().items())
 
 
 class _GradientSum(NamedTuple):

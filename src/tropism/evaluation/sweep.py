@@ -27,6 +27,7 @@ from tropism.evaluation.runner import step_limit
 from tropism.spaces.space import Space
 from tropism.utils.credentials import redact
 from tropism.utils.errors import TropismError
+from tropism.utils.html import html_table
 from tropism.utils.limits import require_at_most
 
 if TYPE_CHECKING:
@@ -68,9 +69,15 @@ class Sweep:
             rows.append([*map(_label, point.values()), *means])
         return rows
 
+    def _notes(self) -> list[str]:
+        return [] if all(result.paired for result in self.results) else [NOT_PAIRED]
+
     def __repr__(self) -> str:
-        paired = all(result.paired for result in self.results)
-        return "\n".join([format_table(self.rows()), *([] if paired else [NOT_PAIRED])])
+        return "\n".join([format_table(self.rows()), *self._notes()])
+
+    def _repr_html_(self) -> str:
+        header, *rows = self.rows()
+        return html_table(header, rows, self._notes())
 
     def figure(self, colors: Mapping[str, str] | None = None) -> "Figure":
         """Draw the returns against each name, with their mean and range over the other names."""

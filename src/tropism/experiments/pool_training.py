@@ -20,6 +20,7 @@ from tropism.experiments import scoring
 from tropism.experiments.runs import RunState
 from tropism.metrics.accumulator import MetricsAccumulator, MetricsRow
 from tropism.metrics.progress import ProgressBar
+from tropism.metrics.thinning import Thinner
 from tropism.storage.runs import RunFolder
 from tropism.training.config import RunConfig
 from tropism.training.resume import resume
@@ -45,6 +46,8 @@ class _Result:
     failure: str | None = None
     error: Exception | None = None
     files: dict[str, bytes] | None = None
+    rows: list[MetricsRow] = dataclasses.field(default_factory=list)
+    """The thinned metrics of a run that has no folder."""
 
 
 @dataclasses.dataclass
@@ -74,7 +77,7 @@ class _Job:
         env, kwargs = self.source.load()
         try:
             try:
-                self._train(run, env, kwargs, out)
+                self._train(run, env, kwargs, out, result.rows)
             except Diverged as error:
                 run.agent, result.failure = take_agent(error) or run.agent, str(error)
             if self.config.eval_episodes:
@@ -91,8 +94,19 @@ class _Job:
             result.metrics, result.score = run.core.metrics, run.score
         return result
 
-    def _train(self, run: RunState, env: Any, kwargs: dict[str, Any], out: Path | None) -> None:
+    def _train(
+        self,
+        run: RunState,
+        env: Any,
+        kwargs: dict[str, Any],
+        out: Path | None,
+        rows: list[MetricsRow],
+    ) -> None:
+        thinner = Thinner()
+
         def record_row(row: Any) -> None:
+            if out is None and (kept := thinner.thin(row)):
+                rows.append(kept)
             total = row["episodes"] * (row["return"] or 0)
             run.recent.add(MetricsAccumulator(episodes=row["episodes"], returns=total))
 
@@ -104,7 +118,7 @@ class _Job:
             options |= {"envs": learner.problem.envs, "eval_episodes": config.eval_episodes}
             train(algorithm=run.agent, steps=config.steps, randomize=config.randomize, **options)
         else:
-            run.agent = resume(out, algorithm=learner.requested, **options)
+            run.agent = resume(out, algorithm=learner.requested, mlflow=False, **options)
 
 
 def train_in_pool(
@@ -137,6 +151,8 @@ def train_in_pool(
             restored = saving.restore(Path(), arrays, header, run.learner.requested)
             run.agent = agent_from(*restored)
             run.core.metrics, run.evaluated = result.metrics, result.score
+        for row in result.rows if run.folder is None else run.folder.rows():
+            run.report(row)
         if result.error is not None:
             raise result.error
         run.failure, run.findings = result.failure, [text for text, _ in reply.warned]

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,9 @@ class RunState:
     evaluated: scoring.Score | None = None
     findings: list[str] = dataclasses.field(default_factory=list)
     """The warnings that its training produced."""
+    label: str = ""
+    """What distinguishes its settings from those of the other runs."""
+    listeners: list[Callable[[MetricsRow], None]] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.recent = EpisodeWindow(TARGET_EPISODES)
@@ -86,6 +89,11 @@ class RunState:
         self.recent.add(accumulator)
         if self.folder is not None:
             self._unsaved.append(row)
+        self.report(row)
+
+    def report(self, row: MetricsRow) -> None:
+        for listener in self.listeners:
+            listener(row)
 
     def create_folder(self, description: dict[str, Any], parent: Path) -> None:
         """Create the run folder in `parent`, so that the run can be resumed before it starts."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import re
 from collections import defaultdict
@@ -25,12 +26,14 @@ from tropism.envs.version import simulator_version
 from tropism.experiments import scoring
 from tropism.experiments.pool_training import train_in_pool
 from tropism.experiments.runs import RunState, VectorizedTrainLoop
+from tropism.experiments.tracking import tracking_runs
 from tropism.metrics.progress import ProgressBar
-from tropism.metrics.statistics import Summary
+from tropism.metrics.statistics import Summary, summary_table
 from tropism.spaces.problem import Problem
 from tropism.storage.run_group import RunGroup
 from tropism.storage.runs import RunFolder
 from tropism.training.config import RunConfig
+from tropism.training.tracking.target import MlflowOption, read_target
 from tropism.utils.errors import TropismError, warn
 from tropism.utils.parsing import read_count
 from tropism.utils.runtime import available_cores
@@ -41,6 +44,9 @@ class Agents(list[Agent]):
 
     summaries: list[Summary]
     """A summary of each setting: its `scores`, their `interquartile_mean`, and its `interval`."""
+
+    def _repr_html_(self) -> str:
+        return summary_table(self.summaries)
 
 
 def train_many(
@@ -59,6 +65,7 @@ def train_many(
     processes: int | None = None,
     device: str | None = None,
     step_seconds: float | None = None,
+    mlflow: MlflowOption = None,
 ) -> Agents:
     """Train an agent for each seed and each setting, and return them as a list.
 
@@ -84,6 +91,7 @@ def train_many(
         device: As for `train`. The runs are divided among several devices.
         step_seconds: On the host or a cluster, a run whose simulator takes longer for one step or
             reset counts as hung, and starts again. By default 600.
+        mlflow: As for `train`. Each agent has an MLflow run, nested in one for the whole call.
     """
     several = isinstance(algorithm, list | tuple)
     settings = [require_settings(x) for x in (algorithm if several else [algorithm])]  # type: ignore[union-attr]
@@ -97,7 +105,8 @@ def train_many(
     max_processes = None if processes is None else read_count("processes", processes)
     cluster, limit = read_cluster(cluster), watchdog.read_seconds(step_seconds)
     folder = None if out is None else Path(out).expanduser()
-    description = {} if folder is None else config.to_json()
+    target, labels = read_target(mlflow), _labels(settings)
+    description = config.to_json() if folder or target else {}
     local_device = None if cluster else device
     with devices.as_default(local_device), config.open(envs, 1) as opened:
         problem = Problem.of(opened)
@@ -113,12 +122,15 @@ def train_many(
             learner = Learner(chosen, dataclasses.replace(problem, envs=num_envs), seed)
             learner.set_device(local_device)
             learner.bind_schedules(config.steps)
-            runs.append(RunState(agent_from(learner), run_folder))
+            runs.append(RunState(agent_from(learner), run_folder, label=labels[index]))
 
     runs[0].learner.problem.observations.warn_of_unreadable()
     bar = ProgressBar(config.steps * len(runs), 0, enabled=progress)
     folders = _run_folders(runs, folder, description)
-    with devices.as_default(local_device), bar, _attach_agents_on_error(runs), folders:
+    for run in runs:
+        run.listeners.append(functools.partial(bar.plot, label=run.label))
+    tracking = tracking_runs(target, runs, description, env_kwargs, progress=progress)
+    with devices.as_default(local_device), _attach_agents_on_error(runs), folders, tracking, bar:
         if (
             isinstance(opened, CompiledEnvs)
             and not (cluster or any(chosen.limits for chosen in settings))
@@ -132,7 +144,7 @@ def train_many(
             with open_pool(cluster, max_processes, device) as pool:
                 placements = [device] if cluster else devices.split_device_name(device)
                 train_in_pool(runs, config, pool, placements, limit, bar)
-    return _summarize_runs(runs, _labels(settings))
+    return _summarize_runs(runs, labels)
 
 
 @contextlib.contextmanager

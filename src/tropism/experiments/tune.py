@@ -1,5 +1,6 @@
 """`tune`: search for better settings, and test the winner on seeds outside the search."""
 
+import contextlib
 import functools
 import io
 import json
@@ -23,10 +24,14 @@ from tropism.envs import env_spec, watchdog
 from tropism.envs.source import EnvSource
 from tropism.experiments import scoring, study_config, tune_report
 from tropism.experiments.search_space import SearchSpace
+from tropism.experiments.tracking import TrackedStudy
 from tropism.experiments.trials import TrialRunner
 from tropism.experiments.tune_report import Trial, Tuning
 from tropism.metrics.fonts import set_fonts
 from tropism.metrics.statistics import Summary
+from tropism.storage.runs import RunFolder
+from tropism.training.tracking.target import MlflowOption, read_target
+from tropism.training.tracking.tracker import Tracker
 from tropism.utils.credentials import redact
 from tropism.utils.errors import Diverged, TropismError, warn
 from tropism.utils.files import write_atomically
@@ -63,6 +68,7 @@ def tune(
     device: str | None = None,
     progress: bool = True,
     step_seconds: float | None = None,
+    mlflow: MlflowOption = None,
 ) -> Tuning:
     """Search for the settings that score best after `steps`. The result's `algorithm` has them.
 
@@ -88,6 +94,7 @@ def tune(
         device: As for `train`, in each process.
         progress: Whether to show each trial's end on standard error.
         step_seconds: As for `train_many`. A trial that hangs in every attempt has failed.
+        mlflow: As for `train`. Each trial has an MLflow run, nested in one for the study.
     """
     require_extra("tune", "Tuning", "optuna")
     from tropism.experiments import study as studies
@@ -105,6 +112,7 @@ def tune(
     max_processes = None if processes is None else read_count("processes", processes)
     folder = None if out is None else Path(out).expanduser().absolute()
     limit = watchdog.read_seconds(step_seconds)
+    target = read_target(mlflow, None if folder is None else RunFolder(folder))
     runner = TrialRunner(EnvSource.of(env, env_kwargs), steps, envs, device, limit)
     description = {**env_spec.describe(env, env_kwargs), "steps": steps, "envs": envs}
     description |= {"seed": first, "seeds": seeds, "eval_episodes": episodes, "prune": prune}
@@ -119,12 +127,22 @@ def tune(
         if progress:
             print(str(text).strip(), file=sys.stderr, flush=True)
 
-    with open_pool(read_cluster(cluster), max_processes, device) as pool:
+    def report(optuna_trial: Any) -> None:
+        log(trial := to_trial(optuna_trial))
+        if tracked is not None:
+            tracked.add(trial, search_space.settings(trial.settings))
+
+    with contextlib.ExitStack() as stack:
+        pool = stack.enter_context(open_pool(read_cluster(cluster), max_processes, device))
         pool.submit(None, runner.check, algorithm)
         pool.next()[1].result()
         with studies.open_study(folder, description, search_space) as study:
+            tracked = None
+            if target is not None:
+                tracker = stack.enter_context(Tracker(target, env_kwargs, None, progress=progress))
+                tracked = TrackedStudy(tracker, description, search_space.base, folder)
             parts = study, search_space, runner, pool, search_seeds, episodes, prune
-            studies.Search(*parts, lambda x: log(to_trial(x))).run(count)
+            studies.Search(*parts, report).run(count)
             ranked = _rank_trials(list(map(to_trial, studies.finished_trials(study))))
             test = functools.partial(_test_settings, study, runner, pool, _TEST_MULTIPLE * episodes)
             max_finalists = min(len(ranked) // _TRIALS_PER_FINALIST, _MAX_FINALISTS)
@@ -141,16 +159,19 @@ def tune(
             pair = {f"trial {ranked[0].number}": best, "the defaults": search_space.base}
             winner, defaults = test(pair, fresh_seeds, _TEST_OFFSET)
             horizon = study.user_attrs.get("horizon")
-    if horizon is not None:
-        warn(scoring.truncation_message(horizon), stacklevel=2)
-    if tune_report.winner_is_worse(winner, defaults):
-        best = search_space.base
-    budget = steps * seeds
-    unspent = sum(max(budget - trial.steps, 0) for trial in ranked if trial.outcome == "pruned")
-    result = Tuning(best, ranked, winner, defaults, unspent / (budget * len(ranked)), horizon)
-    if folder is not None:
-        _write_best(folder, {**study_config.settings_to_json(best), "steps": steps, "envs": envs})
-        write_atomically(folder / "summary.txt", f"{result}\n".encode())
+        if horizon is not None:
+            warn(scoring.truncation_message(horizon), stacklevel=2)
+        if tune_report.winner_is_worse(winner, defaults):
+            best = search_space.base
+        budget = steps * seeds
+        unspent = sum(max(budget - trial.steps, 0) for trial in ranked if trial.outcome == "pruned")
+        result = Tuning(best, ranked, winner, defaults, unspent / (budget * len(ranked)), horizon)
+        best_config = {**study_config.settings_to_json(best), "steps": steps, "envs": envs}
+        if folder is not None:
+            _write_best(folder, best_config)
+            write_atomically(folder / "summary.txt", f"{result}\n".encode())
+        if tracked is not None:
+            tracked.finish(result, best_config)
     return result
 
 

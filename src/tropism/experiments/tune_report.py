@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tropism.algorithms import Algorithm
 from tropism.metrics.statistics import Summary
+from tropism.utils.html import html_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,6 +40,19 @@ class Trial:
         score = f" with {self.score:.5g}" if self.scores else ""
         settings = ", ".join(f"{name}={_format_value(x)}" for name, x in self.settings.items())
         return f"Trial {self.number}: {self.outcome}{score}. {settings}. {self.error}"
+
+    def _repr_html_(self) -> str:
+        header, row = _trial_rows([self])
+        return html_table(header, [row], filter(None, [self.error]))
+
+
+def _trial_rows(trials: list[Trial]) -> list[list[str]]:
+    """Return a header, and a row of text for each trial."""
+    rows = [["trial", "outcome", "score", *trials[0].settings]]
+    for trial in trials:
+        cells = map(_format_value, trial.settings.values())
+        rows.append([str(trial.number), trial.outcome, f"{trial.score:.5g}", *cells])
+    return rows
 
 
 def _format_value(value: Any) -> str:
@@ -85,19 +99,23 @@ class Tuning:
     """The step limit, if any episode was truncated at it. Returns cover the steps within it."""
 
     def __repr__(self) -> str:
-        rows = [["trial", "outcome", "score", *self.trials[0].settings]]
-        for trial in self.trials[:_MAX_TRIALS]:
-            cells = map(_format_value, trial.settings.values())
-            rows.append([str(trial.number), trial.outcome, f"{trial.score:.5g}", *cells])
+        rows = _trial_rows(self.trials[:_MAX_TRIALS])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        lines += ["", f"{len(self.trials)} trials. Pruning saved {self.saved:.0%} of their steps."]
+        return "\n".join([*lines, "", *self._notes()])
+
+    def _repr_html_(self) -> str:
+        header, *rows = _trial_rows(self.trials[:_MAX_TRIALS])
+        return html_table(header, rows, self._notes())
+
+    def _notes(self) -> list[str]:
+        lines = [f"{len(self.trials)} trials. Pruning saved {self.saved:.0%} of their steps."]
         if self.horizon is not None:
             lines.append(f"Episodes that had not ended were cut at {self.horizon:,} steps.")
         if self.winner.scores:
             lines += ["On fresh seeds:", f"  {self.winner}", f"  {self.defaults}"]
             lines.append(_verdict(self.winner, self.defaults))
-        return "\n".join(lines)
+        return lines
 
 
 def table(trials: list[Trial]) -> str:

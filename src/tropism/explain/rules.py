@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -21,9 +21,13 @@ from tropism.policy.policy import Policy
 from tropism.spaces.problem import Problem
 from tropism.spaces.validation import read_observation
 from tropism.utils.errors import TropismError
+from tropism.utils.html import html_table
 from tropism.utils.parsing import read_count
 
-_DRAWN_TERMS = 4
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_DRAWN_TERMS, _DRAWN_LEAVES = 4, 32
 
 Decide = Callable[[Any, Any, Any], tuple[HostArray, Any]]
 """A function from an observation, its info and its mask to the tree's inputs and the action."""
@@ -37,10 +41,20 @@ class Explanation:
     """Each gate's question, and the answer."""
     action: Any
     """The policy's action, or a model's prediction."""
-    _text: str
+    _values: list[str]
+    """For each gate, the values that its question reads."""
+    _outcome: list[str]
+
+    def _rows(self) -> list[tuple[str, str, str]]:
+        gates = zip(self.path, self._values, strict=True)
+        return [(f"{question}?", "Yes" if yes else "No", x) for (question, yes), x in gates]
 
     def __repr__(self) -> str:
-        return self._text
+        return "\n".join([*("{}\n    {}: {}".format(*x) for x in self._rows()), *self._outcome])
+
+    def _repr_html_(self) -> str:
+        header = "question", "answer", "values"
+        return html_table(header, self._rows(), ["\n".join(self._outcome)])
 
 
 def require_tree(output: Any, remedy: str) -> Tree:
@@ -73,12 +87,21 @@ class Rules:
     def __repr__(self) -> str:
         return "\n".join(self._lines(self._root, ""))
 
-    def draw(self, path: str | os.PathLike[str], *, leaves: int = 32) -> None:
-        """Write a `.png`, `.svg` or `.pdf`. Beyond `leaves`, the rarest branches are collapsed."""
-        from tropism.explain import plot
+    def _repr_png_(self) -> tuple[str, dict[str, int]]:
         from tropism.metrics import curves
 
-        expanded = self._busiest_gates(read_count("leaves", leaves) - 1)
+        return curves.notebook_png(self._figure(_DRAWN_LEAVES))
+
+    def draw(self, path: str | os.PathLike[str], *, leaves: int = _DRAWN_LEAVES) -> None:
+        """Write a `.png`, `.svg` or `.pdf`. Beyond `leaves`, the rarest branches are collapsed."""
+        from tropism.metrics import curves
+
+        curves.save(self._figure(read_count("leaves", leaves)), Path(path).expanduser())
+
+    def _figure(self, leaves: int) -> "Figure":
+        from tropism.explain import plot
+
+        expanded = self._busiest_gates(leaves - 1)
 
         def describe(node: int) -> plot.Node:
             branches, share = self._branches(node), self._share[node]
@@ -91,7 +114,7 @@ class Rules:
             label = re.sub(r" ?\((if masked|\d+% sure).*", "", "\n".join(lines))
             return plot.Node(lines, share, decision=label)
 
-        curves.save(plot.draw(describe(self._root)), Path(path).expanduser())
+        return plot.draw(describe(self._root))
 
     def _busiest_gates(self, count: int) -> set[int]:
         """Return up to `count` connected gates from the root on, preferring the most visited."""
@@ -108,20 +131,19 @@ class Rules:
     ) -> Explanation:
         """Return the path to the action for an observation. `info` and `mask` are as for acting."""
         inputs, action = self._decide(observation, info, mask)
-        node, path, lines = self._root, [], []
+        node, path, values = self._root, [], []
         while branches := self._branches(node):
             answer = bool(inputs @ self._weight[:, node] + self._tree.bias[node] > 0)
             words, used = self._question(node)
             path.append((" ".join(words), answer))
-            values = ", ".join(variable.describe(inputs) for variable in used[:8])
-            lines += [f"{path[-1][0]}?", f"    {'Yes' if answer else 'No'}: {values}"]
+            values.append(", ".join(variable.describe(inputs) for variable in used[:8]))
             node = branches[answer]
         share = format_percent(self._share[node])
-        lines += [f"This leaf, which takes {share} of the traffic, says:"]
+        lines = [f"This leaf, which takes {share} of the traffic, says:"]
         lines += [f"    {line}" for line in self._leaf_lines(node)]
         plain = jax.tree.map(lambda x: np.asarray(x).tolist(), action)
         lines += [f"Result after the mask: {plain}" if self._masked else f"Result: {plain}"]
-        return Explanation(path, action, "\n".join(lines))
+        return Explanation(path, action, values, lines)
 
     def _branches(self, node: int) -> list[int]:
         """Return the nodes for no and for yes, or none for a leaf."""

@@ -1,6 +1,8 @@
 """Plots learning curves, showing the seeds of one experiment as a median and a band."""
 
+import base64
 import dataclasses
+import io
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -129,6 +131,29 @@ def draw(runs: Sequence[RunLog], metric: str, axis: str) -> Figure:
     for text in legend.get_texts():
         text.set_parse_math(False)
     return figure
+
+
+def draw_progress(curves: Mapping[str, tuple[Any, Any]], metric: str) -> Figure:
+    """Draw the steps and values of each named curve, small enough to sit below a cell."""
+    figure = Figure(figsize=(6.4, 2.6))
+    axes = figure.subplots()
+    lines = [axes.plot(x, y, marker="." if len(x) < 30 else "")[0] for x, y in curves.values()]
+    axes.set(xlabel="steps", ylabel=metric, xlim=(0, None))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.grid(alpha=0.3)
+    if list(curves) != ["training"]:
+        legend = axes.legend(lines, curves, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    return figure
+
+
+def notebook_png(figure: Figure) -> tuple[str, dict[str, int]]:
+    """Return a figure as a PNG in base64, and the width at which a notebook should show it."""
+    set_fonts(figure)
+    figure.savefig(file := io.BytesIO(), format="png", dpi=150, bbox_inches="tight")
+    pixels = int.from_bytes(file.getvalue()[16:20])  # The width in the PNG's header.
+    return base64.b64encode(file.getvalue()).decode(), {"width": pixels * 96 // 150}
 
 
 def save(figure: Figure, path: Path) -> None:

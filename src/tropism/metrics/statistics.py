@@ -7,9 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from tropism.core.types import HostArray
+from tropism.utils.html import html_table
 
 _QUANTILE = 0.975
 """The quantile for a two-sided 95% interval."""
+_LISTED_SCORES = 10
 
 
 def _winsorized_variance(scores: HostArray, tail: int) -> float:
@@ -60,6 +62,9 @@ class Summary:
         """The 95% confidence interval of the interquartile mean."""
         return self.interquartile_mean - self.margin, self.interquartile_mean + self.margin
 
+    def _repr_html_(self) -> str:
+        return summary_table([self])
+
     def __repr__(self) -> str:
         if missing := sum(map(math.isnan, self.scores)):
             listed = ", ".join(f"{x:.6g}" for x in self.scores)
@@ -72,3 +77,17 @@ class Summary:
             f"{self.label}: interquartile mean {quantity} {self.interquartile_mean:.6g} over "
             f"{len(self.scores)} seeds (95% interval {interval})"
         )
+
+
+def summary_table(summaries: Sequence[Summary]) -> str:
+    """Return an HTML table with a row for each setting."""
+    rows = []
+    for x in summaries:
+        known = math.isfinite(x.margin) and math.isfinite(x.interquartile_mean)
+        interval = "{:.6g} to {:.6g}".format(*x.interval) if known else ""
+        scores = [f"{score:.6g}" for score in x.scores[:_LISTED_SCORES]]
+        scores += ["..."] * (len(x.scores) > _LISTED_SCORES)
+        rows.append([x.label, len(x.scores), x.interquartile_mean, interval, ", ".join(scores)])
+    notes = [x for x in summaries if x.horizon or any(map(math.isnan, x.scores))]
+    header = "settings", "seeds", "interquartile mean return", "95% interval", "each seed's return"
+    return html_table(header, rows, notes)

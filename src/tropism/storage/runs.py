@@ -30,6 +30,7 @@ class RunFolder:
         self._metrics = folder / "metrics.jsonl"
         self._checkpoints = folder / "checkpoints"
         self._lock = folder / ".lock"
+        self._tracking = folder / "mlflow.json"
 
     @property
     def exists(self) -> bool:
@@ -111,9 +112,20 @@ class RunFolder:
             raise TropismError(f"Cannot read {self._description}: {error}") from error
         return dict(description)
 
+    def tracking(self) -> dict[str, Any]:
+        """Return where MLflow has the run, or an empty dict if that is not recorded."""
+        with contextlib.suppress(OSError, ValueError, RecursionError):
+            if isinstance(record := json.loads(self._tracking.read_bytes()), dict):
+                return record
+        return {}
+
+    def write_tracking(self, record: Mapping[str, Any]) -> None:
+        write_atomically(self._tracking, (json.dumps(record, indent=2) + "\n").encode())
+
     def remove(self) -> None:
         """Delete what Tropism wrote for a run that failed before its first step."""
-        for path in (self._description, self._metrics, self.start, *self.checkpoints(), self._lock):
+        files = self._description, self._metrics, self._tracking, self.start
+        for path in (*files, *self.checkpoints(), self._lock):
             path.unlink(missing_ok=True)
         for folder in (self._checkpoints, self.folder):
             with contextlib.suppress(OSError):
@@ -122,6 +134,7 @@ class RunFolder:
     def files(self) -> dict[str, bytes]:
         """Return each file's contents by relative path, for a machine that lacks this folder."""
         paths = [path for path in self.folder.rglob("[!.]*") if path.is_file()]
+        paths = [path for path in paths if path != self._tracking]  # Only this machine writes it.
         return {path.relative_to(self.folder).as_posix(): path.read_bytes() for path in paths}
 
     def put_files(self, files: Mapping[str, bytes]) -> None:
@@ -201,7 +214,7 @@ class RunFolder:
         """Delete half-written files, and rename the checkpoints after `steps` as damaged."""
         for folder in (self.folder, self._checkpoints):
             for partial in folder.glob(".*.partial"):
-                partial.unlink()
+                partial.unlink(missing_ok=True)
         for path in self.checkpoints():
             if path > self._checkpoint_path(steps):
                 path.replace(path.with_suffix(".damaged"))

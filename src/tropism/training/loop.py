@@ -5,7 +5,7 @@ import dataclasses
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,8 +31,10 @@ from tropism.training.config import Envs, RunConfig
 from tropism.training.limited import LimitedSelector
 from tropism.training.selector import PolicySelector
 from tropism.training.self_play import RatingSelector
+from tropism.training.tracking.agents import Tracking
 from tropism.training.worker_advice import WorkerAdvisor
 from tropism.utils.errors import TropismError, warn
+from tropism.utils.notebook import kernel_shell
 from tropism.utils.parsing import read_number
 from tropism.utils.signals import deferred_signals
 
@@ -43,6 +45,7 @@ _TARGET_RISK = 1e-4
 
 _BAR_SECONDS = 0.2
 """Seconds between updates of the progress bar."""
+_KEPT = "The agent is kept"
 
 
 @dataclasses.dataclass
@@ -65,6 +68,19 @@ def describe_task(config: RunConfig, description: Mapping[str, Any]) -> list[Any
     evaluated = None if config.eval_env is None else env_spec.describe(config.eval_env, None)
     task = [description["env_digest"], description["env_kwargs"], evaluated]
     return [*task, description["randomize"]] if config.randomize else task
+
+
+def explain_interrupt(error: KeyboardInterrupt) -> str | None:
+    """Return what a notebook's user is told about the interrupted run, if it left an agent."""
+    if not isinstance(agent := getattr(error, "agent", None), Agent | Team):
+        return None
+    run = any_core(agent).run_folder
+    advice = (
+        f"tropism.resume({str(run.folder)!r}) finishes the run" if run else "train continues it"
+    )
+    notes = [x for x in getattr(error, "__notes__", ()) if not x.startswith(_KEPT)]
+    text = f"Training was interrupted after {agent.steps:,} steps, and returned the agent so far."
+    return " ".join([text, f"It is ready to use, and {advice}.", *notes])
 
 
 def metrics_row(stats: MetricsAccumulator, steps: int, updates: int, seconds: float) -> MetricsRow:
@@ -105,6 +121,7 @@ class TrainLoop:
         self._advisor = WorkerAdvisor(self._learner.rollout_shape) if advises else None
         self._checkpointer: Checkpointer | None = None
         self._signals: list[int] = []
+        self._track: Callable[[MetricsRow], None] | None = None
         self._start_time = self._next_tick = time.monotonic()
         self._reached_target = self._stopped = False
 
@@ -144,19 +161,26 @@ class TrainLoop:
             if self._learner.steps > self._first_step:
                 self._selector.write_best(selection)
 
-    def run(self, checkpointer: Checkpointer | None, first_step: int) -> None:
+    def run(
+        self, checkpointer: Checkpointer | None, first_step: int, tracking: Tracking | None
+    ) -> None:
         """Train until the run ends. With a checkpointer, save a checkpoint however it ends."""
         self._checkpointer = self._selector.checkpointer = checkpointer
         self._first_step = first_step
-        try:
-            self._run()
-        except BaseException as error:
-            if self._learner.steps > first_step:
-                self._attach_agent(error)
-            raise
-        self._core.remember_run(checkpointer.run if checkpointer else None)
-        if self._options.progress and self._selector.had_rivals:
-            print(self._agent.selection, file=sys.stderr)
+        with self._attaching_agent(), contextlib.ExitStack() as stack:
+            if tracking is not None:
+                self._track = stack.enter_context(tracking.running(self._core, first_step))
+            try:
+                self._run()
+            except BaseException:
+                if self._learner.steps > first_step:
+                    self._core.selection = self._selector.selection()
+                raise
+            finally:
+                if self._learner.steps > first_step:
+                    self._core.remember_run(checkpointer.run if checkpointer else None)
+            if self._options.progress and self._selector.had_rivals:
+                print(self._agent.selection, file=sys.stderr)
 
     def _run(self) -> None:
         with contextlib.ExitStack() as stack:
@@ -165,6 +189,9 @@ class TrainLoop:
             total, taken = (x - self._first_step for x in (self._config.steps, self._learner.steps))
             bar = ProgressBar(total, taken, enabled=self._options.progress)
             self._bar = stack.enter_context(bar)
+            if self._checkpointer is not None and self._options.progress and kernel_shell():
+                for row in self._checkpointer.run.rows():
+                    bar.plot(row)
             try:
                 self._loop()
                 if not (self._selector.finished or self._signals):
@@ -187,15 +214,23 @@ class TrainLoop:
             advice = "It is finished." if done else f"To continue: {command}"
             error.add_note(f"The run is kept. {advice}")
 
+    @contextlib.contextmanager
+    def _attaching_agent(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self._learner.steps > self._first_step:
+                self._attach_agent(error)
+            raise
+
     def _attach_agent(self, error: BaseException) -> None:
         """Attach the agent to the exception, since the caller gets no other result."""
-        self._core.selection = self._selector.selection()
         name_is_free = isinstance(getattr(error, "agent", self._agent), Agent | Team)
         name = "agent" if name_is_free else "tropism_agent"
         vars(error)[name] = self._agent
         if self._checkpointer is None:
             error.add_note(
-                f"The agent is kept, after {self._learner.steps:,} steps. Catch this exception as "
+                f"{_KEPT}, after {self._learner.steps:,} steps. Catch this exception as "
                 f"error and take error.{name}, or at a prompt take sys.last_value.{name}."
             )
 
@@ -277,6 +312,9 @@ class TrainLoop:
                     x for x in row if x.partition("/")[0] in ("steps", "return", "rating", "cost")
                 )
                 self._core.curve.append({name: row[name] for name in kept})
+            self._bar.plot(row)
+            if self._track is not None:
+                self._track(row)
         if (target := self._config.target_return) is not None:
             reached = self._reaches_target(target, accumulator, evaluation)
             self._reached_target = reached and self._selector.within_limits

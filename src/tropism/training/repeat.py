@@ -17,6 +17,7 @@ from tropism.storage.naming import name_arrays
 from tropism.storage.runs import RunFolder, versions
 from tropism.training.resume import saved_config
 from tropism.training.team import fixed_players
+from tropism.training.tracking.target import MlflowOption
 from tropism.training.train import train
 from tropism.utils.errors import TropismError, warn
 
@@ -33,12 +34,13 @@ def repeat(
     device: str | None = None,
     progress: bool = True,
     fixed: Mapping[Any, Any] | None = None,
+    mlflow: MlflowOption = None,
 ) -> Any:
     """Train a run again into the new folder `out`, and return its agent.
 
     It has the run's seed, settings, environment and starting agent. On the same CPU and versions
     it reaches the same weights. If it does not, a warning says what is known to differ. The other
-    arguments are as for `resume`.
+    arguments are as for `resume`, except that `mlflow` starts a new run, as for `train`.
     """
     run = RunFolder(Path(folder).expanduser())
     saved, original = run.describe(), load(run.folder, algorithm=algorithm)
@@ -58,7 +60,7 @@ def repeat(
     options["fixed"] = fixed_players(original, fixed)
     if isinstance(original, Team) and not saved.get("start"):
         options |= {"groups": original.groups, "sides": original.sides or None}
-    agent = train(config.env, start, **options)
+    agent = train(config.env, start, mlflow=mlflow, **options)
 
     learners = (learners_of(any_core(x).learner) for x in (original, agent))
     old, new = (name_arrays([x.actor.parameters for x in own]) for own in learners)

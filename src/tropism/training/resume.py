@@ -26,10 +26,13 @@ from tropism.envs.version import simulator_version
 from tropism.metrics.accumulator import MetricsRow
 from tropism.storage.runs import RunFolder, versions
 from tropism.training.config import RunConfig
-from tropism.training.loop import LoopOptions, TrainLoop, describe_task
+from tropism.training.loop import LoopOptions, TrainLoop, describe_task, explain_interrupt
 from tropism.training.team import fixed_players
+from tropism.training.tracking.agents import Tracking
+from tropism.training.tracking.target import MlflowOption, read_target
 from tropism.utils.credentials import MASK
 from tropism.utils.errors import TropismError, warn
+from tropism.utils.notebook import returning_on_interrupt
 from tropism.utils.parsing import read_count
 
 _Json = dict[str, Any]
@@ -53,6 +56,7 @@ def resume(
     step_seconds: float | None = None,
     max_restarts: int | None = None,
     fixed: Mapping[Any, Any] | None = None,
+    mlflow: MlflowOption = None,
 ) -> Any:
     """Finish a run from its newest checkpoint, and return its `Agent` or `Team`.
 
@@ -76,12 +80,14 @@ def resume(
         step_seconds: Replaces the saved limit.
         max_restarts: Replaces the saved limit. Each call counts its restarts from 0.
         fixed: Needed for those of a team's fixed agents that a function or a policy played.
+        mlflow: As for `train`. A tracked run continues its MLflow run unless this is False, but
+            give any URI again. For a finished run, it sends whatever MLflow lacks.
     """
     run = RunFolder(Path(folder).expanduser())
     options = LoopOptions(callback, progress, max_seconds)
     steps = None if steps is None else read_count("steps", steps)
     run.describe()  # Before the lock, which would create the folder.
-    with contextlib.ExitStack() as stack:
+    with returning_on_interrupt(explain_interrupt), contextlib.ExitStack() as stack:
         stack.enter_context(devices.as_default(device))
         checkpointer = stack.enter_context(Checkpointer(run, None))
         saved = run.describe()
@@ -106,8 +112,11 @@ def resume(
             _warn_of_unused(run, saved, learner if algorithm else None, env_kwargs)
             core.metrics = next(reversed(run.rows()), {})
             core.remember_run(run)
+            if mlflow is not None and (target := read_target(mlflow, run)):
+                Tracking(target, saved, env_kwargs, run, progress).send_finished(core)
             return agent
 
+        target = read_target(mlflow, run)
         changes: dict[str, Any] = {"workers": workers, "cluster": cluster}
         changes |= {"step_seconds": step_seconds, "max_restarts": max_restarts}
         given = {"env": env, "env_kwargs": env_kwargs, "eval_env": eval_env}
@@ -132,7 +141,8 @@ def resume(
             description |= {"start": earlier.write(run), "data": core.data}
             description["simulator"] = simulator_version(config.env, envs)
         _update_description(run, saved, config, description)
-        loop.run(checkpointer, first_step=0)
+        tracking = target and Tracking(target, run.describe(), config.env_kwargs, run, progress)
+        loop.run(checkpointer, 0, tracking)
     core.warn_if_untrained()
     loop.warn()
     return agent

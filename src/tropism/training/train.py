@@ -20,9 +20,12 @@ from tropism.metrics.accumulator import MetricsRow
 from tropism.spaces.teams import AgentSpaces
 from tropism.storage.runs import RunFolder
 from tropism.training.config import RunConfig
-from tropism.training.loop import LoopOptions, TrainLoop, describe_task
+from tropism.training.loop import LoopOptions, TrainLoop, describe_task, explain_interrupt
 from tropism.training.team import fixed_players, keep_players, prepare_team
+from tropism.training.tracking.agents import Tracking
+from tropism.training.tracking.target import MlflowOption, read_target
 from tropism.utils.errors import TropismError, UndeclaredPair
+from tropism.utils.notebook import returning_on_interrupt
 from tropism.utils.parsing import read_count
 
 
@@ -54,6 +57,7 @@ def train(
     fixed: Mapping[Any, Any] | None = None,
     rewards: str | None = None,
     sides: Sequence[Sequence[Any]] | None = None,
+    mlflow: MlflowOption = None,
 ) -> Any:
     """Train a new `Agent`, or an existing one further, and return it.
 
@@ -61,6 +65,7 @@ def train(
 
     The agent uses the better of the run's best and last policies, as `agent.selection` says, and
     further training starts from the last. An exception or Ctrl-C has the agent in `error.agent`.
+    In a notebook, an interrupt ends training and returns the agent.
 
     Args:
         env: A Gymnasium id (`"module:Id-v0"` too), an environment, a function that makes one, a
@@ -73,7 +78,7 @@ def train(
         cluster: Where the workers run: by default on this machine, or on `"ray"` or a Ray address.
         out: A folder for metrics, checkpoints and the best policy. Without it no run is kept.
         callback: Is called with each row of metrics. If it returns True, training stops.
-        progress: Whether to show progress on standard error.
+        progress: Whether to show progress on standard error, or with a curve in a notebook.
         env_kwargs: Arguments for making the environment.
         randomize: By the name of such an argument, a range `(low, high)` or a list of values to
             draw from for each episode. `action_delay` and `observation_noise` are as in `sweep`.
@@ -101,6 +106,9 @@ def train(
             default a little random play finds that out. Opposed rewards lead to self-play.
         sides: For self-play: lists of the agents that play together. By default these are the
             agents whose returns rise and fall together in that random play.
+        mlflow: Send the settings, the metrics and the agent to MLflow. It is True, an experiment's
+            name, a tracking URI, or a dict with any of `uri`, `experiment`, `run_name` and `tags`.
+            A server that fails gives a warning, and training continues.
     """
     monitoring = eval_env, eval_every, eval_episodes, target_return, checkpoint_seconds
     worker_config = WorkerConfig(workers, cluster, overlap, step_seconds, max_restarts)
@@ -117,13 +125,13 @@ def train(
     if isinstance(algorithm, Team):
         config.rewards = any_core(algorithm).learner.layout.rewards
     run = None if out is None else RunFolder(Path(out).expanduser())
-    description, task = {}, None
+    target = read_target(mlflow)
     if run is not None:
         run.require_unused()
-        description = config.to_json()
-        task = describe_task(config, description)
+    description = config.to_json() if run or target else {}
+    task = describe_task(config, description) if run else None
 
-    with contextlib.ExitStack() as stack:
+    with returning_on_interrupt(explain_interrupt), contextlib.ExitStack() as stack:
         stack.enter_context(devices.as_default(device))
         opened = stack.enter_context(config.open(envs, settings.default_envs))
         budget = config.steps
@@ -158,15 +166,17 @@ def train(
             )
         core, learner = any_core(agent), any_core(agent).learner
         checkpointer = None
-        if run is not None:
-            checkpointer = stack.enter_context(Checkpointer(run, config.checkpoint_seconds))
+        if description:
             description |= {"steps": config.steps, "envs": opened.size}
             description |= {"simulator": simulator_version(env, opened), "data": core.data}
+        if run is not None:
+            checkpointer = stack.enter_context(Checkpointer(run, config.checkpoint_seconds))
             run.require_unused()  # Another process may have used it before the lock was taken.
             description["start"] = earlier and earlier.write(run)
             checkpointer.create(learner, description, core.resume_state())
+        tracking = target and Tracking(target, description, env_kwargs, run, progress)
         try:
-            loop.run(checkpointer, first_step)
+            loop.run(checkpointer, first_step, tracking)
         except Exception as error:
             if isinstance(error, IndexError | ValueError):
                 for hint in filter(None, (pointer_hint(x.problem) for x in learners_of(learner))):

@@ -1,0 +1,1 @@
+"""Sends runs to MLflow from another process, so that a server cannot hold up training."""
