@@ -141,7 +141,9 @@ def resume(
             description |= {"start": earlier.write(run), "data": core.data}
             description["simulator"] = simulator_version(config.env, envs)
         _update_description(run, saved, config, description)
-        tracking = target and Tracking(target, run.describe(), config.env_kwargs, run, progress)
+        tracking = None
+        if target is not None:
+            tracking = Tracking(target, run.describe(), config.env_kwargs, run, progress)
         loop.run(checkpointer, 0, tracking)
     core.warn_if_untrained()
     loop.warn()

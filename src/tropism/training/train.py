@@ -174,7 +174,7 @@ def train(
             run.require_unused()  # Another process may have used it before the lock was taken.
             description["start"] = earlier and earlier.write(run)
             checkpointer.create(learner, description, core.resume_state())
-        tracking = target and Tracking(target, description, env_kwargs, run, progress)
+        tracking = Tracking(target, description, env_kwargs, run, progress) if target else None
         try:
             loop.run(checkpointer, first_step, tracking)
         except Exception as error:

@@ -145,7 +145,7 @@ class Client:
 
         # In a store of files, `return` and `return/random` would be a file and a folder.
         slash = "." if self._scheme in ("", "file") else "/"
-        metrics = [Metric(legal_name(name).replace("/", slash), *rest) for name, *rest in points]
+        metrics = [Metric(legal_name(x[0]).replace("/", slash), *x[1:]) for x in points]
         tags = [] if steps is None else [RunTag(_STEPS_TAG, str(steps))]
         self._client.log_batch(run_id, metrics=metrics, tags=tags, synchronous=True)
 
