@@ -234,7 +234,7 @@ def test_a_server_that_dies_midway_warns_once_and_gets_the_rest_later(server, re
     option = {"uri": relay.uri, "experiment": "dies"}
     with pytest.warns(TropismWarning, match="MLflow is failing.*tropism resume a") as caught:
         agent = train(plant, PPO, 3000, envs=1, out="a", callback=kill_the_server, mlflow=option)
-    assert len(caught) == 1
+    assert [Path(x.filename).name for x in caught] == ["support.py"]  # The caller of `train`.
     assert SECRET not in str(caught[0].message)
     assert_same_arrays(agent, train(plant, PPO, 3000, envs=1))
     assert server.history(server.runs("dies")["a"], "return") == curve("a")[:1]
@@ -251,8 +251,8 @@ def test_a_server_that_dies_midway_warns_once_and_gets_the_rest_later(server, re
 def test_a_server_that_recovers_gets_everything_even_if_warnings_are_errors(
     server, relay, monkeypatch
 ):
-    relay.mode, senders, close = "down", [], sender.Sender.submit
-    monkeypatch.setattr(sender.Sender, "submit", lambda *x: senders.append(x[0]) or close(*x))
+    relay.mode, senders, submit = "down", [], sender.Sender.submit
+    monkeypatch.setattr(sender.Sender, "submit", lambda *x: senders.append(x[0]) or submit(*x))
     rows = []
 
     def recover(row):
@@ -276,6 +276,23 @@ def test_a_hung_server_is_left_without_an_answer(relay, monkeypatch):
         assert train(plant, PPO, 2000, envs=1, mlflow=relay.uri).steps == 2000
     assert len(caught) == 1  # The request's own timeout would have given another cause.
     assert not [x for x in threading.enumerate() if x not in threads and "_work" in x.name]
+
+
+@heavy
+@pytest.mark.usefixtures("no_process_is_left")
+def test_a_missing_server_does_not_hide_the_simulators_error():
+    def fail(row):
+        raise OSError("the solver broke")
+
+    with (
+        pytest.warns(TropismWarning, match=r"\(Connection refused\)") as warned,
+        pytest.raises(OSError, match="the solver broke") as caught,
+        socket.socket() as closed,
+    ):
+        closed.bind(("127.0.0.1", 0))  # It never listens.
+        uri = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        train(plant, PPO, 2000, envs=1, callback=fail, mlflow=uri)
+    assert (len(warned), caught.value.agent.steps) == (1, 1000)
 
 
 @heavy
@@ -389,12 +406,15 @@ def test_a_missing_mlflow_names_its_extra(monkeypatch):
         f"https://anna:{SECRET}%2F@x@db/mlflow",
         f"https://{SECRET}@db/mlflow",
         f"mysql://db/mlflow?password={SECRET}",
+        f"mysql://db/mlflow?password=a@{SECRET}",
     ],
 )
 def test_a_credential_in_a_uri_is_not_recorded_or_shown(uri):
     target = read_target(uri)
     assert target.store.endswith("://db/mlflow")
-    said = target.redact(f"{uri} refused {SECRET}{'%2F@x' * ('%' in uri)}")
+    said = target.redact(
+        f"{uri} refused {SECRET}{'%2F@x' * ('%' in uri)}" if "a@" not in uri else uri
+    )
     assert SECRET not in said + json.dumps(target.to_json()) + repr(target)
 
 

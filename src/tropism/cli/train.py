@@ -211,7 +211,7 @@ def _resume_hint_on_interrupt(folder: Path) -> Iterator[None]:
 
 
 def _print_outcome(
-    agent: "tropism.Agent",
+    agent: "tropism.Agent | tropism.Team",
     folder: Path,
     env: str,
     start: float,

@@ -118,7 +118,9 @@ class _Job:
             options |= {"envs": learner.problem.envs, "eval_episodes": config.eval_episodes}
             train(algorithm=run.agent, steps=config.steps, randomize=config.randomize, **options)
         else:
-            run.agent = resume(out, algorithm=learner.requested, mlflow=False, **options)
+            resumed = resume(out, algorithm=learner.requested, mlflow=False, **options)
+            assert isinstance(resumed, Agent)
+            run.agent = resumed
 
 
 def train_in_pool(

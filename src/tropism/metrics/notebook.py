@@ -9,9 +9,10 @@ import numpy as np
 
 from tropism.metrics.accumulator import MetricsRow
 from tropism.utils.html import html_progress
+from tropism.utils.signals import uninterrupted
 
 _BAR_SECONDS, _CURVE_SECONDS = 0.5, 2.0
-_CURVE_TIME_SHARE = 0.02
+_CURVE_TIME_SHARE = 0.05
 """The curves are drawn so rarely that drawing takes at most this share of the time."""
 _MAX_POINTS, _MAX_CURVES = 200, 10
 _METRICS = {"rating": "rating", "return": "return", "reward": "reward per step"}
@@ -69,19 +70,20 @@ class NotebookDisplay:
             self._publish("bar", {"text/html": html_progress(share, text), "text/plain": text})
             self._next_bar = now + _BAR_SECONDS
         if self._changed and (final or now >= self._next_curves):
-            self._draw()
+            with uninterrupted():  # An interrupted import would leave Matplotlib unusable.
+                self._draw()
 
     def _draw(self) -> None:
         from tropism.metrics import curves
 
-        began = time.monotonic()
+        began = time.thread_time()
         metric = next(x for x in _METRICS if x in self._curves)
         points = {name: x.points() for name, x in self._curves[metric].items()}
         picture, size = curves.notebook_png(curves.draw_progress(points, _METRICS[metric]))
         text = f"The {_METRICS[metric]} against the steps"
         self._publish("curves", {"image/png": picture, "text/plain": text}, {"image/png": size})
-        now, self._changed = time.monotonic(), False
-        self._next_curves = now + max(_CURVE_SECONDS, (now - began) / _CURVE_TIME_SHARE)
+        pause = max(_CURVE_SECONDS, (time.thread_time() - began) / _CURVE_TIME_SHARE)
+        self._next_curves, self._changed = time.monotonic() + pause, False
 
     def _publish(self, output: str, data: dict[str, str], metadata: Any = None) -> None:
         update = output in self._ids

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tropism.agent.agent import Agent
 from tropism.agent.loading import load
 from tropism.agent.team import Team, any_core
 from tropism.agent.team_learner import learners_of
@@ -35,7 +36,7 @@ def repeat(
     progress: bool = True,
     fixed: Mapping[Any, Any] | None = None,
     mlflow: MlflowOption = None,
-) -> Any:
+) -> Agent | Team:
     """Train a run again into the new folder `out`, and return its agent.
 
     It has the run's seed, settings, environment and starting agent. On the same CPU and versions

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from tropism.agent import saving
-from tropism.agent.agent import require_settings
+from tropism.agent.agent import Agent, require_settings
 from tropism.agent.checkpointer import Checkpointer
 from tropism.agent.loading import agent_or_team
 from tropism.agent.provenance import Start
-from tropism.agent.team import any_core
+from tropism.agent.team import Team, any_core
 from tropism.agent.team_learner import AnyLearner, TeamLearner
 from tropism.algorithms import CATALOG, Algorithm
 from tropism.core import devices
@@ -57,7 +57,7 @@ def resume(
     max_restarts: int | None = None,
     fixed: Mapping[Any, Any] | None = None,
     mlflow: MlflowOption = None,
-) -> Any:
+) -> Agent | Team:
     """Finish a run from its newest checkpoint, and return its `Agent` or `Team`.
 
     On a CPU it reaches the same weights, bit for bit, as a run that was never stopped. A run that

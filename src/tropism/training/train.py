@@ -58,7 +58,7 @@ def train(
     rewards: str | None = None,
     sides: Sequence[Sequence[Any]] | None = None,
     mlflow: MlflowOption = None,
-) -> Any:
+) -> Agent | Team:
     """Train a new `Agent`, or an existing one further, and return it.
 
     A PettingZoo environment, parallel or turn-based, gives a `Team` instead.

@@ -1,6 +1,7 @@
 """The errors and warnings that Tropism raises."""
 
 import difflib
+import sys
 import warnings
 from collections.abc import Iterable
 
@@ -26,6 +27,15 @@ class TropismWarning(UserWarning):
 def warn(message: str, stacklevel: int = 1) -> None:
     """Issue a `TropismWarning`. `stacklevel` counts from the caller, as in `warnings.warn`."""
     warnings.warn(message, TropismWarning, stacklevel=stacklevel + 1)
+
+
+def outside_stacklevel() -> int:
+    """Return the `stacklevel` of the user's code, for a caller whose depth in Tropism varies."""
+    level, frame = 1, sys._getframe(1)
+    inside = ("tropism", "contextlib")
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in inside:
+        level, frame = level + 1, frame.f_back
+    return level
 
 
 def suggest(name: object, known: Iterable[object]) -> str:

@@ -16,7 +16,7 @@ from tropism.training.tracking.target import Target
 _TIMEOUT_VARIABLE = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 _PATIENCE = 5.0
 """How long `close` waits for an answer, unless the user has set MLflow's timeout."""
-_SECONDS_PER_CALL = 2.0
+_SECONDS_PER_CALL = 1.0
 """Each answer extends the wait by this much, so a slower server uses the patience up."""
 _START_SECONDS = 120.0
 """The longest wait for the process to import MLflow, which does not depend on the server."""
@@ -31,7 +31,7 @@ class Sender:
     def __init__(self, target: Target) -> None:
         timeout = os.environ.get(_TIMEOUT_VARIABLE, "")
         self._patience = float(timeout) if timeout.isdigit() else _PATIENCE
-        self._variables = {
+        variables = {
             _TIMEOUT_VARIABLE: timeout or "30",
             "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # Its own retries take minutes.
             "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -44,7 +44,7 @@ class Sender:
         self._in_call = False
         self._thread = threading.Thread(target=self._work, args=[target], daemon=True)
         try:
-            self._process = LocalEngine().start(self._variables, cores=0)
+            self._process = LocalEngine().start(variables, cores=0)
         except OSError as error:
             self.failure = f"no process could be started: {error.strerror}"
         else:

@@ -19,7 +19,7 @@ MlflowOption = bool | str | Mapping[str, Any] | None
 _NAMES = ("experiment", "run_name", "tags")
 _URI = re.compile(r"[A-Za-z][\w+.-]*://.*|file:.*|databricks", re.DOTALL)
 _BARE_ADDRESS = re.compile(r"(\S*@)?(localhost|[\w-]+(\.[\w-]+)+):\d+(/\S*)?|\S+:\S+@\S+")
-_LOGIN = re.compile(r"(?<=://)(.*)@", re.DOTALL)
+_LOGIN = re.compile(r"(?<=://)(?!/)(.*)@", re.DOTALL)
 _ABSOLUTE = re.compile(r"(?!sqlite:///[^/])[\w+.-]+://|databricks$|(file:)?/")
 
 
@@ -44,7 +44,7 @@ class Target:
         """A name for the store that is safe to print and to save."""
         if self.uri is None:
             return f"the default store in {self.working_folder}"
-        address = redact(_LOGIN.sub("", self.uri).partition("?")[0].rstrip("/"))
+        address = _LOGIN.sub("", redact(self.uri)).partition("?")[0].rstrip("/")
         return address if _ABSOLUTE.match(self.uri) else f"{address} in {self.working_folder}"
 
     def redact(self, text: str) -> str:

@@ -17,7 +17,7 @@ from tropism.training.tracking.client import OpenRun, Point, RunRequest
 from tropism.training.tracking.sender import Sender
 from tropism.training.tracking.target import Target
 from tropism.utils.credentials import redact
-from tropism.utils.errors import TropismError, TropismWarning, warn
+from tropism.utils.errors import TropismError, TropismWarning, outside_stacklevel, warn
 
 _BATCH_POINTS = 900
 """MLflow takes up to 1,000 metrics and tags in one request."""
@@ -84,7 +84,7 @@ class Tracker(contextlib.AbstractContextManager["Tracker"]):
         warn(
             f"MLflow is failing at {self.target.store} ({cause}), {consequence} Training and "
             f"local results are not affected. {remedy}",
-            stacklevel=2,
+            stacklevel=outside_stacklevel(),
         )
         self._warned = True
 
