@@ -284,14 +284,14 @@ def test_a_missing_server_does_not_hide_the_simulators_error():
     def fail(row):
         raise OSError("the solver broke")
 
-    with (
-        pytest.warns(TropismWarning, match=r"\(Connection refused\)") as warned,
-        pytest.raises(OSError, match="the solver broke") as caught,
-        socket.socket() as closed,
-    ):
+    with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))  # It never listens.
         uri = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        train(plant, PPO, 2000, envs=1, callback=fail, mlflow=uri)
+        with (
+            pytest.warns(TropismWarning, match=r"\(Connection refused\)") as warned,
+            pytest.raises(OSError, match="the solver broke") as caught,
+        ):
+            train(plant, PPO, 2000, envs=1, callback=fail, mlflow=uri)
     assert (len(warned), caught.value.agent.steps) == (1, 1000)
 
 

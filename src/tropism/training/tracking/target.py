@@ -53,8 +53,8 @@ class Target:
         if login := _LOGIN.search(self.uri or ""):
             password = login[1].split(":", 1)[-1]
             secrets += [password, unquote(password)]
-            text = text.replace(login[0], "")
-        return redact(text, {"password": secrets, "address": self.uri})
+        text = redact(text, {"password": secrets, "address": self.uri})
+        return text.replace(login[0], "") if login else text  # It may be too short to be masked.
 
     def to_json(self) -> dict[str, Any]:
         return {"store": self.store, **{name: getattr(self, name) for name in _NAMES}}
