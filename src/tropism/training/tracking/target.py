@@ -19,7 +19,8 @@ MlflowOption = bool | str | Mapping[str, Any] | None
 _NAMES = ("experiment", "run_name", "tags")
 _URI = re.compile(r"[A-Za-z][\w+.-]*://.*|file:.*|databricks", re.DOTALL)
 _BARE_ADDRESS = re.compile(r"(\S*@)?(localhost|[\w-]+(\.[\w-]+)+):\d+(/\S*)?|\S+:\S+@\S+")
-_LOGIN = re.compile(r"(?<=://)(?!/)(.*)@", re.DOTALL)
+_LOGIN = re.compile(r"(?<=://)(?!/)((?:(?!\?\w+=).)*)@", re.DOTALL)
+"""All before a URI's last `@`, since a password may hold any character, but not its query."""
 _ABSOLUTE = re.compile(r"(?!sqlite:///[^/])[\w+.-]+://|databricks$|(file:)?/")
 
 
