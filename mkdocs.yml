@@ -51,6 +51,7 @@ nav:
       - limits.md
       - runs.md
       - metrics.md
+      - tracking.md
       - troubleshooting.md
       - expensive-steps.md
       - logs.md

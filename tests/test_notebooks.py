@@ -16,6 +16,7 @@ from nbclient import NotebookClient
 
 import tropism
 from tropism.evaluation.appraise import Appraisal
+from tropism.evaluation.check import Findings
 from tropism.evaluation.compare import Comparison
 from tropism.evaluation.estimate import Estimate
 from tropism.evaluation.gradients import Gradients
@@ -179,6 +180,7 @@ def results():
     yield comparison, [MARKUP, "2 ± 1", "1.1", "0%"]
     yield comparison.difference(MARKUP, "b"), ["+0", "+0 to +0"]
     yield Sweep({"g": [MARKUP]}, [{"g": MARKUP}], [comparison]), [MARKUP, "2 ± 1", "2 ± 1"]
+    yield Findings(["a fact"], [MARKUP], []), ["Warnings", MARKUP]
     yield Estimate(2.0, 1.0, 3.0, 0.5, 0.95, 100), ["95% interval", "1 to 3"]
     yield summary, [MARKUP, "2", "2", "-10.7062 to 14.7062", "1, 3"]
     yield agents, ["failed", "2", "nan", "", "nan, 1"]

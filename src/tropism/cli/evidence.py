@@ -142,6 +142,7 @@ def repeat(
     cluster: arguments.Cluster = None,
     device: arguments.Device = None,
     fixed: arguments.Fixed = None,
+    mlflow: arguments.Mlflow = None,
 ) -> None:
     """Train a run again from where it began, and check that the weights are the same."""
     from tropism.storage.runs import RunFolder
@@ -151,5 +152,6 @@ def repeat(
     kwargs = saved_env_kwargs(saved, env, env_args) if env_args else None
     out = out or config_files.new_run_folder(f"{run.resolve().name}-repeated")
     options: Any = {"eval_env": eval_env, "cluster": cluster, "device": device}
+    options["mlflow"] = arguments.read_mlflow(mlflow)
     tropism.repeat(run, out=out, env=env, env_kwargs=kwargs, fixed=read_fixed(fixed), **options)
     print(f"The repeated run is in {out}.")

@@ -27,6 +27,7 @@ from tropism.spaces.problem import Problem
 from tropism.spaces.teams import AgentSpaces
 from tropism.utils.credentials import redact
 from tropism.utils.errors import TropismError, TropismWarning
+from tropism.utils.html import html_table
 from tropism.utils.parsing import read_count, read_number
 
 EnvOpener = Callable[[int], AbstractContextManager[HostEnvs | CompiledEnvs]]
@@ -51,6 +52,12 @@ class Findings:
     def __repr__(self) -> str:
         issues = [f"Warning: {x}" for x in self.warnings] + [f"Error: {x}" for x in self.errors]
         return "\n".join([*self.facts, "", *(issues or ["No problem was found."])])
+
+    def _repr_html_(self) -> str:
+        kinds = {"Facts": self.facts, "Warnings": self.warnings, "Errors": self.errors}
+        rows = [(kind, "\n".join(texts)) for kind, texts in kinds.items() if texts]
+        notes = [] if self.warnings or self.errors else ["No problem was found."]
+        return html_table((), rows, notes)
 
 
 def check(
