@@ -86,10 +86,11 @@ def test_every_autoreset_mode_and_mask_source_gives_the_same_transitions(
 def test_an_asynchronous_vector(source):
     env = AsyncVectorEnv([lambda: Counter(source)] * 2, context="spawn")
     try:
-        train(env, Spy(), 32)
+        for form in (env, VectorWrapper(env)):
+            train(form, Spy(), 32)
+            assert_counts(Spy.take(1), 3)
     finally:
         env.close()
-    assert_counts(Spy.take(1), 3)
 
 
 def test_gymnasiums_native_vector_cartpole():

@@ -222,11 +222,11 @@ def reusing():
 
 @pytest.mark.slow
 @pytest.mark.long
-def test_an_asynchronous_vector_may_not_overwrite_final_observations():
+def test_a_wrapped_asynchronous_vector_may_not_overwrite_final_observations():
     env = AsyncVectorEnv([reusing], context="spawn", autoreset_mode=AutoresetMode.SAME_STEP)
     try:
         with pytest.raises(TropismError, match="reuses the buffer"):
-            train(env, Spy(), 8)
+            train(VectorWrapper(env), Spy(), 8)
     finally:
         env.close()
 

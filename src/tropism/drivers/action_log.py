@@ -7,7 +7,7 @@ import numpy as np
 from tropism.agent.collector import Collector
 from tropism.agent.saving import ResumeState
 from tropism.core.types import HostArray
-from tropism.envs.host import EnvList
+from tropism.envs.replayable import Replayable
 from tropism.envs.rng_state import ResetState, as_json
 from tropism.spaces.problem import Problem
 from tropism.spaces.validation import CheckedObservation, TimeStep
@@ -24,7 +24,7 @@ TOO_SLOW = "their episodes take too long to play again"
 class ActionLog:
     """The reset state of each environment's latest episode, and its actions so far."""
 
-    def __init__(self, envs: EnvList, collector: Collector) -> None:
+    def __init__(self, envs: Replayable, collector: Collector) -> None:
         self._envs, self._collector = envs, collector
         self._actions: list[list[bytes] | None] = [[] for _ in range(envs.size)]
         envs.keep_reset_states = True

@@ -8,7 +8,8 @@ from tropism.agent.collector import Collector, EnvShard, LearnerLike
 from tropism.agent.saving import ResumeState
 from tropism.drivers.action_log import ActionLog
 from tropism.envs.goals import goal_functions
-from tropism.envs.host import EnvList, HostEnvs, refuse_running_statistics
+from tropism.envs.host import HostEnvs, refuse_running_statistics
+from tropism.envs.replayable import Replayable
 from tropism.metrics.accumulator import Intervals
 from tropism.spaces.validation import TimeStep
 
@@ -26,7 +27,7 @@ class HostDriver:
         goals = goal_functions(envs) if learner.relabelled_copies else None
         self.collector = Collector(learner, envs.size, shard, goals, together=True)
         self._action_log = None
-        if resumable and isinstance(envs, EnvList):
+        if resumable and isinstance(envs, Replayable):
             self._action_log = ActionLog(envs, self.collector)
         self.stepped: Any = self._record_and_log if self._action_log else self.collector.record
         self._rollouts_left = 0
@@ -103,7 +104,7 @@ class HostDriver:
 
     def _step_lagging(self) -> None:
         while self._lagging:
-            assert isinstance(self._envs, EnvList)
+            assert isinstance(self._envs, Replayable)
             env_index = self._lagging[0]
             self._envs.step_env(env_index, self.collector.pending_action(env_index), self)
             del self._lagging[0]
@@ -132,11 +133,11 @@ class HostDriver:
             self._reset()
             return "the checkpoint holds no rollout that fits them"
         self._rollouts_left = saved.get("rollouts_left", 1)
-        if not (self._action_log and isinstance(envs, EnvList)):
+        if not (self._action_log and isinstance(envs, Replayable)):
             for env_index in range(envs.size):
                 collector.truncate(env_index)
             self._reset()
-            return "a vector environment's episodes cannot be played again"
+            return "this vector environment's episodes cannot be played again"
         failures = self._action_log.replay(saved)
         for env_index in failures:
             collector.truncate(env_index)

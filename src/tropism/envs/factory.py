@@ -13,11 +13,14 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, parse_env_id
 from gymnasium.vector import VectorEnv
 
-from tropism.envs import shared_state
+from tropism.envs import old_gym, shared_state
 from tropism.envs.compiled import classic
 from tropism.envs.compiled.base import AsGymnasium, CompiledEnv
+from tropism.envs.compiled.brax import BraxEnv, is_brax
 from tropism.envs.compiled.catch import Catch
 from tropism.envs.compiled.gymnax import from_gymnax, is_gymnax
+from tropism.envs.compiled.jumanji import JumanjiEnv, is_jumanji
+from tropism.envs.envpool import is_envpool
 from tropism.envs.host import Env, EnvList, HostEnvs
 from tropism.envs.multi_agent.joint import JointEnv
 from tropism.envs.multi_agent.pettingzoo import is_pettingzoo
@@ -58,7 +61,14 @@ def as_host_envs(envs: HostEnvs | CompiledEnvs) -> HostEnvs:
 
 
 def adapted(env: Any) -> Any:
-    """Convert an environment of PettingZoo or Tensorforce to Gymnasium's interface."""
+    """Convert an environment of PettingZoo, Gym or Tensorforce to Gymnasium's interface."""
+    if old_gym.is_old_gym(env) and not isinstance(env, gymnasium.Env):
+        return old_gym.through_shimmy(env)
+    if is_envpool(env) and not isinstance(env, VectorEnv):
+        raise TropismError(
+            f"{type(env).__name__} is no vector environment of Gymnasium. Make the pool with "
+            "envpool.make_gymnasium, from EnvPool 1 or later."
+        )
     if is_pettingzoo(env):
         return JointEnv(env)
     if hasattr(env, "to_gymnasium"):
@@ -165,8 +175,17 @@ def as_compiled(env: Any) -> CompiledEnv:
         return from_gymnax(*env)
     if is_gymnax(env):
         return from_gymnax(env)
+    if is_brax(env):
+        return BraxEnv(env)
+    if is_jumanji(env):
+        return JumanjiEnv(env)
     if isinstance(env, CompiledEnv) and _accepts(env.step, "state", "action", "key"):
         return env
+    if isinstance(env, CompiledEnv) and _accepts(env.step, "action"):
+        raise TropismError(
+            f"{type(env).__name__} must be a subclass of gymnasium.Env. If its step returns four "
+            "values, as in Gym, make it a subclass of gym.Env, and run: pip install gym shimmy"
+        )
     raise TropismError(
         f"A {type(env).__name__} is not an environment. Pass a Gymnasium id, an instance of "
         "gymnasium.Env or VectorEnv, a function that makes one, or a compiled environment, which "
@@ -206,15 +225,17 @@ def resolve_env(source: str) -> Any:
             return getattr(namespace, name)
         if name in (registered := _pettingzoo_factories()):
             return registered[name]
-        if not any(known.startswith(name) for known in gymnasium.registry):
-            public = [known for known in vars(namespace) if known[0].isupper()]
-            raise TropismError(
-                f"{getattr(namespace, '__file__', module)} neither defines nor registers {name!r}. "
-                + suggest(
-                    name,
-                    [*registered] if "/" in name and registered else public or gymnasium.registry,
-                )
+    if name not in gymnasium.registry and (of_gym := old_gym.registered_factory(name)):
+        return of_gym
+    if module and not any(known.startswith(name) for known in gymnasium.registry):
+        public = [known for known in vars(namespace) if known[0].isupper()]
+        raise TropismError(
+            f"{getattr(namespace, '__file__', module)} neither defines nor registers {name!r}. "
+            + suggest(
+                name,
+                [*registered] if "/" in name and registered else public or gymnasium.registry,
             )
+        )
     # Gymnasium's checker is off because it rejects values that Tropism's own checks can read.
     return functools.partial(gymnasium.make, name, disable_env_checker=True)
 

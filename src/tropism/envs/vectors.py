@@ -9,8 +9,11 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from tropism.envs import shared_state
-from tropism.envs.host import EnvList, HostEnvs, VectorEnvs
+from tropism.envs import foreign, shared_state
+from tropism.envs.asynchronous import AsyncEnvs
+from tropism.envs.autoreset import AutoresetEnvs
+from tropism.envs.envpool import PoolEnvs, SeededPool, is_envpool
+from tropism.envs.host import EnvList, HostEnvs
 from tropism.envs.rng_state import ResetState
 from tropism.envs.seeding import Seeder
 from tropism.envs.wrappers import Env
@@ -23,10 +26,16 @@ from tropism.utils.errors import TropismError, warn
 def open_vector(env: VectorEnv[Any, Any, Any]) -> Iterator[HostEnvs]:
     """Check a vector environment, and adapt it to `HostEnvs` for the duration of the block."""
     inner: Any = env.unwrapped
+    if is_envpool(inner):
+        yield PoolEnvs(env) if env is inner else AutoresetEnvs(_around_seeded_pool(env))
+        return
+    if type(env) is AsyncVectorEnv and (separate := AsyncEnvs(env)).attached:
+        yield separate
+        return
     if not isinstance(inner, SyncVectorEnv):
         if isinstance(inner, AsyncVectorEnv) and inner.autoreset_mode is AutoresetMode.SAME_STEP:
             _require_fresh_observations(inner)
-        yield VectorEnvs(env)
+        yield AutoresetEnvs(env)
         return
     duplicate = "The vector environment holds the same environment more than once"
     singles, reason = inner.envs, shared_state.conflict_among(inner.envs, duplicate)
@@ -39,9 +48,18 @@ def open_vector(env: VectorEnv[Any, Any, Any]) -> Iterator[HostEnvs]:
         raise TropismError(f"{reason}. Give each its own state, or use an AsyncVectorEnv.")
     inner.envs = [_SubEnvWrapper(single) for single in singles]
     try:
-        yield VectorEnvs(env)
+        yield AutoresetEnvs(env)
     finally:
         inner.envs = singles
+
+
+def _around_seeded_pool(env: Any) -> Any:
+    """Return shallow copies of the wrappers of a pool, around one that honours seeds."""
+    *wrappers, pool = foreign.nested(env, "env")
+    env = SeededPool(pool)
+    for wrapper in reversed(wrappers):
+        env = foreign.around(wrapper, "env", env)
+    return env
 
 
 def _require_fresh_observations(vector: AsyncVectorEnv) -> None:
@@ -55,7 +73,7 @@ def _require_fresh_observations(vector: AsyncVectorEnv) -> None:
         raise TropismError(
             f"{type(env.unwrapped).__name__} reuses the buffer of its observation, so an "
             "AsyncVectorEnv in same-step mode would overwrite each final one. Return a new array, "
-            "use another autoreset_mode, or pass a function that makes one copy, with workers."
+            "use another autoreset_mode, or remove the vector's wrappers."
         )
 
 

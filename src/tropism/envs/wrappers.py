@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
+from tropism.envs import foreign
 from tropism.spaces.validation import RESET, STEP
 from tropism.utils.errors import TropismError
 
@@ -32,6 +33,8 @@ def layers(env: Any) -> Iterator[Any]:
     yield env
     if hasattr(type(env), "inner_layers"):  # It adapts an environment of PettingZoo.
         yield from env.inner_layers
+    elif "gym_env" in getattr(env, "__dict__", ()):  # It is Shimmy's adapter for Gym.
+        yield from foreign.nested(env.gym_env, "env")
 
 
 def simulator(env: Any) -> Any:

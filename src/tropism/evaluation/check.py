@@ -14,7 +14,8 @@ from tropism.algorithms import CATALOG
 from tropism.core.types import HostArray
 from tropism.envs import rng_state
 from tropism.envs.factory import CompiledEnvs, as_host_envs, open_envs
-from tropism.envs.host import EnvList, HostEnvs, refuse_running_statistics, single_envs
+from tropism.envs.host import HostEnvs, refuse_running_statistics, single_envs
+from tropism.envs.replayable import Replayable
 from tropism.evaluation import field_checks, set_advice
 from tropism.evaluation.check_team import check_team
 from tropism.evaluation.history import MIN_STEPS, history_gain
@@ -108,7 +109,7 @@ def _check(opener: EnvOpener, steps: int, seconds: float | None, network: Networ
         except TropismError as error:
             return Findings([], [], [str(error)])
         findings = Findings(["Spaces", *describe_spaces(problem)], set_advice.advice(problem), [])
-        if isinstance(envs, EnvList):
+        if isinstance(envs, Replayable):
             envs.keep_reset_states = True
         rollout = RandomRollout(problem, envs)
         try:
@@ -246,7 +247,7 @@ def _reproduces(rollout: RandomRollout, envs: HostEnvs, seed: int = 0) -> bool:
 
 def _can_resume(rollout: RandomRollout, reset_state: rng_state.ResetState, envs: HostEnvs) -> bool:
     """Return whether the last episode can be replayed from its reset state."""
-    if not isinstance(envs, EnvList):
+    if not isinstance(envs, Replayable):
         return False
     repeat = RandomRollout(rollout.problem, envs)
     expected = rollout.digests[-len(rollout.episode_actions) - 1 :]
@@ -272,7 +273,7 @@ def _report_seeding(rollout: RandomRollout, opener: EnvOpener, findings: Finding
     with opener(1) as opened:
         repeats = _reproduces(rollout, as_host_envs(opened))
     with opener(1) as opened:
-        reset_state = rollout.envs.reset_states[0] if isinstance(rollout.envs, EnvList) else {}
+        reset_state = rollout.envs.reset_states[0] if isinstance(rollout.envs, Replayable) else {}
         resumes = _can_resume(rollout, rng_state.as_json(reset_state), as_host_envs(opened))
     with opener(1) as opened:
         envs = as_host_envs(opened)

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from tropism.agent.agent import Agent
@@ -15,6 +14,7 @@ from tropism.agent.team import Team
 from tropism.envs.factory import CompiledEnvs
 from tropism.envs.host import EnvList, HostEnvs, single_envs
 from tropism.envs.multi_agent.joint import TURN
+from tropism.envs.wrappers import layers
 from tropism.evaluation.players import RANDOM, controller_for
 from tropism.policy.policy import Policy, problem_of, random_policy
 from tropism.policy.team import TeamPolicy
@@ -36,9 +36,7 @@ def time_limit(envs: HostEnvs | CompiledEnvs) -> int:
     """Return the environment's declared time limit, or 0 if it has none."""
     holders = []
     for env in [getattr(envs, "env", None), *single_envs(envs)]:
-        holders += [env, getattr(env, "spec", None), getattr(env, "params", None)]
-        while isinstance(env, gymnasium.Wrapper):
-            holders.append(env := env.env)
+        holders += [*layers(env), getattr(env, "spec", None), getattr(env, "params", None)]
     names = "max_episode_steps", "_max_episode_steps", "max_steps_in_episode"
     limits = [getattr(holder, name, None) for holder in holders for name in names]
     return max((int(x) for x in limits if isinstance(x, int | np.integer)), default=0)

@@ -26,8 +26,11 @@ Counts = Mapping[str, int]
 
 def find_mask(observation: Any, info: Any, ask: Callable[[], Any] | None = None) -> Any:
     """Return the first mask found in the observation, `info` or the result of `ask`, or None."""
-    if hasattr(observation, "keys") and MASK_KEY in observation:
-        return observation[MASK_KEY]
+    if hasattr(observation, "keys"):
+        if MASK_KEY in observation:
+            return observation[MASK_KEY]
+    elif hasattr(observation, MASK_KEY):  # A named tuple or a dataclass.
+        return getattr(observation, MASK_KEY)
     for key in INFO_KEYS if info else ():
         if key in info:
             return info[key]

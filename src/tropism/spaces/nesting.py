@@ -1,5 +1,6 @@
 """Splitting and joining of values that are nested in dicts and tuples, as their space is."""
 
+import dataclasses
 import operator
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -78,7 +79,7 @@ def split(node: _Node, value: Any, name: str, ignored: tuple[str, str]) -> Itera
     if isinstance(node, Leaf):
         yield value
     elif isinstance(node, dict):
-        value = dict(value) if hasattr(value, "keys") else value  # Such as a row of a table.
+        value = as_dict(value)
         if not isinstance(value, Mapping) or value.keys() != node.keys():
             _check_keys(node, value, name, ignored)
         for key in sorted(node, key=str):
@@ -88,6 +89,17 @@ def split(node: _Node, value: Any, name: str, ignored: tuple[str, str]) -> Itera
             raise TropismError(f"{name} must be a tuple of {len(node)}, got {reprlib.repr(value)}.")
         for i, (child, part) in enumerate(zip(node, value, strict=True)):
             yield from split(child, part, f"{name}.{i}", ignored)
+
+
+def as_dict(value: Any) -> Any:
+    """Convert a row of a table, a named tuple or a dataclass to a dict. Leave other values."""
+    if hasattr(value, "keys"):
+        return dict(value)
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return value._asdict()
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value
 
 
 def _check_keys(node: dict[Any, _Node], value: Any, name: str, ignored: tuple[str, str]) -> None:

@@ -1,0 +1,106 @@
+"""An adapter for the environments of Brax and of MuJoCo Playground, which share an interface."""
+
+import importlib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+from jaxtyping import Array, PRNGKeyArray
+
+from tropism.envs import foreign
+from tropism.envs.compiled.unbatching import raw_key, single
+from tropism.utils.errors import TropismError
+
+_BRAX, _PLAYGROUND = "brax.envs.wrappers.training", "mujoco_playground._src.wrapper"
+_EPISODE_LENGTH = 1000
+"""The time limit that Brax applies by default."""
+
+
+def is_brax(env: Any) -> bool:
+    in_playground = foreign.is_instance(env, "mujoco_playground", "MjxEnv")
+    return in_playground or foreign.is_instance(env, "brax.envs.base", "Env")
+
+
+def _batches(layer: Any) -> bool:
+    return foreign.is_instance(layer, _BRAX, "VmapWrapper")
+
+
+def _restarts(layer: Any) -> bool:
+    in_playground = foreign.is_instance(layer, _PLAYGROUND, "BraxAutoResetWrapper")
+    return in_playground or foreign.is_instance(layer, _BRAX, "AutoResetWrapper", "EvalWrapper")
+
+
+def _with_time_limit(env: Any) -> tuple[Any, int]:
+    """Return one environment with Brax's `EpisodeWrapper`, and the most steps of an episode."""
+    for layer in foreign.nested(env, "env"):
+        name = "DomainRandomizationVmapWrapper"
+        of_brax = foreign.is_instance(layer, _BRAX, name)
+        if of_brax or foreign.is_instance(layer, _PLAYGROUND, f"Brax{name}"):
+            raise TropismError(
+                f"{type(layer).__name__} holds a fixed batch of models, but Tropism makes the "
+                "batch itself. Leave out randomization_fn, or draw the model in reset."
+            )
+    env, wrapper = single(env, "env", _batches, _restarts), importlib.import_module(_BRAX)
+    limits = [x for x in foreign.nested(env, "env") if isinstance(x, wrapper.EpisodeWrapper)]
+    if not limits:
+        config = getattr(env.unwrapped, "_config", None)  # Playground declares both there.
+        length = getattr(config, "episode_length", _EPISODE_LENGTH)
+        limits = [env := wrapper.EpisodeWrapper(env, length, getattr(config, "action_repeat", 1))]
+    if len(limits) > 1:
+        raise TropismError(
+            "The environment has two EpisodeWrappers, which count each step twice. Remove one: "
+            "brax.envs.create adds its own, and brax.envs.get_environment does not."
+        )
+    return env, math.ceil(limits[0].episode_length / limits[0].action_repeat)
+
+
+class BraxEnv:
+    """An environment of Brax or MuJoCo Playground behind the `CompiledEnv` protocol.
+
+    With MuJoCo Warp, some arrays of the state are working memory that a whole batch shares, and
+    that each step fills anew. They have no batch axis, so they are left out between steps.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self.unwrapped = env.unwrapped
+        env, self.max_episode_steps = _with_time_limit(env)
+        # Tracing the physics is slow, and `jit` does it once. New functions have no earlier trace.
+        self._reset = jax.jit(lambda key: env.reset(key))
+        self._step = jax.jit(lambda state, action: env.step(state, action))
+        state = jax.eval_shape(self._reset, jax.ShapeDtypeStruct((2,), jnp.uint32))
+        batch = jax.eval_shape(lambda x: jax.vmap(lambda _: x)(jnp.arange(2)), state)
+        self._shapes, self._structure = jax.tree.flatten(state)
+        pairs = zip(self._shapes, jax.tree.leaves(batch), strict=True)
+        self._shared = [one.shape == many.shape for one, many in pairs]
+        self.observation_space = _space_of(state.obs)
+        self.action_space = spaces.Box(-1, 1, (int(env.action_size),))
+
+    def reset(self, key: PRNGKeyArray) -> tuple[Any, Any, dict[str, Any]]:
+        state = self._reset(raw_key(key))
+        return self._kept(state), state.obs, {}
+
+    def step(self, state: Any, action: Array, key: PRNGKeyArray) -> tuple[Any, ...]:
+        pairs = zip(state, self._shapes, strict=True)
+        leaves = [jnp.zeros(like.shape, like.dtype) if x is None else x for x, like in pairs]
+        after = self._step(self._structure.unflatten(leaves), action)
+        # Not `info["time_out"]`, which Brax's own inverted pendulum sets when the pole falls.
+        done, truncated = after.done > 0, after.info["truncation"] > 0
+        outcome = after.reward, done & ~truncated, truncated
+        return self._kept(after), after.obs, *outcome, dict(after.metrics)
+
+    def _kept(self, state: Any) -> list[Array | None]:
+        pairs = zip(jax.tree.leaves(state), self._shared, strict=True)
+        return [None if shared else x for x, shared in pairs]
+
+
+def _space_of(observation: Any) -> gymnasium.Space[Any]:
+    if isinstance(observation, Mapping):
+        return spaces.Dict({key: _space_of(part) for key, part in observation.items()})
+    if observation.dtype == np.uint8:
+        return spaces.Box(0, 255, observation.shape, np.uint8)
+    return spaces.Box(-np.inf, np.inf, observation.shape)
