@@ -18,6 +18,8 @@ from tropism.algorithms import CATALOG
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```(\w+)(?: title=\"(\S+)\")?\n(.*?)^```", re.DOTALL | re.MULTILINE)
+NEEDS = {"suites.md": ("envpool", "jumanji")}
+"""The packages that a page's examples import, beyond those for development."""
 
 
 def has_examples(page):
@@ -34,9 +36,12 @@ def marked(page):
 @pytest.mark.filterwarnings("ignore:The agent has learned nothing yet")
 @pytest.mark.filterwarnings("ignore:The limit of")
 @pytest.mark.filterwarnings("ignore:.*invalid escape sequence")  # In gym-electric-motor.
+@pytest.mark.filterwarnings("ignore:.*precision lowered")  # In EnvPool.
 @pytest.mark.filterwarnings("ignore:Training ended far below its peak")
 def test_examples_run(page, tmp_path, monkeypatch):
     """With budgets cut short: the benchmarks and other tests show that the full ones learn."""
+    for package in NEEDS.get(page.name, ()):
+        pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])

@@ -63,6 +63,7 @@ def test_a_run_resumes_exactly(make, tmp_path):
     for _ in range(10):
         resume(tmp_path, env=make, steps=1200, max_seconds=0)
     assert_same_arrays(resume(tmp_path, env=make), whole)
+    assert '"envpool.classic_control' in (tmp_path / "run.json").read_text()
     assert not [name for name in whole.metrics if "env_id" in name or "elapsed" in name]
 
 
@@ -82,8 +83,10 @@ def test_a_nested_observation_and_the_time_limit(make):
             assert time_limit(opened) == limit
 
 
-def test_the_other_interface_is_refused(make):
+def test_the_other_interface_and_games_are_refused(make):
     import envpool
 
+    with pytest.raises(TropismError, match="several players"):
+        train(make("TicTacToe-v1"), Spy(), 8)
     with pytest.raises(TropismError, match="make_gymnasium"):
         train(envpool.make_dm("CartPole-v1"), Spy(), 8)

@@ -1,3 +1,6 @@
+import collections
+import dataclasses
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -24,6 +27,7 @@ def read(action_space, mask, required=()):
     [
         (spaces.Discrete(3, start=-1), [True, False, True], [1, 0, 1]),
         (spaces.Discrete(3), np.array([1.0, 0.0, 1.0]), [1, 0, 1]),
+        (spaces.Discrete(4), np.array([[1, 1], [0, 1]]), [1, 1, 0, 1]),
         (GRID, [1, 0, 0, 1, 1], [1, 0, 0, 1, 1]),
         (GRID, ([1, 0], [0, 1, 1]), [1, 0, 0, 1, 1]),
         (GRID, ((np.array([1, 0]),), (np.array([0, 1, 1]),)), [1, 0, 0, 1, 1]),
@@ -46,6 +50,7 @@ def test_every_conventional_form(space, mask, flags):
         (spaces.Discrete(2), [0, 0], "no legal action for action"),
         (GRID, [1, 1, 0, 0, 0], "no legal action"),
         (GRID, [0, 0, 1, 0, 0], "no legal action"),
+        (spaces.MultiDiscrete([2, 2, 2]), np.ones((2, 3)), "one flag for each"),
         (GRID, ([1, 1, 1], [1, 1]), "one flag for each"),
         (MIXED, [1, 1], "must be a dict"),
         (MIXED, {"aa": [1, 1]}, "Did you mean 'a'"),
@@ -83,3 +88,11 @@ def test_dead_ends_among_many_leaves_are_named_in_the_actions_order():
     assert list(found) == [f"action.{i}" for i in (0, 2, 3, 5, 6, 8, 9, 11, 12)]
     dead = {name: x.tolist() for name, x in found.items() if x.any()}
     assert dead == {"action.2": [False, False, True], "action.3": [False, True, False]}
+
+
+@pytest.mark.parametrize("kind", [collections.namedtuple, dataclasses.make_dataclass])
+def test_a_named_tuple_or_a_dataclass_stands_for_a_dict(kind):
+    problem = Problem(Space(spaces.Dict(x=UNIT)), ActionSpace(spaces.Discrete(3)), 1)
+    observation = kind("Observation", ["action_mask", "x"])([0, 1, 0], [0.5])
+    checked = read_observation(problem, observation, None, None, ())
+    assert (checked.fields[0].tolist(), checked.mask.tolist()) == ([0.5], [False, True, False])

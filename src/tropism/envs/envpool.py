@@ -15,7 +15,7 @@ from tropism.spaces.validation import TimeStep
 from tropism.utils.errors import TropismError
 
 _INT32 = 2**31
-_BOOKKEEPING = ("env_id", "players", "elapsed_step")
+_BOOKKEEPING = ("env_id", "elapsed_step")
 """The entries that EnvPool adds to every `info`, which are no metrics."""
 
 
@@ -71,7 +71,8 @@ class SeededPool(VectorEnv[Any, Any, Any]):
 
 
 def _without_bookkeeping(infos: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: x for name, x in infos.items() if name not in _BOOKKEEPING}
+    kept = ((name, x) for name, x in infos.items() if name not in _BOOKKEEPING)
+    return {name: _without_bookkeeping(x) if isinstance(x, dict) else x for name, x in kept}
 
 
 class PoolEnvs(ReplayableVector):

@@ -25,7 +25,9 @@ def simulator_version(source: Any, opened: Any) -> dict[str, str]:
     env = simulator(env) or _maker(source)
     if isinstance(env, str):
         return {"name": env}
-    owner = env if inspect.isclass(env) or inspect.isroutine(env) else type(env)
+    # A class that an abstract metaclass generates, as EnvPool's are, claims to be from `abc`.
+    kind = next(x for x in type(env).__mro__ if x.__module__ != "abc")
+    owner = env if inspect.isclass(env) or inspect.isroutine(env) else kind
     package = sys.modules.get(str(owner.__module__).partition(".")[0])
     stated = {"version": getattr(env, "version", None)}
     stated["package_version"] = getattr(package, "__version__", None)

@@ -112,7 +112,8 @@ class DiscreteLeaf(Leaf):
         return self.counts.ravel()
 
     def read_mask(self, label: str, mask: Any, xp: ModuleType) -> AnyArray:
-        if len(shape := getattr(mask, "shape", ())) > 1 and mask.size == self.mask_size:
+        shape: tuple[int, ...] = getattr(mask, "shape", ())
+        if len(shape) > 1 and mask.size == self.mask_size:
             by_element = shape[:-1] == self.shape and (self.counts == shape[-1]).all()
             if by_element or not self.shape:  # A row for each element, or a board of options.
                 return as_numeric(label, mask, xp).reshape(-1)

@@ -25,7 +25,7 @@ def counter(envs):
     class Counter(envs.Env):
         """Counts its steps from a random start, and fails on an action above 0.5."""
 
-        observation_size, action_size, backend = {"x": (1,)}, 1, "none"  # noqa: RUF012
+        observation_size, action_size, backend = {"x": (1,)}, 1, "none"
 
         def reset(self, rng):
             zero, obs = jnp.zeros(()), {"x": jax.random.uniform(rng, (1,), maxval=0.5)}
@@ -78,13 +78,28 @@ def test_the_default_time_limit_and_repeated_actions(envs, counter):
         assert (result.lengths[0], result.mean, result.terminated[0]) == (length, total, False)
 
 
+def test_each_episode_draws_one_of_the_randomized_models(envs, counter):
+    class Paid(counter):
+        def step(self, state, action):
+            return super().step(state, action).replace(reward=self.sys["pay"] + self.sys["base"])
+
+    def randomize(model):
+        return {**model, "pay": jnp.array([1.0, 2.0, 3.0])}, {"pay": 0, "base": None}
+
+    env = Paid()
+    model = env.sys = {"pay": jnp.zeros(()), "base": jnp.full((), 10.0)}
+    train(envs.training.wrap(env, 3, randomization_fn=randomize), Spy(length=200), 200, envs=1)
+    rows = Spy.take()
+    assert set(rows.reward) == {11, 12, 13}
+    assert not np.diff(rows.reward)[~rows.first[1:]].any()
+    assert env.sys is model
+
+
 def test_wrappers_that_cannot_work_are_named(envs, counter):
     training, env = envs.training, counter()
-    env.sys = None
     cases = {
         "Doubled wraps a batch": doubled(envs, training.wrap(env)),
         "two EpisodeWrappers": training.wrap(training.EpisodeWrapper(env, 5, 1)),
-        "randomization_fn": training.wrap(env, randomization_fn=lambda x: (x, None)),
     }
     for message, wrapped in cases.items():
         with pytest.raises(TropismError, match=message):

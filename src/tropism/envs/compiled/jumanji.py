@@ -122,7 +122,7 @@ def _action_space(spec: Any, mask_shape: tuple[int, ...]) -> gymnasium.Space[Any
         return box
     if not box.shape:
         return spaces.Discrete(int(counts), start=int(box.low))
-    return spaces.MultiDiscrete(counts, start=box.low)
+    return spaces.MultiDiscrete(counts, start=box.low.astype(int))
 
 
 def _box(spec: Any) -> spaces.Box:
