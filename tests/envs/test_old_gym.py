@@ -39,15 +39,12 @@ def legacy(gym):
             late = self.t == self.length and not action
             return self.x + self.t, 1.0, bool(action or late), {"TimeLimit.truncated": late}
 
+    gym.register("Old-v0", entry_point=Legacy, max_episode_steps=3, kwargs={"length": 9})
     return Legacy
 
 
 @pytest.mark.parametrize("registered", [False, True])
-def test_four_values_keep_truncation_apart_from_termination(gym, legacy, registered, monkeypatch):
-    spec = gym.envs.registration.EnvSpec(
-        "Old-v0", legacy, max_episode_steps=3, kwargs={"length": 9}
-    )
-    monkeypatch.setitem(gym.envs.registry, "Old-v0", spec)
+def test_four_values_keep_truncation_apart_from_termination(legacy, registered):
     train("gym:Old-v0" if registered else legacy, Spy(length=100), 1000, envs=1, eval_episodes=0)
     rows = Spy.take()
     time = rows.next_observation["observation"][:, 0].astype(int)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 
+import tropism
 from tests.support import TWO, UNIT, Scripted, Spy, resume, train
 from tropism import TropismError, TropismWarning
 from tropism.envs import seeding, shared_state
@@ -322,3 +323,11 @@ def test_a_slow_seeded_reset_is_pointed_out(monkeypatch):
 def test_gymnasiums_own_environments_need_no_trial():
     with open_envs("CartPole-v1", 2, 2, None) as envs:
         assert not any(env.get_wrapper_attr("has_reset") for env in envs.envs)
+
+
+@pytest.mark.parametrize("info", [{}, {"action_mask": [1, 1]}])
+def test_check_suggests_a_mask_to_an_environment_that_raises_without_one(info):
+    env = Scripted(pay=lambda action, t: {0: 1.0}[action], inform=lambda t: info)
+    with pytest.raises(KeyError) as caught:
+        tropism.check(env)
+    assert ("action_masks()" in "".join(getattr(caught.value, "__notes__", ()))) == (not info)

@@ -118,6 +118,7 @@ def _check(opener: EnvOpener, steps: int, seconds: float | None, network: Networ
             findings.errors.append(_with_advice_on_missing(str(error)))
         except Exception as error:
             if not (refusal := set_advice.undeclared_pointer(rollout, error)):
+                _suggest_a_mask(rollout, error)
                 raise
             findings.errors.append(refusal)
         _report_values(rollout, findings)
@@ -135,6 +136,16 @@ def _check(opener: EnvOpener, steps: int, seconds: float | None, network: Networ
             findings.facts.append(f"Copies can run in one process: {answer}")
     findings.facts.append(f"Algorithms that fit: {', '.join(_compatible_algorithms(problem))}")
     return findings
+
+
+def _suggest_a_mask(rollout: RandomRollout, error: Exception) -> None:
+    """Add a note to an exception of an environment that has discrete actions and no mask."""
+    if rollout.episode_actions and rollout.problem.actions.mask_size and not rollout.masked:
+        error.add_note(
+            "The environment has no action mask, so check took any action of its space. If it "
+            "refuses some of them, give the legal ones from a method action_masks(), or as "
+            'info["action_mask"].'
+        )
 
 
 def _with_advice_on_missing(error: str) -> str:
