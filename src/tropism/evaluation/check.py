@@ -14,7 +14,8 @@ from tropism.algorithms import CATALOG
 from tropism.core.types import HostArray
 from tropism.envs import rng_state
 from tropism.envs.factory import CompiledEnvs, as_host_envs, open_envs
-from tropism.envs.host import EnvList, HostEnvs, refuse_running_statistics, single_envs
+from tropism.envs.host import HostEnvs, refuse_running_statistics, single_envs
+from tropism.envs.replayable import Replayable
 from tropism.evaluation import field_checks, set_advice
 from tropism.evaluation.check_team import check_team
 from tropism.evaluation.history import MIN_STEPS, history_gain
@@ -115,7 +116,7 @@ def _check(opener: EnvOpener, steps: int, seconds: float | None, network: Networ
         except TropismError as error:
             return Findings([], [], [str(error)])
         findings = Findings(["Spaces", *describe_spaces(problem)], set_advice.advice(problem), [])
-        if isinstance(envs, EnvList):
+        if isinstance(envs, Replayable):
             envs.keep_reset_states = True
         rollout = RandomRollout(problem, envs)
         try:
@@ -124,6 +125,7 @@ def _check(opener: EnvOpener, steps: int, seconds: float | None, network: Networ
             findings.errors.append(_with_advice_on_missing(str(error)))
         except Exception as error:
             if not (refusal := set_advice.undeclared_pointer(rollout, error)):
+                _suggest_a_mask(rollout, error)
                 raise
             findings.errors.append(refusal)
         _report_values(rollout, findings)
@@ -141,6 +143,16 @@ def _check(opener: EnvOpener, steps: int, seconds: float | None, network: Networ
             findings.facts.append(f"Copies can run in one process: {answer}")
     findings.facts.append(f"Algorithms that fit: {', '.join(_compatible_algorithms(problem))}")
     return findings
+
+
+def _suggest_a_mask(rollout: RandomRollout, error: Exception) -> None:
+    """Add a note to an exception of an environment that has discrete actions and no mask."""
+    if rollout.episode_actions and rollout.problem.actions.mask_size and not rollout.masked:
+        error.add_note(
+            "The environment has no action mask, so check took any action of its space. If it "
+            "refuses some of them, give the legal ones from a method action_masks(), or as "
+            'info["action_mask"].'
+        )
 
 
 def _with_advice_on_missing(error: str) -> str:
@@ -253,7 +265,7 @@ def _reproduces(rollout: RandomRollout, envs: HostEnvs, seed: int = 0) -> bool:
 
 def _can_resume(rollout: RandomRollout, reset_state: rng_state.ResetState, envs: HostEnvs) -> bool:
     """Return whether the last episode can be replayed from its reset state."""
-    if not isinstance(envs, EnvList):
+    if not isinstance(envs, Replayable):
         return False
     repeat = RandomRollout(rollout.problem, envs)
     expected = rollout.digests[-len(rollout.episode_actions) - 1 :]
@@ -279,7 +291,7 @@ def _report_seeding(rollout: RandomRollout, opener: EnvOpener, findings: Finding
     with opener(1) as opened:
         repeats = _reproduces(rollout, as_host_envs(opened))
     with opener(1) as opened:
-        reset_state = rollout.envs.reset_states[0] if isinstance(rollout.envs, EnvList) else {}
+        reset_state = rollout.envs.reset_states[0] if isinstance(rollout.envs, Replayable) else {}
         resumes = _can_resume(rollout, rng_state.as_json(reset_state), as_host_envs(opened))
     with opener(1) as opened:
         envs = as_host_envs(opened)
