@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from tropism.core.schedules import Linear as Linear
     from tropism.envs.compiled.base import CompiledEnv as CompiledEnv
     from tropism.envs.compiled.gymnax import from_gymnax as from_gymnax
+    from tropism.envs.fmu.factory import from_fmu as from_fmu
     from tropism.evaluation.appraise import appraise as appraise
     from tropism.evaluation.check import check as check
     from tropism.evaluation.compare import compare as compare
@@ -74,6 +75,7 @@ _MODULES = {
     "core.schedules": ("Cosine", "Exponential", "Linear"),
     "envs.compiled.base": ("CompiledEnv",),
     "envs.compiled.gymnax": ("from_gymnax",),
+    "envs.fmu.factory": ("from_fmu",),
     "nn.network": ("Network", "SoftTree"),
     "policy.policy": ("Policy", "random_policy"),
     "evaluation.evaluate": ("Evaluation", "evaluate"),

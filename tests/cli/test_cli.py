@@ -12,7 +12,8 @@ import tropism
 from benchmarks import kills
 from tropism import cli
 from tropism.agent import selection
-from tropism.cli.config_files import apply_assignments, read_file
+from tropism.cli.config_files import apply_assignments
+from tropism.utils.settings_files import read_file
 
 SMALL = "--steps 64 --envs 2 --set rollout_steps=16 --set network.hidden=8"
 

@@ -9,10 +9,11 @@ import gymnasium
 import pytest
 
 from tropism import DQN, PPO, Cosine, Linear, Network, SoftTree, TropismError, TropismWarning
-from tropism.cli.config_files import apply_assignments, read_file, read_settings
+from tropism.cli.config_files import apply_assignments, read_settings
 from tropism.cli.env_arguments import read_env_args
 from tropism.core.settings import flatten_settings
 from tropism.utils.literals import read_value
+from tropism.utils.settings_files import read_file
 
 PLANT = f"{__name__}:Plant"
 AMBIGUOUS = ["1.10", "12#ab", "12e3", "1_2", "0x10", "0,5", "007", "true", "[1]", " a ", "none", ""]

@@ -10,7 +10,7 @@ import json, resource, sys
 import gymnasium, numpy as np, safetensors.numpy, tropism
 from gymnasium import spaces
 from tropism import DQN, PPO, VPG, Agent, Network
-from tropism.cli.config_files import read_file
+from tropism.utils.settings_files import read_file
 from tropism.storage import tensor_file
 from pathlib import Path
 

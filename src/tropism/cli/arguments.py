@@ -34,7 +34,9 @@ def count(description: str, name: str | None = None, *, minimum: int = 1) -> Any
 Repeated = list[str] | None
 """The values of an option that may be given several times."""
 
-_ENV_HELP = "A Gymnasium id, module:Id, module:Class, pettingzoo:ID, or tropism/CartPole-v1."
+_ENV_HELP = (
+    "A Gymnasium id, module:Id, module:Class, pettingzoo:ID, NAME.fmu, or tropism/CartPole-v1."
+)
 Env = Annotated[str, typer.Argument(metavar="ENV", help=_ENV_HELP)]
 OtherEnv = Annotated[str | None, option("--env ENV", "Default: the run's own.")]
 EvalEnv = Annotated[str | None, option("ENV", "Where to evaluate. Default: as for training.")]

@@ -73,7 +73,7 @@ def train(
     groups = groups and {name: [x] if isinstance(x, str) else x for name, x in groups.items()}
     flags |= {"groups": groups, "fixed": fixed, "rewards": rewards, "mlflow": mlflow}
     flags["sides"] = side and [[name.strip() for name in x.split(",")] for x in side]
-    settings, options = config_files.read_settings(config, changes, flags)
+    settings, options = config_files.read_settings(config, changes, flags, env)
     import_from_current_folder(env, eval_env)
     kwargs = read_env_args(env, env_args)
     out = out or config_files.new_run_folder(env)

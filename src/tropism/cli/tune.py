@@ -11,6 +11,7 @@ from tropism.cli import arguments, config_files
 from tropism.cli.arguments import count, import_from_current_folder, option
 from tropism.cli.env_arguments import read_env_args
 from tropism.utils.credentials import redact_command
+from tropism.utils.settings_files import read_file
 
 
 def tune(
@@ -37,7 +38,7 @@ def tune(
 ) -> None:
     """Search for better settings. Repeat the command with the same --out to continue."""
     flags = {"algorithm": algorithm, "steps": steps, "seed": seed, "envs": envs, "mlflow": mlflow}
-    settings, options = config_files.read_settings(config, changes, flags)
+    settings, options = config_files.read_settings(config, changes, flags, env)
     options["mlflow"] = arguments.read_mlflow(options["mlflow"])
     import_from_current_folder(env)
     folder = out or config_files.new_run_folder(f"{env}-tuning")
@@ -47,7 +48,7 @@ def tune(
         result = tropism.tune(
             env,
             settings,
-            space=None if space is None else config_files.read_file(space),
+            space=None if space is None else read_file(space),
             prune=prune,
             env_kwargs=read_env_args(env, env_args),
             out=folder,

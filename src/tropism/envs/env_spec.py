@@ -15,6 +15,7 @@ import gymnasium
 import numpy as np
 
 from tropism.envs.digest import digest
+from tropism.envs.fmu import factory as fmu
 from tropism.utils.credentials import MASK, is_credential, named_items, redact
 from tropism.utils.errors import TropismError
 from tropism.utils.limits import NESTING
@@ -40,7 +41,10 @@ _MAX_ARRAY_SIZE = 1000
 
 def describe(env: Any, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
     """Describe an environment. The key `env` holds an id or None, and `env_name` only a label."""
-    if isinstance(env, str):
+    identity: Any
+    if fmu.names_an_fmu(env):
+        name, identity = env, fmu.from_files(env)
+    elif isinstance(env, str):
         name, spec = env, gymnasium.registry.get(env)
         identity = env, spec and (spec.entry_point, spec.kwargs, spec.max_episode_steps)
     else:
@@ -55,8 +59,8 @@ def describe(env: Any, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def needs_import(env: str) -> bool:
-    """Return whether opening an id imports a module of its choice, and not just PettingZoo."""
-    return ":" in env and not re.fullmatch(r"pettingzoo:[\w/-]+", env)
+    """Return whether opening an id loads code of its choice: an FMU, or not just PettingZoo."""
+    return fmu.names_an_fmu(env) or (":" in env and not re.fullmatch(r"pettingzoo:[\w/-]+", env))
 
 
 def encode(kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, parse_env_id
 from gymnasium.vector import VectorEnv
 
-from tropism.envs import old_gym, shared_state
+from tropism.envs import metadata, old_gym, shared_state
 from tropism.envs.compiled import classic
 from tropism.envs.compiled.base import AsGymnasium, CompiledEnv
 from tropism.envs.compiled.brax import BraxEnv, is_brax
@@ -21,6 +21,8 @@ from tropism.envs.compiled.catch import Catch
 from tropism.envs.compiled.gymnax import from_gymnax, is_gymnax
 from tropism.envs.compiled.jumanji import JumanjiEnv, is_jumanji
 from tropism.envs.envpool import is_envpool
+from tropism.envs.fmu import factory as fmu
+from tropism.envs.foreign import is_instance
 from tropism.envs.host import Env, EnvList, HostEnvs
 from tropism.envs.multi_agent.joint import JointEnv
 from tropism.envs.multi_agent.pettingzoo import is_pettingzoo
@@ -80,11 +82,19 @@ def adapted(env: Any) -> Any:
 
 
 def is_factory(source: Any) -> bool:
-    return isinstance(source, type) or (callable(source) and not hasattr(source, "step"))
+    """Return whether calling the source makes an environment. That of an FMU copies itself."""
+    copies = is_instance(source, "tropism.envs.fmu.env", "FmuEnv")
+    return copies or isinstance(source, type) or (callable(source) and not hasattr(source, "step"))
 
 
 def is_host_env(env: Any) -> bool:
     return isinstance(env, gymnasium.Env) and _accepts(env.step, "action")
+
+
+def allows_one_per_process(source: Any) -> bool:
+    """Return whether an FMU, an environment or its class declares that, without making it."""
+    source = resolve_env(source) if fmu.names_an_fmu(source) else source
+    return bool(metadata.declared(source, metadata.ONE_PER_PROCESS))
 
 
 def takes_arguments(source: Any) -> bool:
@@ -136,7 +146,8 @@ def _open_copies(
     first: Env, make: Callable[[], Env], count: int | None, default: int, kwargs: Any
 ) -> Iterator[EnvList]:
     """Make copies of an environment. If `count` is None, too few copies only cause a warning."""
-    copies, wanted, reason = [first], count or default, None
+    alone = count is None and metadata.declared(first, metadata.ONE_PER_PROCESS)
+    copies, wanted, reason = [first], 1 if alone else count or default, None
     with contextlib.ExitStack() as stack:
         stack.callback(first.close)
         _require_gymnasium_interface(first)
@@ -166,7 +177,7 @@ def _open_copies(
             copies = [make()]
             stack.callback(copies[0].close)
         envs = EnvList(copies)
-        envs.repeatable = reason is None
+        envs.repeatable = reason is None and not metadata.declared(first, metadata.ONE_PER_PROCESS)
         yield envs
 
 
@@ -212,6 +223,8 @@ def _require_gymnasium_interface(env: gymnasium.Env[Any, Any]) -> None:
 
 def resolve_env(source: str) -> Any:
     """Return the factory or the environment that a string names."""
+    if fmu.names_an_fmu(source):
+        return fmu.from_files(source)
     if source.startswith("tropism/"):
         if source not in BUILT_IN:
             raise TropismError(f"{source!r} is not built in. {suggest(source, BUILT_IN)}")

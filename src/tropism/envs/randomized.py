@@ -15,7 +15,7 @@ from jaxtyping import PRNGKeyArray
 from tropism.envs import disturbances, factory
 from tropism.envs.compiled.base import CompiledEnv
 from tropism.envs.disturbances import DELAY, Disturbed
-from tropism.envs.seeding import METADATA_KEY
+from tropism.envs.metadata import SEED_EVERY_RESET
 from tropism.envs.wrappers import Env
 from tropism.spaces.problem import Problem
 from tropism.spaces.space import MASK_KEY, Space
@@ -93,7 +93,7 @@ class Randomized(Disturbed):
         """`names` are those of the ranges that are arguments of `make`."""
         super().__init__(env, {})
         self.observation_space, self.action_space = env.observation_space, env.action_space
-        self.metadata = {**env.metadata, METADATA_KEY: True} if names else env.metadata
+        self.metadata = {**env.metadata, SEED_EVERY_RESET: True} if names else env.metadata
         self._make, self._ranges, self._names = make, ranges, names
         self._draws = np.random.default_rng(0)
 

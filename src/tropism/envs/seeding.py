@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from tropism.envs.metadata import SEED_EVERY_RESET
 from tropism.envs.rng_state import ResetState, generator_states, set_generator_states
 from tropism.envs.wrappers import Env, call_env, is_standard, layers
 from tropism.spaces.validation import RESET, require_result
 from tropism.utils.errors import warn
-
-METADATA_KEY = "seed_every_reset"
-"""The key in an environment's `metadata` that states whether to seed every reset."""
 
 _TRIAL_SEEDS = 12
 """A value that is the same under this many seeds is assumed not to be random."""
@@ -31,8 +29,8 @@ def episode_seed(state: ResetState) -> int:
 
 def _declared_seeding(env: Env) -> bool | None:
     """Return whether to seed every reset, or None if only a trial can tell."""
-    if METADATA_KEY in (env.metadata or ()):
-        return bool(env.metadata[METADATA_KEY])
+    if SEED_EVERY_RESET in (env.metadata or ()):
+        return bool(env.metadata[SEED_EVERY_RESET])
     # These are reproducible from one seed, and seeding takes time: Atari even reloads the game.
     known = is_standard(env) or type(env.unwrapped).__module__.startswith("ale_py")
     return False if known else None
@@ -103,7 +101,7 @@ class Seeder:
             warn(
                 f"{type(self._env.unwrapped).__name__} takes much longer to reset with a seed, and "
                 f"every reset has one. If its episodes repeat from one seed, give it metadata = "
-                f'{{"{METADATA_KEY}": False}}.'
+                f'{{"{SEED_EVERY_RESET}": False}}.'
             )
 
     def _reset_and_snapshot(self, seed: int | None) -> tuple[_Result, dict[str, Any]]:

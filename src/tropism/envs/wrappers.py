@@ -44,9 +44,10 @@ def simulator(env: Any) -> Any:
 
 
 def is_standard(env: Env) -> bool:
-    """Return whether every layer is Gymnasium's or Tropism's code, and so needs no trial."""
+    """Return whether every layer runs only Gymnasium's or Tropism's code, and needs no trial."""
     modules = (type(layer).__module__ for layer in layers(env))
-    return all(module.startswith(("gymnasium.", "tropism.envs.")) for module in modules)
+    own = ("gymnasium.", "tropism.envs.")
+    return all(x.startswith(own) and not x.startswith("tropism.envs.fmu.") for x in modules)
 
 
 def require_no_running_statistics(env: Env | VectorEnv[Any, Any, Any]) -> None:

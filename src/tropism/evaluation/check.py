@@ -12,7 +12,7 @@ import numpy as np
 
 from tropism.algorithms import CATALOG
 from tropism.core.types import HostArray
-from tropism.envs import rng_state
+from tropism.envs import metadata, rng_state
 from tropism.envs.factory import CompiledEnvs, as_host_envs, open_envs
 from tropism.envs.host import HostEnvs, refuse_running_statistics, single_envs
 from tropism.envs.replayable import Replayable
@@ -128,7 +128,8 @@ def _check(opener: EnvOpener, steps: int, seconds: float | None, network: Networ
                 _suggest_a_mask(rollout, error)
                 raise
             findings.errors.append(refusal)
-        _report_values(rollout, findings)
+        first = next(iter(single_envs(envs)), None)
+        _report_values(rollout, findings, metadata.declared(first, metadata.UNITS) or {})
         _report_episodes(rollout, findings, compiled=isinstance(opened, CompiledEnvs))
         try:
             refuse_running_statistics(envs)
@@ -161,7 +162,7 @@ def _with_advice_on_missing(error: str) -> str:
     return error
 
 
-def _report_values(rollout: RandomRollout, findings: Findings) -> None:
+def _report_values(rollout: RandomRollout, findings: Findings, units: Mapping[str, str]) -> None:
     parts = ", ".join(sorted(rollout.masked))
     findings.facts.append(f"Masks: {parts}, from {rollout.mask_source}" if parts else "Masks: none")
     findings.facts.append(f"Seen in {len(rollout.rewards):,} steps")
@@ -170,6 +171,7 @@ def _report_values(rollout: RandomRollout, findings: Findings) -> None:
         ranges["reward"] = np.min(rollout.rewards), np.max(rollout.rewards)
     for name, (low, high) in ranges.items():
         notes = [f"from {format_numbers(low)} to {format_numbers(high)}"]
+        notes += [f"in {units[name]}"] if name in units else []
         if name in rollout.wrong_dtypes:
             notes.append(f"given as {rollout.wrong_dtypes[name]}, and converted")
         if name in rollout.reused:

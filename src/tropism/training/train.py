@@ -14,6 +14,7 @@ from tropism.agent.team_learner import learners_of
 from tropism.algorithms import Algorithm
 from tropism.core import devices
 from tropism.drivers.worker_group import WorkerConfig
+from tropism.envs.factory import allows_one_per_process
 from tropism.envs.version import simulator_version
 from tropism.evaluation.set_advice import pointer_hint
 from tropism.metrics.accumulator import MetricsRow
@@ -27,6 +28,9 @@ from tropism.training.tracking.target import MlflowOption, read_target
 from tropism.utils.errors import TropismError, UndeclaredPair
 from tropism.utils.notebook import returning_on_interrupt
 from tropism.utils.parsing import read_count
+
+_SEPARATE_COPIES = 4
+"""The default number of copies of an environment that needs a process for each."""
 
 
 def train(
@@ -111,13 +115,16 @@ def train(
             A server that fails gives a warning, and training continues.
     """
     monitoring = eval_env, eval_every, eval_episodes, target_return, checkpoint_seconds
+    envs = None if envs is None else read_count("envs", envs)
+    if allows_one_per_process(env):
+        workers = workers or envs or _SEPARATE_COPIES
+        envs = envs or read_count("workers", workers)
     worker_config = WorkerConfig(workers, cluster, overlap, step_seconds, max_restarts)
     config = RunConfig(
         env, env_kwargs, steps, *monitoring, worker_config, randomize, rewards=rewards
     )
     config.fixed = fixed_players(algorithm, fixed)
     options = LoopOptions(callback, progress, max_seconds)
-    envs = None if envs is None else read_count("envs", envs)
     seed = None if seed is None else read_count("seed", seed, minimum=0)
     trained = algorithm if isinstance(algorithm, Agent | Team) else None
     settings = require_settings(algorithm) if trained is None else trained.algorithm

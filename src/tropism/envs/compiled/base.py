@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from tropism.core.devices import host_devices
 from tropism.core.jit_arguments import Partitioned
 from tropism.core.pytrees import is_key
 from tropism.envs.compiled import constants
@@ -125,14 +126,16 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
         self.observation_space = env.observation_space
         self.action_space = env.action_space
         self._actions = ActionSpace(env.action_space)
-        self._env = pack(env)
+        # One step at a time is far slower on a GPU. The key keeps every call on this device.
+        (self._device,) = host_devices()
+        self._env = jax.device_put(pack(env), self._device)
         for name in ("compute_reward", "compute_terminated"):
             if hasattr(env, name):
                 setattr(self, name, jax.jit(getattr(env, name)))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        jax_seed = self.np_random.integers(2**32, dtype=np.uint32)
+        jax_seed = jax.device_put(self.np_random.integers(2**32, dtype=np.uint32), self._device)
         self._key, self._state, *observed = _reset(self._env, jax_seed)
         return self._to_numpy(*observed)
 

@@ -1,0 +1,1 @@
+"""Environments from co-simulation FMUs, through FMPy."""
