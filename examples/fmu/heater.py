@@ -15,7 +15,7 @@ STEP_SIZE, MOST_POWER = 5.0, 40_000.0
 class PI:
     """Proportional and integral action, with an integral that stops while the power saturates."""
 
-    def __init__(self, gain=10_000.0, integral_time=100.0, first_power=15_000.0):
+    def __init__(self, gain=29_400.0, integral_time=335.0, first_power=480.0):
         self.gain, self.integral_time, self.first_power = gain, integral_time, first_power
         self.reset()
 
@@ -30,12 +30,13 @@ class PI:
 
 
 def tune():
-    from scipy.optimize import minimize
+    from scipy.optimize import differential_evolution
 
     def cost(logarithms):
         return -tropism.evaluate(PI(*np.exp(logarithms)), "Heater.fmu", episodes=20, seed=1).mean
 
-    best = minimize(cost, np.log([5e3, 100, 15e3]), method="Nelder-Mead", options={"maxfev": 120})
+    bounds = np.log([(1e3, 1e5), (10, 1e4), (100, MOST_POWER)])
+    best = differential_evolution(cost, bounds, popsize=8, maxiter=12, polish=False, rng=0)
     print(np.exp(best.x), best.fun)
 
 

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 from tropism.envs import metadata
-from tropism.envs.fmu.instance import Instance, SolverFailure
+from tropism.envs.fmu.instance import Instance, SolverFailure, diverted_output
 from tropism.envs.fmu.model import Variable
 from tropism.envs.fmu.task import TIME, Range, Settings, Task, flattened
 from tropism.utils.errors import TropismError, warn
@@ -89,10 +89,11 @@ class FmuEnv(gymnasium.Env[dict[str, Any], dict[str, Any]]):
 
     def _start(self, values: Mapping[Variable, Any]) -> Variables:
         self.close()
-        instance = Instance(self._task.model)
-        self._variables = variables = Variables(self._task, instance, self.np_random)
-        with instance.reporting_failures(), instance.initializing(values, variables.time):
-            self._set_inputs(variables)
+        with diverted_output(self._task.model):
+            instance = Instance(self._task.model)
+            self._variables = variables = Variables(self._task, instance, self.np_random)
+            with instance.reporting_failures(), instance.initializing(values, variables.time):
+                self._set_inputs(variables)
         return variables
 
     def _set_inputs(self, variables: Variables) -> None:

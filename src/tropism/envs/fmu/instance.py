@@ -4,6 +4,7 @@ import collections
 import contextlib
 import ctypes
 import math
+import os
 import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -48,6 +49,23 @@ def _instantiate(model: Model) -> Any:
     fmu = fmi2.FMU2Slave(**names, unzipDirectory=model.folder)
     fmu.instantiate(callbacks=callbacks)
     return fmu
+
+
+@contextlib.contextmanager
+def diverted_output(model: Model) -> Iterator[None]:
+    """Send what an FMU prints as it first starts to standard error, and discard it later on.
+
+    OpenModelica's FMUs print their solver's settings, which would come with every episode.
+    """
+    with Path(os.devnull).open("wb") as nowhere:
+        original = os.dup(1)
+        os.dup2(nowhere.fileno() if model.has_started else 2, 1)
+        try:
+            yield
+        finally:
+            os.dup2(original, 1)
+            os.close(original)
+    model.has_started = True
 
 
 def _explain(error: object) -> str:

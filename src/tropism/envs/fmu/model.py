@@ -140,7 +140,7 @@ class Model:
         """The instances that are running in this process."""
         self.failures_at_once = 0
         """How many episodes in a row the solver has failed in their first step."""
-        self.warned = False
+        self.warned = self.has_started = False
         self._library: ctypes.CDLL | None = None
 
     def _require_binary(self) -> None:
