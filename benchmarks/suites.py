@@ -121,7 +121,7 @@ def attempt(code, steps):
         name: tropism.evaluate(actor, env, episodes=EPISODES)
         for name, actor in (("random", "random"), ("trained", agent))
     }
-    return {name: f"{x.mean:.4g} ± {x.stderr:.2g}" for name, x in results.items()}
+    return {name: [x.mean, x.stderr] for name, x in results.items()}
 
 
 def measure(suite, task):
@@ -174,6 +174,10 @@ def result_of(name, task, arguments):
     return result
 
 
+def format_return(mean, stderr):
+    return f"{float(f'{mean:.4g}'):g} ± {float(f'{stderr:.2g}'):g}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
@@ -199,7 +203,8 @@ def main():
             result = result_of(name, task, arguments)
             outcome = ["failed", "", ""]
             if "glue" in result:
-                outcome = [len(result["glue"].splitlines()), result["random"], result["trained"]]
+                returns = (format_return(*result[actor]) for actor in ("random", "trained"))
+                outcome = [len(result["glue"].splitlines()), *returns]
             failed |= "glue" not in result
             cells = f"{name} {result['version']}", f"`{task.name}`", f"{task.steps:,}", *outcome
             rows.append(f"| {' | '.join(map(str, cells))} |")
