@@ -42,7 +42,9 @@ nav:
       - scheduling.md
       - sets.md
       - motor.md
+      - fmu.md
       - teams.md
+      - suites.md
       - stable-baselines3.md
       - tensorforce.md
   - Train:
@@ -71,6 +73,7 @@ nav:
       - evidence.md
       - saving.md
       - export.md
+      - c.md
       - trees.md
       - fit.md
   - Reference:

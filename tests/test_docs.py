@@ -18,7 +18,7 @@ from tropism.algorithms import CATALOG
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```(\w+)(?: title=\"(\S+)\")?\n(.*?)^```", re.DOTALL | re.MULTILINE)
-NEEDS = {"suites.md": ("envpool", "jumanji")}
+NEEDS = {"suites.md": ("envpool", "jumanji"), "fmu.md": ("fmpy",)}
 """The packages that a page's examples import, beyond those for development."""
 
 
@@ -42,6 +42,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     """With budgets cut short: the benchmarks and other tests show that the full ones learn."""
     for package in NEEDS.get(page.name, ()):
         pytest.importorskip(package)
+    if page.name == "fmu.md":
+        importlib.import_module("tests.envs.fmu.build").copy_heater(tmp_path)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])

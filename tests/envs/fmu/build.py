@@ -1,10 +1,14 @@
-"""Builds lag.c into an FMU of either version, whose description is valid by FMI's own schema."""
+"""Builds FMUs: lag.c in either version of FMI, and the example's plant with OpenModelica."""
 
+import os
 import re
+import shutil
 import zipfile
 from pathlib import Path
 
+import filelock
 import fmpy
+import pytest
 
 from tests.c_support import COMPILERS, call
 
@@ -76,3 +80,18 @@ def build(path, version, *flags, attributes="", kind="CoSimulation", platform=No
         archive.writestr("modelDescription.xml", description(version, interface))
     fmpy.read_model_description(path, validate=True)
     return path
+
+
+def copy_heater(folder):
+    """Copy the example and its FMU, which is built once for all processes of a run of the tests."""
+    if not shutil.which("omc"):
+        pytest.skip("OpenModelica is not installed.")
+    built = Path(os.environ["TROPISM_CACHE"]) / "heater"
+    with filelock.FileLock(built.with_suffix(".lock")):
+        if not (built / "Heater.fmu").exists():
+            shutil.copytree(
+                Path(__file__).parents[3] / "examples" / "fmu", built, dirs_exist_ok=True
+            )
+            printed = call("omc", "build.mos", cwd=built)
+            assert (built / "Heater.fmu").exists(), printed
+    shutil.copytree(built, folder, dirs_exist_ok=True)

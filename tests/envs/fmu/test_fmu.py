@@ -12,14 +12,13 @@ import pytest
 from gymnasium import spaces
 
 import tropism
-from tests.c_support import call, needs_a_compiler
+from tests.c_support import needs_a_compiler
 from tests.support import SMALL, assert_same_arrays
 
 pytest.importorskip("fmpy")
-from tests.envs.fmu.build import build
+from tests.envs.fmu.build import build, copy_heater
 
 pytestmark = needs_a_compiler
-EXAMPLE = Path(__file__).parents[3] / "examples" / "fmu"
 QUICK = tropism.PPO(network=SMALL, rollout_steps=16, epochs=2)
 TRACK = {"actions": ["u"], "reward": "-abs(plant.x - 1)"}
 
@@ -277,14 +276,12 @@ def test_the_command_line(one, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.slow
 @pytest.mark.long
-@pytest.mark.skipif(not shutil.which("omc"), reason="OpenModelica is not installed.")
 def test_a_policy_beats_a_tuned_pi_controller_on_a_modelica_plant(tmp_path, monkeypatch):
     from fmu import heater
 
-    shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True)
+    copy_heater(tmp_path)
     monkeypatch.chdir(tmp_path)
-    call("omc", "build.mos")
-    agent = tropism.train("Heater.fmu", tropism.PPO(), steps=100_000, progress=False)
+    agent = tropism.train("Heater.fmu", tropism.PPO(), steps=50_000, progress=False)
     untrained = tropism.Agent(tropism.PPO(), agent.observation_space, agent.action_space)
     policies = {"agent": agent, "pi": heater.PI(), "untrained": untrained}
     result = tropism.compare(policies, "Heater.fmu", episodes=50)

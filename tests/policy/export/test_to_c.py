@@ -3,6 +3,7 @@
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import hypothesis
 import numpy as np
@@ -175,6 +176,8 @@ def test_any_input_gives_a_legal_action_and_bad_input_is_flagged(file):
     assert 0.2999 < max(gains) <= 0.3  # The float nearest to 0.3 is above it.
 
 
+@pytest.mark.slow
+@pytest.mark.long
 def test_every_kind_of_set_and_of_pointer(file):
     network = Plant.DECLARED.replace(recurrent="gru", recurrent_size=8, item_size=8)
     policy = scrambled_agent(tropism.PPO(network=network), env := Plant()).policy()
@@ -310,6 +313,16 @@ def test_it_needs_neither_onnx_nor_a_compiler_and_says_what_it_could_not_check(
         with pytest.warns(tropism.TropismWarning, match="No C compiler.*policy_self_test"):
             simple.export(file)
     assert load(file).policy_self_test() == 1
+
+
+def test_the_example_of_the_manual_builds(file):
+    box = spaces.Box(-2, 2, (1,))
+    tropism.Agent(tropism.PPO(), spaces.Box(-8, 8, (3,)), box).policy().export(file)
+    page = (Path(__file__).parents[3] / "docs" / "c.md").read_text()
+    (example := file.with_name("user.c")).write_text(
+        re.search(r"```c\n(.*?)```", page, re.DOTALL)[1]
+    )
+    assert load(file, example).start() == 1
 
 
 @pytest.mark.slow
