@@ -10,11 +10,12 @@ import time
 from pathlib import Path
 
 import numpy as np
-from scores import EVALUATION_SEED, INVENTORY, SEEDS, TASKS, THERMOSTAT
+from scores import EVALUATION_SEED, INVENTORY, TASKS, THERMOSTAT
 
 import tropism
 
 LETTERS = Path("/usr/lib/R/site-library/mlbench/data/LetterRecognition.rda")
+SEEDS = range(3)
 
 POLICIES = [  # The task, the teacher's steps, the episodes to score on, and the tree.
     ("CartPole-v1", 100_000, 100, {"depth": 2}),

@@ -6,17 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from tropism.backends import c_indexing, c_scalars
 from tropism.backends.c_builder import Builder, Index, Tensor, linear
-from tropism.backends.tracing import Node, fold_constants, trace, without_control_flow
+from tropism.backends.tracing import RIGHT_IDENTITY, Node, trace_for_export, without_control_flow
 
-_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1}
-"""The second operand with which an operation returns its first."""
 _COMBINING = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or"}
 _SYNONYMS = {"le_to": "le", "lt_to": "lt"}
 
@@ -26,14 +23,7 @@ Term = Callable[[list[Index]], tuple[Sequence[Index], str]]
 
 def translate(builder: Builder, function: Callable[..., Any], *values: Any) -> list[Tensor]:
     """Add a function of tensors and NumPy constants. Its results are flattened, as a pytree."""
-
-    def with_constants(*tensors: Any) -> Any:
-        rest = iter(tensors)
-        return function(*(next(rest) if isinstance(x, Tensor) else jnp.asarray(x) for x in values))
-
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    types = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in tensors)
-    graph = fold_constants(trace(with_constants, *types))
+    graph, tensors = trace_for_export(function, values, Tensor)
     uses = Counter([*graph.outputs, *(i for node in graph.nodes for i in node.inputs)])
     known = {i: builder.constant(x) for i, x in graph.constants.items() if uses[i]}
     known |= {i: builder.stored(x) if uses[i] > 1 else x for i, x in enumerate(tensors)}
@@ -119,7 +109,7 @@ def _broadcast(builder: Builder, inputs: Sequence[Tensor], shape: Sequence[int])
 
 def _elementwise(builder: Builder, name: str, inputs: list[Tensor], result: Any) -> Tensor:
     dtype, operands = inputs[0].dtype, _broadcast(builder, inputs, result.shape)
-    if name in _IDENTITY and operands[1].uniform == _IDENTITY[name]:
+    if name in RIGHT_IDENTITY and operands[1].uniform == RIGHT_IDENTITY[name]:
         return operands[0]
     if name == "and" and dtype.kind == "b" and any(x.uniform for x in operands):
         return operands[1] if operands[0].uniform else operands[0]

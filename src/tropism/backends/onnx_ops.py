@@ -13,7 +13,13 @@ from jax import lax
 from tropism.backends import onnx_indexing
 from tropism.backends.dimensions import is_symbolic
 from tropism.backends.onnx_builder import Builder, Tensor, Value
-from tropism.backends.tracing import Node, Unsupported, fold_constants, trace, without_control_flow
+from tropism.backends.tracing import (
+    RIGHT_IDENTITY,
+    Node,
+    Unsupported,
+    trace_for_export,
+    without_control_flow,
+)
 from tropism.core.pytrees import consecutive
 from tropism.core.types import HostArray
 
@@ -33,7 +39,6 @@ _ELEMENTWISE = {name: name.capitalize() for name in _SAME_NAME.split()} | {
     "pow": "Pow",
 }
 _REDUCTIONS = {f"reduce_{name}": f"Reduce{name.title()}" for name in ("max", "min", "prod", "sum")}
-_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
 
 def _atan2(y: Any, x: Any) -> Any:
@@ -62,14 +67,7 @@ _REARRANGING = {"dynamic_slice": 1, "dynamic_update_slice": 2, "rev": 1, "tile":
 
 def translate(builder: Builder, function: Callable[..., Any], *values: Any) -> list[Value]:
     """Add a function of one example to the graph. Its results are flattened, as a pytree."""
-
-    def with_constants(*tensors: Any) -> Any:
-        rest = iter(tensors)
-        return function(*(next(rest) if isinstance(x, Tensor) else jnp.asarray(x) for x in values))
-
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    types = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in tensors)
-    graph = fold_constants(trace(with_constants, *types))
+    graph, tensors = trace_for_export(function, values, Tensor)
     known: dict[int, Value] = {**graph.constants, **dict(enumerate(tensors))}
     for node in graph.nodes:
         inputs, results = [known[i] for i in node.inputs], [graph.types[i] for i in node.outputs]
@@ -126,7 +124,11 @@ def _multi_output(builder: Builder, node: Node, inputs: list[Any]) -> Sequence[V
 def _single_output(builder: Builder, node: Node, inputs: list[Any], result: Any) -> Value:
     """Translate a primitive with one result, in any shape that keeps its elements in order."""
     name, params, x, dtype = node.primitive, node.parameters, inputs[0], result.dtype
-    if name in _IDENTITY and x.shape == result.shape and np.all(inputs[1] == _IDENTITY[name]):
+    if (
+        name in RIGHT_IDENTITY
+        and x.shape == result.shape
+        and np.all(inputs[1] == RIGHT_IDENTITY[name])
+    ):
         return x
     if name in _ELEMENTWISE:
         return builder.elementwise(_ELEMENTWISE[name], inputs, dtype)

@@ -20,6 +20,8 @@ _CALLS = {
     "custom_vjp_call": "call_jaxpr",
 }
 """Primitives that only call a function, and the parameter that holds it."""
+RIGHT_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1}
+"""The second operand with which a primitive returns its first."""
 
 
 class Unsupported(Exception):
@@ -69,7 +71,21 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Graph:
     return graph
 
 
-def fold_constants(graph: Graph) -> Graph:
+def trace_for_export(
+    function: Callable[..., Any], values: Sequence[Any], kind: type
+) -> tuple[Graph, list[Any]]:
+    """Trace a function of the values of this kind, and return those too. The rest are constants."""
+
+    def with_constants(*tensors: Any) -> Any:
+        rest = iter(tensors)
+        return function(*(next(rest) if isinstance(x, kind) else jnp.asarray(x) for x in values))
+
+    tensors: list[Any] = [value for value in values if isinstance(value, kind)]
+    types = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in tensors)
+    return _fold_constants(trace(with_constants, *types)), tensors
+
+
+def _fold_constants(graph: Graph) -> Graph:
     """Precompute, in one XLA program, every value that does not depend on the arguments."""
     known, fixed, varying = set(graph.constants), list[Node](), list[Node]()
     for node in graph.nodes:
