@@ -125,6 +125,7 @@ def test_torn_entries_of_the_cache_are_removed_and_can_be_stored_again(tmp_path)
     assert cache.get("cut") == whole[:1000]  # Another process may have tried it since.
     with contextlib.suppress(FileNotFoundError):  # Before JAX 0.11, nothing more can be stored.
         cache.put("new", whole)
+    (tmp_path / "new-cache").unlink(missing_ok=True)
 
     runtime._remove_torn_entries(tmp_path)
     assert [x.name for x in tmp_path.glob("*-cache")] == ["whole-cache"]

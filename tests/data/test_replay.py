@@ -119,6 +119,12 @@ def test_no_window_crosses_the_write_head():
     np.testing.assert_array_equal(seen, expected.clip(8, 22))
 
 
+@pytest.mark.parametrize("weights", [[1.0, 5.0, 2.0], [5.0, 2.0, 1.0]])
+def test_a_repeated_index_gets_its_largest_weight_in_any_order(weights):
+    tree = SumTree.of(jnp.full(40, 9.0)).set(jnp.array([20, 20, 20]), jnp.array(weights))
+    assert (tree[jnp.array(20)], tree.total) == (5, 39 * 9 + 5)
+
+
 def test_priorities_with_repeated_indices_and_bad_values():
     replay = filled([stream([4], ["terminated"])], 15)
     index = jnp.array([1, 1, 2, 3, 4])

@@ -33,12 +33,16 @@ class SumTree(eqx.Module):
         return self.levels[0][index // _FAN_OUT, index % _FAN_OUT]
 
     def set(self, index: Int[Array, " n"], weight: Float[Array, " n"]) -> Self:
-        """Set the weights at `index`. Negative indices are skipped, and repeated ones are safe."""
-        levels = []
+        """Set the weights at `index`, skipping negative indices. A repeated one gets its largest.
+
+        Which of several writes to one place comes last is left to chance on a GPU.
+        """
+        levels: list[Array] = []
         for level in self.levels:
             index, column = jnp.divmod(index, _FAN_OUT)
             row = jnp.where(index < 0, len(level), index)
-            levels.append(level.at[row, column].set(weight, mode="drop"))
+            written = level.at[row, column].set(weight, mode="drop")
+            levels.append(written if levels else written.at[row, column].max(weight, mode="drop"))
             weight = levels[-1].at[row].get(mode="clip").sum(1)
         return type(self)(tuple(levels))
 
