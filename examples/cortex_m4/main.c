@@ -1,6 +1,7 @@
 /* The least firmware that runs an exported policy's self-test on a Cortex-M4 with an FPU.
  * A policy has no variables outside its stack, so there is nothing to initialise but the FPU. */
-#include "policy.h"
+
+int SELF_TEST(void); /* Give its name to the compiler, as in -DSELF_TEST=policy_self_test. */
 
 extern char stack_top[];
 
@@ -21,7 +22,7 @@ void start(void)
 {
     *(volatile unsigned long *)0xE000ED88 |= 0xFUL << 20; /* CPACR: give access to the FPU. */
     __asm__ volatile("dsb\n isb");
-    finish(policy_self_test());
+    finish(SELF_TEST());
 }
 
 static const struct {

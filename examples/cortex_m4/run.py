@@ -1,4 +1,4 @@
-"""Build policy.c for a Cortex-M4, and run its self-test in QEMU: `python run.py PATH/policy.c`.
+"""Build a policy for a Cortex-M4, and run its self-test in QEMU: `python run.py policy.c`.
 
 It needs Debian's gcc-arm-none-eabi, libnewlib-arm-none-eabi and qemu-system-arm, or their like.
 """
@@ -29,16 +29,22 @@ class Result(NamedTuple):
 
 def run_self_test(source):
     source = Path(source).absolute()
+    name = re.search(r"int (\w+)_self_test", source.read_text())[1]
     with tempfile.TemporaryDirectory() as folder:
 
         def build(*command):
             return subprocess.check_output(command, cwd=folder, text=True)
 
         build(*COMPILE.split(), "-fstack-usage", "-c", source, "-o", "policy.o")
-        inputs = HERE / "main.c", "policy.o", f"-I{source.parent}", f"-T{HERE / 'link.ld'}"
+        inputs = (
+            HERE / "main.c",
+            "policy.o",
+            f"-DSELF_TEST={name}_self_test",
+            f"-T{HERE / 'link.ld'}",
+        )
         build(*COMPILE.split(), *inputs, *LINK.split(), "-o", "firmware.elf")
         text, data = build("arm-none-eabi-size", "firmware.elf").splitlines()[1].split()[:2]
-        frame = re.search(r"policy_act\t(\d+)", Path(folder, "policy.su").read_text())[1]
+        frame = re.search(rf"{name}_act\t(\d+)", Path(folder, "policy.su").read_text())[1]
         emulated = subprocess.run([*EMULATE.split(), "firmware.elf"], cwd=folder, timeout=60)
     return Result(emulated.returncode == 0, int(text) + int(data), int(frame))
 

@@ -68,6 +68,7 @@ def resolve_env(
 ) -> tuple[str, dict[str, Any]]:
     """Return the environment and its arguments, by default those of the agent's run folder."""
     from tropism.envs import env_spec
+    from tropism.envs.version import warn_if_fmu_changed
     from tropism.storage.runs import RunFolder
 
     candidates = [RunFolder(path)]
@@ -87,6 +88,7 @@ def resolve_env(
         )
     import_from_current_folder(env)
     env, names = env or str(saved_env), env_spec.format_arguments(saved).keys()
+    warn_if_fmu_changed(env, saved)
     saved_name = str(saved_env or saved.get("env_name"))
     if names and env.rpartition(":")[2] != saved_name.rpartition(":")[2]:
         accepted = parameter_types(env).keys()

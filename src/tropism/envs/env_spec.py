@@ -43,7 +43,7 @@ def describe(env: Any, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
     """Describe an environment. The key `env` holds an id or None, and `env_name` only a label."""
     identity: Any
     if fmu.names_an_fmu(env):
-        name, identity = env, fmu.from_files(env)
+        name, identity = env, fmu.from_files(env).version
     elif isinstance(env, str):
         name, spec = env, gymnasium.registry.get(env)
         identity = env, spec and (spec.entry_point, spec.kwargs, spec.max_episode_steps)

@@ -1,4 +1,4 @@
-"""The keys of an environment's `metadata` that Tropism reads. docs/environments.md lists them."""
+"""The keys of an environment's `metadata` and `info` that Tropism gives a meaning."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +9,8 @@ ONE_PER_PROCESS = "one_per_process"
 """Whether a process can hold only one running copy."""
 UNITS = "units"
 """The unit of each field and action part, by its full name."""
+SOLVER_FAILED = "solver_failed"
+"""In `info`, whether the episode was cut short because the simulator failed."""
 
 
 def declared(env: Any, key: str) -> Any:

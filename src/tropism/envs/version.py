@@ -5,15 +5,18 @@ import functools
 import hashlib
 import inspect
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 
 from tropism.envs.factory import resolve_env
+from tropism.envs.fmu import factory as fmu
 from tropism.envs.host import single_envs
 from tropism.envs.wrappers import simulator
 from tropism.utils.credentials import redact
+from tropism.utils.errors import warn
 
 
 def simulator_version(source: Any, opened: Any) -> dict[str, str]:
@@ -38,6 +41,14 @@ def simulator_version(source: Any, opened: Any) -> dict[str, str]:
             Path(inspect.getfile(owner)).read_bytes()
         ).hexdigest()
     return found
+
+
+def warn_if_fmu_changed(source: Any, description: Mapping[str, Any]) -> None:
+    """Warn if a run trained on an FMU of this path, whose file or settings were then different."""
+    if fmu.names_an_fmu(source) and fmu.names_an_fmu(description.get("env")):
+        before = description.get("simulator", {}).get("version")
+        if before != (now := redact(fmu.from_files(source).version)):
+            warn(f"The FMU or its settings have changed. The run had {before}. Now it is {now}.")
 
 
 def _maker(source: Any) -> Any:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tropism.agent.agent import Agent
 from tropism.envs.factory import CompiledEnvs, as_host_envs, open_envs
 from tropism.envs.host import HostEnvs
+from tropism.envs.metadata import SOLVER_FAILED
 from tropism.evaluation.players import with_players
 from tropism.evaluation.runner import Episode, EpisodeRunner, as_policy, step_limit
 from tropism.evaluation.video import record_video
@@ -51,6 +52,12 @@ class Evaluation:
         """The share of the episodes that ended with `is_success` or `success` in `info`, if any."""
         flags = self.last.get("is_success", self.last.get("success"))
         return None if flags is None else float(np.mean(flags > 0))
+
+    @property
+    def _failures(self) -> str:
+        """A clause on the episodes that a failing solver has cut short, if there are any."""
+        count = np.count_nonzero(self.last.get(SOLVER_FAILED, ()))
+        return f"the solver failed in {count} of {len(self.cut)} episodes" if count else ""
 
     def quantile(self, share: float) -> float:
         """Return the return below which this share of the episodes lies."""
@@ -114,6 +121,8 @@ class Evaluation:
         text = f"Mean return {self.mean:.6g}{error} over {count} episodes"
         if sides := [f"{x.mean():.4g} as {side}" for side, x in self.by_side.items()]:
             text += f" ({'; '.join(sides)})"
+        if self._failures:
+            text += f"; {self._failures}"
         if not self.unfinished:
             return text
         if self.horizon:
@@ -182,6 +191,12 @@ def evaluate(
 
 
 def warn_if_unfinished(result: Evaluation, owner: str = "") -> None:
+    if result._failures:
+        warn(
+            f"The returns{owner} are partly assumed, because {result._failures}. Each step that "
+            "was left counts as the environment's failure_reward.",
+            stacklevel=3,
+        )
     if result.unfinished:
         treatment = "count for those steps alone" if result.horizon else "are left out of the mean"
         warn(

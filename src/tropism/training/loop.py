@@ -18,6 +18,7 @@ from tropism.agent.team_learner import TeamLearner
 from tropism.drivers.base import driver_for
 from tropism.envs import env_spec
 from tropism.envs.host import EnvList
+from tropism.envs.metadata import SOLVER_FAILED
 from tropism.metrics.accumulator import (
     ROW_STEPS,
     EpisodeStats,
@@ -43,6 +44,7 @@ TARGET_EPISODES = 20
 _TARGET_RISK = 1e-4
 """The chance that one row or evaluation passes a target by luck. A run has hundreds of them."""
 
+_FAILED_SHARE = 0.1
 _BAR_SECONDS = 0.2
 """Seconds between updates of the progress bar."""
 _KEPT = "The agent is kept"
@@ -239,6 +241,12 @@ class TrainLoop:
         self._learner.warn_of_outliers()
         for message in self._selector.findings:
             warn(message, stacklevel=3)
+        if (failed := self._core.metrics.get(f"info/{SOLVER_FAILED}") or 0) > _FAILED_SHARE:
+            warn(
+                f"The solver failed in {failed:.0%} of the last episodes of training, so their "
+                "returns are partly assumed. If the actions cause that, lower failure_reward.",
+                stacklevel=3,
+            )
 
     def _interrupted(self) -> bool:
         return bool(self._signals)

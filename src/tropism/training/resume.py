@@ -22,7 +22,7 @@ from tropism.core.settings import custom_fields
 from tropism.drivers.worker_group import WorkerConfig
 from tropism.envs import env_spec
 from tropism.envs.factory import takes_arguments
-from tropism.envs.version import simulator_version
+from tropism.envs.version import simulator_version, warn_if_fmu_changed
 from tropism.metrics.accumulator import MetricsRow
 from tropism.storage.runs import RunFolder, versions
 from tropism.training.config import RunConfig
@@ -284,6 +284,8 @@ def _worker_config(saved: _Json, changes: _Json, retry: str) -> WorkerConfig:
 def _resolve_env(run: RunFolder, argument: str, description: _Json, env: Any, retry: str) -> Any:
     """Return the caller's environment, or else the saved id if opening it imports nothing."""
     if env is not None:
+        if argument == "env":
+            warn_if_fmu_changed(env, description)
         return env
     option, saved = f"--{argument.replace('_', '-')}", description.get(argument)
     if not isinstance(saved, str):

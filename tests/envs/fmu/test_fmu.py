@@ -1,8 +1,10 @@
 """Environments of real FMUs, against the closed form of their equation."""
 
+import ctypes
 import json
 import math
 import pickle
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -73,7 +75,7 @@ def test_parameters_signals_and_formulas(fmu):
         fmu,
         actions={"u": (0, 1)},
         observations=["load", "steps", "time", "der(z[1])"],
-        reward="-(der(z[1]) - 2 * u)^2 * 2 + (1 if 1 < steps <= 2 and not on == 0 else 0)",
+        reward="-(der(z[1]) - 2 * u)^2 * 2 + (1 if 1 < steps <= 2 and on == true else 0)",
         parameters={"plant.tau": 1e-9, "plant": {"x": 4}},
         inputs={"load": "time - 10"},
         terminated='"plant.x" > 3.5',
@@ -127,18 +129,32 @@ def test_parameters_are_what_env_kwargs_sweep_and_randomize_vary(fmu):
 
 
 @pytest.mark.parametrize("fault", ["fail_above", "nan_above"])
-def test_a_solver_that_fails_cuts_one_episode_and_that_never_pays(fmu, fault, tmp_path):
+def test_a_solver_that_fails_cuts_one_episode(fmu, fault, tmp_path):
     file = shutil.copy(fmu, tmp_path)  # The warning comes once for each file.
-    env = tropism.from_fmu(file, actions=["u"], reward="plant.x - 5", parameters={fault: 0.5})
+    task = {"actions": ["u"], "reward": "plant.x", "info": {"cost": "u"}, "failure_reward": -3}
+    env = tropism.from_fmu(file, **task, parameters={fault: 0.5})
     cause = "no convergence" if fault == "fail_above" else "plant.x became nan"
-    with pytest.warns(tropism.TropismWarning, match=f"failed at time .*{cause}"):
+    with pytest.warns(tropism.TropismWarning, match=f"failed at time 11: .*{cause}"):
         *good, last = play(env, {"u": 1})
     assert len(good) == 2
-    assert last == (good[-1][0], 8 * good[0][1], False, True, {"solver_failed": True})
-    assert play(env, {"u": 3}) == [({"plant.x": 0}, -50, False, True, {"solver_failed": True})]
+    assert last == (good[-1][0], -24, False, True, {"cost": 8, "solver_failed": True})
     assert len(play(env, {"u": 0.4})) == 10
-    agent = tropism.train(env, QUICK, steps=256, envs=2, progress=False, eval_episodes=0)
+    with pytest.warns(tropism.TropismWarning, match="solver failed in .* of the last episodes"):
+        agent = tropism.train(env, QUICK, steps=256, envs=2, progress=False, eval_episodes=0)
     assert 0 < agent.metrics["info/solver_failed"] <= 1
+
+
+@pytest.mark.filterwarnings("ignore:The solver of")
+def test_breaking_the_solver_at_once_on_the_setpoint_does_not_pay(one):
+    """The load pushes x away from 0, at a cost that a shorter episode would avoid."""
+    drift = {"load": -0.5, "fail_above": 0.3}
+    env = tropism.from_fmu(one, actions=["u"], reward="-abs(plant.x)", parameters=drift)
+    policies = {"idle": lambda _: {"u": 0.0}, "crash": lambda _: {"u": 3.0}}
+    with pytest.warns(tropism.TropismWarning, match="of crash .* solver failed in 2 of 2 episodes"):
+        result = tropism.compare(policies, env, episodes=2)
+    assert result["crash"].lengths.tolist() == [1, 1]
+    assert result["crash"].mean <= 10 * lag(-0.5, 5) < result["idle"].mean
+    assert "the solver failed in 2 of 2" in str(result["crash"])
 
 
 def test_an_fmu_that_never_takes_a_step_or_cannot_start_is_an_error(fmu, tmp_path):
@@ -188,6 +204,7 @@ def test_a_mistake_that_shows_only_in_a_step_is_named(one):
     for reward, message in (
         (lambda x: x["lod"], "Did you mean 'load'"),
         ("1 / load", "at time 10.5"),
+        (lambda x: None, "reward must be a number"),
     ):
         with pytest.raises(tropism.TropismError, match=message):
             play(tropism.from_fmu(one, actions=["u"], reward=reward), {"u": 0})
@@ -270,6 +287,11 @@ def test_the_command_line(one, tmp_path, monkeypatch, capsys):
     code, printed = run("evaluate", "run")  # An FMU is code, so a run folder cannot have it loaded.
     assert (code, "--env 'my plant.fmu'" in printed) == (1, True)
     assert run("evaluate", "run", "--env", "my plant.fmu", "--episodes", "2")[0] == 0
+    settings.write_text(settings.read_text("utf-8-sig").replace("- 1)", "- 2)"))
+    for command in ["evaluate", "--episodes", "1"], ["resume", "--steps", "300"]:
+        with pytest.warns(tropism.TropismWarning) as caught:
+            run(*command, "run", "--env", "my plant.fmu")
+        assert re.search(r"have changed.*x - 1\).*Now.*x - 2\)", str(caught[0].message))
     assert run("export", "run", "--out", "policy.c")[0] == 0
     assert "float plant_x;" in Path("policy.h").read_text()
 
@@ -287,3 +309,20 @@ def test_a_policy_beats_a_tuned_pi_controller_on_a_modelica_plant(tmp_path, monk
     result = tropism.compare(policies, "Heater.fmu", episodes=50)
     assert result.difference("agent", "pi").low > 0
     assert result.difference("untrained", "pi").high < 0
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_openmodelicas_instances_are_reused_without_a_trace_and_print_nothing(tmp_path, capfd):
+    """A new instance for each episode would use up the process's thread-local storage."""
+    copy_heater(tmp_path)
+    env, power = (
+        tropism.from_fmu(tmp_path / "Heater.fmu", reward="outlet", step_size=5, horizon=3),
+        {"power": 9e3},
+    )
+    first = play(env, power)
+    assert play(env(mass=5), power) != first
+    for _ in range(1100):
+        assert play(env, power) == first
+    assert ctypes.CDLL(None).pthread_key_create(ctypes.byref(ctypes.c_uint()), None) == 0
+    assert capfd.readouterr() == ("", "")

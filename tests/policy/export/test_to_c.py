@@ -284,23 +284,25 @@ def test_the_self_test_notices_a_changed_weight_and_fast_math_is_refused(simple,
 
 
 def test_a_wrong_translation_is_not_written(simple, file, monkeypatch):
-    file.write_text("the earlier policy")
+    simple.export(file)
+    earlier = {x: x.read_text() for x in file.parent.iterdir()}
     monkeypatch.setitem(c_scalars._ARITHMETIC, "sub", "+")
     with pytest.raises(tropism.TropismError, match="differs from the policy's"):
         simple.export(file)
-    assert [x.read_text() for x in file.parent.iterdir()] == ["the earlier policy"]
+    assert {x: x.read_text() for x in file.parent.iterdir()} == earlier
 
 
-def test_a_header_of_the_users_is_not_replaced(simple, file):
+@pytest.mark.parametrize("suffix", [".c", ".h"])
+def test_a_file_of_the_users_is_not_replaced(simple, file, suffix):
     simple.export(file)
     simple.export(file)
-    file.with_suffix(".h").write_text("int mine;")
+    file.with_suffix(suffix).write_text("int mine;")
     with pytest.raises(tropism.TropismError, match="which Tropism did not write"):
         simple.export(file)
     for name in "policy.h", "policy.st", 'a".c':
         with pytest.raises(tropism.TropismError, match="name"):
             simple.export(file.with_name(name))
-    assert file.with_suffix(".h").read_text() == "int mine;"
+    assert file.with_suffix(suffix).read_text() == "int mine;"
 
 
 def test_it_needs_neither_onnx_nor_a_compiler_and_says_what_it_could_not_check(
@@ -335,7 +337,7 @@ def test_a_cortex_m4_passes_the_self_test_under_qemu(file):
 
     env = AsGymnasium(Tangle())
     network = tropism.Network(hidden=(8,), recurrent="lstm", recurrent_size=4)
-    scrambled(tropism.PPO(network=network), env).export(file)
+    scrambled(tropism.PPO(network=network), env).export(file := file.with_name("motor.c"))
     assert run_self_test(file).passed
     file.write_text(file.read_text().replace("0.13446793f", "0.93446793f"))
     assert not run_self_test(file).passed

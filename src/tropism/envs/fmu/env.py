@@ -1,5 +1,9 @@
 """The Gymnasium environment that steps an FMU."""
 
+import contextlib
+import dataclasses
+import numbers
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -7,13 +11,16 @@ import gymnasium
 import numpy as np
 
 from tropism.envs import metadata
-from tropism.envs.fmu.instance import Instance, SolverFailure, diverted_output
+from tropism.envs.fmu.instance import Instance, SolverFailure
 from tropism.envs.fmu.model import Variable
 from tropism.envs.fmu.task import TIME, Range, Settings, Task, flattened
+from tropism.spaces.actions import ActionSpace
+from tropism.spaces.validation import as_scalar
 from tropism.utils.errors import TropismError, warn
 
-FAILED = "solver_failed"
 _MOST_FAILURES_AT_ONCE = 100
+_REFERENCE_SHARES = (1.0, 0.3, 0.1, 0.0)
+"""The reference episodes act at random within these shares of the bounds, and lastly not at all."""
 
 
 class Variables(Mapping[str, Any]):
@@ -38,6 +45,22 @@ class Variables(Mapping[str, Any]):
         return sum(1 for _ in self)
 
 
+@dataclasses.dataclass
+class _Steps:
+    """What some steps have given."""
+
+    count: int = 0
+    lowest: float = 0.0
+    """The lowest reward, or 0 if that is lower."""
+    sums: dict[str, float] = dataclasses.field(default_factory=lambda: defaultdict(float))
+    """The sum of each number in `info`."""
+
+    def add(self, reward: float, info: Mapping[str, Any]) -> None:
+        self.count, self.lowest = self.count + 1, min(self.lowest, reward)
+        for name, value in info.items():
+            self.sums[name] += float(value) if isinstance(value, numbers.Real) else 0
+
+
 class FmuEnv(gymnasium.Env[dict[str, Any], dict[str, Any]]):
     """The result of `from_fmu`. Calling it with parameters gives a copy that has them."""
 
@@ -56,7 +79,8 @@ class FmuEnv(gymnasium.Env[dict[str, Any], dict[str, Any]]):
             metadata.SEED_EVERY_RESET: True,
             metadata.ONE_PER_PROCESS: task.model.interface.canBeInstantiatedOnlyOncePerProcess,
         }
-        self.version = f"{task.model.path.name}, SHA-256 {task.model.sha256}"
+        self.version = f"{task.model.path.name}, SHA-256 {task.model.sha256}, "
+        self.version += task.settings.describe()
         self._variables: Variables | None = None
 
     def __call__(self, /, **parameters: Any) -> Self:
@@ -70,18 +94,18 @@ class FmuEnv(gymnasium.Env[dict[str, Any], dict[str, Any]]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self._start_values = {
+        values = {
             variable: x.draw(self.np_random) if isinstance(x, Range) else x
             for variable, x in self._parameters.items()
         }
-        self._steps, self._lowest_reward = 0, 0.0
+        self._taken = _Steps()
         try:
-            variables = self._start(self._start_values)
+            variables = self._start(values)
             with variables.instance.reporting_failures():
                 self._observation = self._observe(variables)
         except SolverFailure as failure:
             self.close()
-            given = {x.name: value for x, value in self._start_values.items()}
+            given = {x.name: value for x, value in values.items()}
             with_values = f" with {given}" if given else ""
             name = self._task.model.path.name
             raise TropismError(f"{name} cannot be initialised{with_values}: {failure}") from None
@@ -89,11 +113,10 @@ class FmuEnv(gymnasium.Env[dict[str, Any], dict[str, Any]]):
 
     def _start(self, values: Mapping[Variable, Any]) -> Variables:
         self.close()
-        with diverted_output(self._task.model):
-            instance = Instance(self._task.model)
-            self._variables = variables = Variables(self._task, instance, self.np_random)
-            with instance.reporting_failures(), instance.initializing(values, variables.time):
-                self._set_inputs(variables)
+        instance = Instance(self._task.model)
+        self._variables = variables = Variables(self._task, instance, self.np_random)
+        with instance.reporting_failures(), instance.initializing(values, variables.time):
+            self._set_inputs(variables)
         return variables
 
     def _set_inputs(self, variables: Variables) -> None:
@@ -104,62 +127,98 @@ class FmuEnv(gymnasium.Env[dict[str, Any], dict[str, Any]]):
         return {x.name: np.asarray(variables[x.name])[()] for x in self._task.observations}
 
     def step(self, action: Mapping[str, Any]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        try:
+            reward, terminated, truncated, info = self._advance(
+                {x: action[x.name] for x in self._task.actions}
+            )
+        except SolverFailure as failure:
+            self.close()
+            self._report(failure)
+            reward, info = self._charge()
+            return self._observation, reward, False, True, {**info, metadata.SOLVER_FAILED: True}
+        self._task.model.failures_at_once = 0
+        return (
+            self._observation,
+            reward,
+            terminated,
+            truncated,
+            {**info, metadata.SOLVER_FAILED: False},
+        )
+
+    def _advance(self, inputs: Mapping[Variable, Any]) -> tuple[float, bool, bool, dict[str, Any]]:
         task, variables = self._task, self._variables
         if variables is None:
             raise TropismError("No episode is running. Call reset first.")
-        instance = variables.instance
-        try:
-            with instance.reporting_failures():
-                for variable in task.actions:
-                    instance.set(variable, action[variable.name])
-                ended = instance.step(variables.time, task.step_size)
-                variables.time = task.start_time + (self._steps + 1) * task.step_size
-                reward, info = self._score(variables)
-                terminated = ended or bool(task.terminated(variables))
-                if not terminated:
-                    self._set_inputs(variables)
-                self._observation = self._observe(variables)
-        except SolverFailure as failure:
-            return self._cut(failure, variables.time)
-        self._steps += 1
-        self._last_info, self._lowest_reward = info, min(self._lowest_reward, reward)
-        task.model.failures_at_once = 0
-        truncated = self._steps >= task.horizon
+        with (instance := variables.instance).reporting_failures():
+            for variable, value in inputs.items():
+                instance.set(variable, value)
+            ended = instance.step(variables.time, task.step_size)
+            variables.time = task.start_time + (self._taken.count + 1) * task.step_size
+            reward = float(as_scalar("reward", task.reward(variables), np))
+            info = {name: formula(variables) for name, formula in task.info.items()}
+            terminated = ended or bool(task.terminated(variables))
+            if not terminated:
+                self._set_inputs(variables)
+            self._observation = self._observe(variables)
+        self._taken.add(reward, info)
+        truncated = self._taken.count >= task.horizon
         if terminated or truncated:
             self.close()
-        return self._observation, reward, terminated, truncated, {**info, FAILED: False}
+        return reward, terminated, truncated, info
 
-    def _score(self, variables: Variables) -> tuple[Any, dict[str, Any]]:
-        info = {name: formula(variables) for name, formula in self._task.info.items()}
-        return self._task.reward(variables), info
-
-    def _cut(self, failure: SolverFailure, time: float) -> tuple[Any, float, bool, bool, Any]:
-        """Truncate the episode, and charge the steps that are left, so that failing never pays."""
-        model, left = self._task.model, self._task.horizon - self._steps
+    def _report(self, failure: SolverFailure) -> None:
+        task, model = self._task, self._task.model
+        time = task.start_time + self._taken.count * task.step_size
         cause = f"The solver of {model.path.name} failed at time {time:g}: {failure}"
-        if not self._steps:  # There is no reward yet, so that of the first state stands in.
-            model.failures_at_once += 1
-            if model.failures_at_once >= _MOST_FAILURES_AT_ONCE:
-                raise TropismError(
-                    f"{cause} No first step has succeeded in {_MOST_FAILURES_AT_ONCE} episodes. "
-                    "Lower step_size, or narrow the bounds of the actions."
-                )
-            reward, self._last_info = self._score(self._start(self._start_values))
-            self._lowest_reward = min(reward, 0.0)
-        self.close()
+        model.failures_at_once += not self._taken.count
+        if model.failures_at_once >= _MOST_FAILURES_AT_ONCE:
+            model.failures_at_once = 0
+            raise TropismError(
+                f"{cause} No first step has succeeded in {_MOST_FAILURES_AT_ONCE} episodes. "
+                "Narrow the bounds of the actions, or lower step_size or failure_reward."
+            )
         if not model.warned:
             model.warned = True
             warn(
-                f"{cause} Such an episode is cut short, and charged its lowest reward for each "
-                f"step that was left. The metric info/{FAILED} shows how often that happens."
+                f"{cause} Such an episode is cut short, and gets failure_reward for each step that "
+                f"was left. The metric info/{metadata.SOLVER_FAILED} shows how often that happens."
             )
-        info = {**self._last_info, FAILED: True}
-        return self._observation, left * self._lowest_reward, False, True, info
+
+    def _charge(self) -> tuple[float, dict[str, float]]:
+        """Return the reward and the costs for the steps that are left, so that none are saved."""
+        task, taken = self._task, self._taken
+        reference = task.reference = task.reference or _reference_steps(task)
+        left, rate = task.horizon - taken.count, min(taken.lowest, reference.lowest)
+        rate = rate if task.failure_reward is None else task.failure_reward
+        usual = taken if taken.count else reference
+        means = {name: usual.sums[name] / max(usual.count, 1) for name in task.info}
+        return left * rate, {name: left * mean for name, mean in means.items()}
 
     def close(self) -> None:
         if self._variables is not None:
             self._variables.instance.close()
             self._variables = None
+
+
+def _reference_steps(task: Task) -> _Steps:
+    """Find how bad a step can be, from episodes that are the same in every run and process.
+
+    An episode's own rewards do not show it, if the plant starts on its setpoint and fails at once.
+    """
+    env, steps, actions = FmuEnv(task, {}), _Steps(), ActionSpace(task.action_space)
+    rng, legal = np.random.default_rng(0), np.ones(actions.mask_size, bool)
+    for seed, share in enumerate(_REFERENCE_SHARES):
+        with contextlib.suppress(SolverFailure, TropismError), contextlib.closing(env):
+            env.reset(seed=seed)
+            while env._variables is not None:
+                vector = np.concatenate(
+                    [x.random_action(legal[: x.mask_size], rng) for x in actions.leaves]
+                )
+                vector = np.where(actions.continuous, share * vector, vector)
+                (action,) = actions.write(vector[None], scaled=True)
+                reward, *_, info = env._advance({x: action[x.name] for x in task.actions if share})
+                steps.add(reward, info)
+    return steps
 
 
 def _restore(settings: Settings, parameters: Mapping[str, Any], sha256: str) -> FmuEnv:

@@ -44,6 +44,8 @@ def parse(text: str, role: str, require_scalar: Callable[[str], None]) -> Formul
             case ast.Constant(value=bool() | int() | float() as number):
                 constant = number if isinstance(number, bool) else float(number)
                 return lambda _: constant
+            case ast.Name(id="true" | "false" as word):
+                return lambda _: word == "true"
             case ast.Constant(value=str(name)):
                 return variable(name)
             case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if (

@@ -29,6 +29,7 @@ def from_fmu(
     inputs: Mapping[str, Formula] | None = None,
     terminated: Formula | None = None,
     info: Mapping[str, Formula] | None = None,
+    failure_reward: float | None = None,
 ) -> "FmuEnv":
     """Make an environment of a co-simulation FMU, of FMI 2 or 3.
 
@@ -49,12 +50,14 @@ def from_fmu(
         inputs: For inputs that change and are not actions, a function or a formula, as of `time`.
         terminated: A function or a formula that is true where an episode must end.
         info: Further functions or formulas by name, for the metrics or as costs for `limits`.
+        failure_reward: If the solver fails, the reward for each step that was left. By default it
+            is the lowest reward of that episode and of a few random ones, and at most 0.
     """
     require_extra("fmu", "An FMU", "fmpy")
     from tropism.envs.fmu.env import FmuEnv
     from tropism.envs.fmu.task import Settings, Task
 
-    timing, rest = (step_size, horizon), (parameters, inputs, terminated, info)
+    timing, rest = (step_size, horizon), (parameters, inputs, terminated, info, failure_reward)
     file = Path(path).expanduser().absolute()
     return FmuEnv(Task(Settings(file, reward, actions, observations, *timing, *rest)), {})
 

@@ -1,10 +1,8 @@
 """One simulation of an FMU, from its initialisation to its end."""
 
-import collections
 import contextlib
 import ctypes
 import math
-import os
 import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,30 +14,21 @@ from fmpy import fmi2
 from fmpy.fmi1 import FMICallException
 from fmpy.logging import addLoggerProxy
 
+from tropism.envs.fmu import messages
 from tropism.envs.fmu.model import Model, Variable
 from tropism.utils.errors import TropismError
 
-_WARNING, _DISCARD, _FATAL = 1, 2, 4
+_DISCARD, _FATAL = 2, 4
 """Statuses of FMI's functions."""
 
 
-_log = collections.deque[str](maxlen=3)
-"""The latest warnings and errors that an FMU has logged."""
-
-
-def _logger(*arguments: Any) -> None:
-    status, _, message = arguments[-3:]
-    if status >= _WARNING and message:
-        _log.append(message.decode(errors="replace").strip())
-
-
-_FMI2_LOGGER = fmi2.fmi2CallbackLoggerTYPE(_logger)
+_FMI2_LOGGER = fmi2.fmi2CallbackLoggerTYPE(messages.logger)
 """FMPy sends all instances' messages to the latest logger, which therefore must never be freed."""
 
 
 def _instantiate(model: Model) -> Any:
     if model.version > 2:
-        return fmpy.instantiate_fmu(model.folder, model.description, logger=_logger)
+        return fmpy.instantiate_fmu(model.folder, model.description, logger=messages.logger)
     callbacks = fmi2.fmi2CallbackFunctions()
     callbacks.logger = _FMI2_LOGGER
     callbacks.allocateMemory = fmi2.fmi2CallbackAllocateMemoryTYPE(fmpy.calloc)
@@ -51,33 +40,16 @@ def _instantiate(model: Model) -> Any:
     return fmu
 
 
-@contextlib.contextmanager
-def diverted_output(model: Model) -> Iterator[None]:
-    """Send what an FMU prints as it first starts to standard error, and discard it later on.
-
-    OpenModelica's FMUs print their solver's settings, which would come with every episode.
-    """
-    with Path(os.devnull).open("wb") as nowhere:
-        original = os.dup(1)
-        os.dup2(nowhere.fileno() if model.has_started else 2, 1)
-        try:
-            yield
-        finally:
-            os.dup2(original, 1)
-            os.close(original)
-    model.has_started = True
-
-
-def _explain(error: object) -> str:
-    return f"{error} Its log ends with: {' '.join(_log)}" if _log else str(error)
-
-
 class SolverFailure(Exception):
     """Raised if the FMU reports an error, or has a value that is not finite."""
 
 
 class Instance:
-    """A running FMU. An episode gets a new one, since many FMUs do not reset completely."""
+    """A running FMU. An episode gets a new one, since many FMUs do not reset completely.
+
+    Those of OpenModelica are reset and reused instead. Each new one would leak a key of
+    thread-local storage, and after about a thousand the process could load no further library.
+    """
 
     def __init__(self, model: Model) -> None:
         if model.instances and model.interface.canBeInstantiatedOnlyOncePerProcess:
@@ -86,12 +58,15 @@ class Instance:
                 "of an episode. Close that environment first."
             )
         self._model = model
-        _log.clear()
+        messages.clear()
         try:
-            with contextlib.chdir(Path.cwd()):  # FMPy leaves another one if it cannot load.
-                self._fmu = _instantiate(model)
+            # FMPy leaves another working folder if it cannot load the binary.
+            with contextlib.chdir(Path.cwd()), messages.capturing_output():
+                self._fmu = model.idle.pop() if model.idle else _instantiate(model)
         except Exception as error:  # FMPy raises plain exceptions.
-            raise TropismError(f"{model.path.name} cannot start: {_explain(error)}") from None
+            raise TropismError(
+                f"{model.path.name} cannot start: {messages.explain(error)}"
+            ) from None
         model.keep_loaded()
         model.instances.add(self)
         self._free = weakref.finalize(self, self._fmu.freeInstance)
@@ -100,14 +75,14 @@ class Instance:
     @contextlib.contextmanager
     def reporting_failures(self) -> Iterator[None]:
         """Turn an error of any of the FMU's functions into a `SolverFailure`."""
-        _log.clear()
+        messages.clear()
         try:
             yield
         except FMICallException as error:
             self._running = False
             if error.status == _FATAL:  # The standard then allows no further call.
                 self._free.detach()
-            raise SolverFailure(_explain(error)) from None
+            raise SolverFailure(messages.explain(error)) from None
 
     @contextlib.contextmanager
     def initializing(self, values: Mapping[Variable, Any], time: float) -> Iterator[None]:
@@ -117,17 +92,25 @@ class Instance:
         for variable, value in values.items():
             if variable.causality != "input":
                 self.set(variable, value)
-        if self._model.version == 2:
-            fmu.setupExperiment(**experiment)
-            fmu.enterInitializationMode()
-        else:
-            fmu.enterInitializationMode(**experiment)
+        with messages.capturing_output():
+            if self._model.version == 2:
+                fmu.setupExperiment(**experiment)
+                fmu.enterInitializationMode()
+            else:
+                fmu.enterInitializationMode(**experiment)
         for variable, value in values.items():
             if variable.causality == "input":
                 self.set(variable, value)
         yield
-        fmu.exitInitializationMode()
+        with messages.capturing_output():
+            fmu.exitInitializationMode()
         self._running = True
+        for variable, value in values.items():
+            if variable.is_guess and not np.allclose(found := self.get(variable), value):
+                raise TropismError(
+                    f"{variable.name} was set to {value}, which the FMU takes only as a guess, and "
+                    f"replaced by {found}. In the model, give it a fixed start value."
+                )
 
     def get(self, variable: Variable) -> Any:
         """Return a variable's value: a float, an int, text, or an array of numbers."""
@@ -142,7 +125,7 @@ class Instance:
             value = int(bool(value)) if variable.kind == "Boolean" else value
             finite = not variable.is_float or math.isfinite(value)
         if not finite:
-            raise SolverFailure(_explain(f"{variable.name} became {value}."))
+            raise SolverFailure(messages.explain(f"{variable.name} became {value}."))
         return value
 
     def set(self, variable: Variable, value: Any) -> None:
@@ -150,6 +133,7 @@ class Instance:
         flat = np.broadcast_to(value, variable.shape).flat if variable.shape else [value]
         getattr(self._fmu, f"set{variable.kind}")([variable.reference], [*map(convert, flat)])
 
+    @messages.capturing_output()
     def step(self, time: float, duration: float) -> bool:
         """Simulate from `time` on, and return whether the model has asked to end."""
         if self._model.version > 2:
@@ -163,10 +147,14 @@ class Instance:
             raise
         return False
 
+    @messages.capturing_output()
     def close(self) -> None:
-        if self._running:
-            self._running = False
-            with contextlib.suppress(FMICallException):
-                self._fmu.terminate()
-        self._free()
         self._model.instances.discard(self)
+        with contextlib.suppress(FMICallException):
+            if self._running:
+                self._fmu.terminate()
+            if self._free.alive and "OpenModelica" in str(self._model.description.generationTool):
+                self._fmu.reset()
+                self._free.detach()
+                self._model.idle.append(self._fmu)
+        self._free()

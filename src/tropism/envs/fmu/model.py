@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import functools
 import hashlib
+import itertools
 import math
 import shutil
 import tempfile
@@ -37,6 +38,8 @@ class Variable:
     causality: str
     settable: bool
     """Whether it can be given a value before the simulation starts."""
+    is_guess: bool
+    """Whether the FMU may replace that value as it is initialised."""
     unit: str | None
     low: float
     high: float
@@ -65,6 +68,7 @@ class Variable:
             causality=variable.causality,
             settable=variable.causality == "input"
             or (starts and variable.causality != "structuralParameter"),
+            is_guess=variable.initial == "approx",
             unit=declared("unit"),
             low=max(low, 0) if kind.startswith("UInt") else low,
             high=high,
@@ -138,9 +142,11 @@ class Model:
         self.variables = {x.name: x for x in variables}
         self.instances: weakref.WeakSet[Any] = weakref.WeakSet()
         """The instances that are running in this process."""
+        self.idle: list[Any] = []
+        """FMPy's instances that have been reset, for later episodes."""
         self.failures_at_once = 0
         """How many episodes in a row the solver has failed in their first step."""
-        self.warned = self.has_started = False
+        self.warned = False
         self._library: ctypes.CDLL | None = None
 
     def _require_binary(self) -> None:
@@ -164,6 +170,12 @@ class Model:
     def keep_loaded(self) -> None:
         """Hold on to the binary, which FMPy would otherwise unload and load for each episode."""
         self._library = self._library or ctypes.CDLL(str(self.binary))
+
+    def settable_alias(self, variable: Variable) -> Variable | None:
+        """Return the variable, or another name for it, through which it can be given a value."""
+        key = variable.kind, variable.reference
+        aliases = (x for x in self.variables.values() if (x.kind, x.reference) == key)
+        return next((x for x in itertools.chain([variable], aliases) if x.settable), None)
 
     def find(self, name: str, role: str) -> Variable:
         """Return the variable of this name, or raise an error that suggests the nearest."""

@@ -33,6 +33,18 @@ class Settings:
     inputs: Any = None
     terminated: Any = None
     info: Any = None
+    failure_reward: Any = None
+
+    def describe(self) -> str:
+        """Describe the settings that were given, for a run's record. A function shows its name."""
+
+        def text(value: Any) -> str:
+            if isinstance(value, Mapping):
+                return "{" + ", ".join(f"{name}: {text(x)}" for name, x in value.items()) + "}"
+            return getattr(value, "__name__", "a function") if callable(value) else repr(value)
+
+        given = {name: x for name, x in vars(self).items() if x is not None and name != "path"}
+        return ", ".join(f"{name}={text(x)}" for name, x in given.items())
 
 
 class Task:
@@ -60,12 +72,15 @@ class Task:
             name: self._formula(x, f"info[{name!r}]")
             for name, x in _table(settings.info, "info").items()
         }
+        self.failure_reward = read_number("failure_reward", settings.failure_reward)
+        self.reference: Any = None
+        """The steps of the reference episodes, once a solver has failed."""
         self.start_time, self.step_size, self.horizon = _timing(self.model, settings)
 
     def variable(self, name: str, role: str) -> Variable:
         """Return a variable of the model, or `time`, which FMI 2 need not declare."""
         if name == TIME:
-            return Variable(TIME, -1, "Real", (), "independent", False, "s", 0, math.inf, ())
+            return Variable(TIME, -1, "Real", (), "independent", False, False, "s", 0, math.inf, ())
         return self.model.find(name, role)
 
     def _with_causality(self, causality: str) -> list[str]:
@@ -122,8 +137,8 @@ class Task:
         """Return each value by its variable. A range to draw from is a `Range`."""
         values = {}
         for name, value in given.items():
-            variable = self.model.find(name, "An argument of the environment")
-            if not variable.settable:
+            named = self.model.find(name, "An argument of the environment")
+            if (variable := self.model.settable_alias(named)) is None:
                 raise TropismError(
                     f"{name} cannot be set, since the FMU computes it or has fixed it. Set a "
                     "parameter, an input, or a state that has a start value."

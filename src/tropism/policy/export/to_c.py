@@ -29,7 +29,7 @@ from tropism.utils.errors import TropismError, warn
 from tropism.utils.files import write_atomically
 
 _MARK = "/* A policy, exported by Tropism"
-"""The beginning of both files, by which a header is known to be an earlier export."""
+"""The beginning of both files, by which a file is known to be an earlier export."""
 _TEST_STEPS, _TEST_BYTES = 8, 4096
 """The self-test has this many steps, or fewer if their inputs would be larger than this."""
 
@@ -45,10 +45,11 @@ def export(signature: Signature, path: Path, max_items: int | Mapping[str, int] 
     header = path.with_suffix(".h")
     if re.search(r"""["'\\?\x00-\x1f]""", header.name):
         raise TropismError(f"C cannot include a file called {header.name!r}. Use a plainer name.")
-    if header.exists() and not (header.is_file() and _MARK.encode() in header.read_bytes()):
-        raise TropismError(
-            f"The export would replace {header}, which Tropism did not write. Use another name."
-        )
+    for file in filter(Path.exists, (path, header)):
+        if not file.is_file() or (file.stat().st_size and _MARK.encode() not in file.read_bytes()):
+            raise TropismError(
+                f"The export would replace {file}, which Tropism did not write. Use another name."
+            )
     limit_items(signature, max_items)
     interface = Interface(signature, identifier(path.stem).rstrip("_"))
     source = _Writer(interface).write(signature).source()
