@@ -7,8 +7,8 @@ import numpy as np
 from tropism.agent.collector import Collector
 from tropism.agent.saving import ResumeState
 from tropism.core.types import HostArray
-from tropism.envs.replayable import Replayable
 from tropism.envs.rng_state import ResetState, as_json
+from tropism.envs.vector.replayable import Replayable
 from tropism.spaces.problem import Problem
 from tropism.spaces.validation import CheckedObservation, TimeStep
 

@@ -9,7 +9,7 @@ from tropism.agent.saving import ResumeState
 from tropism.drivers.action_log import ActionLog
 from tropism.envs.goals import goal_functions
 from tropism.envs.host import HostEnvs, refuse_running_statistics
-from tropism.envs.replayable import Replayable
+from tropism.envs.vector.replayable import Replayable
 from tropism.metrics.accumulator import Intervals
 from tropism.spaces.validation import TimeStep
 

@@ -20,13 +20,13 @@ from tropism.envs.compiled.brax import BraxEnv, is_brax
 from tropism.envs.compiled.catch import Catch
 from tropism.envs.compiled.gymnax import from_gymnax, is_gymnax
 from tropism.envs.compiled.jumanji import JumanjiEnv, is_jumanji
-from tropism.envs.envpool import is_envpool
 from tropism.envs.fmu import factory as fmu
 from tropism.envs.foreign import is_instance
 from tropism.envs.host import Env, EnvList, HostEnvs
 from tropism.envs.multi_agent.joint import JointEnv
 from tropism.envs.multi_agent.pettingzoo import is_pettingzoo
-from tropism.envs.vectors import open_vector
+from tropism.envs.vector.envpool import is_envpool
+from tropism.envs.vector.opening import open_vector
 from tropism.envs.wrappers import simulator
 from tropism.spaces.teams import NOT_PETTINGZOO
 from tropism.utils.credentials import redact, redacting_errors

@@ -15,7 +15,7 @@ from tropism.core.types import HostArray
 from tropism.envs import metadata, rng_state
 from tropism.envs.factory import CompiledEnvs, as_host_envs, open_envs
 from tropism.envs.host import HostEnvs, refuse_running_statistics, single_envs
-from tropism.envs.replayable import Replayable
+from tropism.envs.vector.replayable import Replayable
 from tropism.evaluation import field_checks, set_advice
 from tropism.evaluation.check_team import check_team
 from tropism.evaluation.history import MIN_STEPS, history_gain

@@ -23,7 +23,7 @@ VARIABLES = [  # The name, the reference, the attributes, the type, and those of
         (f"{x}_above", i, PARAMETER, "Real", 'start="1e9"')
         for i, x in enumerate(["fail", "nan", "stop"], 4)
     ),
-    ("der(z[1])", 7, 'causality="local"', "Real", ""),
+    ("der(z[1])", 7, 'causality="local" initial="approx"', "Real", 'start="0"'),
     ("gear", 8, f'causality="input" {DISCRETE}', "Enumeration", 'start="1" declaredType="Gear"'),
     ("on", 9, f'causality="input" {DISCRETE}', "Boolean", 'start="true"'),
     ("steps", 10, f'causality="local" {DISCRETE}', "Integer", 'min="0"'),
@@ -40,7 +40,8 @@ def description(version, interface):
         types = f'<SimpleType name="Volt"><Real {VOLT}/></SimpleType><SimpleType name="Gear">'
         types += f"<Enumeration>{ITEMS}</Enumeration></SimpleType>"
         form = '<ScalarVariable name="{}" valueReference="{}" {}><{} {}/></ScalarVariable>'
-        variables = "".join(form.format(*x) for x in VARIABLES)
+        alias = "height", 0, 'causality="local"', "Real", 'unit="K"'
+        variables = "".join(form.format(*x) for x in [*VARIABLES, alias])
         structure = '<Outputs><Unknown index="1"/></Outputs>'
     else:
         head = 'instantiationToken="lag"'

@@ -108,6 +108,13 @@ def test_a_range_is_drawn_for_each_episode_from_its_seed(one):
     assert len(set(starts)) == 3
 
 
+def test_a_state_is_set_through_its_alias_and_a_value_with_no_effect_is_refused(tmp_path):
+    env = tropism.from_fmu(build(tmp_path / "lag.fmu", 2), **TRACK)
+    assert env(height=3).reset()[0] == {"plant.x": 3}
+    with pytest.raises(tropism.TropismError, match="only as a guess"):
+        env(**{"der(z[1])": 3}).reset()
+
+
 def test_parameters_are_what_env_kwargs_sweep_and_randomize_vary(fmu):
     env = tropism.from_fmu(fmu, actions=["u"], observations=["plant.tau"], reward="plant.x")
     taus, seen = [1.0, 4.0], set()

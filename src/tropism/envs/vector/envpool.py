@@ -7,10 +7,11 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from tropism.envs import batches, foreign
+from tropism.envs import foreign
 from tropism.envs.host import Listener
-from tropism.envs.replayable import ReplayableVector, Starts
 from tropism.envs.rng_state import ResetState
+from tropism.envs.vector import batches
+from tropism.envs.vector.replayable import ReplayableVector, Starts
 from tropism.spaces.validation import TimeStep
 from tropism.utils.errors import TropismError
 

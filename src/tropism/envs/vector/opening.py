@@ -10,12 +10,12 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from tropism.envs import foreign, shared_state
-from tropism.envs.asynchronous import AsyncEnvs
-from tropism.envs.autoreset import AutoresetEnvs
-from tropism.envs.envpool import PoolEnvs, SeededPool, is_envpool
 from tropism.envs.host import EnvList, HostEnvs
 from tropism.envs.rng_state import ResetState
 from tropism.envs.seeding import Seeder
+from tropism.envs.vector.asynchronous import AsyncEnvs
+from tropism.envs.vector.autoreset import AutoresetEnvs
+from tropism.envs.vector.envpool import PoolEnvs, SeededPool, is_envpool
 from tropism.envs.wrappers import Env
 from tropism.spaces.space import Space
 from tropism.spaces.validation import STEP, require_result

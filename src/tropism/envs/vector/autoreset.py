@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from tropism.envs.batches import batched_entries, stack, unbatch, unbatch_value
 from tropism.envs.host import Listener, VectorEnvs, mask_function
+from tropism.envs.vector.batches import batched_entries, stack, unbatch, unbatch_value
 from tropism.envs.wrappers import call_env
 from tropism.spaces.masks import find_mask
 from tropism.spaces.validation import STEP, TimeStep, require_result

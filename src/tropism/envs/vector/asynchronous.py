@@ -12,8 +12,8 @@ import gymnasium
 from gymnasium.vector import AsyncVectorEnv
 
 from tropism.envs.host import EnvList
-from tropism.envs.replayable import ReplayableVector, Starts
 from tropism.envs.rng_state import ResetState
+from tropism.envs.vector.replayable import ReplayableVector, Starts
 from tropism.spaces.validation import TimeStep
 
 _ATTRIBUTE = "tropism_stepper"

@@ -1,0 +1,1 @@
+"""Users' vector environments: those of Gymnasium, and EnvPool's."""
