@@ -20,7 +20,9 @@ from tropism.storage.runs import RunFolder
 
 CASES = {
     "DQN with priorities, host": "CartPole-v1 --algorithm dqn --set priority_exponent=0.6",
-    "PPO with a GRU, host": "Pendulum-v1 --set network.recurrent=gru --set epochs=1",
+    # PPO's default schedule spans the steps of a run, which differ here between the two runs.
+    "PPO with a GRU, host": "Pendulum-v1 --set network.recurrent=gru --set epochs=1 "
+    "--set learning_rate=Linear(1e-3,3e-4,200000)",
     "SAC, compiled": "tropism/Pendulum-v1 --algorithm sac --set gradient_steps=2",
 }
 COMMAND = [sys.executable, "-m", "tropism"]
