@@ -115,7 +115,7 @@ def _costs(cluster, workers=2):
         marks.append((time.process_time(), row["updates"]))
         if len(marks) == 1:
             for child in psutil.Process().children(recursive=True):
-                if any(name in " ".join(child.cmdline()) for name in ("engines.local", "TropismW")):
+                if any(name in " ".join(child.cmdline()) for name in ("cluster.local", "TropismW")):
                     memory.append(child.memory_full_info())
 
     settings, ready = Idle(rollout_steps=128), []
