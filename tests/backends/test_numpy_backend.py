@@ -23,7 +23,7 @@ RNG = np.random.default_rng(0)
 
 
 def in_numpy(function, weight, x):
-    return Program(trace(function, weight, x), 1).bind([weight])([x])[0]
+    return Program(trace(function, weight, x), 1).bind([weight])(x)[0]
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)

@@ -39,7 +39,7 @@ ALONE = [ActionSpace(leaf) for leaf in LEAVES]
 
 def computed(function, *arrays):
     """It runs as a small policy does, in NumPy, so nothing is compiled."""
-    leaves = numpy_backend.Program(trace(function, *arrays), 0).bind([])(arrays)
+    leaves = numpy_backend.Program(trace(function, *arrays), 0).bind([])(*arrays)
     return jax.tree.structure(jax.eval_shape(function, *arrays)).unflatten(leaves)
 
 

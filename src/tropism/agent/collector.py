@@ -139,6 +139,7 @@ class Collector:
     def _draw_noise(self) -> None:
         learner, held_share = self.learner, self._act.held_share
         self._noise = self._noises.starting_at(learner.rollouts, learner.counters, held_share)
+        self._act.set_noise(self._noise)
 
     @property
     def rollouts(self) -> int:
@@ -189,7 +190,7 @@ class Collector:
         fields = [x[at] for x in self._store.fields]
         mask = rollout.mask[at] if self.learner.masked or self._has_pointers else None
         before = rollout.carry[at]
-        carry, action, *log_prob = self._act(before, fields, mask, self._noise[at])
+        carry, action, *log_prob = self._act(before, fields, mask, at)
         rollout.action[at] = action
         if log_prob:
             rollout.log_prob[at] = log_prob[0]
@@ -286,6 +287,7 @@ class Collector:
             entropy = [*seed, self.learner.rollouts, self._first + env, self._truncations]
             noise = self._noise[self.filled[env], env]
             noise[:] = np.random.default_rng(entropy).uniform(2.0**-24, 1 - 2.0**-24, noise.shape)
+            self._act.set_noise(self._noise)
         if self._episode_lengths[env] and self.filled[env]:
             self._store.steps.truncated[self.filled[env] - 1, env] = True
         self._reset_episode(env)

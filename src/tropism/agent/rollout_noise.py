@@ -21,7 +21,7 @@ class RolloutNoise:
         """The rollouts whose noise has been drawn."""
 
     def starting_at(self, rollout: int, counters: Counters, held_share: float | None) -> HostArray:
-        """Return the noise by step and environment, for at least `max_rollouts` rollouts."""
+        """Return the noise by step and environment, for `max_rollouts` rollouts."""
         shape = self._shape
         if rollout not in self._drawn or held_share != self.held_share:
             self.held_share = held_share
@@ -30,4 +30,5 @@ class RolloutNoise:
             counters = counters._replace(rollouts=indices.astype(np.uint32))
             noise = counters.noise(shape, held_share, np)
             self._noise = noise.reshape(len(indices) * shape[0], *shape[1:])[:, self._envs]
-        return self._noise[(rollout - self._drawn.start) * shape[0] :]
+        first = (rollout - self._drawn.start) * shape[0]
+        return self._noise[first : first + self._max_rollouts * shape[0]]

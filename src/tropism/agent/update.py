@@ -108,7 +108,7 @@ def _build_initializer(
     with contextlib.suppress(Unsupported):
         program = numpy_backend.Program(trace(initial, list(types)), 0)
         if program.size <= _MAX_NUMPY_ELEMENTS:
-            return Initializer(shapes, lambda leaves: program.bind([])(leaves))
+            return Initializer(shapes, lambda leaves: program.bind([])(*leaves))
     return Initializer(shapes, lambda leaves: jax.tree.leaves(initial(leaves)))
 
 

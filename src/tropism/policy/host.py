@@ -27,8 +27,10 @@ _MAX_NUMPY_WORK = 100_000
 """Above this many elements computed per call, XLA is faster than NumPy despite its dispatch."""
 _SMALLEST_BATCH = 4
 
-BoundAct = Callable[[Sequence[HostArray]], Sequence[Any]]
+BoundAct = Callable[..., Sequence[Any]]
 OptionalArray = HostArray | None
+Noise = OptionalArray | tuple[Any, Any]
+"""A row for each observation, or the index of those rows in the array given to `set_noise`."""
 _Form = tuple[int, ...]
 """What differs between an actor's programs: whether there is a mask, and each table's capacity."""
 
@@ -45,7 +47,7 @@ class _Program:
             actor = treedef.structure.unflatten(weights)
             carry, mask, *rest = arguments
             mask = mask if masked else jnp.asarray(np.ones((batch, actor.actions.mask_size), bool))
-            noise = rest.pop(0) if noisy else None
+            noise = rest.pop() if noisy else None
             results = actor.act(carry, space.fields(rest), mask, noise)
             return list(results if scored else results[:2])
 
@@ -56,20 +58,21 @@ class _Program:
         arguments = [
             np.zeros((batch, actor.carry_size), np.float32),
             np.zeros((batch, actor.actions.mask_size if masked else 0), bool),
-            *([np.zeros((batch, actor.noise_size), np.float32)] if noisy else []),
             *space.arrays(capacity.resize(space.zeros(batch), rows)),
+            *([np.zeros((batch, actor.noise_size), np.float32)] if noisy else []),
         ]
         self.bind: Callable[[Sequence[Any]], BoundAct] = functools.partial(_bind_xla, jax.jit(act))
+        self.prepare: Callable[[HostArray], list[HostArray]] = lambda noise: [noise]
         with contextlib.suppress(Unsupported):
-            program = numpy_backend.Program(trace(act, shapes, arguments), len(shapes))
+            program = numpy_backend.Program(trace(act, shapes, arguments), len(shapes), ahead=noisy)
             if program.work <= _MAX_NUMPY_WORK:
-                self.bind = program.bind
+                self.bind, self.prepare = program.bind, program.prepare
 
 
 def _bind_xla(act: Callable[..., Any], weights: Sequence[Any]) -> BoundAct:
     if any(isinstance(x, np.ndarray) for x in weights):
         weights = jax.device_put(weights)
-    return lambda arguments: list(map(np.asarray, act(weights, arguments)))
+    return lambda *arguments: list(map(np.asarray, act(weights, arguments)))
 
 
 _program = functools.lru_cache(maxsize=64)(_Program)
@@ -93,6 +96,15 @@ class HostActor:
         self._continuous = any(leaf.continuous for leaf in self._actions.leaves)
         self._share_index = actor.treedef.structure.unflatten(range(len(types))).held_share
         self.set_weights(actor)
+        self.set_noise(np.zeros((0, batch, self.noise_size), np.float32))
+
+    def set_noise(self, noise: HostArray) -> None:
+        """Give the noise by step and environment, which calls then select from by an index.
+
+        All of it is transformed at once, which costs little more than for one step.
+        """
+        self._noise = noise
+        self._prepared: dict[_Form, list[HostArray]] = {}
 
     def set_weights(self, actor: Flattened) -> None:
         """Replace the weights by those of another actor with the same structure."""
@@ -110,8 +122,13 @@ class HostActor:
             self._programs[form] = self._program(form)
         return self._bound.setdefault(form, self._programs[form].bind(self.actor.leaves))
 
+    def _prepare(self, form: _Form) -> list[HostArray]:
+        steps, envs, size = self._noise.shape
+        rows = self._programs[form].prepare(self._noise.reshape(steps * envs, size))
+        return self._prepared.setdefault(form, [x.reshape(steps, envs, *x.shape[1:]) for x in rows])
+
     def __call__(
-        self, carry: HostArray, fields: list[HostArray], mask: OptionalArray, noise: OptionalArray
+        self, carry: HostArray, fields: list[HostArray], mask: OptionalArray, noise: Noise
     ) -> Sequence[HostArray]:
         """Return the next carry, the action and any log-probability, given stored-form fields."""
         form: _Form = (mask is not None,)
@@ -120,8 +137,13 @@ class HostActor:
             form += tuple(map(capacity.needed, self._tables, fields[first:]))
             fields = [*fields[:first], *map(capacity.with_rows, fields[first:], form[1:])]
         run = self._bound.get(form) or self._bind(form)
-        mask = self._no_mask if mask is None else mask
-        results = run([carry, mask, *fields] if noise is None else [carry, mask, noise, *fields])
+        arguments = [carry, self._no_mask if mask is None else mask, *fields]
+        if isinstance(noise, tuple):
+            for prepared in self._prepared.get(form) or self._prepare(form):
+                arguments.append(prepared[noise])
+        elif noise is not None:
+            arguments += self._programs[form].prepare(noise)
+        results = run(*arguments)
         if self._continuous and not all_true(np.isfinite(results[1])):  # Discrete ones are finite.
             raise Diverged(DIVERGED)
         return results

@@ -1,5 +1,6 @@
 """The leaf for Gymnasium's `Box`."""
 
+import functools
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -148,10 +149,17 @@ class BoxLeaf(Leaf):
         return center, np.where(below & above, (high - low) / 2 + margin, 1.0)
 
     def to_user(self, action: AnyArray, scaled: bool) -> AnyArray:
+        return self._to_user(action, scaled, *self.scaling, *self.bounds[:2])
+
+    def write(self, actions: HostArray, scaled: bool) -> list[Any]:
+        values = actions.astype(float).reshape(-1, *self.shape)
+        values = self._to_user(values, scaled, *_repeated_ranges(self, len(values)))
+        return self.unbatch(values)
+
+    def _to_user(self, action: AnyArray, scaled: bool, *ranges: HostArray) -> AnyArray:
+        center, radius, low, high = ranges
         if scaled:
-            center, radius = self.scaling
             action = action * radius + center
-        low, high, _ = self.bounds
         xp = array_module(action)  # NumPy's own clip is slow.
         return xp.minimum(xp.maximum(action.round() if self.whole else action, low), high)
 
@@ -207,6 +215,12 @@ class BoxLeaf(Leaf):
     def merged(self, members: Sequence[Self]) -> Leaf:
         space = Box(0, 1, (sum(x.size for x in members),), self.storage.type)
         return type(self)(self.name, space, self.missing)
+
+
+@functools.lru_cache(maxsize=256)
+def _repeated_ranges(leaf: BoxLeaf, count: int) -> list[HostArray]:
+    """Repeat an action's scaling and bounds for a batch, since NumPy broadcasts slowly."""
+    return [np.full((count, *leaf.shape), x) for x in (*leaf.scaling, *leaf.bounds[:2])]
 
 
 class WideBoxLeaf(BoxLeaf):

@@ -193,7 +193,11 @@ class Leaf:
 
     def write(self, actions: HostArray, scaled: bool) -> list[Any]:
         """Convert this leaf's `[batch, size]` actions to newly allocated members of its space."""
-        values = self.to_user(actions.reshape(-1, *self.shape), scaled).astype(self.dtype)
+        return self.unbatch(self.to_user(actions.reshape(-1, *self.shape), scaled))
+
+    def unbatch(self, values: HostArray) -> list[Any]:
+        """Split a batch in the user's units into new arrays of the space's dtype."""
+        values = values.astype(self.dtype)
         return [values[i, ...] for i in range(len(values))]
 
     def from_user(self, value: Any, scaled: bool) -> HostArray:

@@ -21,6 +21,8 @@ from tropism.spaces.space import Space
 from tropism.utils.errors import TropismError, UndeclaredPair
 
 _LARGEST = float(LARGEST)
+_NUMBERS = {float, np.float64, np.float32, np.int64}
+"""The usual types of a reward, which need no conversion to an array."""
 
 RESET = ("observation", "info")
 STEP = ("observation", "reward", "terminated", "truncated", "info")
@@ -169,7 +171,7 @@ def require_result(result: Any, method: str, fields: tuple[str, ...]) -> tuple[A
 
 
 def read_reward(reward: Any) -> float:
-    value = reward if isinstance(reward, float) else float(as_scalar("reward", reward).item())
+    value = float(reward if type(reward) in _NUMBERS else as_scalar("reward", reward).item())
     if not abs(value) <= _LARGEST:
         raise TropismError(bad_reward_message(repr(value)))
     return value
@@ -183,8 +185,8 @@ def bad_reward_message(value: str) -> str:
 
 
 def read_flag(name: str, flag: Any) -> bool:
-    if flag is False or flag is True:
-        return flag
+    if type(flag) is bool or type(flag) is np.bool_:
+        return bool(flag)
     if (value := as_scalar(name, flag).item()) not in (0, 1):
         raise TropismError(f"{name} must be True or False, got {value!r}.")
     return bool(value)
