@@ -77,3 +77,38 @@ def test_the_host_actor_is_the_actor(observations, settings, translates, noisy):
     expected = jax.jit(type(actor).act)(actor, carry, fields, mask, noise)
     for ours, theirs in zip(host(carry, list(fields.values()), mask, noise), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize(
+    ("transform", "in_advance"),
+    [
+        (lambda noise: jnp.log(noise[:, :2]) * 2, True),
+        (lambda noise: noise.reshape(-1, 3, 1).argmax(1).astype("f") / 4, True),
+        (lambda noise: noise.argmax(0)[:, None].astype("f")[: len(noise)], False),
+        (lambda noise: noise.sum(0, keepdims=True) + noise, False),
+        (lambda noise: noise.T.T * np.arange(len(noise), dtype="f")[:, None], False),
+    ],
+)
+def test_noise_that_is_prepared_for_many_steps_gives_each_steps_result(
+    transform, in_advance, batch
+):
+    def function(weight, x, noise):
+        return weight * x + transform(noise)
+
+    weight, x, noise = np.float32([[2]]), np.ones((batch, 1), "f"), RNG.random((5, batch, 3), "f")
+    program = Program(trace(function, weight, x, noise[0]), 1, ahead=True)
+    prepared = program.prepare(noise.reshape(-1, 3))
+    for step, rows in enumerate(noise):
+        own = [y[step * batch :][:batch] for y in prepared]
+        expected = function(weight, x, rows)
+        np.testing.assert_allclose(program.bind([weight])(x, *own)[0], expected, atol=1e-5)
+    if in_advance:
+        np.testing.assert_allclose(prepared[0][:batch], transform(noise[0]), rtol=1e-6)
+
+
+def test_two_bindings_keep_their_own_weights():
+    x, first, second = np.ones((2, 3), "f"), np.float32([1, 2, 3]), np.float32([4, 5, 6])
+    program = Program(trace(lambda weight, x: x + jnp.square(weight), first, x), 1)
+    calls = [program.bind([weight]) for weight in (first, second)]
+    assert [call(x)[0][1].tolist() for call in calls] == [[2, 5, 10], [17, 26, 37]]

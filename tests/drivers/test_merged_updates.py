@@ -6,6 +6,7 @@ import pytest
 import tropism
 from tests.support import SMALL, Scripted, Tangle, arrays, assert_same_arrays, train
 from tropism.agent.learner import Learner
+from tropism.algorithms.common import off_policy
 from tropism.envs.compiled.base import AsGymnasium
 from tropism.experiments import runs
 from tropism.training import loop
@@ -24,6 +25,7 @@ def test_no_step_or_gradient_step_is_lost_and_the_lag_is_bounded(monkeypatch):
         learn(self, batch, accumulator)
 
     monkeypatch.setattr(Learner, "learn", spy)
+    monkeypatch.setattr(off_policy, "_MERGED_GRADIENT_STEPS", 16)  # So that this run reaches it.
     agent = train(Scripted, SETTINGS, 1502, **OPTIONS)
     state = agent._core.learner.state
     assert (agent.steps, agent.updates, int(state.gradient_steps)) == (1502, 747, 747)
@@ -104,7 +106,8 @@ def test_many_runs_merge_what_a_single_run_merges(monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "envs", "expected"),
     [
-        ({"update_every": 4, "gradient_steps": 1}, 1, 8),
+        ({"update_every": 4, "gradient_steps": 1}, 1, 32),
+        ({"update_every": 16, "gradient_steps": 1}, 1, 8),
         ({"update_every": 1, "gradient_steps": 1}, 4, 8),
         ({"update_every": 1, "gradient_steps": 20}, 1, 1),
         ({"update_every": 3, "gradient_steps": 1}, 4, 1),

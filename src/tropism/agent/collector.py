@@ -211,7 +211,8 @@ class Collector:
         return self._executed((self.filled[env] - 1, env))
 
     def _executed(self, at: Any) -> HostArray:
-        return self._act.executed(self._store.steps.carry[at], self._store.steps.action[at])
+        steps, limited = self._store.steps, self.learner.problem.actions.rate_limit
+        return self._act.executed(steps.carry[at], steps.action[at]) if limited else steps.action[at]
 
     def record(self, env: int, step: TimeStep, *, acts_next: bool = True) -> None:
         """Record the outcome of the environment's step in progress.

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -70,6 +71,7 @@ class Learner:
         self._device_name: devices.DeviceName = None
         self._buffers, self._rest = update.split_state(None)
         self._actor: Flattened | None = None
+        self._select_rewards = SubtreeSelector(functools.partial(find_nodes, RewardTransform))
         self._compiling: list[Future[Any]] = []
         self.reseed(self.seed)
         self._resolve()
@@ -107,6 +109,9 @@ class Learner:
 
     def initial_state(self) -> Any:
         self.require_memory()
+        return self.unchecked_initial_state()
+
+    def unchecked_initial_state(self) -> Any:
         initialize = update.initializer(self.schedule_table, self.problem, self.counters)
         return initialize(self.schedule_table, self.counters)
 
@@ -171,9 +176,12 @@ class Learner:
 
     @state.setter
     def state(self, state: Any) -> None:
-        parts, sharding = update.split_state(state), devices.replicated_sharding(self.devices)
+        self.set_split_state(*update.split_state(state))
+
+    def set_split_state(self, buffers: Flattened, rest: Flattened) -> None:
+        sharding = devices.replicated_sharding(self.devices)
         # Copied, because the buffers are donated to each update.
-        self._buffers, self._rest = jax.device_put(parts, sharding, may_alias=False)
+        self._buffers, self._rest = jax.device_put((buffers, rest), sharding, may_alias=False)
         self._actor = None
 
     def set_host_state(self, buffers: Flattened, rest: Flattened) -> None:
@@ -310,7 +318,7 @@ class Learner:
     @property
     def rewards(self) -> RewardTransform | None:
         """The statistics of the rewards, if the algorithm has a critic that uses them."""
-        transforms = find_nodes(RewardTransform, self._rest.tree())
+        transforms = self._select_rewards(self._rest).tree()
         return transforms[0] if transforms and self.algorithm.scale_rewards else None
 
     @property

@@ -36,8 +36,11 @@ from tropism.utils.errors import TropismError
 INIT, NOISE, UPDATE, ENVS, HOLD = range(5)
 """The purposes of random keys. Each has its own stream."""
 
-COMPILER_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
-"""On a CPU this pass splits each sum into several kernels: a fifth of compile time, for no gain."""
+COMPILER_OPTIONS: dict[str, Any] = {
+    # On a CPU this pass splits each sum into several kernels: a fifth of compile time, for no gain.
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+    "xla_cpu_prefer_vector_width": 512,  # The default is 256, even where the processor has more.
+}
 jit_in_place = functools.partial(jax.jit, donate_argnums=0, compiler_options=COMPILER_OPTIONS)
 """`jax.jit` for a program that updates a state. Its first argument, the buffers, is donated."""
 
@@ -148,16 +151,19 @@ def try_update(
             raise TropismError(f"The metric {name!r} has shape {metric.shape}. Return its mean.")
     new_state = map_nodes(Actor, lambda actor: actor.count_visits(trajectory), new_state)
     applied = all_finite(split_buffers(new_state)[1]) & (bool(extra) or trajectory.valid.any())
-    metrics = {**metrics, **own_metrics}
-    report = Flat.of({**metrics, "learning_rate": algorithm.learning_rate, "updates": 1.0})
-    has_metrics = applied & (metrics.get("gradient_steps", 1) > 0)
-    report = jax.tree.map(lambda x: jnp.where(has_metrics, x, 0.0), report)
-    # Each merged rollout counts as an update, and all metrics but one are means.
-    envs, means = trajectory.valid.shape[1], {**report.tree(), "applied": applied}
+    metrics = {**metrics, **own_metrics, "learning_rate": algorithm.learning_rate}
+    envs = trajectory.valid.shape[1]
     sizes = algorithm.rollout_length(envs), algorithm.mergeable_rollouts(envs)
-    count = count_rollouts(trajectory, *sizes)
-    sums = {name: x if name == "gradient_steps" else count * x for name, x in means.items()}
-    return new_state, Flat.of(sums)
+    return new_state, _summed(metrics, applied, count_rollouts(trajectory, *sizes))
+
+
+def _summed(metrics: Metrics, applied: Scalar, rollouts: Scalar) -> Flat:
+    """Convert an update's metrics to sums over its merged rollouts, which each count as one."""
+    means = Flat.of({**metrics, "applied": 1.0, "updates": 1.0})
+    names = np.array(sorted(means.tree()))
+    reported = applied & ((metrics.get("gradient_steps", 1) > 0) | (names == "applied"))
+    factors = jnp.where(names == "gradient_steps", 1, rollouts)
+    return jax.tree.map(lambda x: jnp.where(reported, factors * x, 0.0), means)
 
 
 def merged_rollouts(left: Any, most: int, updates: Any, minimum: Any = min) -> Any:

@@ -137,8 +137,10 @@ class DQN(off_policy.OffPolicy):
 
     def td_targets(self, networks: DQNNetworks, batch: ReplayBatch) -> Array:
         normalizer, sample, target = networks.actor.normalizer, batch.sample, networks.target
-        selector = networks.actor.parameters if self.double else target
-        _, selector_features = batch.features(selector["backbone"], normalizer)
-        best = selector["head"](selector_features, sample.bootstrap(sample.slots.mask)).mode()
         _, target_features = batch.features(target["backbone"], normalizer)
+        selector, features = target, target_features
+        if self.double:
+            selector = networks.actor.parameters
+            _, features = batch.features(selector["backbone"], normalizer)
+        best = selector["head"](features, sample.bootstrap(sample.slots.mask)).mode()
         return sample.reward + sample.discount * target["head"].value(target_features, best)

@@ -30,6 +30,9 @@ from tropism.policy.actor import Actor
 from tropism.policy.exploration import Exploration
 from tropism.spaces.problem import Problem
 
+_BARRIER = 0.01
+"""The weight of the log barrier, as a share of the discrete temperature."""
+
 
 class SACNetworks(eqx.Module):
     actor: Actor
@@ -48,6 +51,9 @@ class SAC(off_policy.OffPolicy):
     The critics are fitted to r + discount times that value at s', and the policy maximises it at s.
     Continuous parts are sampled; over discrete parts the expectation is exact. Each kind has a
     temperature, tuned so that its entropy meets its target.
+
+    The entropy's gradient vanishes for an option whose probability is near 0, which would then be
+    lost for good. So the policy also pays a small log barrier, KL(uniform || policy).
 
     Attributes:
         initial_temperature: The initial value of both temperatures, in scaled rewards. None means
@@ -161,6 +167,8 @@ class SAC(off_policy.OffPolicy):
             value, entropies = expected_value(
                 critic, features, policy, noise, self._pessimism(batch)
             )
+            barrier = sum(part.uniform.kl(part) for part in policy.groups if part.discrete)
+            value -= _BARRIER * temperature[1] * barrier
             total = -batch.mean(value + entropies @ temperature)
             excess = entropies - self._target_entropies(policy)
             excess = jnp.stack([batch.mean(excess[..., 0]), batch.mean(excess[..., 1])])

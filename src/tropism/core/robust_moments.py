@@ -80,7 +80,8 @@ class RobustMeanStd(eqx.Module):
         num_valid, lowest, highest = _reduce([valid], x, valid)
         lowest, highest = _union((lowest, highest), (self.lowest, self.highest), self.seen > 0)
         first_changed = (self.varied[:, None] == 0) | (x.shape[1] < 2)
-        changed = jnp.concatenate([first_changed, x[:, 1:] != x[:, :-1]], 1)
+        previous = jnp.pad(x[:, :-1], [(0, 0), (1, 0)])
+        changed = jnp.where(jnp.arange(x.shape[1]) == 0, first_changed, x != previous)
         distinct = valid & changed & (x > lowest[:, None]) & (x < highest[:, None])
         num_distinct = distinct.sum(1, jnp.float32)
         # If the third value is a new extreme, an earlier one becomes the value in the middle.

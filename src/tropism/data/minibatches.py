@@ -68,16 +68,17 @@ def run_epochs(
     max_minibatches = -(-total // max(minibatch_size // length, 1))
     width = -(-total // max_minibatches)
     used = valid.any(0)
-    count = used.sum()
-    per_epoch = -(-count // width)
+    count = used.sum(dtype=jnp.int32)
+    # No number is negative, and for `//` XLA would compile several more kernels.
+    per_epoch = jax.lax.div(count + width - 1, width)
+    size, larger = jax.lax.div(count, per_epoch), jax.lax.rem(count, per_epoch)
 
     order_key, step_key = randomness.split(key)
     orders = jax.vmap(shuffle, (0, None))(randomness.bits(order_key, (epochs, _ROUNDS, 2)), used)
 
     @jax.jit  # So that finding the shapes of the metrics does not trace it a second time.
     def minibatch_step(state: State, i: Array) -> tuple[State, Flat, Array]:
-        epoch, part = jnp.divmod(i, per_epoch)
-        size, larger = jnp.divmod(count, per_epoch)
+        epoch, part = jax.lax.div(i, per_epoch), jax.lax.rem(i, per_epoch)
         positions = part * size + jnp.minimum(part, larger) + jnp.arange(width)
         index = orders.at[epoch, positions].get(mode="clip")
         minibatch, active = jax.tree.map(lambda x: x.take(index, 1, mode="clip"), (batch, valid))

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-_FAN_OUT = 16
+_BITS = 4
+_FAN_OUT = 2**_BITS
 _PREFIX_SUM = np.triu(np.ones((_FAN_OUT, _FAN_OUT), np.float32), 1)
 """Multiplying a row by this gives the sum before each of its weights."""
 
@@ -30,7 +31,7 @@ class SumTree(eqx.Module):
         return self.levels[-1].sum()
 
     def __getitem__(self, index: Int[Array, "..."]) -> Float[Array, "..."]:
-        return self.levels[0][index // _FAN_OUT, index % _FAN_OUT]
+        return self.levels[0].ravel()[index]
 
     def set(self, index: Int[Array, " n"], weight: Float[Array, " n"]) -> Self:
         """Set the weights at `index`, skipping negative indices. A repeated one gets its largest.
@@ -39,11 +40,12 @@ class SumTree(eqx.Module):
         """
         levels: list[Array] = []
         for level in self.levels:
-            index, column = jnp.divmod(index, _FAN_OUT)
-            row = jnp.where(index < 0, len(level), index)
-            written = level.at[row, column].set(weight, mode="drop")
-            levels.append(written if levels else written.at[row, column].max(weight, mode="drop"))
-            weight = levels[-1].at[row].get(mode="clip").sum(1)
+            at = jnp.where(index < 0, level.size, index)
+            written = level.ravel().at[at].set(weight, mode="drop")
+            written = written if levels else written.at[at].max(weight, mode="drop")
+            levels.append(written.reshape(level.shape))
+            index >>= _BITS
+            weight = levels[-1].at[index].get(mode="clip").sum(1)
         return type(self)(tuple(levels))
 
     def draw(self, uniform: Float[Array, "levels n"]) -> Int[Array, " n"]:

@@ -49,13 +49,13 @@ class _Stack:
         self.learners, self.rollouts, self._env = learners, 0, env
         runs = list(learners.values())
         self._runs = runs + runs[-1:] * (size - len(runs))
-        initial = [learner.initial_state() for learner in self._runs]
+        initial = [learner.unchecked_initial_state() for learner in self._runs]
         seeds = np.array([learner.env_seed() for learner in self._runs], np.uint32)
         states = _start(env, seeds, runs[0].algorithm.policy(initial[0]).carry_size, static)
         tables = static[0].observations.tables
         needed = capacity.largest(tables, (initial[0], states.output.observation))
         initial = capacity.resize(initial, needed)
-        parts = _stack([update.split_state(state) for state in initial])
+        parts = update.split_state(_stack(initial))
         stacked = *parts, _stack([learner.schedule_table for learner in self._runs]), states
         self.buffers, self.rest, self._tables, self.states = jax.device_put(stacked, sharding)
 
@@ -152,5 +152,5 @@ class VectorizedDriver:
             parts = jax.device_get((stack.buffers, stack.rest))
             states = compiled.name_env_states(stack.states)
             for index, learner in enumerate(stack.learners.values()):
-                learner.state = update.join_state(*jax.tree.map(lambda x, i=index: x[i], parts))
+                learner.set_split_state(*jax.tree.map(lambda x, i=index: x[i, ...], parts))
                 yield {name: x[index, ...] for name, x in states.items()}

@@ -178,7 +178,7 @@ class EpisodeWindow:
 
     @property
     def mean_return(self) -> float:
-        return self.total.returns / self.episodes
+        return sum(stats.returns for stats in self.intervals) / self.episodes
 
     @property
     def mean_length(self) -> float:

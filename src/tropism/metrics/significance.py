@@ -57,10 +57,10 @@ def exceeds(first: EpisodeStats, second: EpisodeStats, errors: float = STANDARD_
 
 def lower_bound(sample: EpisodeStats, risk: float) -> float:
     """Return Student's one-sided lower bound on the true mean, wrong with probability `risk`."""
-    from scipy.special import stdtrit
-
     if sample.episodes < 2:
         return -math.inf
+    from scipy.special import stdtrit
+
     return mean(sample) + float(stdtrit(sample.episodes - 1, risk)) * standard_error(sample)
 
 

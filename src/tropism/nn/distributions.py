@@ -30,7 +30,7 @@ def standard_normal(noise: Float[Array, "*B twice"]) -> Float[Array, "*B size"]:
 
 class Distribution(eqx.Module):
     discrete: ClassVar[bool] = False
-    """Whether it has `probabilities` and `legal_counts` for each element's options."""
+    """Whether it has `probabilities`, `legal_counts` and `uniform` for each element's options."""
 
     @property
     def size(self) -> int:
@@ -104,6 +104,11 @@ class Categorical(Distribution):
     def legal_counts(self) -> Array:
         return self.legal.sum(-1)
 
+    @property
+    def uniform(self) -> Self:
+        """The distribution in which all legal options are equally likely."""
+        return type(self)(jnp.zeros_like(self.logits), self.legal)
+
     def _legal_argmax(self, scores: Array) -> Array:
         # MASKED_LOGIT would not do here: diverged logits can fall below any finite value.
         return jnp.where(self.legal, scores, -jnp.inf).argmax(-1).astype(jnp.float32)
@@ -155,6 +160,10 @@ class Bernoulli(Distribution):
     @property
     def legal_counts(self) -> Array:
         return 1 + (self.logits > MASKED_LOGIT)
+
+    @property
+    def uniform(self) -> Self:
+        return type(self)(jnp.zeros_like(self.logits), self.logits > MASKED_LOGIT)
 
     def sample(self, noise: Array) -> Array:
         return (noise < jax.nn.sigmoid(self.logits)).astype(jnp.float32)

@@ -49,10 +49,10 @@ def weight_tangent(x: Float[Array, "B inputs"], dweight: Array) -> Array:
     """Compute `x @ dweight` so that the weight's gradient uses a materialised transpose.
 
     XLA would otherwise fold the transpose into the product, which then misses its fastest CPU
-    kernel. The smaller of the layer's input and output is transposed.
+    kernel. The layer's input is transposed, unless its output is smaller.
     """
     inputs, outputs = dweight.shape
-    if inputs < outputs:
+    if inputs <= outputs:
         return jnp.einsum("ir,io->ro", transposed(x), dweight)
     return transposed(jnp.einsum("oi,ri->or", transposed(dweight), x))
 

@@ -13,6 +13,7 @@ import tropism
 from tests.support import SMALL, TWO, UNIT, Scripted, arrays, assert_same_arrays, train
 from tropism import DQN, SAC, TD3, Network
 from tropism.agent import update
+from tropism.algorithms import sac
 from tropism.algorithms.common.off_policy import (
     add_to_replay,
     learn_from_replay,
@@ -106,6 +107,30 @@ def test_sacs_expectation_is_exact_over_legal_options_and_takes_the_lower_critic
     value, entropies = expected_value(critic, features, policy, jnp.full((1, 1, 3), 0.5))
     assert value.item() == pytest.approx(5 + 4 / 4)
     np.testing.assert_allclose(entropies[0, 0], [0, 0.5623], atol=1e-4)
+
+
+@pytest.mark.parametrize(("barrier", "recovers"), [(sac._BARRIER, True), (0.0, False)])
+@pytest.mark.parametrize(
+    ("actions", "logits"), [(spaces.Discrete(2), [0, -30]), (spaces.MultiBinary(1), [-30])]
+)
+def test_sac_regains_an_option_that_it_had_ruled_out(
+    monkeypatch, actions, logits, barrier, recovers
+):
+    """The critics value option 1 at 1 above option 0, but the policy's logit for it is -30."""
+    monkeypatch.setattr(sac, "_BARRIER", barrier)
+    settings = SAC(network=BARE, learning_rate=0.1, temperature_rate=0)
+    settings, state, _ = filled(settings, actions, np.zeros(2))
+    networks, batch = state.networks, batch_at(state, [0])
+    heads = (fixed(networks.critic.heads[0], [0, 0, 1]),) * 2
+    changes = heads, fixed(networks.actor.head, logits)
+    networks = eqx.tree_at(lambda x: (x.critic.heads, x.actor.head), networks, changes)
+    noise = jnp.full((1, 1, networks.actor.sample_noise_size), 0.5)
+
+    def step(_, networks):
+        return settings._actor_step(networks, batch, noise)[0]
+
+    actor = jax.lax.fori_loop(0, 500, step, networks).actor
+    assert actor.distribution(batch.sample.trajectory).mode().item() == recovers
 
 
 def explore(settings, action_space, steps=3000):

@@ -37,8 +37,9 @@ Steps = Annotated[int, pydantic.Field(ge=1, le=200)]
 
 _MAX_SENSITIVITY = 30.0
 """The cap on `ReplayBatch.sensitivity`. Smaller differences are within a network's own error."""
-_MERGED_STEPS = 32
-"""The most steps, and the most gradient steps, of rollouts that are merged into one update."""
+_SMALL_UPDATE = 16
+"""Updates are merged if each has at most this many steps, and this many gradient steps."""
+_MERGED_STEPS, _MERGED_GRADIENT_STEPS = 128, 32
 
 
 class OffPolicy(Algorithm):
@@ -161,10 +162,12 @@ class OffPolicy(Algorithm):
         assert self.gradient_steps is not None
         steps = envs * self.rollout_length(envs)
         gradient_steps, rounded = divmod(steps * self.gradient_steps, self.update_every)
-        if rounded:  # Merging would change the number of gradient steps.
+        # If the number of gradient steps is rounded, merging would change it.
+        if rounded or max(steps, gradient_steps) > _SMALL_UPDATE:
             return 1
         storable = (self.replay_capacity - envs) // (2 * steps)
-        return max(min(_MERGED_STEPS // max(steps, gradient_steps), storable), 1)
+        most = min(_MERGED_STEPS // steps, _MERGED_GRADIENT_STEPS // gradient_steps)
+        return max(min(most, storable), 1)
 
     def update(
         self, state: Any, rollout: Trajectory, key: PRNGKeyArray, /, gradient_steps: Scalar = None
