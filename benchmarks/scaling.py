@@ -1,14 +1,18 @@
-"""What workers and tuning give: `python benchmarks/scaling.py [PART...]`.
+"""What workers, cores and tuning give: `python benchmarks/scaling.py [PART...]`.
 
-The parts are `speed`, `costs` and `tuning`. docs/benchmarks.md has the methods. Without Ray
-installed, its rows are left out.
+The parts are `speed`, `costs`, `cores` and `tuning`. docs/benchmarks.md has the methods. Without
+Ray installed, its rows are left out.
 """
 
 import argparse
+import functools
 import importlib.util
 import itertools
+import os
 import pickle
 import statistics
+import subprocess
+import sys
 import time
 
 import gymnasium as gym
@@ -140,15 +144,34 @@ def tuning(out, seed):
     print(f"\n{tropism.tune('Acrobot-v1', space=WIDE, **options)}")
 
 
+def cores():
+    """Time `train_many` in a process that may use one core, and in one that may use them all."""
+    every = sorted(os.sched_getaffinity(0))
+    print(f"| Environment | Seconds on 1 core | On {len(every)} | Speed-up |\n{'|---' * 4}|")
+    for env in ("tropism/CartPole-v1", "CartPole-v1"):
+        one, many = (many_runs(env, allowed) for allowed in (every[-1:], every))
+        print(f"| `{env}` | {one:.1f} | {many:.1f} | {one / many:.2f} |", flush=True)
+
+
+def many_runs(env, allowed):
+    """The median seconds of three calls, after one that compiles."""
+    call = f"tropism.train_many({env!r}, tropism.PPO(), steps=100_000, seeds=8, progress=False)"
+    code = f"import timeit, tropism; print(*timeit.repeat(lambda: {call}, number=1, repeat=4))"
+    pin = functools.partial(os.sched_setaffinity, 0, allowed)
+    printed = subprocess.check_output([sys.executable, "-c", code], preexec_fn=pin)
+    return statistics.median(map(float, printed.split()[1:]))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["speed", "costs", "tuning"])
+    parser.add_argument("parts", nargs="*", default=["speed", "costs", "cores", "tuning"])
     parser.add_argument("--out", help="A folder for the study.")
     parser.add_argument("--seed", type=int, default=0, help="For the study.")
     arguments = parser.parse_args()
     parts = {
         "speed": speed,
         "costs": costs,
+        "cores": cores,
         "tuning": lambda: tuning(arguments.out, arguments.seed),
     }
     for name in arguments.parts:

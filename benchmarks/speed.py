@@ -54,6 +54,8 @@ PATHS = {  # The steps, the unit, and the peers.
     "own-loop": (10_240, EACH, ["Tensorforce"]),
     "first-process": (102_400, WHOLE, ["Stable-Baselines3", "SBX"]),
     "later-process": (102_400, WHOLE, ["Stable-Baselines3"]),
+    "first-start": (102_400, WHOLE, []),
+    "later-start": (102_400, WHOLE, []),
 }
 
 
@@ -86,11 +88,11 @@ def pinned(command, cache):
 
 
 def measure(python, library, path, seed, cache):
-    """A whole process is timed from here. Tropism's cache is empty for `first-process`."""
+    """A whole process is timed from here. Tropism's cache is empty for a path named `first-`."""
     runner = HERE / "runners" / f"run_{library.lower().replace('-', '_')}.py"
     with tempfile.TemporaryDirectory() as empty:
         command = [python, runner, path, str(PATHS[path][0]), str(seed)]
-        found = pinned(command, empty if path == "first-process" else cache)
+        found = pinned(command, empty if path.startswith("first-") else cache)
     return {**found, "seconds": found["seconds"] or found["ended"] - found["began"]}
 
 
@@ -150,13 +152,13 @@ def main():
         for path in arguments.paths:
             runs = {name: [] for name in ["Tropism", *PATHS[path][2]]}
             pythons = {x: interpreter(x, arguments.peers, arguments.old_python) for x in runs}
-            if path == "later-process":
+            if path.startswith("later-"):
                 measure(sys.executable, "Tropism", path, arguments.rounds, cache)
             for seed in range(arguments.rounds):
                 for name, python in pythons.items():
                     runs[name].append(measure(python, name, path, seed, cache))
             report(path, runs)
-            if PATHS[path][1] == WHOLE:
+            if path.endswith("-process"):
                 curves |= {f"Tropism, {path.replace('-', ' ')}": runs.pop("Tropism"), **runs}
     if arguments.plot:
         plot(dict(sorted(curves.items(), reverse=True)), arguments.plot)

@@ -58,7 +58,10 @@ def own_loop(act, observe, reset, step, steps):
 
 def main(paths):
     """Each path takes steps and a seed, and gives seconds, a return or None, and any curve."""
-    seconds, earned, *curve = paths[sys.argv[1]](int(sys.argv[2]), int(sys.argv[3]))
+    report(*paths[sys.argv[1]](int(sys.argv[2]), int(sys.argv[3])))
+
+
+def report(seconds, earned, *curve):
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
     earned = None if earned is None else float(earned)
     print(json.dumps({"seconds": seconds, "return": earned, "MB": megabytes, "curve": curve}))

@@ -1,4 +1,6 @@
 import functools
+import os
+import sys
 import tempfile
 import time
 
@@ -86,6 +88,16 @@ def process(steps, seed):
     return None, np.mean([earned for _, earned in curve[-20:]]), *curve
 
 
+def first_update(steps, seed):
+    def end_process(row):
+        common.report(None, None)
+        sys.stdout.flush()
+        os._exit(0)
+
+    options = {"seed": seed, "progress": False, "callback": end_process}
+    tropism.train("CartPole-v1", tropism.PPO(), steps=steps, **options)
+
+
 LSTM, TRPO = PPO.replace(network=tropism.Network(recurrent="lstm")), tropism.TRPO(**ON_POLICY)
 
 if __name__ == "__main__":
@@ -105,5 +117,7 @@ if __name__ == "__main__":
             "own-loop": loop,
             "first-process": process,
             "later-process": process,
+            "first-start": first_update,
+            "later-start": first_update,
         }
     )

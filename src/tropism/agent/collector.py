@@ -212,7 +212,9 @@ class Collector:
 
     def _executed(self, at: Any) -> HostArray:
         steps, limited = self._store.steps, self.learner.problem.actions.rate_limit
-        return self._act.executed(steps.carry[at], steps.action[at]) if limited else steps.action[at]
+        return (
+            self._act.executed(steps.carry[at], steps.action[at]) if limited else steps.action[at]
+        )
 
     def record(self, env: int, step: TimeStep, *, acts_next: bool = True) -> None:
         """Record the outcome of the environment's step in progress.
