@@ -107,6 +107,20 @@ def test_noise_that_is_prepared_for_many_steps_gives_each_steps_result(
         np.testing.assert_allclose(prepared[0][:batch], transform(noise[0]), rtol=1e-6)
 
 
+@pytest.mark.parametrize("most", [0, 10**6])
+@pytest.mark.parametrize("at", [(2, slice(None)), (np.array([0, 4]), np.arange(2))])
+def test_an_index_selects_the_noise_that_was_set_last(monkeypatch, most, at):
+    monkeypatch.setattr("tropism.policy.host._MAX_PREPARED", most)
+    problem = Problem(Space(spaces.Box(-1, 1, (3,))), ActionSpace(spaces.Box(-1, 1, (2,))), 2)
+    state = jax.eval_shape(lambda: PPO().init(problem, jax.random.key(0)))
+    actor = jax.tree.map(lambda x: RNG.uniform(0.1, 0.2, x.shape).astype("f"), state.actor)
+    host = HostActor(Flattened.of(actor), 2, noisy=True)
+    inputs = np.zeros((2, 0), "f"), [np.ones((2, 3), "f")], None
+    for noise in RNG.uniform(0.01, 0.99, (2, 5, 2, host.noise_size)).astype("f"):
+        host.set_noise(noise)
+        np.testing.assert_array_equal(host(*inputs, at)[1], host(*inputs, noise[at])[1])
+
+
 def test_two_bindings_keep_their_own_weights():
     x, first, second = np.ones((2, 3), "f"), np.float32([1, 2, 3]), np.float32([4, 5, 6])
     program = Program(trace(lambda weight, x: x + jnp.square(weight), first, x), 1)

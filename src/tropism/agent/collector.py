@@ -211,6 +211,7 @@ class Collector:
         return self._executed((self.filled[env] - 1, env))
 
     def _executed(self, at: Any) -> HostArray:
+        """Return executed actions. A log needs them at each step, and a module's method is slow."""
         steps, limited = self._store.steps, self.learner.problem.actions.rate_limit
         return (
             self._act.executed(steps.carry[at], steps.action[at]) if limited else steps.action[at]

@@ -160,7 +160,7 @@ def try_update(
 def _summed(metrics: Metrics, applied: Scalar, rollouts: Scalar) -> Flat:
     """Convert an update's metrics to sums over its merged rollouts, which each count as one."""
     means = Flat.of({**metrics, "applied": 1.0, "updates": 1.0})
-    names = np.array(sorted(means.tree()))
+    names = np.array(list(means.tree()))  # They are in the order of the vector.
     reported = applied & ((metrics.get("gradient_steps", 1) > 0) | (names == "applied"))
     factors = jnp.where(names == "gradient_steps", 1, rollouts)
     return jax.tree.map(lambda x: jnp.where(reported, factors * x, 0.0), means)

@@ -114,7 +114,7 @@ class Program:
         return node.primitive in BY_ROW and keeps_rows and same_for_all
 
     def _expanded(self, value: int, shape: tuple[int, ...]) -> int:
-        """Broadcast a weight or a constant in advance, since that triples a small call's time."""
+        """Broadcast a weight or a constant in advance. A small call that broadcasts is slow."""
         stage, own = self._stages[value], self._types[value]
         fixed = stage in (_Stage.CONSTANT, _Stage.BIND)
         if not (fixed and own.size < math.prod(shape) <= _MAX_CONSTANT_SIZE):

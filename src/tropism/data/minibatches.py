@@ -70,7 +70,7 @@ def run_epochs(
     used = valid.any(0)
     count = used.sum(dtype=jnp.int32)
     # No number is negative, and for `//` XLA would compile several more kernels.
-    per_epoch = jax.lax.div(count + width - 1, width)
+    per_epoch = jax.lax.div(count + width - 1, jnp.int32(width))
     size, larger = jax.lax.div(count, per_epoch), jax.lax.rem(count, per_epoch)
 
     order_key, step_key = randomness.split(key)

@@ -25,6 +25,8 @@ DIVERGED = (
 
 _MAX_NUMPY_WORK = 100_000
 """Above this many elements computed per call, XLA is faster than NumPy despite its dispatch."""
+_MAX_PREPARED = 2**16
+"""The most noise values to transform at once. With more, the calls that it saves hardly count."""
 _SMALLEST_BATCH = 4
 
 BoundAct = Callable[..., Sequence[Any]]
@@ -101,7 +103,7 @@ class HostActor:
     def set_noise(self, noise: HostArray) -> None:
         """Give the noise by step and environment, which calls then select from by an index.
 
-        All of it is transformed at once, which costs little more than for one step.
+        Unless it is large, all of it is transformed at once, which saves NumPy calls at each step.
         """
         self._noise = noise
         self._prepared: dict[_Form, list[HostArray]] = {}
@@ -138,11 +140,12 @@ class HostActor:
             fields = [*fields[:first], *map(capacity.with_rows, fields[first:], form[1:])]
         run = self._bound.get(form) or self._bind(form)
         arguments = [carry, self._no_mask if mask is None else mask, *fields]
-        if isinstance(noise, tuple):
-            for prepared in self._prepared.get(form) or self._prepare(form):
+        if isinstance(noise, tuple) and self._noise.size <= _MAX_PREPARED:
+            for prepared in self._prepared[form] if form in self._prepared else self._prepare(form):
                 arguments.append(prepared[noise])
         elif noise is not None:
-            arguments += self._programs[form].prepare(noise)
+            rows = self._noise[noise] if isinstance(noise, tuple) else noise
+            arguments += self._programs[form].prepare(rows)
         results = run(*arguments)
         if self._continuous and not all_true(np.isfinite(results[1])):  # Discrete ones are finite.
             raise Diverged(DIVERGED)

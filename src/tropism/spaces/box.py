@@ -149,14 +149,14 @@ class BoxLeaf(Leaf):
         return center, np.where(below & above, (high - low) / 2 + margin, 1.0)
 
     def to_user(self, action: AnyArray, scaled: bool) -> AnyArray:
-        return self._to_user(action, scaled, *self.scaling, *self.bounds[:2])
+        return self._to_user(action, scaled, (*self.scaling, *self.bounds[:2]))
 
     def write(self, actions: HostArray, scaled: bool) -> list[Any]:
         values = actions.astype(float).reshape(-1, *self.shape)
-        values = self._to_user(values, scaled, *_repeated_ranges(self, len(values)))
+        values = self._to_user(values, scaled, _repeated_ranges(self, len(values)))
         return self.unbatch(values)
 
-    def _to_user(self, action: AnyArray, scaled: bool, *ranges: HostArray) -> AnyArray:
+    def _to_user(self, action: AnyArray, scaled: bool, ranges: Sequence[HostArray]) -> AnyArray:
         center, radius, low, high = ranges
         if scaled:
             action = action * radius + center

@@ -40,6 +40,7 @@ _MAX_SENSITIVITY = 30.0
 _SMALL_UPDATE = 16
 """Updates are merged if each has at most this many steps, and this many gradient steps."""
 _MERGED_STEPS, _MERGED_GRADIENT_STEPS = 128, 32
+"""The most steps and gradient steps that merged updates have together."""
 
 
 class OffPolicy(Algorithm):
