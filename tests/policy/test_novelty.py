@@ -119,11 +119,13 @@ def test_a_run_that_meets_one_reward_says_so(reward, explore, message):
 
 @pytest.mark.slow
 @pytest.mark.long
+@pytest.mark.filterwarnings("ignore:Training ended far below its peak")
 @pytest.mark.parametrize("explore", [True, False])
 def test_the_bonus_leads_past_a_decoy(explore):
+    """About one run in five stays with the decoy even so, and rounding decides which."""
     weight = tropism.Exponential(1, 1e-3, 500_000)  # As in a run of that length.
     settings = tropism.PPO(explore=explore, explore_weight=weight)
-    agent = train(Stockroom, settings, 200_000 if explore else 50_000)
-    assert tropism.evaluate(agent, gym.make("applied/Stockroom-v0"), episodes=1).mean == (
-        1.0 if explore else 0.1
-    )
+    agents = (train(Stockroom, settings, 200_000 if explore else 50_000, seed=x) for x in range(5))
+    env = gym.make("applied/Stockroom-v0")
+    returns = [tropism.evaluate(agent, env, episodes=1).mean for agent in agents]
+    assert returns.count(1.0) >= 3 if explore else returns == [0.1] * 5

@@ -174,10 +174,12 @@ def test_masks_hold_for_a_team_that_joins_and_leaves():
     assert tropism.evaluate(team, Noisy).mean == 12
 
 
-def test_the_best_rated_policy_replaces_a_last_one_that_has_collapsed():
+@pytest.mark.parametrize("seed", range(3))
+def test_the_best_rated_policy_replaces_a_last_one_that_has_collapsed(seed):
+    """The policy that joins the pool at step 25,600 has collapsed too, but inherits a rating."""
     rate = tropism.Linear(0.3, 300.0, steps=1000, after=25_000)
     settings = settings_for("ppo", learning_rate=rate, optimizer="sgd", entropy_weight=0.1)
-    team = train(lambda: Nim(21), settings, 32_000)
+    team = train(lambda: Nim(21), settings, 32_000, seed=seed)
     assert team.selection.steps <= 26_000
     assert "led the last policy" in str(team.selection)
     best, last = (tropism.evaluate(team.policy(last=x), Nim(21)).mean for x in (False, True))

@@ -25,7 +25,7 @@ _RISK = 0.01
 _AVERAGED_SHARE = 0.33
 """Where a policy must sample, its weights are averaged over about this share of the run."""
 _MOST_GAMES = 300
-"""The most fresh games on each side between the best rated policy and the last."""
+"""The most fresh games on each side between a best rated policy and the last."""
 
 
 class _Rated(NamedTuple):
@@ -38,7 +38,7 @@ class RatingSelector:
     """Does for self-play what `PolicySelector` does for any other run.
 
     The best of many ratings is too high, and a policy may gain its rating by exploiting the pool.
-    So the best rated policy replaces the last only if it also beats that in fresh games. Where
+    So a best rated policy replaces the last only if it also beats that in fresh games. Where
     moves are hidden, the average of the last policies takes the place of the last.
     """
 
@@ -57,7 +57,9 @@ class RatingSelector:
         self._learner: TeamLearner = core.learner
         self._origin, self._episodes = self._learner.steps, 0
         self._evaluator = Evaluator(config, envs, stack) if config.eval_episodes else None
-        self._best: _Rated | None = None
+        self._best: list[_Rated] = []
+        """The last two policies to join the pool with the best rating. A newcomer's rating comes
+        from its predecessors' games, so the latest may have collapsed already."""
         self._average: Any = None
         self.checkpointer: Checkpointer | None = None
         self.finished = self.had_rivals = False
@@ -77,8 +79,8 @@ class RatingSelector:
         pool, best = self._learner.pool, self._best
         if pool.steps[-1] == self._learner.steps:
             ratings, newest = pool.ratings(), len(pool.steps) - 1
-            if newest in ratings and (best is None or ratings[newest] >= ratings[best.number]):
-                self._best = _Rated(newest, snapshot(self._learner))
+            if newest in ratings and all(ratings[newest] >= ratings[x.number] for x in best):
+                self._best = [*best[-1:], _Rated(newest, snapshot(self._learner))]
         return self.finish(stop) if self._learner.steps >= self._config.steps else []
 
     def _update_average(self, steps: int) -> None:
@@ -96,16 +98,21 @@ class RatingSelector:
         return averaged_learner(self._learner, self._average), reason
 
     def finish(self, stop: Callable[[], bool]) -> list[float]:
-        last, best, ratings = self._learner, self._best, self._learner.pool.ratings()
+        last, ratings = self._learner, self._learner.pool.ratings()
         (chosen, reason), rating = self._usual(), ratings[max(ratings)] if ratings else 0.0
-        rival, rival_rating = last, rating
-        if best and version(best.learner) != version(last) and ratings[best.number] > rating:
-            rival, rival_rating = best.learner, ratings[best.number]
-        lead = summarize([] if rival is chosen or stop() else self._margins(rival, chosen))
-        if is_significant_gain(lead, _RISK) and not self._unmet_limits(rival):
-            beaten = "the last policy" if chosen is last else "the average of the last policies"
-            chosen, rating = rival, rival_rating
-            reason = f"it led {beaten} by {mean(lead):.3g} in {lead.episodes} rounds of fresh games"
+        earlier = (x for x in self._best if version(x.learner) != version(last))
+        rivals = [(x.learner, ratings[x.number]) for x in earlier if ratings[x.number] > rating]
+        share, winners = 0.7 / max(len(rivals), 1), []
+        for rival, rival_rating in rivals or [(last, rating)]:
+            margins = [] if rival is chosen or stop() else self._margins(rival, chosen, share)
+            if is_significant_gain(lead := summarize(margins), _RISK):
+                winners.append((mean(lead), rival_rating, lead.episodes, rival))
+        if winners:
+            gain, rival_rating, rounds, rival = max(winners, key=lambda winner: winner[:2])
+            if not self._unmet_limits(rival):
+                beaten = "the last policy" if chosen is last else "the average of the last policies"
+                chosen, rating = rival, rival_rating
+                reason = f"it led {beaten} by {gain:.3g} in {rounds} rounds of fresh games"
         reason = f"{reason}. Its rating is {rating:.3g}, where random play has 0"
         self._core.selection = Selection.of(chosen, last, reason)
         self.finished = self.had_rivals = True
@@ -123,7 +130,7 @@ class RatingSelector:
             policy, 0, _MOST_GAMES, longest, budget, finished=True
         )
 
-    def _margins(self, first: TeamLearner, second: TeamLearner) -> list[float]:
+    def _margins(self, first: TeamLearner, second: TeamLearner, share: float) -> list[float]:
         """Return the first policy's mean margin in each round, in which it plays every side.
 
         Both sample their actions, or every round of a game without chance would be the same.
@@ -132,7 +139,7 @@ class RatingSelector:
         by_side = []
         for side in layout.sides:
             lineup = other.replace({name: own[name] for name in side}, 1)
-            games = self._games(lineup, 0.7 / len(layout.sides))
+            games = self._games(lineup, share / len(layout.sides))
             by_side.append([margin(game.by_agent, side, layout.names) for game in games])
         return [sum(x) / len(x) for x in zip(*by_side, strict=False)]
 
@@ -173,8 +180,8 @@ class RatingSelector:
 
     def resume_state(self, selection: Selection) -> ResumeState:
         saved = selection.resume_state(self._learner)
-        best = self._best and [self._best.number, pack(self._best.learner, self._learner, saved)]
-        saved["self_play"] = {"origin": self._origin, "episodes": self._episodes, "best": best}
+        rated = [[x.number, pack(x.learner, self._learner, saved)] for x in self._best]
+        saved["self_play"] = {"origin": self._origin, "episodes": self._episodes, "rated": rated}
         saved |= add_prefix("average/", naming.name_arrays(self._average))
         return saved | {"longest_episode": self._core.longest_episode}
 
@@ -183,7 +190,5 @@ class RatingSelector:
             self._origin, self._episodes = saved["origin"], saved["episodes"]
             if arrays := strip_prefix("average/", state):
                 self._average = naming.fill(parameters_of(self._learner), arrays)
-            if saved["best"] and same_task:
-                self._best = _Rated(
-                    saved["best"][0], unpack(saved["best"][1], self._learner, state)
-                )
+            rated = saved["rated"] if same_task else []
+            self._best = [_Rated(number, unpack(x, self._learner, state)) for number, x in rated]
